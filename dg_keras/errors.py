@@ -1,10 +1,11 @@
 """The error for a user's mistake, and the wording that many such messages share."""
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 DIVERGED = "became NaN or infinite"
 """In the message of such a run, by which a sweep knows a bad trial from a broken one."""
+_LISTED_NAMES = 8
 Warn = Callable[[str], None]
 """Takes a warning that is to be kept, as for a page, besides being logged."""
 
@@ -27,3 +28,9 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> UserError:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed_with_verb(names: Sequence[str]) -> str:
+    """The first few names, and the verb that agrees with them."""
+    more = f" and {len(names) - _LISTED_NAMES:,} more" if len(names) > _LISTED_NAMES else ""
+    return f"{', '.join(names[:_LISTED_NAMES])}{more} {'is' if len(names) == 1 else 'are'}"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dg_keras.data.box_checks import odd_boxes
 from dg_keras.data.dataset import DomainDataset, Example, Problem, Rendered, classes_of
 from dg_keras.data.domains.groups import image_key
 from dg_keras.data.io import image_facts
@@ -14,14 +15,12 @@ from dg_keras.data.io.image_facts import ImageFacts
 from dg_keras.data.io.images import HEIC_ADVICE, CheckedFile, Source
 from dg_keras.data.io.rasters import NEEDS_A_CHOICE
 from dg_keras.data.splits.splitting import Splits
-from dg_keras.errors import counted
+from dg_keras.errors import counted, listed_with_verb
 
 Facts = dict[Example, ImageFacts]
 
 _OF_A_WHOLE_CAMERA = (HEIC_ADVICE, NEEDS_A_CHOICE, NEEDS_THE_EXTRA)
-_LISTED_NAMES = 8
 _SMALLEST_DIVISIBLE_DOMAIN = 5  # A tenth of fewer rounds to no image.
-_EDGE_TOLERANCE = 0.5  # Pixels. Formats with relative coordinates round past the edge.
 
 
 def facts_of(examples: Sequence[Example]) -> Facts:
@@ -89,8 +88,9 @@ def flawed_images(facts: Facts) -> list[Problem]:
 
 def _selection_on_test_domains(splits: Splits) -> Iterator[Problem]:
     for split, domains in splits.selected_on.items():
+        names = listed_with_verb([repr(name) for name in domains])
         message = (
-            f"{_listed([repr(name) for name in domains])} in both val and {split}, and not in "
+            f"{names} in both val and {split}, and not in "
             f"train. The test domain's own labels then choose the model, so the {split} score is "
             "not that of an unseen domain. Give val other domains, or use --unseen"
         )
@@ -118,7 +118,7 @@ def _missing_classes(dataset: DomainDataset) -> Iterator[Problem]:
     for domain in dataset.domains:
         if absent := [name for name in dataset.classes if name not in present[domain]]:
             noun = "class" if len(absent) == 1 else "classes"
-            message = f"the {noun} {_listed(absent)} missing from the domain {domain!r}"
+            message = f"the {noun} {listed_with_verb(absent)} missing from the domain {domain!r}"
             yield Problem("warning", "", message)
 
 
@@ -166,39 +166,3 @@ def divided_groups(dataset: DomainDataset, splits: Splits) -> Iterator[Problem]:
             yield Problem("error", origin, message)
         else:
             yield Problem("warning", origin, message + " and ".join(examples))
-
-
-def odd_boxes(facts: Facts) -> list[Problem]:
-    return [problem for example in facts for problem in _odd_boxes(example, facts[example].size)]
-
-
-def _odd_boxes(example: Example, size: tuple[int, int] | None) -> Iterator[Problem]:
-    if example.boxes is None or not len(example.boxes):
-        return
-    boxes = example.boxes
-    extents = boxes[:, 2:] - boxes[:, :2]
-    reversed_ = (extents < 0).any(axis=1)
-    outside = (boxes < -_EDGE_TOLERANCE).any(axis=1)
-    if size:
-        outside |= (boxes > np.tile(size, 2) + _EDGE_TOLERANCE).any(axis=1)
-    image = f"{size[0]} x {size[1]} image" if size else "image"
-    first_seen: dict[tuple[bytes, str], int] = {}
-    keys = zip(map(np.ndarray.tobytes, boxes), example.box_labels, strict=True)
-    faults = {
-        "reversed (the order is x1 y1 x2 y2, not x y width height)": reversed_,
-        "without area": (extents == 0).any(axis=1) & ~reversed_,
-        f"partly or wholly outside the {image}": outside,
-        "repeated": [first_seen.setdefault(key, at) != at for at, key in enumerate(keys)],
-    }
-    for fault, found in faults.items():
-        if numbers := np.flatnonzero(found).tolist():
-            shown = [f"{n + 1} ({' '.join(f'{value:g}' for value in boxes[n])})" for n in numbers]
-            noun = "box" if len(numbers) == 1 else "boxes"
-            message = f"in {example.name}, {noun} {_listed(shown)} {fault}"
-            yield Problem("warning", example.origin, message)
-
-
-def _listed(names: Sequence[str]) -> str:
-    """The first few names, and the verb that agrees with them."""
-    more = f" and {len(names) - _LISTED_NAMES:,} more" if len(names) > _LISTED_NAMES else ""
-    return f"{', '.join(names[:_LISTED_NAMES])}{more} {'is' if len(names) == 1 else 'are'}"
