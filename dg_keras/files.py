@@ -3,12 +3,14 @@
 import errno
 import hashlib
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import filelock
 import numpy as np
 import platformdirs
 
@@ -18,6 +20,12 @@ PARTIAL_PREFIX = ".partial-"
 NOTE_NAME = "about.txt"
 """In a folder of the cache, a line that says what it holds."""
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_REPLACED = ".replaced"
+
+Guard = Callable[[Path, Path], None]
+guards: dict[Path, Guard] = {}
+"""By place, what `atomic` asks before a new file replaces a target. `outputs` fills it."""
+_tidied: set[Path] = set()
 
 
 class NoRoom(OSError):
@@ -60,17 +68,55 @@ def atomic(target: Path) -> Iterator[Path]:
     staging = target.parent / f"{PARTIAL_PREFIX}{uuid.uuid4().hex}"
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        staging.mkdir()
-        try:
-            written = staging / target.name
-            yield written
-            _flush(written)
-            if written.is_dir() and target.is_dir():
-                # A rename cannot replace a folder that holds files.
-                target.replace(staging / f"{target.name}.old")
-            written.replace(target)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+        if target.parent not in _tidied:  # Once, since a folder may get a million files.
+            remove_abandoned(target.parent)
+        with sole_use(staging.with_suffix(".lock")):
+            staging.mkdir()
+            try:
+                written = staging / target.name
+                yield written
+                _flush(written)
+                if guard := _guard_of(target):
+                    guard(target, written)
+                if written.is_dir() and target.is_dir():
+                    # A rename cannot replace a folder that holds files.
+                    target.replace(staging / f"{target.name}{_REPLACED}")
+                written.replace(target)
+            finally:
+                _discard(staging)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete what killed processes had half written in `folder`."""
+    _tidied.add(folder)
+    for staging in folder.glob(f"{PARTIAL_PREFIX}*"):
+        if re.fullmatch("[0-9a-f]+", staging.name.removeprefix(PARTIAL_PREFIX)):
+            with suppress(OSError), sole_use(staging.with_suffix(".lock")) as is_locked:
+                if is_locked:
+                    _discard(staging)
+
+
+@contextmanager
+def sole_use(lock_file: Path) -> Iterator[bool]:
+    """Hold a lock, or raise `TimeoutError` if it is held. Yield False where a disk has no locks."""
+    lock = filelock.FileLock(lock_file, thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except TimeoutError:
+        raise
+    except (OSError, NotImplementedError):
+        pass
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
+        with suppress(OSError):
+            lock_file.unlink()
+
+
+def place_of(path: Path) -> Path:
+    """One name for all the ways to a path. A link stays itself, since writing replaces the link."""
+    return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
 
 
 def write_text(target: Path, text: str) -> None:
@@ -94,6 +140,23 @@ def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
         raise
     except Exception:  # A flipped bit in a header can raise nearly anything.
         return None
+
+
+def _guard_of(target: Path) -> Guard | None:
+    if not guards:
+        return None
+    place = place_of(target)
+    if any(part.startswith(PARTIAL_PREFIX) for part in place.parts):
+        return None
+    return next(filter(None, map(guards.get, (place, *place.parents))), None)
+
+
+def _discard(staging: Path) -> None:
+    """A folder that had made way, for one that never came, goes back."""
+    for replaced in staging.glob(f"*{_REPLACED}"):
+        if replaced.is_dir() and not (place := staging.parent / replaced.stem).exists():
+            replaced.replace(place)
+    shutil.rmtree(staging, ignore_errors=True)
 
 
 def _flush(written: Path) -> None:

@@ -1,0 +1,210 @@
+"""The rule for what a command gives a user: it replaces only what it wrote and nobody has changed.
+
+Each output has a receipt, in a hidden folder beside it, with its checksum and a sample of the data
+that it was made from. Receipts hold no names.
+"""
+
+import hashlib
+import heapq
+import itertools
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from dg_keras import files
+from dg_keras.errors import UserError
+
+log = logging.getLogger(__name__)
+RECEIPTS = ".dg_keras"
+_SAMPLED_ITEMS = 64
+_LOCKED_TARGETS = 16  # A gallery has more files than may be open. All are checked when replaced.
+_LITTER = frozenset({RECEIPTS, ".lock", ".ds_store", "thumbs.db", "desktop.ini"})
+
+
+class _Receipt(NamedTuple):
+    checksums: list[str]
+    """The last version's, and the one before, since the receipt is written first."""
+    sample: list[str]
+
+
+@contextmanager
+def claimed(
+    targets: Iterable[Path],
+    *,
+    inputs: Iterable[Path] = (),
+    made_from: Iterable[str] = (),
+    set_aside: bool = False,
+) -> Iterator[None]:
+    """Keep `targets` for this block to write through `files.atomic`, or raise `UserError`.
+
+    Each is checked now, so that no work is wasted, and again at the moment that it is replaced.
+
+    Args:
+        targets: files; or folders, all of whose files must be replaceable.
+        inputs: the files that the command reads.
+        made_from: a string for each item of the data, such as an image's digest. An earlier
+            result is of the same data if most of its items are among them.
+        set_aside: rename a file that someone else wrote or changed, and go on. This suits a
+            folder that is a command's own, where nobody chose the files' names.
+    """
+    targets, rule = list(targets), _Rule(made_from, set_aside)
+    rule.require_room(targets, inputs)
+    with ExitStack() as stack:
+        for target in targets[:_LOCKED_TARGETS]:
+            stack.enter_context(_locked(target))
+        for folder in {target.parent for target in targets}:
+            files.remove_abandoned(folder)
+        for place in set(map(files.place_of, targets)):
+            files.guards[place] = rule.before_replacing
+            stack.callback(files.guards.pop, place, None)
+        yield
+
+
+def require_replaceable(
+    targets: Iterable[Path],
+    *,
+    inputs: Iterable[Path] = (),
+    made_from: Iterable[str] = (),
+    set_aside: bool = False,
+) -> None:
+    """Raise the error that `claimed` would raise now, and write nothing."""
+    _Rule(made_from, set_aside).require_room(list(targets), inputs)
+
+
+def is_ours(path: Path) -> bool:
+    """Whether it is just as a command wrote it, so that deleting it loses nobody's work."""
+    receipt = _receipt_of(path)
+    return bool(receipt and path.exists() and _checksum(path) in receipt.checksums)
+
+
+class _Rule:
+    def __init__(self, made_from: Iterable[str], set_aside: bool) -> None:
+        self._items = set(map(_short_hash, made_from))
+        self._sample = heapq.nsmallest(_SAMPLED_ITEMS, self._items)
+        self._sets_aside = set_aside
+
+    def require_room(self, targets: list[Path], inputs: Iterable[Path]) -> None:
+        for folder in {target.parent for target in targets}:
+            place = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+            if not place.is_dir():
+                raise UserError(f"Cannot write in {folder}: {place} is not a folder.")
+        if present := [target for target in targets if target.exists()]:
+            _require_no_inputs(present, inputs)
+        for target in present:
+            self._others_files(target)
+
+    def before_replacing(self, target: Path, new: Path) -> None:
+        for path in self._others_files(target):
+            _set_aside(path, within=target)
+        last = [_checksum(target)] if is_ours(target) else []
+        receipt = _Receipt([_checksum(new), *last], self._sample)
+        _receipt_path(target).parent.mkdir(exist_ok=True)
+        _receipt_path(target).write_text(json.dumps(receipt._asdict()))
+
+    def _others_files(self, target: Path) -> list[Path]:
+        """Those to set aside. It raises for any that must stay where they are."""
+        if not target.exists() or (target.is_file() and not target.stat().st_size):
+            return []
+        if not (target.is_file() or target.is_dir()):
+            raise _refusal(target, "is not an ordinary file")
+        receipt = _receipt_of(target)
+        if receipt and self._items and receipt.sample:
+            shared = len(self._items.intersection(receipt.sample))
+            if 2 * shared <= len(receipt.sample):
+                raise _refusal(target, "was made from other data", movable=True)
+        if is_ours(target):
+            return []
+        if target.is_dir() and not receipt:
+            return [path for entry in _entries(target) for path in self._others_files(entry)]
+        if self._sets_aside:
+            return [target]
+        if receipt:
+            raise _refusal(target, "has been changed since dg-keras wrote it", movable=True)
+        raise _refusal(target, "dg-keras has no record of writing", movable=True)
+
+
+def _require_no_inputs(targets: list[Path], inputs: Iterable[Path]) -> None:
+    """Files are told by the system's numbers for them, so that links do not hide one."""
+    by_identity = {_identity(target): target for target in targets}
+    folders = [target for target in targets if target.is_dir()]
+    for given in filter(os.path.exists, inputs):
+        if (target := by_identity.get(_identity(given))) and target.samefile(given):
+            raise _refusal(target, "is an input of this command")
+        for folder in folders:
+            if given.resolve().is_relative_to(folder.resolve()):
+                raise _refusal(folder, f"holds {given}, an input of this command")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _refusal(path: Path, reason: str, *, movable: bool = False) -> UserError:
+    remedy = "Choose another name" + (", or move or delete it first" if movable else "")
+    return UserError(f"Will not overwrite {path}, which {reason}. {remedy}.")
+
+
+def _set_aside(path: Path, within: Path) -> None:
+    """It goes beside `within`, which is about to be replaced whole."""
+    names = (f"{path.stem}.kept-{number}{path.suffix}" for number in itertools.count(1))
+    kept = next(free for name in names if not (free := within.with_name(name)).exists())
+    path.rename(kept)
+    log.info("%s may hold someone's changes, so it is kept as %s.", path, kept.name)
+
+
+@contextmanager
+def _locked(target: Path) -> Iterator[None]:
+    lock_file = _receipt_path(target).with_suffix(".lock")
+    made = list(itertools.takewhile(lambda folder: not folder.exists(), lock_file.parents))
+    with ExitStack() as stack:
+        stack.callback(_remove_if_empty, made)
+        try:
+            stack.enter_context(files.sole_use(lock_file))
+        except TimeoutError:
+            message = f"Another command is writing {target}. Wait for it, or choose another name."
+            raise UserError(message) from None
+        yield
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _receipt_path(target: Path) -> Path:
+    place = files.place_of(target)
+    return place.parent / RECEIPTS / _short_hash(place.name)
+
+
+def _receipt_of(target: Path) -> _Receipt | None:
+    try:
+        return _Receipt(**json.loads(_receipt_path(target).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _checksum(path: Path) -> str:
+    if not path.is_dir():
+        return files.sha256_of(path) if path.is_file() else ""
+    listing = [(entry.name, _checksum(entry)) for entry in _entries(path)]
+    return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+
+
+def _entries(folder: Path) -> list[Path]:
+    """All but what a file browser or a command leaves in passing."""
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if path.name.casefold() not in _LITTER
+        and not path.name.startswith(("._", files.PARTIAL_PREFIX))
+    )
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.blake2b(text.encode("utf-8", "backslashreplace"), digest_size=8).hexdigest()
