@@ -1,0 +1,69 @@
+"""Perceptual hashes, and finding the close ones among many without comparing all pairs."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from PIL import Image
+
+SIDE = 64
+"""Of the thumbnail that is hashed."""
+NEAR, SAME = 56, 22
+"""Of 256 bits, how many may differ between shots of one scene, and between copies of one image.
+
+Different objects on a plain background can come within `NEAR`, so only `SAME` holds for those.
+"""
+HASH = np.dtype([("bits", "<u8", 4), ("colour", "u1", 3), ("is_busy", "?")])
+_FLAT, _BUSY = 1, 3  # Standard deviations of grey within a sixty-fourth of the picture.
+_COLOUR_SHIFT_BUSY, _COLOUR_SHIFT_PLAIN = 32, 12
+_FEWEST_SET_BITS = 120
+_ORDERS, _NEIGHBOURS = 24, 8
+
+Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Two arrays of indices, and the bits in which each pair differs."""
+
+
+def perceptual_hash(thumbnail: Image.Image) -> bytes | None:
+    """Hash an upright RGB picture of `SIDE` by `SIDE`. One with nothing to tell it by has none."""
+    import imagehash
+
+    grey = thumbnail.convert("L")
+    contrasts = np.sort(np.asarray(grey).reshape(8, 8, 8, 8).std(axis=(1, 3)), axis=None)
+    bits = imagehash.phash(grey, hash_size=16).hash
+    # Half the bits are set, unless most frequencies are absent, as in a gradient or in stripes.
+    if contrasts[-1] < _FLAT or bits.sum() < _FEWEST_SET_BITS:
+        return None
+    is_busy = bool(contrasts[len(contrasts) // 3] > _BUSY)
+    return np.packbits(bits).tobytes() + thumbnail.reduce(SIDE).tobytes() + bytes([is_busy])
+
+
+def as_array(hashes: Sequence[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(hashes), HASH)
+
+
+def close_pairs(hashes: np.ndarray) -> Iterator[Pairs]:
+    """Yield, in batches that may repeat each other, the pairs of hashes that look alike.
+
+    The hashes are sorted under several orders of their bits, and each is compared with its next
+    few (Charikar, 2002). Only the lowest frequencies are sorted on, since they change least.
+    """
+    bits = np.ascontiguousarray(hashes["bits"])
+    lowest = np.unpackbits(bits.view(np.uint8)[:, :16:2], axis=1)
+    by_value = np.lexsort(bits.T)  # So that the order of the images has no effect.
+    for turn in range(_ORDERS):
+        shuffled = lowest[:, (np.arange(64) * (14 * turn + 1) + 27 * turn) % 64]
+        keys = np.ascontiguousarray(np.packbits(shuffled, axis=1)).view(">u8").ravel()
+        order = by_value[np.argsort(keys[by_value], kind="stable")]
+        in_order, found = bits[order], []
+        for gap in range(1, _NEIGHBOURS + 1):
+            apart = np.bitwise_count(in_order[:-gap] ^ in_order[gap:]).sum(axis=1, dtype=int)
+            at = np.flatnonzero(apart <= NEAR)
+            found.append((order[at], order[at + gap], apart[at]))
+        one, other, apart = map(np.concatenate, zip(*found, strict=True))
+        alike = _are_alike(hashes[one], hashes[other], apart)
+        yield one[alike], other[alike], apart[alike]
+
+
+def _are_alike(one: np.ndarray, other: np.ndarray, apart: np.ndarray) -> np.ndarray:
+    shift = np.abs(one["colour"].astype(int) - other["colour"]).max(axis=1)
+    as_plain = (apart <= SAME) & (shift <= _COLOUR_SHIFT_PLAIN)
+    return np.where(one["is_busy"] & other["is_busy"], shift <= _COLOUR_SHIFT_BUSY, as_plain)
