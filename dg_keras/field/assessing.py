@@ -11,7 +11,6 @@ from dg_keras.field.assessment import Assessment
 from dg_keras.field.assessment_files import AssessmentFiles
 from dg_keras.field.checked import HandCheck
 from dg_keras.field.patches import patches_among
-from dg_keras.field.sampled_images import require_same_images
 from dg_keras.field.survey import Survey, key_of, survey
 from dg_keras.geo import geojson_output
 from dg_keras.inference.given_images import GivenImages
@@ -45,14 +44,10 @@ def assess(
         inputs = [Path(p).expanduser() for p in (options["checked"], options["side_csv"]) if p]
         files.require_free(inputs)
         run.require_replaceable(files.page, inputs)
-        for sheet in {files.to_check, *inputs[: bool(options["checked"])]}:
-            require_same_images(sheet, given.named)
         patches = patches_among(given.named)
         if patches:
             geojson_output.require_ours(files.patches)
-        check = HandCheck(
-            given.named, run.classes, files.folder, column, patches=patches, **options
-        )
+        check = HandCheck(given.named, run.classes, files.folder, column, **options)
         reference = run.reference(dataset)
         files.folder.mkdir(parents=True, exist_ok=True)
 

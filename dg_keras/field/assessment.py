@@ -12,7 +12,6 @@ from dg_keras.field import patches, verdict
 from dg_keras.field.assessment_files import AssessmentFiles
 from dg_keras.field.checked import Findings, HandCheck
 from dg_keras.field.learnt_sample import learnt_beyond_chance
-from dg_keras.field.sampled_images import record_sample
 from dg_keras.field.survey import Survey
 from dg_keras.field.unlabelled_accuracy import estimate_accuracy
 from dg_keras.field.worth_labelling import worth_labelling
@@ -114,7 +113,6 @@ class Assessment(dict[str, Any]):
             )
         if keeps_files:
             self._write_tables(out, found)
-            record_sample(out.to_check, found.sample, named)
             if "mosaics" in self:
                 self.files |= patches.write_files(
                     out, named, found, self.each_image(), self.to_label
@@ -151,7 +149,7 @@ class Assessment(dict[str, Any]):
         survey, rows = self.survey, self._worth
         novelty, doubts = survey.novelty[survey.sampled[rows]], survey.uncertainty[rows]
         out.write_images(self.each_image())
-        out.write_to_label(zip(self.to_label, novelty, doubts, strict=True))
+        out.write_to_label(zip(self.to_label, novelty, doubts, strict=True), self._named)
         self.files = {"page": out.page, "table of images": out.images, **found.files}
         self.files["list to label"] = out.to_label
 

@@ -4,16 +4,17 @@ import csv
 import io
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dg_keras.data.io.csv_output import csv_rows
 from dg_keras.data.io.text_files import peek_text
 from dg_keras.errors import UserError
+from dg_keras.field.checked.checksums import CHECKSUM, checksum_of
 
 log = logging.getLogger(__name__)
-TO_LABEL_HEADER = ("image_name", "novelty", "uncertainty")
+TO_LABEL_HEADER = ("image_name", "novelty", "uncertainty", CHECKSUM)
 
 
 class AssessmentFiles:
@@ -50,13 +51,15 @@ class AssessmentFiles:
                 numbers = novelty, int(image.unfamiliar), "; ".join(image.reasons)
                 write([image.image_name, str(image.answer)], numbers)
 
-    def write_to_label(self, rows: Iterable[tuple[str, float, float]]) -> None:
+    def write_to_label(
+        self, rows: Iterable[tuple[str, float, float]], named: Mapping[str, Any]
+    ) -> None:
         if not _is_ours(self.to_label, TO_LABEL_HEADER):
             log.warning("Warning: %s has been added to, so it is kept.", self.to_label)
             return
         with csv_rows(self.to_label, TO_LABEL_HEADER) as write:
             for name, *numbers in rows:
-                write([name], (f"{number:.3f}" for number in numbers))
+                write([name], [*(f"{number:.3f}" for number in numbers), checksum_of(named[name])])
 
 
 def _is_ours(path: Path, header: Sequence[str]) -> bool:

@@ -18,7 +18,9 @@ SAID = {n: Counter(ear=int(RANDOM.binomial(TRUE[n], 0.6 if "north" in n else 0.9
 
 
 def assess(out, said=SAID, classes=("ear",), column="count", **flags):
-    return HandCheck(said, classes, out, column, **flags).against(said)
+    return HandCheck(
+        {name: os.fsencode(name) for name in said}, classes, out, column, **flags
+    ).against(said)
 
 
 def rows_of(path):
@@ -52,7 +54,7 @@ def test_the_sample_is_blank_seeded_and_blind_to_the_model(tmp_path):
     found = assess(tmp_path / "a")
     assert found.entries == {"total": {"predicted": sum(c.total() for c in SAID.values())}}
     rows = rows_of(tmp_path / "a/to_check.csv")
-    assert [list(row.items())[1:] for row in rows] == [[("count", "")]] * 20
+    assert [(*row, row["count"]) for row in rows] == [("image_name", "count", "checksum", "")] * 20
     assess(tmp_path / "b", {key: Counter() for key in reversed(NAMES)})
     assert rows_of(tmp_path / "b/to_check.csv") == rows
 
@@ -73,7 +75,7 @@ def test_blank_rows_are_unchecked_and_a_longer_sample_reaches_the_margin(tmp_pat
     assert not found.warnings
 
     longer = rows_of(found.files["longer sample"])
-    assert longer[:20] == rows_of(sheet)
+    assert [dict(list(row.items())[:2]) for row in longer[:20]] == rows_of(sheet)
     assert len(longer) == 10 + found.entries["checked"]["more_for_margin"]
     assert assess(tmp_path, checked=sheet, margin=0.04).files == found.files
     filled = fill(found.files["longer sample"])
@@ -192,9 +194,9 @@ ODD = ["=1+1.jpg", "'-a.jpg", " b.jpg", "épi;2.jpg", "Ď.jpg", os.fsdecode(b"ca
 SAVED = {
     "as written": lambda text: text.encode(),
     "semicolons": lambda text: (
-        text.replace("épi;2.jpg", '"épi;2.jpg"').replace(",", ";").replace("12", "12,0")
+        text.replace("épi;2.jpg", '"épi;2.jpg"').replace(",", ";").replace(";12;", ";12,0;")
     ).encode("utf-8-sig"),
-    "unicode text": lambda text: text.replace(",", "\t").replace("12", "12.0").encode("utf-16"),
+    "unicode text": lambda text: text.replace(",", "\t").replace("\t12", "\t12.0").encode("utf-16"),
     "no guards": lambda text: text.replace("\n'", "\n").encode(),
     "misread by Excel": lambda text: text.encode().decode("cp1252").encode("utf-8-sig"),
     "more columns": lambda text: "\r\n".join(
@@ -209,7 +211,7 @@ def test_odd_names_come_back_from_a_spreadsheet(tmp_path, saved):
     assess(tmp_path, said)
     text = (sheet := tmp_path / "to_check.csv").read_text(encoding="utf-8")
     assert "\n=" not in text
-    sheet.write_bytes(SAVED[saved](text.replace(",\n", ",12\n")))
+    sheet.write_bytes(SAVED[saved](text.replace(",,", ",12,")))
     found = assess(tmp_path, said, checked=sheet)
     assert [found.entries["total"][key] for key in ("estimate", "low", "high")] == [72] * 3
     assert not found.warnings
@@ -232,7 +234,7 @@ def test_classes_are_counted_apart_or_together(tmp_path):
         return [each.get("estimate") for each in (found, *found["classes"].values())]
 
     assert total(",2,1", "3,2,1", "2,2,", "0,,", ",0,4") == [12, 6, 6]
-    assert list(rows_of(tmp_path / "to_check.csv")[0]) == header.split(",")
+    assert list(rows_of(tmp_path / "to_check.csv")[0]) == [*header.split(","), "checksum"]
     assert total("0,,", *["3,,"] * 4) == [12, None, None]
     assert total(*["3,1,"] * 5) == [15, 5, None]
     for row, words in [(",2,", "write 0"), ("9,2,1", "add up to 3"), (",1,1", "another answer")]:

@@ -11,6 +11,7 @@ import numpy as np
 from dg_keras.data.io import text_files
 from dg_keras.data.io.box_text import parse_number
 from dg_keras.errors import UserError, counted
+from dg_keras.field.checked.checksums import CHECKSUM
 from dg_keras.field.checked.quantity import BLANK, Estimates, Evidence, Figure, Quantity, density
 from dg_keras.field.checked.sheet import NAME, Sheet, read_sheet
 from dg_keras.field.checked.totals import Part, errors_of, part_of, total_of
@@ -30,11 +31,11 @@ class Counts(Quantity):
         self._by_class = {f"count_{name}": name for name in classes if len(classes) > 1}
         self.columns = ["count", *self._by_class]
 
-    def read(self, path: Path, names: Sequence[str]) -> Sheet:
+    def read(self, path: Path, named: Mapping[str, Any]) -> Sheet:
         # Classes may differ only in what `column_key` drops, as "a" and "A" do.
         keys = [text_files.column_key(column) for column in self.columns]
         plain = [c for c, key in zip(self.columns, keys, strict=True) if keys.count(key) == 1]
-        table = text_files.read_table(path, [NAME], plain, other_key=str)
+        table = text_files.read_table(path, [NAME], [*plain, CHECKSUM], other_key=str)
         if not set(self.columns) & {*table.columns, *table.others}:
             raise UserError(f"{path}: the header lacks 'count'.")
 
@@ -44,7 +45,7 @@ class Counts(Quantity):
 
         used = {column for row in table.rows for column in filled(row)}
         in_use = [column for column in self._by_class if column in used]
-        return read_sheet(path, table, names, lambda row: self._answer(filled(row), in_use))
+        return read_sheet(path, table, named, lambda row: self._answer(filled(row), in_use))
 
     def _answer(self, cells: Mapping[str, str], in_use: Sequence[str]) -> Answer | None:
         answer = {column: _whole_number(column, cell) for column, cell in cells.items()}

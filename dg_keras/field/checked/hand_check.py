@@ -1,7 +1,7 @@
 """From the sample that is drawn, through the sheet that comes back, to what it shows."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dg_keras.errors import UserError, counted
-from dg_keras.field.checked import sample, tables
+from dg_keras.field.checked import checksums, sample, tables
 from dg_keras.field.checked.counts import Counts, has_enough
 from dg_keras.field.checked.labels import Labels
 from dg_keras.field.checked.quantity import Evidence, Quantity
@@ -40,7 +40,7 @@ class Findings:
 class HandCheck:
     def __init__(
         self,
-        names: Iterable[str],
+        named: Mapping[str, Any],
         classes: Sequence[str],
         out: str | Path,
         column: str,
@@ -50,21 +50,22 @@ class HandCheck:
         total_by: str | Sequence[str] | None = None,
         margin: float | None = None,
         seed: int = 0,
-        patches: Mapping[str, Patch] | None = None,
     ) -> None:
         """`margin` is the half-width to aim for: a share of the total, or of all the images."""
-        self._names, self._out = sample.queued(names, seed), Path(out).expanduser()
+        self._named, self._out = named, Path(out).expanduser()
+        self._names = sample.queued(named, seed)
         self._quantity: Quantity = QUANTITIES[column](classes)
         self._margin = MARGIN if margin is None else margin
         if not 0 < self._margin < 1:
             raise UserError(f"The margin is a share, such as 0.05 for 5%; not {margin}.")
         columns = columns_to_total_by(total_by, side_csv)
         side = Path(side_csv).expanduser() if side_csv else None
-        self._site = Site(self._names, side, columns, self._quantity.is_summed, patches or {})
+        patches = {name: source for name, source in named.items() if isinstance(source, Patch)}
+        self._site = Site(self._names, side, columns, self._quantity.is_summed, patches)
         self._checked = Path(checked).expanduser() if checked else None
         self._sheet = Sheet()
         if self._checked:
-            self._sheet = self._quantity.read(self._checked, self._names)
+            self._sheet = self._quantity.read(self._checked, named)
             self._require_enough(self._names)
         tables.require_ours(self._out / "estimates.csv")
 
@@ -104,7 +105,7 @@ class HandCheck:
         drawn = [names[at] for at in sample.drawn(evidence.strata, quantity.sample_size)]
         findings.listed += drawn
         if not holds_work(first := self._out / "to_check.csv"):
-            write_sheet(first, quantity.columns, dict.fromkeys(drawn, ()))
+            write_sheet(first, quantity.columns, dict.fromkeys(drawn, ()), self._named)
             findings.files["sample to check"] = first
         if self._checked:
             findings.sample = [name for name in names if name in self._sheet.answers]
@@ -112,6 +113,7 @@ class HandCheck:
         else:
             findings.sample = drawn
             findings.requests.append(self._invitation(first, len(drawn)))
+        checksums.record(self._out, findings.listed, self._named, keep=holds_work(first))
         findings.files["estimates"] = self._out / "estimates.csv"
         tables.write_estimates(findings.files["estimates"], quantity, site.columns, results)
         return findings
@@ -209,4 +211,4 @@ class HandCheck:
     def _longer_sheet(self, names: Sequence[str]) -> Path:
         answers = self._sheet.answers
         rows = {n: self._quantity.cells(answers[n]) if n in answers else [] for n in names}
-        return next_sheet(self._out, self._quantity.columns, rows)
+        return next_sheet(self._out, self._quantity.columns, rows, self._named)

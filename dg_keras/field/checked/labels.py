@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from dg_keras.data.io import text_files
 from dg_keras.data.io.csv_output import from_cell
 from dg_keras.errors import counted
 from dg_keras.field.checked import shares
+from dg_keras.field.checked.checksums import CHECKSUM
 from dg_keras.field.checked.quantity import BLANK, Estimates, Evidence, Figure, Quantity
 from dg_keras.field.checked.sheet import NAME, Sheet, read_sheet
 
@@ -28,7 +29,7 @@ class Labels(Quantity):
         super().__init__(classes)
         self.columns = ["label"]
 
-    def read(self, path: Path, names: Sequence[str]) -> Sheet:
+    def read(self, path: Path, named: Mapping[str, Any]) -> Sheet:
         uses = Counter(map(_loosely, self.classes))
         spellings = {_loosely(name): name for name in self.classes if uses[_loosely(name)] == 1}
 
@@ -37,7 +38,8 @@ class Labels(Quantity):
                 return label
             return None if label in BLANK else spellings.setdefault(_loosely(label), label)
 
-        sheet = read_sheet(path, text_files.read_table(path, [NAME, "label"]), names, label_in)
+        table = text_files.read_table(path, [NAME, "label"], [CHECKSUM])
+        sheet = read_sheet(path, table, named, label_in)
         strange = Counter(label for label in sheet.answers.values() if label not in self.classes)
         for label, count in strange.most_common(_CLASSES_NAMED):
             nearest = difflib.get_close_matches(label, self.classes, n=1)

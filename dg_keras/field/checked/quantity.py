@@ -73,8 +73,8 @@ class Quantity(ABC):
         self.classes = list(classes)
 
     @abstractmethod
-    def read(self, path: Path, names: Sequence[str]) -> Sheet:
-        """A filled-in sheet."""
+    def read(self, path: Path, named: Mapping[str, Any]) -> Sheet:
+        """Read a filled-in sheet, and refuse it unless it is for these images' sources."""
 
     @abstractmethod
     def cells(self, answer: Any) -> list[str]:

@@ -15,9 +15,13 @@ from dg_keras.data.dataset import Problem
 from dg_keras.data.io import text_files
 from dg_keras.data.io.csv_output import csv_rows, from_cell
 from dg_keras.errors import UserError, counted
+from dg_keras.field.checked import checksums
+from dg_keras.field.checked.checksums import CHECKSUM
 from dg_keras.metrics.matching import match_names
 
 NAME = "image_name"
+MOST_CHANGED = 0.2
+"""The share of a sheet's answers that may be of photos retaken since. More, and it is refused."""
 _PROBLEMS_SHOWN = 10
 
 
@@ -28,17 +32,25 @@ class Sheet:
     blank: set[str] = field(default_factory=set)
     """The images that it lists with no answer."""
     warnings: list[str] = field(default_factory=list)
+    changed: set[str] = field(default_factory=set)
+    """The images whose answers were left out, being those of other pictures of their names."""
+    is_identified: bool = False
+    """Whether anything but their names showed which images it is for."""
 
 
 def read_sheet(
     path: Path,
     table: text_files.Table,
-    names: Collection[str],
+    named: Mapping[str, Any],
     answer_in: Callable[[text_files.Row], Any],
 ) -> Sheet:
-    """`answer_in` gives None for a blank row, and raises `UserError` for a bad one."""
-    sheet, problems, strangers = Sheet(), list(table.problems), []
-    own_names = _own_names({row[NAME] for row in table.rows}, names)
+    """The answers in a sheet, which is refused if it is for other images than those `named`.
+
+    `named` has each image's source, and `table` the column `CHECKSUM` if the file does.
+    `answer_in` gives None for a blank row, and raises `UserError` for a bad one.
+    """
+    sheet, problems, strangers, stated = Sheet(), list(table.problems), [], []
+    own_names = _own_names({row[NAME] for row in table.rows}, named)
     for row in table.rows:
         name = own_names.get(row[NAME])
         try:
@@ -48,6 +60,8 @@ def read_sheet(
                 strangers.append(row)
             elif sheet.answers.setdefault(name, answer) != answer:
                 raise UserError(f"an earlier row gives {name} another answer")
+            else:
+                stated.append((name, row.get(CHECKSUM)))
         except UserError as error:
             if name is None:  # Such as a sum, or a note, beneath the table.
                 strangers.append(row)
@@ -61,11 +75,36 @@ def read_sheet(
         if len(strangers) > len(sheet.answers) + len(sheet.blank):
             raise UserError(
                 f"Most rows of {path} name none of these images, {example}. The images have names "
-                f"such as {next(iter(names))!r}. Is it the file of another site?"
+                f"such as {next(iter(named))!r}. Is it the file of another site?"
             )
         rows = counted(len(strangers), "filled row")
         sheet.warnings.append(f"Left out {rows} that no image here is named by, {example}.")
+    if isinstance(named, Mapping):
+        _leave_out_changed(sheet, path, checksums.compare(path, stated, named))
     return sheet
+
+
+def _leave_out_changed(sheet: Sheet, path: Path, is_same: Mapping[str, bool]) -> None:
+    sheet.is_identified = bool(is_same)
+    sheet.changed = {name for name, same in is_same.items() if not same}
+    if not sheet.changed:
+        return
+    fact = (
+        f"{len(sheet.changed):,} of the answers in {path} were given for other pictures than "
+        f"those that have their names here, such as {min(sheet.changed)}"
+    )
+    remedy = (
+        f"If the pictures are the same and were only saved again, write `{checksums.VOUCHED}` in "
+        f"those rows under the heading `{CHECKSUM}`."
+    )
+    if len(sheet.changed) > MOST_CHANGED * len(is_same):
+        raise UserError(
+            f"{fact}, so the sheet seems to be another site's. Give the sheet that was drawn from "
+            f"these images, or the images that it was drawn from. {remedy}"
+        )
+    sheet.warnings.append(f"{fact}, and are left out. {remedy}")
+    for name in sheet.changed:
+        del sheet.answers[name]
 
 
 def _own_names(cells: set[str], names: Collection[str]) -> dict[str, str]:
@@ -93,11 +132,13 @@ def _as_excel_reads_it(name: str) -> str:
     )
 
 
-def write_sheet(path: Path, columns: Sequence[str], rows: Mapping[str, Sequence[str]]) -> None:
-    """A row for each image: its answer's cells, or none."""
-    with csv_rows(path, [NAME, *columns]) as write:
+def write_sheet(
+    path: Path, columns: Sequence[str], rows: Mapping[str, Sequence[str]], named: Mapping[str, Any]
+) -> None:
+    """A row for each image: its answer's cells, or none; and the checksum of its source."""
+    with csv_rows(path, [NAME, *columns, CHECKSUM]) as write:
         for name, cells in rows.items():
-            write([name, *(cells or [""] * len(columns))], ())
+            write([name, *(cells or [""] * len(columns)), checksums.checksum_of(named[name])], ())
 
 
 def holds_work(path: Path) -> bool:
@@ -108,17 +149,23 @@ def holds_work(path: Path) -> bool:
         header, *rows = [*csv.reader(io.StringIO(text_files.read_text(path)))] or [[NAME]]
     except (UserError, csv.Error):
         return True
-    is_ours = re.fullmatch(rf"{NAME}(,label|,count(,count_.*)?)?", ",".join(header))
-    return not is_ours or any(any(row[1:]) for row in rows)
+    is_ours = re.fullmatch(rf"{NAME}(,label|,count(,count_.*)?)?(,{CHECKSUM})?", ",".join(header))
+    typed = (cell for row in rows for cell in row[1:] if not checksums.FORM.fullmatch(cell))
+    return not is_ours or any(typed)
 
 
-def next_sheet(folder: Path, columns: Sequence[str], rows: Mapping[str, Sequence[str]]) -> Path:
+def next_sheet(
+    folder: Path,
+    columns: Sequence[str],
+    rows: Mapping[str, Sequence[str]],
+    named: Mapping[str, Any],
+) -> Path:
     """Write a longer sheet under the first name that is free, unless it is there already."""
     with tempfile.TemporaryDirectory() as scratch:
-        write_sheet(draft := Path(scratch, "sheet.csv"), columns, rows)
+        write_sheet(draft := Path(scratch, "sheet.csv"), columns, rows, named)
         for number in itertools.count(2):
             if not (path := folder / f"to_check_{number}.csv").exists():
-                write_sheet(path, columns, rows)
+                write_sheet(path, columns, rows, named)
             if filecmp.cmp(path, draft, shallow=False):
                 break
     return path
