@@ -45,14 +45,14 @@ def caches_prefix(config: Config, algorithm: type[Algorithm], folder: RunFolder)
                 config.algo_name,
             )
         return False
-    if _has_begun(folder) and not config.views and folder.read_config()[1].caches_prefix is None:
+    if has_begun(folder) and not config.views and folder.read_config()[1].caches_prefix is None:
         return None
     return True
 
 
 def engine_name(config: Config, folder: RunFolder, caches: bool) -> str | None:
     """A run keeps the engine that it began with, since each rounds in its own way."""
-    if _has_begun(folder):
+    if has_begun(folder):
         stored, recorded = folder.read_config()
         if stored.frozen_precision == config.frozen_precision and not folder.nan_note.exists():
             return recorded.engine
@@ -67,5 +67,6 @@ def engine_name(config: Config, folder: RunFolder, caches: bool) -> str | None:
     return None
 
 
-def _has_begun(folder: RunFolder) -> bool:
+def has_begun(folder: RunFolder) -> bool:
+    """Whether the folder holds work, which goes on under the rules that it began with."""
     return folder.config_file.exists() and bool(folder.last_step or folder.results_file.exists())

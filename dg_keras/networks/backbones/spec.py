@@ -63,6 +63,8 @@ class BackboneSpec:
     """For a folder, those of its files that make the backbone."""
     embed_texts: Callable[[Sequence[str]], TextEmbeddings] | None = None
     """For a family with a text tower, which each call loads."""
+    unfaithful: Callable[[int], str | None] | None = None
+    """From an image size, to why the weights would not give their maker's features there."""
 
     @property
     def checksum(self) -> str | None:
@@ -70,6 +72,11 @@ class BackboneSpec:
         if self.file:
             return sha256_of(self.file)
         return self.weights.sha256 if self.weights else None
+
+    def require_faithful(self, image_size: int, pretrained: bool = True) -> None:
+        """Refuse pretrained weights that would load, but give other features than they should."""
+        if pretrained and self.unfaithful and (reason := self.unfaithful(image_size)):
+            raise UserError(f"{self.pinned_name} would give wrong features: {reason}")
 
     def create(
         self,
@@ -81,11 +88,15 @@ class BackboneSpec:
         for_detector: bool = False,
         tapped_blocks: Sequence[int] = (),
         lora: int = 0,
+        checked: bool = True,
     ) -> keras.Layer:
         """A layer from RGB images with values 0-255 to a vector of features each.
 
-        With `for_detector`, it has the `feature_maps` that `pyramid` declares.
+        With `for_detector`, it has the `feature_maps` that `pyramid` declares. A run's is not
+        `checked` by `require_faithful` here, since a stored run keeps the features that it had.
         """
+        if checked:
+            self.require_faithful(image_size, pretrained)
         options: dict[str, Any] = {}
         if for_detector and self.tapped_blocks:
             options["tapped_blocks"] = tapped_blocks or self.tapped_blocks

@@ -37,7 +37,8 @@ def new_network(config: Config, num_classes: int, inputs: Inputs) -> Network:
             encoder.adapt(inputs)
     else:
         options = config.model_dump(include={"freeze", "norm", "pretrained", "lora"})
-        encoder, shape = backbone_spec(config.backbone).create(size, **options), (size, size, 3)
+        encoder = backbone_spec(config.backbone).create(size, checked=False, **options)
+        shape = (size, size, 3)
     network = Classifier(
         encoder, num_classes, config.hidden, config.dropout, config.label_smoothing
     )

@@ -81,6 +81,46 @@ def test_a_bad_folder_is_explained(folder, name, content, message):
         backbone_spec(str(folder)).weights.arrays()
 
 
+SWIN = {"model_type": "swin", "window_size": 7}
+
+
+def timms(name, **model_args):
+    scaling = {"mean": [0.5] * 3, "std": [0.5] * 3}
+    return {"architecture": name, "model_args": model_args, "pretrained_cfg": scaling}
+
+
+@pytest.mark.parametrize(
+    ("config", "size", "message"),
+    [
+        (
+            timms("efficientnet_es"),
+            224,
+            "reproduce efficientnet_es. Choose one of: efficientnet_b0",
+        ),
+        (timms("efficientnet_el"), 224, "reproduce efficientnet_el"),
+        (timms("efficientnetv2_rw_t"), 224, "reproduce efficientnetv2_rw_t"),
+        (timms("resnet18", act_layer="silu", drop_rate=0.1), 224, r"ignores its act_layer\."),
+        (timms("efficientnet_b0", pad_type="same"), 224, "ignores its pad_type"),
+        (SWIN, 256, "--set image_size=224"),
+        (SWIN, 512, "--set image_size=448"),
+        (SWIN | {"layer_norm_eps": 1e-3}, 224, "layer_norm_eps"),
+    ],
+)
+def test_a_checkpoint_that_would_load_and_give_other_features_is_refused(
+    folder, config, size, message
+):
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=f"would give wrong features.*{message}"):
+        backbone_spec(str(folder)).create(size)
+    backbone_spec(str(folder)).require_faithful(size, pretrained=False)
+
+
+@pytest.mark.parametrize("config", [timms("resnet18", num_classes=3, drop_rate=0.1), SWIN, VIT])
+def test_settings_that_leave_the_features_alone_are_taken(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    backbone_spec(str(folder)).require_faithful(448)
+
+
 def test_a_bad_name_is_explained():
     with pytest.raises(UserError, match="hf://OWNER/NAME or"):
         backbone_spec("hf://model")

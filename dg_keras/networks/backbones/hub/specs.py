@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from dg_keras.errors import UserError
@@ -38,7 +39,10 @@ def checkpoint_spec(name: str) -> BackboneSpec:
             ),
         )
     files = tuple(source.files) if source.folder else ()
-    return replace(spec, weights=source, pinned_name=source.name, folder_files=files)
+    unfaithful = partial(families.unfaithful, architecture)
+    return replace(
+        spec, weights=source, pinned_name=source.name, folder_files=files, unfaithful=unfaithful
+    )
 
 
 def siglip_base(weights: HubWeights, vocabulary_sha256: str) -> BackboneSpec:
