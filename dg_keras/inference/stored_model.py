@@ -21,8 +21,9 @@ def stored_network(folder: RunFolder, code: Path | None = None) -> Network:
             "A sweep keeps only the scores of its combinations. For this one's model: "
             f"dg-keras combine {folder.path} --out DIR"
         )
-    if (code := code or folder.detector_code).exists():
-        user_code.run_file(code)  # Its detector registers itself with Keras.
+    if user_code.is_users(name := folder.detector() or ""):
+        own = f"{code}:{user_code.name_in(name)}" if code else name
+        user_code.load(own, "detector", callable)  # It registers itself with Keras.
     try:
         return load_keras_file(folder.model)
     except UserError as error:

@@ -64,8 +64,7 @@ def choose_checkpoint(folder: RunFolder, config: Config, recorded: Recorded) -> 
 def begin(folder: RunFolder, config: Config, recorded: Recorded) -> None:
     """Record the config, after setting aside the results of a finished run of another length."""
     for place in (folder.path, folder.earlier, *folder.outputs):
-        for leftover in place.glob(f"{files.PARTIAL_PREFIX}*"):
-            shutil.rmtree(leftover)
+        files.remove_abandoned(place)
     if folder.results_file.exists() and folder.read_config()[0].steps != config.steps:
         _set_aside(folder)
     folder.nan_note.unlink(missing_ok=True)
@@ -96,7 +95,7 @@ def _set_aside(folder: RunFolder) -> None:
     if folder.results_file.exists():
         paths += [folder.results_file, folder.predictions, folder.image_scores]
         paths += [folder.model, folder.backbone, folder.hub_backbone]
-        paths += [folder.detector_code, folder.reference]
+        paths += [folder.detector_code, folder.reference, folder.trained_on]
     elif kept.last_step >= folder.last_step:
         return
     with files.atomic(kept.path) as target:

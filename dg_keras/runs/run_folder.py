@@ -1,7 +1,7 @@
 """A run folder: its files and its lock."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import yaml
 from dg_keras import files
 from dg_keras.errors import UserError
 from dg_keras.runs.recorded import Recorded
+from dg_keras.settings import private_paths, trust, user_code
 from dg_keras.settings.config import Config
 from dg_keras.settings.presets import FORMAT, read_config_file
 
@@ -22,8 +23,9 @@ class FolderInUse(UserError):
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, *, trust_code: bool = False) -> None:
         self.path = Path(path).expanduser()
+        self.trust_code = trust_code is True or trust.is_granted()
         self.config_file = self.path / "config.yaml"
         self.history = self.path / "history.jsonl"
         self.predictions = self.path / "predictions"
@@ -35,6 +37,7 @@ class RunFolder:
         self.hub_backbone = self.path / "hub_backbone"
         self.detector_code = self.path / "detector_code.py"
         self.reference = self.path / "reference.npz"
+        self.trained_on = self.path / "trained_on.npz"
         self.adapted_to = self.path / "adapted_to.csv"
         self.nan_note = self.path / "diverged.txt"
         self.earlier = self.path / "earlier"
@@ -42,16 +45,31 @@ class RunFolder:
         self.results_file = self.path / "results.json"
 
     def read_config(self) -> tuple[Config, Recorded]:
-        """The run's config, and what was recorded beside it."""
+        """The run's config, and what was recorded beside it. Untrusted code is marked as such."""
         if not self.config_file.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
         settings, recorded = read_config_file(self.config_file)
-        config = Config(**settings)
+        # A run's config is complete, but for the keys that came after it.
+        config = Config(**{"split_rule": 1, **settings}).replace(preset="none")
         try:
-            return config, Recorded.model_validate(recorded)
+            recorded = _with_paths(Recorded.model_validate(recorded), private_paths.found)
         except pydantic.ValidationError:
             message = f"{self.config_file} was not written by a run. Use another folder."
             raise UserError(message) from None
+        values = config.model_dump(mode="json")
+        if self.trust_code or trust.is_own(values, recorded.checksums):
+            return config, recorded
+        return config.replace(**trust.withheld(values)), recorded
+
+    def detector(self) -> str | None:
+        """The config's `detector`. A user's own is named in the run's copy of its file."""
+        config, recorded = self.read_config()
+        if not user_code.file_in(config.detector or "") or not self.detector_code.exists():
+            return config.detector
+        is_as_trained = files.sha256_of(self.detector_code) == recorded.checksums.get("detector")
+        is_own = is_as_trained and not str(config.detector).startswith(trust.UNTRUSTED)
+        name = f"{self.detector_code}:{config.detector_name}"
+        return name if is_own or self.trust_code else trust.UNTRUSTED + name
 
     def read_results(self) -> dict[str, Any]:
         try:
@@ -87,6 +105,8 @@ class RunFolder:
 
     def write_config(self, config: Config, recorded: Recorded) -> None:
         values = config.model_dump(mode="json", exclude={"out"})
+        values = private_paths.in_config(values | trust.as_named(values), private_paths.marked)
+        recorded = _with_paths(recorded, private_paths.marked)
         document = {"format": FORMAT, **values, "recorded": recorded.model_dump(exclude_none=True)}
         text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
         files.write_text(self.config_file, text)
@@ -101,6 +121,7 @@ class RunFolder:
             self.hub_backbone,
             self.detector_code,
             self.reference,
+            self.trained_on,
             self.saved_model,
         )
         return (*folders, *models, self.history, self.results_file, self.nan_note)
@@ -133,4 +154,16 @@ class RunFolder:
 
     def at_length(self, steps: int | None) -> "RunFolder":
         """Where its state is kept from when it had that many steps."""
-        return RunFolder(self.earlier / f"steps_{steps}")
+        return RunFolder(self.earlier / f"steps_{steps}", trust_code=self.trust_code)
+
+
+def _with_paths(recorded: Recorded, change: Callable[[str], str]) -> Recorded:
+    """With the paths of the runs and the sites that it was made from changed."""
+    values = recorded.model_dump()
+    for adaptation in values["adaptations"] or ():
+        adaptation["run"] = change(adaptation["run"])
+        adaptation["site"] = list(map(change, adaptation["site"]))
+    for member in values["combination"]["members"] if values["combination"] else ():
+        if not member["run"].startswith(".."):  # A sweep's members move with it.
+            member["run"] = change(member["run"])
+    return Recorded.model_validate(values)

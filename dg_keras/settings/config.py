@@ -83,6 +83,8 @@ class Config(pydantic.BaseModel):
     """Whole domains to validate on."""
     val_fraction: Fraction = 0.1
     """The part of each source domain that is held out; 0 keeps the last model."""
+    split_rule: Literal[1, 2] = 2
+    """The version of the [rules of splitting](splits.md#stored-runs). A run keeps its own."""
     image_size: Annotated[int, Field(ge=8, le=8192)] | Literal["auto"] = 224
     """The side of the network's square. `auto` is the median longer side, from 128 to 512."""
     tile: bool = False

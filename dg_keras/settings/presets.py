@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from dg_keras.data.io.yaml_files import read_mapping
 from dg_keras.data.loading import is_name
 from dg_keras.errors import UserError, unknown
+from dg_keras.settings import private_paths, trust
 from dg_keras.settings.config import RUN, Config, merged
 
 FORMAT = 1
@@ -57,13 +58,15 @@ class Request:
     @classmethod
     def read(cls, given: Config) -> Self:
         files: list[Layer] = []
-        name, folder = given.preset, Path()
+        name, folder, of_a_run = given.preset, Path(), False
         while name and name != "none":
             if len(files) == _MOST_LAYERS:
                 raise UserError(f"The presets beneath {given.preset} name each other in a circle.")
             path = _locate(str(name), folder)
             values, recorded = read_config_file(path)
             is_preset = path.parent == _FOLDER
+            if of_a_run := of_a_run or bool(recorded) or _lies_in_a_run(path):
+                _require_trust(values, recorded, given)
             files.insert(0, Layer(values, not is_preset and not recorded, is_preset))
             name, folder = values.pop("preset", None), path.parent
         return cls(given, files, takes_default=not name)
@@ -123,7 +126,26 @@ def read_config_file(path: Path) -> tuple[dict[str, Any], Any]:
     if (version := values.pop("format", FORMAT)) != FORMAT:
         raise UserError(f"{path} has format {version!r}; this dg_keras reads {FORMAT}. Upgrade it.")
     recorded = values.pop("recorded", None)
+    values = private_paths.in_config(values, private_paths.found)
+    if private_paths.is_marked(str(values.get("data_dir"))):
+        values["data_dir"] = None  # This machine keeps its named data sets elsewhere.
     return values, recorded
+
+
+def _lies_in_a_run(path: Path) -> bool:
+    """Whoever sends a run could take `recorded` out of its config."""
+    parts = ("results.json", "model.keras", "checkpoint", "sweep.json")
+    return path.name == "config.yaml" and any(path.with_name(name).exists() for name in parts)
+
+
+def _require_trust(values: Mapping[str, Any], recorded: Any, given: Config) -> None:
+    """A run's config may be someone else's, unlike a file that the user wrote."""
+    checksums = recorded.get("checksums") if isinstance(recorded, dict) else None
+    if trust.is_granted() or trust.is_own(values, checksums if isinstance(checksums, dict) else {}):
+        return
+    replaced = given.model_fields_set.intersection(trust.CODE_KEYS)
+    for name in trust.code_in([value for key, value in values.items() if key not in replaced]):
+        raise trust.UntrustedCode(name)
 
 
 def _locate(name: str, folder: Path) -> Path:

@@ -18,6 +18,8 @@ import numpy as np
 
 from dg_keras.errors import UserError, unknown
 from dg_keras.files import sha256_of
+from dg_keras.settings import private_paths
+from dg_keras.settings.trust import UNTRUSTED, UntrustedCode
 
 IN_PYTHON = "python:"
 _LIBRARIES = ("dg_keras", "keras", "tensorflow", "numpy", "builtins")
@@ -38,9 +40,16 @@ def held(value: Any, name: str) -> Held:
 
 
 def value_of(text: str) -> Any:
-    """The object that `text` holds, or else the text."""
+    """The object that `text` holds, or else the text. It is an error if neither may be used."""
     if isinstance(text, Held):
         return text.value
+    if text.startswith(UNTRUSTED):
+        raise UntrustedCode(text)
+    if private_paths.is_marked(text):
+        raise UserError(
+            f"The run names {private_paths.bare(text)} in a folder that is not on this machine. "
+            "Say where your copy is, with --dataset or the flag that named it."
+        )
     if text.startswith(IN_PYTHON):
         raise UserError(
             f"{name_in(text)} was given to the run as a Python object, which a run cannot store. "
@@ -65,17 +74,20 @@ def file_in(text: str) -> Path | None:
 
 def load(text: str, kind: str, fits: Callable[[Any], bool]) -> Any:
     """The user's `kind` of thing. Its file is run, and a mistake there keeps its traceback."""
+    found = value_of(text)
     if (file := file_in(text)) is None:
-        if not fits(found := value_of(text)):
+        if not fits(found):
             raise UserError(f"{name_in(text)} is not a {kind}.")
         return found
-    choices = {name: value for name, value in run_file(file).items() if fits(value)}
+    if not text.rpartition(":")[0].endswith(".py"):
+        raise UserError(f"Name a {kind} as FILE.py:NAME, not as {text}.")
+    choices = {name: value for name, value in _run_file(file).items() if fits(value)}
     if name_in(text) not in choices:
         raise unknown(f"{kind} in {file}:", name_in(text), choices)
     return choices[name_in(text)]
 
 
-def run_file(file: Path) -> dict[str, Any]:
+def _run_file(file: Path) -> dict[str, Any]:
     spec = importlib.util.spec_from_file_location(f"dg_keras_user_{file.stem}", file)
     if not file.is_file() or spec is None:
         raise UserError(f"No such Python file: {file}")

@@ -1,5 +1,8 @@
 """A sweep's plan, as it is stored in the sweep's folder. Needs no TensorFlow."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,6 +11,7 @@ import pydantic
 from dg_keras import files
 from dg_keras.errors import UserError
 from dg_keras.runs.recorded import How
+from dg_keras.settings import private_paths
 
 PLAN_NAME = "sweep.json"
 FAILURE_NAME = "failure.txt"
@@ -53,14 +57,20 @@ class SweepPlan(pydantic.BaseModel, frozen=True):
 
 
 def write_plan(folder: Path, plan: SweepPlan) -> None:
-    files.write_text(folder / PLAN_NAME, plan.model_dump_json(indent=1) + "\n")
+    stored = _with_paths(plan, private_paths.marked)
+    files.write_text(folder / PLAN_NAME, stored.model_dump_json(indent=1) + "\n")
+
+
+def write_failure(run_folder: Path, reason: str) -> None:
+    with suppress(OSError):  # A full disk may be the very reason.
+        files.write_text(run_folder / FAILURE_NAME, private_paths.without_folders(reason))
 
 
 def read_plan(folder: Path) -> SweepPlan | None:
     """None if the folder holds no sweep."""
     path = folder / PLAN_NAME
     try:
-        return SweepPlan.model_validate_json(path.read_bytes())
+        return _with_paths(SweepPlan.model_validate_json(path.read_bytes()), private_paths.found)
     except FileNotFoundError:
         return None
     except pydantic.ValidationError as error:
@@ -69,3 +79,12 @@ def read_plan(folder: Path) -> SweepPlan | None:
             f"{path} is damaged, or from a newer dg_keras ({first['loc']}: {first['msg']}). "
             "Delete it and repeat the sweep command, which keeps the finished runs."
         ) from None
+
+
+def _with_paths(plan: SweepPlan, change: Callable[[str], str]) -> SweepPlan:
+    change = cache(change)  # Its runs name the same few paths.
+    runs = [
+        run.model_copy(update={"config": private_paths.in_config(run.config, change)})
+        for run in plan.runs
+    ]
+    return plan.model_copy(update={"runs": runs})

@@ -9,7 +9,6 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from dg_keras import files
 from dg_keras.errors import UserError
 from dg_keras.progress import progress_bar
 from dg_keras.runs import continuation
@@ -19,7 +18,7 @@ from dg_keras.settings import presets
 from dg_keras.settings.config import Config
 from dg_keras.sweep.arms import blaming
 from dg_keras.sweep.folds import require_same_domains
-from dg_keras.sweep.plan_file import FAILURE_NAME, PlannedRun, SweepPlan, write_plan
+from dg_keras.sweep.plan_file import FAILURE_NAME, PlannedRun, SweepPlan, write_failure, write_plan
 from dg_keras.sweep.rehearsal import one_of_each_kind, rehearse
 from dg_keras.sweep.shards import share_of
 from dg_keras.training.job import train_with
@@ -91,8 +90,7 @@ def _wait_for(folder: RunFolder) -> None:
 
 def _attempt(run: PlannedRun, folder: Path, loaded: LoadedData) -> str | None:
     """The reason, if it fails. A user's own method may raise anything."""
-    record = folder / run.folder / FAILURE_NAME
-    record.unlink(missing_ok=True)
+    (folder / run.folder / FAILURE_NAME).unlink(missing_ok=True)
     try:
         train_with(_config(run, folder), loaded)
     except FolderInUse:
@@ -100,9 +98,7 @@ def _attempt(run: PlannedRun, folder: Path, loaded: LoadedData) -> str | None:
     except Exception as error:
         ours = isinstance(error, UserError)
         reason = str(error) if ours else f"{type(error).__name__}: {error}"
-        with suppress(OSError):  # A full disk may be the very reason.
-            files.write_text(
-                record, f"{reason}\n" + ("" if ours else f"\n{traceback.format_exc()}")
-            )
+        details = "" if ours else f"\n{traceback.format_exc()}"
+        write_failure(folder / run.folder, f"{reason}\n{details}")
         return reason
     return None

@@ -29,6 +29,7 @@ from dg_keras.runs.image_scores import write_image_scores
 from dg_keras.runs.loaded_data import LoadedData
 from dg_keras.runs.results import Results, novelty, results
 from dg_keras.runs.run_data import data_digest
+from dg_keras.settings import trust
 from dg_keras.settings.config import Config, ConfigLike
 from dg_keras.training.callbacks import checked_callbacks
 from dg_keras.training.earlier_run import kept_classes
@@ -43,19 +44,22 @@ log = logging.getLogger(__name__)
 PACKAGES = ("dg-keras", "keras", "tensorflow", "numpy")
 
 
-def train(config: ConfigLike, *, callbacks: Any = None) -> Results:
+def train(config: ConfigLike, *, callbacks: Any = None, trust_code: bool = False) -> Results:
     """Do what `dg-keras train` does: start, resume or extend a run.
 
     Args:
         config: a `Config`, a mapping of its keys, or a preset's name or YAML file. `algo` may be
             a class, `dataset` a `DomainDataset`, and `augment` may hold functions.
         callbacks: Keras callbacks. Their epoch ends at each validation, whose scores they see.
+        trust_code: run the Python files that someone else's run names, where its config.yaml is
+            the config or it is `init_from`.
 
     Returns:
         The run's results.json with its folder under `"run"`; on a worker that is not the chief,
         the folder alone.
     """
-    return train_with(Config.of(config), LoadedData(), checked_callbacks(callbacks), alone=True)
+    with trust.granted(trust_code):
+        return train_with(Config.of(config), LoadedData(), checked_callbacks(callbacks), alone=True)
 
 
 def train_with(
@@ -65,6 +69,7 @@ def train_with(
     started, plan = time.monotonic(), make_plan(config, loaded)
     folder, devices = plan.folder, plan.devices
     wanted = (folder, plan.config, plan.recorded)
+    trust.remember(plan.config.model_dump(mode="json"), plan.recorded.checksums)
     if continuation.is_finished(*wanted):
         log.info("The run in %s has already finished.", folder.path)
     else:

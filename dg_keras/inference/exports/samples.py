@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from dg_keras.errors import UserError, counted
-from dg_keras.inference.familiarity.reference import Reference
 from dg_keras.inference.given_images import GivenImages
 from dg_keras.pipeline.inference_batches import whole_images
 from dg_keras.pipeline.preprocessing import resize
@@ -38,10 +37,9 @@ def check_inputs(
                 raise attempt
             inputs.append(attempt)
         return inputs, f"{counted(len(inputs), noun)} given"
-    for origin, sources in _stored(folder, bool(width)):
-        attempts = islice(_fitted(predictor, sources, random), 4 * count)
-        if inputs := list(islice((x for x in attempts if isinstance(x, np.ndarray)), count)):
-            return inputs, f"{counted(len(inputs), noun)} of {origin}"
+    attempts = islice(_fitted(predictor, _own_data(folder, bool(width)), random), 4 * count)
+    if inputs := list(islice((x for x in attempts if isinstance(x, np.ndarray)), count)):
+        return inputs, f"{counted(len(inputs), noun)} of the run's data"
     if width:
         return list(random.normal(size=(count, 1, width)).astype("float32")), "random rows"
     blotches = random.uniform(0, 255, (count, 1, 12, 12, 3))
@@ -49,17 +47,11 @@ def check_inputs(
     return [_dithered(resize(x, (side, side))[0], random) for x in blotches], "random pictures"
 
 
-def _stored(folder: RunFolder, takes_features: bool) -> Iterator[tuple[str, Sequence[Any]]]:
+def _own_data(folder: RunFolder, takes_features: bool) -> list[Any]:
     examples: Sequence[Any] = ()
     with suppress(UserError, OSError):
         examples = dataset_of(folder.read_config()[0], download=False).examples
-    sources = [example.source for example in examples]
-    yield "the run's data", [x for x in sources if isinstance(x, np.ndarray) == takes_features]
-    reference = None
-    with suppress(OSError):
-        reference = Reference.read(folder.reference)
-    if reference and not takes_features:
-        yield "the run's thumbnails", [picture for picture in reference.pictures if picture]
+    return [e.source for e in examples if isinstance(e.source, np.ndarray) == takes_features]
 
 
 def _fitted(

@@ -20,6 +20,7 @@ from dg_keras.runs.recorded import Combination
 from dg_keras.runs.results import novelty, results
 from dg_keras.runs.run_data import data_digest, fingerprint, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
+from dg_keras.settings import private_paths
 from dg_keras.sweep.combining.members import Member
 from dg_keras.sweep.combining.models import Answers, Averaged, Ensembled
 from dg_keras.tasks import task_named
@@ -109,6 +110,10 @@ class Job:
             judgement = task.judgement(examples, found, classes, count_threshold=threshold)
             write_image_scores(folder, name, examples, judgement)
             scores[name] = by_domain(examples, judgement)
+        members = [
+            {**member.model_dump(), "run": private_paths.bare(member.run)}
+            for member in self.record.members
+        ]
         outcome = results(
             self.dataset,
             task.metric,
@@ -122,7 +127,7 @@ class Job:
             **counting,
             data_fingerprint=recorded.data_fingerprint,
             data_digest=data_digest(self.dataset, self.facts),
-            combination={**self.record.model_dump(), "notes": self.notes},
+            combination={**self.record.model_dump(), "members": members, "notes": self.notes},
         )
         files.write_text(folder.results_file, json.dumps(outcome, indent=1) + "\n")
 

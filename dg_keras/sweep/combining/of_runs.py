@@ -11,6 +11,7 @@ from dg_keras.inference.run import StoredRun
 from dg_keras.runs.loaded_data import LoadedData
 from dg_keras.runs.results import Results
 from dg_keras.runs.run_folder import RunFolder
+from dg_keras.settings import private_paths, trust
 from dg_keras.sweep.combining.members import Member, record_of, require_combinable, ways_in
 from dg_keras.sweep.plan_file import PLAN_NAME
 
@@ -19,7 +20,11 @@ Given = str | Path | StoredRun
 
 
 def combine(
-    runs: Given | Iterable[Given], *more: Given, how: str | None = None, out: str | Path
+    runs: Given | Iterable[Given],
+    *more: Given,
+    how: str | None = None,
+    out: str | Path,
+    trust_code: bool = False,
 ) -> Results:
     """Do what `dg-keras combine` does: make one run of several finished ones. Nothing trains.
 
@@ -28,12 +33,18 @@ def combine(
         how: `"ensemble"`, the mean of classifiers' probabilities, or `"average"`, the mean of
             the weights. By default, as a lone combined run was made, and otherwise an ensemble.
         out: a new folder. Repeating a finished combination only gives its results again.
+        trust_code: run the Python files that the runs name, though someone else trained them.
 
     Returns:
         The new run's results.json, with its folder under `"run"`.
     """
     require_tensorflow()
     given = [*([runs] if isinstance(runs, Given) else runs), *more]
+    with trust.granted(trust_code):
+        return _combine(given, how, out)
+
+
+def _combine(given: list[Given], how: str | None, out: str | Path) -> Results:
     named = [_member(each.path if isinstance(each, StoredRun) else each) for each in given]
     members = list({m.folder.path.resolve(): m for run in named for m in _within(run)}.values())
     if len(members) < 2:
@@ -69,6 +80,11 @@ def _within(run: Member) -> Iterator[Member]:
         yield run
         return
     for noted in run.recorded.combination.members:
+        if private_paths.is_marked(noted.run):
+            raise UserError(
+                f"{run.folder.path} was made of {private_paths.bare(noted.run)}, which is not on "
+                "this machine. Name the members themselves."
+            )
         member = Member.at((run.folder.path / noted.run).resolve())
         if sha256_of(member.folder.results_file) != noted.results_checksum:
             raise UserError(f"{member.folder.path} has changed since {run.folder.path} was made.")

@@ -5,14 +5,13 @@ import logging
 import shutil
 from pathlib import Path
 
-from dg_keras import files
 from dg_keras.errors import UserError
 from dg_keras.progress import progress_bar
 from dg_keras.runs.loaded_data import LoadedData
 from dg_keras.settings.config import Config
 from dg_keras.sweep.combining.job import Job
 from dg_keras.sweep.combining.rows import combined_rows
-from dg_keras.sweep.plan_file import FAILURE_NAME, SweepPlan, read_plan
+from dg_keras.sweep.plan_file import SweepPlan, read_plan, write_failure
 from dg_keras.sweep.records import read_record
 from dg_keras.tasks import task_named
 from dg_keras.tasks.ensembling import ensembling_of
@@ -47,7 +46,7 @@ def combine_sweep(folder: Path, source: Config, loaded: LoadedData) -> dict[str,
             job.complete(target, with_model=False)
         except UserError as error:
             failures[each.planned.folder] = str(error)
-            files.write_text(target / FAILURE_NAME, f"{error}\n")
+            write_failure(target, f"{error}\n")
             log.warning("%s failed: %s", each.planned.folder, error)
         gc.collect()
     return failures
