@@ -87,7 +87,7 @@ def _add_sheet(
             f"The images that {path} names are not beside it. Give their folder as --images."
         )
     reader = {"count": Counts, "label": Labels}[column](classes)
-    sheet = reader.read(path, list(named))
+    sheet = reader.read(path, {name: image.source for name, image in named.items()})
     if not sheet.answers:
         raise UserError(f"No row of {path} has its {column} filled in.")
     labels.warnings += sheet.warnings
