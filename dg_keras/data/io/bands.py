@@ -22,7 +22,9 @@ UNUSED = (
     "{} applies to none of the images. --bands is for TIFFs and 16-bit PNGs, and --value_range "
     "for those with more than 8 bits"
 )
-_NEVER_DEEP = frozenset({".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp"})
+WHOLE_RANGE = (0, 65535)
+"""To give it is to say that dark pictures are truly dark."""
+NEVER_DEEP = frozenset({".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp"})
 _PNG_COLOUR_BANDS = {b"\x10\x00": 1, b"\x10\x02": 3, b"\x10\x04": 1, b"\x10\x06": 3}
 """By the header's bit depth and colour type."""
 
@@ -36,6 +38,8 @@ class Banded(Rendered):
     value_type: str
     bands: tuple[int, ...]
     value_range: tuple[float, ...]
+    is_range_given: bool = False
+    """By the user now, and not by what a run remembers."""
 
     def size(self) -> tuple[int, int]:
         return images.upright_size(self.path)
@@ -50,15 +54,30 @@ class Banded(Rendered):
         pixels[~valid] = 255
         return images.turned(Image.fromarray(pixels), header.orientation)
 
+    def misfit(self) -> rasters.Misfit | None:
+        """What its range makes of it, if that leaves it nearly blank."""
+        if not self.value_range or (self.is_range_given and self.value_range == WHOLE_RANGE):
+            return None
+        if header_of(self.path):
+            with rasters.raster_at(self.path, self.bands, self.value_range) as raster:
+                return raster.misfit()
+        values, valid, _ = self._png_values()
+        return rasters.misfit_of(values[valid], self.value_range)
+
     def _of_png(self) -> Image.Image:
+        values, valid, orientation = self._png_values()
+        pixels = rasters.to_bytes(values, self.value_range) if self.value_range else values >> 8
+        pixels = np.broadcast_to(pixels, (*valid.shape, 3)).astype(np.uint8)
+        pixels[~valid] = 255
+        return images.turned(Image.fromarray(pixels), orientation)
+
+    def _png_values(self) -> tuple[np.ndarray, np.ndarray, int]:
+        """The chosen bands, which pixels hold data, and the orientation."""
         values, orientation = _sixteen_bits(self.path)
         if max(self.bands, default=0) > self.band_count:
             raise UserError(f"There is no band {max(self.bands)} in {self.path}.")
         chosen = values[..., [n - 1 for n in self.bands] or list(range(self.band_count))]
-        pixels = rasters.to_bytes(chosen, self.value_range) if self.value_range else chosen >> 8
-        pixels = np.broadcast_to(pixels, (*values.shape[:2], 3)).astype(np.uint8)
-        pixels[(values[..., self.band_count :] == 0).any(axis=-1)] = 255
-        return images.turned(Image.fromarray(pixels), orientation)
+        return chosen, (values[..., self.band_count :] > 0).all(axis=-1), orientation
 
 
 @dataclass(frozen=True)
@@ -74,18 +93,20 @@ class BandChoice:
         bands = self.bands or self.bands_by_count.get(band_count, ())
         value_range = self.value_range or self.ranges_by_type.get(value_type, ())
         value_range = () if value_type == "uint8" else value_range
-        return Banded(path, band_count, value_type, tuple(bands), tuple(value_range))
+        shown = tuple(bands), tuple(value_range)
+        return Banded(path, band_count, value_type, *shown, is_range_given=bool(self.value_range))
 
     def applied(self, source: Any) -> Any:
         """`source` itself, unless the choice changes it or it cannot be read without GDAL."""
         path = source.path if isinstance(source, Banded) else source
-        if not isinstance(path, Path) or (suffix := path.suffix.lower()) in _NEVER_DEEP:
+        if not isinstance(path, Path) or (suffix := path.suffix.lower()) in NEVER_DEEP:
             return source
         if suffix == ".png" and self == BandChoice():
             return path  # This spares opening each file of a large data set.
         if header := header_of(path):
             banded = self.for_file(path, header.band_count, header.value_type)
             needs_gdal = not (header.is_photographic and images.pillow_knows(path))
+            needs_gdal |= gdal_files.has_no_data_beside(path)
         elif band_count := _deep_png_bands(path):
             banded, needs_gdal = self.for_file(path, band_count, "uint16"), False
         else:

@@ -1,8 +1,10 @@
 """Opening a TIFF with GDAL, which may then read that file and its sidecars and nothing else."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ NEEDS_THE_EXTRA = (
 LEAST_CACHE_BYTES = 32 << 20
 """Left alone, GDAL keeps decoded blocks up to a twentieth of the machine's memory."""
 _WORLD_FILES = (".tfw", ".tifw", ".tiffw", ".wld")
+_PROJ_VARIABLES = ("PROJ_DATA", "PROJ_LIB")
 
 
 def require_extra(purpose: str) -> None:
@@ -24,6 +27,35 @@ def require_extra(purpose: str) -> None:
         import shapely  # noqa: F401
     except ImportError:
         raise UserError(f"{purpose} {NEEDS_THE_EXTRA}") from None
+    _require_proj_database()
+
+
+@cache
+def _require_proj_database() -> None:
+    """Pass over the database of another program's PROJ, with which no CRS would be known."""
+    import rasterio
+
+    for variable in _PROJ_VARIABLES:
+        if variable in os.environ and not _knows_a_crs():
+            # rasterio reads the variable anew for each call, so it cannot be left as it is.
+            del os.environ[variable]
+            if own := rasterio.env.PROJDataFinder().search():
+                rasterio.env.set_proj_data_search_path(own)
+    if not _knows_a_crs():
+        raise UserError(
+            "rasterio cannot read its database of coordinate systems, proj.db. Unset PROJ_DATA "
+            "and PROJ_LIB, or install it again: pip install --force-reinstall --no-deps rasterio"
+        )
+
+
+def _knows_a_crs() -> bool:
+    import rasterio
+
+    try:
+        with rasterio.Env():
+            return rasterio.CRS.from_epsg(4326).is_geographic
+    except rasterio.errors.CRSError:
+        return False
 
 
 def sidecars(path: Path) -> list[Path]:
@@ -37,6 +69,15 @@ def sidecars(path: Path) -> list[Path]:
 def is_georeferenced(path: Path, header: TiffHeader) -> bool:
     return header.has_geo_tags or any(
         file.suffix.lower() in _WORLD_FILES or "<GeoTransform>" in text_files.peek_text(file)
+        for file in sidecars(path)
+    )
+
+
+def has_no_data_beside(path: Path) -> bool:
+    """Whether a sidecar marks some of a TIFF's pixels as no-data."""
+    return any(
+        file.suffix.lower() == ".msk"
+        or (file.suffix.lower() == ".xml" and "<NoDataValue" in text_files.peek_text(file))
         for file in sidecars(path)
     )
 
@@ -61,9 +102,9 @@ def described(path: Path) -> Any:
     return _opened(path, listing="TRUE")
 
 
-def opened_alone(path: Path) -> Any:
+def opened_alone(path: Path, page: int = 0) -> Any:
     """One for pixels. GDAL would open a mask or overviews beside it with any driver at all."""
-    dataset = _opened(path, listing="EMPTY_DIR")
+    dataset = _opened(path, listing="EMPTY_DIR", page=page)
     if dataset.tags(ns="OVERVIEWS"):
         dataset.close()
         raise UserError(
@@ -73,11 +114,12 @@ def opened_alone(path: Path) -> Any:
     return dataset
 
 
-def _opened(path: Path, listing: str) -> Any:
+def _opened(path: Path, listing: str, page: int = 0) -> Any:
     """As a GeoTIFF and nothing else: formats such as VRT name further files, and addresses."""
     require_extra(f"Reading {path}")
     import rasterio
 
     with reading(path, GDAL_DISABLE_READDIR_ON_OPEN=listing), warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        return rasterio.open(path.absolute(), driver="GTiff")
+        name = f"GTIFF_DIR:{page + 1}:{path.absolute()}" if page else path.absolute()
+        return rasterio.open(name, driver="GTiff")

@@ -3,32 +3,50 @@
 import os
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from tqdm import tqdm
 
 from dg_keras import files
-from dg_keras.data.dataset import file_of
+from dg_keras.data.dataset import Example, Problem, file_of
 from dg_keras.data.io import gdal_files, images
+from dg_keras.data.io.bands import Banded
 from dg_keras.data.io.images import Flaw, Source
+from dg_keras.data.io.tiff_header import header_of
 from dg_keras.errors import UserError
 
 # Raise the number when `_inspect` comes to find more than it did.
-_CACHE_NAME = "checked_images_2.sqlite"
+_CACHE_NAME = "checked_images_3.sqlite"
 _CHUNK = 256
 _THREADS = 4  # Each may hold a decoded image of hundreds of megabytes.
 _LISTED = 5
+FEW, ODD_SHARE = 2, 0.25
+"""A flaw runs through a group of images if it is in more than so many, and than this share."""
+_OF_THE_RANGE = ("dim", "black", "white")
+_HARMLESS = ("unended", "overlong")
+_DAMAGED = (
+    "damaged JPEG data, so part of the picture may be garbled. Look at it, and replace it or save "
+    "it again"
+)
+_BLANK = "values that the range leaves nearly all {}. Give another --value_range"
 _FLAWS: dict[Flaw, str] = {
-    "dim": "16-bit pixels that use at most 14 bits, and so look nearly black. Give their range, "
-    "as in --value_range 0,4095",
+    "dim": "16-bit pixels that use only {bits} bits, and so look nearly black. Give their range, "
+    "--value_range 0,{top}; or 0,65535 if the scene is truly so dark",
+    "black": _BLANK.format("black"),
+    "white": _BLANK.format("white"),
+    "translucent": "a band that is marked as transparency, but looks like a measurement such as "
+    "near-infrared. Give the bands to show, as in --bands 1,2,3; or, if it is transparency, "
+    "convert to PNG",
     "unended": "no JPEG end marker, though all the pixels are there",
-    "corrupt": "damaged JPEG data, so part of the picture may be garbled. Look at it, and replace "
-    "it or save it again",
+    "corrupt": _DAMAGED,
+    "overlong": _DAMAGED,
 }
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +57,8 @@ class ImageFacts:
     missing: bool = False
     flaw: Flaw | None = None
     revision: int = 0
+    bits: int = 0
+    """How many its values use, if its file holds more than 8. With a range, 16."""
 
     @property
     def pixels_key(self) -> str:
@@ -64,49 +84,121 @@ def decode_all(sources: Sequence[Source]) -> dict[Source, ImageFacts]:
     return facts
 
 
-def warnings_about(sources: Sequence[Source]) -> list[str]:
-    """`flaw_warnings` without decoding what need not be. Broken images are left to the caller."""
+def flaws_of(sources: Sequence[Source]) -> list[ImageFacts]:
+    """Each one's `flaw` and `bits`, with no needless decoding. A broken image has neither."""
 
-    def flaw(source: Source) -> Flaw | None:
+    def inspect(source: Source) -> ImageFacts:
         with suppress(UserError):
-            return images.flaw_of(source, images.contents(source))
-        return None
+            flaw, bits = _flaw_and_bits(source, images.contents(source))
+            return ImageFacts(flaw=flaw, bits=bits)
+        return ImageFacts()
 
     with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
-        return flaw_warnings(
-            zip(map(images.name_of, sources), pool.map(flaw, sources), strict=True)
+        return list(pool.map(inspect, sources))
+
+
+def warnings_about(sources: Sequence[Source]) -> list[str]:
+    """The warnings for whatever flaws these images have."""
+    return flaw_warnings(list(zip(map(images.name_of, sources), flaws_of(sources), strict=True)))
+
+
+def flaw_problems(facts: Mapping[Example, ImageFacts]) -> list[Problem]:
+    """An error for a flaw that runs through a domain or a split, and warnings for odd images."""
+    if not any(found.flaw for found in facts.values()):
+        return []
+
+    def named(examples: Sequence[Example]) -> list[tuple[str, ImageFacts]]:
+        return list({str(e.file or e.name): facts[e] for e in examples}.items())
+
+    widespread = widespread_flaws(facts, lambda example: (example.domain, example.split))
+    errors = [refusal(named(having), list(facts.values())) for having in widespread.values()]
+    refused = {example for having in widespread.values() for example in having}
+    warnings = flaw_warnings(named([example for example in facts if example not in refused]))
+    return [
+        *(Problem("error", "", text) for text in errors),
+        *(Problem("warning", "", text) for text in warnings),
+    ]
+
+
+def widespread_flaws(
+    facts: Mapping[Key, ImageFacts], group_of: Callable[[Key], Hashable]
+) -> dict[Flaw, list[Key]]:
+    """The harmful flaws that run through all the images or through a group, with who has them.
+
+    One dark photo may be of a dark scene. Many are of another camera.
+    """
+    groups: dict[Hashable, list[Key]] = defaultdict(list)
+    for key in facts:
+        groups[group_of(key)].append(key)
+    found: dict[Flaw, dict[Key, None]] = defaultdict(dict)
+    for group in (list(facts), *(own for own in groups.values() if len(own) > 1)):
+        for flaw in filter(None, dict.fromkeys(facts[key].flaw for key in group)):
+            having = [key for key in group if facts[key].flaw == flaw]
+            exposed = [key for key in group if facts[key].bits or flaw not in _OF_THE_RANGE]
+            is_many = len(having) > max(FEW, ODD_SHARE * len(exposed))
+            is_all = len(having) == len(group) and flaw != "corrupt"
+            if (is_many or is_all) and flaw not in _HARMLESS:
+                found[flaw] |= dict.fromkeys(having)
+    return {flaw: list(having) for flaw, having in found.items()}
+
+
+def refusal(having: Sequence[tuple[str, ImageFacts]], everyone: Sequence[ImageFacts]) -> str:
+    """Why some images with one flaw cannot be used among the others, and the remedy."""
+    text, first = _in_words(having), having[0][1]
+    if first.flaw in _OF_THE_RANGE and any(found.bits and not found.flaw for found in everyone):
+        return (
+            f"{text}. But one range holds for all 16-bit files, and others here are sound. So "
+            "bring them to one scale: `magick mogrify -evaluate multiply 16 FILE...` makes 16 "
+            "bits of 12, and 4 of 14."
         )
+    return f"{text}."
 
 
-def flaw_warnings(flaws: Iterable[tuple[str, Flaw | None]]) -> list[str]:
+def flaw_warnings(named: Sequence[tuple[str, ImageFacts]]) -> list[str]:
     """One for each damaged image, by name; one in all for a flaw that a whole camera may share."""
-    names: dict[Flaw | None, list[str]] = defaultdict(list)
-    for name, flaw in flaws:
-        names[flaw].append(name)
     warnings = []
-    for kind, text in _FLAWS.items():
-        having = names[kind]
-        if kind == "corrupt" or len(having) < 2:
-            warnings += [f"{name} has {text}" for name in having]
-        else:
-            listed = ", ".join(having[:_LISTED]) + (", ..." if having[_LISTED:] else "")
-            warnings.append(f"{len(having):,} images ({listed}) have {text}")
+    for flaw in _FLAWS:
+        if having := [(name, found) for name, found in named if found.flaw == flaw]:
+            parts = [[each] for each in having] if flaw == "corrupt" else [having]
+            warnings += map(_in_words, parts)
     return warnings
+
+
+def _in_words(having: Sequence[tuple[str, ImageFacts]]) -> str:
+    names, bits = [name for name, _ in having], max(found.bits for _, found in having)
+    flaw = having[0][1].flaw
+    assert flaw
+    text = _FLAWS[flaw].format(bits=bits, top=2**bits - 1)
+    if len(names) == 1:
+        return f"{names[0]} has {text}"
+    listed = ", ".join(names[:_LISTED]) + (", ..." if names[_LISTED:] else "")
+    return f"{len(names):,} images ({listed}) have {text}"
 
 
 def _inspect(source: Source) -> ImageFacts:
     try:
         encoded = images.contents(source)  # Once, so that all the facts are of the same bytes.
         images.verify(source, encoded)
+        flaw, bits = _flaw_and_bits(source, encoded)
         return ImageFacts(
             images.upright_size(source, encoded),
             images.digest(encoded),
-            flaw=images.flaw_of(source, encoded),
+            flaw=flaw,
             revision=images.pixels_revision(encoded),
+            bits=bits,
         )
     except UserError as error:
         missing = isinstance(source, Path) and not os.path.exists(source)  # noqa: PTH110
         return ImageFacts(error=str(error), missing=missing)
+
+
+def _flaw_and_bits(source: Source, encoded: bytes) -> tuple[Flaw | None, int]:
+    if isinstance(source, Banded) and source.value_range:
+        return source.misfit(), 16
+    if isinstance(source, Banded) and not header_of(source.path):  # A PNG keeps its top 8 bits.
+        source, encoded = source.path, images.contents(source.path)
+    bits = images.bits_used(source, encoded)
+    return "dim" if 0 < bits < 16 else images.flaw_of(source, encoded), bits
 
 
 def stamp_of(source: Source) -> bytes | None:
@@ -129,7 +221,7 @@ def _cache() -> Iterator[sqlite3.Connection]:
     with closing(sqlite3.connect(files.cache_dir() / _CACHE_NAME)) as connection, connection:
         connection.execute(
             "CREATE TABLE IF NOT EXISTS sound "
-            "(stamp BLOB PRIMARY KEY, width, height, digest, flaw, revision)"
+            "(stamp BLOB PRIMARY KEY, width, height, digest, flaw, revision, bits)"
         )
         yield connection
 
@@ -140,20 +232,21 @@ def _recall(stamps: dict[Source, bytes | None]) -> dict[Source, ImageFacts]:
     with suppress(OSError, sqlite3.Error), _cache() as cache:
         for source, stamp in stamps.items():
             query = cache.execute(
-                "SELECT width, height, digest, flaw, revision FROM sound WHERE stamp = ?", [stamp]
+                "SELECT width, height, digest, flaw, revision, bits FROM sound WHERE stamp = ?",
+                [stamp],
             )
             if row := query.fetchone():
                 known[source] = ImageFacts(
-                    size=row[:2], digest=row[2], flaw=row[3], revision=row[4]
+                    size=row[:2], digest=row[2], flaw=row[3], revision=row[4], bits=row[5]
                 )
     return known
 
 
 def _remember(stamps: dict[Source, bytes | None], found: dict[Source, ImageFacts]) -> None:
     rows = [
-        (stamps[source], *facts.size, facts.digest, facts.flaw, facts.revision)
+        (stamps[source], *facts.size, facts.digest, facts.flaw, facts.revision, facts.bits)
         for source, facts in found.items()
         if facts.size and stamps[source] and stamps[source] == stamp_of(source)
     ]
     with suppress(OSError, sqlite3.Error), _cache() as cache:
-        cache.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?, ?, ?, ?, ?)", rows)
+        cache.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?, ?, ?, ?, ?, ?)", rows)

@@ -17,7 +17,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
 from dg_keras.data.dataset import Rendered, file_of
-from dg_keras.data.io import jpeg_damage
+from dg_keras.data.io import gdal_files, jpeg_damage, rasters
 from dg_keras.data.io.tiff_header import header_of
 from dg_keras.errors import UserError
 
@@ -29,11 +29,15 @@ HEIC_ADVICE = (
     "ImageMagick's `magick mogrify -format jpg *.heic`, and move the originals away"
 )
 _READ_BY_TENSORFLOW = (jpeg_damage.START, b"\x89PNG", b"RIFF")
+_DAMAGE = (OSError, ValueError, SyntaxError, LookupError, TypeError, ArithmeticError, struct.error)
+"""What Pillow raises for a damaged file."""
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
-_DIM = 64
-"""Values of up to 14 bits in a 16-bit file stay below this in their top 8."""
+_EXIF_MARKERS = {"JPEG": b"Exif\0\0", "MPO": b"Exif\0\0", "PNG": b"eXIf", "WEBP": b"EXIF"}
+_ORIENTATION_ENTRY = re.compile(
+    rb"\x01\x12\0[\x01-\x10]\0\0\0...|\x12\x01[\x01-\x10]\0.\0\0\0..", re.DOTALL
+)
 
-Flaw = Literal["unended", "corrupt", "dim"]
+Flaw = Literal["unended", "corrupt", "overlong", "dim", "black", "white", "translucent"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +62,7 @@ def read_bytes(source: Source) -> bytes:
         return _whole(source, encoded)
     png = io.BytesIO()
     with _opened(source, encoded) as image:
-        _upright(image).save(png, "PNG", compress_level=0)
+        _upright(source, image, encoded).save(png, "PNG", compress_level=0)
     return png.getvalue()
 
 
@@ -67,7 +71,12 @@ def upright_size(source: Source, encoded: bytes | None = None) -> tuple[int, int
     unchecked = source.path if isinstance(source, CheckedFile) else source
     if isinstance(unchecked, Rendered):
         return unchecked.size()
-    if isinstance(source, Path) and (header := header_of(source)) and not pillow_knows(source):
+    header = header_of(source) if isinstance(source, Path) else None
+    if (
+        isinstance(source, Path)
+        and header
+        and not (header.is_photographic and pillow_knows(source))
+    ):
         if is_too_large(source, header.size):
             raise _too_large(source)
         return header.upright_size
@@ -78,15 +87,18 @@ def upright_size(source: Source, encoded: bytes | None = None) -> tuple[int, int
 
 def picture(source: Source, longest_side: int | None = None) -> Image.Image:
     """The upright RGB pixels that a network is given, with no metadata. It is never enlarged."""
-    with _opened(source, _whole(source, contents(source))) as image:
-        return _upright(image, longest_side)
+    encoded = _whole(source, contents(source))
+    with _opened(source, encoded) as image:
+        return _upright(source, image, encoded, longest_side)
 
 
-def _upright(image: Image.Image, longest_side: int | None = None) -> Image.Image:
+def _upright(
+    source: Source, image: Image.Image, encoded: bytes, longest_side: int | None = None
+) -> Image.Image:
     orientation, scale = orientation_of(image), (longest_side or MAX_PIXELS) / max(image.size)
     width, height = (max(1, round(side * min(scale, 1))) for side in image.size)
     image.draft("RGB", (width, height))  # A large JPEG then decodes far quicker.
-    shown = _on_white(image).resize((width, height))
+    shown = _on_white(_in_bytes(source, image, encoded)).resize((width, height))
     shown.info.clear()
     return turned(shown, orientation)
 
@@ -108,23 +120,44 @@ def pillow_knows(path: Path) -> bool:
     try:
         with TiffImagePlugin.TiffImageFile(path) as image:
             return image.mode not in ("I", "F")
-    except (OSError, ValueError, SyntaxError):
+    except _DAMAGE:
         return False
 
 
 def orientation_of(image: Image.Image) -> int:
     # Not `getexif`, which decodes a whole PNG. Pillow turns a TIFF upright by itself.
     exif = Image.Exif()
-    with suppress(SyntaxError, struct.error):  # A damaged block gives no orientation.
+    with suppress(*_DAMAGE):  # A damaged block gives no orientation.
         exif.load(image.info.get("exif", b""))
-    return exif.get(ExifTags.Base.Orientation, 1)
+        if (stated := exif.get(ExifTags.Base.Orientation)) in range(1, 9):
+            return round(float(stated))
+    return 1
+
+
+def _in_bytes(source: Source, image: Image.Image, encoded: bytes) -> Image.Image:
+    """The image in 8 bits, with as its transparency what its windows would take for no-data."""
+    if image.mode.startswith("I;16"):
+        values, key = np.asarray(image), image.info.get("transparency")
+        image = Image.fromarray((values >> 8).astype(np.uint8))
+        if key is not None:
+            image.putalpha(Image.fromarray(values != key))
+    if not (header := header_of(encoded)):
+        return image
+    if header.marks_no_data:
+        gdal_files.require_extra(f"Reading {name_of(source)}, which marks pixels as no-data,")
+        valid = Image.fromarray(rasters.valid_pixels(encoded, header))
+        opaque = turned(valid, header.orientation)
+    elif header.has_geo_tags and image.mode in ("RGBA", "LA"):
+        alpha = np.asarray(image.getchannel("A"))
+        opaque = Image.fromarray((alpha > 0) | (not rasters.is_mask(alpha)))
+    else:
+        return image
+    image = image.convert("RGB")
+    image.putalpha(opaque)
+    return image
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):
-        values = np.asarray(image)
-        clear = values == image.info.get("transparency", -1)
-        image = Image.fromarray(np.where(clear, 255, values >> 8).astype(np.uint8))
     if not image.has_transparency_data:
         return image.convert("RGB")
     white, layer = Image.new("RGB", image.size, "white"), image.convert("RGBA")
@@ -137,23 +170,38 @@ def verify(source: Source, encoded: bytes | None = None) -> None:
     encoded = _whole(source, contents(source) if encoded is None else encoded)
     with _opened(source, encoded) as image:
         image.load()
+        if image.format == "TIFF":
+            _in_bytes(source, image, encoded)  # Its mask may be damaged, or need the extra.
     with _opened(source, encoded) as image:
         image.verify()  # Pillow decodes past a PNG's bad checksum; TensorFlow does not.
 
 
 def flaw_of(source: Source, encoded: bytes) -> Flaw | None:
-    """What deserves a warning in an image that can be used."""
-    with _opened(source, encoded) as image:
-        if encoded.startswith(jpeg_damage.START):
-            if jpeg_damage.is_corrupt(_whole(source, encoded)):
-                return "corrupt"
-            return "unended" if jpeg_damage.lacks_end(encoded) else None
-        if image.mode.startswith("I;16"):
-            return "dim" if 0 < np.asarray(image).max() < _DIM << 8 else None
-        # Of 16-bit colour, Pillow keeps the top 8 bits, and says so only in how it will unpack.
-        if any(re.search(";16[BLN]", str(tile.args)) for tile in image.tile):
-            return "dim" if np.asarray(image.convert("RGB")).max() < _DIM else None
+    """What is doubtful in an image that can be decoded, apart from its range of values."""
+    if encoded.startswith(jpeg_damage.START):
+        with _opened(source, encoded):  # Refuses what is too large.
+            damage = jpeg_damage.damage_of(_whole(source, encoded))
+        return damage or ("unended" if jpeg_damage.lacks_end(encoded) else None)
+    if header := header_of(encoded):
+        with _opened(source, encoded) as image:
+            is_aerial = header.has_geo_tags and (image.mode, header.value_type) == ("RGBA", "uint8")
+            if image.mode in ("RGBA", "LA") and not is_aerial:
+                return None if rasters.is_mask(np.asarray(image.getchannel("A"))) else "translucent"
     return None
+
+
+def bits_used(source: Source, encoded: bytes) -> int:
+    """The bits, 8, 10, 12, 14 or 16, that a 16-bit image's values need; 0 for any other image."""
+    if encoded.startswith(jpeg_damage.START):
+        return 0
+    with _opened(source, encoded) as image:
+        # Of 16-bit colour, Pillow keeps the top 8 bits, and says so only in how it will unpack.
+        is_deep = any(re.search("[ABKXa];16[BLN]", str(tile.args)) for tile in image.tile)
+        if not (is_deep or image.mode.startswith("I;16")):
+            return 0
+        pixels = np.asarray(_in_bytes(source, image, encoded).convert("RGBA"))
+    top = int(pixels[..., :3].max(where=pixels[..., 3:] > 0, initial=0)).bit_length()
+    return 8 + top + top % 2
 
 
 def pixels_revision(encoded: bytes) -> int:
@@ -161,8 +209,26 @@ def pixels_revision(encoded: bytes) -> int:
 
     It spares raising `preprocessing.VERSION`, which has every image's features computed again.
     """
-    turned_by_xmp = not encoded.startswith(_READ_BY_TENSORFLOW) and b"tiff:Orientation" in encoded
-    return int(encoded.startswith(b"GIF8") or turned_by_xmp)
+    if encoded.startswith(_READ_BY_TENSORFLOW):
+        return int(_has_unusual_exif(encoded))
+    header = header_of(encoded)
+    if header and (header.marks_no_data or (header.has_geo_tags and header.has_alpha)):
+        return 2
+    return int(encoded.startswith(b"GIF8") or b"tiff:Orientation" in encoded)
+
+
+def _has_unusual_exif(encoded: bytes) -> bool:
+    """Whether the orientation is other than one SHORT, after the first bytes that spell EXIF."""
+    with _opened(encoded) as image:
+        block = image.info.get("exif", b"")
+        marker, orientation = _EXIF_MARKERS[str(image.format)], orientation_of(image)
+    first = encoded.find(marker)
+    if first < 0 or not block or isinstance(block, str):
+        return first >= 0 or bool(block)
+    block = block.removeprefix(b"Exif\0\0")
+    usual = {struct.pack(f"{order}2HIH", 274, 3, 1, orientation) for order in "<>"}
+    is_first = block[:64] in encoded[first : first + 80]
+    return not (is_first and usual.issuperset(_ORIENTATION_ENTRY.findall(block)))
 
 
 def digest(source: Source) -> str:
@@ -212,6 +278,9 @@ def _opened(source: Source, encoded: bytes | None = None) -> Iterator[ImageFile.
             _check_file_size(file := source)
         else:
             file = io.BytesIO(contents(source) if encoded is None else encoded)
+        header = header_of(file if isinstance(file, Path) else file.getvalue())
+        if header and (header.band_count > 4 or header.pages[1:]):
+            _refuse_sound_tiff(source)  # Pillow would log an error, or take some of the bands.
         with Image.open(file, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -269,5 +338,5 @@ def _naming(source: Source) -> Iterator[None]:
         raise UserError(f"Broken image {name}: not one of {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError:
         raise _too_large(source) from None
-    except (OSError, ValueError, SyntaxError, IndexError) as error:
+    except _DAMAGE as error:
         raise UserError(f"Broken image {name}: {error}") from None

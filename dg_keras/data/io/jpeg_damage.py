@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Literal
 
 import simplejpeg
 
@@ -27,9 +28,14 @@ def with_end(jpeg: bytes) -> bytes:
     return jpeg + END
 
 
-def is_corrupt(jpeg: bytes) -> bool:
+def damage_of(jpeg: bytes) -> Literal["corrupt", "overlong"] | None:
+    """Spare bytes before a marker may come of damage, but some cameras always write them."""
     complaint = _complaint(jpeg)  # Others are of harmless oddities in the header.
-    return "Corrupt" in complaint or "Inconsistent" in complaint or _has_zeroed_stretch(jpeg)
+    if _has_zeroed_stretch(jpeg):
+        return "corrupt"
+    if "extraneous bytes" in complaint:
+        return "overlong"
+    return "corrupt" if "Corrupt" in complaint or "Inconsistent" in complaint else None
 
 
 def _complaint(jpeg: bytes) -> str:

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from dg_keras.data.io import gdal_files
+from dg_keras.data.io.tiff_header import TiffHeader, header_of
 from dg_keras.errors import UserError, counted
 
 Frame = tuple[int, int, int, int]
@@ -19,6 +20,8 @@ _PIXELS_AT_ONCE = 1 << 20
 _COLOURS = ("red", "green", "blue")
 _SAMPLE_SIDE, _SAMPLES_ACROSS = 32, 6
 _NEARLY_BLACK = 16
+_MOST_OVER_THE_RANGE = 0.75
+Misfit = Literal["black", "white"]
 
 
 def to_bytes(values: np.ndarray, value_range: Sequence[float]) -> np.ndarray:
@@ -29,99 +32,193 @@ def to_bytes(values: np.ndarray, value_range: Sequence[float]) -> np.ndarray:
     return np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
 
 
+def misfit_of(values: np.ndarray, value_range: Sequence[float]) -> Misfit | None:
+    """Whether the range, perhaps that of another camera, leaves these values nearly blank."""
+    if not (values := values[values != 0]).size:  # Zeros may be an unmarked border.
+        return None
+    over = values > value_range[1]
+    if values.dtype.kind in "iu":  # So may the highest number.
+        over = over[values != np.iinfo(values.dtype).max]
+    if over.size and over.mean() > _MOST_OVER_THE_RANGE:
+        return "white"
+    return "black" if to_bytes(values, value_range).max() <= _NEARLY_BLACK else None
+
+
+def is_mask(band: np.ndarray) -> bool:
+    """Whether a band that is marked as alpha holds transparency, and no measurement.
+
+    GDAL marks any fourth band so, near-infrared too. Where a mask is not clear it is mostly full.
+    """
+    shown = band[band != 0]
+    return not shown.size or bool((shown == shown.max()).mean() >= 0.5)
+
+
 @contextmanager
 def raster_at(path: Path, bands: Sequence[int], value_range: Sequence[float]) -> Iterator["Raster"]:
     """Where the file leaves the bands or the range open and none is given, it asks for them."""
+    with _raster(path, header_of(path), bands, value_range) as raster:
+        raster.require_choice()
+        yield raster
+
+
+def valid_pixels(encoded: bytes, header: TiffHeader) -> np.ndarray:
+    """Which pixels of a TIFF hold data, by the rule that holds for its windows."""
+    import rasterio
+
+    with rasterio.MemoryFile(encoded) as file, _raster(Path(file.name), header, (), ()) as raster:
+        return np.vstack([valid for _, _, valid in raster.strips((0, 0, *header.size))])
+
+
+@contextmanager
+def _raster(
+    path: Path, header: TiffHeader | None, bands: Sequence[int], value_range: Sequence[float]
+) -> Iterator["Raster"]:
     with ExitStack() as stack:
-        dataset = stack.enter_context(gdal_files.opened_alone(path))
+        pages = [
+            stack.enter_context(gdal_files.opened_alone(path, page))
+            for page in (header.pages if header else [0])
+        ]
         masks = (file for file in gdal_files.sidecars(path) if file.suffix.lower() == ".msk")
         mask = (file := next(masks, None)) and stack.enter_context(gdal_files.opened_alone(file))
-        if mask and mask.shape != dataset.shape:
+        if mask and mask.shape != pages[0].shape:
             raise UserError(f"{file} should be the mask of {path.name}, but is of another size.")
+        is_map = bool(header and header.has_geo_tags)
         with gdal_files.described(path) as stated, gdal_files.reading(path):
-            raster = Raster(path, dataset, stated, mask, bands, value_range)
+            raster = Raster(path, pages, stated, mask, is_map, bands, value_range)
         yield raster
 
 
 class Raster:
+    """An open TIFF, with what each of its bands means."""
+
     def __init__(
         self,
         path: Path,
-        dataset: Any,
+        pages: Sequence[Any],
         stated: Any,
         mask: Any,
+        is_map: bool,
         bands: Sequence[int],
         value_range: Sequence[float],
     ) -> None:
-        """`stated` is the data set as its sidecars describe it, and `mask` one of those."""
-        self.path, self._dataset, self._range = path, dataset, tuple(value_range)
+        """`stated` is the first page as its sidecars describe it, and `mask` one of those."""
+        self.path, self._pages, self._range = path, pages, tuple(value_range)
+        self._dataset = dataset = pages[0]
         self._mask, self._no_data, self._names = mask, stated.nodata, stated.descriptions
         self._type = dataset.dtypes[0]
         if "complex" in self._type:
             raise UserError(f"{path} holds complex numbers, which make no picture.")
-        if max(bands, default=0) > dataset.count:
-            has = counted(dataset.count, "band")
+        roles = dict(enumerate([role.name for role in stated.colorinterp] * len(pages), start=1))
+        if max(bands, default=0) > len(roles):
+            has = counted(len(roles), "band")
             raise UserError(f"There is no band {max(bands)} in {path}, which has {has}.")
-        roles = {n: role.name for n, role in zip(dataset.indexes, stated.colorinterp, strict=True)}
-        # GDAL marks any fourth band as alpha, so one that is chosen is taken as a colour.
-        self._alphas = [n for n, role in roles.items() if role == "alpha" and n not in bands]
+        marked = [n for n in dataset.indexes if roles[n] == "alpha" and n not in bands]
+        samples = {
+            n: np.concatenate([self._bands_in(frame, [n]).ravel() for frame in self._squares()])
+            for n in marked
+        }
+        self._alphas = [n for n in marked if is_mask(samples[n])]
+        self._blended = [n for n in self._alphas if not is_map and samples[n].max() == 255]
         self._roles = {n: role for n, role in roles.items() if n not in self._alphas}
         flags = {flag.name for flag in dataset.mask_flag_enums[0]}
         self._has_mask = "per_dataset" in flags and "alpha" not in flags
-        self._bands = list(bands) or self._stated_bands()
+        self._bands = list(bands) or self._stated_bands(is_map)
         self._palette = None
-        if roles[1] == "palette":
+        bits = dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS")
+        if roles[1] == "palette" and len(pages) == 1:
             self._bands, self._palette = [1], np.zeros((1 << 16, 4), np.uint8)
             colours = stated.colormap(1)
             self._palette[list(colours)] = list(colours.values())
-        elif self._type == "uint8":
-            bits = int(dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS", 8))
-            self._range = (0, 2**bits - 1)
-        self._require_choice()
-
-    @property
-    def marks_no_data(self) -> bool:
-        return bool(self._alphas or self._has_mask or self._mask or self._no_data is not None)
+        elif self._type == "uint8" or (bits and self._type == "uint16" and not self._range):
+            self._range = (0, 2 ** int(bits or 8) - 1)
 
     def read(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
         """Uint8 `[height, width, 3]`, and which of those pixels hold data."""
         left, top, right, bottom = frame
         pixels = np.zeros((bottom - top, right - left, 3), np.uint8)
         valid = np.zeros(pixels.shape[:2], bool)
-        step = max(_PIXELS_AT_ONCE // (right - left), 1)
-        with gdal_files.reading(self.path, self._cache_bytes(frame)):
-            for row in range(top, bottom, step):
-                rows = slice(row - top, row - top + step)
-                values, valid[rows] = self._values((left, row, right, min(row + step, bottom)))
-                if valid[rows].any():
-                    pixels[rows] = self._coloured(values)
+        for strip, values, own in self.strips(frame):
+            rows = slice(strip[1] - top, strip[3] - top)
+            valid[rows] = own
+            if own.any():
+                pixels[rows] = self._coloured(values, strip)
         return pixels, valid
 
-    def range_warning(self) -> str | None:
-        """Another camera's range makes a blank picture, in which a detector counts nothing."""
+    def strips(self, frame: Frame) -> Iterator[tuple[Frame, np.ndarray, np.ndarray]]:
+        """A frame in parts of a bounded size, each with its values and where they hold data."""
+        left, top, right, bottom = frame
+        step = max(_PIXELS_AT_ONCE // (right - left), 1)
+        for row in range(top, bottom, step):
+            strip = left, row, right, min(row + step, bottom)
+            with gdal_files.reading(self.path, self._cache_bytes(frame)):
+                values, valid = self._values(strip)
+            yield strip, values, valid
+
+    def border_value(self, frame: Frame, pixels: np.ndarray, valid: np.ndarray) -> float | None:
+        """The one value that fills a black or white frame, if no mask says that it is ground."""
+        if self._alphas or self._has_mask or self._mask:
+            return None
+        shown = pixels if valid.all() else pixels[valid]
+        if shown.any() and shown.min() < 255:
+            return None
+        values = np.concatenate([found[:, own].ravel() for _, found, own in self.strips(frame)])
+        return values[0].item() if values.min() == values.max() else None
+
+    def misfit(self) -> Misfit | None:
+        """What the range makes of the whole file, if it leaves it nearly blank."""
         if self._type == "uint8" or self._palette is not None:
             return None
-        sample = self._sample()
-        if not (sample := sample[sample != 0]).size:  # Zeros may be an unmarked border.
-            return None
-        dark, bright = np.percentile(to_bytes(sample, self._range), [10, 99])
-        if dark < 255 and bright >= _NEARLY_BLACK:
-            return None
-        return (
-            f"{self.path.name} is nearly all {'white' if dark == 255 else 'black'} in the range "
-            f"{self._range[0]:.10g} to {self._range[1]:.10g}, so the count will be wrong. Its "
-            f"values are {self._type}{_usual(sample)}: give another --value_range."
-        )
+        if (found := misfit_of(self._sample(), self._range)) != "black":
+            return found
+        # A sample may miss a few bright objects on a dark ground.
+        whole = self.strips((0, 0, *self._dataset.shape[::-1]))
+        parts = (values[:, valid] for _, values, valid in whole)
+        is_lit = any((to_bytes(part, self._range) > _NEARLY_BLACK).any() for part in parts)
+        return None if is_lit else found
+
+    def require_fitting_range(self) -> None:
+        """Refuse a blank picture, in which a detector would count nothing."""
+        if misfit := self.misfit():
+            raise UserError(
+                f"{self.path.name} is nearly all {misfit} in the range {self._range[0]:.10g} to "
+                f"{self._range[1]:.10g}, so its count would be wrong. Its values are "
+                f"{self._type}{_usual(self._sample())}: give another --value_range."
+            )
+
+    def require_choice(self) -> None:
+        """Ask for the bands and the range that the file leaves open."""
+        requests = []
+        if not self._bands:
+            names = dict(enumerate(self._names, start=1))
+            named = ", ".join(f"{n} {names[n]}" for n in self._roles if names.get(n))
+            paged = f" in {len(self._pages)} pages" if self._pages[1:] else ""
+            requests.append(
+                f"It has {len(self._roles)} bands{paged}{named and f' ({named})'}: give those for "
+                "red, green and blue, as in --bands 3,2,1; or one for grey."
+            )
+        if not self._range and self._palette is None:
+            requests.append(
+                f"Its values are {self._type}{_usual(self._sample())}: give those for black and "
+                f"white, as in --value_range 0,{1 if 'float' in self._type else 10000}."
+            )
+        if requests:
+            raise UserError(" ".join([f"{self.path} {NEEDS_A_CHOICE}", *requests]))
+
+    def _bands_in(self, frame: Frame, bands: Sequence[int]) -> np.ndarray:
+        window = frame[1::2], frame[0::2]
+        if len(self._pages) == 1:
+            return self._dataset.read(bands, window=window)
+        places = (divmod(number - 1, self._dataset.count) for number in bands)
+        return np.stack([self._pages[page].read(at + 1, window=window) for page, at in places])
 
     def _values(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
-        dataset, window = self._dataset, (frame[1::2], frame[0::2])
-        bands = self._bands or list(self._roles)
-        values, alphas = np.split(dataset.read(bands + self._alphas, window=window), [len(bands)])
+        window, bands = (frame[1::2], frame[0::2]), self._bands or list(self._roles)
+        values, alphas = np.split(self._bands_in(frame, bands + self._alphas), [len(bands)])
         valid = np.asarray((alphas > 0).all(axis=0))
         if self._mask:
             valid &= self._mask.read(1, window=window) > 0
         if self._has_mask:
-            valid &= dataset.read_masks(1, window=window) > 0
+            valid &= self._dataset.read_masks(1, window=window) > 0
         if values.dtype.kind == "f":
             valid &= np.isfinite(values).all(axis=0)
         if self._no_data is not None:
@@ -133,57 +230,49 @@ class Raster:
             valid &= self._palette[values[0], 3] > 0
         return values, valid
 
-    def _coloured(self, values: np.ndarray) -> np.ndarray:
+    def _coloured(self, values: np.ndarray, frame: Frame) -> np.ndarray:
         if self._palette is not None:
             return self._palette[values[0], :3]
-        as_is = self._type == "uint8" and self._range == (0, 255)
-        return np.moveaxis(values if as_is else to_bytes(values, self._range), 0, -1)
+        if self._type != "uint8" or self._range != (0, 255):
+            values = to_bytes(values, self._range)
+        elif self._blended:  # What is no map lies on white, as a photo does.
+            with gdal_files.reading(self.path, self._cache_bytes(frame)):
+                opacity = self._bands_in(frame, self._blended[:1]) / np.float32(255)
+            values = (255 - (255 - values) * opacity).round().astype(np.uint8)
+        return np.moveaxis(values, 0, -1)
 
     def _cache_bytes(self, frame: Frame) -> int:
         """Room for the blocks under a frame. A strip spans the file, and serves a row of them."""
         dataset, (rows, columns) = self._dataset, self._dataset.block_shapes[0]
         width = min(frame[2] - frame[0] + 2 * columns, max(dataset.width, columns))
-        depth = dataset.count * np.dtype(self._type).itemsize + self._has_mask
+        depth = len(self._pages) * dataset.count * np.dtype(self._type).itemsize + self._has_mask
         return min(int(1.2 * width * (frame[3] - frame[1] + 2 * rows) * depth), MOST_CACHE_BYTES)
 
-    def _stated_bands(self) -> list[int]:
+    def _stated_bands(self, is_map: bool) -> list[int]:
         if len(self._roles) == 1:
             return list(self._roles)
         by_role = {role: number for number, role in self._roles.items()}
-        # Multispectral files are often marked as RGB, whatever their first three bands are.
-        is_plain = len(self._roles) == 3 or (len(self._roles) == 4 and self._type == "uint8")
+        # Multispectral files are often marked as RGB, whatever their first three bands are. And
+        # only in a map can a graded band that is marked as alpha be no transparency.
+        is_aerial = self._type == "uint8" and (is_map or "alpha" not in by_role)
+        is_plain = len(self._roles) == 3 or (len(self._roles) == 4 and is_aerial)
         return [by_role[c] for c in _COLOURS] if is_plain and by_role.keys() >= {*_COLOURS} else []
 
-    def _require_choice(self) -> None:
-        requests = []
-        if not self._bands:
-            names = self._names
-            named = ", ".join(f"{n} {names[n - 1]}" for n in self._roles if names[n - 1])
-            requests.append(
-                f"It has {len(self._roles)} bands{named and f' ({named})'}: give those for red, "
-                "green and blue, as in --bands 3,2,1."
-            )
-        if not self._range and self._palette is None:
-            requests.append(
-                f"Its values are {self._type}{_usual(self._sample())}: give those for black and "
-                f"white, as in --value_range 0,{1 if 'float' in self._type else 10000}."
-            )
-        if requests:
-            raise UserError(" ".join([f"{self.path} {NEEDS_A_CHOICE}", *requests]))
-
-    def _sample(self) -> np.ndarray:
-        """The values that hold data in small squares all over the file."""
-        (height, width), found = self._dataset.shape, []
+    def _squares(self) -> Iterator[Frame]:
+        """Small ones, all over the file."""
+        height, width = self._dataset.shape
         tops, lefts = (
-            np.linspace(0, length, _SAMPLES_ACROSS, endpoint=False).astype(int).tolist()
+            range(0, length, max(-(-length // _SAMPLES_ACROSS), _SAMPLE_SIDE))
             for length in (height, width)
         )
+        for top, left in product(tops, lefts):
+            yield left, top, min(left + _SAMPLE_SIDE, width), min(top + _SAMPLE_SIDE, height)
+
+    def _sample(self) -> np.ndarray:
+        """The values that hold data in those squares."""
         with gdal_files.reading(self.path):
-            for top, left in product(tops, lefts):
-                far = min(left + _SAMPLE_SIDE, width), min(top + _SAMPLE_SIDE, height)
-                values, valid = self._values((left, top, *far))
-                found.append(values[:, valid].ravel())
-        return np.concatenate(found)
+            found = map(self._values, self._squares())
+            return np.concatenate([values[:, valid].ravel() for values, valid in found])
 
 
 def _usual(sample: np.ndarray) -> str:
