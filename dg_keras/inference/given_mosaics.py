@@ -55,7 +55,6 @@ class Reader:
         self._pixel_size = given or config.training_pixel_size or recorded.pixel_size
         self._scale, self._is_asked = _as_scale(reading.scale), bool(reading.scale or given)
         self._warnings: list[str] = []
-        self._blank: list[str] = []
         self._shrunk: dict[str, str] = {}
         """By name, why a large GeoTIFF is not read by windows."""
 
@@ -95,10 +94,6 @@ class Reader:
             self._warnings += [f"{text}." for text in self._choice.unused(chosen)]
         if self._is_asked and not mosaics and not for_maps:
             self._warnings.append("--scale and --training_pixel_size apply to none of the images.")
-        if self._blank:
-            others = len(self._blank) - 1
-            more = f" The same holds for {counted(others, 'other file')}." * bool(others)
-            self._warnings.append(self._blank[0] + more)
         if self._shrunk:
             self._warnings.append(
                 f"{_subject(self._shrunk)} shrunk whole, as a photo is, so the count of an "
@@ -169,8 +164,7 @@ class Reader:
         mosaic = Mosaic(path, header.size, *shown, self._outlook, self._scale, Ground.of(path))
         with mosaic.raster() as raster:  # It asks for whatever the file leaves open.
             _ = mosaic.windows  # They refuse an absurd scale.
-            if warning := raster.range_warning():
-                self._blank.append(warning)
+            raster.require_fitting_range()
         return mosaic
 
     @cached_property

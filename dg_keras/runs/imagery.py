@@ -2,13 +2,16 @@
 
 import logging
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from dg_keras.data.checks import Facts
-from dg_keras.data.dataset import DomainDataset, Example, images_of
-from dg_keras.data.io import images
+from dg_keras.data.dataset import DomainDataset, Example, Problem, images_of
+from dg_keras.data.io import image_facts, images
 from dg_keras.data.io.bands import BandChoice, as_flags, in_use
+from dg_keras.data.io.image_facts import ImageFacts
+from dg_keras.data.io.images import Flaw
+from dg_keras.errors import UserError
 from dg_keras.geo.pixel_sizes import usual_pixel_size
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_data import dataset_of, split_as_configured
@@ -16,6 +19,7 @@ from dg_keras.settings.config import Config
 
 log = logging.getLogger(__name__)
 MOST_OPENED = 100
+Facts = Mapping[Example, ImageFacts]
 
 
 def recorded_imagery(
@@ -54,9 +58,38 @@ def training_side(config: Config, recorded: Recorded) -> int | None:
     """The median longer side of the training images. A run that lacks it looks at its data."""
     if recorded.image_side:
         return recorded.image_side
+    with suppress(UserError):
+        if sample := images_of(_training_sample(config)):
+            return round(statistics.median(max(images.upright_size(image)) for image in sample))
+    return None
+
+
+def training_pixel_size(config: Config, recorded: Recorded) -> float | None:
+    """The metres that a training pixel covers. A run that records no size looks at its data."""
+    if config.training_pixel_size or recorded.image_side:
+        return config.training_pixel_size or recorded.pixel_size
+    return usual_pixel_size([file for e in _training_sample(config) if (file := e.file)])
+
+
+def learnt_flaws(config: Config, recorded: Recorded) -> set[Flaw]:
+    """The flaws that run through a run's own training images. It is used to such pictures."""
+    sample = _training_sample(config) if recorded.inputs == "images" else []
+    facts = dict(zip(sample, image_facts.flaws_of(images_of(sample)), strict=True))
+    return set(image_facts.widespread_flaws(facts, lambda example: example.domain))
+
+
+def flaws_for_run(config: Config, recorded: Recorded, facts: Facts) -> list[Problem]:
+    """The problems of flawed images that a finished run is to be given."""
+    problems = image_facts.flaw_problems(facts)
+    if any(problem.severity == "error" for problem in problems):
+        return image_facts.flaw_problems(facts, tolerated=learnt_flaws(config, recorded))
+    return problems
+
+
+def _training_sample(config: Config) -> Sequence[Example]:
+    """Some of a run's training examples; none if its data is gone."""
     try:
         train = split_as_configured(dataset_of(config, download=False), config).parts["train"]
-        sample = images_of(train[:: len(train) // MOST_OPENED + 1])
-        return round(statistics.median(max(images.upright_size(image)) for image in sample))
     except Exception:  # A user's own reader may raise anything.
-        return None
+        return []
+    return train[:: len(train) // MOST_OPENED + 1]

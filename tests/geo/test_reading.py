@@ -139,12 +139,17 @@ def test_what_the_run_remembers_is_announced_and_what_is_given_is_not(tmp_path, 
     assert "a.tif is read with --bands 3,2,1, as the run remembers" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("value_range", "said"), [("0,10000", "all black"), ("0,0.01", "all white"), ("0,1", "")]
-)
-def test_a_range_that_leaves_a_mosaic_blank_is_warned_of(tmp_path, value_range, said):
+@pytest.mark.parametrize(("value_range", "said"), [("0,10000", "black"), ("0,0.01", "white")])
+def test_a_range_that_leaves_a_mosaic_blank_is_refused(tmp_path, value_range, said):
     reflectance = RGB / np.float32(255)
     reflectance[:, 100:] = 0
     path = write_tiff(tmp_path / "a.tif", reflectance, photometric="rgb")
-    _, warnings = read(path, KNOWN, value_range=value_range)
-    assert said in warnings and bool(warnings) == bool(said)
+    with pytest.raises(UserError, match=f"nearly all {said}.*give another --value_range"):
+        read(path, KNOWN, value_range=value_range)
+    assert read(path, KNOWN, value_range="0,1")[1] == ""
+
+
+def test_one_bright_object_on_dark_ground_shows_that_the_range_fits(tmp_path):
+    night = np.full((200, 300, 1), 100, np.uint16)
+    night[32:34, 40:42] = 9000
+    assert read(write_tiff(tmp_path / "a.tif", night), KNOWN, value_range="0,10000")[1] == ""

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from typing import TypeVar
 from tqdm import tqdm
 
 from dg_keras import files
+from dg_keras.data import likeness
 from dg_keras.data.dataset import Example, Problem, file_of
 from dg_keras.data.io import gdal_files, images
 from dg_keras.data.io.bands import Banded
@@ -22,6 +23,7 @@ from dg_keras.errors import UserError
 
 # Raise the number when `_inspect` comes to find more than it did.
 _CACHE_NAME = "checked_images_3.sqlite"
+_KEPT = ("digest", "flaw", "revision", "bits", "perceptual_hash")
 _CHUNK = 256
 _THREADS = 4  # Each may hold a decoded image of hundreds of megabytes.
 _LISTED = 5
@@ -59,6 +61,7 @@ class ImageFacts:
     revision: int = 0
     bits: int = 0
     """How many its values use, if its file holds more than 8. With a range, 16."""
+    perceptual_hash: bytes | None = None
 
     @property
     def pixels_key(self) -> str:
@@ -99,10 +102,12 @@ def flaws_of(sources: Sequence[Source]) -> list[ImageFacts]:
 
 def warnings_about(sources: Sequence[Source]) -> list[str]:
     """The warnings for whatever flaws these images have."""
-    return flaw_warnings(list(zip(map(images.name_of, sources), flaws_of(sources), strict=True)))
+    return _warnings(list(zip(map(images.name_of, sources), flaws_of(sources), strict=True)))
 
 
-def flaw_problems(facts: Mapping[Example, ImageFacts]) -> list[Problem]:
+def flaw_problems(
+    facts: Mapping[Example, ImageFacts], tolerated: Collection[Flaw] = ()
+) -> list[Problem]:
     """An error for a flaw that runs through a domain or a split, and warnings for odd images."""
     if not any(found.flaw for found in facts.values()):
         return []
@@ -111,9 +116,10 @@ def flaw_problems(facts: Mapping[Example, ImageFacts]) -> list[Problem]:
         return list({str(e.file or e.name): facts[e] for e in examples}.items())
 
     widespread = widespread_flaws(facts, lambda example: (example.domain, example.split))
+    widespread = {flaw: having for flaw, having in widespread.items() if flaw not in tolerated}
     errors = [refusal(named(having), list(facts.values())) for having in widespread.values()]
     refused = {example for having in widespread.values() for example in having}
-    warnings = flaw_warnings(named([example for example in facts if example not in refused]))
+    warnings = _warnings(named([example for example in facts if example not in refused]))
     return [
         *(Problem("error", "", text) for text in errors),
         *(Problem("warning", "", text) for text in warnings),
@@ -154,7 +160,11 @@ def refusal(having: Sequence[tuple[str, ImageFacts]], everyone: Sequence[ImageFa
     return f"{text}."
 
 
-def flaw_warnings(named: Sequence[tuple[str, ImageFacts]]) -> list[str]:
+def flaw_warnings(flaws: Iterable[tuple[str, Flaw | None]]) -> list[str]:
+    return _warnings([(name, ImageFacts(flaw=flaw, bits=12)) for name, flaw in flaws])
+
+
+def _warnings(named: Sequence[tuple[str, ImageFacts]]) -> list[str]:
     """One for each damaged image, by name; one in all for a flaw that a whole camera may share."""
     warnings = []
     for flaw in _FLAWS:
@@ -178,7 +188,7 @@ def _in_words(having: Sequence[tuple[str, ImageFacts]]) -> str:
 def _inspect(source: Source) -> ImageFacts:
     try:
         encoded = images.contents(source)  # Once, so that all the facts are of the same bytes.
-        images.verify(source, encoded)
+        thumbnail = images.verify(source, encoded)
         flaw, bits = _flaw_and_bits(source, encoded)
         return ImageFacts(
             images.upright_size(source, encoded),
@@ -186,6 +196,7 @@ def _inspect(source: Source) -> ImageFacts:
             flaw=flaw,
             revision=images.pixels_revision(encoded),
             bits=bits,
+            perceptual_hash=likeness.perceptual_hash(thumbnail),
         )
     except UserError as error:
         missing = isinstance(source, Path) and not os.path.exists(source)  # noqa: PTH110
@@ -221,7 +232,7 @@ def _cache() -> Iterator[sqlite3.Connection]:
     with closing(sqlite3.connect(files.cache_dir() / _CACHE_NAME)) as connection, connection:
         connection.execute(
             "CREATE TABLE IF NOT EXISTS sound "
-            "(stamp BLOB PRIMARY KEY, width, height, digest, flaw, revision, bits)"
+            f"(stamp BLOB PRIMARY KEY, width, height, {', '.join(_KEPT)})"
         )
         yield connection
 
@@ -231,22 +242,18 @@ def _recall(stamps: dict[Source, bytes | None]) -> dict[Source, ImageFacts]:
     # A cache that is damaged or cannot be written costs only time.
     with suppress(OSError, sqlite3.Error), _cache() as cache:
         for source, stamp in stamps.items():
-            query = cache.execute(
-                "SELECT width, height, digest, flaw, revision, bits FROM sound WHERE stamp = ?",
-                [stamp],
-            )
+            query = cache.execute("SELECT * FROM sound WHERE stamp = ?", [stamp])
             if row := query.fetchone():
-                known[source] = ImageFacts(
-                    size=row[:2], digest=row[2], flaw=row[3], revision=row[4], bits=row[5]
-                )
+                _, width, height, *rest = row
+                known[source] = ImageFacts((width, height), **dict(zip(_KEPT, rest, strict=True)))
     return known
 
 
 def _remember(stamps: dict[Source, bytes | None], found: dict[Source, ImageFacts]) -> None:
     rows = [
-        (stamps[source], *facts.size, facts.digest, facts.flaw, facts.revision, facts.bits)
+        (stamps[source], *facts.size, *(getattr(facts, key) for key in _KEPT))
         for source, facts in found.items()
         if facts.size and stamps[source] and stamps[source] == stamp_of(source)
     ]
     with suppress(OSError, sqlite3.Error), _cache() as cache:
-        cache.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        cache.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)

@@ -16,6 +16,7 @@ from typing import Literal
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
+from dg_keras.data import likeness
 from dg_keras.data.dataset import Rendered, file_of
 from dg_keras.data.io import gdal_files, jpeg_damage, rasters
 from dg_keras.data.io.tiff_header import header_of
@@ -159,21 +160,24 @@ def _in_bytes(source: Source, image: Image.Image, encoded: bytes) -> Image.Image
 
 def _on_white(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
-        return image.convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
     white, layer = Image.new("RGB", image.size, "white"), image.convert("RGBA")
     white.paste(layer, mask=layer)
     return white
 
 
-def verify(source: Source, encoded: bytes | None = None) -> None:
-    """Decode the whole image, to find damage that the header does not show."""
+def verify(source: Source, encoded: bytes | None = None) -> Image.Image:
+    """Decode the whole image, to find damage that the header does not show. Give a thumbnail."""
     encoded = _whole(source, contents(source) if encoded is None else encoded)
     with _opened(source, encoded) as image:
+        orientation = orientation_of(image)
         image.load()
-        if image.format == "TIFF":
-            _in_bytes(source, image, encoded)  # Its mask may be damaged, or need the extra.
+        shown = _on_white(_in_bytes(source, image, encoded))
+        small = shown.resize((likeness.SIDE,) * 2, Image.Resampling.BILINEAR, reducing_gap=3)
+        small.info.clear()
     with _opened(source, encoded) as image:
         image.verify()  # Pillow decodes past a PNG's bad checksum; TensorFlow does not.
+    return turned(small, orientation)
 
 
 def flaw_of(source: Source, encoded: bytes) -> Flaw | None:

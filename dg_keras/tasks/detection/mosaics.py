@@ -141,7 +141,7 @@ class MosaicPredictor(BoxPredictor):
                 continue
             notes.has_data = True
             add_cell(windows.cell(row, column), valid[windows.cell_within(row, column)])
-            if not raster.marks_no_data and (pixels.min() == 255 or not pixels.any()):
+            if raster.border_value(windows.frame(row, column), pixels, valid) is not None:
                 notes.blank += 1
                 continue
             shown = np.asarray(mosaic.shown(filled_with_copies(pixels, valid), size))
