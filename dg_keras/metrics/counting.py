@@ -8,6 +8,7 @@ import numpy as np
 
 from dg_keras.data.dataset import Example
 from dg_keras.data.model_output import Prediction
+from dg_keras.metrics.detection_f1 import DETECTION_F1, leading_metric
 
 DEFAULT_THRESHOLD = 0.5
 THRESHOLDS = tuple(percent / 100 for percent in range(1, 100))
@@ -52,13 +53,18 @@ def best_threshold(
 ) -> float:
     """The one with the least count MAE, each domain weighing the same; of equals, the middle one.
 
+    Where empty images are common, counting nothing may have the least. The MAE is then taken as a
+    share of the true and the predicted count together, by which counting nothing is the worst.
     `lowest` is the score below which the detector returns nothing.
     """
     candidates = [threshold for threshold in THRESHOLDS if threshold >= lowest] or [lowest]
-    errors = defaultdict(list)
+    errors, totals = defaultdict(list), defaultdict(list)
     for example in examples:
         counts = [count_above(predictions[example.name].scores, at) for at in candidates]
         errors[example.domain].append(np.abs(np.subtract(counts, len(example.box_labels))))
+        totals[example.domain].append(np.add(counts, len(example.box_labels)))
     maes = np.mean([np.mean(own, axis=0) for own in errors.values()], axis=0)
+    if leading_metric(examples) == DETECTION_F1:
+        maes /= np.mean([np.mean(own, axis=0) for own in totals.values()], axis=0)
     best = np.flatnonzero(maes <= maes.min() + 1e-9)
     return candidates[best[len(best) // 2]]

@@ -14,24 +14,38 @@ def detection_accuracy(
     true_classes: np.ndarray | None = None,
     classes: np.ndarray | None = None,
 ) -> float:
-    """TP / (TP + FP + FN). Without classes, any prediction may take any true box.
+    """TP / (TP + FP + FN). Without classes, any prediction may take any true box."""
+    hits = found_boxes(true_boxes, boxes, scores, true_classes, classes).sum()
+    return accuracy_of(len(true_boxes), int((scores > SCORE_THRESHOLD).sum()), int(hits))
 
-    Each confident prediction takes its highest-IoU true box, with no score order and no second
-    choice, so two predictions on one object are one hit and one false alarm.
+
+def accuracy_of(true: int, predicted: int, hits: int) -> float:
+    """From an image's numbers of boxes. An empty image in which nothing is found scores 1."""
+    return hits / (predicted + true - hits) if true or predicted else 1.0
+
+
+def found_boxes(
+    true_boxes: np.ndarray,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    true_classes: np.ndarray | None = None,
+    classes: np.ndarray | None = None,
+    threshold: float = SCORE_THRESHOLD,
+) -> np.ndarray:
+    """Whether each true box is taken by a prediction that scores above `threshold`.
+
+    Each takes its highest-IoU true box, with no score order and no second choice, so two
+    predictions on one object are one hit and one false alarm.
     """
-    confident = scores > SCORE_THRESHOLD
-    predicted_count, true_count = int(confident.sum()), len(true_boxes)
-    if predicted_count == 0 or true_count == 0:
-        return float(predicted_count == true_count)
-    taken = np.zeros(true_count, bool)
-    for start in range(0, predicted_count, _BOXES_AT_ONCE):
-        rows = np.flatnonzero(confident)[start : start + _BOXES_AT_ONCE]
+    confident = np.flatnonzero(scores > np.float32(threshold))
+    taken = np.zeros(len(true_boxes), bool)
+    for start in range(0, len(confident) if len(true_boxes) else 0, _BOXES_AT_ONCE):
+        rows = confident[start : start + _BOXES_AT_ONCE]
         overlaps = pairwise_iou(boxes[rows], true_boxes)
         if true_classes is not None and classes is not None:
             overlaps[classes[rows, None] != true_classes] = 0
         taken[overlaps.argmax(axis=1)[overlaps.max(axis=1) >= IOU_THRESHOLD]] = True
-    hits = int(taken.sum())
-    return float(hits / (predicted_count + true_count - hits))
+    return taken
 
 
 def pairwise_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from dg_keras.errors import UserError
+from dg_keras.metrics.detection_f1 import DETECTION_ACCURACY, DETECTION_F1
 from dg_keras.report import run_settings
 from dg_keras.report.baselines import choose_baselines
 from dg_keras.report.grouping import distinct
@@ -16,9 +17,10 @@ from dg_keras.report.paired_images import resampled
 from dg_keras.report.rows import Row, read_rows
 from dg_keras.report.scores import MAIN, WORST, Metric, Quantity, Score
 from dg_keras.report.study_data import Opener, StudyData
+from dg_keras.runs.results_text import metric_in_words
 from dg_keras.sweep.records import Record
 from dg_keras.sweep.selection import Choice, choose
-from dg_keras.tasks import TASKS
+from dg_keras.tasks import task_named
 
 DIFFERENT_DATA, DIFFERENT_SETTINGS = "different data", "different settings"
 
@@ -49,9 +51,11 @@ class Outcome:
         finished = [record.results for record in self.records if record.results]
         (planned,) = rows[self.methods[0]].datasets
         self.dataset = finished[0].dataset if finished else planned
-        self.metric = finished[0].metric.replace("_", " ") if finished else "score"
-        tasks = [task for task in TASKS.values() if finished and task.metric == finished[0].metric]
-        self.task = (tasks or [*TASKS.values()])[0]
+        metric = finished[0].metric if finished else "score"
+        self.metric, self.by_f1 = metric_in_words(metric), metric == DETECTION_F1
+        self.mean_name = {DETECTION_ACCURACY: "ADA", DETECTION_F1: "mean F1"}.get(metric, "mean")
+        is_detection = metric in (DETECTION_ACCURACY, DETECTION_F1)
+        self.task = task_named("detection" if is_detection else "classification")
         self._mismatch = cache(self._find_mismatch)
         self.difference = cache(self._difference)
 

@@ -124,7 +124,7 @@ def _scheme(outcome: Outcome, fold: str) -> Table:
         fold,
         MAIN,
         f"{fold}: {outcome.metric}, in %, with domains weighted equally",
-        [*others, f"{test} {outcome.task.mean_name}", "worst test domain"],
+        [*others, f"{test} {outcome.mean_name}", "worst test domain"],
         [
             [*(outcome.score(m, fold, s) for s in splits), outcome.score(m, fold, "test", "worst")]
             for m in outcome.methods

@@ -12,6 +12,7 @@ from dg_keras.metrics.scoring import Judgement
 from dg_keras.runs.run_folder import RunFolder
 
 _WORDS = ("image_name", "domain", "group")
+_BOX_COLUMNS = ("true_boxes", "predicted_boxes", "hits")
 
 
 class ImageScores(NamedTuple):
@@ -24,12 +25,16 @@ class ImageScores(NamedTuple):
     values: np.ndarray
     count_errors: np.ndarray | None
     """A detector's count less the true one."""
+    boxes: np.ndarray | None = None
+    """A detector's true boxes, confident ones and hits, a row for each image."""
 
 
 def write_image_scores(
     folder: RunFolder, split: str, examples: Sequence[Example], judgement: Judgement
 ) -> None:
     numbers = {"value": judgement.values, "count_error": judgement.count_errors}
+    if judgement.boxes is not None:
+        numbers |= zip(_BOX_COLUMNS, judgement.boxes.T.tolist(), strict=True)
     columns = {name: column for name, column in numbers.items() if column is not None}
     with csv_rows(folder.image_scores / f"{split}.csv", [*_WORDS, *columns]) as write:
         for example, *cells in zip(examples, *columns.values(), strict=True):
@@ -40,8 +45,16 @@ def read_image_scores(folder: RunFolder, split: str) -> ImageScores | None:
     """None for a run that has none."""
     if not (path := folder.image_scores / f"{split}.csv").is_file():
         return None
-    rows = read_table(path, [*_WORDS, "value"], ["count_error"]).rows
+    rows = read_table(path, [*_WORDS, "value"], ["count_error", *_BOX_COLUMNS]).rows
     names, domains, groups = (np.array([from_cell(row[key]) for row in rows]) for key in _WORDS)
     errors = [cell for row in rows if (cell := row.get("count_error"))]
     values = np.array([row["value"] for row in rows], float)
-    return ImageScores(names, domains, groups, values, np.array(errors, float) if errors else None)
+    boxes = [[int(row[key]) for key in _BOX_COLUMNS] for row in rows if row.get("hits")]
+    return ImageScores(
+        names,
+        domains,
+        groups,
+        values,
+        count_errors=np.array(errors, float) if errors else None,
+        boxes=np.array(boxes) if boxes else None,
+    )

@@ -12,6 +12,13 @@ from dg_keras.data import checks
 from dg_keras.data.dataset import DomainDataset, Example, raise_for_errors
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import UserError, unknown
+from dg_keras.metrics.detection_f1 import (
+    DETECTION_ACCURACY,
+    DETECTION_F1,
+    is_wheat_benchmark,
+    leading_metric,
+    led_by_f1,
+)
 from dg_keras.runs.results_text import results_table
 from dg_keras.runs.run_data import WARNINGS_SHOWN, split_as_configured
 from dg_keras.settings.config import Config
@@ -47,21 +54,53 @@ def results(
     scores: Mapping[str, Any],
     **of_run: Any,
 ) -> Results:
-    """What a run would add is null when only predictions are scored."""
+    """`metric` and `scores` are the task's. What a run would add is null for predictions alone."""
     shared = splits.in_distribution if splits else []
+    led = led_by(metric_for(dataset, splits) if metric == DETECTION_ACCURACY else metric, scores)
     found = {
         "format": FORMAT,
         "algo": None,
         "dataset": dataset.name,
         "unseen": splits.unseen if splits else [],
         "seed": None,
-        "metric": metric,
+        "metric": led["metric"],
         "selection": None,
         "selected_step": None,
-        "splits": dict(scores),
+        "splits": led["splits"],
         "in_distribution": [name for name in scores if name in shared],
     }
     return Results(found | of_run)
+
+
+def led_by(metric: str, scores: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys `metric` and `splits`, from what `by_domain` gave for each split."""
+    is_f1 = metric == DETECTION_F1
+    splits = {name: led_by_f1(split) if is_f1 else split for name, split in scores.items()}
+    return {"metric": metric, "splits": splits}
+
+
+def metric_for(dataset: DomainDataset, splits: Splits | None) -> str:
+    """The score that leads a detector's results. It is the same for every fold and seed."""
+    return _metric(dataset, splits, dataset.examples)
+
+
+def selection_metric(dataset: DomainDataset, splits: Splits) -> str:
+    """The score that chooses a detector's checkpoint. No label of a test image bears on it."""
+    names = ("train", "val", "other_val")
+    sources = dict.fromkeys(example for name in names for example in splits.parts.get(name, ()))
+    # Whole domains may be harder than the sources together. A drawn split would vary by seed.
+    held_out = [] if "val" in splits.in_distribution else splits.parts.get("val", [])
+    found = {_metric(dataset, splits, examples) for examples in (list(sources), held_out)}
+    return DETECTION_F1 if DETECTION_F1 in found else DETECTION_ACCURACY
+
+
+def _metric(dataset: DomainDataset, splits: Splits | None, examples: Sequence[Example]) -> str:
+    if is_wheat_benchmark(dataset.name):
+        return DETECTION_ACCURACY
+    own_test = {example.domain for example in dataset.examples if example.split == "test"}
+    tested = {example.domain for example in splits.parts.get("test", ())} if splits else own_test
+    keeps_own_splits = dataset.has_splits and tested == own_test
+    return leading_metric(examples, domains_stand_alone=not keeps_own_splits)
 
 
 def novelty(

@@ -1,11 +1,17 @@
 """Results as a table for the terminal."""
 
+import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 from tabulate import tabulate
 
 from dg_keras.errors import counted
+from dg_keras.metrics.classes import ByClass, never_predicted, weakest_first
+from dg_keras.metrics.detection_f1 import DETECTION_ACCURACY, DETECTION_F1, boxes_in
+from dg_keras.metrics.scoring import shortlist
 
+MOST_CLASSES = 20
 ADAPTED = "adapted"
 """The `selection` of a run that `adapt` wrote."""
 _SELECTIONS = {
@@ -33,9 +39,34 @@ _COUNT_COLUMNS = {
 _ADAPTATION_COLUMNS = {
     "accuracy": ("accuracy", "{:.1%}"),
     "detection_accuracy": ("detection accuracy", "{:.1%}"),
+    "detection_f1": ("detection F1", "{:.1%}"),
     "log_loss": ("log loss", "{:.3f}"),
     **_COUNT_COLUMNS,
 }
+
+
+def metric_in_words(metric: str) -> str:
+    return metric.replace("_", " ").replace("f1", "F1")
+
+
+def classes_table(classes: ByClass, title: str) -> str:
+    """Recall and precision by class. Of many classes, it shows those with the lowest recall."""
+    names = list(classes)
+    if len(names) > MOST_CLASSES:
+        names = weakest_first(classes)[:MOST_CLASSES]
+        title += f": the {MOST_CLASSES} of {len(classes):,} with the lowest recall"
+    rows = [
+        [
+            name,
+            *(f"{classes[name][key]:,.0f}" for key in ("count", "predicted")),
+            *(_percent(classes[name][key]) for key in ("recall", "precision")),
+        ]
+        for name in names
+    ]
+    parts = [title, _grid(rows, ["class", "true", "predicted", "recall", "precision"], 1)]
+    if missed := never_predicted(classes):
+        parts.append(_wrapped(f"Never predicted: {shortlist(missed, MOST_CLASSES)}."))
+    return "\n\n".join(parts)
 
 
 def results_table(results: dict[str, Any]) -> str:
@@ -58,8 +89,9 @@ def _adaptation_table(adaptation: dict[str, Any]) -> str:
             for model, scores in tried.items()
         ]
         headers = ["cross-validated on those labels", *(name for name, _ in columns.values())]
-        alignment = ["left", *["right"] * len(columns)]
-        parts.append(tabulate(rows, headers, disable_numparse=True, colalign=alignment))
+        parts.append(_grid(rows, headers, 1))
+    if classes := adaptation.get("classes"):
+        parts.append(classes_table(classes, "Those labels by class, cross-validated, in %"))
     no_better = adaptation["kept"] == next(iter(tried), None)
     kept = f"It keeps {adaptation['kept']}{', since no other was better' * no_better}."
     return "\n\n".join([*parts, "\n".join([kept, *adaptation["notes"]])])
@@ -74,39 +106,76 @@ def _splits_table(results: dict[str, Any]) -> str:
         title = f"{results['algo']} on {title} ({chosen})"
     if not results["splits"]:
         return f"{title}\nEvery example was trained on, so there is nothing to score."
-    counting = results.get("counting")
-    has_f1 = any("macro_f1" in found["metrics"] for found in results["splits"].values())
-    others = ("ap50", "ap50_95") if counting else ("macro_f1",) * has_f1
-    counts = _COUNT_COLUMNS if counting else {}
+    parts = [title, _domains_table(results), "\n".join(map(_wrapped, _notes(results)))]
+    for name, split in results["splits"].items():
+        if "classes" in split:
+            parts.append(classes_table(split["classes"], f"{name} by class, in %"))
+    return "\n\n".join(filter(None, parts))
 
-    def row(
-        split: str, name: str, count: Any, value: float, metrics: dict[str, float]
-    ) -> list[str]:
-        values = [value, *(metrics.get(key) for key in others)]
-        shares = ["" if v is None else f"{100 * v:.1f}" for v in values]
-        errors = [form.format(metrics[k]) if metrics else "" for k, (_, form) in counts.items()]
-        return [split, name, str(count), *shares, *errors]
+
+def _domains_table(results: dict[str, Any]) -> str:
+    counting, by_f1 = results.get("counting"), results["metric"] == DETECTION_F1
+    has_f1 = any("macro_f1" in found["metrics"] for found in results["splits"].values())
+    others = ["ap50", "ap50_95"] if counting else ["macro_f1"] * has_f1
+    counts = _COUNT_COLUMNS if counting else {}
+    headers = ["split", "domain", "images", metric_in_words(results["metric"]), *others]
+    if by_f1:
+        others.append(DETECTION_ACCURACY)
+        headers.append("det. accuracy")
+
+    def row(name: str, count: Any, value: float | None, metrics: dict[str, float]) -> list[str]:
+        shares = [_percent(metrics.get(key)) for key in others]
+        errors = [f.format(metrics[k]) if k in metrics else "" for k, (_, f) in counts.items()]
+        return [name, str(count), _percent(value) or "no objects", *shares, *errors]
 
     rows = []
     for split, found in results["splits"].items():
+        domains, metrics = found["domains"], found["metrics"]
+        own = [row(name, d["count"], d["value"], d["metrics"]) for name, d in domains.items()]
+        if len(domains) > 1:
+            count, pooled = sum(d["count"] for d in domains.values()), metrics["pooled_accuracy"]
+            own += [
+                row("mean of domains", "", found["mean"], {DETECTION_ACCURACY: metrics.get("ada")}),
+                row("worst domain", "", found["worst"], {}),
+                row(
+                    "all images",
+                    count,
+                    metrics.get("pooled_f1") if by_f1 else pooled,
+                    {**metrics, DETECTION_ACCURACY: pooled},
+                ),
+            ]
         label = f"{split} (in-distribution)" if split in results["in_distribution"] else split
-        for name, domain in found["domains"].items():
-            rows.append(row(label, name, domain["count"], domain["value"], domain["metrics"]))
-            label = ""
-        if len(found["domains"]) > 1:
-            count = sum(domain["count"] for domain in found["domains"].values())
-            rows.append(row("", "mean of domains", "", found["mean"], {}))
-            rows.append(row("", "worst domain", "", found["worst"], {}))
-            rows.append(
-                row("", "all images", count, found["metrics"]["pooled_accuracy"], found["metrics"])
-            )
-    headers = ["split", "domain", "images", results["metric"].replace("_", " "), *others]
-    headers += [header for header, _ in counts.values()]
-    alignment = ["left", "left", *["right"] * (len(headers) - 2)]
-    table = f"{title}\n\n{tabulate(rows, headers, disable_numparse=True, colalign=alignment)}"
-    if counting:
-        table += (
-            f"\n\nCount errors are in objects per image. A box counts if it scores above "
+        rows += [["" if at else label, *cells] for at, cells in enumerate(own)]
+    return _grid(rows, [*headers, *(header for header, _ in counts.values())], 2)
+
+
+def _notes(results: dict[str, Any]) -> Iterator[str]:
+    if results["metric"] == DETECTION_F1:
+        yield (
+            "Empty images are common here, so F1 leads: detection accuracy would reward finding "
+            "nothing. Both take the boxes that score above 0.5."
+        )
+        for name, split in results["splits"].items():
+            boxes = boxes_in(split["domains"].values())
+            if strays := int(boxes[boxes[:, 0] == 0, 1].sum()):
+                alarms = counted(strays, "false alarm")
+                charged = ", which its mean and its worst include" * (split["mean"] is not None)
+                yield f"{name} has {alarms} in domains with no objects{charged}."
+    if counting := results.get("counting"):
+        yield (
+            "Count errors are in objects per image. A box counts if it scores above "
             f"{counting['threshold']:g} ({_THRESHOLD_SOURCES[counting['source']]})."
         )
-    return table
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{100 * share:.1f}"
+
+
+def _grid(rows: list[list[str]], headers: list[str], text_columns: int) -> str:
+    alignment = ["left"] * text_columns + ["right"] * (len(headers) - text_columns)
+    return tabulate(rows, headers, disable_numparse=True, colalign=alignment)
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 120, break_on_hyphens=False)

@@ -26,8 +26,7 @@ class Task(ABC):
 
     name: ClassVar[str]
     metric: ClassVar[str]
-    mean_name: ClassVar[str] = "mean"
-    """What a report calls the mean of `metric` over domains."""
+    """What `judge` gives each image. `results.metric_for` says what leads a data set's scores."""
     number_columns: ClassVar[tuple[str, ...]]
     """Those of a predictions file, after the image's name and the label."""
 

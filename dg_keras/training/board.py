@@ -30,14 +30,14 @@ class Board:
             "train": {**row["train"], "lr": row["lr"]},
             "domain_loss": row["domain_loss"],
             "domain_weight": row.get("domain_weights", {}),
-            "val": {key: val[key] for key in ("mean", "worst", "loss") if key in val},
-            f"val_{self.metric}": val.get("domains", {}),
+            "val": {key: val[key] for key in ("mean", "worst", "score", "loss") if key in val},
+            f"val_{val.get('metric', self.metric)}": val.get("domains", {}),
         }
         self._write_scalars(groups, row["step"])
 
     def add_results(self, results: dict[str, Any]) -> None:
         groups = {
-            f"selected_{split}_{self.metric}": {
+            f"selected_{split}_{results['metric']}": {
                 name: d["value"] for name, d in found["domains"].items()
             }
             for split, found in results["splits"].items()
@@ -52,12 +52,13 @@ class Board:
     def close(self) -> None:
         self.writer.close()
 
-    def _write_scalars(self, groups: dict[str, dict[str, float]], step: int) -> None:
+    def _write_scalars(self, groups: dict[str, dict[str, Any]], step: int) -> None:
         """As one event: an operation per scalar would outlast the steps of a small network."""
         summary = tf.compat.v1.Summary()
         for group, values in groups.items():
             for name, value in values.items():
-                summary.value.add(tag=f"{group}/{name}", simple_value=value)
+                if value is not None:  # A domain with no objects has no F1.
+                    summary.value.add(tag=f"{group}/{name}", simple_value=value)
         with self.writer.as_default():
             tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step=step)
 
@@ -67,7 +68,7 @@ class Board:
             "Meta-train and meta-test loss": "^train/meta_.*",
             "Training loss of each domain": "^domain_loss/.*",
             "Weight of each domain": "^domain_weight/.*",
-            "Validation score of each domain": f"^val_{self.metric}/.*",
+            "Validation score of each domain": "^val_[^/]+/.*",
         }
         charts = [
             layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[pattern]))

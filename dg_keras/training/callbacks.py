@@ -9,6 +9,7 @@ import numpy as np
 
 from dg_keras.algorithms import Algorithm
 from dg_keras.errors import UserError
+from dg_keras.metrics.detection_f1 import DETECTION_ACCURACY
 
 
 def checked_callbacks(given: Any) -> list[keras.callbacks.Callback]:
@@ -32,7 +33,8 @@ class Callbacks:
         for callback in callbacks:
             # Keras tells which way is better only for the metrics that a model was compiled with.
             watched = str(getattr(callback, "monitor", ""))
-            if metric in watched and getattr(callback, "mode", None) == "auto":
+            is_score = metric in watched or DETECTION_ACCURACY in watched
+            if is_score and getattr(callback, "mode", None) == "auto":
                 callback.mode = "max"
         counts = {"epochs": math.ceil(steps / period), "steps": period, "verbose": 0}
         self._list = keras.callbacks.CallbackList(list(callbacks), model=algorithm, **counts)
@@ -59,7 +61,9 @@ class Callbacks:
             scores = {self.metric: val["mean"], f"worst_{self.metric}": val["worst"]}
             # With no slash: a store of files cannot have the metric as both a file and a folder.
             scores |= {f"{self.metric}.{name}": value for name, value in val["domains"].items()}
-            scores |= {} if loss is None else {"loss": loss}
+            scores |= {key: val[key] for key in (DETECTION_ACCURACY,) if key in val}
+            scores |= {"loss": loss}
+            scores = {name: value for name, value in scores.items() if value is not None}
             self._list.on_test_begin()
             self._list.on_test_end(dict(scores))
         self._logs = _means_since(epoch * self.period, history)

@@ -75,7 +75,7 @@ class Loop:
         self.has_callbacks, self.callbacks = bool(callbacks), None
         if callbacks and devices.is_chief:
             lengths = (self.validate_every, plan.steps)
-            self.callbacks = Callbacks(callbacks, algorithm, plan.task.metric, *lengths)
+            self.callbacks = Callbacks(callbacks, algorithm, self.selector.metric, *lengths)
 
     @property
     def is_over(self) -> bool:

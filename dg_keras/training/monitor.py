@@ -46,17 +46,25 @@ class Monitor:
 
     def validate(self, trained: Network, step: int, steps: int) -> dict[str, Any] | None:
         """Score `trained` on the validation split, if there is one."""
-        plan, examples = self.plan, self.plan.splits.parts.get("val")
-        if trained is not self.predictor.network:
-            self.predictor.network.set_weights(trained.get_weights())
+        self._load(trained)
         if (picture_round := step * PICTURE_ROUNDS // steps) > self._pictured_round:
             self._pictured_round = picture_round
             self.show_predictions("detections", step)
-        if not examples:
+        if not self.plan.splits.parts.get("val"):
             list(self.predictor.predict(self.inputs["train"][:2]))  # Its outputs must be finite.
             return None
+        return self.scores(self.predictor.network)
+
+    def scores(self, network: Network) -> dict[str, Any]:
+        """On the validation split, by the task's own metric."""
+        self._load(network)
+        plan, examples = self.plan, self.plan.splits.parts["val"]
         predictions = self.predictor.by_name(examples, self.inputs["val"])
         return plan.task.score_split(examples, predictions, plan.dataset.classes, with_ap=False)
+
+    def _load(self, network: Network) -> None:
+        if network is not self.predictor.network:
+            self.predictor.network.set_weights(network.get_weights())
 
     def show_samples(self, load: Callable[[list[int]], Batch]) -> None:
         """A few training images of each domain, as `load` gives those at some positions."""

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,10 @@ from dg_keras.data.checks import Facts
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io import text_files
 from dg_keras.data.model_output import Prediction
+from dg_keras.data.named.wilds import WANTS_MACRO_F1
 from dg_keras.errors import UserError
-from dg_keras.metrics.macro_f1 import macro_f1_if_wanted
-from dg_keras.metrics.scoring import Judgement, grouped
+from dg_keras.metrics.classes import ByClass, balanced_accuracy, by_class, macro_f1
+from dg_keras.metrics.scoring import Judgement
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.settings.config import Config
 from dg_keras.tasks.output_files import OutputFiles
@@ -75,14 +75,21 @@ class Classification(Task):
     ) -> Judgement:
         values = [float(a.labels[:1] == (e.label,)) for e, a in zip(examples, answers, strict=True)]
 
-        def metrics_of(rows: Sequence[int]) -> dict[str, float]:
-            by_class = grouped([str(examples[row].label) for row in rows])
-            recalls = [fmean(values[rows[i]] for i in members) for members in by_class.values()]
-            return {"balanced_accuracy": fmean(recalls)} | macro_f1_if_wanted(
-                examples, answers, rows
+        def classes_at(rows: Sequence[int]) -> ByClass:
+            return by_class(
+                (str(examples[row].label) for row in rows),
+                (label for row in rows for label in answers[row].labels[:1]),
+                (str(examples[row].label) for row in rows if values[row]),
             )
 
-        return Judgement(values, metrics_of)
+        def metrics_of(rows: Sequence[int]) -> dict[str, float]:
+            classes = classes_at(rows)
+            metrics = {"balanced_accuracy": balanced_accuracy(classes)}
+            if WANTS_MACRO_F1.items() <= examples[rows[0]].fields.items():
+                metrics["macro_f1"] = macro_f1(classes)
+            return metrics
+
+        return Judgement(values, metrics_of, classes=classes_at(range(len(examples))))
 
     def counting(self, threshold: float | None) -> dict[str, Any]:
         if threshold is not None:

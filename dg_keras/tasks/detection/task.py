@@ -14,8 +14,10 @@ from dg_keras.data.io import limits, text_files
 from dg_keras.data.model_output import NO_BOXES, Prediction
 from dg_keras.errors import UserError
 from dg_keras.metrics.average_precision import ImageBoxes, average_precisions
+from dg_keras.metrics.classes import ByClass, by_class
 from dg_keras.metrics.counting import DEFAULT_THRESHOLD, count_above, count_errors
-from dg_keras.metrics.detection_accuracy import detection_accuracy
+from dg_keras.metrics.detection_accuracy import SCORE_THRESHOLD, accuracy_of, found_boxes
+from dg_keras.metrics.detection_f1 import DETECTION_ACCURACY
 from dg_keras.metrics.scoring import Judgement
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.settings import user_code
@@ -41,8 +43,7 @@ class Detected:
 
 
 class Detection(Task):
-    name, metric, number_columns = "detection", "detection_accuracy", ("score", *CORNERS)
-    mean_name = "ADA"
+    name, metric, number_columns = "detection", DETECTION_ACCURACY, ("score", *CORNERS)
 
     def default_preset(self, own: Config) -> str:
         return recipes.default_preset(own)
@@ -111,7 +112,13 @@ class Detection(Task):
             precisions = average_precisions([images[row] for row in rows]) if with_ap else {}
             return precisions | count_errors([excess[row] for row in rows])
 
-        return Judgement([detection_accuracy(*image) for image in images], metrics_of, excess)
+        counts = [
+            (len(i.true_boxes), count_above(i.scores, SCORE_THRESHOLD), int(found_boxes(*i).sum()))
+            for i in images
+        ]
+        values, boxes = [accuracy_of(*own) for own in counts], np.reshape(counts, (-1, 3))
+        of_classes = _by_class(images, classes, count_threshold) if len(classes) > 1 else None
+        return Judgement(values, metrics_of, excess, boxes, of_classes)
 
     def counting(self, threshold: float | None) -> dict[str, Any]:
         if threshold is None:
@@ -153,6 +160,16 @@ def _add_box(entries: list[Entry], label: str, row: text_files.Row) -> None:
     entries.append((label, numbers))
     if len(entries) == limits.MAX_BOXES_PER_IMAGE + 1:  # say it once an image
         limits.require_box_count(len(entries))
+
+
+def _by_class(images: Sequence[ImageBoxes], classes: Sequence[str], threshold: float) -> ByClass:
+    """Of the boxes that count, which are those that a user is given."""
+    true = (image.true_classes for image in images)
+    said = (image.classes[image.scores > np.float32(threshold)] for image in images)
+    hits = (image.true_classes[found_boxes(*image, threshold=threshold)] for image in images)
+    return by_class(
+        *([classes[at] for ids in part for at in ids if at >= 0] for part in (true, said, hits))
+    )
 
 
 def _image_boxes(example: Example, answer: Prediction, class_ids: Mapping[str, int]) -> ImageBoxes:
