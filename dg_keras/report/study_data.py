@@ -21,7 +21,7 @@ from dg_keras.tasks import task_named
 Opener = Callable[[Config], DomainDataset]
 _TOLERANCE = 1e-7
 _LOCATION_KEYS = ("dataset", "data_dir")
-_DIVIDING_KEYS = {"unseen", "seed", "val_fraction", "val_domains"}
+_DIVIDING_KEYS = {"unseen", "seed", "val_fraction", "val_domains", "split_rule"}
 
 
 class Answers(NamedTuple):
@@ -117,7 +117,7 @@ class StudyData:
         dataset = self._dataset(config)
         if (key := (dataset, config.unseen)) not in self._tests:
             # The test split does not depend on the validation split, which is slow to draw.
-            splits = split_as_configured(dataset, config.replace(val_fraction=0))
+            splits = split_as_configured(dataset, config.replace(val_fraction=0, split_rule=1))
             self._tests[key] = splits.parts.get("test", [])
         examples, task = self._tests[key], task_named(dataset.task)
         said = task.read_predictions(run.folder.predictions / "test.csv")
@@ -163,7 +163,13 @@ def _division(run: Record) -> tuple[object, ...]:
     if run.stored is None:
         return run.planned.seed, run.planned.method
     config = run.stored.config
-    return run.planned.seed, config.val_fraction, config.val_domains, _reading(config)
+    return (
+        run.planned.seed,
+        config.val_fraction,
+        config.val_domains,
+        config.split_rule,
+        _reading(config),
+    )
 
 
 def _reading(config: Config) -> str:

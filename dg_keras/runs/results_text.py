@@ -40,6 +40,7 @@ _ADAPTATION_COLUMNS = {
     "accuracy": ("accuracy", "{:.1%}"),
     "detection_accuracy": ("detection accuracy", "{:.1%}"),
     "detection_f1": ("detection F1", "{:.1%}"),
+    "mean_recall": ("mean recall", "{:.1%}"),
     "log_loss": ("log loss", "{:.3f}"),
     **_COUNT_COLUMNS,
 }
@@ -92,8 +93,7 @@ def _adaptation_table(adaptation: dict[str, Any]) -> str:
         parts.append(_grid(rows, headers, 1))
     if classes := adaptation.get("classes"):
         parts.append(classes_table(classes, "Those labels by class, cross-validated, in %"))
-    no_better = adaptation["kept"] == next(iter(tried), None)
-    kept = f"It keeps {adaptation['kept']}{', since no other was better' * no_better}."
+    kept = f"It keeps {adaptation['kept']}."
     return "\n\n".join([*parts, "\n".join([kept, *adaptation["notes"]])])
 
 

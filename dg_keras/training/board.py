@@ -1,6 +1,8 @@
 """What TensorBoard shows of a run."""
 
+import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.custom_scalar import summary as custom_scalar
 from tensorboard.plugins.hparams import api as hparams
 
+from dg_keras.settings import private_paths
 from dg_keras.settings.config import Config
 
 
@@ -21,7 +24,9 @@ class Board:
         self.writer = tf.summary.create_file_writer(str(folder), max_queue=1000, flush_millis=5000)
         with self.writer.as_default():
             # TensorBoard averages the runs that share an id, as two studies' run names would.
-            hparams.hparams(_flat(config), trial_id=str(folder.resolve().parent))
+            run = folder.resolve().parent
+            place = hashlib.sha256(os.fsencode(run)).hexdigest()[:8]
+            hparams.hparams(_flat(config), trial_id=f"{run.name}-{place}")
             tf.summary.experimental.write_raw_pb(self._layout().SerializeToString(), step=0)
 
     def add(self, row: dict[str, Any]) -> None:
@@ -79,8 +84,12 @@ class Board:
 
 
 def _flat(config: Config) -> dict[str, Any]:
-    values = config.model_dump(mode="json", exclude={"preset", "out", "settings"})
-    values |= config.settings_in_use()
+    """With no folder's name, since event files are shared."""
+    values = config.model_dump(mode="json", exclude={"preset", "out"})
+    values = private_paths.in_config(
+        values | {"settings": config.settings_in_use()}, private_paths.bare
+    )
+    values |= values.pop("settings")
     return {
         key: json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
         for key, value in values.items()

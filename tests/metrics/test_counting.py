@@ -41,7 +41,7 @@ def test_the_threshold_lies_in_the_middle_of_the_best_range():
 
 
 def test_a_small_domain_weighs_as_much_as_a_large_one():
-    many, few = [("n", 0, [0.6])] * 5, [("s", 2, [0.6, 0.6])]
+    many, few = [("n", 1, [0.995, 0.6])] * 5, [("s", 2, [0.6, 0.6])]
     assert best_threshold(*cases(*many, *few)) < 0.6
     assert best_threshold(*cases(*many, ("n", *few[0][1:]))) >= 0.6
 

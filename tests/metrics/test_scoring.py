@@ -41,6 +41,7 @@ def test_domains_weigh_equally_whatever_their_size():
     scored = task_named("classification").score_split(
         examples, {f"{i}": says("a") for i in range(5)}, "ab"
     )
+    assert scored.pop("classes").keys() == {"a", "b", "never_trained_on"}
     assert scored == {
         "mean": 0.375,
         "worst": 0,
@@ -78,7 +79,9 @@ def test_ada_with_an_absent_image_and_a_domain_without_boxes():
     )
     assert (scored["mean"], scored["worst"]) == (0.625, 0.25)
     no_errors = dict.fromkeys(("count_mae", "count_rmse", "count_bias"), 0)
-    assert scored["domains"]["fallow"] == {"value": 1, "count": 1, "metrics": no_errors}
+    fallow = {"value": 1, "count": 1, "metrics": no_errors}
+    no_boxes = {"true": 0, "predicted": 0, "hits": 0, "empty_images": 1}
+    assert scored["domains"]["fallow"] == fallow | {"boxes": no_boxes}
     # Recall reaches one quarter at full precision: 26 of the 101 recall points.
     assert scored["domains"]["north"]["metrics"]["ap50"] == pytest.approx(26 / 101)
     assert scored["metrics"]["ap50_95"] == pytest.approx(26 / 101)

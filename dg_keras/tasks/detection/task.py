@@ -40,6 +40,8 @@ class Detected:
     """Rows of `x1 y1 x2 y2` in the upright image's pixels."""
     labels: list[str] = field(repr=False)
     scores: np.ndarray = field(repr=False)
+    copy_of: str | None = None
+    """The earlier image with the same content, if there is one. Leave this one out of a total."""
 
 
 class Detection(Task):
