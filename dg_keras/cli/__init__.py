@@ -16,6 +16,7 @@ from absl import flags as absl_flags
 
 from dg_keras.cli import repeats
 from dg_keras.errors import UserError, unknown
+from dg_keras.settings import trust
 
 COMMANDS = (
     "train",
@@ -31,6 +32,7 @@ COMMANDS = (
     "convert",
     "cache",
 )
+_OPEN_NO_RUN = ("check", "convert", "cache")
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
 
 
@@ -76,6 +78,7 @@ def _dispatch(arguments: list[str]) -> int:
         print("usage: dg-keras COMMAND [flags]    (COMMAND --help lists its flags)\n")
         for name in COMMANDS:
             print(f"  {name:9} {str(module_of(name).__doc__).splitlines()[0]}")
+        print("\ndg-keras --version prints the version.")
         return 0
     if arguments[0] not in COMMANDS:
         raise unknown("command", arguments[0], COMMANDS)
@@ -89,13 +92,17 @@ def _dispatch(arguments: list[str]) -> int:
         rest = flags(arguments)[1:]
     except absl_flags.UnrecognizedFlagError as error:
         raise unknown("flag", f"--{error.flagname}", (f"--{name}" for name in flags)) from None
-    repeats.warn_of_disagreement(flags)
-    return command.run(flags, rest)
+    repeats.require_agreement(flags)
+    with trust.granted("trust_code" in flags and flags.trust_code):
+        return command.run(flags, rest)
 
 
 def flags_of(command: str) -> absl_flags.FlagValues:
     flags = absl_flags.FlagValues()
     module_of(command).define(flags)
+    if command not in _OPEN_NO_RUN:
+        text = "Run the Python files that a run names, though you did not train it on this machine."
+        absl_flags.DEFINE_bool("trust_code", False, text, flag_values=flags)
     repeats.allow(flags)
     return flags
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from absl import flags as absl_flags
 
-from dg_keras import files
+from dg_keras import files, outputs
 from dg_keras.cli import common
 from dg_keras.errors import UserError
 
@@ -38,15 +38,14 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
     if out.suffix != ".keras" or out.is_dir():
         raise UserError("--out must name the file to write, ending in .keras.")
 
-    from dg_keras.data.overwriting import require_replaceable
     from dg_keras.networks.torch_files import read_torch_arrays
 
     source = Path(checkpoints[0]).expanduser()
-    require_replaceable(out, [source])
-    model, description = _converted(read_torch_arrays(source), source, flags.epsilon)
     try:
-        with files.atomic(out) as path:
-            model.save(path)
+        with outputs.claimed([out], inputs=[source], made_from=[files.sha256_of(source)]):
+            model, description = _converted(read_torch_arrays(source), source, flags.epsilon)
+            with files.atomic(out) as path:
+                model.save(path)
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror or error}") from None
     print(f"Wrote {out}: {description}")

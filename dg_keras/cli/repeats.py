@@ -1,6 +1,5 @@
-"""What it means to give a flag twice: lists join, and nothing is silently dropped."""
+"""What it means to give a flag twice: lists join, and two values for one thing are refused."""
 
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,9 +7,10 @@ from absl import flags as absl_flags
 from absl.flags import Flag, FlagValues
 
 from dg_keras.data.io import yaml_files
+from dg_keras.errors import UserError
 from dg_keras.settings.config import Config, nested
 
-log = logging.getLogger(__name__)
+_SEVERAL = {"dataset", "images"}
 _COMMA_SEPARATED = {"domain_field", "group_field"}
 
 
@@ -19,7 +19,7 @@ def allow(flags: FlagValues) -> None:
     # A sweep takes several schemes in turn.
     joined = _COMMA_SEPARATED | ({"split_scheme"} if "algos" in flags else set())
     for flag in (flags[name] for name in flags):
-        if flag.name == "dataset":
+        if flag.name in _SEVERAL:
             _combine_with(flag, _one_or_several)
         elif flag.name in joined:
             _combine_with(flag, lambda values: ",".join(dict.fromkeys(values)))
@@ -29,7 +29,7 @@ def allow(flags: FlagValues) -> None:
             _combine_with(flag, None)
 
 
-def warn_of_disagreement(flags: FlagValues) -> None:
+def require_agreement(flags: FlagValues) -> None:
     """Of flags such as --set and --search, whose values are `key=value`."""
     for flag in (flags[name] for name in flags):
         if isinstance(flag, absl_flags.MultiFlag):
@@ -37,7 +37,7 @@ def warn_of_disagreement(flags: FlagValues) -> None:
             for given, key, value in _assignments(flags, flag):
                 earlier, meant = first.setdefault(key, (given, value))
                 if meant != value:
-                    _warn(key, earlier, given)
+                    raise _given_twice(key, earlier, given)
 
 
 def _combine_with(flag: Flag, combine: Callable[[list[Any]], Any] | None) -> None:
@@ -49,7 +49,7 @@ def _combine_with(flag: Flag, combine: Callable[[list[Any]], Any] | None) -> Non
         if combine:
             flag.value = combine(values)
         elif flag.value != values[0]:
-            _warn(f"--{flag.name}", values[0], flag.value)
+            raise _given_twice(f"--{flag.name}", values[0], flag.value)
 
     flag.parse = parse_another  # type: ignore[method-assign]
 
@@ -90,8 +90,5 @@ def _settings(given: str, key: str, value: Any) -> Iterator[tuple[str, str, Any]
             yield given, name, setting
 
 
-def _warn(name: str, first: object, second: object) -> None:
-    """No error, since scripts append a flag to override an earlier one."""
-    log.warning(
-        "Warning: %s is given twice, as %s and as %s. The latter holds.", name, first, second
-    )
+def _given_twice(name: str, first: object, second: object) -> UserError:
+    return UserError(f"{name} is given twice, as {first} and as {second}. It takes one value.")

@@ -5,14 +5,14 @@ from absl import flags as absl_flags
 
 from dg_keras import cli
 from dg_keras.cli import repeats
-from dg_keras.cli.train import config_from
+from dg_keras.errors import UserError
 
 
 def parsed(line):
     arguments = shlex.split(line)
     flags = cli.flags_of(arguments[0])
     flags(arguments)
-    repeats.warn_of_disagreement(flags)
+    repeats.require_agreement(flags)
     return flags
 
 
@@ -22,6 +22,8 @@ def parsed(line):
         ("train --dataset a,b", "dataset", "a,b"),
         ("train --dataset a --dataset a", "dataset", "a"),
         ("check --dataset a --dataset=b --dataset c", "dataset", ["a", "b", "c"]),
+        ("predict --images a --images b --images a", "images", ["a", "b"]),
+        ("assess --images a,b", "images", "a,b"),
         ("train --unseen a,b --unseen 010 --unseen a", "unseen", ["a", "b", "010"]),
         ("evaluate --val_domains a --val_domains b", "val_domains", ["a", "b"]),
         ("check --domain_field site --domain_field date", "domain_field", "site,date"),
@@ -56,20 +58,19 @@ def test_lists_join_and_equal_values_agree(line, name, value, caplog):
         ("sweep --search lr=[1] --search lr=[2]", "lr"),
     ],
 )
-def test_two_values_for_one_thing_are_warned_of_by_name(caplog, line, name):
-    parsed(line)
-    assert f"Warning: {name} is given twice" in caplog.text
-
-
-def test_an_appended_flag_overrides():
-    line = "train --steps 1 --steps 2 --set alpha=1 --set alpha=3 --set lr=0.2 --lr 0.1"
-    config = config_from(parsed(line))
-    assert (config.steps, config.settings["alpha"], config.lr) == (2, 3, 0.2)
+def test_two_values_for_one_thing_are_refused_by_name(line, name):
+    with pytest.raises(UserError, match=f"^{name} is given twice"):
+        parsed(line)
 
 
 @pytest.mark.parametrize("command", cli.COMMANDS)
-def test_no_flag_drops_its_first_value_silently(command, caplog):
+def test_no_flag_drops_a_value(command):
     for name, flag in ((name, cli.flags_of(command)[name]) for name in cli.flags_of(command)):
-        if type(flag.parser) in (absl_flags.ArgumentParser, absl_flags.ListParser):
-            kept = "first" in str(parsed(f"{command} --{name} first --{name} 2")[name].value)
-            assert kept != (f"--{name} is given twice" in caplog.text)
+        if not isinstance(flag, absl_flags.MultiFlag):
+            first, second = ("0", "1") if flag.boolean else ("01", "00")
+            try:
+                value = parsed(f"{command} --{name}={first} --{name}={second}")[name].value
+            except UserError as error:
+                assert f"--{name} is given twice" in str(error)
+            else:
+                assert value in ([first, second], f"{first},{second}")
