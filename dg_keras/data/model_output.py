@@ -36,6 +36,10 @@ class Prediction:
     """Rows of `x1 y1 x2 y2` in the original image's pixels."""
     sight: Sight | None = None
     """Only from a predictor that is `observing`."""
+    complete_above: float = 0.0
+    """A detector's limits may have left out boxes that score this or less."""
+    within_limits: "Prediction | None" = None
+    """What a benchmark scores in its place, where that allows fewer boxes than were found."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "scores", np.asarray(self.scores, np.float32).reshape(-1))

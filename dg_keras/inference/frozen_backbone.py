@@ -47,7 +47,7 @@ class FrozenBackbone:
         """Built on first use: a run whose features are cached trains without it."""
         with dtype_policy("float32"):
             return self.spec.create(
-                self.image_size, freeze="all" if self.spec.takes_engine else "none"
+                self.image_size, freeze="all" if self.spec.takes_engine else "none", checked=False
             )
 
     def features(self, sources: Sequence[Source], digests: Sequence[str]) -> np.ndarray:

@@ -9,6 +9,7 @@ import io
 import logging
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -150,5 +151,6 @@ def _drawn_path(folder: Path, name: str) -> Path:
 
 
 def path_inside(folder: Path, name: str) -> Path:
-    parts = Path(name).parts
-    return folder.joinpath(*("__" if p == ".." else p for p in parts if p != Path(name).anchor))
+    """Where an image of this name goes. No part of the name may lead out of `folder`."""
+    parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
+    return folder.joinpath(*(re.sub(r"^[. ]+$|(?<=^.):", "__", part) for part in parts))

@@ -50,13 +50,17 @@ class StoredRun:
     """What a `Run` does with its stored model alone."""
 
     def __init__(
-        self, path: str | Path, *, before_model: Callable[[], None] = lambda: None
+        self,
+        path: str | Path,
+        *,
+        trust_code: bool = False,
+        before_model: Callable[[], None] = lambda: None,
     ) -> None:
         """`before_model` is called when TensorFlow is first needed."""
         require_tensorflow()
         self._before_model = before_model
-        self._folder = RunFolder(path)
-        self.path = self._folder.path
+        self._folder = RunFolder(path, trust_code=trust_code)
+        self.path, self.trust_code = self._folder.path, self._folder.trust_code
         self.config, self._recorded = self._folder.read_config()
         self.results = Results(self._folder.read_results(), run=str(self.path))
         self.classes = list(self._recorded.classes)

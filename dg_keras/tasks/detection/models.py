@@ -54,7 +54,9 @@ def new_network(config: Config, num_classes: int, inputs: Inputs) -> Network:
             )
         keys = {"freeze", "norm", "pretrained", "lora", "tapped_blocks"}
         options = config.model_dump(include=keys)
-        settings["backbone"] = spec.create(int(config.image_size), for_detector=True, **options)
+        settings["backbone"] = spec.create(
+            int(config.image_size), for_detector=True, checked=False, **options
+        )
     detector, size = factory(num_classes=num_classes, **settings), int(config.image_size)
     if not detector.built:
         detector.build((None, size, size, 3))

@@ -1,19 +1,25 @@
 """The scale at which a detector sees its images: the tiles' settings, and what will not work."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from dg_keras.data.checks import Facts
 from dg_keras.data.dataset import Example
-from dg_keras.errors import UserError
+from dg_keras.errors import UserError, counted
+from dg_keras.runs.recorded import Recorded
 from dg_keras.settings.config import Config
 
 Size = tuple[int, int]
 
 SMALLEST_SIDE = 12
 """Pixels. The finest level of most detectors has a point every 8, which a smaller box may miss."""
+FINEST_STRIDE = 8
+"""Pixels. Most boxes that are narrower hold no point, so no default may leave them so."""
+VANISHED_SIDE = 2
+"""Pixels. Nothing is left of such an object, whatever a user has asked for."""
 SIDE_ON_TOKENS = 32
 """Pixels: two tokens. Smaller objects are found less well, and placed less well."""
 LEAST_OVERLAP = 8
@@ -84,6 +90,45 @@ def scale_warnings(config: Config, train: Sequence[Example], facts: Facts) -> li
             "tile_scale, raise --image_size, or leave out --tile."
         )
     return warnings
+
+
+def require_visible(
+    config: Config,
+    recorded: Recorded,
+    examples: Iterable[Example],
+    facts: Facts,
+    *,
+    is_auto: bool = False,
+) -> None:
+    """Refuse a domain in over a quarter of whose images the objects are shrunk out of sight.
+
+    That is, to nothing; or to a size that is hard to detect and under half of that in training,
+    because the images are larger. `is_auto` says that nobody chose the run's `image_size`.
+    """
+    size, by_domain = int(config.image_size), defaultdict(list)
+    usual = recorded.image_side if recorded.box_side and not config.tile else None
+    for example in dict.fromkeys(examples):
+        if example.box_labels and example in facts and (own_size := facts[example].size):
+            length, side = max(own_size), usual_box_side([example])
+            scale = config.tile_scale if config.tile else size / length
+            least: float = FINEST_STRIDE if is_auto and not config.tile else VANISHED_SIDE
+            if usual and length >= 2 * usual:
+                least = max(least, min(SMALLEST_SIDE, (recorded.box_side or 0) * size / usual / 2))
+            # A box that was a speck to begin with is no fault of the shrinking.
+            is_lost = scale <= 0.5 and 0 < side * scale < least
+            by_domain[example.domain].append((example, side, side * scale) if is_lost else None)
+    for domain, verdicts in by_domain.items():
+        if len(lost := list(filter(None, verdicts))) > WORRYING_SHARE * len(verdicts):
+            example, side, seen = lost[0]
+            cause = f"tile_scale {config.tile_scale:g}" if config.tile else f"image_size {size}"
+            remedy = "a higher tile_scale" if config.tile else "--tile"
+            piece = usual if usual and side * size / usual >= SMALLEST_SIDE else size
+            pieces = "" if config.tile else f", or cut those images into pieces of {piece} px"
+            raise UserError(
+                f"{cause} shrinks the objects in {counted(len(lost), 'image')} of {domain} until "
+                f"they cannot be detected: in {example.name}, from {side:.0f} to {seen:.1f} px. "
+                f"Train with {remedy}{pieces}."
+            )
 
 
 def span_of(config: Config) -> int:
