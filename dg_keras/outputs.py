@@ -107,10 +107,12 @@ class _Rule:
 
     def _others_files(self, target: Path) -> list[Path]:
         """Those to set aside. It raises for any that must stay where they are."""
-        if not target.exists() or (target.is_file() and not target.stat().st_size):
+        if not target.exists():
             return []
         if not (target.is_file() or target.is_dir()):
             raise _refusal(target, "is not an ordinary file")
+        if not (_entries(target) if target.is_dir() else target.stat().st_size):
+            return []
         receipt = _receipt_of(target)
         if receipt and self._items and receipt.sample:
             shared = len(self._items.intersection(receipt.sample))

@@ -32,6 +32,7 @@ def seeded_weights():
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DG_KERAS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("DG_KERAS_HOME", str(tmp_path_factory.mktemp("home")))
         yield
 
 

@@ -98,6 +98,11 @@ def test_a_folder_is_replaced_until_someone_works_in_it(tmp_path, name):
     assert (model / name).read_text() == "mine"
 
 
+def test_an_emptied_folder_may_be_filled_again(tmp_path):
+    shutil.rmtree(write_folder(tmp_path / "model") / "variables")
+    assert (write_folder(tmp_path / "model") / "variables/data").read_text() == "made"
+
+
 def test_files_may_be_written_one_by_one_in_a_claimed_folder(tmp_path):
     for text in ("first", "second"):
         with outputs.claimed([tmp_path / "pictures"]):
