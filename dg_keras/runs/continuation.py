@@ -10,7 +10,7 @@ from dg_keras import files
 from dg_keras.errors import UserError
 from dg_keras.runs.identity import changes
 from dg_keras.runs.recorded import Recorded
-from dg_keras.runs.run_folder import RunFolder
+from dg_keras.runs.run_folder import RunFolder, added_to_saved_model
 from dg_keras.settings.config import Config
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ def choose_checkpoint(folder: RunFolder, config: Config, recorded: Recorded) -> 
     elif stored[0].steps != config.steps and kept.last_step:
         # In this order, so that no kill leaves one length's checkpoint under another's config.
         _set_aside(folder)
+        _set_aside_exports(folder)
         for path in folder.checkpoint_files:
             path.unlink()
         folder.write_config(config, recorded)
@@ -65,8 +66,10 @@ def begin(folder: RunFolder, config: Config, recorded: Recorded) -> None:
     """Record the config, after setting aside the results of a finished run of another length."""
     for place in (folder.path, folder.earlier, *folder.outputs):
         files.remove_abandoned(place)
-    if folder.results_file.exists() and folder.read_config()[0].steps != config.steps:
-        _set_aside(folder)
+    if folder.config_file.exists() and folder.read_config()[0].steps != config.steps:
+        if folder.results_file.exists():
+            _set_aside(folder)
+        _set_aside_exports(folder)
     folder.nan_note.unlink(missing_ok=True)
     folder.write_config(config, recorded)
 
@@ -75,7 +78,7 @@ def _obstacles(
     folder: RunFolder, stored: tuple[Config, Recorded], config: Config, recorded: Recorded
 ) -> list[str]:
     finished, reached = folder.results_file.exists(), folder.last_step
-    if not finished and not reached and not any(folder.earlier.glob("steps_*")):
+    if not (finished or reached or folder.model.exists() or any(folder.earlier.glob("steps_*"))):
         return []  # A run that failed before its first checkpoint has nothing to lose.
     found, steps, kept = changes(stored, (config, recorded)), config.steps or 0, None
     if steps >= (stored[0].steps or 0) or (kept := folder.at_length(steps)).last_step:
@@ -98,14 +101,32 @@ def _set_aside(folder: RunFolder) -> None:
         paths += [folder.detector_code, folder.reference, folder.trained_on]
     elif kept.last_step >= folder.last_step:
         return
+    # What was exported or put there when it last had this length stays.
+    renewed = (*kept.outputs, kept.config_file)
+    staying = [path for path in kept.path.glob("*") if path not in renewed]
+    staying += [kept.saved_model]
     with files.atomic(kept.path) as target:
-        for path in filter(Path.exists, paths):
-            copy = target / path.relative_to(folder.path)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            (shutil.copytree if path.is_dir() else shutil.copy)(path, copy)
+        for source, parts in ((kept, staying), (folder, paths)):
+            for path in filter(Path.exists, parts):
+                copy = target / path.relative_to(source.path)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                (shutil.copytree if path.is_dir() else shutil.copy)(path, copy)
     folder.results_file.unlink(missing_ok=True)
-    if folder.saved_model.exists():
-        shutil.rmtree(folder.saved_model)  # `export --run` makes it again from the copy.
+
+
+def _set_aside_exports(folder: RunFolder) -> None:
+    """Left in place, they would pass for the model that is about to be trained."""
+    kept = folder.at_length(folder.read_config()[0].steps)
+    for path in folder.exports:
+        if path == folder.saved_model and not added_to_saved_model(path):
+            shutil.rmtree(path)  # `export --run` makes it again from the copy.
+            continue
+        wanted = kept.path / path.relative_to(folder.path)
+        others = (wanted.with_name(f"{number}.{wanted.name}") for number in itertools.count(2))
+        place = next(free for free in itertools.chain([wanted], others) if not free.exists())
+        place.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(place)
+        log.info("%s is of the model as it was, so it has moved to %s.", path.name, place.parent)
 
 
 def _set_aside_diverged(folder: RunFolder) -> None:

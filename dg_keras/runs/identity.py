@@ -60,4 +60,8 @@ def changes(stored: tuple[Config, Recorded], wanted: tuple[Config, Recorded]) ->
                 found.append(f"its {key} were {', '.join(old)}, and are read as {', '.join(new)}")
         if set(stored[1].source_domains) - set(wanted[1].source_domains):
             found.append(PASSED_OVER)
+        found.append(
+            "if you changed nothing, this version repairs a fault in the data (`dg-keras check` "
+            "says which), so train anew"
+        )
     return found

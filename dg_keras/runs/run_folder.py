@@ -1,6 +1,7 @@
 """A run folder: its files and its lock."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,10 @@ from dg_keras.runs.recorded import Recorded
 from dg_keras.settings import private_paths, trust, user_code
 from dg_keras.settings.config import Config
 from dg_keras.settings.presets import FORMAT, read_config_file
+
+_SAVED_MODEL_FILE = re.compile(
+    r"(saved_model|fingerprint)\.pb|variables/variables\..*|assets/.*|assets\.extra/classes\.json"
+)
 
 
 class FolderInUse(UserError):
@@ -127,6 +132,15 @@ class RunFolder:
         return (*folders, *models, self.history, self.results_file, self.nan_note)
 
     @property
+    def exports(self) -> list[Path]:
+        """The exported models that lie in it, under any name, and their descriptions."""
+        models = [*self.path.glob("model*.onnx"), *self.path.glob("model*.tflite")]
+        described = [*self.path.glob("*.onnx.json"), *self.path.glob("*.tflite.json")]
+        models += [path.with_suffix("") for path in described]
+        models += [path.parents[1] for path in self.path.glob("*/assets.extra/classes.json")]
+        return sorted(filter(Path.exists, {*models, *described, self.saved_model}))
+
+    @property
     def own_backbone(self) -> Path | None:
         """The run's copy of a user's frozen backbone, since the original may move or change."""
         return next((path for path in (self.backbone, self.hub_backbone) if path.exists()), None)
@@ -155,6 +169,15 @@ class RunFolder:
     def at_length(self, steps: int | None) -> "RunFolder":
         """Where its state is kept from when it had that many steps."""
         return RunFolder(self.earlier / f"steps_{steps}", trust_code=self.trust_code)
+
+
+def added_to_saved_model(folder: Path) -> list[Path]:
+    """The files in it that someone has put there, such as a server's warm-up requests."""
+    return [
+        path
+        for path in sorted(folder.rglob("[!.]*"))
+        if path.is_file() and not _SAVED_MODEL_FILE.fullmatch(path.relative_to(folder).as_posix())
+    ]
 
 
 def _with_paths(recorded: Recorded, change: Callable[[str], str]) -> Recorded:

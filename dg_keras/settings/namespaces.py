@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import logging
 import textwrap
 import typing
 from collections.abc import Callable, Mapping
@@ -21,7 +20,6 @@ from dg_keras.settings import user_code
 from dg_keras.settings.config import ALGORITHM_NAMES, RUN, Config, explain
 from dg_keras.settings.presets import Request
 
-log = logging.getLogger(__name__)
 RESERVED_NAMES = ALGORITHM_NAMES[: ALGORITHM_NAMES.index("mmd")]
 """The first release's methods. Any other's name may be that of a user's class or arm too."""
 _BUILT_IN_NAMES = {
@@ -59,8 +57,8 @@ def complete_settings(
         # Any other class's name may be that of another run's own algorithm.
         if not name[:1].isupper() or name.casefold() in _BUILT_IN_NAMES:
             raise unknown("algorithm or detector", name, {*ALGORITHMS, *DETECTORS, *owners})
-        if name.casefold() == config.algo:
-            log.warning("Warning: %s takes settings under %s, not %s.", *[config.algo] * 2, name)
+        if name.casefold() == config.algo and any(part.section(name) for part in request.written):
+            raise UserError(f"{config.algo} takes settings under {config.algo}, not {name}.")
     for name, owner in owners.items():
         # A variant with no first-order form does not take over a preset's choice of it.
         barred = set() if getattr(owner, "has_first_order", True) else {"first_order"}

@@ -86,12 +86,16 @@ class Request:
         open_keys = {key: value for key, value in values.items() if given.get(key) is None}
         return replace(self, given=Config(**merged(given, Config(**{RUN: open_keys}).given())))
 
+    @property
+    def written(self) -> list[Config]:
+        """The layers that the user wrote by hand."""
+        return [self.given, *(_own_part(file.values) for file in self.files if file.is_users)]
+
     def bare_keys(self, owner: str) -> set[str]:
         """The config keys that the user may have meant for `owner`: they named no namespace."""
-        written = [self.given, *(_own_part(file.values) for file in self.files if file.is_users)]
         return {
             key
-            for part in written
+            for part in self.written
             for key in part.model_fields_set
             if not any(key in part.section(name) for name in (RUN, owner))
         }

@@ -76,8 +76,9 @@ def read_plan(folder: Path) -> SweepPlan | None:
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise UserError(
-            f"{path} is damaged, or from a newer dg_keras ({first['loc']}: {first['msg']}). "
-            "Delete it and repeat the sweep command, which keeps the finished runs."
+            f"{path} is damaged, or is not a plan that this dg_keras wrote "
+            f"({first['loc']}: {first['msg']}). Move it and repeat the sweep command, which "
+            "keeps the finished runs."
         ) from None
 
 

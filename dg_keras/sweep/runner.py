@@ -7,21 +7,31 @@ import time
 import traceback
 from collections import deque
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from dg_keras.errors import UserError
 from dg_keras.progress import progress_bar
 from dg_keras.runs import continuation
 from dg_keras.runs.loaded_data import LoadedData
+from dg_keras.runs.run_data import data_digest
 from dg_keras.runs.run_folder import FolderInUse, RunFolder
 from dg_keras.settings import presets
 from dg_keras.settings.config import Config
 from dg_keras.sweep.arms import blaming
 from dg_keras.sweep.folds import require_same_domains
-from dg_keras.sweep.plan_file import FAILURE_NAME, PlannedRun, SweepPlan, write_failure, write_plan
+from dg_keras.sweep.plan_file import (
+    FAILURE_NAME,
+    PlannedRun,
+    SweepPlan,
+    read_plan,
+    write_failure,
+    write_plan,
+)
+from dg_keras.sweep.records import read_record
 from dg_keras.sweep.rehearsal import one_of_each_kind, rehearse
 from dg_keras.sweep.shards import share_of
-from dg_keras.training.job import train_with
+from dg_keras.training.job import announce_task, train_with
 from dg_keras.training.planning import make_plan
 
 log = logging.getLogger(__name__)
@@ -35,7 +45,10 @@ def run_sweep(
     if RunFolder(folder).config_file.exists():
         raise UserError(f"{folder} holds a single run. Give the sweep a folder of its own.")
     # Before the plan is replaced: a table must not mix the results of two studies.
-    require_same_domains(folder, loaded.dataset(presets.resolve(_config(plan.runs[0], folder))))
+    first = presets.resolve(_config(plan.runs[0], folder))
+    announce_task(loaded.dataset(first))
+    require_same_domains(folder, loaded.dataset(first))
+    _require_same_data(folder, plan, first, loaded)
     lengths = {
         run.folder: _extended_length(run, folder, loaded)
         for run in plan.runs
@@ -68,6 +81,22 @@ def run_sweep(
             bar.update()
             gc.collect()  # Keras's `clear_session` would also reset the caller's own settings.
     return failures
+
+
+def _require_same_data(folder: Path, plan: SweepPlan, first: Config, loaded: LoadedData) -> None:
+    """Earlier runs that the new plan leaves out would not object to other data themselves."""
+    earlier, planned = read_plan(folder), {run.folder for run in plan.runs}
+    dropped = [run for run in earlier.runs if run.folder not in planned] if earlier else []
+    dataset = loaded.dataset(first)
+    today = cache(lambda: data_digest(dataset, loaded.facts(first)))
+    for record in (read_record(folder, run) for run in dropped):
+        digest = record.results and record.results.data_digest
+        is_read_alike = record.stored and record.stored.config.split_scheme == dataset.split_scheme
+        if digest and is_read_alike and digest != today():
+            raise UserError(
+                f"{folder} holds a sweep of other data, whose plan and report this one would "
+                "replace. Choose another --out."
+            )
 
 
 def _config(run: PlannedRun, folder: Path) -> Config:

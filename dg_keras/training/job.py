@@ -16,8 +16,9 @@ from dg_keras.backend.failures import explained_failures
 from dg_keras.backend.precision import exact_float32
 from dg_keras.backend.seeding import callers_generators_kept
 from dg_keras.data.checks import checked_images
+from dg_keras.data.dataset import DomainDataset
 from dg_keras.data.model_output import Prediction
-from dg_keras.errors import Diverged
+from dg_keras.errors import Diverged, counted
 from dg_keras.inference.export import export
 from dg_keras.inference.familiarity.making import affordable_count, make_reference
 from dg_keras.inference.frozen_backbone import FrozenBackbone
@@ -29,6 +30,7 @@ from dg_keras.runs.image_scores import write_image_scores
 from dg_keras.runs.loaded_data import LoadedData
 from dg_keras.runs.results import Results, novelty, results
 from dg_keras.runs.run_data import data_digest
+from dg_keras.runs.run_folder import added_to_saved_model
 from dg_keras.settings import trust
 from dg_keras.settings.config import Config, ConfigLike
 from dg_keras.training.callbacks import checked_callbacks
@@ -42,6 +44,7 @@ from dg_keras.training.planning import make_plan
 
 log = logging.getLogger(__name__)
 PACKAGES = ("dg-keras", "keras", "tensorflow", "numpy")
+NAMES_SHOWN = 12
 
 
 def train(config: ConfigLike, *, callbacks: Any = None, trust_code: bool = False) -> Results:
@@ -87,6 +90,21 @@ def train_with(
                     files.write_text(folder.nan_note, f"{error}\n")
                     raise
     return Results(folder.read_results() if devices.is_chief else {}, run=str(folder.path))
+
+
+def announce_task(dataset: DomainDataset) -> None:
+    """Say how the data was read, so that folders of dates or plots do not pass for classes."""
+    log.info(
+        "Task: %s of %s. %s.",
+        dataset.task,
+        _listed(dataset.classes, "class", "classes"),
+        _listed(dataset.domains, "domain", "domains"),
+    )
+
+
+def _listed(names: Sequence[str], noun: str, plural: str) -> str:
+    shown = [*names[:NAMES_SHOWN], "..."] if len(names) > NAMES_SHOWN else names
+    return f"{counted(len(names), noun, plural)}: {', '.join(shown) or 'none'}"
 
 
 class Job:
@@ -138,6 +156,7 @@ class Job:
             if with_reference:
                 self._store_reference()
             outcome = self._results(step, val, loop.progress.seconds) | calibration
+            outcome["selected_by"] = loop.selector.chosen_by(loop.progress.history)
             if loop.progress.step < plan.steps:
                 outcome["stopped_at"] = loop.progress.step
             monitor.board.add_results(outcome)
@@ -194,9 +213,12 @@ class Job:
         if self.code:
             with files.atomic(self.folder.detector_code) as path:
                 path.write_bytes(self.code)
-        if self.plan.config.export and backbone:
+        # One that holds a user's files is of this very model, or it would have been set aside.
+        if not self.plan.config.export or added_to_saved_model(self.folder.saved_model):
+            return
+        if backbone:
             export_with_backbone(predictor, backbone, self.folder.saved_model)
-        elif self.plan.config.export:
+        else:
             export(predictor, self.folder.saved_model)
 
     def _store_reference(self) -> None:

@@ -1,7 +1,11 @@
 """ONNX: converting by tf2onnx, storing weights in fewer bits, and running in ONNX Runtime."""
 
+import os
 from collections.abc import Callable
 from typing import Any
+
+# ONNX Runtime reports its use over the network, unless this is set before it is loaded.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnx
@@ -55,6 +59,7 @@ def convert(frozen: Frozen, quantise: str | None) -> bytes:
 
 
 def runner(model: bytes, threads: int = 0) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+    onnxruntime.disable_telemetry_events()  # For a process that had loaded it already.
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -1,24 +1,24 @@
 """What `Run.export` does. Every mistake that it can see comes before TensorFlow's slow import."""
 
-import logging
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dg_keras import outputs
 from dg_keras.errors import UserError, unknown
 from dg_keras.inference.exports import target as targets
 from dg_keras.inference.exports.formats import FORMATS, QUANTISED, Format
 from dg_keras.inference.given_images import GivenImages
 from dg_keras.runs.imagery import band_choice
-from dg_keras.runs.run_folder import RunFolder
+from dg_keras.runs.run_data import data_files
+from dg_keras.runs.run_folder import RunFolder, added_to_saved_model
 from dg_keras.tasks.task import Task
 
 if TYPE_CHECKING:
     from dg_keras.tasks.serving import Predictor
 
-log = logging.getLogger(__name__)
 SAVED_MODEL = "saved_model"
 
 
@@ -27,7 +27,9 @@ class Exporter:
     folder: RunFolder
     task: Task
     open_predictor: Callable[[], "Predictor"]
-    require_replaceable: Callable[[Path, Sequence[Path]], None]
+    unused: Any = None
+    opened: Mapping[str, Any] | None = None
+    """The run's results when it was opened."""
 
     def export(
         self, format: str, out: str | Path | None, quantise: str | None, images: Any
@@ -45,16 +47,14 @@ class Exporter:
 
     def _saved_model(self, out: Path | None) -> Path:
         target = out or self.folder.saved_model
-        if target.resolve() != self.folder.saved_model.resolve():
-            targets.require_free_folder(target)
-            self.require_replaceable(target, [])
-        for format in FORMATS.values():
-            if target.suffix.lower() == format.suffix:
-                log.warning(
-                    "Warning: %s will be a SavedModel's folder. For %s, add --format %s.",
-                    *(target, format.title, format.name),
-                )
-        with nullcontext() if out else self.folder.locked():
+        targets.require_suitable_name(target, None)
+        is_the_runs = target.resolve() == self.folder.saved_model.resolve()
+        if is_the_runs and (added := added_to_saved_model(target)):
+            raise UserError(
+                f"Will not overwrite {target}, which holds {added[0].relative_to(target)}, a file "
+                "that no export writes. Move that, or give another --out."
+            )
+        with self._room_for(target, [] if is_the_runs else [target]):
             predictor = self.open_predictor()
             from dg_keras.backend.failures import explained_failures
             from dg_keras.inference.export import export
@@ -69,12 +69,8 @@ class Exporter:
         format.require_installed()
         given = None if images is None else self._given(images)
         target = out or self.folder.path / targets.default_name(format, quantise)
-        if self.folder.holds(target):
-            raise UserError(f"{target} is part of the run in {self.folder.path}. Choose another.")
-        targets.require_suitable(target, format)
-        for path in (target, targets.description_of(target)):
-            self.require_replaceable(path, [])
-        with nullcontext() if out else self.folder.locked():
+        targets.require_suitable_name(target, format)
+        with self._room_for(target, [target, targets.description_of(target)]):
             predictor = self.open_predictor()
             from dg_keras.backend.failures import explained_failures
             from dg_keras.inference.exports.job import Export
@@ -84,6 +80,30 @@ class Exporter:
                 job = Export(predictor, exporting_of(self.task), format, quantise)
                 job.write(target, self.folder, given)
         return target
+
+    @contextmanager
+    def _room_for(self, target: Path, written: list[Path]) -> Iterator[None]:
+        folder = self.folder
+        for path in filter(folder.holds, written):
+            raise UserError(f"{path} is part of the run in {folder.path}. Choose another --out.")
+        is_in_the_run = target.resolve().is_relative_to(folder.path.resolve())
+        with folder.locked() if is_in_the_run else nullcontext():
+            (config, recorded), results = folder.read_config(), folder.read_results()
+            if self.opened and self.opened.get("steps") != results.get("steps"):
+                raise UserError(
+                    f"The run in {folder.path} has trained on since it was opened, and this would "
+                    "export its old model. Open it again with load_run."
+                )
+            # Unlike the fingerprint, the digest is the same for every seed.
+            data = [results.get("data_digest") or recorded.data_fingerprint, *config.unseen]
+            data += [adaptation.data_fingerprint for adaptation in recorded.adaptations or ()]
+            with outputs.claimed(
+                written,
+                inputs=data_files(config),
+                made_from=[" ".join(data)],
+                set_aside=targets.lacks_only_a_receipt(target),
+            ):
+                yield
 
     def _given(self, images: Any) -> GivenImages:
         """With the bands and the range of values that the run remembers."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dg_keras import files
+from dg_keras import files, outputs
 from dg_keras.errors import UserError
 from dg_keras.inference.exports.formats import FORMATS, Format
 
@@ -22,34 +22,30 @@ def description_of(target: Path) -> Path:
     return target.with_name(f"{target.name}.json")
 
 
-def require_free_folder(target: Path) -> None:
-    """A SavedModel replaces `target` whole, so that may hold nothing but an earlier one."""
-    own = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
-    held = {path.name for path in target.iterdir()} if target.is_dir() else set()
-    if target.is_file() or (held and not {"saved_model.pb"} <= held <= own):
-        raise UserError(f"{target} exists, and is not a SavedModel. Choose another --out.")
-
-
-def require_suitable(target: Path, format: Format) -> None:
-    """Only an earlier export is replaced."""
-    if target.is_dir():
+def require_suitable_name(target: Path, format: Format | None) -> None:
+    """`format` is None for a SavedModel."""
+    if format and target.is_dir():
         example = target / default_name(format, None)
         raise UserError(f"{target} is a folder. Name the file, as in --out {example}.")
+    if not format and target.is_file():
+        raise UserError(f"{target} is a file, and a SavedModel is a folder. Choose another --out.")
     for other in FORMATS.values():
         if other != format and target.suffix.lower() == other.suffix:
             raise UserError(
-                f"{target.name} is a name for {other.title}, but --format is {format.name}."
+                f"{target.name} is a name for {other.title}. Add --format {other.name}, or choose "
+                "another --out."
             )
-    if not (parent := next(path for path in target.absolute().parents if path.exists())).is_dir():
-        raise UserError(f"Cannot write {target}: {parent} is not a folder.")
-    earlier = _earlier(described := description_of(target))
-    if _holds_something(described) and not earlier:
-        raise UserError(f"{described} exists, and is not an export's. Choose another --out.")
-    if _holds_something(target) and earlier.get("sha256") != files.sha256_of(target):
-        raise UserError(
-            f"{target} exists, and is not the export that a {described.name} beside it describes. "
-            "Delete it, or choose another --out."
-        )
+
+
+def lacks_only_a_receipt(target: Path) -> bool:
+    """Whether it is the export that its description says, but was moved or is from version 0.1."""
+    described = description_of(target)
+    if not (target.is_file() and described.is_file()) or outputs.is_ours(target):
+        return False
+    if described.stat().st_size < LARGEST_DESCRIPTION:
+        with suppress(ValueError, AttributeError):
+            return json.loads(described.read_bytes()).get("sha256") == files.sha256_of(target)
+    return False
 
 
 def write(target: Path, model: bytes, description: dict[str, Any]) -> None:
@@ -58,16 +54,3 @@ def write(target: Path, model: bytes, description: dict[str, Any]) -> None:
         path.write_bytes(model)
         document = {**MAKER, **description, "sha256": files.sha256_of(path)}
         text.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
-
-
-def _holds_something(path: Path) -> bool:
-    return path.exists() and (not path.is_file() or path.stat().st_size > 0)
-
-
-def _earlier(path: Path) -> dict[str, Any]:
-    if path.is_file() and path.stat().st_size < LARGEST_DESCRIPTION:
-        with suppress(ValueError):
-            document = json.loads(path.read_bytes())
-            if isinstance(document, dict) and MAKER.items() <= document.items():
-                return document
-    return {}

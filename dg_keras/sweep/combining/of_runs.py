@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from dg_keras import outputs
 from dg_keras.backend.keras_backend import require_tensorflow
 from dg_keras.errors import UserError
 from dg_keras.files import sha256_of
@@ -63,7 +65,10 @@ def _combine(given: list[Given], how: str | None, out: str | Path) -> Results:
     else:
         from dg_keras.sweep.combining.job import Job  # It needs TensorFlow.
 
-        Job(record, members, LoadedData()).complete(target.path, with_model=True)
+        with suppress(OSError):
+            target.path.rmdir()  # Whatever it once held is gone.
+        with outputs.claimed([target.path], made_from=[record.model_dump_json()]):
+            Job(record, members, LoadedData()).complete(target.path, with_model=True)
     return Results(target.read_results(), run=str(Path(out).expanduser()))
 
 
