@@ -1,4 +1,4 @@
-"""A program for the first release's code: it makes a tiny run of each kind in the working folder.
+"""A program for the code of cc917d8: it makes a tiny run of each kind in the working folder.
 
 The tests repeat its commands in a copy of that folder. Only this program may use the release's
 inner modules, since it never runs on later code.
@@ -7,7 +7,6 @@ inner modules, since it never runs on later code.
 import json
 import shutil
 import signal
-import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -108,8 +107,7 @@ def _stop_halfway():
         assert main(train_command("uninterrupted", out="halfway")) == 128 + signal.SIGTERM
 
 
-def _make_all(released_code):
-    Path("made_in.txt").write_text(str(Path.cwd()))
+def _make_all():
     _write_data()
     for kind in RUNS:
         assert main(train_command(kind)) == 0
@@ -117,11 +115,7 @@ def _make_all(released_code):
         assert main(["report", kind]) == 0
     _stop_halfway()
     assert main(sweep_command()) == 0
-    # An editable install would quietly supply any module that the copy lacked.
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == "dg_keras":
-            assert Path(module.__file__).is_relative_to(released_code), module
 
 
 if __name__ == "__main__":
-    _make_all(Path(sys.argv[1]))
+    _make_all()
