@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from dg_keras.data.io import gdal_files, text_files
+from dg_keras.data.io.tiff_header import header_of
+from dg_keras.errors import UserError
 
 DEGREES = "OGC:CRS84"
 """Longitude and latitude on WGS 84."""
@@ -55,6 +57,14 @@ class Ground:
                 return None
             ground = cls(crs, np.reshape(transform, (3, 3)), dataset.shape[::-1])
             return ground if are_degrees(ground.centre) and ground.pixel_area > 0 else None
+
+    @classmethod
+    def if_known(cls, path: Path) -> "Ground | None":
+        """As `of`, for any image, and None also where the extra is missing."""
+        if (header := header_of(path)) and gdal_files.is_georeferenced(path, header):
+            with suppress(UserError):
+                return cls.of(path)
+        return None
 
     def in_crs(self, pixels: np.ndarray, crs: Any) -> np.ndarray:
         own = pixels.astype(float) @ self.matrix[:2, :2].T + self.matrix[:2, 2]

@@ -10,7 +10,7 @@ import numpy as np
 from dg_keras.data.io.rasters import Frame
 from dg_keras.data.model_output import Prediction
 from dg_keras.errors import UserError, Warn, counted
-from dg_keras.geo.geojson_output import geojson_file, require_ours
+from dg_keras.geo.geojson_output import geojson_file
 from dg_keras.geo.mosaic import Mosaic, Refused
 
 HOW_TO_PLACE = (
@@ -44,13 +44,11 @@ class MapFiles:
                 f"No map or plot holds the objects of {counted(len(unplaced), 'image')} that "
                 f"cannot be placed, such as {unplaced[0]}. {HOW_TO_PLACE}"
             )
-        if geojson:
-            if geojson.suffix.lower() in (".shp", ".gpkg", ".kml", ".kmz"):
-                raise UserError(
-                    f"--geojson writes GeoJSON, which no GIS would look for in {geojson.name}. "
-                    f"Name it {geojson.stem}.geojson; QGIS or `ogr2ogr` can convert that."
-                )
-            require_ours(geojson)
+        if geojson and geojson.suffix.lower() in (".shp", ".gpkg", ".kml", ".kmz"):
+            raise UserError(
+                f"--geojson writes GeoJSON, which no GIS would look for in {geojson.name}. "
+                f"Name it {geojson.stem}.geojson; QGIS or `ogr2ogr` can convert that."
+            )
         if plots:
             from dg_keras.geo.plot_counts import PlotCounts
             from dg_keras.geo.plot_files import read_plots
@@ -58,10 +56,14 @@ class MapFiles:
             self.counts = PlotCounts(read_plots(plots), self._grounds, classes)
             self.warnings += self.counts.plots.warnings
 
-    def add_cell(self, name: str, cell: Frame, valid: np.ndarray) -> None:
-        """Which pixels of a part of a mosaic hold data."""
-        if self.counts and name in self._grounds:
-            self.counts.on[name].add_cell(cell, valid)
+    def add_cell(self, name: str, cell: Frame, valid: np.ndarray, border: str | None) -> None:
+        """Take in which pixels of a part of a mosaic hold data, and any doubt of that."""
+        if not (self.counts and name in self._grounds):
+            return
+        # A border goes on into the cells beside those that it fills.
+        if border and self.counts.on[name].has_plot_near(cell):
+            raise UserError(f"The imaged area of plots in {name} would be wrong. {border}")
+        self.counts.on[name].add_cell(cell, valid)
 
     @contextmanager
     def tally(self, warn: Warn) -> Iterator[Callable[[str, Prediction], None]]:

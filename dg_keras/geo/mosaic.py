@@ -49,14 +49,23 @@ class Mosaic(Rendered):
         return math.sqrt(self.ground.pixel_area) if self.ground else None
 
     @property
-    def known_scale(self) -> float | None:
-        """What it is resized by, so that its objects are as large as those of training."""
-        ours, theirs = self.pixel_size, self.outlook.pixel_size
-        return self.given_scale or (ours / theirs if ours and theirs else None)
-
-    @property
     def scale(self) -> float:
-        return self.known_scale or 1.0
+        """What it is resized by, so that its objects are as large as those of training."""
+        if self.given_scale:
+            return self.given_scale
+        ours, theirs = self.pixel_size, self.outlook.pixel_size
+        if ours and theirs:
+            return ours / theirs
+        cause = "It has no usable CRS, so the size of its pixels is not known. Give"
+        if ours:
+            cause = (
+                f"Its pixels cover {pixel_sizes.in_words(ours)} of ground, but those of training "
+                "are not known. Give --training_pixel_size in metres; or"
+            )
+        raise UserError(
+            f"The scale of {self.path} is unknown, and at a wrong one the count is wrong. {cause} "
+            "--scale: an object's width in pixels in the training images, over its width here."
+        )
 
     @cached_property
     def windows(self) -> Windows:
@@ -76,19 +85,9 @@ class Mosaic(Rendered):
         """The end of a sentence that says which scale is used, and why."""
         ours, theirs = self.pixel_size, self.outlook.pixel_size
         start = f"at scale {self.scale:.3g}"
-        if self.given_scale:
+        if self.given_scale or not (ours and theirs):
             return f"{start}, as given."
-        if not ours:
-            return (
-                f"{start}. The file has no usable CRS, so the size of its pixels is not known. "
-                "Unless objects are as many pixels wide as in training, give --scale."
-            )
         pixels = f"Its pixels cover {pixel_sizes.in_words(ours)} of ground"
-        if not theirs:
-            return (
-                f"{start}. {pixels}, but those of training are not known, and if they differ the "
-                "count will be wrong. Give --training_pixel_size in metres, or --scale."
-            )
         loss = " Enlarging adds no detail, so expect missed objects." * (self.scale > COARSE)
         return f"{start}. {pixels}, and those of training {pixel_sizes.in_words(theirs)}.{loss}"
 
@@ -116,6 +115,24 @@ class Mosaic(Rendered):
                     )
         return overview
 
+    def border_at(
+        self, raster: Raster, place: tuple[int, ...], pixels: np.ndarray, valid: np.ndarray
+    ) -> str | None:
+        """What to do, if a window is all of one black or white that is not marked as no-data.
+
+        `pixels` and `valid` are of any part of the window.
+        """
+        shown = pixels if valid.all() else pixels[valid]
+        if shown.any() and shown.min() < 255:
+            return None
+        if (value := raster.unmarked_value(self.windows.frame(*place))) is None:
+            return None
+        return (
+            f"Whole windows of it are {'white' if shown.any() else 'black'}, and count as ground "
+            f"with no objects. If that is a border, say so: `gdal_edit -a_nodata {value!r} "
+            f"{self.path.name}`. If it is ground, add a mask: `gdalwarp -dstalpha`."
+        )
+
     def patches(self, name: str) -> dict[str, "Patch"]:
         """By name, those that hold any data."""
         windows, found = self.windows, {}
@@ -124,7 +141,10 @@ class Mosaic(Rendered):
         with self.raster() as raster:
             for place in bar:
                 cell = windows.cell(*place)
-                if filled := int(raster.read(cell)[1].sum()):
+                pixels, valid = raster.read(cell)
+                if filled := int(valid.sum()):
+                    if self.ground and (border := self.border_at(raster, place, pixels, valid)):
+                        raise UserError(f"The area of {name} would be wrong. {border}")
                     found[f"{name}/x{cell[0]}_y{cell[1]}.png"] = Patch(self, name, place, filled)
         if not found:
             raise UserError(f"{self.path} holds nothing but no-data.")

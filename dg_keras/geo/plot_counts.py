@@ -52,6 +52,11 @@ class PlotsOnMosaic:
                 share = valid[inside].mean() if inside.any() else 0.0
             self._imaged[at] += share * part.area
 
+    def has_plot_near(self, cell: Frame) -> bool:
+        """Whether a plot comes within the cell's own length of it."""
+        reach = max(cell[2] - cell[0], cell[3] - cell[1])
+        return bool(len(self._tree.query(shapely.box(*cell), "dwithin", reach)))
+
     def coverage(self) -> dict[int, float]:
         shares = np.minimum(self._imaged / shapely.area(self._outlines), 1)
         return dict(zip(self.numbers.tolist(), shares.tolist(), strict=True))
@@ -63,7 +68,7 @@ class PlotsOnMosaic:
 
 
 class PlotCounts:
-    """Mosaics are not added together, since they may show one plot on two days."""
+    """Each mosaic's counts by plot. They are not added up, since they may be of two days."""
 
     def __init__(self, plots: Plots, grounds: Mapping[str, Ground], classes: Sequence[str]) -> None:
         self.plots = plots

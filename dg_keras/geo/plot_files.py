@@ -14,6 +14,7 @@ import shapely
 from rasterio.crs import CRS
 
 from dg_keras.data.io import text_files
+from dg_keras.data.io.image_facts import FEW, ODD_SHARE
 from dg_keras.data.readers import json_files
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.ground import DEGREES, are_degrees, metres_around, transformed
@@ -88,6 +89,12 @@ def read_plots(path: Path) -> Plots:
         plots.each.append(Plot(name, own, outline, area))
     if centre is None:
         raise UserError(f"{path} holds no polygon with an area.")
+    if len(mended) > max(FEW, ODD_SHARE * len(features)) or len(mended) == len(features):
+        raise UserError(
+            f"In {path}, the outline crosses itself in {counted(len(mended), 'plot')}, such as "
+            f"{mended[0]}, so areas and counts would be of a part of each. List the corners in "
+            "order around the plot; or, in QGIS, use Convex Hull or Fix Geometries."
+        )
     plots.warn(mended, "an outline that crosses itself was mended")
     plots.warn([plot.name for plot in plots.each if not plot.area], "there is no outline")
     plots.warn(_overlapping(plots.each), "plots overlap, so an object may count in two")

@@ -2,24 +2,27 @@
 
 import logging
 import math
+import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from dg_keras.data.dataset import file_of
-from dg_keras.data.io import gdal_files, images
+from dg_keras.data.io import gdal_files, image_facts, images
 from dg_keras.data.io.bands import BandChoice, Banded, as_flags
 from dg_keras.data.io.tiff_header import TiffHeader, header_of
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.ground import Ground
 from dg_keras.geo.mosaic import COARSE, Mosaic, Refused
 from dg_keras.geo.windows import Outlook
+from dg_keras.inference.familiarity.plain_checks import BRIGHTNESS
+from dg_keras.inference.familiarity.reference import Reference
 from dg_keras.inference.given_images import GivenImages
-from dg_keras.runs.imagery import band_choice, training_side
+from dg_keras.runs import imagery
 from dg_keras.runs.recorded import Recorded
 from dg_keras.settings.config import Config
 from dg_keras.tasks import task_named
@@ -30,6 +33,8 @@ LARGE = 2
 SAME_SCALE = 0.05
 BOXES_IN_OVERLAP = 3
 """An untiled run's windows overlap by so many of its boxes' usual shorter sides."""
+FEWEST_PIXELS = 4
+"""Across an object in a mosaic. Enlarging brings back none that is smaller."""
 OTHER_MAPS = (".vrt", ".ecw", ".sid", ".gpkg", ".mbtiles")
 SIDE_UNKNOWN = "This run does not record how large its training images were, and they are gone."
 
@@ -47,26 +52,29 @@ class Reading:
 class Reader:
     """Settles how each file is read, before the model is opened."""
 
-    def __init__(self, config: Config, recorded: Recorded, reading: Reading) -> None:
-        self._config, self._recorded = config, recorded
+    def __init__(
+        self,
+        config: Config,
+        recorded: Recorded,
+        reading: Reading,
+        reference: Reference | None = None,
+    ) -> None:
+        self._config, self._recorded, self._reference = config, recorded, reference
         self._counts = task_named(recorded.task).counts_objects
-        self._choice: BandChoice = band_choice(recorded, reading.bands, reading.value_range)
-        given = Config(training_pixel_size=reading.training_pixel_size).training_pixel_size
-        self._pixel_size = given or config.training_pixel_size or recorded.pixel_size
-        self._scale, self._is_asked = _as_scale(reading.scale), bool(reading.scale or given)
-        self._warnings: list[str] = []
-        self._shrunk: dict[str, str] = {}
-        """By name, why a large GeoTIFF is not read by windows."""
+        self._choice: BandChoice = imagery.band_choice(recorded, reading.bands, reading.value_range)
+        self._given_size = Config(
+            training_pixel_size=reading.training_pixel_size
+        ).training_pixel_size
+        self._scale = _as_scale(reading.scale)
+        self._is_asked = bool(reading.scale or self._given_size)
 
     def read(
         self, given: GivenImages, *, for_maps: bool = False, whole: bool = True
     ) -> GivenImages:
-        """`given`, with its bands chosen and its mosaics known.
+        """`given`, with its bands chosen, its mosaics known, and what cannot be used `Refused`.
 
         Args:
             for_maps: whether places are wanted, as for --geojson.
-            whole: whether a large GeoTIFF may be read as a photo where windows need more than
-                the user has given, such as the extra.
         """
         self._is_asked |= for_maps
         if self._is_asked and not self._counts:
@@ -74,44 +82,45 @@ class Reader:
                 "--geojson, --plots, --scale and --training_pixel_size are for detectors. This "
                 "run is a classifier, which gives one label to a whole image."
             )
-        if self._is_asked:
+        needs_mosaic = for_maps or (self._is_asked and not self._scale)
+        if needs_mosaic:
             gdal_files.require_extra("Reading an orthomosaic")
         if not isinstance(given.inputs, list):
             return given
         named = {}
         for name, source in given.named.items():
             try:
-                named[name] = self._source(name, source, whole)
+                named[name] = self._source(source)
             except UserError as error:
                 named[name] = Refused(source, str(error))
+        photos = {name: each for name, each in named.items() if isinstance(each, Path | bytes | Banded)}
+        facts = dict(zip(photos, image_facts.flaws_of(list(photos.values())), strict=True))
+        for name, fault in self._faults(facts):
+            named[name] = Refused(given.named[name], fault)
         mosaics = {name: source for name, source in named.items() if isinstance(source, Mosaic)}
         if faults := [source.fault for source in named.values() if isinstance(source, Refused)]:
-            if len(faults) == len(named) or (self._is_asked and not mosaics):
+            if len(faults) == len(named) or (needs_mosaic and not mosaics):
                 raise UserError(faults[0])
             log.warning("Warning: %s will get no row. %s", counted(len(faults), "file"), faults[0])
-        chosen = (self._choice.applied(file_of(source)) for source in named.values())
+        settled = replace(given, named=named, inputs=list(named.values()))
+        usable = [pair for pair in facts.items() if not isinstance(named[pair[0]], Refused)]
+        for text in image_facts.flaw_warnings(usable):
+            settled.warn(text)
         if self._choice.bands or self._choice.value_range:
-            self._warnings += [f"{text}." for text in self._choice.unused(chosen)]
-        if self._is_asked and not mosaics and not for_maps:
-            self._warnings.append("--scale and --training_pixel_size apply to none of the images.")
-        if self._shrunk:
-            self._warnings.append(
-                f"{_subject(self._shrunk)} shrunk whole, as a photo is, so the count of an "
-                f"orthomosaic will be far too low. {next(iter(self._shrunk.values()))}"
-            )
+            chosen = (self._choice.applied(file_of(source)) for source in named.values())
+            for text in self._choice.unused(chosen):
+                settled.warn(f"{text}.")
+        if needs_mosaic and not mosaics and not for_maps:
+            settled.warn("--scale auto and --training_pixel_size apply to none of the images.")
         if mosaics and not self._span:
-            self._warnings.append(
-                f"{SIDE_UNKNOWN} A mosaic is read as if they were {self._outlook.span} px. If they "
-                "were twice that, halve --scale."
+            settled.warn(
+                f"{SIDE_UNKNOWN} --scale is taken as if they were {self._outlook.span} px."
             )
         self._tell_remembered(named)
-        self._tell_scales(mosaics)
-        settled = GivenImages(named, list(named.values()))
-        for warning in self._warnings:
-            settled.warn(warning)
+        _tell_scales(mosaics, settled)
         return settled
 
-    def _source(self, name: str, given: Any, whole: bool) -> Any:
+    def _source(self, given: Any) -> Any:
         if isinstance(given, bytes):
             self._choice.require_no_need(given)
         if isinstance(given, Path) and given.suffix.lower() in OTHER_MAPS:
@@ -135,19 +144,33 @@ class Reader:
             return self._mosaic(given, header)
         if not placed:
             return source
-        if max(header.size) <= LARGE * self._outlook.span:
-            return self._mosaic(given, header) if self._is_off_scale(given, header) else source
-        if isinstance(source, Banded) or not whole or self._pixel_size:
-            return self._mosaic(given, header)
-        try:
-            if self._span:
-                return self._mosaic(given, header)
-            hindrance = f"{SIDE_UNKNOWN} To read by windows all the same, add --scale auto."
-        except UserError as error:
-            hindrance = str(error)
-        if not self._config.tile:
-            self._shrunk[name] = hindrance
-        return source
+        is_large = max(header.size) > LARGE * self._outlook.span
+        return (
+            self._mosaic(given, header) if is_large or self._is_off_scale(given, header) else source
+        )
+
+    def _faults(self, facts: dict[str, image_facts.ImageFacts]) -> Iterator[tuple[str, str]]:
+        """The photos that would give wrong answers, such as a 12-bit camera's, each with why."""
+        if not any(found.flaw for found in facts.values()):
+            return
+        widespread = image_facts.widespread_flaws(facts, os.path.dirname)
+        # With no sound 16-bit photo beside it, nothing says that a dark one is of a dark scene.
+        deep = {name: found for name, found in facts.items() if found.bits}
+        for flaw, names in image_facts.widespread_flaws(deep, os.path.dirname).items():
+            widespread[flaw] = list(dict.fromkeys([*widespread.get(flaw, ()), *names]))
+        learnt = imagery.learnt_flaws(self._config, self._recorded) if widespread else set()
+        has_sound = any(not found.flaw for found in deep.values())
+        for flaw, names in widespread.items():
+            bits = max(facts[name].bits for name in names)
+            if flaw in learnt or (flaw == "dim" and self._highlights < 2 ** (bits - 8)):
+                continue
+            for name in names:
+                yield name, image_facts.refusal([(name, replace(facts[name], bits=bits))], has_sound)
+
+    @property
+    def _highlights(self) -> float:
+        """How bright the brightest training images were, from 0 to 255, if the run keeps that."""
+        return self._reference.ranges[1, BRIGHTNESS] if self._reference else math.nan
 
     def _is_off_scale(self, path: Path, header: TiffHeader) -> bool:
         """Whether, read as a photo is, it would show objects at another size than training did."""
@@ -163,16 +186,37 @@ class Reader:
         shown = chosen.bands, chosen.value_range
         mosaic = Mosaic(path, header.size, *shown, self._outlook, self._scale, Ground.of(path))
         with mosaic.raster() as raster:  # It asks for whatever the file leaves open.
-            _ = mosaic.windows  # They refuse an absurd scale.
             raster.require_fitting_range()
+        if header.orientation != 1 and not mosaic.ground:
+            raise UserError(
+                f"{path} is stored turned, and its windows would be too. Save it upright, as with "
+                "`magick mogrify -auto-orient`."
+            )
+        if not (self._span or self._scale):
+            raise UserError(
+                f"The scale of {path} is unknown. {SIDE_UNKNOWN} Put them back; or add their "
+                "longer side in pixels to the run's config.yaml, as `image_side` under `recorded`."
+            )
+        _ = mosaic.windows  # They refuse an unknown or absurd scale.
+        box_side = (self._recorded.box_side or math.inf) / mosaic.scale
+        if not self._scale and mosaic.scale > COARSE and box_side < FEWEST_PIXELS:
+            raise UserError(
+                f"{path} is too coarse to count: at scale {mosaic.scale:.3g}, an object as in "
+                f"training is {box_side:.1f} of its pixels wide. See that --training_pixel_size "
+                "is in metres; or, if its objects are larger, give --scale."
+            )
         return mosaic
+
+    @cached_property
+    def _pixel_size(self) -> float | None:
+        return self._given_size or imagery.training_pixel_size(self._config, self._recorded)
 
     @cached_property
     def _span(self) -> int | None:
         """A window's side in the pixels of the training images, if that is known."""
         if self._config.tile:
             return round(int(self._config.image_size) / self._config.tile_scale)
-        return training_side(self._config, self._recorded)
+        return imagery.training_side(self._config, self._recorded)
 
     @cached_property
     def _outlook(self) -> Outlook:
@@ -194,14 +238,15 @@ class Reader:
         for flags in filter(None, alike):
             log.info("%s read with %s, as the run remembers.", _subject(alike[flags]), flags)
 
-    def _tell_scales(self, mosaics: dict[str, Mosaic]) -> None:
-        alike = defaultdict(list)
-        for name, mosaic in mosaics.items():
-            is_sure = mosaic.given_scale or (mosaic.known_scale and mosaic.scale <= COARSE)
-            alike[mosaic.windows.spans, mosaic.on_scale(), bool(is_sure)].append(name)
-        for ((width, height), words, is_sure), names in alike.items():
-            text = f"{_subject(names)} read in windows of {width:,} × {height:,} px, {words}"
-            (log.info if is_sure else self._warnings.append)(text)
+
+def _tell_scales(mosaics: dict[str, Mosaic], settled: GivenImages) -> None:
+    alike = defaultdict(list)
+    for name, mosaic in mosaics.items():
+        is_coarse = not mosaic.given_scale and mosaic.scale > COARSE
+        alike[mosaic.windows.spans, mosaic.on_scale(), is_coarse].append(name)
+    for ((width, height), words, is_coarse), names in alike.items():
+        text = f"{_subject(names)} read in windows of {width:,} × {height:,} px, {words}"
+        (settled.warn if is_coarse else log.info)(text)
 
 
 def _as_scale(scale: float | str | None) -> float | None:

@@ -6,7 +6,6 @@ from dg_keras.pipeline import exif, gif
 from dg_keras.tensors import Tensor
 
 _JPEG_START, _JPEG_END, _JPEG_SCAN = b"\xff\xd8\xff", b"\xff\xd9", b"\xff\xda"
-_JPEG_EXIF = b"Exif\0\0"
 _FILLER = b"\x5a\xa5" * 32
 # The default method is less exact, and differs from what other libraries decode.
 _JPEG_OPTIONS = {"channels": 3, "dct_method": "INTEGER_ACCURATE"}
@@ -56,11 +55,11 @@ def _jpeg(encoded: Tensor) -> tuple[Tensor, Tensor]:
     ends_well = tf.strings.substr(encoded, -2, 2) == _JPEG_END
     unended = tf.cond(ends_well, lambda: tf.constant(False), scan_is_open)
     image = tf.cond(unended, without_end, lambda: tf.io.decode_jpeg(encoded, **_JPEG_OPTIONS))
-    return image, exif.after(encoded, _JPEG_EXIF)
+    return image, exif.of_jpeg(encoded)
 
 
 def _jpeg_window(encoded: Tensor, offset: Tensor, shape: Tensor) -> Tensor:
-    orientation = exif.orientation(exif.after(encoded, _JPEG_EXIF))
+    orientation = exif.orientation(exif.of_jpeg(encoded))
     # Where the corners of a stored image land shows how `upright` moves its axes.
     landed = exif.upright(tf.constant([[[0], [1]], [[2], [3]]]), orientation)[..., 0]
     steps = tf.stack([landed[1, 0], landed[0, 1]]) - landed[0, 0]
@@ -83,17 +82,14 @@ def _png(encoded: Tensor) -> tuple[Tensor, Tensor]:
         lambda: _on_white(tf.io.decode_png(encoded, channels=4)),
         lambda: tf.io.decode_png(encoded, channels=3),
     )
-    return image, exif.after(header, b"eXIf")
+    return image, exif.of_png(encoded)
 
 
 def _webp(encoded: Tensor) -> tuple[Tensor, Tensor]:
-    chunk = exif.after(encoded, b"EXIF")
-    block = _at(chunk, 4, -1)
-    block = tf.where(_starts_with(block, b"Exif"), exif.after(block, b"Exif\0\0"), block)
     # Not `decode_webp`: TensorFlow before 2.20 cannot open a SavedModel that holds that operation.
     frame = tf.io.decode_image(encoded, expand_animations=False)
     image = tf.cond(tf.shape(frame)[-1] == 4, lambda: _on_white(frame), lambda: frame)
-    return image, block
+    return image, exif.of_webp(encoded)
 
 
 def _gif_or_bmp(encoded: Tensor) -> Tensor:

@@ -1,12 +1,29 @@
-"""EXIF rotation in TensorFlow operations, so that a SavedModel can apply it too."""
+"""EXIF rotation in TensorFlow operations, so that a SavedModel can apply it too.
 
+Sizes and boxes rest on Pillow's reading of the same bytes. A property test holds this to it.
+"""
+
+import struct
+from collections.abc import Callable
+
+import numpy as np
 import tensorflow as tf
 
 from dg_keras.tensors import Tensor
 
 _ORIENTATION_TAG = 0x0112
-_ENTRY_BYTES = 12
-_MOST_BYTES = 1 << 16
+_ENTRY_BYTES, _INLINE_BYTES = 12, 4
+_PREFIX = b"Exif\0\0"
+_STARTS = (b"MM\0*", b"II*\0", b"MM*\0", b"II\0*")
+_TYPE_BYTES = (0, 1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4, 0, 0, 8, 0)
+"""By the number of a TIFF type; 0 for one that is not known."""
+_INTEGERS, _FRACTIONS, _FLOAT, _DOUBLE = (3, 4, 6, 8, 9, 13, 16), (5, 10), 11, 12
+_APP1, _SCAN = 0xE1, 0xDA
+_WEBP_HAS_EXIF = 0x08
+_STOP = np.int64(-1)
+
+_Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From the place of a file's part and the block so far, to the next place and the block."""
 
 
 def after(encoded: Tensor, marker: bytes) -> Tensor:
@@ -14,29 +31,129 @@ def after(encoded: Tensor, marker: bytes) -> Tensor:
     return tf.concat([tf.strings.split(encoded, marker, maxsplit=1), [b""]], 0)[1]
 
 
-def orientation(exif: Tensor) -> Tensor:
-    """The orientation, 1-8, in a block that starts with a TIFF header; 1 if it gives none."""
-    data = tf.io.decode_raw(tf.strings.substr(exif, 0, _MOST_BYTES), tf.uint8)
-    data = tf.cast(tf.pad(data, [[0, 1]]), tf.int64)
-    big_endian = data[0] == ord("M")
+def of_jpeg(encoded: Tensor) -> Tensor:
+    """The EXIF block among a JPEG's segments before its first scan. It may span several."""
 
-    def number(offsets: Tensor, width: int) -> Tensor:
+    def step(at: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
+        mark, kind, high, low = tf.unstack(_bytes(encoded, at, 4))
+        is_bare = (kind == 0xC8) | ((kind >= 0xD0) & (kind <= 0xD9)) | (kind >= 0xF0) & (kind != 0xFE)
+        is_segment = (mark == 0xFF) & (kind >= 0xC0) & ~is_bare
+        length = 256 * high + low
+        content = _part(encoded, at + 4, tf.where(is_segment & (kind == _APP1), length - 2, 0))
+        more = tf.where(_part(content, 0, 6) == _PREFIX, _part(content, 6, length), b"")
+        following = at + tf.where(is_segment, 2 + length, 1)
+        return tf.where(is_segment & (kind == _SCAN), _STOP, following), block + more
+
+    return _walked(encoded, _PREFIX, 2, step)
+
+
+def of_png(encoded: Tensor) -> Tensor:
+    """The last EXIF block among a PNG's chunks before its pixels."""
+
+    def step(at: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
+        length = tf.reduce_sum(_bytes(encoded, at, 4) * [1 << 24, 1 << 16, 1 << 8, 1])
+        kind = _part(encoded, at + 4, 4)
+        is_text = _part(encoded, at + 4, 9) == b"tEXtexif\0"
+        skipped = tf.cast(is_text, tf.int64) * 5
+        is_exif = is_text | (kind == b"eXIf")
+        content = _part(encoded, at + 8 + skipped, tf.where(is_exif, length - skipped, 0))
+        return tf.where(kind == b"IDAT", _STOP, at + 12 + length), tf.where(is_exif, content, block)
+
+    return _walked(encoded, None, 8, step)
+
+
+def of_webp(encoded: Tensor) -> Tensor:
+    """A WebP's first EXIF chunk, if its header announces one."""
+
+    def step(at: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
+        length = tf.reduce_sum(_bytes(encoded, at + 4, 4) * [1, 1 << 8, 1 << 16, 1 << 24])
+        is_exif = _part(encoded, at, 4) == b"EXIF"
+        content = _part(encoded, at + 8, tf.where(is_exif, length, 0))
+        return tf.where(is_exif, _STOP, at + 8 + length + length % 2), content
+
+    flags = _bytes(encoded, 20, 1)[0]
+    is_announced = (_part(encoded, 12, 4) == b"VP8X") & (flags // _WEBP_HAS_EXIF % 2 == 1)
+    return _walked(tf.where(is_announced, encoded, b""), None, 12, step)
+
+
+def orientation(block: Tensor) -> Tensor:
+    """The orientation, 1-8, in an EXIF block; 1 if it gives none."""
+    block = tf.where(_part(block, 0, 6) == _PREFIX, after(block, _PREFIX), block)
+    has_header = tf.reduce_any(_part(block, 0, 4) == _STARTS) & (tf.strings.length(block) >= 8)
+    return tf.cond(has_header, lambda: _in_directory(block), lambda: tf.constant(1, tf.int64))
+
+
+def _in_directory(block: Tensor) -> Tensor:
+    data = tf.io.decode_raw(block, tf.uint8)
+    size, big_endian = tf.size(data, tf.int64), data[0] == ord("M")
+
+    def number(offsets: Tensor, width: Tensor | int) -> Tensor:
         places = tf.range(width, dtype=tf.int64)
-        last = tf.size(data, tf.int64) - 1
-        digits = tf.gather(data, tf.minimum(tf.cast(offsets, tf.int64)[..., None] + places, last))
-        return tf.reduce_sum(digits * 256 ** tf.where(big_endian, places[::-1], places), -1)
+        digits = tf.gather(data, tf.minimum(tf.cast(offsets, tf.int64)[..., None] + places, size - 1))
+        powers = 256 ** tf.where(big_endian, places[::-1], places)
+        return tf.reduce_sum(tf.cast(digits, tf.int64) * powers, -1)
 
     directory = number(4, 4)
-    entries = directory + 2 + _ENTRY_BYTES * tf.range(number(directory, 2))
-    values = tf.where(number(entries, 2) == _ORIENTATION_TAG, number(entries + 8, 2), 0)
-    found = tf.reduce_max(tf.concat([values, [1]], 0))
-    return tf.where((number(2, 2) == 42) & (found <= 8), found, 1)
+    fitting = tf.maximum(size - directory - 2, 0) // _ENTRY_BYTES
+    entries = directory + 2 + _ENTRY_BYTES * tf.range(tf.minimum(number(directory, 2), fitting))
+    types = tf.minimum(number(entries + 2, 2), len(_TYPE_BYTES) - 1)
+    widths = tf.gather(tf.constant(_TYPE_BYTES, tf.int64), types)
+    lengths = widths * number(entries + 4, 4)
+    is_apart = lengths > _INLINE_BYTES
+    starts = tf.where(is_apart, number(entries + 8, 4), entries + 8)
+    # Pillow skips values that together outgrow the block, and gives up at one that is cut off.
+    is_skipped = is_apart & (tf.cumsum(tf.where(is_apart, lengths, 0)) > size)
+    is_cut = ~is_skipped & (starts + lengths > size)
+    is_read = ~is_skipped & (lengths > 0) & (tf.cumsum(tf.cast(is_cut, tf.int32)) == 0)
+    found = tf.where(is_read & (number(entries, 2) == _ORIENTATION_TAG))[:, 0]
+
+    def of_first() -> Tensor:
+        kind, start, ways = types[found[0]], starts[found[0]], tf.range(1, 9, dtype=tf.int64)
+        whole, above, below = number(start, widths[found[0]]), number(start, 4), number(start + 4, 4)
+        fits = (
+            (_among(kind, _INTEGERS) & (whole == ways))
+            | (_among(kind, _FRACTIONS) & (below > 0) & (above == ways * below))
+            | ((kind == _FLOAT) & (whole == _bits_of_ways("f")))
+            | ((kind == _DOUBLE) & (whole == _bits_of_ways("d")))
+        )
+        return tf.reduce_max(tf.where(fits, ways, 1))
+
+    return tf.cond(tf.size(found) > 0, of_first, lambda: tf.constant(1, tf.int64))
+
+
+def _bits_of_ways(code: str) -> Tensor:
+    """1 to 8 as floating-point numbers, whose bytes are read as integers."""
+    numbers = [int.from_bytes(struct.pack(f">{code}", way)) for way in range(1, 9)]
+    return tf.constant(numbers, tf.int64)
+
+
+def _among(value: Tensor, values: tuple[int, ...]) -> Tensor:
+    return tf.reduce_any(value == tf.constant(values, tf.int64))
+
+
+def _walked(encoded: Tensor, marker: bytes | None, start: int, step: _Step) -> Tensor:
+    """The block that the steps gather, until one gives `_STOP` or the file ends."""
+    end = tf.cast(tf.strings.length(encoded), tf.int64)
+    if marker:  # A file without it need not be walked.
+        end *= tf.cast(after(encoded, marker) != b"", tf.int64)
+    first = tf.constant(start, tf.int64), tf.constant(b"")
+    return tf.while_loop(lambda at, _: (at >= 0) & (at < end), step, first)[1]
+
+
+def _part(encoded: Tensor, start: Tensor | int, length: Tensor | int) -> Tensor:
+    """Shorter past the end, where `substr` alone would raise."""
+    end = tf.cast(tf.strings.length(encoded), tf.int64)
+    start, length = tf.cast(start, tf.int64), tf.cast(length, tf.int64)
+    return tf.strings.substr(encoded, tf.minimum(start, end), tf.maximum(length, 0))
+
+
+def _bytes(encoded: Tensor, start: Tensor | int, count: int) -> Tensor:
+    """As numbers, with zeros past the end."""
+    raw = tf.io.decode_raw(_part(encoded, start, count), tf.uint8, fixed_length=count)
+    return tf.ensure_shape(tf.cast(raw, tf.int64), [count])
 
 
 def upright(image: Tensor, orientation: Tensor) -> Tensor:
-    def among(*values: int) -> Tensor:
-        return tf.reduce_any(orientation == tf.constant(values, tf.int64))
-
-    turned = tf.cond(among(5, 6, 7, 8), lambda: tf.transpose(image, [1, 0, 2]), lambda: image)
-    mirrored = tf.cond(among(2, 3, 6, 7), lambda: tf.reverse(turned, [1]), lambda: turned)
-    return tf.cond(among(3, 4, 7, 8), lambda: tf.reverse(mirrored, [0]), lambda: mirrored)
+    turned = tf.cond(_among(orientation, (5, 6, 7, 8)), lambda: tf.transpose(image, [1, 0, 2]), lambda: image)
+    mirrored = tf.cond(_among(orientation, (2, 3, 6, 7)), lambda: tf.reverse(turned, [1]), lambda: turned)
+    return tf.cond(_among(orientation, (3, 4, 7, 8)), lambda: tf.reverse(mirrored, [0]), lambda: mirrored)

@@ -245,7 +245,8 @@ def test_mistakes_are_refused_before_any_window_is_read(run, windows_seen, mosai
     with pytest.raises(dg.UserError, match=r"Name it heads\.geojson"):
         run.predict(mosaic, geojson=tmp_path / "heads.shp")
     with pytest.raises(dg.UserError, match="cannot be placed on a map"):
-        run.predict(write_tiff(tmp_path / "a.tif", field(), crs=None), geojson=tmp_path / "a.json")
+        unplaced = write_tiff(tmp_path / "a.tif", field(), crs=None)
+        run.predict(unplaced, geojson=tmp_path / "a.json", scale=1)
     with pytest.raises(dg.UserError, match="--value_range"):
         run.predict(write_tiff(tmp_path / "b.tif", field().astype(np.float32), roles=RGBA))
     assert plots.read_bytes() == kept and not windows_seen
@@ -294,6 +295,27 @@ def test_assess_divides_a_mosaic_into_patches_that_can_be_counted_by_hand(
     assert second["groups"][0]["group"] == {"day": "first"}
     with pytest.raises(dg.UserError, match="names patches of a mosaic"):
         run.adapt(out / "to_label", dataset=sheet, out=tmp_path / "adapted")
+
+
+@pytest.mark.parametrize(("white", "no_data"), [(255, None), (65535, None), (65535, 255)])
+def test_an_unmarked_border_stops_what_rests_on_area_and_the_advice_mends_it(
+    run, windows_seen, tmp_path, white, no_data
+):
+    pixels = field().astype(np.min_scalar_type(white))
+    pixels = np.where(pixels[..., 3:] > 0, pixels[..., :3] * (white // 255), white)
+    path = write_tiff(tmp_path / "a.tif", pixels, photometric="rgb", nodata=no_data)
+    flags = {"value_range": [0, white]}
+    inner, outer = (
+        write_plots(tmp_path / f"{right}.geojson", [feature(ring((0, 0, right, 420)))])
+        for right in (230, 800)
+    )
+    assert run.predict(path, plots=inner, **flags) and run.plots[0]["count"] == 50
+    with pytest.raises(dg.UserError, match=f"gdal_edit -a_nodata {white} a.tif"):
+        run.predict(path, plots=outer, **flags)
+    with pytest.raises(dg.UserError, match=f"gdal_edit -a_nodata {white} a.tif"):
+        run.assess(path, **flags)
+    run.predict(write_tiff(path, pixels, photometric="rgb", nodata=white), plots=outer, **flags)
+    assert (run.plots[0]["count"], run.plots[0]["coverage"]) == (100, 0.625)
 
 
 @pytest.mark.slow

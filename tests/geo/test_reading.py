@@ -22,7 +22,7 @@ KNOWN = {"pixel_size": 0.01}
 REMEMBERED = {"bands_by_count": {3: [3, 2, 1]}, "ranges_by_type": {"uint16": [0, 10200]}}
 
 
-def read(given, run=None, whole=True, **flags):
+def read(given, run=None, **flags):
     """The sources and warnings of a detector at 64 px, whose photos of 128 px are gone."""
     keys = {"dataset": "gone/boxes.csv", "image_size": 64}
     facts = {"dataset": "boxes", "task": "detection", "inputs": "images", "image_side": 128}
@@ -30,7 +30,7 @@ def read(given, run=None, whole=True, **flags):
     for key, value in (run or {}).items():
         (facts if key in Recorded.model_fields else keys)[key] = value
     reader = Reader(Config(**keys), Recorded(**facts), Reading(**flags))
-    settled = reader.read(GivenImages.of(given), whole=whole)
+    settled = reader.read(GivenImages.of(given))
     return *settled.inputs, " ".join(settled.warnings)
 
 
@@ -40,9 +40,8 @@ def mosaic(tmp_path):
 
 
 def test_a_large_geotiff_is_read_by_windows_unasked_and_a_plain_tiff_is_not(mosaic, tmp_path):
-    source, warnings = read(mosaic)
-    assert source.windows.spans == (128, 128) and "those of training are not known" in warnings
-    assert read(mosaic, TILED)[0].windows.spans == (64, 64)
+    assert read(mosaic, KNOWN)[0].windows.spans == (128, 128)
+    assert read(mosaic, KNOWN | TILED)[0].windows.spans == (64, 64)
     plain = write_tiff(tmp_path / "plain.tif", RGB, None, None)
     assert read(plain, KNOWN) == (plain, "")
 
@@ -84,24 +83,32 @@ def test_a_small_geotiff_is_a_photo_unless_its_objects_would_be_of_another_size(
     assert isinstance(read(path, run)[0], Mosaic) == by_windows
 
 
-def test_where_windows_need_more_a_geotiff_is_read_whole_with_the_remedy(
-    mosaic, tmp_path, monkeypatch
-):
-    deep = write_tiff(tmp_path / "deep.tif", DEEP, photometric="rgb")
-    source, warnings = read(deep)
-    assert source == deep and "far too low" in warnings and "--value_range" in warnings
-    assert read(deep, TILED) == (deep, "")
+@pytest.mark.parametrize("run", [{}, TILED])
+@pytest.mark.parametrize("flags", [{}, {"scale": "auto"}])
+def test_a_mosaic_of_unknown_scale_is_refused_until_either_remedy_is_taken(mosaic, run, flags):
+    with pytest.raises(UserError, match=r"scale of .* is unknown.*--training_pixel_size.*--scale"):
+        read(mosaic, run, **flags)
+    assert read(mosaic, run, scale=0.5)[0].scale == 0.5
+    assert read(mosaic, run, training_pixel_size=0.02)[0].scale == pytest.approx(0.5, rel=1e-3)
+
+
+def test_a_mosaic_is_never_shrunk_whole_for_want_of_something(mosaic, tmp_path, monkeypatch):
+    deep = write_tiff(tmp_path / "deep.tif", RGB.astype(np.uint16) * 257, photometric="rgb")
     with pytest.raises(UserError, match="--value_range"):
-        read(deep, whole=False)
-
-    source, warnings = read(mosaic, {"image_side": None})
-    assert source == mosaic and "add --scale auto" in warnings
-    source, warnings = read(mosaic, {"image_side": None}, scale="auto")
+        read(deep)
+    with pytest.raises(UserError, match="`image_side` under `recorded`"):
+        read(mosaic, {"image_side": None}, training_pixel_size=0.01)
+    source, warnings = read(mosaic, {"image_side": None}, scale=1)
     assert source.windows.spans == (64, 64) and "as if they were 64 px" in warnings
-
     monkeypatch.setitem(sys.modules, "rasterio", None)
-    source, warnings = read(mosaic)
-    assert source == mosaic and "needs the extra geo" in warnings
+    with pytest.raises(UserError, match="needs the extra geo"):
+        read(mosaic)
+
+
+def test_a_mosaic_too_coarse_to_show_its_objects_is_refused(mosaic):
+    with pytest.raises(UserError, match=r"too coarse.* 3\.0 of its pixels"):
+        read(mosaic, {"box_side": 15}, training_pixel_size=0.002)
+    assert "expect missed" in read(mosaic, {"box_side": 30}, training_pixel_size=0.002)[1]
 
 
 def test_what_is_too_large_to_decode_needs_a_detector_but_no_place(mosaic, monkeypatch):
@@ -110,8 +117,10 @@ def test_what_is_too_large_to_decode_needs_a_detector_but_no_place(mosaic, monke
     with pytest.raises(UserError, match="are for detectors"):
         read(mosaic, classifier, scale=1)
     monkeypatch.setattr(images, "MAX_PIXELS", 10_000)
-    source, warnings = read(write_tiff(mosaic.with_name("b.tif"), RGB, None, None), KNOWN)
-    assert isinstance(source, Mosaic) and "no usable CRS" in warnings
+    unplaced = write_tiff(mosaic.with_name("b.tif"), RGB, None, None)
+    assert isinstance(read(unplaced, scale=1)[0], Mosaic)
+    with pytest.raises(UserError, match=r"no usable CRS.*--scale"):
+        read(unplaced, KNOWN)
     with pytest.raises(UserError, match="only a detector reads"):
         read(mosaic, classifier)
 
@@ -123,7 +132,7 @@ def test_a_map_in_another_format_is_told_how_to_convert(tmp_path):
 
 
 def test_bytes_that_need_a_choice_are_refused_and_other_pictures_pass(tmp_path):
-    encoded = write_tiff(tmp_path / "a.tif", DEEP, photometric="rgb").read_bytes()
+    encoded = write_tiff(tmp_path / "a.tif", DEEP * 6, photometric="rgb").read_bytes()
     assert read(encoded) == (encoded, "")
     refused, passed, _ = read([encoded, RGB], REMEMBERED)
     assert "cannot be read with --bands 3,2,1 --value_range 0,10200" in refused.fault
@@ -133,9 +142,9 @@ def test_bytes_that_need_a_choice_are_refused_and_other_pictures_pass(tmp_path):
 def test_what_the_run_remembers_is_announced_and_what_is_given_is_not(tmp_path, caplog):
     path = write_tiff(tmp_path / "a.tif", DEEP)
     with caplog.at_level(logging.INFO, "dg_keras"):
-        read(path, REMEMBERED, bands="1,2,3", value_range="0,9000")
+        read(path, KNOWN | REMEMBERED, bands="1,2,3", value_range="0,9000")
         assert "remembers" not in caplog.text
-        read(path, REMEMBERED, value_range="0,9000")
+        read(path, KNOWN | REMEMBERED, value_range="0,9000")
     assert "a.tif is read with --bands 3,2,1, as the run remembers" in caplog.text
 
 

@@ -24,7 +24,7 @@ UNUSED = (
 )
 WHOLE_RANGE = (0, 65535)
 """To give it is to say that dark pictures are truly dark."""
-NEVER_DEEP = frozenset({".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp"})
+_NEVER_DEEP = frozenset({".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp"})
 _PNG_COLOUR_BANDS = {b"\x10\x00": 1, b"\x10\x02": 3, b"\x10\x04": 1, b"\x10\x06": 3}
 """By the header's bit depth and colour type."""
 
@@ -99,7 +99,7 @@ class BandChoice:
     def applied(self, source: Any) -> Any:
         """`source` itself, unless the choice changes it or it cannot be read without GDAL."""
         path = source.path if isinstance(source, Banded) else source
-        if not isinstance(path, Path) or (suffix := path.suffix.lower()) in NEVER_DEEP:
+        if not isinstance(path, Path) or (suffix := path.suffix.lower()) in _NEVER_DEEP:
             return source
         if suffix == ".png" and self == BandChoice():
             return path  # This spares opening each file of a large data set.

@@ -117,7 +117,8 @@ def flaw_problems(
 
     widespread = widespread_flaws(facts, lambda example: (example.domain, example.split))
     widespread = {flaw: having for flaw, having in widespread.items() if flaw not in tolerated}
-    errors = [refusal(named(having), list(facts.values())) for having in widespread.values()]
+    has_sound = any(found.bits and not found.flaw for found in facts.values())
+    errors = [refusal(named(having), has_sound) for having in widespread.values()]
     refused = {example for having in widespread.values() for example in having}
     warnings = _warnings(named([example for example in facts if example not in refused]))
     return [
@@ -148,10 +149,15 @@ def widespread_flaws(
     return {flaw: list(having) for flaw, having in found.items()}
 
 
-def refusal(having: Sequence[tuple[str, ImageFacts]], everyone: Sequence[ImageFacts]) -> str:
-    """Why some images with one flaw cannot be used among the others, and the remedy."""
+def refusal(having: Sequence[tuple[str, ImageFacts]], has_sound: bool) -> str:
+    """Why some images with one flaw cannot be used, and the remedy.
+
+    Args:
+        having: their names and facts.
+        has_sound: whether other 16-bit images with them have no flaw.
+    """
     text, first = _in_words(having), having[0][1]
-    if first.flaw in _OF_THE_RANGE and any(found.bits and not found.flaw for found in everyone):
+    if first.flaw in _OF_THE_RANGE and has_sound:
         return (
             f"{text}. But one range holds for all 16-bit files, and others here are sound. So "
             "bring them to one scale: `magick mogrify -evaluate multiply 16 FILE...` makes 16 "

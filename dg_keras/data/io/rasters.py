@@ -154,12 +154,9 @@ class Raster:
                 values, valid = self._values(strip)
             yield strip, values, valid
 
-    def border_value(self, frame: Frame, pixels: np.ndarray, valid: np.ndarray) -> float | None:
-        """The one value that fills a black or white frame, if no mask says that it is ground."""
+    def unmarked_value(self, frame: Frame) -> float | None:
+        """The one value that fills a frame, if the file has no mask to say that it is ground."""
         if self._alphas or self._has_mask or self._mask:
-            return None
-        shown = pixels if valid.all() else pixels[valid]
-        if shown.any() and shown.min() < 255:
             return None
         values = np.concatenate([found[:, own].ravel() for _, found, own in self.strips(frame)])
         return values[0].item() if values.min() == values.max() else None
@@ -224,8 +221,10 @@ class Raster:
         if self._no_data is not None:
             with np.errstate(over="ignore"):
                 absent = values == self._no_data
-            # In 8 bits, one band of a real colour is often 0 or 255.
-            valid &= ~(absent.all(axis=0) if self._type == "uint8" else absent.any(axis=0))
+            # One band of a real colour is often at an end of its range.
+            is_colour = self._type == "uint16" and tuple(self._roles.values()) == _COLOURS
+            in_all = is_colour or self._type == "uint8"
+            valid &= ~(absent.all(axis=0) if in_all else absent.any(axis=0))
         if self._palette is not None:
             valid &= self._palette[values[0], 3] > 0
         return values, valid

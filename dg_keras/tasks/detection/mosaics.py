@@ -11,7 +11,7 @@ import numpy as np
 
 from dg_keras.data.io.rasters import Frame, Raster
 from dg_keras.data.model_output import Prediction, Sight
-from dg_keras.errors import DIVERGED, Diverged, UserError, Warn, counted
+from dg_keras.errors import DIVERGED, Diverged, UserError, Warn
 from dg_keras.geo.filling import filled_with_copies
 from dg_keras.geo.mosaic import Mosaic, Patch
 from dg_keras.progress import progress_bar
@@ -21,6 +21,8 @@ from dg_keras.tasks.serving import Predictor
 from dg_keras.tensors import IMAGENET_MEAN
 
 Place = tuple[int, int]
+AddCell = Callable[[Frame, np.ndarray, str | None], None]
+"""Takes a cell, which of its pixels hold data, and what to do if it seems to be a border."""
 LEAST_FILLED = 0.75
 """Of the fullest window's data. With less, much of what the model sees of it is only filling."""
 MOST_COMPARED = 256
@@ -38,8 +40,7 @@ class Window(NamedTuple):
 class _Notes:
     sights: dict[Place, tuple[float, Sight]] = field(default_factory=dict)
     """With the share of the window that holds data, and without pixels."""
-    crowded: int = 0
-    blank: int = 0
+    border: str | None = None
     has_data: bool = False
 
 
@@ -59,10 +60,7 @@ class MosaicPredictor(BoxPredictor):
         """A window's own shape is that of its canvas, so that it is never enlarged to fit."""
         return super().outputs_and_features(inputs, originals * 0 + self.image_size)
 
-    def of_mosaic(
-        self, name: str, mosaic: Mosaic, add_cell: Callable[[Frame, np.ndarray], None]
-    ) -> Prediction:
-        """`add_cell` is told which pixels of each cell hold data."""
+    def of_mosaic(self, name: str, mosaic: Mosaic, add_cell: AddCell) -> Prediction:
         with mosaic.raster() as raster:
             whole, sights = self._detect(name, mosaic, raster, add_cell)
             if not sights:
@@ -101,7 +99,7 @@ class MosaicPredictor(BoxPredictor):
         name: str,
         mosaic: Mosaic,
         raster: Raster,
-        add_cell: Callable[[Frame, np.ndarray], None],
+        add_cell: AddCell,
     ) -> tuple[Prediction, dict[Place, Sight]]:
         notes, seams = _Notes(), Seams(mosaic.windows, self.threshold)
         coming = self._windows(mosaic, raster, add_cell, notes)
@@ -115,8 +113,6 @@ class MosaicPredictor(BoxPredictor):
                 share = float(window.valid.sum()) / math.prod(mosaic.windows.spans)
                 sight = replace(found.sight, features=found.sight.features.copy(), pixels=())
                 notes.sights[window.place] = share, sight
-                sure = len(found.above(self.threshold).labels)
-                notes.crowded += sure == self.network.max_detections
                 seams.add(window.place, self._in_mosaic(found, window, mosaic))
         self._warn_of(name, notes)
         boxes, scores, classes = seams.finish()
@@ -130,7 +126,7 @@ class MosaicPredictor(BoxPredictor):
         self,
         mosaic: Mosaic,
         raster: Raster,
-        add_cell: Callable[[Frame, np.ndarray], None],
+        add_cell: AddCell,
         notes: _Notes,
     ) -> Iterator[Window]:
         windows, size = mosaic.windows, self.image_size
@@ -140,9 +136,10 @@ class MosaicPredictor(BoxPredictor):
             if not valid.any():
                 continue
             notes.has_data = True
-            add_cell(windows.cell(row, column), valid[windows.cell_within(row, column)])
-            if raster.border_value(windows.frame(row, column), pixels, valid) is not None:
-                notes.blank += 1
+            border = mosaic.border_at(raster, (row, column), pixels, valid)
+            add_cell(windows.cell(row, column), valid[windows.cell_within(row, column)], border)
+            if border:
+                notes.border = border
                 continue
             shown = np.asarray(mosaic.shown(filled_with_copies(pixels, valid), size))
             canvas = np.full((size, size, 3), IMAGENET_MEAN, np.float32)
@@ -174,17 +171,8 @@ class MosaicPredictor(BoxPredictor):
     def _warn_of(self, name: str, notes: _Notes) -> None:
         if not notes.has_data:
             raise UserError(f"{name} holds nothing but no-data.")
-        if notes.crowded:
-            self._warn(
-                f"the count stops at max_detections in {counted(notes.crowded, 'window')} of "
-                f"{name}. See that the scale is right, or train with a higher --set max_detections."
-            )
-        if notes.blank:
-            self._warn(
-                f"{name} marks no pixel as no-data, yet is all black or all white in "
-                f"{counted(notes.blank, 'window')}. That counts as ground with no objects. If it "
-                "is a border, say so: `gdal_edit -a_nodata 0 FILE.tif`, or 255 for white."
-            )
+        if notes.border:
+            self._warn(f"{name} may have an unmarked border. {notes.border}")
 
 
 def _spread(places: list[Place], most: int) -> list[Place]:
