@@ -93,7 +93,9 @@ class Reader:
                 named[name] = self._source(source)
             except UserError as error:
                 named[name] = Refused(source, str(error))
-        photos = {name: each for name, each in named.items() if isinstance(each, Path | bytes | Banded)}
+        photos = {
+            name: each for name, each in named.items() if isinstance(each, Path | bytes | Banded)
+        }
         facts = dict(zip(photos, image_facts.flaws_of(list(photos.values())), strict=True))
         for name, fault in self._faults(facts):
             named[name] = Refused(given.named[name], fault)
@@ -103,8 +105,10 @@ class Reader:
                 raise UserError(faults[0])
             log.warning("Warning: %s will get no row. %s", counted(len(faults), "file"), faults[0])
         settled = replace(given, named=named, inputs=list(named.values()))
+        if self._scale:
+            settled = replace(settled, scale=self._scale, outlook=self._outlook)
         usable = [pair for pair in facts.items() if not isinstance(named[pair[0]], Refused)]
-        for text in image_facts.flaw_warnings(usable):
+        for text in image_facts.warnings_for(usable):
             settled.warn(text)
         if self._choice.bands or self._choice.value_range:
             chosen = (self._choice.applied(file_of(source)) for source in named.values())
@@ -112,7 +116,7 @@ class Reader:
                 settled.warn(f"{text}.")
         if needs_mosaic and not mosaics and not for_maps:
             settled.warn("--scale auto and --training_pixel_size apply to none of the images.")
-        if mosaics and not self._span:
+        if self._scale and not self._span:
             settled.warn(
                 f"{SIDE_UNKNOWN} --scale is taken as if they were {self._outlook.span} px."
             )
@@ -165,7 +169,10 @@ class Reader:
             if flaw in learnt or (flaw == "dim" and self._highlights < 2 ** (bits - 8)):
                 continue
             for name in names:
-                yield name, image_facts.refusal([(name, replace(facts[name], bits=bits))], has_sound)
+                yield (
+                    name,
+                    image_facts.refusal([(name, replace(facts[name], bits=bits))], has_sound),
+                )
 
     @property
     def _highlights(self) -> float:

@@ -36,7 +36,9 @@ def of_jpeg(encoded: Tensor) -> Tensor:
 
     def step(at: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
         mark, kind, high, low = tf.unstack(_bytes(encoded, at, 4))
-        is_bare = (kind == 0xC8) | ((kind >= 0xD0) & (kind <= 0xD9)) | (kind >= 0xF0) & (kind != 0xFE)
+        is_bare = (
+            (kind == 0xC8) | ((kind >= 0xD0) & (kind <= 0xD9)) | (kind >= 0xF0) & (kind != 0xFE)
+        )
         is_segment = (mark == 0xFF) & (kind >= 0xC0) & ~is_bare
         length = 256 * high + low
         content = _part(encoded, at + 4, tf.where(is_segment & (kind == _APP1), length - 2, 0))
@@ -89,7 +91,9 @@ def _in_directory(block: Tensor) -> Tensor:
 
     def number(offsets: Tensor, width: Tensor | int) -> Tensor:
         places = tf.range(width, dtype=tf.int64)
-        digits = tf.gather(data, tf.minimum(tf.cast(offsets, tf.int64)[..., None] + places, size - 1))
+        digits = tf.gather(
+            data, tf.minimum(tf.cast(offsets, tf.int64)[..., None] + places, size - 1)
+        )
         powers = 256 ** tf.where(big_endian, places[::-1], places)
         return tf.reduce_sum(tf.cast(digits, tf.int64) * powers, -1)
 
@@ -109,7 +113,11 @@ def _in_directory(block: Tensor) -> Tensor:
 
     def of_first() -> Tensor:
         kind, start, ways = types[found[0]], starts[found[0]], tf.range(1, 9, dtype=tf.int64)
-        whole, above, below = number(start, widths[found[0]]), number(start, 4), number(start + 4, 4)
+        whole, above, below = (
+            number(start, widths[found[0]]),
+            number(start, 4),
+            number(start + 4, 4),
+        )
         fits = (
             (_among(kind, _INTEGERS) & (whole == ways))
             | (_among(kind, _FRACTIONS) & (below > 0) & (above == ways * below))
@@ -154,6 +162,12 @@ def _bytes(encoded: Tensor, start: Tensor | int, count: int) -> Tensor:
 
 
 def upright(image: Tensor, orientation: Tensor) -> Tensor:
-    turned = tf.cond(_among(orientation, (5, 6, 7, 8)), lambda: tf.transpose(image, [1, 0, 2]), lambda: image)
-    mirrored = tf.cond(_among(orientation, (2, 3, 6, 7)), lambda: tf.reverse(turned, [1]), lambda: turned)
-    return tf.cond(_among(orientation, (3, 4, 7, 8)), lambda: tf.reverse(mirrored, [0]), lambda: mirrored)
+    turned = tf.cond(
+        _among(orientation, (5, 6, 7, 8)), lambda: tf.transpose(image, [1, 0, 2]), lambda: image
+    )
+    mirrored = tf.cond(
+        _among(orientation, (2, 3, 6, 7)), lambda: tf.reverse(turned, [1]), lambda: turned
+    )
+    return tf.cond(
+        _among(orientation, (3, 4, 7, 8)), lambda: tf.reverse(mirrored, [0]), lambda: mirrored
+    )

@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -205,3 +208,26 @@ def test_detections_are_replaced_only_until_a_gis_has_added_to_them(tmp_path, co
     assert len(json.loads(path.read_text())["features"]) == count + 1
     with pytest.raises(UserError, match="Will not overwrite"):
         require_ours(path)
+
+
+def test_plots_whose_corners_are_all_out_of_order_are_refused(tmp_path):
+    rings = [ring((x, 0, x + 10, 10)) for x in range(0, 40, 10)]
+    with pytest.raises(UserError, match="crosses itself in 4 plots"):
+        counted(tmp_path, [feature([a, c, b, d]) for a, b, c, d, _ in rings])
+
+
+@pytest.mark.parametrize("variable", ["PROJ_LIB", "PROJ_DATA"])
+def test_another_programs_proj_is_passed_over(tmp_path, variable):
+    (tmp_path / "proj.db").write_bytes(b"")
+    code = (
+        "import pathlib, sys; from dg_keras.geo.ground import Ground; "
+        "print(Ground.of(pathlib.Path(sys.argv[1])).pixel_sides[0])"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, write_tiff(tmp_path / "a.tif", PIXELS)],
+        env=os.environ | dict.fromkeys([variable, "GDAL_DATA"], str(tmp_path)),
+        capture_output=True,
+        text=True,
+    )
+    assert done.stderr == ""
+    assert float(done.stdout) == pytest.approx(0.01 / 0.9996)

@@ -102,7 +102,7 @@ def flaws_of(sources: Sequence[Source]) -> list[ImageFacts]:
 
 def warnings_about(sources: Sequence[Source]) -> list[str]:
     """The warnings for whatever flaws these images have."""
-    return _warnings(list(zip(map(images.name_of, sources), flaws_of(sources), strict=True)))
+    return warnings_for(list(zip(map(images.name_of, sources), flaws_of(sources), strict=True)))
 
 
 def flaw_problems(
@@ -120,7 +120,7 @@ def flaw_problems(
     has_sound = any(found.bits and not found.flaw for found in facts.values())
     errors = [refusal(named(having), has_sound) for having in widespread.values()]
     refused = {example for having in widespread.values() for example in having}
-    warnings = _warnings(named([example for example in facts if example not in refused]))
+    warnings = warnings_for(named([example for example in facts if example not in refused]))
     return [
         *(Problem("error", "", text) for text in errors),
         *(Problem("warning", "", text) for text in warnings),
@@ -167,10 +167,10 @@ def refusal(having: Sequence[tuple[str, ImageFacts]], has_sound: bool) -> str:
 
 
 def flaw_warnings(flaws: Iterable[tuple[str, Flaw | None]]) -> list[str]:
-    return _warnings([(name, ImageFacts(flaw=flaw, bits=12)) for name, flaw in flaws])
+    return warnings_for([(name, ImageFacts(flaw=flaw, bits=12)) for name, flaw in flaws])
 
 
-def _warnings(named: Sequence[tuple[str, ImageFacts]]) -> list[str]:
+def warnings_for(named: Sequence[tuple[str, ImageFacts]]) -> list[str]:
     """One for each damaged image, by name; one in all for a flaw that a whole camera may share."""
     warnings = []
     for flaw in _FLAWS:

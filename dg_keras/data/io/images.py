@@ -19,7 +19,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 from dg_keras.data import likeness
 from dg_keras.data.dataset import Rendered, file_of
 from dg_keras.data.io import gdal_files, jpeg_damage, rasters
-from dg_keras.data.io.tiff_header import header_of
+from dg_keras.data.io.tiff_header import STARTS, header_of
 from dg_keras.errors import UserError
 
 MAX_PIXELS = 150_000_000
@@ -225,13 +225,15 @@ def _has_unusual_exif(encoded: bytes) -> bool:
     """Whether the orientation is other than one SHORT, after the first bytes that spell EXIF."""
     with _opened(encoded) as image:
         block = image.info.get("exif", b"")
-        marker, orientation = _EXIF_MARKERS[str(image.format)], orientation_of(image)
-    first = encoded.find(marker)
+        kind, orientation = str(image.format), orientation_of(image)
+    first = encoded.find(marker := _EXIF_MARKERS[kind])
     if first < 0 or not block or isinstance(block, str):
         return first >= 0 or bool(block)
-    block = block.removeprefix(b"Exif\0\0")
+    block, found = block.removeprefix(b"Exif\0\0"), encoded[first + len(marker) : first + 99]
+    if kind == "WEBP":
+        found = found[4:].removeprefix(b"Exif\0\0")
+    is_first = found.startswith(block[:64]) and block.startswith(STARTS)
     usual = {struct.pack(f"{order}2HIH", 274, 3, 1, orientation) for order in "<>"}
-    is_first = block[:64] in encoded[first : first + 80]
     return not (is_first and usual.issuperset(_ORIENTATION_ENTRY.findall(block)))
 
 
