@@ -42,6 +42,7 @@ MEANT = {
         {},
         WHITE_HOLED,
     ),
+    "the same, unplaced": (with_band(RGB, VALID), UNPLACED, WHITE_HOLED),
     "16 bits with alpha of 255": (with_band(DEEP, 255 * VALID), RGBA, WHITE_HOLED),
     "mask": (RGB, {"mask": VALID}, WHITE_HOLED),
     "mask and infrared": (with_band(RGB, INFRARED), {"mask": VALID}, WHITE_HOLED),

@@ -148,9 +148,11 @@ def _in_bytes(source: Source, image: Image.Image, encoded: bytes) -> Image.Image
         gdal_files.require_extra(f"Reading {name_of(source)}, which marks pixels as no-data,")
         valid = Image.fromarray(rasters.valid_pixels(encoded, header))
         opaque = turned(valid, header.orientation)
-    elif header.has_geo_tags and image.mode in ("RGBA", "LA"):
-        alpha = np.asarray(image.getchannel("A"))
-        opaque = Image.fromarray((alpha > 0) | (not rasters.is_mask(alpha)))
+    elif image.mode in ("RGBA", "LA"):
+        is_mask = rasters.is_mask(alpha := np.asarray(image.getchannel("A")))
+        if not header.has_geo_tags and (alpha.max() == 255 or not is_mask):
+            return image  # A photo's transparency has degrees.
+        opaque = Image.fromarray((alpha > 0) | (not is_mask))
     else:
         return image
     image = image.convert("RGB")
@@ -216,7 +218,7 @@ def pixels_revision(encoded: bytes) -> int:
     if encoded.startswith(_READ_BY_TENSORFLOW):
         return int(_has_unusual_exif(encoded))
     header = header_of(encoded)
-    if header and (header.marks_no_data or (header.has_geo_tags and header.has_alpha)):
+    if header and (header.marks_no_data or header.has_alpha):
         return 2
     return int(encoded.startswith(b"GIF8") or b"tiff:Orientation" in encoded)
 

@@ -131,6 +131,8 @@ class Raster:
             self._palette[list(colours)] = list(colours.values())
         elif self._type == "uint8" or (bits and self._type == "uint16" and not self._range):
             self._range = (0, 2 ** int(bits or 8) - 1)
+            if dataset.tags(ns="IMAGE_STRUCTURE").get("MINISWHITE") and self._type == "uint8":
+                self._range = self._range[::-1]
 
     def read(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
         """Uint8 `[height, width, 3]`, and which of those pixels hold data."""
