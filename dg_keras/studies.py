@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,16 @@ import filelock
 from dg_keras.backend.keras_backend import require_tensorflow
 from dg_keras.errors import UserError
 from dg_keras.report.outcome import read_outcome
-from dg_keras.report.writing import Report, require_room
+from dg_keras.report.writing import Report, has_no_receipts, require_room
 from dg_keras.runs.loaded_data import LoadedData
-from dg_keras.settings import presets
+from dg_keras.settings import presets, trust
 from dg_keras.settings.config import Config, ConfigLike
 from dg_keras.sweep.combining.members import ways_in
 from dg_keras.sweep.config_keys import flat, with_values
+from dg_keras.sweep.plan_file import PLAN_NAME
 from dg_keras.sweep.shards import parse_shard
 
+_REPORT_LOCK = ".report.lock"
 Folder = str | Path
 Assignments = Mapping[str, Any] | Sequence[str] | str
 """A mapping, or the flag's own `name=value` texts."""
@@ -37,6 +40,7 @@ def sweep(
     combine: str | Sequence[str] = (),
     shard: str = "1/1",
     pictures: bool = True,
+    trust_code: bool = False,
     **keys: Any,
 ) -> Report:
     """Do what `dg-keras sweep` does: start, resume or extend a study, and report it.
@@ -56,6 +60,7 @@ def sweep(
         combine: `"ensemble"`, `"average"` or both, for rows that combine trials and seeds.
         shard: `"i/n"` does only the i-th of n parts.
         pictures: whether report.html may show images of the data.
+        trust_code: run the Python files that stored runs name, though someone else trained them.
         keys: config keys over those of `config`, such as `out` and `unseen`.
     """
     require_tensorflow()
@@ -71,23 +76,23 @@ def sweep(
     from dg_keras.sweep.terse_logging import each_message_once
 
     loaded = LoadedData()
-    with each_message_once():
+    with trust.granted(trust_code), each_message_once():
         asked = {key: value for key, value in design.items() if value is not None}
         plan, source = plan_sweep(given, asked, loaded), presets.resolve(given)
         default = Path("runs", re.sub(r"[^\w.+-]", "_", plan.dataset) + "-sweep")
         folder = Path(source.out or default).expanduser()
         plan = keeping_its_default(plan, folder, loaded).model_copy(update={"combine": ways})
         require_something_to_combine(plan, source, loaded)
-        require_room(folder, [source])
+        require_room(folder, source)
         failures = run_sweep(plan, folder, loaded, part)
     # Else a shard that read the folder early could write over a later one's whole report.
-    with filelock.FileLock(folder / ".report.lock"):
+    with trust.granted(trust_code), filelock.FileLock(folder / _REPORT_LOCK):
         failures |= combine_sweep(folder, source, loaded)
         outcome = read_outcome(
             folder, opener=lambda run: loaded.dataset(source.replace(split_scheme=run.split_scheme))
         )
         found = Report(outcome)
-        found.write(folder, pictures=pictures)
+        found.write(folder, pictures=pictures, set_aside=True)
     found.failures = failures
     return found
 
@@ -98,6 +103,7 @@ def report(
     out: Folder | None = None,
     baseline: str | None = None,
     pictures: bool = True,
+    trust_code: bool = False,
 ) -> Report:
     """Do what `dg-keras report` does. Needs no TensorFlow.
 
@@ -106,11 +112,19 @@ def report(
         out: where to write the files. By default into a lone folder, and nowhere for several.
         baseline: the row that the others are compared with; by default the sweep's, or ERM's.
         pictures: whether report.html may show images of the data.
+        trust_code: run the Python files that the runs name, though someone else trained them.
     """
     folders = [*([folder] if isinstance(folder, Folder) else folder), *more]
     if not folders or "" in folders:
         raise UserError("Name a folder: a sweep's, or one that holds runs.")
-    found = Report(read_outcome(*(Path(each).expanduser() for each in folders), baseline=baseline))
-    if out or len(folders) == 1:
-        found.write(out or folders[0], pictures=pictures)
+    paths = [Path(each).expanduser() for each in folders]
+    is_own = not out and len(paths) == 1
+    # A shard that ends meanwhile must wait, and not fail.
+    is_sweep = is_own and (paths[0] / PLAN_NAME).is_file()
+    lock = filelock.FileLock(paths[0] / _REPORT_LOCK) if is_sweep else nullcontext()
+    with trust.granted(trust_code), lock:
+        found = Report(read_outcome(*paths, baseline=baseline))
+        if out or is_own:
+            set_aside = is_own and has_no_receipts(paths[0])
+            found.write(out or paths[0], pictures=pictures, set_aside=set_aside)
     return found

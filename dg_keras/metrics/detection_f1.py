@@ -99,16 +99,12 @@ def leading_metric(examples: Sequence[Example], *, domains_stand_alone: bool = F
     return DETECTION_F1 if any(map(often_empty, parts)) else DETECTION_ACCURACY
 
 
-def often_empty(domains: Collection[Emptiness]) -> bool:
+def often_empty(domains: Collection[Emptiness], fewest: int = FEWEST_EMPTY) -> bool:
     """Whether finding nothing would earn a quarter of the marks, or most of one domain's."""
     empty, images = np.array(list(domains)).T
     share = max((empty / images).mean(), empty.sum() / images.sum())
-    return bool(share >= COMMON_SHARE and empty.sum() >= FEWEST_EMPTY) or mostly_empty(domains)
-
-
-def mostly_empty(domains: Iterable[Emptiness]) -> bool:
-    """Whether most of the images of any domain are empty."""
-    return any(empty >= FEWEST_EMPTY and 2 * empty > images for empty, images in domains)
+    mostly_empty = (2 * empty > images) & (empty >= FEWEST_EMPTY)
+    return bool((share >= COMMON_SHARE and empty.sum() >= fewest) or mostly_empty.any())
 
 
 def _emptiness(examples: Iterable[Example]) -> list[Emptiness]:

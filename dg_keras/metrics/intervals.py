@@ -1,10 +1,10 @@
 """Intervals over seeds and over test images, and what they allow one to say of a difference."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from scipy.special import nctdtrinc, ndtri, stdtrit  # Far quicker to import than scipy.stats.
@@ -84,12 +84,34 @@ def resampled_interval(
     sums = np.stack([np.bincount(members, each) for each in (weights * differences, weights)], 1)
     # Most units are alike, so it is enough to draw how many of each kind are kept.
     kinds, counts = np.unique(sums, axis=0, return_counts=True)
-    generator, rows = np.random.default_rng(0), max(1, _DRAWS_AT_ONCE // len(kinds))
-    shapes = [(min(rows, RESAMPLES - start), len(kinds)) for start in range(0, RESAMPLES, rows)]
-    totals, sizes = np.vstack([generator.binomial(counts, 0.5, s) @ kinds for s in shapes]).T
 
-    def lower_end(totals: np.ndarray) -> float:
-        means = np.divide(totals, sizes, out=np.full(RESAMPLES, -np.inf), where=sizes > 0)
-        return float(np.quantile(means, _tail(comparisons), method="lower"))
+    def mean(halves: np.ndarray) -> np.ndarray:
+        totals, sizes = halves.T
+        return np.divide(totals, sizes, out=np.full(len(sizes), np.nan), where=sizes > 0)
 
-    return lower_end(totals), -lower_end(-totals)
+    return interval_over_halves(kinds, counts, mean, comparisons)
+
+
+def interval_over_halves(
+    kinds: Any,
+    counts: np.ndarray,
+    statistic: Callable[[np.ndarray], np.ndarray],
+    comparisons: int = 1,
+) -> tuple[float, float]:
+    """The spread of any function of sums over units, on random halves of the units.
+
+    Args:
+        kinds: a matrix, dense or sparse, with a row of numbers for each kind of unit.
+        counts: how many units are of each kind.
+        statistic: from the sums of those rows over each half, its value, or NaN if it has none.
+        comparisons: as for `estimate`.
+    """
+    generator, rows = np.random.default_rng(0), max(1, _DRAWS_AT_ONCE // max(kinds.shape))
+    shapes = [(min(rows, RESAMPLES - start), len(counts)) for start in range(0, RESAMPLES, rows)]
+    values = np.hstack([statistic(generator.binomial(counts, 0.5, s) @ kinds) for s in shapes])
+
+    def lower_end(values: np.ndarray) -> float:
+        known = np.where(np.isnan(values), -np.inf, values)
+        return float(np.quantile(known, _tail(comparisons), method="lower"))
+
+    return lower_end(values), -lower_end(-values)

@@ -5,17 +5,19 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from dg_keras import files
+from dg_keras import files, outputs
 from dg_keras.data.checks import Facts
 from dg_keras.data.dataset import DomainDataset, Example, classes_of
 from dg_keras.data.domains.originals import originals_of
 from dg_keras.data.io import images
 from dg_keras.errors import UserError, counted
+from dg_keras.settings.private_paths import without_folders
 
 MOST_SHEETS = 100
 _COLUMNS, _ROWS = 4, 3
@@ -36,7 +38,7 @@ def write_sheets(dataset: DomainDataset, facts: Facts, folder: Path | None) -> d
     titles = {domain: f"{domain}: {counted(len(sound[domain]), 'image')}" for domain in samples}
     shown = [example for sample in samples.values() for example in sample]
     captions = {
-        e: e.label or f"{original.path} ({len(e.box_labels)})"
+        e: e.label or f"{without_folders(str(original.path))} ({len(e.box_labels)})"
         for e, original in originals_of(shown).items()
     }
     colours = {name: _COLOURS[at % len(_COLOURS)] for at, name in enumerate(dataset.classes)}
@@ -44,13 +46,14 @@ def write_sheets(dataset: DomainDataset, facts: Facts, folder: Path | None) -> d
     key = hashlib.sha256(ascii([_MARK, titles, colours, drawn, *captions.values()]).encode())
     cached = files.cache_dir() / "sheets" / f"{_file_stem(dataset.name)}-{key.hexdigest()[:12]}"
     paths = _paths(samples, folder or cached)
-    if foreign := next((path for path in paths.values() if _is_foreign(path)), None):
-        raise UserError(f"{foreign} is not a contact sheet, and would be lost. Change --sheets.")
-    for domain, path in paths.items():
-        if folder or not path.exists():
-            sheet = _sheet(titles[domain], samples[domain], captions, colours, facts)
-            with files.atomic(path) as target:
-                sheet.save(target, quality=90, subsampling=0, comment=_MARK)
+    digests = (found.digest for found in facts.values() if found.digest)
+    claim = outputs.claimed(list(paths.values()), made_from=digests) if folder else nullcontext()
+    with claim:
+        for domain, path in paths.items():
+            if folder or not path.exists():
+                sheet = _sheet(titles[domain], samples[domain], captions, colours, facts)
+                with files.atomic(path) as target:
+                    sheet.save(target, quality=90, subsampling=0)
     return paths
 
 
@@ -90,13 +93,6 @@ def _paths(domains: Iterable[str], folder: Path) -> dict[str, Path]:
         taken.add(stem.casefold())
         paths[domain] = folder / f"{stem}.jpg"
     return paths
-
-
-def _is_foreign(path: Path) -> bool:
-    if not path.exists():
-        return False
-    with path.open("rb") as file:
-        return _MARK.rstrip(b"0123456789") not in file.read(256)
 
 
 def _sheet(

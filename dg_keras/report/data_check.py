@@ -1,9 +1,8 @@
 """`dg.check`: a data set's summary, and everything that is wrong with it. Needs no TensorFlow."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,20 @@ from typing import Any
 from tabulate import tabulate
 
 from dg_keras.data.checks import Facts, facts_of, find_problems
-from dg_keras.data.dataset import DomainDataset, Problem
+from dg_keras.data.dataset import DomainDataset, Example, Problem
 from dg_keras.data.loading import Source
 from dg_keras.data.splits.splitting import Splits, split_dataset
 from dg_keras.errors import counted
+from dg_keras.metrics.detection_f1 import DETECTION_F1
+from dg_keras.metrics.scoring import shortlist
 from dg_keras.report import contact_sheets
+from dg_keras.runs.results import metric_for
+from dg_keras.runs.results_text import MOST_CLASSES
 from dg_keras.runs.run_data import read_data, source_of, split_as_configured
 from dg_keras.settings.config import Config
+
+_LARGEST = 5
+"""Of many classes, the table shows so many of the largest, and then the smallest."""
 
 
 class DataCheck(dict[str, Any]):
@@ -29,13 +35,14 @@ class DataCheck(dict[str, Any]):
         return [Problem(**found) for found in self["problems"] if found["severity"] == "error"]
 
     def __repr__(self) -> str:
-        return _encodable("\n".join([*self._heading(), f"\n{self._table()}\n", *self._remarks()]))
+        tables = "\n\n".join(self._tables("simple"))
+        return _encodable("\n".join([*self._heading(), f"\n{tables}\n", *self._remarks()]))
 
     def _repr_html_(self) -> str:
         title, classes = map(escape, self._heading())
         remarks = "".join(f"<div>{escape(remark)}</div>" for remark in self._remarks())
         return _encodable(
-            f"<p><b>{title}</b><br>{classes}</p>{self._table('html')}"
+            f"<p><b>{title}</b><br>{classes}</p>{''.join(self._tables('html'))}"
             f'<div style="max-height: 30em; overflow: auto; white-space: pre-wrap">{remarks}</div>'
         )
 
@@ -43,23 +50,31 @@ class DataCheck(dict[str, Any]):
         counts = [counted(self["examples"], "example"), counted(len(self["domains"]), "domain")]
         if self["boxes"]:
             counts.insert(1, counted(self["boxes"], "box", "boxes"))
+        if self["empty_images"]:
+            counts.append(counted(self["empty_images"], "empty image"))
         return [
             f"{self['dataset']}: {self['task']}, {', '.join(counts)}",
-            f"Classes: {', '.join(self['classes'])}",
+            f"Classes: {shortlist(self['classes'], MOST_CLASSES)}",
         ]
 
-    def _table(self, form: str = "simple") -> str:
+    def _tables(self, form: str) -> list[str]:
         columns = list(self["domains_by_split"].items())
         if self["groups_by_domain"]:
             columns.append(("groups", self["groups_by_domain"]))
-        return tabulate(
-            [[name, *(sizes.get(name, "") for _, sizes in columns)] for name in self["domains"]],
-            headers=["domain", *(header for header, _ in columns)],
-            tablefmt=form,
-            disable_numparse=True,
-            colglobalalign="right",
-            colalign=["left"] if self["domains"] else None,
-        )
+        tables = [_grid("domain", self["domains"], columns, form)]
+        if len(names := self["classes"]) > 1:
+            counts = self["class_counts"]
+            if len(names) > MOST_CLASSES:
+                by_size = sorted(names, key=lambda name: -counts[name])
+                gap = f"({len(names) - MOST_CLASSES:,} more in --json)"
+                names = [*by_size[:_LARGEST], gap, *by_size[_LARGEST - MOST_CLASSES :]]
+            by_split = [
+                (split, dict.fromkeys(counts, 0) | own)
+                for split, own in self["classes_by_split"].items()
+            ]
+            total = "boxes" if self["boxes"] else "images"
+            tables.append(_grid("class", names, [(total, counts), *by_split], form))
+        return tables
 
     def _remarks(self) -> list[str]:
         remarks = []
@@ -163,12 +178,22 @@ def _sheets(
 def _summary(dataset: DomainDataset, splits: Splits, problems: list[Problem]) -> DataCheck:
     examples, parts = dataset.examples, splits.parts
     grouped = {(e.domain, e.group) for part in parts.values() for e in part if e.group}
+    by_domain = defaultdict(list)
+    for example in examples:
+        by_domain[example.domain].append(example)
+    notes = [*dataset.notes, *splits.notes]
+    if metric_for(dataset, splits) == DETECTION_F1:
+        notes.append("Empty images are common, so detectors are scored by F1.")
     return DataCheck(
         dataset=dataset.name,
         task=dataset.task,
         examples=len(dataset),
         boxes=sum(len(example.box_labels) for example in examples),
         classes=list(dataset.classes),
+        empty_images=sum(e.boxes is not None and not e.box_labels for e in examples),
+        class_counts=_class_counts(examples),
+        classes_by_split={name: _class_counts(part) for name, part in parts.items()},
+        classes_by_domain={name: _class_counts(own) for name, own in sorted(by_domain.items())},
         domains=_tally([example.domain for example in examples]),
         groups=_tally([example.group for example in examples if example.group is not None]),
         splits={name: len(part) for name, part in parts.items()},
@@ -176,9 +201,27 @@ def _summary(dataset: DomainDataset, splits: Splits, problems: list[Problem]) ->
         groups_by_domain=_tally([domain for domain, _ in grouped]),
         in_distribution=splits.in_distribution,
         selection=splits.selection,
-        notes=[*dataset.notes, *splits.notes],
-        problems=[asdict(problem) for problem in problems],
+        notes=notes,
+        problems=[{"severity": p.severity, "origin": p.origin, "message": p.message} for p in problems],
         sheets={},
+    )
+
+
+def _class_counts(examples: Sequence[Example]) -> dict[str, int]:
+    """Of images, or for detection of boxes."""
+    return _tally([name for example in examples for name in example.class_names])
+
+
+def _grid(
+    title: str, names: Sequence[str], columns: Sequence[tuple[str, dict[str, int]]], form: str
+) -> str:
+    return tabulate(
+        [[name, *(sizes.get(name, "") for _, sizes in columns)] for name in names],
+        headers=[title, *(header for header, _ in columns)],
+        tablefmt=form,
+        disable_numparse=True,
+        colglobalalign="right",
+        colalign=["left"] if names else None,
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from dg_keras.report.outcome import Outcome
@@ -10,17 +11,20 @@ from dg_keras.report.scores import Score
 FIGURE_KEYS = (
     *("method", "fold", "split", "in_distribution", "quantity", "domain"),
     *("mean", "low", "high", "seeds", "by_seed", "verdict", "problem"),
-    *("baseline", "images_low", "images_high", "selection", "detectable"),
+    *("baseline", "images_low", "images_high", "selection", "detectable", "class"),
 )
 
 
 def figure_data(outcome: Outcome, scores: Iterable[Score]) -> list[dict[str, Any]]:
     """A figure that several tables show is given once."""
-    distinct = {(s.method, s.fold, s.split, s.quantity, s.domain, s.metric): s for s in scores}
-    return [_figure(outcome, score) for score in distinct.values()]
+    distinct = {
+        (s.method, s.fold, s.split, s.quantity, s.domain, s.class_name, s.metric): s for s in scores
+    }
+    selections = cache(outcome.selections)
+    return [_figure(s, selections(s.method, s.fold)) for s in distinct.values()]
 
 
-def _figure(outcome: Outcome, score: Score) -> dict[str, Any]:
+def _figure(score: Score, selections: list[str]) -> dict[str, Any]:
     low, high = (score.estimate and score.estimate.interval) or (None, None)
     is_bounded = score.over_images and math.isfinite(score.over_images[0])
     images_low, images_high = (is_bounded and score.over_images) or (None, None)
@@ -44,6 +48,7 @@ def _figure(outcome: Outcome, score: Score) -> dict[str, Any]:
         "baseline": score.baseline,
         "images_low": images_low,
         "images_high": images_high,
-        "selection": " ".join(outcome.selections(score.method, score.fold)) or None,
+        "selection": " ".join(selections) or None,
         "detectable": score.detectable,
+        "class": score.class_name,
     }

@@ -1,5 +1,6 @@
 """A study as far as it has got: the chosen run of every row, fold and seed, and their scores."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,18 +8,22 @@ from functools import cache
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+
 from dg_keras.errors import UserError
-from dg_keras.metrics.detection_f1 import DETECTION_ACCURACY, DETECTION_F1
+from dg_keras.metrics.detection_f1 import DETECTION_ACCURACY, DETECTION_F1, mean_f1
 from dg_keras.report import run_settings
 from dg_keras.report.baselines import choose_baselines
 from dg_keras.report.grouping import distinct
 from dg_keras.report.loose_runs import combination_of, is_adapted
+from dg_keras.report.one_metric import put_on_one_metric
 from dg_keras.report.paired_images import resampled
 from dg_keras.report.rows import Row, read_rows
-from dg_keras.report.scores import MAIN, WORST, Metric, Quantity, Score
+from dg_keras.report.scores import COUNT_ERROR, MAIN, NO_OBJECTS, WORST, Metric, Quantity, Score
 from dg_keras.report.study_data import Opener, StudyData
 from dg_keras.runs.results_text import metric_in_words
-from dg_keras.sweep.records import Record
+from dg_keras.settings.private_paths import without_folders
+from dg_keras.sweep.records import Record, SplitScores
 from dg_keras.sweep.selection import Choice, choose
 from dg_keras.tasks import task_named
 
@@ -54,8 +59,7 @@ class Outcome:
         metric = finished[0].metric if finished else "score"
         self.metric, self.by_f1 = metric_in_words(metric), metric == DETECTION_F1
         self.mean_name = {DETECTION_ACCURACY: "ADA", DETECTION_F1: "mean F1"}.get(metric, "mean")
-        is_detection = metric in (DETECTION_ACCURACY, DETECTION_F1)
-        self.task = task_named("detection" if is_detection else "classification")
+        self.task = task_named(finished[0].task if finished else "classification")
         self._mismatch = cache(self._find_mismatch)
         self.difference = cache(self._difference)
 
@@ -119,22 +123,28 @@ class Outcome:
     ) -> Score:
         """With no `fold`, each seed gives its mean over the folds."""
         score = Score(method, fold, split, quantity, domain, metric)
-        by_seed, problems, shared = {}, Counter[str](), False
+        by_seed, problems, shared, blind = {}, Counter[str](), False, []
         for seed in self.seeds[method]:
-            values = []
+            found = []
             for name in self.folds if fold is None else [fold]:
                 choice = self.choices.get((method, name, seed), Choice(problem="missing"))
                 if choice.record is None or choice.record.results is None:
                     problems[str(choice.problem)] += 1
-                elif (value := _value(choice.record, score)) is None:
+                elif (own := choice.record.split(split)) is None:
                     problems["not scored"] += 1
                 else:
-                    values.append(value)
+                    found.append(own)
                     shared |= split in choice.record.results.in_distribution
-            if not problems:
-                by_seed[seed] = fmean(values)
+            if len(found) == (1 if fold else len(self.folds)):
+                if isinstance(value := self._mean_of(found, score), str):
+                    problems[value] += 1
+                else:
+                    by_seed[seed] = value
+                blind += [own.finds_nothing for own in found]
         row = self.rows[method]
         apart = self._is_combined(method) or (not row.plan and is_adapted(row.records[0]))
+        apart |= not self.compares_by(metric)
+        score = replace(score, finds_nothing=2 * sum(blind) > len(blind))
         score = replace(score, by_seed=by_seed, in_distribution=shared, stands_apart=apart)
         score = replace(score, spans_seeds=self.spans_seeds(method))
         if problems:
@@ -142,6 +152,22 @@ class Outcome:
             return score.withheld("incomplete" if fold is None else counted)
         mismatch = self._mismatch(method, fold)
         return score.withheld(mismatch) if mismatch else score
+
+    def _mean_of(self, splits: Sequence[SplitScores], score: Score) -> float | str:
+        """Over one seed's folds; or why there is none. A fold with no objects has no F1 or AP."""
+        values = [_value(split, score) for split in splits]
+        if self.by_f1 and len(splits) > 1 and score.metric == MAIN:
+            values = [float(mean_f1(np.concatenate([split.boxes for split in splits])))]
+        elif self.by_f1:
+            values = [value for value in values if value is not None] or [math.nan]
+        if None in values:
+            return "not scored"
+        mean = fmean(value for value in values if value is not None)
+        return NO_OBJECTS if math.isnan(mean) else mean
+
+    def compares_by(self, metric: Metric) -> bool:
+        """Where empty images are common, counting nothing may have the least count error."""
+        return not (self.by_f1 and metric == COUNT_ERROR)
 
     def _is_combined(self, method: str) -> bool:
         return any(map(combination_of, self.rows[method].records))
@@ -190,7 +216,10 @@ def read_outcome(
     """Each folder holds a sweep, or else run folders beneath it."""
     data = StudyData(opener)
     rows, notes = read_rows(folders, data)
-    outcome = Outcome(rows, choose_baselines(rows, baseline), data, notes)
+    parts = (runs for row in rows.values() for runs in (row.records, *row.combined.values()))
+    notes += put_on_one_metric([run for runs in parts for run in runs], data)
+    baselines = choose_baselines(rows, baseline and without_folders(baseline))
+    outcome = Outcome(rows, baselines, data, notes)
     if len(folders) == 1 and not any(row.plan for row in rows.values()):
         for fold in outcome.folds:
             if conflict := data.conflict(outcome.unadapted(fold)):
@@ -202,9 +231,7 @@ def read_outcome(
     return outcome
 
 
-def _value(record: Record, score: Score) -> float | None:
-    if (split := record.split(score.split)) is None:
-        return None
+def _value(split: SplitScores, score: Score) -> float | None:
     if score.metric == WORST:
         return split.worst
     if score.metric.key:

@@ -1,11 +1,14 @@
 """How much a difference between two rows owes to the choice of test images."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from dg_keras.metrics.intervals import resampled_interval
+from dg_keras.metrics.detection_f1 import DETECTION_F1, mean_f1
+from dg_keras.metrics.intervals import interval_over_halves, resampled_interval
 from dg_keras.report.grouping import grouped
 from dg_keras.report.scores import COUNT_ERROR, MAIN, NOT_A_MEAN, Score
 from dg_keras.report.study_data import StudyData
@@ -13,34 +16,78 @@ from dg_keras.runs.image_scores import ImageScores
 from dg_keras.sweep.records import Record
 
 
+class _Fold(NamedTuple):
+    numbers: np.ndarray
+    """By run and then by image. A row's run is followed by its baseline's."""
+    domains: np.ndarray
+    units: list[str]
+    """Images of one unit are resampled together."""
+
+
 def resampled(difference: Score, pairs: Sequence[tuple[Record, Record]], data: StudyData) -> Score:
-    """With its interval over images. Each image's difference is first averaged over seeds."""
+    """With its interval over images, or over their groups. Seeds are averaged within it."""
     if difference.metric not in (MAIN, COUNT_ERROR):
         return replace(difference, not_resampled=NOT_A_MEAN)
-    differences, weights, units = [], [], []
+    is_main = difference.metric == MAIN
+    by_f1 = is_main and pairs[0][0].metric == DETECTION_F1
+    read = data.test_boxes if by_f1 else data.image_scores
+    folds = []
     for of_fold in grouped(pairs, lambda pair: pair[0].planned.fold):
-        found = [data.image_scores(run) for pair in of_fold for run in pair]
+        found = [read(run) for pair in of_fold for run in pair]
         scores = [_by_name(each) for each in found if each]
-        values = [s.values if difference.metric == MAIN else s.count_errors for s in scores]
-        if len(scores) < len(found) or any(each is None for each in values):
+        numbers = [s.boxes if by_f1 else s.values if is_main else s.count_errors for s in scores]
+        if len(scores) < len(found) or any(each is None for each in numbers):
             return difference
         first = scores[0]
         if not all(np.array_equal(each.names, first.names) for each in scores):
             return replace(difference, not_resampled="other test images")
-        sizes = np.abs(np.array(values))
-        differences.append((sizes[0::2] - sizes[1::2]).mean(axis=0))
-        weights.append(_weights(first.domains, by_domain=difference.metric == MAIN))
-        # Where only some runs know of groups, theirs hold.
-        groups = max((each.groups for each in scores), key=lambda g: np.count_nonzero(g != ""))
-        places = zip(groups, first.domains, first.names, strict=True)
-        units += [f"group/{group}" if group else f"image/{d}/{name}" for group, d, name in places]
+        units = _units(scores, data.todays_groups(of_fold[0][0]))
+        folds.append(_Fold(np.abs(np.array(numbers)), first.domains, units))
+    if by_f1:
+        return replace(difference, over_images=_f1_interval(folds, difference.comparisons))
     interval = resampled_interval(
-        np.concatenate(differences),
-        np.concatenate(weights),
-        np.array(units),
+        np.concatenate([(f.numbers[0::2] - f.numbers[1::2]).mean(axis=0) for f in folds]),
+        np.concatenate([_weights(fold.domains, by_domain=is_main) for fold in folds]),
+        np.concatenate([fold.units for fold in folds]),
         difference.comparisons,
     )
     return replace(difference, over_images=interval)
+
+
+def _units(scores: Sequence[ImageScores], todays: dict[tuple[str, str], str]) -> list[str]:
+    # Where only some runs know of groups, theirs hold.
+    groups = max((each.groups for each in scores), key=lambda g: np.count_nonzero(g != ""))
+    units = []
+    for kept, domain, name in zip(groups, scores[0].domains, scores[0].names, strict=True):
+        group = kept or todays.get((domain, name))
+        units.append(f"group/{group}" if group else f"image/{domain}/{name}")
+    return units
+
+
+def _f1_interval(folds: Sequence[_Fold], comparisons: int) -> tuple[float, float]:
+    """F1 is no mean over images, so it is computed anew from each half's counts of boxes."""
+    from scipy import sparse  # Slow to import.
+
+    domains: dict[tuple[int, str], int] = {}
+    units = defaultdict[str, Counter[int]](Counter)
+    runs = len(folds[0].numbers)
+    for number, fold in enumerate(folds):
+        rows = fold.numbers.swapaxes(0, 1).reshape(len(fold.units), -1)
+        for unit, domain, row in zip(fold.units, fold.domains, rows, strict=True):
+            start = domains.setdefault((number, domain), len(domains)) * len(row)
+            units[unit].update({start + at: row[at] for at in np.flatnonzero(row).tolist()})
+    kinds = Counter(tuple(sorted(boxes.items())) for boxes in units.values())
+    matrix = sparse.dok_array((len(kinds), len(domains) * runs * 3))
+    for at, kind in enumerate(kinds):
+        for column, count in kind:
+            matrix[at, column] = count
+
+    def difference(halves: np.ndarray) -> np.ndarray:
+        scores = mean_f1(halves.reshape(len(halves), len(domains), runs, 3).swapaxes(1, 2))
+        return (scores[:, 0::2] - scores[:, 1::2]).mean(axis=1)
+
+    counts = np.array(list(kinds.values()))
+    return interval_over_halves(matrix.tocsc(), counts, difference, comparisons)
 
 
 def _by_name(scores: ImageScores) -> ImageScores:

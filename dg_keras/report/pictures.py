@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from dg_keras.data.dataset import Example, images_of
 from dg_keras.data.io import images
+from dg_keras.settings.private_paths import without_folders
 
 Boxes = Sequence[Sequence[float]]
 
@@ -37,4 +38,5 @@ def picture_of(
     address = address_of(encoded.getvalue())
     true_boxes = [] if example.boxes is None else example.boxes.tolist()
     size = images.upright_size(source)
-    return Picture(example.name, caption, detail, address, size, true_boxes, predicted_boxes)
+    name = without_folders(example.name)
+    return Picture(name, caption, detail, address, size, true_boxes, predicted_boxes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 
 from dg_keras.errors import UserError
@@ -16,6 +17,7 @@ from dg_keras.report.run_settings import (
     varying,
 )
 from dg_keras.report.study_data import StudyData
+from dg_keras.settings.private_paths import without_folders
 from dg_keras.sweep.combining.rows import combined_rows
 from dg_keras.sweep.plan_file import CHOSEN, Selection, SweepPlan, read_plan
 from dg_keras.sweep.records import Record, read_record
@@ -76,9 +78,7 @@ class Row:
 def read_rows(folders: Sequence[Path], data: StudyData) -> tuple[dict[str, Row], list[str]]:
     """The rows by name, and notes for the reader."""
     folders = [same[0] for same in grouped(folders, Path.resolve)]
-    names = [folder.resolve().name for folder in folders]
-    if len(set(names)) < len(names):
-        names = list(map(str, folders))
+    names = _short_names(folders)
     rows: list[Row] = []
     notes: list[str] = []
     for folder, name in zip(folders, names, strict=True):
@@ -101,6 +101,15 @@ def read_rows(folders: Sequence[Path], data: StudyData) -> tuple[dict[str, Row],
         for run in row.records:
             run.planned = run.planned.model_copy(update={"method": name})
     return named, notes
+
+
+def _short_names(folders: Sequence[Path]) -> list[str]:
+    """As little of each path as tells them apart, since a report travels."""
+    parts = [folder.resolve().parts[1:] for folder in folders]
+    depth = next(
+        depth for depth in count(1) if len({own[-depth:] for own in parts}) == len(set(parts))
+    )
+    return ["/".join(own[-depth:]) for own in parts]
 
 
 def _rows_in(folder: Path, name: str) -> tuple[list[Row], list[str]]:
@@ -143,7 +152,7 @@ def _choosing_among(rows: Sequence[Row], plan: SweepPlan) -> Row:
         for run in row.records:
             place = {"method": CHOSEN, "trial": len(recipes) + run.planned.trial}
             records.append(replace(run, planned=run.planned.model_copy(update=place)))
-        name, trials = row.records[0].planned.method, range(row.trials)
+        name, trials = without_folders(row.records[0].planned.method), range(row.trials)
         recipes += [f"{name}, trial {trial}" for trial in trials] if len(trials) > 1 else [name]
     return Row(records, rows[0].source, plan, plan.baseline == CHOSEN, recipes)
 
@@ -211,10 +220,13 @@ def _named(rows: Sequence[Row]) -> dict[str, Row]:
         keys = _telling_keys(list(known.values()), unsteady)
         for row in variants:
             variant = {key: known[row].get(key) for key in keys if row in known}
-            names[row] = row_name(method, variant)
+            names[row] = without_folders(row_name(method, variant))
     for same in grouped(rows, names.__getitem__):
         for row in same if len(same) > 1 else ():
-            names[row] += f" in {row.source}"
+            names[row] += f" in {row.source}" * (len({each.source for each in same}) > 1)
+    for same in grouped(rows, names.__getitem__):
+        for number, row in enumerate(same if len(same) > 1 else (), start=1):
+            names[row] += f" #{number}"
     return {names[row]: row for row in rows}
 
 

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dg_keras.report.caveats import caveats, listed
+from dg_keras.report.class_tables import classes_never_predicted
 from dg_keras.report.outcome import Outcome
 from dg_keras.report.run_settings import differing
 from dg_keras.report.table_contents import Cell, Table
+from dg_keras.settings.private_paths import without_folders
 from dg_keras.sweep.config_keys import flat
 from dg_keras.sweep.records import Record
 
@@ -40,7 +42,8 @@ def summary(outcome: Outcome) -> list[str]:
         whose = f" of {listed(names)}" * (len(searches) > 1)
         if trials > 1:
             line += f" The best of {trials} trials{whose} was chosen {_TRIAL_CHOICES[selection]}."
-    return [line, *outcome.notes, *caveats(outcome)]
+    notes = [line, *outcome.notes, *caveats(outcome), *classes_never_predicted(outcome)]
+    return list(map(without_folders, notes))
 
 
 def unfinished_runs(records: Iterable[Record]) -> Iterator[Table]:
@@ -48,7 +51,8 @@ def unfinished_runs(records: Iterable[Record]) -> Iterator[Table]:
     groups = defaultdict(list)
     for record in records:
         if record.setback:
-            reason = textwrap.shorten(record.failure or "", LONGEST_REASON, placeholder=" ...")
+            failure = without_folders(record.failure or "")
+            reason = textwrap.shorten(failure, LONGEST_REASON, placeholder=" ...")
             groups[record.planned.method, record.setback, reason].append(record.planned.folder)
     rows = [
         [method, setback, str(len(folders)), folders[0], reason]
@@ -80,4 +84,4 @@ def chosen_trials(outcome: Outcome) -> Iterator[Table]:
 
 
 def _short(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
+    return f"{value:.3g}" if isinstance(value, float) else without_folders(str(value))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dg_keras.metrics.intervals import POWER
 from dg_keras.report.outcome import Outcome
 from dg_keras.report.scores import (
+    FINDS_NOTHING,
     MAIN,
     NO_IMAGE_SCORES,
     NOT_A_MEAN,
@@ -28,7 +29,13 @@ _POWER_NOTE = (
     f"The detectable gain is the smallest that this study would show with {POWER:.0%} power, at "
     "its seeds and spread and with the same correction; a smaller one may well go unseen."
 )
+_EMPTY_IMAGES_NOTE = (
+    "With so many empty images, counting nothing may have the least error, so no row is called "
+    "better by it."
+)
 _REASONS = {
+    FINDS_NOTHING: "A detector that hits no object owes its lead to the images, so it is not "
+    "called better.",
     ONE_MODEL: "A model that is made of several seeds is compared with its baseline's mean over "
     "seeds. There is only one, so it has no interval over seeds, and no verdict.",
     NO_IMAGE_SCORES: "Where a run keeps no scores/test.csv, and its data or predictions have moved "
@@ -89,8 +96,9 @@ def _recipes(outcome: Outcome, name: str) -> Table:
         return f"{recipe}: {100 * choice.validation:.1f}"
 
     seeds = outcome.seeds[name]
+    selected_by = "validation score" if outcome.by_f1 else outcome.metric
     return Table(
-        f"The recipes of {name}, with their {outcome.metric} on source domains left out, in %",
+        f"The recipes of {name}, with their {selected_by} on source domains left out, in %",
         ["fold", *(f"seed {seed}" for seed in seeds)],
         [[fold, *(cell(fold, seed) for seed in seeds)] for fold in outcome.folds],
         ["Each had the best mean over the source domains, left out in turn. No test score counts."],
@@ -169,6 +177,8 @@ def _compared(
         for method, row in zip(outcome.methods, scores, strict=True)
     ]
     heads, notes = ["method", "seeds", *heads], [_interval_note(outcome)]
+    if not outcome.compares_by(metric):
+        return Table(title, heads, rows, [*notes, _EMPTY_IMAGES_NOTE])
     if not outcome.baselines:
         return Table(title, heads, rows, notes)
     differences = [outcome.difference(method, fold, metric) for method in outcome.methods]

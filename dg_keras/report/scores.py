@@ -9,8 +9,9 @@ from typing import Literal
 
 from dg_keras.metrics import intervals
 
-Quantity = Literal["mean", "worst", "domain", "difference", "gap"]
+Quantity = Literal["mean", "worst", "domain", "difference", "gap", "class"]
 NO_IMAGE_SCORES, NOT_A_MEAN, ONE_MODEL = "no image scores", "not resampled", "one model"
+FINDS_NOTHING, NO_OBJECTS = "the leader finds nothing", "no objects"
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,10 @@ class Score:
     quantity: Quantity
     domain: str | None = None
     metric: Metric = MAIN
+    class_name: str | None = None
     in_distribution: bool = False
+    finds_nothing: bool = False
+    """Whether most of its detectors hit no object. Of a difference: those of the side ahead."""
     stands_apart: bool = False
     """Whether its models are adapted or combined, and so in no contest with the others."""
     spans_seeds: bool = False
@@ -85,6 +89,8 @@ class Score:
             return ONE_MODEL if self.spans_seeds else "one seed"
         if self._may_be_chance():
             return None
+        if self.finds_nothing:
+            return FINDS_NOTHING
         if self.over_images is None:
             return self.not_resampled
         if math.isinf(self.over_images[0]):
@@ -128,7 +134,10 @@ class Score:
         problem = None
         if not by_seed:
             problem = "incomplete" if self.problem or other.problem else "no seed in common"
-        return replace(self, quantity=quantity, by_seed=by_seed, problem=problem)
+            problem = NO_OBJECTS if self.problem == NO_OBJECTS else problem
+        ahead = self if (sum(by_seed.values()) < 0) == self.metric.lower_is_better else other
+        difference = replace(self, quantity=quantity, by_seed=by_seed, problem=problem)
+        return replace(difference, finds_nothing=ahead.finds_nothing)
 
     def withheld(self, problem: str) -> "Score":
         return replace(self, by_seed={}, problem=problem)
@@ -148,7 +157,7 @@ def best_scores(scores: Iterable[Score]) -> set[Score]:
     for score in scores:
         if (
             score.estimate
-            and not score.stands_apart
+            and not (score.stands_apart or score.finds_nothing)
             and score.quantity in ("mean", "worst", "domain")
         ):
             shown = float(score.metric.text(score.estimate.mean))

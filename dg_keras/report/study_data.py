@@ -11,15 +11,15 @@ from dg_keras.data import checks
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.model_output import Prediction
 from dg_keras.errors import UserError
+from dg_keras.metrics.classes import ByClass
 from dg_keras.metrics.counting import DEFAULT_THRESHOLD
-from dg_keras.runs.image_scores import ImageScores, read_image_scores
+from dg_keras.runs.image_scores import ImageScores
 from dg_keras.runs.run_data import dataset_of, fingerprint, source_of, split_as_configured
 from dg_keras.settings.config import Config
 from dg_keras.sweep.records import Record
 from dg_keras.tasks import task_named
 
 Opener = Callable[[Config], DomainDataset]
-_TOLERANCE = 1e-7
 _LOCATION_KEYS = ("dataset", "data_dir")
 _DIVIDING_KEYS = {"unseen", "seed", "val_fraction", "val_domains", "split_rule"}
 
@@ -41,7 +41,8 @@ class StudyData:
         self._fingerprints: dict[str, str | None] = {}
         self._facts = cache(lambda dataset: checks.facts_of(dataset.examples))
         self._tests: dict[Hashable, Sequence[Example]] = {}
-        self._image_scores: dict[Record, ImageScores | None] = {}
+        self._image_scores: dict[tuple[Record, str], ImageScores | None] = {}
+        self._classes: dict[Record, ByClass | None] = {}
 
     def conflict(self, runs: Sequence[Record]) -> tuple[Record, Record] | None:
         """Two runs that are known to have had different data."""
@@ -99,29 +100,50 @@ class StudyData:
                 return next(filter(dataset.why_no_domain, run.stored.recorded.source_domains), None)
         return None
 
-    def image_scores(self, run: Record) -> ImageScores | None:
-        """Of the test split: as the run kept them, or else from its predictions and the data."""
-        if run not in self._image_scores:
-            kept = None
-            with suppress(UserError, ValueError):
-                kept = read_image_scores(run.folder, "test")
-            self._image_scores[run] = kept if kept and _add_up(kept, run) else None
-            if self._image_scores[run] is None:
+    def image_scores(self, run: Record, split: str = "test") -> ImageScores | None:
+        """As the run kept them, or else from its predictions and the data."""
+        if (run, split) not in self._image_scores:
+            found = run.image_scores(split)
+            if found is None and run.split(split):
                 with suppress(Exception):
-                    self._image_scores[run] = self.answers(run).scores
-        return self._image_scores[run]
+                    found = self.answers(run, split).scores
+            self._image_scores[run, split] = found
+        return self._image_scores[run, split]
 
-    def answers(self, run: Record) -> Answers:
+    def test_boxes(self, run: Record) -> ImageScores | None:
+        """`image_scores` with their `boxes`, which a stored run may be slow to give."""
+        self._image_scores[run, "test"] = run.with_boxes("test", self.image_scores(run))
+        return self._image_scores[run, "test"]
+
+    def todays_groups(self, run: Record) -> dict[tuple[str, str], str]:
+        """By domain and name. A stored run may not have known of slides or sequences."""
+        if run.stored and run.stored.config.split_rule == 1:
+            with suppress(Exception):
+                examples = self._dataset(run.stored.config).examples
+                return {(e.domain, e.name): e.group for e in examples if e.group}
+        return {}
+
+    def classes(self, run: Record) -> ByClass | None:
+        """Its test scores by class: from its results, or else from its predictions and the data."""
+        if not (test := run.split("test")):
+            return None
+        if not test.classes and run.stored and len(run.stored.recorded.classes) > 1:
+            if run not in self._classes:
+                self._classes[run] = None
+                with suppress(Exception):
+                    self.answers(run)
+            return self._classes[run]
+        return test.classes
+
+    def answers(self, run: Record, split: str = "test") -> Answers:
         """An error if the predictions or the data are gone, or are no longer the run's."""
         config = (run.stored or run.folder.read_config())[0]
-        dataset = self._dataset(config)
-        if (key := (dataset, config.unseen)) not in self._tests:
-            # The test split does not depend on the validation split, which is slow to draw.
-            splits = split_as_configured(dataset, config.replace(val_fraction=0, split_rule=1))
-            self._tests[key] = splits.parts.get("test", [])
-        examples, task = self._tests[key], task_named(dataset.task)
-        said = task.read_predictions(run.folder.predictions / "test.csv")
-        if run.results and examples and all(example.name in said for example in examples):
+        dataset, own = self._dataset(config), run.split(split)
+        task = task_named(dataset.task)
+        said = task.read_predictions(run.folder.predictions / f"{split}.csv")
+        pool = self._test_split(dataset, config) if split == "test" else dataset.examples
+        examples = [e for e in pool if e.name in said and own and e.domain in own.domains]
+        if run.results and own and examples:
             threshold = run.results.counting.get("threshold", DEFAULT_THRESHOLD)
             judged = task.judgement(
                 examples, said, dataset.classes, with_ap=False, count_threshold=threshold
@@ -129,10 +151,20 @@ class StudyData:
             words = zip(*((e.name, e.domain, e.group or "") for e in examples), strict=True)
             names, domains, groups = map(np.array, words)
             errors = None if judged.count_errors is None else np.array(judged.count_errors, float)
-            scores = ImageScores(names, domains, groups, np.array(judged.values), errors)
-            if _add_up(scores, run):
+            values = np.array(judged.values)
+            scores = ImageScores(names, domains, groups, values, errors, judged.boxes)
+            if own.are_those_of(scores):
+                if split == "test":
+                    self._classes[run] = judged.classes
                 return Answers(dataset, examples, said, scores)
         raise UserError("The test images or their labels have changed since the runs.")
+
+    def _test_split(self, dataset: DomainDataset, config: Config) -> Sequence[Example]:
+        if (key := (dataset, config.unseen)) not in self._tests:
+            # The test split does not depend on the validation split, which is slow to draw.
+            splits = split_as_configured(dataset, config.replace(val_fraction=0, split_rule=1))
+            self._tests[key] = splits.parts.get("test", [])
+        return self._tests[key]
 
     def _dataset(self, config: Config) -> DomainDataset:
         if (source := repr(source_of(config))) not in self._datasets:
@@ -175,15 +207,3 @@ def _division(run: Record) -> tuple[object, ...]:
 def _reading(config: Config) -> str:
     reading = {key: v for key, v in source_of(config).items() if key not in _LOCATION_KEYS}
     return repr(reading | {"side_csv": bool(config.side_csv)})
-
-
-def _add_up(scores: ImageScores, run: Record) -> bool:
-    """Whether they give the run's own results."""
-    test = run.split("test")
-    if not test or set(scores.domains) != test.domains.keys():
-        return False
-    for name, domain in test.domains.items():
-        values = scores.values[scores.domains == name]
-        if len(values) != domain.count or abs(values.mean() - domain.value) > _TOLERANCE:
-            return False
-    return True

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from dg_keras import files
-from dg_keras.data.overwriting import require_replaceable
+from dg_keras import files, outputs
 from dg_keras.report import page, run_status, text_formats
+from dg_keras.report.class_tables import class_tables
 from dg_keras.report.combined import combined_outcome, combined_tables
 from dg_keras.report.figure_data import figure_data
 from dg_keras.report.latex import as_latex
@@ -34,18 +34,19 @@ class Report:
     """
 
     def __init__(self, outcome: Outcome) -> None:
-        own = score_tables(outcome)
+        own, (by_class, of_classes) = score_tables(outcome), class_tables(outcome)
         self._outcome, combined = outcome, combined_outcome(outcome)
         further = combined_tables(combined) if combined else []
         records = dict.fromkeys([*outcome.records, *(combined.records if combined else ())])
         self._tables = [
             *(table for table in own if not table.is_detail),
+            *by_class,
             *further,
             *run_status.unfinished_runs(records),
             *published_tables(outcome),
             *(table for table in own if table.is_detail),
         ]
-        self.figures = figure_data(outcome, scores_in(own))
+        self.figures = figure_data(outcome, [*scores_in(own), *of_classes])
         if combined:
             new = (score for score in scores_in(further) if score.method in combined.baselines)
             self.figures += figure_data(combined, new)
@@ -53,23 +54,34 @@ class Report:
         self.failures = {run.planned.folder: run.failure for run in records if run.failure}
         self.folder: Path | None = None
 
-    def write(self, folder: str | Path, *, pictures: bool = True) -> None:
-        """Write report.html, .md, .tex and .csv. Without `pictures`, none shows the data."""
+    def write(self, folder: str | Path, *, pictures: bool = True, set_aside: bool = False) -> None:
+        """Write report.html, .md, .tex and .csv. Without `pictures`, none shows the data.
+
+        It refuses to replace a file that it did not write, that has been changed, or that reports
+        other data. With `set_aside`, it renames such a file and goes on.
+        """
         folder, outcome = Path(folder).expanduser(), self._outcome
-        require_room(folder, (run.stored.config for run in outcome.chosen() if run.stored))
         with_trials = [*self._tables, *run_status.chosen_trials(outcome)]
         training = training_figures(outcome)
         plots = {PLOT_NAMES[plot.title]: plot for plot in training if plot.title in PLOT_NAMES}
-        for name, figure in plots.items():
-            files.write_text(folder / name, as_svg(figure))
-        texts = (
-            page.as_page(outcome, self.notes, with_trials, training, pictures=pictures),
-            text_formats.as_markdown(outcome.dataset, self.notes, with_trials, plots),
-            as_latex(outcome.dataset, self.notes, self._tables),
-            text_formats.as_csv(self.figures),
-        )
-        for name, text in zip(FILE_NAMES, texts, strict=True):
-            files.write_text(folder / name, text)
+        results = [run.results for run in outcome.records if run.results]
+        # The runs' own folder is reported as it now is, whatever it held before.
+        is_own = any(run.folder.path.resolve().is_relative_to(folder.resolve()) for run in outcome.records)
+        with outputs.claimed(
+            [folder / name for name in (*FILE_NAMES, *plots)],
+            inputs=_inputs(run.stored.config for run in outcome.chosen() if run.stored),
+            made_from=() if is_own else [r.data_digest or r.data_fingerprint for r in results],
+            set_aside=set_aside,
+        ):
+            texts = (
+                page.as_page(outcome, self.notes, with_trials, training, pictures=pictures),
+                text_formats.as_markdown(outcome.dataset, self.notes, with_trials, plots),
+                as_latex(outcome.dataset, self.notes, self._tables),
+                text_formats.as_csv(self.figures),
+                *map(as_svg, plots.values()),
+            )
+            for name, text in zip((*FILE_NAMES, *plots), texts, strict=True):
+                files.write_text(folder / name, text)
         self.folder = folder
 
     def __repr__(self) -> str:
@@ -79,8 +91,17 @@ class Report:
         return page.as_fragment(self._outcome.dataset, self.notes, self._tables)
 
 
-def require_room(folder: Path, configs: Iterable[Config]) -> None:
-    """Refuse a folder where a report would replace the runs' data, or any other labels."""
-    inputs = {path for config in configs for path in data_files(config)}
-    for name in (*FILE_NAMES, *PLOT_NAMES.values()):
-        require_replaceable(folder / name, inputs)
+def has_no_receipts(folder: Path) -> bool:
+    """Whether it holds a whole report, of which nothing tells if it was changed."""
+    paths = [folder / name for name in FILE_NAMES]
+    return all(path.is_file() and not outputs.is_ours(path) for path in paths)
+
+
+def require_room(sweep_folder: Path, config: Config) -> None:
+    """Refuse, before any training, a folder where the report would replace the runs' data."""
+    targets = [sweep_folder / name for name in (*FILE_NAMES, *PLOT_NAMES.values())]
+    outputs.require_replaceable(targets, inputs=_inputs([config]), set_aside=True)
+
+
+def _inputs(configs: Iterable[Config]) -> set[Path]:
+    return {path for config in configs for path in data_files(config)}

@@ -1,6 +1,6 @@
 """Each image's score, which a run keeps so that a report can resample them without the data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +8,9 @@ import numpy as np
 from dg_keras.data.dataset import Example
 from dg_keras.data.io.csv_output import csv_rows, from_cell
 from dg_keras.data.io.text_files import read_table
+from dg_keras.data.model_output import Prediction
+from dg_keras.metrics.counting import count_above
+from dg_keras.metrics.detection_accuracy import SCORE_THRESHOLD
 from dg_keras.metrics.scoring import Judgement
 from dg_keras.runs.run_folder import RunFolder
 
@@ -58,3 +61,18 @@ def read_image_scores(folder: RunFolder, split: str) -> ImageScores | None:
         count_errors=np.array(errors, float) if errors else None,
         boxes=np.array(boxes) if boxes else None,
     )
+
+
+def with_boxes(
+    scores: ImageScores, predictions: Mapping[str, Prediction], count_threshold: float
+) -> ImageScores:
+    """For a stored run that kept no `boxes`. They follow from the rest, without the data."""
+    predicted, counts = (
+        np.array([count_above(predictions[name].scores, threshold) for name in scores.names])
+        for threshold in (SCORE_THRESHOLD, count_threshold)
+    )
+    true = counts - scores.count_errors
+    hits = scores.values * (true + predicted) / (1 + scores.values)
+    boxes = np.stack([true, predicted, hits], axis=1)
+    fits = np.allclose(boxes, boxes.round(), atol=1e-3) and (boxes >= 0).all()
+    return scores._replace(boxes=boxes.round().astype(int)) if fits else scores

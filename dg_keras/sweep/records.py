@@ -1,32 +1,79 @@
 """What became of a planned run, as its folder tells."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pydantic
 
 from dg_keras.errors import UserError
+from dg_keras.metrics import detection_f1
+from dg_keras.metrics.counting import DEFAULT_THRESHOLD
+from dg_keras.metrics.detection_f1 import DETECTION_ACCURACY, boxes_in
+from dg_keras.metrics.scoring import box_totals, grouped
+from dg_keras.runs.image_scores import ImageScores, read_image_scores, with_boxes
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.settings.config import Config
 from dg_keras.sweep.plan_file import FAILURE_NAME, PlannedRun
+from dg_keras.tasks import task_named
 
 Setback = Literal["missing", "failed"]
+_TOLERANCE = 1e-7
+_FEWEST_EMPTY_IN_VAL = 20
+"""A small validation split may draw many empty images by chance."""
 
 
 class DomainScore(pydantic.BaseModel, allow_inf_nan=False):
-    value: float
+    value: float | None
+    """None for the F1 of a domain with no objects."""
     count: int
+    metrics: dict[str, Any] = {}
+    boxes: dict[str, int] | None = None
+
+    @property
+    def accuracy(self) -> float:
+        """The mean of its images' scores, also where F1 leads."""
+        return self.metrics.get(DETECTION_ACCURACY, self.value)
 
 
 class SplitScores(pydantic.BaseModel, allow_inf_nan=False):
-    mean: float
-    worst: float
+    mean: float | None
+    worst: float | None
     domains: dict[str, DomainScore]
     metrics: dict[str, float] = {}
+    classes: dict[str, dict[str, int | float | None]] | None = None
+
+    @property
+    def has_boxes(self) -> bool:
+        return all(domain.boxes for domain in self.domains.values())
+
+    @property
+    def boxes(self) -> np.ndarray:
+        """The `BOX_COUNTS` of each domain, if it `has_boxes`."""
+        return boxes_in({"boxes": domain.boxes} for domain in self.domains.values())
+
+    @property
+    def finds_nothing(self) -> bool:
+        """Whether a detector hits none of the objects."""
+        if not self.has_boxes:
+            return self.metrics.get("ap50") == 0
+        true, _, hits = self.boxes.sum(axis=0)
+        return bool(true and not hits)
+
+    def are_those_of(self, scores: ImageScores) -> bool:
+        """Whether the images' scores add up to these."""
+        if set(scores.domains) != self.domains.keys():
+            return False
+        for name, domain in self.domains.items():
+            values = scores.values[scores.domains == name]
+            if len(values) != domain.count or abs(values.mean() - domain.accuracy) > _TOLERANCE:
+                return False
+        return True
 
     @property
     def counts(self) -> dict[str, int]:
@@ -43,11 +90,16 @@ class Results(pydantic.BaseModel):
     steps: int
     metric: str
     selection: str
+    selected_by: str | None = None
     splits: dict[str, SplitScores]
     in_distribution: list[str]
     data_fingerprint: str
     data_digest: str | None = None
     counting: dict[str, Any] = {}
+
+    @property
+    def task(self) -> str:
+        return "detection" if self.metric.startswith("detection_") else "classification"
 
     @pydantic.model_validator(mode="after")
     def _tell_test_domains_apart(self) -> "Results":
@@ -85,6 +137,59 @@ class Record:
 
     def split(self, name: str) -> SplitScores | None:
         return self.results.splits.get(name) if self.results else None
+
+    @property
+    def metric(self) -> str | None:
+        return self.results.metric if self.results else None
+
+    @property
+    def is_before_f1(self) -> bool:
+        """Whether it is a detector's run that was stored with no regard to empty images."""
+        if not self.results or self.results.selected_by:
+            return False
+        if detection_f1.is_wheat_benchmark(self.results.dataset):
+            return False
+        return self.results.task == "detection"
+
+    def image_scores(self, split: str) -> ImageScores | None:
+        """As the run kept them, if they give its results."""
+        with suppress(UserError, ValueError):
+            scores, own = read_image_scores(self.folder, split), self.split(split)
+            if scores and own and own.are_those_of(scores):
+                return scores
+        return None
+
+    def count_boxes(self, split: str, scores: ImageScores | None = None) -> bool:
+        """Give a stored run's domains their `boxes`. False if its files no longer tell them."""
+        if (own := self.split(split)) and not own.has_boxes:
+            scores = self.with_boxes(split, scores or self.image_scores(split))
+            if scores and scores.boxes is not None:
+                for name, rows in grouped(scores.domains.tolist()).items():
+                    own.domains[name].boxes = box_totals(scores.boxes[rows])
+        return bool(own and own.has_boxes)
+
+    def with_boxes(self, split: str, scores: ImageScores | None) -> ImageScores | None:
+        if scores and scores.boxes is None and scores.count_errors is not None and self.results:
+            threshold = self.results.counting.get("threshold", DEFAULT_THRESHOLD)
+            with suppress(UserError, KeyError, OSError):
+                file = self.folder.predictions / f"{split}.csv"
+                return with_boxes(scores, task_named("detection").read_predictions(file), threshold)
+        return scores
+
+    def often_empty(self, split: str, scores: ImageScores | None = None) -> bool:
+        """Whether a split of a detector's run is known to hold many empty images."""
+        fewest = _FEWEST_EMPTY_IN_VAL if split == "val" else detection_f1.FEWEST_EMPTY
+        if (own := self.split(split)) is None:
+            return False
+        if not own.has_boxes and (scores := scores or self.image_scores(split)):
+            # An empty image scores 0 or 1. If few do, the predictions need not be read.
+            may_be_empty = np.isin(scores.values, (0, 1))
+            of_domains = grouped(scores.domains.tolist()).values()
+            most = [(int(may_be_empty[rows].sum()), len(rows)) for rows in of_domains]
+            if detection_f1.often_empty(most, fewest):
+                self.count_boxes(split, scores)
+        known = [(d.boxes["empty_images"], d.count) for d in own.domains.values() if d.boxes]
+        return bool(known) and detection_f1.often_empty(known, fewest)
 
     def history(self) -> list[dict[str, Any]]:
         """Empty if the file is gone or damaged: the tables do not need it."""

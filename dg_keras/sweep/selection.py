@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from typing import Any
 
 from dg_keras.errors import DIVERGED
+from dg_keras.metrics.detection_f1 import DETECTION_F1
+from dg_keras.metrics.scoring import selection_score
 from dg_keras.sweep.plan_file import Selection
 from dg_keras.sweep.records import Record
 
@@ -40,18 +42,37 @@ def choose(records: Sequence[Record], selection: Selection) -> Choice:
             judges = [r for r in judges if r.planned.trial not in lost]
         if problem := _setback(judges):
             return Choice(problem=problem)
-        scores = defaultdict(list)
+        if not all(record.split("val") for record in judges):
+            return Choice(problem="no validation split")
+        metric = _metric_of(judges)
+        if metric == DETECTION_F1 and not all(record.count_boxes("val") for record in judges):
+            return Choice(problem="not scored")
+        domains = defaultdict(list)
         for record in judges:
-            if (split := record.split("val")) is None:
-                return Choice(problem="no validation split")
-            scores[record.planned.trial].append(split.mean)
-        if len(scores) < len(trials):
+            domains[record.planned.trial] += _validation_domains(record)
+        if len(domains) < len(trials):
             return Choice(problem="missing")
-        best = max(trials, key=lambda trial: round(fmean(scores[trial]), TIE_DIGITS))
-        validation = fmean(scores[best])
+        scores = {trial: selection_score(domains[trial], metric) for trial in trials}
+        best = max(trials, key=lambda trial: round(scores[trial], TIE_DIGITS))
+        validation = scores[best]
     if problem := reported[best].setback if best in reported else "missing":
         return Choice(problem=problem)
     return Choice(reported[best], validation=validation)
+
+
+def _metric_of(judges: Sequence[Record]) -> str:
+    """One for all trials. Like each run's own, it rests on no test image."""
+    for run in judges:
+        by_f1 = run.results and run.results.selected_by == DETECTION_F1
+        if by_f1 or (run.is_before_f1 and run.often_empty("val")):
+            return DETECTION_F1
+    return "accuracy"
+
+
+def _validation_domains(record: Record) -> list[dict[str, Any]]:
+    split = record.split("val")
+    assert split
+    return [own.model_dump() | {"value": own.accuracy} for own in split.domains.values()]
 
 
 def _setback(records: Sequence[Record]) -> str | None:

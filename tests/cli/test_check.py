@@ -94,7 +94,7 @@ def test_a_sheet_has_its_boxes_on_the_upright_image(tmp_path, capsys):
     stored.save(tmp_path / "data/a.jpg", exif=exif)
     put(tmp_path / "data/m.csv", "image_name,domain,BoxesString\na.jpg,../n,400 0 790 400")
     _, summary = check_json(capsys, "--dataset", tmp_path / "data", "--sheets", tmp_path / "out")
-    (sheet,) = (tmp_path / "out").iterdir()
+    (sheet,) = (tmp_path / "out").glob("*.jpg")
     assert summary["sheets"] == {"../n": str(sheet)}
     pixels = np.asarray(Image.open(sheet))[30:].astype(int)  # Below the legend.
 
@@ -112,7 +112,7 @@ def test_sheets_go_neither_inside_nor_over_the_users_files(tmp_path):
     flags = [f"--dataset={data}", f"--sheets={tmp_path}/out"]
     assert run_check(flags) == run_check(flags) == 0
     own = put(tmp_path / "out/photo.jpg", "my own")
-    with pytest.raises(UserError, match="not a contact sheet"):
+    with pytest.raises(UserError, match="has been changed"):
         run_check(flags)
     assert own.read_text() == "my own"
 
