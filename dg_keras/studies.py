@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import filelock
 from dg_keras.backend.keras_backend import require_tensorflow
 from dg_keras.errors import UserError
 from dg_keras.report.outcome import read_outcome
-from dg_keras.report.writing import Report, has_no_receipts, require_room
+from dg_keras.report.writing import Report, require_room
 from dg_keras.runs.loaded_data import LoadedData
 from dg_keras.settings import presets, trust
 from dg_keras.settings.config import Config, ConfigLike
@@ -91,7 +91,7 @@ def sweep(
         outcome = read_outcome(
             folder, opener=lambda run: loaded.dataset(source.replace(split_scheme=run.split_scheme))
         )
-        found = Report(outcome)
+        found = Report(outcome, folder)
         found.write(folder, pictures=pictures, set_aside=True)
     found.failures = failures
     return found
@@ -118,13 +118,12 @@ def report(
     if not folders or "" in folders:
         raise UserError("Name a folder: a sweep's, or one that holds runs.")
     paths = [Path(each).expanduser() for each in folders]
-    is_own = not out and len(paths) == 1
-    # A shard that ends meanwhile must wait, and not fail.
-    is_sweep = is_own and (paths[0] / PLAN_NAME).is_file()
-    lock = filelock.FileLock(paths[0] / _REPORT_LOCK) if is_sweep else nullcontext()
+    home = paths[0] if len(paths) == 1 else None
+    lock: AbstractContextManager[Any] = nullcontext()
+    if home and not out and (home / PLAN_NAME).is_file():
+        lock = filelock.FileLock(home / _REPORT_LOCK)  # A shard that ends meanwhile must wait.
     with trust.granted(trust_code), lock:
-        found = Report(read_outcome(*paths, baseline=baseline))
-        if out or is_own:
-            set_aside = is_own and has_no_receipts(paths[0])
-            found.write(out or paths[0], pictures=pictures, set_aside=set_aside)
+        found = Report(read_outcome(*paths, baseline=baseline), home)
+        if target := out or home:
+            found.write(target, pictures=pictures)
     return found

@@ -33,7 +33,9 @@ class Report:
         folder: where the files were written, if they were.
     """
 
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: Outcome, home: Path | None = None) -> None:
+        """`home` is the folder of the runs, if they have only one."""
+        self._home = home and home.resolve()
         own, (by_class, of_classes) = score_tables(outcome), class_tables(outcome)
         self._outcome, combined = outcome, combined_outcome(outcome)
         further = combined_tables(combined) if combined else []
@@ -66,7 +68,8 @@ class Report:
         plots = {PLOT_NAMES[plot.title]: plot for plot in training if plot.title in PLOT_NAMES}
         results = [run.results for run in outcome.records if run.results]
         # The runs' own folder is reported as it now is, whatever it held before.
-        is_own = any(run.folder.path.resolve().is_relative_to(folder.resolve()) for run in outcome.records)
+        is_own = bool(self._home) and folder.resolve() == self._home
+        set_aside = set_aside or (is_own and _has_no_receipts(folder))
         with outputs.claimed(
             [folder / name for name in (*FILE_NAMES, *plots)],
             inputs=_inputs(run.stored.config for run in outcome.chosen() if run.stored),
@@ -91,8 +94,11 @@ class Report:
         return page.as_fragment(self._outcome.dataset, self.notes, self._tables)
 
 
-def has_no_receipts(folder: Path) -> bool:
-    """Whether it holds a whole report, of which nothing tells if it was changed."""
+def _has_no_receipts(folder: Path) -> bool:
+    """Whether it holds a whole report, of which nothing tells if it was changed.
+
+    Stored studies have such reports, and must not be refused for them.
+    """
     paths = [folder / name for name in FILE_NAMES]
     return all(path.is_file() and not outputs.is_ours(path) for path in paths)
 

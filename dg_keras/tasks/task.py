@@ -11,6 +11,7 @@ from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.model_output import Prediction
 from dg_keras.metrics.counting import DEFAULT_THRESHOLD
 from dg_keras.metrics.scoring import Judgement, by_domain, paired
+from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.settings.config import Config
 from dg_keras.tasks.mistakes import Mistakes
@@ -53,6 +54,17 @@ class Task(ABC):
     def settled(self, config: Config, train: Sequence[Example], facts: Facts) -> dict[str, Any]:
         """The keys that it works out from the training data."""
         return {}
+
+    def require_visible(  # noqa: B027
+        self,
+        config: Config,
+        recorded: Recorded,
+        examples: Iterable[Example],
+        facts: Facts,
+        *,
+        is_auto: bool = False,
+    ) -> None:
+        """Refuse labelled images that the run shrinks until their objects cannot be seen."""
 
     def epoch(self, config: Config, train: list[Example], facts: Facts) -> list[Example]:
         """The examples of one pass over `train`."""

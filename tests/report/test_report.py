@@ -136,12 +136,12 @@ def test_a_report_replaces_itself_but_never_labels(tmp_path, capsys):
     write_sweep(tmp_path, {"erm": {"a": [0.5]}})
     (tmp_path / "report.csv").write_text(labels := "image_name,domain,label\n1.png,a,dog\n")
     assert main(["report", str(tmp_path)]) == 2
-    assert "holds labels" in capsys.readouterr().err
+    assert "no record of writing" in capsys.readouterr().err
     assert (tmp_path / "report.csv").read_text() == labels
     assert not (tmp_path / "report.html").exists()
     for _ in range(2):
         assert main(["report", str(tmp_path), f"--out={tmp_path}/new/place"]) == 0
-    assert sorted(path.name for path in (tmp_path / "new/place").iterdir()) == sorted(FILES)
+    assert sorted(path.name for path in (tmp_path / "new/place").glob("[!.]*")) == sorted(FILES)
 
 
 def test_shards_on_different_data_are_warned_of(tmp_path):

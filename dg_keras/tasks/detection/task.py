@@ -1,7 +1,7 @@
 """A box and a class for each object."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from dg_keras.metrics.counting import DEFAULT_THRESHOLD, count_above, count_erro
 from dg_keras.metrics.detection_accuracy import SCORE_THRESHOLD, accuracy_of, found_boxes
 from dg_keras.metrics.detection_f1 import DETECTION_ACCURACY
 from dg_keras.metrics.scoring import Judgement
+from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.settings import user_code
 from dg_keras.settings.config import Config
@@ -79,6 +80,17 @@ class Detection(Task):
             log.warning("Warning: %s", warning)
         return tiles
 
+    def require_visible(
+        self,
+        config: Config,
+        recorded: Recorded,
+        examples: Iterable[Example],
+        facts: Facts,
+        *,
+        is_auto: bool = False,
+    ) -> None:
+        object_scale.require_visible(config, recorded, examples, facts, is_auto=is_auto)
+
     def epoch(self, config: Config, train: list[Example], facts: Facts) -> list[Example]:
         return object_scale.once_a_crop(config, train, facts) if config.tile else train
 
@@ -107,8 +119,10 @@ class Detection(Task):
         count_threshold: float,
     ) -> Judgement:
         ids = {name: number for number, name in enumerate(classes)}
-        images = [_image_boxes(e, a, ids) for e, a in zip(examples, answers, strict=True)]
-        excess = [count_above(i.scores, count_threshold) - len(i.true_boxes) for i in images]
+        pairs = list(zip(examples, answers, strict=True))
+        # A benchmark's limit on boxes holds for its scores, but a count is never capped.
+        images = [_image_boxes(e, a.within_limits or a, ids) for e, a in pairs]
+        excess = [count_above(a.scores, count_threshold) - len(e.box_labels) for e, a in pairs]
 
         def metrics_of(rows: Sequence[int]) -> dict[str, float]:
             precisions = average_precisions([images[row] for row in rows]) if with_ap else {}
