@@ -1,5 +1,6 @@
 """What every reader gives: examples that know their domain, and what is wrong with them."""
 
+import math
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +14,9 @@ import numpy as np
 from dg_keras.errors import UserError, counted, unknown
 
 Task = Literal["classification", "detection"]
+BoxFormat = Literal["xyxy", "xywh", "center_xywh"]
+PARTLY_LABELLED = "partly labelled"
+"""As a problem's `unless`: it is no fault where only some images are expected to have labels."""
 PASSED_OVER = (
     "A folder that names a split, or only holds images, is no domain. A run that took it for "
     "one still predicts, exports and reports, but must be trained anew, with another --out."
@@ -56,6 +60,10 @@ class Example:
     """What else the annotation says of the image, for `domain_field` and `group_field`."""
     original_name: str | None = None
     """The file's name before a labelling tool changed it, where the annotation states it."""
+    box_format: BoxFormat = "xyxy"
+    """What the four numbers were taken for, when `boxes` was made from them."""
+    stated_size: tuple[float, float] | None = None
+    """The image's width and height, as its annotation gives them."""
 
     @property
     def file(self) -> Path | None:
@@ -73,6 +81,8 @@ class Problem:
     severity: Literal["error", "warning"]
     origin: str
     message: str
+    unless: str = ""
+    """A column or side CSV. If the flags for domains or groups name it, there is no problem."""
 
     def __str__(self) -> str:
         return f"{self.origin}: {self.message}" if self.origin else self.message
@@ -150,6 +160,14 @@ def raise_for_errors(name: str, problems: Sequence[Problem]) -> None:
                 f"  and {len(errors) - _LISTED_ERRORS:,} more: `dg-keras check` lists all."
             )
         raise UserError("\n".join(lines))
+
+
+def is_widespread(count: int, total: int) -> bool:
+    """Whether a fault of `count` among `total` items runs through them, or a few are odd.
+
+    It must affect a tenth, and three standard deviations more: 5 of 10, or 21 of 100.
+    """
+    return count > total / 10 + math.sqrt(total)
 
 
 def classes_of(examples: Iterable[Example]) -> list[str]:

@@ -112,3 +112,15 @@ def test_a_cause_that_cannot_be_seen_is_named(tmp_path, text, cause):
     (tmp_path / "c.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(UserError, match=cause):
         read_mapping(tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"!!{tag} a: 1" for tag in ("seq", "map", "set", "omap", "pairs", "merge", "unknown")),
+        *("a: &a [*a]", "&a {b: *a}", "a: !!timestamp [1]", "a: !!binary YQ==", "[a]: 1"),
+    ],
+)
+def test_yaml_that_is_no_plain_data_is_refused(text):
+    with pytest.raises(UserError, match=r"c\.yaml is not plain YAML"):
+        parse(text, "c.yaml")

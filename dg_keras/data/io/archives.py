@@ -54,8 +54,6 @@ def _content_key(archive: Path) -> str:
 
 
 def _unpack(archive: Path, folder: Path) -> None:
-    for abandoned in folder.parent.glob(f"{files.PARTIAL_PREFIX}*"):
-        shutil.rmtree(abandoned)
     print(f"Unpacking {archive.name} into {folder}", file=sys.stderr)
     with files.atomic(folder) as target:
         target.mkdir()
@@ -65,8 +63,13 @@ def _unpack(archive: Path, folder: Path) -> None:
 def path_inside(folder: Path, name: str) -> Path:
     """Where an archive's member goes. A name that would leave `folder` is refused."""
     member = PureWindowsPath(name)  # Knows both kinds of slash, and drives.
-    if member.anchor or ".." in member.parts or not member.parts:
+    parts = [PureWindowsPath(part) for part in member.parts]
+    # Windows starts afresh at a drive in any part, and drops dots and spaces at a part's end.
+    if not parts or any(part.anchor or not part.name.strip(". ") for part in parts):
         raise UserError(f"the archive's member {name!r} would lie outside its folder.")
+    is_special = ":" in name or any(part.is_reserved() for part in parts)  # A stream or a device.
+    if is_special and isinstance(folder, PureWindowsPath):
+        raise UserError(f"Windows allows no file named {name!r}. Rename it in the archive.")
     return folder.joinpath(*member.parts)
 
 

@@ -88,8 +88,6 @@ def install(
             if is_installed(folder):  # By another process, while this one waited.
                 return
             work.mkdir(exist_ok=True)
-            for abandoned in work.glob(f"{files.PARTIAL_PREFIX}*"):
-                shutil.rmtree(abandoned)
             archive = folder.with_name(remote.name)
             if not archive.is_file():
                 archive = _download(remote, work)

@@ -66,6 +66,7 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, text: str, origin: str) -> None:
         super().__init__(text)
         self.origin, self.depth, self.aliases = origin, 0, 0
+        self.deep_construct = True  # PyYAML then refuses `!!seq a`, and a list within itself.
 
     def get_event(self) -> yaml.Event:
         event = super().get_event()
@@ -107,4 +108,6 @@ class _Loader(yaml.SafeLoader):
 for _kind in ("int", "float", "bool"):
     _Loader.add_constructor(_TAG + _kind, _Loader.number_or_boolean)
 for _kind in ("timestamp", "value"):  # 2024-06-12 and a lone `=`.
-    _Loader.add_constructor(_TAG + _kind, lambda _, node: node.value)
+    _Loader.add_constructor(_TAG + _kind, _Loader.construct_scalar)
+for _kind in ("binary", "set", "omap", "pairs"):  # No setting takes these.
+    _Loader.add_constructor(_TAG + _kind, _Loader.construct_undefined)

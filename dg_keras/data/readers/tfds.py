@@ -15,7 +15,7 @@ import numpy as np
 
 from dg_keras import files
 from dg_keras.data.dataset import DomainDataset, Example, Problem, Task
-from dg_keras.data.io import box_text, images, naming, walking
+from dg_keras.data.io import archives, box_text, images, naming, walking
 from dg_keras.data.readers import parsing
 from dg_keras.errors import UserError, unknown
 
@@ -129,7 +129,7 @@ def _unpack(prepared: Path, folder: Path) -> Iterator[Record]:
         if "bbox" not in objects and "label" not in features:
             raise UserError(f"{prepared} has neither 'label' nor 'objects' with 'bbox'.")
         for split in sorted(builder.info.splits):
-            (folder / split).mkdir()
+            archives.path_inside(folder, split).mkdir()
             stored = builder.as_dataset(split, decoders={"image": tfds.decode.SkipDecoding()})
             for index, example in enumerate(tfds.as_numpy(stored)):
                 name = f"{split}/{index}"
