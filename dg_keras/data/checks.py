@@ -2,18 +2,23 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from dg_keras.data.box_checks import odd_boxes
 from dg_keras.data.dataset import DomainDataset, Example, Problem, Rendered, classes_of
-from dg_keras.data.domains.groups import image_key
+from dg_keras.data.domains.groups import image_key, stated_group
+from dg_keras.data.domains.spellings import spelling_key
 from dg_keras.data.io import image_facts
 from dg_keras.data.io.gdal_files import NEEDS_THE_EXTRA
 from dg_keras.data.io.image_facts import ImageFacts
 from dg_keras.data.io.images import HEIC_ADVICE, CheckedFile, Source
 from dg_keras.data.io.rasters import NEEDS_A_CHOICE
+from dg_keras.data.splits.copies import Copies
+from dg_keras.data.splits.leaks import FEW
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import counted, listed_with_verb
 
@@ -21,6 +26,8 @@ Facts = dict[Example, ImageFacts]
 
 _OF_A_WHOLE_CAMERA = (HEIC_ADVICE, NEEDS_A_CHOICE, NEEDS_THE_EXTRA)
 _SMALLEST_DIVISIBLE_DOMAIN = 5  # A tenth of fewer rounds to no image.
+_FACTS: WeakKeyDictionary[DomainDataset, Facts] = WeakKeyDictionary()
+_COPIES: WeakKeyDictionary[DomainDataset, Copies] = WeakKeyDictionary()
 
 
 def facts_of(examples: Sequence[Example]) -> Facts:
@@ -28,6 +35,24 @@ def facts_of(examples: Sequence[Example]) -> Facts:
     sources = {e: e.source for e in examples if not isinstance(e.source, np.ndarray)}
     by_source = image_facts.decode_all(list(dict.fromkeys(sources.values())))
     return {example: by_source[source] for example, source in sources.items()}
+
+
+def facts_in(dataset: DomainDataset) -> Facts:
+    """The facts of all its examples, found once for each reading of the data."""
+    if dataset not in _FACTS:
+        _FACTS[dataset] = facts_of(_every_example(dataset))
+    return _FACTS[dataset]
+
+
+def copies_in(dataset: DomainDataset) -> Copies:
+    """The copies among its examples, found once for all seeds and folds."""
+    if dataset not in _COPIES:
+        _COPIES[dataset] = Copies(_every_example(dataset), facts_in(dataset))
+    return _COPIES[dataset]
+
+
+def _every_example(dataset: DomainDataset) -> list[Example]:
+    return list(chain(dataset.examples, *dataset.when_unseen.values()))
 
 
 def checked_images(
@@ -44,19 +69,21 @@ def checked_images(
 
 
 def find_problems(dataset: DomainDataset, splits: Splits, facts: Facts) -> list[Problem]:
-    """Every problem, errors first."""
-    split_of = {example: name for name, part in splits.parts.items() for example in part}
+    """Every problem: errors first, and last the warnings that cannot make a score wrong."""
     problems = [
-        *_selection_on_test_domains(splits),  # First: `train` shows only a few warnings.
+        *dict.fromkeys(splits.problems),
+        *_selection_on_test_domains(splits),
+        *divided_groups(dataset, splits),
         *dataset.problems,
         *unreadable_images(facts),
         *flawed_images(facts),
+        *contradictions(facts),
         *_nothing_to_learn(dataset, splits),
+        *unlearnt_classes(splits.parts, classes_of(splits.parts["train"])),
+        *odd_boxes(facts),
+        *_repeated_images(facts, splits),
         *_missing_classes(dataset),
         *_small_domains(splits),
-        *_repeated_images(facts, split_of),
-        *divided_groups(dataset, splits),
-        *odd_boxes(facts),
     ]
     return sorted(problems, key=lambda problem: problem.severity != "error")
 
@@ -81,9 +108,7 @@ def unreadable_images(facts: Facts) -> Iterator[Problem]:
 
 
 def flawed_images(facts: Facts) -> list[Problem]:
-    flaws = ((str(example.file or example.name), found.flaw) for example, found in facts.items())
-    warnings = image_facts.flaw_warnings(dict.fromkeys(flaws))
-    return [Problem("warning", "", warning) for warning in warnings]
+    return image_facts.flaw_problems(facts)
 
 
 def _selection_on_test_domains(splits: Splits) -> Iterator[Problem]:
@@ -92,7 +117,7 @@ def _selection_on_test_domains(splits: Splits) -> Iterator[Problem]:
         message = (
             f"{names} in both val and {split}, and not in "
             f"train. The test domain's own labels then choose the model, so the {split} score is "
-            "not that of an unseen domain. Give val other domains, or use --unseen"
+            "not that of an unseen domain. Give --val_domains other domains"
         )
         yield Problem("warning", "", message)
 
@@ -108,7 +133,27 @@ def _nothing_to_learn(dataset: DomainDataset, splits: Splits) -> Iterator[Proble
     elif not classes:
         yield Problem("error", "", "no training image has a box")
     elif len(classes) == 1 and splits.parts["train"][0].label is not None:
-        yield Problem("warning", "", f"every training image is of one class, {classes[0]!r}")
+        message = (
+            f"every training image is of one class, {classes[0]!r}, so a classifier could give no "
+            "other answer. Add images of another class to the domains that train"
+        )
+        yield Problem("error" if len(splits.parts["train"]) > FEW else "warning", "", message)
+
+
+def unlearnt_classes(
+    parts: Mapping[str, Sequence[Example]], learnt: Sequence[str]
+) -> Iterator[Problem]:
+    """A split that can only score 0, since none of its classes is among the `learnt` ones."""
+    known = set(map(spelling_key, learnt))
+    for name, part in parts.items():
+        classes = classes_of(part)
+        if known and len(part) > FEW and classes and known.isdisjoint(map(spelling_key, classes)):
+            message = (
+                f"no class of the {name} split is trained on: {listed_with_verb(classes)} "
+                f"in it, but {listed_with_verb(learnt)} learnt. Give the same classes the same "
+                "names in every domain"
+            )
+            yield Problem("error", "", message)
 
 
 def _missing_classes(dataset: DomainDataset) -> Iterator[Problem]:
@@ -132,26 +177,57 @@ def _small_domains(splits: Splits) -> Iterator[Problem]:
             yield Problem("warning", "", message)
 
 
-def _repeated_images(facts: Facts, split_of: dict[Example, str]) -> Iterator[Problem]:
+def _repeated_images(facts: Facts, splits: Splits) -> Iterator[Problem]:
+    split_of = {example: name for name, part in splits.parts.items() for example in part}
     firsts: dict[str, Example] = {}
     for example, found in facts.items():
+        if example not in split_of:  # It was left out, which a note says.
+            continue
         first = firsts.setdefault(found.digest or image_key(example), example)
         if first is example:
             continue
         message = f"{example.name} is the same image as {first.name} ({first.origin})"
-        if split_of.get(example) != split_of.get(first):
+        if split_of[example] != split_of[first]:
             message += f", on both sides of a split: {split_of[example]} and {split_of[first]}"
         elif example.domain != first.domain:
             message += f", in two domains: {example.domain} and {first.domain}"
+        elif _labelling(example) != _labelling(first):
+            message += ", but is labelled otherwise"
         yield Problem("warning", example.origin, message)
+
+
+def contradictions(facts: Facts) -> Iterator[Problem]:
+    """A domain most of whose images are listed several times, with labels that differ."""
+    rows: dict[tuple[str, str], list[Example]] = defaultdict(list)
+    for example, found in facts.items():
+        rows[example.domain, found.digest or image_key(example)].append(example)
+    images = Counter(domain for domain, _ in rows)
+    disputed: dict[str, list[list[Example]]] = defaultdict(list)
+    for (domain, _), same in rows.items():
+        if len(same) > 1 and len(set(map(_labelling, same))) > 1:
+            disputed[domain].append(same)
+    for domain, cases in disputed.items():
+        if len(cases) > max(FEW, images[domain] / 2):
+            first = cases[0][0]
+            other = next(e for e in cases[0] if _labelling(e) != _labelling(first))
+            message = (
+                f"{len(cases):,} of the {images[domain]:,} images of {domain!r} are listed more "
+                f"than once with different labels, as are {first.name} and {other.name}, so no "
+                "model can be right. List each image once, with its one class or all its boxes"
+            )
+            yield Problem("error", other.origin, message)
+
+
+def _labelling(example: Example) -> tuple[object, ...]:
+    return example.class_names, None if example.boxes is None else example.boxes.tobytes()
 
 
 def divided_groups(dataset: DomainDataset, splits: Splits) -> Iterator[Problem]:
     sides: dict[str, dict[str, Example]] = defaultdict(dict)
     for split, part in splits.parts.items():
         for example in part:
-            if example.group is not None:
-                sides[example.group].setdefault(split, example)
+            if (group := stated_group(example)) is not None:
+                sides[group].setdefault(split, example)
     for group, examples in sides.items():
         if len(examples) < 2:
             continue

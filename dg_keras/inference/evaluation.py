@@ -1,30 +1,32 @@
 """Scoring a finished run again, on its own data or on other data."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dg_keras.backend.precision import exact_float32
 from dg_keras.data import checks
-from dg_keras.data.dataset import DomainDataset, classes_of, raise_for_errors
-from dg_keras.errors import UserError, counted, unknown
+from dg_keras.data.dataset import DomainDataset, Problem, classes_of, domains_of, raise_for_errors
+from dg_keras.errors import UserError, unknown
 from dg_keras.inference.frozen_backbone import FrozenBackbone, inputs_of
 from dg_keras.inference.truth_gallery import TruthGallery
 from dg_keras.metrics.scoring import labels_are_compared
-from dg_keras.runs import seen_images
-from dg_keras.runs.imagery import band_choice
+from dg_keras.runs.imagery import band_choice, flaws_for_run
 from dg_keras.runs.recorded import Recorded
-from dg_keras.runs.results import Parts, Results, novelty, parts_to_score, results
+from dg_keras.runs.results import Parts, Results, novelty, results
 from dg_keras.runs.run_data import (
     DATA_KEYS,
     dataset_of,
     fingerprint,
+    log_warnings,
+    parts_to_score,
     source_of,
     split_as_configured,
 )
 from dg_keras.runs.run_folder import RunFolder
+from dg_keras.runs.seen_images import TrainedOn
 from dg_keras.settings.config import Config
 from dg_keras.settings.user_code import IN_PYTHON
 from dg_keras.tasks import task_named
@@ -32,6 +34,7 @@ from dg_keras.tasks.serving import Predictor
 
 log = logging.getLogger(__name__)
 DIVIDING_KEYS = {"unseen", "val_domains", "split_scheme"}
+ODD_SHARE = 0.1
 RIVAL_KEYS = ({"domain_pattern", "domain_field"}, {"group_pattern", "group_field"})
 
 
@@ -66,27 +69,20 @@ def evaluate_run(
     if task_named(dataset.task) is not task:
         raise UserError(f"The run is for {task.name}, but {dataset.name} is for {dataset.task}.")
     raise_for_errors(dataset.name, dataset.problems)
-    facts = checks.facts_of(dataset.examples)
-    if not named & DIVIDING_KEYS and not _is_the_runs_data(dataset, facts, stored, recorded):
+    facts = checks.facts_in(dataset)
+    if not named & DIVIDING_KEYS and not _is_the_runs_data(dataset, stored, recorded):
         if same_name:
-            log.warning(
-                "Warning: the data has changed since the run, so val may hold trained images, "
-                "and so may test."
-            )
+            log.warning("Warning: the data has changed since the run, so the scores may differ.")
         else:
             config = config.replace(unseen=(), val_domains=())
     elif not same_name and named & DIVIDING_KEYS:
         config = config.replace(unseen=changes.unseen, val_domains=changes.val_domains)
     splits, parts = parts_to_score(dataset, config, split)
-    parts = _without_learnt(parts, facts, folder)
+    _require_sound(dataset, parts, stored, recorded)
+    is_own_split = bool(splits and fingerprint(splits, facts) == recorded.data_fingerprint)
+    parts = _without_learnt(parts, dataset, folder, is_own_split=is_own_split)
     gallery = draw and TruthGallery(draw, config, dataset, parts)
 
-    examples = [example for part in parts.values() for example in part]
-    scored = {example: facts[example] for example in examples if example in facts}
-    raise_for_errors(dataset.name, list(checks.unreadable_images(scored)))
-    strange = sorted(set(classes_of(examples)) - set(recorded.classes))
-    if strange and labels_are_compared(examples, dataset.classes):
-        log.warning("Warning: the model never saw these classes, which count as wrong: %s", strange)
     predictor, backbone = model()
     scores = {}
     for name, part in parts.items():
@@ -106,32 +102,63 @@ def evaluate_run(
         task.metric,
         splits,
         scores,
-        **{key: finished[key] for key in ("algo", "seed", "selection", "selected_step")},
-        **novelty(recorded.trained_on, (example.domain for example in tested), scores),
+        **{key: finished[key] for key in ("algo", "seed", "selected_step")},
+        selection=_selection(finished, recorded, domains_of(tested)),
+        **novelty(recorded.trained_on, domains_of(tested), scores),
         **{key: finished[key] for key in finished.keys() & {"counting"}},
     )
 
 
-def _without_learnt(parts: Parts, facts: checks.Facts, folder: RunFolder) -> Parts:
-    """Images whose labels an adapted run was given would flatter it."""
-    if not (learnt := seen_images.labelled_digests(folder)):
-        return parts
-    kept: Parts = {}
-    for name, part in parts.items():
-        if fresh := [e for e in part if seen_images.digest_of(e, facts) not in learnt]:
-            kept[name] = fresh
+def _without_learnt(
+    parts: Parts, dataset: DomainDataset, folder: RunFolder, *, is_own_split: bool
+) -> Parts:
+    """Images that the model was trained or adapted on would flatter it."""
+    config, recorded = folder.read_config()
+    has_one_source = not (config.init_from or recorded.adaptations or recorded.combination)
+    if is_own_split and has_one_source and config.split_rule > 1:
+        return parts  # The split itself keeps them apart.
+    facts, record = checks.facts_in(dataset), TrainedOn.of_run(folder, dataset)
+    if is_own_split and config.split_rule == 1:
+        record = record.strict()  # As when it is trained further.
+    as_stored = {}
+    # A few repeats are no reason for an earlier run's validation to differ from its results.
+    if is_own_split and has_one_source and (val := parts.get("val")):
+        as_stored = {"val": val} if len(record.among(val, facts)) <= ODD_SHARE * len(val) else {}
+    others = {name: part for name, part in parts.items() if name not in as_stored}
+    kept = as_stored | record.without(others, facts, None if is_own_split else recorded.trained_on)
     if not kept:
         raise UserError(
-            "This run was adapted with the labels of all these images, so they cannot score it. "
-            "Give others, or see the cross-validation in its results.json."
+            "The model was trained or adapted on all these images, or on copies of them, so they "
+            "cannot score it. Give it images that it has not seen."
         )
-    for name, part in parts.items():
-        if left_out := len(part) - len(kept.get(name, ())):
-            log.warning(
-                "Warning: the %s scores leave out %s that the run was adapted with.",
-                *(name, counted(left_out, "labelled image")),
-            )
-    return kept
+    return {name: kept[name] for name in parts if name in kept}
+
+
+def _require_sound(
+    dataset: DomainDataset, parts: Parts, stored: Config, recorded: Recorded
+) -> None:
+    """What would stop training stops scoring, if it lies in the images to be scored."""
+    facts, examples = checks.facts_in(dataset), [e for part in parts.values() for e in part]
+    scored = {example: facts[example] for example in examples if example in facts}
+    problems = [
+        *checks.unreadable_images(scored),
+        *flaws_for_run(stored, recorded, scored),
+        *checks.contradictions(scored),
+    ]
+    if labels_are_compared(examples, dataset.classes):
+        problems += checks.unlearnt_classes(parts, recorded.classes)
+        if strange := sorted(set(classes_of(examples)) - set(recorded.classes)):
+            message = f"the model never saw these classes, which count as wrong: {strange}"
+            problems.append(Problem("warning", "", message))
+    raise_for_errors(dataset.name, problems)
+    log_warnings(problems)
+
+
+def _selection(finished: Mapping[str, Any], recorded: Recorded, tested: Iterable[str]) -> str:
+    """A domain whose labels chose the model is not an unseen one, whatever it is called now."""
+    validated = finished["splits"].get("val", {}).get("domains", {}).keys() - recorded.trained_on
+    is_chosen = finished["selection"] in ("held_out_domains", "source_validation")
+    return "test_domain" if is_chosen and validated.intersection(tested) else finished["selection"]
 
 
 def _places(config: Config) -> list[object]:
@@ -149,16 +176,14 @@ def _other_data(stored: Config, recorded: Recorded, changes: Config) -> DomainDa
     if source_of(as_the_run) != source_of(plain):
         with suppress(UserError):
             copy = dataset_of(as_the_run)
-            if _is_the_runs_data(copy, checks.facts_of(copy.examples), stored, recorded):
+            if _is_the_runs_data(copy, stored, recorded):
                 return copy
     return band_choice(recorded, changes.bands, changes.value_range).on_dataset(dataset_of(plain))
 
 
-def _is_the_runs_data(
-    dataset: DomainDataset, facts: checks.Facts, stored: Config, recorded: Recorded
-) -> bool:
+def _is_the_runs_data(dataset: DomainDataset, stored: Config, recorded: Recorded) -> bool:
     try:
         splits = split_as_configured(dataset, stored)
     except UserError:  # It lacks the run's domains.
         return False
-    return fingerprint(splits, facts) == recorded.data_fingerprint
+    return fingerprint(splits, checks.facts_in(dataset)) == recorded.data_fingerprint

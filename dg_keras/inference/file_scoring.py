@@ -3,11 +3,14 @@
 import logging
 from pathlib import Path
 
+from dg_keras.data import checks
+from dg_keras.data.dataset import raise_for_errors
+from dg_keras.data.io.image_facts import ImageFacts
 from dg_keras.inference.truth_gallery import TruthGallery
 from dg_keras.metrics.counting import DEFAULT_THRESHOLD
 from dg_keras.metrics.scoring import coverage_warnings
-from dg_keras.runs.results import Results, parts_to_score, results
-from dg_keras.runs.run_data import dataset_of
+from dg_keras.runs.results import Results, results
+from dg_keras.runs.run_data import dataset_of, parts_to_score
 from dg_keras.settings.config import Config
 from dg_keras.tasks import task_named
 
@@ -25,6 +28,10 @@ def score_file(
     task = task_named(dataset.task)
     counting = task.counting(count_threshold)
     splits, parts = parts_to_score(dataset, config, split or "test")
+    problems = list(checks.contradictions(dict.fromkeys(dataset.examples, ImageFacts())))
+    if splits:
+        problems += [*splits.problems, *checks.divided_groups(dataset, splits)]
+    raise_for_errors(dataset.name, problems)
     gallery = draw and TruthGallery(draw, config, dataset, parts)
     predictions = task.read_predictions(predictions_file)
     threshold = DEFAULT_THRESHOLD if count_threshold is None else count_threshold

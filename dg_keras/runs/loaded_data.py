@@ -17,15 +17,11 @@ class LoadedData:
     feature_rows: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
     """By backbone, then by image digest."""
     _held: tuple[object, DomainDataset] | None = None
-    _facts: checks.Facts | None = None
 
     def dataset(self, config: Config) -> DomainDataset:
         if self._held is None or self._held[0] != source_of(config):
-            self._held, self._facts = (source_of(config), dataset_of(config)), None
+            self._held = (source_of(config), dataset_of(config))
         return self._held[1]
 
     def facts(self, config: Config) -> checks.Facts:
-        examples = self.dataset(config).examples
-        if self._facts is None:
-            self._facts = checks.facts_of(examples)
-        return self._facts
+        return checks.facts_in(self.dataset(config))

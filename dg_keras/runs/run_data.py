@@ -2,25 +2,30 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dg_keras.data import checks
-from dg_keras.data.dataset import DomainDataset, Example, raise_for_errors
+from dg_keras.data.dataset import DomainDataset, Example, Problem, raise_for_errors
 from dg_keras.data.io import layout
 from dg_keras.data.io.bands import BandChoice
 from dg_keras.data.io.image_facts import ImageFacts
 from dg_keras.data.loading import load_dataset
 from dg_keras.data.splits.splitting import Splits, split_dataset
-from dg_keras.errors import UserError
+from dg_keras.errors import UserError, counted, unknown
 from dg_keras.settings import user_code
 from dg_keras.settings.config import Config
 
 log = logging.getLogger(__name__)
-WARNINGS_SHOWN = 5
+WARNINGS_SHOWN = 10
+_PARTICULARS = re.compile(r"""'[^']*'|\([^)]*\)|(?<!\S)\S*[\d/.]\S*""")
+"""The names, files and numbers in a message."""
 PROVENANCE_KEYS = ("side_csv", "domain_pattern", "domain_field", "group_pattern", "group_field")
 SOURCE_KEYS = {"dataset", "data_dir", "split_scheme", "bands", "value_range", *PROVENANCE_KEYS}
 DATA_KEYS = {*SOURCE_KEYS, "unseen", "val_domains"}
@@ -52,7 +57,10 @@ def read_data(
     return BandChoice(bands, value_range).on_dataset(load_dataset(**arguments))
 
 
-def split_as_configured(dataset: DomainDataset, config: Config) -> Splits:
+def split_as_configured(
+    dataset: DomainDataset, config: Config, *, opens_images: bool = True
+) -> Splits:
+    """Divide the data as a run does. Only `train` and `val` depend on `opens_images`."""
     if not dataset.examples:
         raise_for_errors(dataset.name, dataset.problems)
         raise UserError(f"{dataset.name} holds no examples. `dg-keras check` says why.")
@@ -63,22 +71,42 @@ def split_as_configured(dataset: DomainDataset, config: Config) -> Splits:
             val_domains=config.val_domains,
             seed=config.seed,
             val_fraction=config.val_fraction,
+            copies=checks.copies_in(dataset) if opens_images and config.split_rule > 1 else None,
+            rule=config.split_rule,
         )
     except UserError:  # The errors may be why a domain is unknown.
         raise_for_errors(dataset.name, dataset.problems)
         raise
 
 
-def require_sound(dataset: DomainDataset, splits: Splits, facts: checks.Facts) -> None:
-    """An error in the data stops here, before the first step."""
-    warnings = checks.find_problems(dataset, splits, facts)
-    raise_for_errors(dataset.name, warnings)
-    for note in (*dataset.notes, *splits.notes):
-        log.info("%s", note)
-    for warning in warnings[:WARNINGS_SHOWN]:
-        log.warning("Warning: %s", warning)
-    if (more := len(warnings) - WARNINGS_SHOWN) > 0:
-        log.warning("And %s more warnings: `dg-keras check` lists them all.", more)
+def parts_to_score(
+    dataset: DomainDataset, config: Config, split: str | None
+) -> tuple[Splits | None, dict[str, Sequence[Example]]]:
+    """The named split, or all but `train`. Data that nothing divides is one test split."""
+    raise_for_errors(dataset.name, dataset.problems)
+    wanted, splits = split and split.casefold(), None
+    parts: dict[str, Sequence[Example]] = {"test": dataset.examples}
+    if config.unseen or dataset.has_splits:
+        splits = split_as_configured(dataset, config, opens_images=wanted in (None, "train", "val"))
+        parts = {name: part for name, part in splits.parts.items() if part}
+    if wanted is not None:
+        if wanted not in parts:
+            raise unknown("split", str(split), parts)
+        return splits, {wanted: parts[wanted]}
+    if parts.keys() == {"train"}:
+        raise UserError("There is no split but train to score. For that one, add --split train.")
+    return splits, {name: part for name, part in parts.items() if name != "train"}
+
+
+def log_warnings(problems: Sequence[Problem]) -> None:
+    """Show one problem of each kind, so that many of one kind cannot hide another."""
+    kinds: dict[str, list[Problem]] = defaultdict(list)
+    for problem in problems:
+        kinds[" ".join(_PARTICULARS.sub("", problem.message).split())].append(problem)
+    for first, *alike in islice(kinds.values(), WARNINGS_SHOWN):
+        log.warning("Warning: %s%s", first, f" (and {len(alike):,} like it)" if alike else "")
+    if more := sum(map(len, islice(kinds.values(), WARNINGS_SHOWN, None))):
+        log.warning("And %s: `dg-keras check` lists them all.", counted(more, "more warning"))
 
 
 def fingerprint(splits: Splits, facts: Mapping[Example, ImageFacts]) -> str:

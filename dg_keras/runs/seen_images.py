@@ -1,17 +1,29 @@
-"""The list, in an adapted run, of every target image that it has seen."""
+"""The images that a run has seen: all that it trained on, and an adapted run's target images."""
 
 import hashlib
 import logging
-from collections.abc import Sequence
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from dg_keras import files
+from dg_keras.data import checks, likeness
 from dg_keras.data.checks import Facts
-from dg_keras.data.dataset import Example
+from dg_keras.data.dataset import DomainDataset, Example
+from dg_keras.data.domains.groups import stated_group
 from dg_keras.data.io import images
 from dg_keras.data.io.csv_output import csv_rows, from_cell
 from dg_keras.data.io.text_files import read_table
+from dg_keras.data.splits.copies import Copies, digest_of_features
+from dg_keras.data.splits.leaks import FEW
+from dg_keras.data.splits.splitting import Splits
+from dg_keras.errors import UserError, counted
+from dg_keras.runs.run_data import dataset_of, fingerprint, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -33,7 +45,7 @@ def digest_of(example: Example, facts: Facts) -> str:
 
 def digest_of_source(source: images.Source | np.ndarray) -> str:
     if isinstance(source, np.ndarray):
-        return hashlib.sha256(source.astype("<f4").tobytes()).hexdigest()
+        return digest_of_features(source)
     return images.digest(source)
 
 
@@ -59,3 +71,186 @@ def write(folder: RunFolder, seen: Sequence[SeenImage]) -> None:
     with csv_rows(folder.adapted_to, COLUMNS) as write_row:
         for image in seen:
             write_row([image.name, image.digest], [int(image.labelled)])
+
+
+@dataclass(frozen=True)
+class TrainedOn:
+    """What recognises a model's training images. It holds no name and no picture, so it travels."""
+
+    keys: np.ndarray
+    """Short digests of the files, and of the groups that they were in."""
+    hashes: np.ndarray
+    reaches: np.ndarray
+    """In how many bits a copy may differ from each hash."""
+
+    @classmethod
+    def of(cls, examples: Iterable[Example], facts: Facts, copies: Copies) -> "TrainedOn":
+        examples = list(examples)
+        known = [copies.digest_of[e] for e in examples if e in copies.digest_of]
+        reaches = {
+            own: copies.reach_of[example]
+            for example in examples
+            if example in copies.reach_of and (own := facts[example].perceptual_hash)
+        }
+        hashes = sorted(reaches)  # Their order would tell the classes.
+        return cls(
+            np.unique(_keys([*known, *filter(None, map(_group_of, examples))])),
+            likeness.as_array(hashes),
+            np.array([reaches[each] for each in hashes], np.uint8),
+        )
+
+    @classmethod
+    def joined(cls, records: Iterable["TrainedOn"]) -> "TrainedOn":
+        records = [cls(_keys([]), likeness.as_array([]), np.zeros(0, np.uint8)), *records]
+        hashes = np.concatenate([record.hashes for record in records])
+        firsts = np.unique(hashes["bits"], axis=0, return_index=True)[1]
+        return cls(
+            np.unique(np.concatenate([record.keys for record in records])),
+            hashes[firsts],
+            np.concatenate([record.reaches for record in records])[firsts],
+        )
+
+    @classmethod
+    def of_run(cls, folder: RunFolder, dataset: DomainDataset | None = None) -> "TrainedOn":
+        """Read a run's record. Without one, go by its data, of which `dataset` may be a copy."""
+        unreadable = (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile)
+        with suppress(*unreadable), np.load(folder.trained_on) as stored:
+            return cls(stored["keys"], stored["hashes"], stored["reaches"])
+        adapted_to = replace(cls.joined([]), keys=_keys(labelled_digests(folder)))
+        records = [adapted_to, _from_data(folder, dataset)]
+        earlier = folder.read_config()[0].init_from
+        if earlier and _began_from(folder, parent := RunFolder(earlier)):
+            records.append(cls.of_run(parent, dataset))
+        return cls.joined(records)
+
+    def write(self, folder: RunFolder) -> None:
+        with files.atomic(folder.trained_on) as path, path.open("wb") as file:
+            np.savez(file, keys=self.keys, hashes=self.hashes, reaches=self.reaches)
+
+    def plus(self, examples: Sequence[Example], facts: Facts) -> "TrainedOn":
+        return self.joined([self, self.of(examples, facts, Copies(examples, facts))])
+
+    def strict(self) -> "TrainedOn":
+        """The record that knows copies, but not other shots of the same scene."""
+        return replace(self, reaches=np.minimum(self.reaches, likeness.SAME))
+
+    def among(self, examples: Sequence[Example], facts: Facts) -> set[Example]:
+        """Find those that were trained on: as they are, saved anew, or by a part of their group."""
+        known = np.isin(_keys(digest_of(example, facts) for example in examples), self.keys)
+        known |= np.isin(_keys(map(_group_of, examples)), self.keys)
+        found = {example for example, is_known in zip(examples, known, strict=True) if is_known}
+        others = {
+            example: own
+            for example in examples
+            if example not in found and example in facts and (own := facts[example].perceptual_hash)
+        }
+        if not others:
+            return found
+        asked, count = list(others), len(self.hashes)
+        hashes = np.concatenate([self.hashes, likeness.as_array(list(others.values()))])
+        for *pair, apart in likeness.close_pairs(hashes):
+            ours, theirs = np.sort(pair, axis=0)
+            across = (ours < count) & (theirs >= count)
+            close = apart[across] <= self.reaches[ours[across]]
+            found.update(asked[at - count] for at in theirs[across][close])
+        return found
+
+    def among_sources(self, sources: Sequence[images.Source | np.ndarray]) -> list[bool]:
+        """Tell for each image whether it was trained on. This decodes them."""
+        plain = [each.path if isinstance(each, images.CheckedFile) else each for each in sources]
+        examples = [Example("", "", source) for source in plain]
+        found = self.among(examples, checks.facts_of(examples))
+        return [example in found for example in examples]
+
+    def left_out_of(self, splits: Splits, facts: Facts, domains: Set[str] | None = None) -> Splits:
+        """The splits as `without` leaves them. If nothing is left of `val`, nothing selects."""
+        parts = self.without(splits.parts, facts, domains)
+        selection = splits.selection if "val" in parts else "last"
+        return replace(splits, parts=parts, selection=selection)
+
+    def without(
+        self, parts: Mapping[str, Sequence[Example]], facts: Facts, domains: Set[str] | None = None
+    ) -> dict[str, list[Example]]:
+        """Leave the images that were trained on out of each part but `train`; drop emptied parts.
+
+        Args:
+            domains: those that the model is known to have met. If they are given, it is an error
+                for all of `test` to be left out, or most of any other domain.
+        """
+        scored = [e for name, part in parts.items() if name != "train" for e in part]
+        learnt, kept = self.among(scored, facts), {}
+        if domains is not None:
+            _require_fresh(parts.get("test", []), learnt, domains)
+        for name, part in parts.items():
+            if fresh := [example for example in part if name == "train" or example not in learnt]:
+                kept[name] = fresh
+            if len(fresh) < len(part):
+                log.warning(
+                    "Warning: the %s scores leave out %s of %s that the model was trained or "
+                    "adapted on, such as %s.",
+                    *(name, f"{len(part) - len(fresh):,}", counted(len(part), "image")),
+                    next(example.name for example in part if example in learnt),
+                )
+        return kept
+
+
+def _require_fresh(test: Sequence[Example], learnt: Set[Example], met: Set[str]) -> None:
+    """What is left of a renamed source domain is its validation split, and no unseen domain."""
+    stale = [example for example in test if example in learnt]
+    sizes, counts = (Counter(example.domain for example in part) for part in (test, stale))
+    renamed = [name for name in counts.keys() - met if counts[name] > max(FEW, sizes[name] / 2)]
+    if stale and len(stale) == len(test):
+        fault = f"all these test images, such as {stale[0].name}"
+    elif renamed:
+        name = min(renamed)
+        first = next(example.name for example in stale if example.domain == name)
+        fault = f"{counts[name]:,} of the {sizes[name]:,} images of {name!r}, such as {first}"
+    else:
+        return
+    raise UserError(
+        f"The model was trained or adapted on {fault}, or on copies of them, so they cannot test "
+        "it. Test it on images that it has not seen."
+    )
+
+
+def _keys(texts: Iterable[str]) -> np.ndarray:
+    encoded = (text.encode(errors="backslashreplace") for text in texts)
+    return np.frombuffer(b"".join(hashlib.sha256(each).digest()[:8] for each in encoded), "<u8")
+
+
+def _group_of(example: Example) -> str:
+    """Empty without one. Other data may use a group's name, but hardly with the same domain's."""
+    return f"{example.domain}\0{group}" if (group := stated_group(example)) else ""
+
+
+def _began_from(folder: RunFolder, earlier: RunFolder) -> bool:
+    checksum = folder.read_config()[1].checksums.get("init_from")
+    is_there = earlier.model.is_file() and earlier.path.resolve() != folder.path.resolve()
+    return is_there and files.sha256_of(earlier.model) == checksum
+
+
+def _from_data(folder: RunFolder, offered: DomainDataset | None) -> TrainedOn:
+    """For a run that kept no record."""
+    config, recorded = folder.read_config()
+    own = None
+    with suppress(Exception):  # A user's own reader may raise anything.
+        own = dataset_of(config, download=False)
+    for dataset in filter(None, (own, offered)):
+        with suppress(UserError):
+            splits, facts = split_as_configured(dataset, config), checks.facts_in(dataset)
+            if fingerprint(splits, facts) == recorded.data_fingerprint:
+                return TrainedOn.of(splits.parts["train"], facts, checks.copies_in(dataset))
+    records, sources = [], set(recorded.source_domains)
+    if own:
+        tables = (read_table(file, ["image_name"]) for file in folder.predictions.glob("*.csv"))
+        scored = {from_cell(row["image_name"]) for table in tables for row in table.rows}
+        if suspects := [e for e in own.examples if e.domain in sources and e.name not in scored]:
+            records = [TrainedOn.of(suspects, checks.facts_in(own), checks.copies_in(own))]
+    log.warning(
+        "Warning: %s has no list of its training images, and its data has changed or gone. %s",
+        folder.path,
+        "Every image of its source domains that it did not score is taken for one."
+        if records
+        else "So copies of them cannot be recognised.",
+    )
+    return TrainedOn.joined(records)

@@ -21,6 +21,7 @@ from dg_keras.sweep.folds import folds_of, held_out_domains
 from dg_keras.sweep.plan_file import CHOSEN, PlannedRun, SweepPlan
 from dg_keras.sweep.row_names import row_named
 from dg_keras.tasks import task_named
+from dg_keras.training.caching import has_begun
 from dg_keras.training.earlier_default import (
     EARLIER,
     began_on_borrowed_setting,
@@ -98,7 +99,7 @@ def keeping_its_default(plan: SweepPlan, folder: Path, loaded: LoadedData) -> Sw
     """
 
     request_of = functools.partial(_request_of, loaded=loaded)
-    plan = _keeping_borrowed_setting(plan, folder, loaded)
+    plan = _keeping_split_rule(_keeping_borrowed_setting(plan, folder, loaded), folder)
     places = ((run, RunFolder(folder / run.folder)) for run in plan.runs)
     if not any(
         keys_left_unsaid(*request_of(run), place)
@@ -113,6 +114,17 @@ def keeping_its_default(plan: SweepPlan, folder: Path, loaded: LoadedData) -> Sw
         else run
         for run in plan.runs
     ]
+    return plan.model_copy(update={"runs": runs})
+
+
+def _keeping_split_rule(plan: SweepPlan, folder: Path) -> SweepPlan:
+    """Further rows, folds and seeds are split as those were that the folder holds."""
+    places = (RunFolder(file.parent) for file in folder.glob("*/config.yaml"))
+    rules = [place.read_config()[0].split_rule for place in places if has_begun(place)]
+    if not rules or min(rules) == Config().split_rule:
+        return plan
+    kept = {"split_rule": min(rules)}
+    runs = [run.model_copy(update={"config": kept | run.config}) for run in plan.runs]
     return plan.model_copy(update={"runs": runs})
 
 

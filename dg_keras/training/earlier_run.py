@@ -47,8 +47,7 @@ class EarlierRun:
             )
         self._require_same_architecture(request.given)
         architecture = stored.model_dump(include=set(ARCHITECTURE))
-        if self.folder.detector_code.exists():
-            architecture["detector"] = f"{self.folder.detector_code}:{stored.detector_name}"
+        architecture["detector"] = self.folder.detector()
         request = request.filled_in(architecture | task.inherited(stored, self.folder))
         own = request.own
         habits = stored.model_dump(include=set(HABITS) - own.model_fields_set)

@@ -11,6 +11,7 @@ from dg_keras.data.dataset import DomainDataset
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
+from dg_keras.runs.seen_images import TrainedOn
 from dg_keras.settings.config import Config
 from dg_keras.tasks.task import Task
 from dg_keras.training.earlier_run import EarlierRun
@@ -35,3 +36,5 @@ class Plan:
     earlier: EarlierRun | None
     devices: Devices
     folder: RunFolder
+    trained_on: TrainedOn
+    """The training images, with those of the run that it starts from."""

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import statistics
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,8 @@ import numpy as np
 
 from dg_keras.backend.devices import Devices
 from dg_keras.backend.hardware import computes_in_bfloat16
-from dg_keras.data.checks import Facts
-from dg_keras.data.dataset import DomainDataset, Example, classes_of, domains_of
+from dg_keras.data.checks import Facts, copies_in, facts_in, find_problems
+from dg_keras.data.dataset import DomainDataset, Example, classes_of, domains_of, raise_for_errors
 from dg_keras.data.loading import is_name
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import UserError
@@ -24,13 +25,14 @@ from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.runs.imagery import recorded_imagery
 from dg_keras.runs.loaded_data import LoadedData
 from dg_keras.runs.recorded import Recorded
-from dg_keras.runs.run_data import fingerprint, require_sound, split_as_configured
+from dg_keras.runs.run_data import fingerprint, log_warnings, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
+from dg_keras.runs.seen_images import TrainedOn
 from dg_keras.settings import namespaces, presets, user_code
 from dg_keras.settings.config import Config
 from dg_keras.tasks import task_named
 from dg_keras.tasks.task import Task
-from dg_keras.training.caching import caches_prefix, engine_name, settled_views
+from dg_keras.training.caching import caches_prefix, engine_name, has_begun, settled_views
 from dg_keras.training.earlier_default import (
     began_on_borrowed_setting,
     borrowed_setting,
@@ -44,19 +46,29 @@ AUTO_IMAGE_SIZES = (128, 512)
 HIDDEN = 128
 
 
-def make_plan(given: Config, loaded: LoadedData | None = None) -> Plan:
+def make_plan(
+    given: Config,
+    loaded: LoadedData | None = None,
+    announce: Callable[[DomainDataset], None] | None = None,
+) -> Plan:
+    """Settle all that a run needs. `announce` is shown the data before any slow work."""
     loaded, request = loaded or LoadedData(), presets.Request.read(given)
     devices = Devices(request.own.devices)
     algorithm = namespaces.algorithm_class(request.own)
     dataset = loaded.dataset(request.own)
     task = task_named(dataset.task)
+    if announce:
+        announce(dataset)
     earlier = EarlierRun.at(request.own.init_from) if request.own.init_from else None
     if earlier:
         request = earlier.beneath(request, dataset, task)
     default = presets.default_preset(request.own.dataset, task.default_preset)
     config = request.over(default)
-    splits = split_as_configured(dataset, config)
-    folder = RunFolder(config.out or _default_folder(config, dataset, splits))
+    outline = split_as_configured(dataset, config.replace(val_fraction=0), opens_images=False)
+    folder = RunFolder(config.out or _default_folder(config, dataset, outline))
+    if has_begun(folder):
+        request = request.filled_in({"split_rule": folder.read_config()[0].split_rule})
+        config = request.over(default)
     if unsaid := keys_left_unsaid(request, default, folder):
         request = request.filled_in(unsaid)
         config = request.over(default)
@@ -74,13 +86,18 @@ def make_plan(given: Config, loaded: LoadedData | None = None) -> Plan:
     owners = task.models.setting_owners(config)
     settings = namespaces.complete_settings(config, algorithm, owners, request)
 
-    facts = loaded.facts(request.own)
+    facts, splits = loaded.facts(request.own), split_as_configured(dataset, config)
+    data_fingerprint = fingerprint(splits, facts)
+    goes_on = has_begun(folder) and folder.read_config()[1].data_fingerprint == data_fingerprint
+    _require_sound(dataset, splits, facts, goes_on=goes_on)
     if earlier and (seen := ", ".join(sorted(earlier.recorded.trained_on & set(splits.unseen)))):
         log.warning("Warning: %s trained on %s, so the test is not unseen.", config.init_from, seen)
-    require_sound(dataset, splits, facts)
+    splits, trained_on = _without_learnt(config, dataset, splits, earlier, goes_on=goes_on)
     train = splits.parts["train"]
     size = _image_size(config, task, train, facts)
     config = config.replace(image_size=size, settings=settings)
+    if dataset.has_images and task.uses_backbone(config) and not (earlier or has_begun(folder)):
+        backbone_spec(config.backbone).require_faithful(size, config.pretrained)
     epoch = task.epoch(config, train, facts)
     steps = _steps(config, len(epoch))
     if earlier and earlier.folder.path.resolve() == folder.path.resolve():
@@ -113,7 +130,7 @@ def make_plan(given: Config, loaded: LoadedData | None = None) -> Plan:
         classes=classes_of(train),
         source_domains=domains_of(train),
         inherited_domains=sorted(earlier.recorded.trained_on) if earlier else None,
-        data_fingerprint=fingerprint(splits, facts),
+        data_fingerprint=data_fingerprint,
         caches_prefix=caches_maps,
         engine=engine_name(
             config, folder, dataset.has_images and bool(takes_features or caches_maps)
@@ -127,7 +144,42 @@ def make_plan(given: Config, loaded: LoadedData | None = None) -> Plan:
         user_code.load(name, "function", callable) for name in config.user_code.get("augment", ())
     ]
     data = (dataset, splits, facts, steps, size, takes_features)
-    return Plan(config, recorded, task, algorithm, own, *data, earlier, devices, folder)
+    return Plan(config, recorded, task, algorithm, own, *data, earlier, devices, folder, trained_on)
+
+
+def _require_sound(dataset: DomainDataset, splits: Splits, facts: Facts, *, goes_on: bool) -> None:
+    """An error in the data stops a new run. One that began on this very data may finish."""
+    problems = find_problems(dataset, splits, facts)
+    if not goes_on:
+        raise_for_errors(dataset.name, problems)
+    for note in (*dataset.notes, *splits.notes):
+        log.info("%s", note)
+    log_warnings(problems)
+
+
+def _without_learnt(
+    config: Config,
+    dataset: DomainDataset,
+    splits: Splits,
+    earlier: EarlierRun | None,
+    *,
+    goes_on: bool,
+) -> tuple[Splits, TrainedOn]:
+    """The splits less the scored images that the model learns from, and the record of those."""
+    facts = facts_in(dataset)
+    own = TrainedOn.of(splits.parts["train"], facts, copies_in(dataset))
+    inherited = [TrainedOn.of_run(earlier.folder, dataset)] if earlier else []
+    record = TrainedOn.joined([own, *inherited])
+    if config.split_rule == 1:  # It left copies in. The run keeps the split that selects its model.
+        tests = {name: part for name, part in splits.parts.items() if name != "val"}
+        fresh = record.strict().without(tests, facts) | {"val": splits.parts.get("val", [])}
+        splits = replace(
+            splits, parts={name: fresh[name] for name in splits.parts if name in fresh}
+        )
+    elif earlier:
+        met = None if goes_on else earlier.recorded.trained_on
+        splits = inherited[0].left_out_of(splits, facts, met)
+    return splits, record
 
 
 def _require_suitable(config: Config, dataset: DomainDataset, task: Task) -> None:

@@ -42,7 +42,8 @@ def test_training_is_refused_with_the_first_errors_and_a_count(root):
 def test_a_repeated_check_decodes_only_what_changed(root, monkeypatch):
     check(load_dataset(root))
     changed, decoded = put(root / "art/cat/0.png", picture(1, size=(9, 9))), []
-    monkeypatch.setattr(images, "verify", lambda source, _: decoded.append(source))
+    verify = images.verify
+    monkeypatch.setattr(images, "verify", lambda *given: decoded.append(given[0]) or verify(*given))
     check(load_dataset(root))
     assert decoded == [changed]
 
@@ -71,9 +72,9 @@ def test_missing_classes_and_small_domains_are_warnings(root):
 def test_problems_of_rows(tmp_path):
     rows = [
         "image_name,BoxesString,domain,split,group",
-        "a.png,0 0 40 30;9 9 5 12,north,train,plot",
+        "a.png,0 0 40 30;9 9 5 12,north,train,",
         "b.png,0 0 41 30;1 1 1 5,north,train,",
-        "c.png,1 1 5 5;1 1 5 5,south,val,plot",
+        "c.png,1 1 5 5;1 1 5 5,south,val,",
         "gone.png,no_box,north,train,",
         "sideways.jpg,0 0 30 40,north,train,",
     ]
@@ -85,7 +86,6 @@ def test_problems_of_rows(tmp_path):
     problems = check(load_manifest(tmp_path, "\n".join(rows)))
     expected = [
         ("error", 5, "Missing image"),
-        ("warning", 4, "group 'plot' is on both sides"),
         ("warning", 2, "box 2 (9 9 5 12) is reversed"),
         ("warning", 3, "box 2 (1 1 1 5) is without area"),
         ("warning", 3, "box 1 (0 0 41 30) is partly or wholly outside the 40 x 30 image"),

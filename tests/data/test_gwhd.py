@@ -53,7 +53,7 @@ def test_wilds_files_get_domain_names_and_may_use_zenodos_images(zenodo):
         put(zenodo / f"globalwheat_v1.1/{stem}.csv", f"{HEADER}a.png,no_box,{number}")
     dataset = load(zenodo, "mixed-to-test")
     assert placed(dataset) == [("UQ_1", "train"), ("UQ_1", "test")]
-    assert "test" in split_dataset(dataset).in_distribution
+    assert split_dataset(dataset).parts["test"] == [dataset.examples[1]]
     assert dataset.examples[0].source.exists()
     assert dataset.problems[0].origin.endswith("official_val.csv, row 2")
 

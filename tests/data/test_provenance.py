@@ -161,13 +161,13 @@ def test_groups_from_several_sources_merge(tmp_path):
     assert [example.group for example in dataset.examples] == ["1", "1", "1", "1", "4"]
 
 
-def test_a_manifest_keeps_its_own_word_until_a_flag_is_given(tmp_path):
+def test_a_manifest_keeps_its_test_split_until_a_flag_is_given(tmp_path):
     rows = ["a_tile1,n,c,train,", "a_tile2,n,c,train,", "b,n,c,train,g", "c,n,c,test,g"]
     manifest = put(tmp_path / "m.csv", "\n".join(["image_name,domain,label,split,group", *rows]))
     dataset = load_dataset(manifest)
-    assert [example.group for example in dataset.examples] == [None, None, "g", "g"]
-    assert "seem to come from one photo" in dataset.notes[0]
-    assert sides(split_dataset(dataset), lambda e: e.group) == 2
+    assert [example.group for example in dataset.examples] == ["photo n/a", "photo n/a", "g", "g"]
+    parts = split_dataset(dataset).parts
+    assert parts == {"train": list(dataset.examples[:2]), "test": [dataset.examples[3]]}
     dataset = load_dataset(manifest, domain_field="domain")
     assert sides(split_dataset(dataset), lambda e: e.group) == 1
 
@@ -230,6 +230,7 @@ def test_mending_loses_nothing_and_brings_no_domain_into_a_split(rows):
     splits = split_dataset(dataset)
     assert Counter(e for part in splits.parts.values() for e in part) == Counter(dataset.examples)
     placed = {(e.domain, name) for name, part in splits.parts.items() for e in part}
+    placed = {(domain, name.removeprefix("other_")) for domain, name in placed}
     assert placed <= {(domain, split) for domain, split, _ in rows}
     if len(dataset.domains) == 1:
         assert sides(splits, lambda e: e.group) == 1

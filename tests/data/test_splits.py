@@ -72,7 +72,7 @@ rows = st.tuples(
 @given(st.lists(rows, min_size=30, max_size=90), st.integers(0, 99))
 def test_splits_divide_the_examples_but_no_group_or_image(rows, seed):
     examples = [example(*row[:3], group=row[3] and str(row[3])) for row in rows]
-    examples += [example("a", "x", 99), example("unseen", "x", 0, group="1")]
+    examples += [example("a", "x", 99), example("unseen", "x", 0, group="apart")]
     parts = split(examples, unseen=["unseen"], seed=seed, val_fraction=0.3).parts
     train, val = parts["train"], parts.get("val", [])
     assert Counter(train + val + parts["test"]) == Counter(examples)

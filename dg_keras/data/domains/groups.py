@@ -7,6 +7,16 @@ from dg_keras.data.dataset import Example
 
 Unit = list[Example]
 """Examples that must stay on one side: the rows of one image, and the images of one group."""
+DEFAULT_GROUP = "default_group"
+"""The field that gives an example its group if the user gives none, such as a slide's name.
+
+Such a group stays whole in a split that is drawn here. The data's own splits may divide it.
+"""
+
+
+def stated_group(example: Example) -> str | None:
+    """Its group, unless that is only the default."""
+    return None if example.group == example.fields.get(DEFAULT_GROUP) else example.group
 
 
 def image_key(example: Example) -> str:
@@ -36,13 +46,10 @@ def connected(
         yield unit
 
 
-def units(examples: Sequence[Example]) -> Iterator[Unit]:
-    return connected(examples, _links)
-
-
-def _links(example: Example) -> list[tuple[str, str]]:
-    image = ("image", image_key(example))
-    return [image] if example.group is None else [image, ("group", example.group)]
+def stated_links(example: Example) -> list[Hashable]:
+    """For `connected`: its file, and the group that the data or the user gave it."""
+    image, group = ("image", image_key(example)), stated_group(example)
+    return [image] if group is None else [image, ("group", group)]
 
 
 def own_split(example: Example) -> str:
@@ -82,5 +89,6 @@ def moves_that_unite(examples: Sequence[Example]) -> dict[Example, str]:
 
 
 def _divided(examples: Sequence[Example]) -> Iterator[Unit]:
-    grouped = [example for example in examples if example.group is not None]
-    return (unit for unit in units(grouped) if len(set(map(own_split, unit))) > 1)
+    grouped = [example for example in examples if stated_group(example) is not None]
+    units = connected(grouped, stated_links)
+    return (unit for unit in units if len(set(map(own_split, unit))) > 1)

@@ -1,5 +1,6 @@
 """Domains and groups from what a user has: names, fields of the annotation, or a side CSV."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
@@ -40,7 +41,8 @@ def with_provenance(
     """The data set with its domains and groups. An image that lacks either becomes an error."""
     originals = originals_of(dataset.examples, prefixes)
     if not dataset.examples or not (given.is_given or dataset.whole_groups):
-        return unify_spellings(_with_note_on_copies(dataset, originals))
+        shown = [originals[example].photo for example in dataset.examples]
+        return _with_default_groups(unify_spellings(dataset), shown)
     of_domain, of_groups, problems = _lookups(given, originals)
     if of_domain and dataset.when_unseen:
         raise UserError(f"{dataset.name} has a test set for each domain, so its domains are fixed.")
@@ -58,7 +60,8 @@ def with_provenance(
             problems.append(Problem("error", example.origin, str(error)))
             continue
         examples.append(replace(example, domain=domain))
-        links.append(found if example.group is None else [*found, ("own", example.group)])
+        group = groups.stated_group(example)
+        links.append(found if group is None else [*found, ("own", group)])
         photos.append(original.photo)
     dataset = unify_spellings(
         replace(dataset, examples=examples, problems=[*dataset.problems, *problems])
@@ -67,7 +70,7 @@ def with_provenance(
         if photo:  # Two sites may each have an IMG_0001.
             own.append(("photo", f"{example.domain}/{photo}"))
     grouped = _grouped(dict(zip(dataset.examples, links, strict=True)))
-    return replace(dataset, examples=grouped, whole_groups=True)
+    return _with_default_groups(replace(dataset, examples=grouped, whole_groups=True), photos)
 
 
 def _lookups(
@@ -117,18 +120,19 @@ def _grouped(links: Mapping[Example, Sequence[Link]]) -> list[Example]:
     return [replace(e, group=names[e]) if e in names else e for e in links]
 
 
-def _with_note_on_copies(
-    dataset: DomainDataset, originals: Mapping[Example, Original]
-) -> DomainDataset:
-    """Manifests and folders say all there is about their groups, so names only raise a doubt."""
-    seen: dict[tuple[str, str], Example] = {}
-    for example, original in originals.items():
-        if original.photo and example.group is None:
-            first = seen.setdefault((example.domain, original.photo), example)
-            if first.name != example.name:
-                note = (
-                    f"{first.name} and {example.name} seem to come from one photo. To keep such "
-                    "images on one side of every split, pass --group_pattern."
-                )
-                return replace(dataset, notes=[*dataset.notes, note])
-    return dataset
+def _with_default_groups(dataset: DomainDataset, photos: Sequence[str | None]) -> DomainDataset:
+    """Give an ungrouped image the group that its reader proposes, or else that of its photo.
+
+    A photo that makes up most of a domain is a mosaic, whose tiles must validate each other.
+    """
+    examples = list(dataset.examples)
+    sizes = Counter(example.domain for example in examples)
+    parts = Counter((e.domain, photo) for e, photo in zip(examples, photos, strict=True))
+    for at, (example, photo) in enumerate(zip(examples, photos, strict=True)):
+        group = example.fields.get(groups.DEFAULT_GROUP)
+        if photo and 1 < parts[example.domain, photo] <= sizes[example.domain] / 2:
+            group = group or f"photo {example.domain}/{photo}"
+        if group and example.group is None:
+            fields = {**example.fields, groups.DEFAULT_GROUP: group}
+            examples[at] = replace(example, group=group, fields=fields)
+    return replace(dataset, examples=examples)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from dg_keras.data.dataset import Example
+from dg_keras.data.domains.groups import DEFAULT_GROUP
 from dg_keras.data.readers import json_files
 from dg_keras.data.readers.json_files import records, text
 from dg_keras.errors import UserError
@@ -43,7 +44,8 @@ def _examples(document: json_files.Record, images: Path, file: Path) -> list[Exa
     for image in records(document, "images"):
         if (location := text(image, "location")) in LOCATIONS:
             domain, name = f"location_{location}", Path(text(image, "file_name")).name
-            fields = {"sequence": str(image.get("seq_id", name))}
+            sequence = str(image.get("seq_id", name))
+            fields = {"sequence": sequence, DEFAULT_GROUP: f"sequence {sequence}"}
             examples += [
                 Example(
                     f"{domain}/{label}/{name}",

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem
+from dg_keras.data.domains.groups import DEFAULT_GROUP
 from dg_keras.data.domains.spellings import spelling_key
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import Row, Table
@@ -60,7 +61,7 @@ def _camelyon17(folder: Path, scheme: str) -> RowReader:
             label=_one_of(row, "tumor", ("normal", "tumor")),
             split=split,
             origin=row.origin,
-            fields={"slide": str(slide), "patient": str(patient)},
+            fields={"slide": str(slide), "patient": str(patient), DEFAULT_GROUP: f"slide {slide}"},
         )
 
     return example
@@ -73,12 +74,13 @@ def _iwildcam(folder: Path, scheme: str) -> RowReader:
         if (split := row.filled("split").casefold()) not in splits:
             raise UserError(f"the split {split!r} is none of {', '.join(splits)}")
         name, y = f"train/{Path(row.filled('filename')).name}", _number(row, "y")
+        sequence = str(_number(row, "sequence_remapped"))
         return Example(
             *(name, f"location_{_number(row, 'location_remapped')}", folder / name),
             label=species.get(y, str(y)),
             split=split,
             origin=row.origin,
-            fields={"sequence": str(_number(row, "sequence_remapped")), **WANTS_MACRO_F1},
+            fields={"sequence": sequence, DEFAULT_GROUP: f"sequence {sequence}", **WANTS_MACRO_F1},
         )
 
     return example

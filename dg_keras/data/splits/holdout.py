@@ -7,27 +7,69 @@ from collections.abc import Callable, Sequence
 from dg_keras.data.dataset import Example
 from dg_keras.data.domains import groups
 from dg_keras.data.domains.groups import Unit
+from dg_keras.data.splits.copies import Copies
 
 Draw = Callable[[str], float]
 
 FEWEST_IMAGES = 16
 """Below this, a validation score is noise and every image is needed for training."""
+_LARGEST_SHARE = 0.4
 
 
-def hold_out(examples: Sequence[Example], seed: int, fraction: float) -> set[Example]:
-    """About `fraction` of each domain. A domain's choice ignores the order of its rows, and
-    other domains unless it shares a group or an image with them."""
+def hold_out(
+    examples: Sequence[Example], seed: int, fraction: float, copies: Copies | None
+) -> set[Example]:
+    """Choose about `fraction` of each domain. Without `copies`, do so by the first rule.
+
+    A domain's choice ignores the order of its rows. Other domains bear on it only through a group
+    or a picture that they share, or a class that is too rare to get a place otherwise.
+    """
     if len(examples) < FEWEST_IMAGES or fraction == 0:
         return set()
     by_domain: dict[str, list[Unit]] = defaultdict(list)
-    for unit in groups.units(examples):
+    every_unit = list(groups.connected(examples, copies.links if copies else groups.stated_links))
+    for unit in every_unit:
         by_domain[min(example.domain for example in unit)].append(unit)
-    return {
+    held = {
         example
         for domain, units in by_domain.items()
         for unit in _choose(units, fraction, _draws(seed, domain))
         for example in unit
     }
+    return _with_every_class(every_unit, held, _draws(seed, "")) if copies else held
+
+
+def _with_every_class(units: list[Unit], held: set[Example], draw: Draw) -> set[Example]:
+    """Move the smallest units that put each class in training and, if it can, in validation."""
+    holders: dict[str, list[Unit]] = defaultdict(list)
+    for unit in units:
+        for name in _classes(unit):
+            holders[name].append(unit)
+
+    def smallest(choices: list[Unit]) -> Unit:
+        return min(choices, key=lambda unit: (len(unit), draw(_name(unit))))
+
+    for name in sorted(holders):
+        if all(unit[0] in held for unit in holders[name]):
+            held.difference_update(smallest(holders[name]))
+    trained = Counter(name for unit in units if unit[0] not in held for name in _classes(unit))
+    largest = _LARGEST_SHARE * sum(map(len, units))
+    for name in sorted(holders):
+        if any(unit[0] in held for unit in holders[name]):
+            continue
+        small = (unit for unit in holders[name] if len(unit) <= largest)
+        if spare := [unit for unit in small if all(trained[each] > 1 for each in _classes(unit))]:
+            held.update(chosen := smallest(spare))
+            trained.subtract(_classes(chosen))
+    return held
+
+
+def _classes(unit: Unit) -> set[str]:
+    return {name for example in unit for name in example.class_names}
+
+
+def _name(unit: Unit) -> str:
+    return min(example.name for example in unit)
 
 
 def _draws(seed: int, domain: str) -> Draw:
@@ -42,7 +84,7 @@ def _draws(seed: int, domain: str) -> Draw:
 
 def _choose(units: list[Unit], fraction: float, draw: Draw) -> list[Unit]:
     by_class: dict[str, list[Unit]] = defaultdict(list)
-    for unit in sorted(units, key=lambda unit: draw(min(example.name for example in unit))):
+    for unit in sorted(units, key=lambda unit: draw(_name(unit))):
         by_class[_main_class(unit)].append(unit)
     chosen, spare = [], []
     owed = 0.0  # Rounding carries over between classes, so small ones still add up.
@@ -60,7 +102,7 @@ def _choose(units: list[Unit], fraction: float, draw: Draw) -> list[Unit]:
     # most of the domain; a tiny domain does so by lot, so that many of them give `fraction`.
     smallest, size = min(spare, key=len), sum(map(len, units))
     if owed >= 1:
-        return [smallest] if len(smallest) <= 0.4 * size else []
+        return [smallest] if len(smallest) <= _LARGEST_SHARE * size else []
     return [smallest] if draw("lot") < owed / len(smallest) else []
 
 

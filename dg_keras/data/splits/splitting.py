@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dg_keras.data.dataset import DomainDataset, Example, domains_of
+from dg_keras.data.dataset import DomainDataset, Example, Problem, domains_of
 from dg_keras.data.domains import groups
 from dg_keras.data.domains.hints import one_domain_message
+from dg_keras.data.splits.copies import Copies
 from dg_keras.data.splits.holdout import hold_out
-from dg_keras.errors import UserError
+from dg_keras.data.splits.leaks import remove_leaks
+from dg_keras.errors import UserError, listed_with_verb
 
 Selection = Literal["source_validation", "held_out_domains", "test_domain", "last"]
 Parts = dict[str, list[Example]]
@@ -27,6 +29,8 @@ class Splits:
     notes: list[str]
     selected_on: dict[str, list[str]] = field(default_factory=dict)
     """By scored split, its domains that `val` has too and `train` has not: they are not unseen."""
+    problems: list[Problem] = field(default_factory=list)
+    """Leaks that are too large to mend."""
 
 
 def split_dataset(
@@ -36,6 +40,8 @@ def split_dataset(
     val_domains: Sequence[str] = (),
     seed: int = 0,
     val_fraction: float = 0.1,
+    copies: Copies | None = None,
+    rule: int = 2,
 ) -> Splits:
     """Divide a data set. Every split keeps the data set's order.
 
@@ -44,7 +50,10 @@ def split_dataset(
         val_domains: whole domains to validate on, in place of a part of each source domain.
         seed: chooses that part.
         val_fraction: its size.
+        copies: the data set's. By default, only rows that name one file are known as such.
+        rule: 1 divides as the runs that were stored with it did, heeding only stated groups.
     """
+    copies = (copies or Copies(dataset.examples, {})) if rule > 1 else None
     if not 0 <= val_fraction < 1:
         raise UserError(f"val_fraction must be at least 0 and under 1, not {val_fraction}.")
     notes: list[str] = []
@@ -64,12 +73,18 @@ def split_dataset(
     if _names(val_domains):
         held = {dataset.domain_named(name) for name in _names(val_domains)}
         _validate_on_domains(dataset, parts, held, notes)
-    elif not parts["val"]:
-        _validate_on_sources(dataset, parts, seed, val_fraction, notes)
+    elif copies and parts["train"]:
+        _keep_test_domains_out_of_val(parts, notes)
+    problems = remove_leaks(dataset, parts, copies, notes) if copies else []
+    if not parts["val"] and not _names(val_domains):
+        _validate_on_sources(dataset, parts, seed, val_fraction, copies, notes)
+        if copies and dataset.splits_per_domain:  # The domains' own lists may divide copies.
+            problems += remove_leaks(dataset, parts, copies, notes)
         if parts["train"] and not parts["val"]:
             reason = "Too few images or groups for a" if val_fraction else "No"
             notes.append(f"{reason} validation split, so the last model is kept.")
     splits = _described(parts, notes)
+    splits.problems.extend(problems)
     if len(dataset.domains) == 1:
         splits.notes.append(one_domain_message(dataset))
     return splits
@@ -159,14 +174,34 @@ def _validate_on_domains(
     parts["val"] = [e for e in dataset.examples if e.domain in held and e in available]
 
 
+def _keep_test_domains_out_of_val(parts: Parts, notes: list[str]) -> None:
+    """Their labels would choose the model, and they would be unseen no more."""
+    tested = {e.domain for name, part in parts.items() if name != "val" for e in part}
+    tested -= {example.domain for example in parts["train"]}
+    if moved := [example for example in parts["val"] if example.domain in tested]:
+        parts["other_val"] += moved
+        parts["val"] = [example for example in parts["val"] if example.domain not in tested]
+        notes.append(
+            f"{listed_with_verb([repr(name) for name in domains_of(moved)])} in both val and a "
+            "test split, and not in train. So that no unseen domain chooses the model, those rows "
+            "of val are only scored, as other_val. To select on them, use --val_domains."
+        )
+
+
 def _validate_on_sources(
-    dataset: DomainDataset, parts: Parts, seed: int, fraction: float, notes: list[str]
+    dataset: DomainDataset,
+    parts: Parts,
+    seed: int,
+    fraction: float,
+    copies: Copies | None,
+    notes: list[str],
 ) -> None:
     sources = parts["train"]
     own = _mended(dataset, sources, notes) if dataset.splits_per_domain else {}
     given = {example for example, split in own.items() if split == "val"}
     divided = {example.domain for example in given}
-    held = given | hold_out([e for e in sources if e.domain not in divided], seed, fraction)
+    rest = [example for example in sources if example.domain not in divided]
+    held = given | hold_out(rest, seed, fraction, copies)
     parts["train"] = [example for example in sources if example not in held]
     parts["val"] = [example for example in sources if example in held]
 

@@ -1,0 +1,169 @@
+"""Which examples show one picture: the same file, a copy saved anew, or the shots of a burst.
+
+Images that look alike are joined in chains. A chain that is long, mixes classes or fills its
+domain is a *scene*, such as a fixed camera's: its images differ in just what is to be learnt.
+There, only those that are far closer to each other than to the rest count as copies.
+"""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache
+
+import numpy as np
+
+from dg_keras.data import likeness
+from dg_keras.data.dataset import Example
+from dg_keras.data.domains.groups import Unit, connected, image_key, stated_links
+from dg_keras.data.io.image_facts import ImageFacts
+
+_FEW, _LONGEST_BURST = 3, 30
+_RADII = (likeness.NEAR, 40, 28, 20, 14, 10, 7, 5, 3, 2)
+_ISOLATION = 4  # In a scene, all other images are this many times as far as a copy.
+_REACH_IN_A_BURST = 12
+
+
+def digest_of_features(features: np.ndarray) -> str:
+    return hashlib.sha256(features.astype("<f4").tobytes()).hexdigest()
+
+
+class Copies:
+    """The copies among some examples. Without its facts, an image is known only by its path."""
+
+    def __init__(self, examples: Iterable[Example], facts: Mapping[Example, ImageFacts]) -> None:
+        self.picture_of: dict[Example, Hashable] = {}
+        """Equal for copies, and for the shots of a burst."""
+        self.scene_of: dict[Example, Hashable] = {}
+        """Equal for the images of a scene, or of a part of it that a split can spare."""
+        self.reach_of: dict[Example, int] = {}
+        """In how many bits a hash may differ from an image's, and be of a copy of that image."""
+        self.digest_of = _telling_digests(examples, facts)
+        hashes: dict[str, bytes] = {}
+        rows: dict[str, list[Example]] = defaultdict(list)
+        for example, digest in self.digest_of.items():
+            self.picture_of[example] = digest
+            if example in facts and (own := facts[example].perceptual_hash):
+                self.reach_of[example], hashes[digest] = likeness.NEAR, own
+                rows[digest].append(example)
+        self._files = list(rows.values())
+        self._domain_sizes = Counter(e.domain for same in self._files for e in _per_domain(same))
+        if chains := _chains(likeness.as_array(list(hashes.values()))):
+            self._sort_out(chains)
+
+    def links(self, example: Example) -> list[Hashable]:
+        """For `connected`: all that it shares with examples that must stay on its side."""
+        ways = {
+            "group": example.group,
+            "picture": self.picture_of.get(example),
+            "scene": self.scene_of.get(example),
+        }
+        own = [(way, name) for way, name in ways.items() if name is not None]
+        return list(dict.fromkeys([*stated_links(example), *own]))
+
+    def _sort_out(self, chains: Callable[[int], np.ndarray]) -> None:
+        for chain in _parts(np.arange(len(self._files)), chains(likeness.NEAR)):
+            if not self._is_burst(chain):
+                self._find_copies_in(chain, chains)
+                self._divide(chain, chains, _RADII)
+                continue
+            for example in self._examples(chain):
+                self.picture_of[example] = int(chain[0])
+                if len(chain) > _FEW:
+                    self.reach_of[example] = _REACH_IN_A_BURST
+
+    def _examples(self, files: Iterable[int]) -> list[Example]:
+        return [example for file in files for example in self._files[file]]
+
+    def _share_of_domains(self, files: np.ndarray) -> float:
+        domains = {example.domain for example in self._examples(files)}
+        return len(files) / sum(self._domain_sizes[domain] for domain in domains)
+
+    def _is_burst(self, files: np.ndarray) -> bool:
+        fills_domain = len(files) > _FEW and self._share_of_domains(files) > 1 / 2
+        if fills_domain or len(files) > _LONGEST_BURST:
+            return False
+        kinds = Counter(frozenset(self._files[file][0].class_names) for file in files)
+        return max(kinds.values()) > 3 / 4 * len(files)
+
+    def _find_copies_in(self, scene: np.ndarray, chains: Callable[[int], np.ndarray]) -> None:
+        for example in self._examples(scene):
+            del self.reach_of[example]
+        for radius in sorted(r for r in _RADII if r * _ISOLATION <= likeness.NEAR):
+            tight, loose = chains(radius)[scene], chains(radius * _ISOLATION)[scene]
+            sizes = _sizes(tight)
+            for at in np.flatnonzero((sizes == _sizes(loose)) & (sizes <= _FEW)):
+                for example in self._files[scene[at]]:
+                    self.picture_of[example] = (radius, int(tight[at]))
+                    self.reach_of[example] = radius
+
+    def _divide(
+        self, scene: np.ndarray, chains: Callable[[int], np.ndarray], radii: tuple[int, ...]
+    ) -> None:
+        """Ask for ever more likeness, until no part would take up a domain's validation split."""
+        if self._share_of_domains(scene) <= 1 / 3:
+            self.scene_of |= dict.fromkeys(self._examples(scene), int(scene[0]))
+        elif tighter := radii[1:]:
+            for part in _parts(scene, chains(tighter[0])):
+                self._divide(part, chains, tighter)
+
+
+def related_sets(examples: Sequence[Example], facts: Mapping[Example, ImageFacts]) -> list[Unit]:
+    """Sort examples into the sets that no split or fold may divide: groups, copies and bursts."""
+    return list(connected(examples, Copies(examples, facts).links))
+
+
+def _telling_digests(
+    examples: Iterable[Example], facts: Mapping[Example, ImageFacts]
+) -> dict[Example, str]:
+    """A blank that fills many places, as at the edge of a mosaic, is no copy of anything."""
+    digests = {}
+    for example in examples:
+        if not isinstance(example.source, np.ndarray):
+            digests[example] = (example in facts and facts[example].digest) or image_key(example)
+        elif example.source.any():
+            digests[example] = digest_of_features(example.source)
+    blanks = {e for e in digests if not (e in facts and facts[e].perceptual_hash)}
+    uses = Counter(digests[example] for example in blanks)
+    return {e: digest for e, digest in digests.items() if uses[digest] <= _FEW}
+
+
+def _per_domain(examples: list[Example]) -> Iterable[Example]:
+    return {example.domain: example for example in examples}.values()
+
+
+def _chains(hashes: np.ndarray) -> Callable[[int], np.ndarray] | None:
+    """A function from a radius to each hash's chain. None if no two hashes are alike."""
+    forest, count = None, len(hashes)
+    for one, other, apart in likeness.close_pairs(hashes):
+        if len(apart):
+            from scipy.sparse import csgraph, csr_array
+
+            # A spanning forest has the same chains as all the pairs, in a fraction of the room.
+            graph = csr_array((apart + 1, (one, other)), shape=(count, count))
+            forest = csgraph.minimum_spanning_tree(
+                graph if forest is None else graph.maximum(forest)
+            )
+    if (links := forest) is None:
+        return None
+
+    @cache
+    def chains(radius: int) -> np.ndarray:
+        within = links.copy()
+        within.data = within.data <= radius + 1
+        within.eliminate_zeros()
+        return csgraph.connected_components(within, directed=False)[1]
+
+    return chains
+
+
+def _sizes(labels: np.ndarray) -> np.ndarray:
+    """For each item, how many have its label."""
+    _, members, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    return counts[members]
+
+
+def _parts(files: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    """The files that share a label, but for those that stand alone."""
+    files = files[_sizes(labels[files]) > 1]
+    files = files[np.argsort(labels[files], kind="stable")]
+    return np.split(files, np.flatnonzero(np.diff(labels[files])) + 1) if len(files) else []
