@@ -1,20 +1,25 @@
 """A finished run, as Python programs use it. Opening one needs no TensorFlow."""
 
 import logging
-import os
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dg_keras import files
+from dg_keras.data.dataset import Example
+from dg_keras.errors import UserError
 from dg_keras.inference.given_images import GivenImages
 from dg_keras.inference.given_mosaics import Reading
 from dg_keras.inference.run import BrokenImages, Location, StoredRun
 from dg_keras.runs.results import Results
+from dg_keras.settings import trust
+from dg_keras.tasks.output_files import OutputFiles
 
 if TYPE_CHECKING:
     from dg_keras.field.assessment import Assessment
     from dg_keras.networks.network import Network
+    from dg_keras.report.assessment_page import NearestTo
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +49,7 @@ class Run(StoredRun):
         seed: int = 0,
         threshold: float | None = None,
         dataset: Any = None,
+        neighbours: bool = False,
         bands: Any = None,
         value_range: Any = None,
         scale: float | str | None = None,
@@ -60,22 +66,24 @@ class Run(StoredRun):
             BrokenImages: after all the others have been assessed; it holds their `assessment`.
         """
         from dg_keras.field.assessing import assess
-        from dg_keras.field.patches import in_patches
         from dg_keras.report.assessment_page import assessment_page
 
-        reader = self.reader(Reading(bands, value_range, scale, training_pixel_size))
-        given = in_patches(reader.read(GivenImages.of(images), whole=False), out)
-        assessment = assess(
-            *(self, given, out, threshold, dataset),
-            checked=checked,
-            side_csv=side_csv,
-            total_by=total_by,
-            margin=margin,
-            seed=seed,
-        )
-        if page := assessment.files.get("page"):
-            site = str(images) if isinstance(images, str | os.PathLike) else "the images given"
-            files.write_text(page, assessment_page(assessment, given.named, str(self.path), site))
+        with trust.granted(self.trust_code):
+            nearest_to = self._finder_of_neighbours(dataset) if neighbours else None
+            assessment = assess(
+                self,
+                images,
+                reading=Reading(bands, value_range, scale, training_pixel_size),
+                out=out,
+                threshold=threshold,
+                dataset=dataset,
+                page_of=partial(assessment_page, run=self.path, site=images, nearest_to=nearest_to),
+                checked=checked,
+                side_csv=side_csv,
+                total_by=total_by,
+                margin=margin,
+                seed=seed,
+            )
         if assessment["broken"]:
             error = BrokenImages.naming(assessment["broken"])
             error.assessment = assessment
@@ -98,21 +106,52 @@ class Run(StoredRun):
         """
         from dg_keras.field.adaptation import adapt
 
-        return adapt(self, images, dataset=dataset, out=out, **flags)
+        with trust.granted(self.trust_code):
+            return adapt(self, images, dataset=dataset, out=out, **flags)
+
+    def _finder_of_neighbours(self, dataset: Any) -> "NearestTo":
+        """The run keeps no pictures, so they come from its training data, which must be here."""
+        if self._recorded.inputs == "features":
+            raise UserError("This run's model takes features, so --neighbours has nothing to show.")
+        self._before_model()
+        from dg_keras.inference.familiarity import making
+
+        try:
+            data = making.training_data(self._folder, dataset)
+        except UserError as error:
+            raise UserError(f"--neighbours shows training images. {error}") from None
+
+        def nearest_to(given: GivenImages, count: int) -> dict[str, list[Example]]:
+            sample = making.sample_of(data, self.config, self._stored)
+            _, attempts = self.attempts(given, OutputFiles(), None)
+            return {
+                name: [
+                    replace(sample.examples[row], source=sample.sources[row])
+                    for row in sample.reference.nearest(found.sight, count)
+                ]
+                for name, found in attempts
+                if not isinstance(found, UserError) and found.sight
+            }
+
+        return nearest_to
 
 
-def load_run(run_folder: str | Path) -> Run:
-    """Open a finished run, to predict, assess, adapt, evaluate or export with it."""
-    return Run(run_folder)
+def load_run(run_folder: str | Path, *, trust_code: bool = False) -> Run:
+    """Open a finished run, to predict, assess, adapt, evaluate or export with it.
+
+    `trust_code` runs the Python files that the run names, though you did not train it here.
+    """
+    return Run(run_folder, trust_code=trust_code)
 
 
-def load_model(run_folder: str | Path) -> "Network":
+def load_model(run_folder: str | Path, *, trust_code: bool = False) -> "Network":
     """A finished run's selected network, whole: a frozen backbone is joined to its head.
 
     It takes RGB images of the run's `image_size` with values 0-255, or feature vectors if the
-    run's data was such. For photos, use `load_run(run_folder).predict`.
+    run's data was such. For photos, use `load_run(run_folder).predict`. `trust_code` is as in
+    `load_run`.
     """
-    run = Run(run_folder)
+    run = Run(run_folder, trust_code=trust_code)
     if run.config.tile:
         log.warning(
             "Warning: this run works in tiles, which its bare network knows nothing of. For "

@@ -12,7 +12,17 @@ from absl.flags import FlagValues
 
 from dg_keras.cli import common
 
-_OPTIONS = ("out", "checked", "side_csv", "total_by", "margin", "seed", "threshold", "dataset")
+_OPTIONS = (
+    "out",
+    "checked",
+    "side_csv",
+    "total_by",
+    "margin",
+    "seed",
+    "threshold",
+    "dataset",
+    "neighbours",
+)
 
 
 def define(flags: FlagValues) -> None:
@@ -22,7 +32,7 @@ def define(flags: FlagValues) -> None:
         "out": "The folder for assessment.html and its tables.",
         "checked": "The to_check.csv of an earlier assessment, filled in by hand.",
         "side_csv": "A table with a row per image, and columns such as plot and area_m2.",
-        "dataset": "Where the training data is now, for a run that has no reference.npz yet.",
+        "dataset": "Where the training data is now, for --neighbours or a run with no reference.",
     }.items():
         absl_flags.DEFINE_string(name, None, text, flag_values=flags)
     common.define_reading_flags(flags, common.READING_FLAGS)
@@ -38,6 +48,12 @@ def define(flags: FlagValues) -> None:
     }.items():
         absl_flags.DEFINE_float(name, None, text, flag_values=flags)
     absl_flags.DEFINE_integer("seed", 0, "Of the sample in to_check.csv.", flag_values=flags)
+    absl_flags.DEFINE_bool(
+        "neighbours",
+        False,
+        "Put the nearest training images on the page, which then shows them to whoever gets it.",
+        flag_values=flags,
+    )
     absl_flags.DEFINE_bool("json", False, "Print the assessment as JSON.", flag_values=flags)
 
 

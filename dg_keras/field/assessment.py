@@ -11,15 +11,16 @@ from dg_keras.errors import UserError, counted
 from dg_keras.field import patches, verdict
 from dg_keras.field.assessment_files import AssessmentFiles
 from dg_keras.field.checked import Findings, HandCheck
-from dg_keras.field.learnt_sample import learnt_beyond_chance
+from dg_keras.field.checked.quantity import FLAWS
 from dg_keras.field.survey import Survey
 from dg_keras.field.unlabelled_accuracy import estimate_accuracy
 from dg_keras.field.worth_labelling import worth_labelling
 from dg_keras.inference.familiarity.plain_checks import Reason, in_words
 from dg_keras.inference.familiarity.reference import Reference
 from dg_keras.runs.image_scores import read_image_scores
+from dg_keras.runs.results_text import classes_table
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.runs.seen_images import digest_of_source, labelled_digests
+from dg_keras.runs.seen_images import TrainedOn, digest_of_source, labelled_digests
 from dg_keras.tasks import task_named
 
 FEWEST_TO_LABEL, MOST_TO_LABEL = 10, 100
@@ -74,6 +75,9 @@ class Assessment(dict[str, Any]):
             source_domains=reference.source_count,
             warnings=[],
         )
+        classes, results = self._recorded.classes, folder.read_results()
+        if weakness := verdict.weakness_of(results, len(classes), self._task.counts_objects):
+            self["weakness"] = weakness
         if mosaics := patches.described(self._named):
             self.update(mosaics=mosaics, judged=int(np.isfinite(survey.novelty).sum()))
             self.findings += patches.in_words(self)
@@ -81,8 +85,12 @@ class Assessment(dict[str, Any]):
     def __str__(self) -> str:
         steps = [f"  {number}. {step}" for number, step in enumerate(self.steps, start=1)]
         lines = [self.verdict.headline, self.verdict.explanation, *self.findings]
+        if self.by_class:
+            lines += ["", classes_table(self.by_class, self.by_class_title), ""]
         lines += [f"Warning: {warning}" for warning in self["warnings"]]
-        return "\n".join([*lines, *["What to do next:"] * bool(steps), *steps])
+        if steps:
+            lines += ["What to do next:", *steps]
+        return "\n".join(lines)
 
     def each_image(self) -> Iterator[AssessedImage]:
         """The rows of images.csv."""
@@ -98,8 +106,10 @@ class Assessment(dict[str, Any]):
         """Take in the hand check, write the tables, and come to a verdict."""
         survey, named = self.survey, self._named
         answers = survey.counts if self._task.counts_objects else map(min, survey.counts)
-        found = check.against(dict(zip(survey.names, answers, strict=True)))
-        self._doubt_if_learnt(found, named)
+        # An older run must read its data to tell, so it is asked only where that matters.
+        matters = check.has_answers or self._recorded.adaptations
+        were_learnt = TrainedOn.of_run(self._folder).among_sources if matters else None
+        found = check.against(dict(zip(survey.names, answers, strict=True)), were_learnt)
         self.update(found.entries)
         self["warnings"] += found.warnings
         self.table = found.table
@@ -123,6 +133,18 @@ class Assessment(dict[str, Any]):
             self.steps[-1:-1] = found.requests
         self.verdict = verdict.verdict_on(self)
         self["verdict"] = self.verdict.level
+        if self.get("weakness", "") not in self.verdict.explanation:
+            self["warnings"].append(self["weakness"])
+
+    @property
+    def by_class(self) -> dict[str, Any]:
+        """Recall and precision in a classifier's hand check."""
+        return self.get("accuracy", {}).get("classes", {})
+
+    @property
+    def by_class_title(self) -> str:
+        flaw = FLAWS.get(self["accuracy"]["basis"])
+        return "Classes in the hand check" + (f" ({flaw})" if flaw else "")
 
     def _unlabelled(self) -> np.ndarray:
         """Whether each row of the survey's sample is of an image whose label the run lacks."""
@@ -131,25 +153,11 @@ class Assessment(dict[str, Any]):
         sources = (self._named[self.survey.names[at]] for at in self.survey.sampled)
         return np.array([digest_of_source(source) not in self._learnt for source in sources])
 
-    def _doubt_if_learnt(self, found: Findings, named: Mapping[str, Any]) -> None:
-        sample = [named[name] for name in found.sample]
-        if learnt := learnt_beyond_chance(sample, self._learnt, self["images"]):
-            found.warnings.append(
-                f"This run was adapted with the labels of {learnt:,} of the "
-                f"{counted(len(sample), 'image')} in the hand check, so they flatter it."
-            )
-            found.requests = [
-                "Draw a fresh sample to check: repeat this with another --seed and another --out, "
-                "and without --checked."
-            ]
-            if "checked" in found.entries:
-                found.entries["checked"]["learnt"] = learnt
-
     def _write_tables(self, out: AssessmentFiles, found: Findings) -> None:
         survey, rows = self.survey, self._worth
         novelty, doubts = survey.novelty[survey.sampled[rows]], survey.uncertainty[rows]
         out.write_images(self.each_image())
-        out.write_to_label(zip(self.to_label, novelty, doubts, strict=True), self._named)
+        out.write_to_label(zip(self.to_label, novelty, doubts, strict=True))
         self.files = {"page": out.page, "table of images": out.images, **found.files}
         self.files["list to label"] = out.to_label
 
@@ -162,13 +170,15 @@ class Assessment(dict[str, Any]):
             overconfidence=self._overconfidence(),
             is_fine_tuned=not is_fixed,
         )
+        unlike = self.reasons.get(Reason.UNLIKE, 0)
+        if many_unlike := unlike > verdict.ORDINARY_SHARE * self["images"]:
+            numbers[1] *= 1 - unlike / self["images"]  # They may all be wrong.
         self["accuracy"] = {
             **{k: round(n, 4) for k, n in zip(("estimate", "low", "high"), numbers, strict=True)},
             "basis": "unlabelled",
             "left_out_errors": {domain: round(error, 4) for domain, error in left_out.items()},
         }
         self.findings.append(verdict.on_accuracy(self["accuracy"]))
-        unlike = self.reasons.get(Reason.UNLIKE, 0)
         warn = self["warnings"].append
         if not left_out:
             warn(
@@ -180,10 +190,10 @@ class Assessment(dict[str, Any]):
                 "The backbone trained on every source domain, so the accuracy estimate could not "
                 "be tried on a truly new one. It may be far too high."
             )
-        if unlike > verdict.ORDINARY_SHARE * self["images"]:
+        if many_unlike:
             warn(
                 f"With {counted(unlike, 'image')} unlike the training images, the accuracy "
-                "estimate may be far too high. It assumes that each shows one of the classes."
+                "estimate may be far too high. Its range allows for all of those being wrong."
             )
         if recorded.adaptations or not all(reference.labels):
             warn(

@@ -4,42 +4,39 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import ImageDraw
 
-from dg_keras import files
-from dg_keras.data.dataset import file_of
+from dg_keras import files, outputs
 from dg_keras.data.io import images
 from dg_keras.errors import UserError, counted
 from dg_keras.field.assessment_files import AssessmentFiles
 from dg_keras.field.checked import Findings
 from dg_keras.geo.geojson_output import geojson_file
-from dg_keras.geo.mosaic import PATCH_NAME, Mosaic, Patch, Refused
+from dg_keras.geo.mosaic import Mosaic, Patch, Refused
 from dg_keras.inference.gallery import path_inside
-from dg_keras.inference.given_images import DRAWN_SUFFIX, GivenImages
+from dg_keras.inference.given_images import DRAWN_MARK, DRAWN_SUFFIX, GivenImages
 from dg_keras.tasks.drawing import TRUE_COLOUR
 
 log = logging.getLogger(__name__)
 MOST_NAMED = 3
 
 
-def in_patches(given: GivenImages, out: str | Path | None) -> GivenImages:
-    """Each mosaic gives way to its patches. Their pictures in `out` are not the site's images."""
+def in_patches(given: GivenImages) -> GivenImages:
+    """Each mosaic gives way to its patches."""
     if not any(isinstance(source, Mosaic) for source in given.named.values()):
         return given
     named: dict[str, Any] = {}
     for name, source in given.named.items():
-        if isinstance(source, Mosaic):
-            try:
-                named |= source.patches(name)
-            except UserError as error:
-                named[name] = Refused(source.path, str(error))
-        elif not (out and PATCH_NAME.search(name) and _lies_in(source, Path(out).expanduser())):
-            named[name] = source
-    return GivenImages(named, list(named.values()), given.warnings)
+        try:
+            named |= source.patches(name) if isinstance(source, Mosaic) else {name: source}
+        except UserError as error:
+            named[name] = Refused(source.path, str(error))
+    return replace(given, named=named, inputs=list(named.values()))
 
 
 def patches_among(named: Mapping[str, Any]) -> dict[str, Patch]:
@@ -79,7 +76,11 @@ def write_files(
     patches = patches_among(named)
     to_check_in, to_label_in = out.to_check.with_suffix(""), out.to_label.with_suffix("")
     for name in patches.keys() & found.listed:
-        _write_marked(patches[name], path_inside(to_check_in, name + DRAWN_SUFFIX))
+        path = path_inside(to_check_in, name + DRAWN_SUFFIX)
+        # People mark what they have counted, so a picture stays for as long as it is true.
+        if not (path.exists() and name in out.unchanged):
+            with outputs.claimed([path], set_aside=True):
+                _write_marked(patches[name], path)
     for name in patches.keys() & to_label:
         path, encoded = path_inside(to_label_in, name), images.contents(patches[name])
         if not path.exists():
@@ -105,7 +106,7 @@ def _write_marked(patch: Patch, path: Path) -> None:
     frame = scales * (columns.start, rows.start, columns.stop, rows.stop)
     ImageDraw.Draw(picture).rectangle(frame.tolist(), outline=TRUE_COLOUR)
     with files.atomic(path) as staged:
-        picture.save(staged, quality=95, subsampling=0)
+        picture.save(staged, quality=95, subsampling=0, comment=DRAWN_MARK)
 
 
 def _write_map(path: Path, patches: Mapping[str, Patch], assessed: Iterable[Any]) -> None:
@@ -121,7 +122,3 @@ def _write_map(path: Path, patches: Mapping[str, Patch], assessed: Iterable[Any]
                     "reasons": "; ".join(image.reasons),
                 }
                 write(ground, np.array([patch.mosaic.windows.cell(*patch.place)]), [properties])
-
-
-def _lies_in(source: Any, folder: Path) -> bool:
-    return bool((file := file_of(source)) and file.resolve().is_relative_to(folder.resolve()))

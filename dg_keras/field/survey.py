@@ -18,17 +18,17 @@ from dg_keras.data.model_output import Prediction
 from dg_keras.errors import UserError
 from dg_keras.field.worth_labelling import uncertainty_of
 from dg_keras.inference.familiarity.reference import Reference
+from dg_keras.settings.private_paths import without_folders
 
-VERSION = 2
+VERSION = 3
 """Raise it with any change to what a survey finds, so that none is remembered."""
 MOST_SAMPLED = 2048
-NEAREST = 2
 _LISTS = ("names", "counts", "broken", "warnings")
 
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    """The first five fields have a row for each image that could be read."""
+    """The first four fields have a row for each image that could be read."""
 
     names: list[str]
     counts: list[dict[str, int]]
@@ -36,8 +36,6 @@ class Survey:
     novelty: np.ndarray
     """NaN for a patch of a mosaic that holds too little data to judge by."""
     reasons: np.ndarray
-    nearest: np.ndarray
-    """Rows of the reference; -1 where it has too few pictures."""
     broken: list[str]
     """What is wrong with each of the other images."""
     warnings: list[str]
@@ -51,6 +49,8 @@ class Survey:
 
     def remember(self, path: Path, key: str) -> None:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
+        for name in ("broken", "warnings"):
+            values[name] = list(map(without_folders, values[name]))
         lists = json.dumps({name: values.pop(name) for name in _LISTS}).encode()
         with files.atomic(path) as staged:
             np.savez(staged, key=key, lists=np.frombuffer(lists, np.uint8), **values)
@@ -72,7 +72,6 @@ def survey(
     """`attempts` are those of an observing predictor on `count` images."""
     drawn = set(np.random.default_rng(0).permutation(count)[:MOST_SAMPLED].tolist())
     novelty, reasons = np.zeros(count, np.float32), np.zeros(count, np.uint8)
-    nearest = np.full((count, NEAREST), -1, np.int16)
     names: list[str] = []
     sample: list[tuple] = []
     counts, broken = [], []
@@ -86,8 +85,7 @@ def survey(
         if not sight:
             novelty[at] = np.nan
             continue
-        novelty[at], reasons[at], rows = reference.compare(sight, NEAREST)
-        nearest[at, : len(rows)] = rows
+        novelty[at], reasons[at] = reference.compare(sight)
         if position in drawn or not sample:
             # Copies, since a row would keep its whole batch in memory.
             shares = np.array(() if sight.probabilities is None else sight.probabilities)
@@ -97,9 +95,7 @@ def survey(
     if not sample:
         raise UserError("The images are all black or all white, so there is nothing to assess.")
     size, sampled = len(names), map(np.array, zip(*sample, strict=True))
-    return Survey(
-        names, counts, novelty[:size], reasons[:size], nearest[:size], broken, [], *sampled
-    )
+    return Survey(names, counts, novelty[:size], reasons[:size], broken, [], *sampled)
 
 
 def key_of(named: Mapping[str, Any], model: Path, reference: Reference, settings: object) -> str:

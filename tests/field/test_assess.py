@@ -2,9 +2,11 @@
 
 import csv
 import json
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 from PIL import Image
 
 import dg_keras as dg
+from dg_keras import outputs
 from dg_keras.cli import main
 from dg_keras.field import survey
 from dg_keras.files import read_arrays
@@ -31,9 +34,13 @@ def rows_of(path):
 
 
 def fill_in(sheet, answer):
-    names = [row["image_name"] for row in rows_of(sheet)]
+    rows = rows_of(sheet)
+    names = [row["image_name"] for row in rows]
     header = sheet.read_text(encoding="utf-8-sig").splitlines()[0]
-    sheet.write_text("\n".join([header, *(f"{name},{answer(name)}" for name in names)]))
+    lines = (
+        f"{name},{answer(name)},{row['checksum']}" for name, row in zip(names, rows, strict=True)
+    )
+    sheet.write_text("\n".join([header, *lines]))
 
 
 def command(run, site, out, *more):
@@ -86,8 +93,78 @@ def test_the_command_writes_what_it_prints_without_the_training_images(root, run
 
     page = (tmp_path / "assessment.html").read_text(encoding="utf-8")
     assert "=&lt;b&gt;dark.png" in page and ODD not in page
-    assert page.count('src="data:image/jpeg') == page.count("src=") == 3
+    assert page.count('src="data:image/jpeg') == page.count("src=") == 1
     assert "://" not in page and "<script" not in page
+    assert not {"names", "pictures"} & read_arrays(run.path / "reference.npz").keys()
+
+
+def test_training_images_are_shown_only_on_request_and_from_the_data(root, run, tmp_path):
+    with pytest.raises(dg.UserError, match="needs the training data"):
+        run.assess(root / "site", out=tmp_path, neighbours=True)
+    more = "--neighbours", f"--dataset={root / 'moved'}"
+    assert main(command(run.path, root / "site", tmp_path, *more)) == 0
+    page = (tmp_path / "assessment.html").read_text(encoding="utf-8")
+    assert page.count("src=") == 3 and page.count("Training: ") == 2
+
+
+def test_no_file_names_a_folder(root, run, tmp_path):
+    folders = [shutil.copytree(root / "site", tmp_path / "my plots/a"), tmp_path / "my plots/b"]
+    folders[1].mkdir()
+    (folders[1] / "broken.png").write_bytes(b"cut short")
+    out = tmp_path / "my plots/out"
+    for images, into in ((folders, out / "both"), (folders[0], out / "one")):
+        with suppress(BrokenImages):
+            run.assess(images, out=into)
+        assert "to_check.csv" in (into / "assessment.html").read_text(encoding="utf-8")
+    assert rows_of(out / "both/images.csv")[0]["image_name"].removeprefix("'").startswith("a/")
+    for path in filter(Path.is_file, out.rglob("*")):
+        assert not re.search(b"my plots|pytest-|assess0", path.read_bytes()), path
+
+
+def test_copies_are_neither_counted_nor_drawn(root, run, tmp_path):
+    site = shutil.copytree(root / "site", tmp_path / "site")
+    run.assess(site, out=tmp_path / "before")
+    shutil.copytree(root / "site", site / "backup")
+    assert run.assess(site, out=tmp_path / "after")["images"] == 25
+    assert rows_of(tmp_path / "after/to_check.csv") == rows_of(tmp_path / "before/to_check.csv")
+
+
+@pytest.mark.parametrize("name", ["estimates.csv", "images.csv", "assessment.html"])
+def test_an_edited_result_is_not_replaced(name, root, run, tmp_path):
+    run.assess(root / "site", out=tmp_path)
+    edited = (tmp_path / name).read_text("utf-8").replace("\n", ",mine\n")
+    (tmp_path / name).write_text(edited, "utf-8")
+    with pytest.raises(dg.UserError, match=f"{name}, which has been changed"):
+        run.assess(root / "site", out=tmp_path)
+    assert (tmp_path / name).read_text("utf-8") == edited
+
+
+def test_a_folder_without_receipts_is_assessed_again_and_loses_nothing(root, run, tmp_path):
+    run.assess(root / "site", out=tmp_path)
+    shutil.rmtree(tmp_path / outputs.RECEIPTS)
+    (tmp_path / "estimates.csv").write_text("mine")
+    sheet = tmp_path / "to_check.csv"
+    names = [row["image_name"] for row in rows_of(sheet)]
+    sheet.write_text("\n".join(["image_name,label", *(f"{n},{run.classes[0]}" for n in names)]))
+    with pytest.raises(dg.UserError, match="another site's"):
+        run.assess([np.zeros((40, 50, 3), np.uint8)], out=tmp_path)
+    assert run.assess(root / "site", out=tmp_path, checked=sheet)["checked"]["as_drawn"]
+    assert (tmp_path / "estimates.kept-1.csv").read_text() == "mine"
+    assert rows_of(tmp_path / "estimates.csv")[0]["checked"] == "25"
+
+
+def test_a_folder_that_another_command_is_writing_is_left_alone(root, run, tmp_path):
+    with outputs.claimed([tmp_path / "images.csv"]), pytest.raises(dg.UserError, match="Another"):
+        run.assess(root / "site", out=tmp_path)
+    assert not list(tmp_path.glob("*.csv"))
+
+
+def test_a_hand_check_of_training_images_is_no_test(root, run, tmp_path):
+    run.assess(root / "moved/cartoon", out=tmp_path)
+    fill_in(sheet := tmp_path / "to_check.csv", lambda name: Path(name).parent.name)
+    found = run.assess(root / "moved/cartoon", out=tmp_path, checked=sheet)
+    assert (found["verdict"], found["accuracy"]["basis"]) == ("doubtful", "trained_on")
+    assert "not valid" in (tmp_path / "assessment.html").read_text(encoding="utf-8")
 
 
 def test_predict_counts_the_unfamiliar_and_points_to_assess(root, run, tmp_path, capsys, caplog):
@@ -138,13 +215,14 @@ def test_a_sheet_is_refused_for_another_site_with_the_same_file_names(root, run,
     sheet, other = tmp_path / "out/to_check.csv", shutil.copytree(root / "site", tmp_path / "other")
     for path in other.rglob("*.png"):
         Image.open(path).rotate(90).save(path)
-    run.assess(other, out=sheet.parent)
-    run.assess(root / "site", out=sheet.parent)  # A blank sheet is simply drawn again.
+    run.assess(root / "site", out=sheet.parent)
+    with pytest.raises(dg.UserError, match="made from other data"):
+        run.assess(other, out=sheet.parent)
     fill_in(sheet, lambda name: run.classes[0])
-    for keys in ({"out": sheet.parent}, {"checked": sheet}):
+    for keys in ({"out": sheet.parent}, {"checked": shutil.copy(sheet, tmp_path / "sent.csv")}):
         with pytest.raises(dg.UserError, match="seems to be another site's"):
             run.assess(other, **keys)
-    assert run.assess(root / "site", checked=sheet)["accuracy"]["basis"] == "checked"
+    assert run.assess(root / "site", checked=tmp_path / "sent.csv")["checked"]["images"] == 25
 
 
 def test_without_a_folder_nothing_is_written_or_named(root, run, tmp_path, monkeypatch):
@@ -160,7 +238,7 @@ def test_without_a_folder_nothing_is_written_or_named(root, run, tmp_path, monke
     ("file", "out", "options", "cause"),
     [
         ("images.csv", ".", {}, "Will not overwrite .*images.csv"),
-        ("taken", "taken/inner", {}, "taken is a file"),
+        ("taken", "taken/inner", {}, "taken is not a folder"),
         ("notes.txt", "RUN/checkpoint/mine", {}, "part of the run"),
         ("notes.txt", ".", {"threshold": 0.3}, "no boxes"),
         ("notes.txt", ".", {"checked": "absent.csv"}, "absent.csv"),

@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 from dg_keras.data.model_output import Sight
 from dg_keras.inference.familiarity import distances, plain_checks
 from dg_keras.inference.familiarity.plain_checks import Reason
-from dg_keras.inference.familiarity.reference import MOST_PICTURES, MOST_ROWS, Reference
+from dg_keras.inference.familiarity.reference import MOST_ROWS, Reference
 
 WIDTH = 64
 
@@ -38,8 +38,7 @@ def reference_of(*sites, names="abcdefgh"):
     measures = np.stack(list(map(plain_checks.measures_of, sights)))
     numbers = np.arange(len(features)).astype(str)
     return Reference(
-        *(features.astype(np.float32), numbers, domains, np.full(len(features), "")),
-        pictures=np.array([b"\0jpeg\0" if n % 2 else b"" for n in range(len(features))], object),
+        *(features.astype(np.float32), domains, np.full(len(features), "")),
         cut=distances.calibrated_cut(features, domains, numbers),
         source_count=len(sites),
         ranges=plain_checks.ranges_of(measures),
@@ -80,8 +79,7 @@ def test_a_tiled_image_is_as_novel_as_most_of_its_tiles():
     reference = reference_of(known, site(random, 30))
     assert reference.compare(Sight(np.concatenate([known[:7], other[:2]]))).novelty < 1
     assert reference.compare(Sight(np.concatenate([known[:2], other]))).novelty > 1
-    assert reference.compare(Sight(known[7:8]), nearest=2).nearest[0] == 7
-    assert all(reference.compare(Sight(known[6:7]), nearest=9).nearest % 2)  # Those with pictures.
+    assert reference.nearest(Sight(known[7:8]), 2)[0] == 7
 
 
 @pytest.mark.parametrize(
@@ -114,7 +112,6 @@ def test_it_is_stored_whole_and_a_damaged_file_is_not_read(tmp_path):
     reference.write(path)
     again = Reference.read(path)
     np.testing.assert_allclose(again.features, reference.features, atol=3e3)
-    assert list(again.pictures) == list(reference.pictures)
     assert (again.cut, again.source_count, again.expects_objects) == (reference.cut, 2, True)
     path.write_bytes(path.read_bytes()[:-40])
     assert Reference.read(path) is None
@@ -126,5 +123,20 @@ def test_a_joined_site_is_known_and_neither_blunts_the_cut_nor_passes_the_bounds
     both = sources.joined(reference_of(new[:20], names="z"))
     assert (flagged(sources, new[20:]), flagged(both, new[20:])) == (1, 0)
     assert flagged(both, site(random, 20, crop=2)) == 1
-    assert (len(both.features), sum(map(bool, both.pictures))) == (MOST_ROWS, MOST_PICTURES)
+    assert len(both.features) == MOST_ROWS
     assert (both.domains == "z").sum() == 20 and both.cut == sources.cut
+
+
+def test_an_older_reference_opens_and_leaves_its_thumbnails_and_names_behind(tmp_path):
+    random, old, new = np.random.default_rng(0), tmp_path / "old.npz", tmp_path / "new.npz"
+    reference = reference_of(site(random, 9), site(random, 9))
+    reference.write(old)
+    with np.load(old) as stored:
+        arrays = dict(stored)
+    private = {"names": ["patient.jpg"] * 18, "pictures": [255, 216], "picture_ends": [2] * 18}
+    np.savez(old, **arrays | private | {"version": 1})
+    Reference.read(old).write(new)
+    with np.load(new) as stored:
+        assert not private.keys() & stored.keys()
+        np.testing.assert_array_equal(stored["features"], arrays["features"])
+    assert Reference.read(new).cut == reference.cut

@@ -106,9 +106,6 @@ def test_nothing_that_a_person_wrote_is_overwritten(tmp_path, text):
     (tmp_path / "to_check.csv").write_bytes(text)
     assess(tmp_path)
     assert (tmp_path / "to_check.csv").read_bytes() == text
-    (tmp_path / "estimates.csv").write_bytes(text)
-    with pytest.raises(UserError, match="Will not overwrite"):
-        assess(tmp_path)
 
 
 def test_each_field_gets_ten_counts_and_totals_per_square_metre(tmp_path, side):
@@ -246,7 +243,7 @@ def test_labels_give_an_accuracy_and_class_shares(tmp_path, side):
     said, classes = dict.fromkeys(NAMES, "leaf_rust"), ["leaf_rust", "007"]
     assert "accuracy" not in assess(tmp_path, said, classes, "label").entries
     drawn = names_in(sheet := tmp_path / "to_check.csv")
-    labels = ["Leaf rust"] * 30 + ["7"] * 8 + ["leaf_rut"] * 2 + ["NA"] * 10
+    labels = ["Leaf rust"] * 30 + ["7"] * 8 + ["mildew"] * 2 + ["NA"] * 10
     fill(sheet, truth=dict(zip(drawn, labels, strict=True)), column="label")
     found = assess(tmp_path, said, classes, "label", checked=sheet, side_csv=side, total_by="field")
     accuracy, shares = found.entries["accuracy"], found.entries["class_shares"]
@@ -255,4 +252,26 @@ def test_labels_give_an_accuracy_and_class_shares(tmp_path, side):
     assert [share["estimate"] for share in shares.values()] == [0.75, 0.2, 0.05]
     assert sum(group["checked"] for group in found.entries["groups"]) == 40
     (warning,) = found.warnings
-    assert "Did you mean 'leaf_rust'?" in warning
+    assert "no class 'mildew'" in warning
+    scores = accuracy["classes"]
+    assert (scores["leaf_rust"]["recall"], scores["leaf_rust"]["precision"]) == (1, 0.75)
+    assert (scores["007"]["count"], scores["007"]["recall"]) == (8, 0)
+    written = {row["quantity"]: row["estimate"] for row in rows_of(found.files["estimates"])}
+    assert (written["recall_007"], written["precision_leaf_rust"]) == ("0.0", "0.75")
+
+
+@pytest.mark.parametrize(
+    ("slips", "words"),
+    [(["leaf_rut"], "Did you mean 'leaf_rust'"), (["?"], "no label"), (["rouille"] * 26, "Most")],
+)
+def test_a_slip_of_the_pen_is_not_counted_against_the_model(slips, words, tmp_path):
+    said = dict.fromkeys(NAMES, "leaf_rust")
+
+    def accuracy(odd):
+        labels = zip(queued(NAMES, 0), odd + ["leaf_rust"] * (50 - len(odd)), strict=False)
+        sheet = write(tmp_path / "c.csv", "image_name,label", labels)
+        return assess(tmp_path, said, ["leaf_rust"], "label", checked=sheet).entries["accuracy"]
+
+    with pytest.raises(UserError, match=words):
+        accuracy(slips)
+    assert accuracy(["Other"] * len(slips))["estimate"] == pytest.approx(1 - len(slips) / 50)

@@ -1,11 +1,12 @@
 """A few images checked by hand give a corrected total, or an accuracy, with a 95% interval.
 
-    check = HandCheck(names, classes, out, "count", checked=..., side_csv=..., total_by=...)
+    check = HandCheck(named, classes, out, "count", checked=..., side_csv=..., total_by=...)
     findings = check.against(predicted)
 
 Make the `HandCheck` before predicting: it reads the user's files, so that a fault in them shows
-before the slow work, and writes nothing. Its fourth argument is the column that people fill in,
-`"count"` or `"label"`; the keywords take their flags' values as they come, None included.
+before the slow work, and writes nothing. `named` has each image's source. The fourth argument is
+the column that people fill in, `"count"` or `"label"`; the keywords take their flags' values as
+they come, None included.
 
 `predicted` maps the name of each image that could be read to its label, or to its number of
 objects by class, such as `Counter(item.labels)`. Call `against` with or without `checked`: it

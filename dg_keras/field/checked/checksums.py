@@ -31,7 +31,7 @@ def file_digest(source: Any) -> str:
 
 
 def checksum_of(source: Any) -> str:
-    return _shortened(file_digest(source))
+    return _PREFIX + file_digest(source)[:_DIGITS]
 
 
 def compare(
@@ -68,10 +68,6 @@ def record(folder: Path, names: Iterable[str], named: Mapping[str, Any], *, keep
     digests = {name: file_digest(named[name]) for name in names}
     digests |= _recorded(folder) if keep else {}
     files.write_text(folder / RECORD_NAME, json.dumps(digests))
-
-
-def _shortened(digest: str) -> str:
-    return _PREFIX + digest[:_DIGITS]
 
 
 def _has_digest(source: Any, digest: str) -> bool:

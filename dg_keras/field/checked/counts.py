@@ -13,6 +13,7 @@ from dg_keras.data.io.box_text import parse_number
 from dg_keras.errors import UserError, counted
 from dg_keras.field.checked.checksums import CHECKSUM
 from dg_keras.field.checked.quantity import BLANK, Estimates, Evidence, Figure, Quantity, density
+from dg_keras.field.checked.sample import FEWEST_APART, is_front
 from dg_keras.field.checked.sheet import NAME, Sheet, read_sheet
 from dg_keras.field.checked.totals import Part, errors_of, part_of, total_of
 
@@ -86,9 +87,9 @@ class Counts(Quantity):
         true = np.array([(answer or {}).get(column, np.nan) for answer in evidence.true], float)
         # A count of 0 gives each class's too. Beyond the rows where classes were counted, such
         # zeros would be a sample of the empty images alone.
-        lacking = np.flatnonzero(evidence.is_checked & np.isnan(true))
-        if len(lacking):
-            true[lacking[0] :] = np.nan
+        lacks_class = evidence.is_checked & np.isnan(true)
+        for rows in evidence.strata:
+            true[rows[np.logical_or.accumulate(lacks_class[rows])]] = np.nan
         return _Column(np.array(said, float), true, evidence.strata)
 
     def margin_after(self, evidence: Evidence, more: np.ndarray) -> float:
@@ -113,19 +114,19 @@ class Counts(Quantity):
         if not main.interval:
             dense = area and density((main.predicted or 0) / area)
             return [said, f"That is {dense} per m², over {area:,g} m²."] if area else [said]
-        estimate, low, high = main.interval
+        estimate = main.interval.estimate
         if main.checked == estimates.images:
             words = [said, f"All were counted by hand: the total is {estimate:,}."]
         else:
             words = [
                 said,
                 f"Corrected by {main.checked:,} hand counts, the total is {estimate:,} "
-                f"(95% interval {low:,} to {high:,}).",
+                f"({main.limits(self.shown, called='95% interval')}).",
             ]
         if area:
-            dense, least, most = map(density, main.interval.per(area))
+            limits = main.limits(lambda value: density(value / area))
             words.append(
-                f"That is {dense} per m² ({least} to {most}), over the "
+                f"That is {density(estimate / area)} per m² ({limits}), over the "
                 f"{area:,g} m² that the images cover."
             )
         return words
@@ -148,13 +149,26 @@ class _Column:
         self, predicted: np.ndarray, true: np.ndarray, strata: Sequence[np.ndarray]
     ) -> None:
         self._predicted, self._true, self._known = predicted, true, ~np.isnan(true)
-        if not all(has_enough(self._known[rows]) for rows in strata):
-            strata = [np.arange(len(true))] if has_enough(self._known) else []
-        self.parts = [(rows, part_of(predicted[rows], true[rows])) for rows in strata]
+        self.parts: list[tuple[np.ndarray, Part]] = []
         self._lenders = np.full(len(true), None)
-        for rows, part in self.parts:
-            if part.unchecked:
+        if not has_enough(self._known):
+            return
+        # A sample of the whole site may be pooled. One that took the strata in turn may not: it
+        # has too many images of the small ones.
+        if is_front(self._known) and not all(has_enough(self._known[rows]) for rows in strata):
+            strata = [np.arange(len(true))]
+        thin = []
+        for rows in strata:
+            if self._known[rows].sum() < min(FEWEST_APART, len(rows)):
+                thin.append(rows)
+                continue
+            self.parts.append((rows, part_of(predicted[rows], true[rows])))
+            if not self._known[rows].all():
                 self._lenders[rows] = errors_of(predicted[rows], true[rows])
+        if thin:
+            rows, pooled = np.concatenate(thin), errors_of(predicted, true)
+            self.parts.append((rows, pooled.lent_to([(predicted[r], true[r]) for r in thin])))
+            self._lenders[rows] = pooled
 
     def whole(self) -> Figure:
         return self._figure(np.arange(len(self._true)), [part for _, part in self.parts])

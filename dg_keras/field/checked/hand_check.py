@@ -1,8 +1,9 @@
 """From the sample that is drawn, through the sheet that comes back, to what it shows."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress, filterfalse, islice
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +11,32 @@ import numpy as np
 
 from dg_keras.errors import UserError, counted
 from dg_keras.field.checked import checksums, sample, tables
-from dg_keras.field.checked.counts import Counts, has_enough
+from dg_keras.field.checked.counts import Counts
 from dg_keras.field.checked.labels import Labels
-from dg_keras.field.checked.quantity import Evidence, Quantity
+from dg_keras.field.checked.quantity import Evidence, Flaw, Quantity
 from dg_keras.field.checked.sheet import Sheet, holds_work, next_sheet, write_sheet
-from dg_keras.field.checked.site import Site
+from dg_keras.field.checked.site import Group, Site
 from dg_keras.geo.mosaic import Patch
 from dg_keras.tasks.output_files import columns_to_total_by
 
 QUANTITIES: dict[str, type[Counts | Labels]] = {"count": Counts, "label": Labels}
 MARGIN = 0.05
+MOST_COMPARED = 200
+"""So many other images show what share of a site the model trained on."""
+WereLearnt = Callable[[Sequence[Any]], Sequence[bool]]
+"""Whether the model trained on each of some images' sources."""
 
 
 @dataclass
 class Findings:
     """The package's docstring describes each field."""
 
-    entries: dict[str, Any]
-    sentences: list[str]
-    warnings: list[str]
-    table: list[list[str]]
+    entries: dict[str, Any] = field(default_factory=dict)
+    sentences: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    table: list[list[str]] = field(default_factory=list)
+    flaw: Flaw | None = None
+    """Why the checks give no valid interval."""
     sample: list[str] = field(default_factory=list)
     listed: list[str] = field(default_factory=list)
     """The images that the sheets ask for."""
@@ -50,8 +57,14 @@ class HandCheck:
         total_by: str | Sequence[str] | None = None,
         margin: float | None = None,
         seed: int = 0,
+        copies: Mapping[str, Any] | None = None,
     ) -> None:
-        """`margin` is the half-width to aim for: a share of the total, or of all the images."""
+        """Read the user's files.
+
+        Args:
+            margin: the half-width to aim for: a share of the total, or of all the images.
+            copies: the sources of files that repeat others, which an older sheet may list.
+        """
         self._named, self._out = named, Path(out).expanduser()
         self._names = sample.queued(named, seed)
         self._quantity: Quantity = QUANTITIES[column](classes)
@@ -63,60 +76,77 @@ class HandCheck:
         patches = {name: source for name, source in named.items() if isinstance(source, Patch)}
         self._site = Site(self._names, side, columns, self._quantity.is_summed, patches)
         self._checked = Path(checked).expanduser() if checked else None
-        self._sheet = Sheet()
+        self.has_answers, self._sheet = bool(checked), Sheet()
         if self._checked:
-            self._sheet = self._quantity.read(self._checked, named)
+            self._sheet = self._quantity.read(self._checked, {**named, **(copies or {})})
+            # Without them, what is left is still a random sample of the distinct images.
+            if repeats := sorted(self._sheet.answers.keys() - named.keys()):
+                self._sheet.answers = {n: a for n, a in self._sheet.answers.items() if n in named}
+                self._sheet.warnings.append(
+                    f"Left out {counted(len(repeats), 'row')} of copies, such as {repeats[0]}."
+                )
             self._require_enough(self._names)
-        tables.require_ours(self._out / "estimates.csv")
 
-    def against(self, predicted: Mapping[str, Any]) -> Findings:
+    def against(
+        self, predicted: Mapping[str, Any], were_learnt: WereLearnt | None = None
+    ) -> Findings:
         names = [name for name in self._names if name in predicted]
         if not names:
             raise UserError("None of the images could be read.")
         if self._checked:
             self._require_enough(names)
-        quantity, site = self._quantity, self._site
-        groups = site.groups(names)
+        quantity, groups = self._quantity, self._site.groups(names)
         evidence = Evidence(
             [predicted[name] for name in names],
             [self._sheet.answers.get(name) for name in names],
             sample.strata_of(len(names), groups if quantity.is_summed else {}),
         )
+        drawn = sample.drawn(evidence.strata, quantity.sample_size)
+        used = np.flatnonzero(evidence.is_checked).tolist() if self._checked else drawn
+        findings = Findings(warnings=[*self._site.warnings, *self._sheet.warnings])
+        findings.sample, findings.listed = ([names[at] for at in rows] for rows in (used, drawn))
+
+        if not holds_work(first := self._out / "to_check.csv"):
+            write_sheet(first, quantity.columns, dict.fromkeys(findings.listed, ()), self._named)
+            findings.files["sample to check"] = first
+        if self._checked:
+            self._judge_sample(findings, evidence, names)
+        else:
+            findings.requests.append(self._invitation(first, len(drawn)))
+        if were_learnt:
+            evidence = self._judge_learnt(findings, evidence, names, were_learnt)
+        checksums.record(self._out, findings.listed, self._named, keep=holds_work(first))
+        self._estimate(findings, evidence, names, groups)
+        return findings
+
+    def _estimate(
+        self,
+        findings: Findings,
+        evidence: Evidence,
+        names: list[str],
+        groups: Mapping[Group, Sequence[int]],
+    ) -> None:
+        quantity, columns = self._quantity, self._site.columns
         found = quantity.estimates(evidence, list(groups.values()))
         everything = {(): range(len(names)), **groups}
         results = {
-            group: replace(estimates, area=site.area([names[at] for at in rows]))
+            group: replace(estimates, area=self._site.area([names[at] for at in rows]))
             for (group, rows), estimates in zip(everything.items(), found, strict=True)
         }
-        findings = Findings(
-            self._entries(results),
-            [
-                *quantity.in_words(results[()]),
-                *tables.groups_in_words(quantity, site.columns, results),
-            ],
-            [*site.warnings, *self._sheet.warnings],
-            tables.for_people(quantity, site.columns, results),
-        )
-        if borrowed := sum(estimates.main.basis == "borrowed" for estimates in found):
-            findings.sentences.append(
+        if findings.flaw:
+            results = {group: each.marked(findings.flaw) for group, each in results.items()}
+        sentences = quantity.in_words(results[()])
+        sentences += tables.groups_in_words(quantity, columns, results)
+        if borrowed := sum(each.main.basis == "borrowed" for each in results.values()):
+            sentences.append(
                 f"In {counted(borrowed, 'group')} with fewer than {quantity.fewest} hand counts, "
-                "the correction is borrowed from other images, and the interval is wide."
+                "the correction is mostly borrowed from other images, and the interval is wide."
             )
-        drawn = [names[at] for at in sample.drawn(evidence.strata, quantity.sample_size)]
-        findings.listed += drawn
-        if not holds_work(first := self._out / "to_check.csv"):
-            write_sheet(first, quantity.columns, dict.fromkeys(drawn, ()), self._named)
-            findings.files["sample to check"] = first
-        if self._checked:
-            findings.sample = [name for name in names if name in self._sheet.answers]
-            self._judge_sample(findings, evidence, names, drawn)
-        else:
-            findings.sample = drawn
-            findings.requests.append(self._invitation(first, len(drawn)))
-        checksums.record(self._out, findings.listed, self._named, keep=holds_work(first))
+        findings.sentences[:0] = sentences
+        findings.entries = self._entries(results) | findings.entries
+        findings.table = tables.for_people(quantity, columns, results)
         findings.files["estimates"] = self._out / "estimates.csv"
-        tables.write_estimates(findings.files["estimates"], quantity, site.columns, results)
-        return findings
+        tables.write_estimates(findings.files["estimates"], quantity, columns, results)
 
     def _require_enough(self, names: Sequence[str]) -> None:
         filled = len(self._sheet.answers.keys() & set(names))
@@ -150,21 +180,25 @@ class HandCheck:
             f"{sheet} by hand, from the top, and repeat this with --checked {sheet}."
         ) + by_class * (len(self._quantity.columns) > 1)
 
-    def _judge_sample(
-        self, findings: Findings, evidence: Evidence, names: list[str], drawn: list[str]
-    ) -> None:
+    def _judge_sample(self, findings: Findings, evidence: Evidence, names: list[str]) -> None:
         """Say whether it is the one that was drawn, and what more of it would give."""
-        is_checked = evidence.is_checked
+        is_checked, drawn = evidence.is_checked, set(findings.listed)
+        if not self._sheet.is_identified:
+            findings.warnings.append(
+                f"{self._checked} holds no checksums, so only the images' names "
+                "show that it is this site's. See that it is."
+            )
         if lost := sorted(self._sheet.answers.keys() - set(names)):
             findings.warnings.append(
                 f"Left out {counted(len(lost), 'checked image')} that could not be read, such as "
                 f"{lost[0]}."
             )
-        by_stratum = all(has_enough(is_checked[rows]) for rows in evidence.strata)
-        strata = evidence.strata if by_stratum else [np.arange(len(names))]
-        skipped = [names[at] for at in sample.skipped(strata, is_checked)]
+        # Whoever counted a photo that was retaken since did not pass over it.
+        was_tried = is_checked | np.array([name in self._sheet.changed for name in names])
+        skipped = [names[at] for at in sample.skipped(evidence.strata, was_tried)]
         entry = {"images": int(is_checked.sum()), "as_drawn": not skipped, "margin": self._margin}
-        unchecked = np.flatnonzero(~is_checked)
+        order = sample.in_sheet_order(evidence.strata)
+        unchecked = order[~is_checked[order]]
         more = bisect_left(
             range(len(unchecked)),
             True,
@@ -176,10 +210,11 @@ class HandCheck:
                 f"Left blank, and so unchecked: {counted(len(blank), 'row')}."
             )
         if skipped:
+            findings.flaw = "not_random"
             findings.warnings.append(self._not_as_drawn(skipped, blank))
         wanted = {*skipped, *(names[at] for at in unchecked[:more])}
         # A sheet that was filled in before there were groups lacks each group's ten.
-        wanted |= set(drawn) - self._sheet.answers.keys() if len(evidence.strata) > 1 else set()
+        wanted |= drawn - self._sheet.answers.keys() if len(evidence.strata) > 1 else set()
         if more:
             findings.sentences.append(
                 f"About {counted(more, f'more {self._quantity.verb}')} would narrow the interval "
@@ -187,13 +222,52 @@ class HandCheck:
             )
         if wanted - blank:
             listed = wanted | blank | self._sheet.answers.keys()
-            longer = self._longer_sheet([name for name in names if name in listed])
+            longer = self._longer_sheet([names[at] for at in order if names[at] in listed])
             findings.files["longer sample"] = longer
             findings.listed += sorted(listed.intersection(names))
             findings.requests.append(
                 f"{longer} holds your answers and the next images. Fill in any number of its blank "
                 "rows, from the top, and give it as --checked."
             )
+
+    def _judge_learnt(
+        self, findings: Findings, evidence: Evidence, names: list[str], were_learnt: WereLearnt
+    ) -> Evidence:
+        """Images that the model trained on are no test of it, so an accuracy leaves them out.
+
+        A total stays valid with them, as part of the site, unless the sample has more than its
+        share: as it does once the model has been fitted to that very sample.
+        """
+        in_sample = were_learnt([self._named[name] for name in findings.sample])
+        learnt = set(compress(findings.sample, in_sample))
+        if not learnt:
+            return evidence
+        others = islice(filterfalse(set(findings.sample).__contains__, names), MOST_COMPARED)
+        in_others = were_learnt([self._named[name] for name in others])
+        fact = (
+            f"The model trained on {len(learnt):,} of the {counted(len(in_sample), 'image')} in "
+            "the hand check"
+        )
+        if sample.exceeds_chance(in_sample, in_others):
+            findings.requests = [
+                "Draw a fresh sample to check: repeat this with another --seed and another --out, "
+                "and without --checked."
+            ]
+        elif self._quantity.is_summed:
+            findings.warnings.append(f"{fact}. The total holds here, but is no test of the model.")
+            return evidence
+        elif len(in_sample) - len(learnt) >= self._quantity.fewest:
+            findings.warnings.append(f"{fact}, so its accuracy is measured on the others.")
+            return replace(evidence, learnt={at for at, n in enumerate(names) if n in learnt})
+        else:
+            findings.requests = [
+                f"Label at least {self._quantity.fewest} images that the model did not train on: "
+                "more rows of the sheet, or a sample of a folder without its training images."
+            ]
+        findings.warnings.append(f"{fact}, so they flatter it.")
+        if self._checked:
+            findings.flaw, findings.entries["checked"]["learnt"] = "trained_on", len(learnt)
+        return evidence
 
     def _not_as_drawn(self, skipped: list[str], blank: set[str]) -> str:
         if blank.issuperset(skipped):

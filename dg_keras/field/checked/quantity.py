@@ -1,8 +1,8 @@
 """What `HandCheck` asks of the thing that people check: counts, or labels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -13,6 +13,11 @@ from dg_keras.field.checked.sheet import Sheet
 
 BLANK = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")
 """What people, spreadsheets, R and pandas write for no value."""
+Flaw = Literal["not_random", "trained_on"]
+FLAWS: dict[str, str] = {
+    "not_random": "not valid, since the sample is not the random one",
+    "trained_on": "not valid, since the model trained on the sample",
+}
 
 
 def density(per_square_metre: float) -> str:
@@ -26,12 +31,20 @@ class Figure:
     predicted: float | None
     checked: int = 0
     interval: Interval | None = None
-    basis: Literal["", "checked", "borrowed"] = ""
+    basis: Literal["", "checked", "borrowed"] | Flaw = ""
     """`borrowed` where the model's errors are known mostly from other images."""
 
     def entry(self) -> dict[str, Any]:
         entry: dict[str, Any] = {} if self.predicted is None else {"predicted": self.predicted}
         return entry | ({**self.interval._asdict(), "basis": self.basis} if self.interval else {})
+
+    def limits(self, shown: Callable[[float], str], called: str = "") -> str:
+        """Its interval for a sentence, which says so if it is not valid."""
+        assert self.interval
+        words = f"{shown(self.interval.low)} to {shown(self.interval.high)}"
+        if self.basis in FLAWS:
+            return f"{words}; {FLAWS[self.basis]}"
+        return f"{called} {words}".lstrip()
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,20 @@ class Estimates:
     """The total, or the accuracy."""
     classes: Mapping[str, Figure] = field(default_factory=dict)
     area: float | None = None
+    by_class: Mapping[str, Any] = field(default_factory=dict)
+    """Recall and precision, on the images that an accuracy rests on."""
+
+    def marked(self, flaw: Flaw) -> "Estimates":
+        """With every interval marked as not valid."""
+
+        def mark(figure: Figure) -> Figure:
+            # What was counted in full is exact, but even then an accuracy may be no test.
+            is_no_test = flaw == "trained_on" and figure.predicted is None
+            is_affected = figure.checked < self.images or is_no_test
+            return replace(figure, basis=flaw) if figure.interval and is_affected else figure
+
+        classes = {name: mark(figure) for name, figure in self.classes.items()}
+        return replace(self, main=mark(self.main), classes=classes)
 
 
 @dataclass(frozen=True)
@@ -52,6 +79,8 @@ class Evidence:
     predicted: Sequence[Any]
     true: Sequence[Any]
     strata: Sequence[np.ndarray]
+    learnt: Set[int] = frozenset()
+    """The checked images to leave out of an accuracy, since the model trained on them."""
 
     @property
     def is_checked(self) -> np.ndarray:

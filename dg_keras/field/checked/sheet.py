@@ -79,8 +79,7 @@ def read_sheet(
             )
         rows = counted(len(strangers), "filled row")
         sheet.warnings.append(f"Left out {rows} that no image here is named by, {example}.")
-    if isinstance(named, Mapping):
-        _leave_out_changed(sheet, path, checksums.compare(path, stated, named))
+    _leave_out_changed(sheet, path, checksums.compare(path, stated, named))
     return sheet
 
 

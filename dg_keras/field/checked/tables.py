@@ -3,25 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from dg_keras.data.io import text_files
 from dg_keras.data.io.csv_output import csv_rows
-from dg_keras.errors import UserError
-from dg_keras.field.checked.quantity import Estimates, Figure, Quantity, density
+from dg_keras.field.checked.quantity import FLAWS, Estimates, Figure, Quantity, density
 from dg_keras.field.checked.site import Group
 
 Results = Mapping[Group, Estimates]
 """The whole site's are under the empty group."""
 _GROUPS_IN_WORDS = 6
+_NOTES = {"borrowed": " (borrowed)"} | dict.fromkeys(FLAWS, " (not valid)")
 _WORDS = ("quantity", "basis")
 _VALUES = ("predicted", "estimate", "low", "high")
 _NUMBERS = ("images", "checked", *_VALUES)
-
-
-def require_ours(path: Path) -> None:
-    if path.exists() and not text_files.has_columns(path, [*_WORDS, *_NUMBERS]):
-        raise UserError(
-            f"Will not overwrite {path}, which is not an earlier one. Choose another --out."
-        )
 
 
 def write_estimates(
@@ -39,6 +31,12 @@ def write_estimates(
             what = quantity.names[name is not None].format(name)
             numbers = ["" if value is None else round(value, 4) for value in values]
             write([*where, what, figure.basis], [estimates.images, figure.checked, *numbers])
+        site, nowhere = results[()], [""] * len(columns)
+        for name, scores in site.by_class.items():
+            for measure, size in (("recall", "count"), ("precision", "predicted")):
+                if scores[size]:
+                    what = ["site", *nowhere, f"{measure}_{name}", site.main.basis]
+                    write(what, [site.images, scores[size], "", round(scores[measure], 4), "", ""])
 
 
 def for_people(quantity: Quantity, columns: Sequence[str], results: Results) -> list[list[str]]:
@@ -55,10 +53,7 @@ def for_people(quantity: Quantity, columns: Sequence[str], results: Results) -> 
         corrected, best = ["", ""], None if is_corrected else figure.predicted
         if figure.interval:
             estimate, low, high = map(quantity.shown, figure.interval)
-            corrected = [
-                estimate,
-                f"{low} to {high}" + " (borrowed)" * (figure.basis == "borrowed"),
-            ]
+            corrected = [estimate, f"{low} to {high}{_NOTES.get(figure.basis, '')}"]
             best = figure.interval.estimate
         dense = density(best / estimates.area) if best is not None and estimates.area else ""
         model = "" if figure.predicted is None else quantity.shown(figure.predicted)
@@ -73,8 +68,9 @@ def groups_in_words(quantity: Quantity, columns: Sequence[str], results: Results
     words = []
     for group, estimates in results.items():
         if group and estimates.main.interval:
-            estimate, low, high = map(quantity.shown, estimates.main.interval)
-            words.append(f"{_name_of(columns, group)}: {estimate} ({low} to {high}).")
+            estimate = quantity.shown(estimates.main.interval.estimate)
+            limits = estimates.main.limits(quantity.shown)
+            words.append(f"{_name_of(columns, group)}: {estimate} ({limits}).")
     return words if 1 < len(words) <= _GROUPS_IN_WORDS else []
 
 

@@ -16,6 +16,7 @@ from dg_keras.field.checked.interval import TAIL, Interval
 
 USUAL_SLOPE = 0.3
 """Before any check, the standard deviation of the error for each further object counted."""
+FEWEST_FOR_SLOPE = 5
 
 
 class Errors:
@@ -28,10 +29,14 @@ class Errors:
         centred = predicted - self._mean_count
         noise = errors.var(ddof=1) + 1 / self.sample
         self._weight = centred @ centred + noise / USUAL_SLOPE**2
+        if self.sample < FEWEST_FOR_SLOPE:  # Fitting it would leave nothing to show the spread.
+            self._weight = math.inf
         self._slope = centred @ errors / self._weight
         left = errors - self._mean_error - self._slope * centred
         self.freedom = float(self.sample - 1 - centred @ centred / self._weight)
         self._spread = left @ left / self.freedom
+        if self.sample < FEWEST_FOR_SLOPE:  # The imagined error is then much of the evidence.
+            self.freedom += 1
 
     def correcting(self, predicted: np.ndarray, true: np.ndarray, *, is_borrowed: bool) -> "Part":
         """`true` is NaN for the images that were not checked, of which there must be some."""
@@ -48,6 +53,23 @@ class Errors:
         reaching = unseen + spread * offset**2 / self._weight
         counted, sample = float(np.nansum(true)), (self.sample, self.freedom)
         return Part(counted, len(rest), expected, spread, reaching, *sample, is_borrowed)
+
+    def lent_to(self, strata: Sequence[tuple[np.ndarray, np.ndarray]]) -> "Part":
+        """One part for strata, as (predicted, true), that have one count or none.
+
+        A lone count corrects its own stratum, which is unbiased. Each stratum may err as a whole
+        by as much as the images of this wider sample differ.
+        """
+        expected, sizes = 0.0, []
+        for predicted, true in strata:
+            known = ~np.isnan(true)
+            error = (true - predicted)[known].mean() if known.any() else self._mean_error
+            sizes.append(int((~known).sum()))
+            expected += max(0.0, predicted[~known].sum() + sizes[-1] * error)
+        predicted, true = map(np.concatenate, zip(*strata, strict=True))
+        part = self.correcting(predicted, true, is_borrowed=False)
+        apart = part.spread * sum(size**2 for size in sizes)
+        return replace(part, expected=expected, reaching=part.reaching + apart)
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,26 @@
 """Making a run's reference: at the end of training, later from its data, or for an adapted run."""
 
-import io
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dg_keras.backend.precision import exact_float32
 from dg_keras.data import checks
 from dg_keras.data.dataset import Example
-from dg_keras.data.io import images
 from dg_keras.data.io.images import Source
 from dg_keras.data.model_output import Prediction
 from dg_keras.errors import UserError
 from dg_keras.inference.familiarity import distances, plain_checks
-from dg_keras.inference.familiarity.reference import MOST_PICTURES, MOST_ROWS, Reference, in_turn
-from dg_keras.inference.frozen_backbone import DECODING_THREADS, FrozenBackbone, inputs_of
+from dg_keras.inference.familiarity.reference import MOST_ROWS, Reference, in_turn
+from dg_keras.inference.frozen_backbone import FrozenBackbone, inputs_of
 from dg_keras.inference.stored_model import open_model
 from dg_keras.progress import progress_bar
 from dg_keras.runs.run_data import dataset_of, fingerprint, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
+from dg_keras.runs.seen_images import TrainedOn
 from dg_keras.settings.config import Config
 from dg_keras.tasks.serving import Predictor
 
@@ -32,7 +30,22 @@ Model = tuple[Predictor, FrozenBackbone | None]
 
 FEWEST_COMPUTED, MOST_COMPUTED = 64, 512
 SITE_ROWS = 128
-PICTURE_SIDE = 128
+MOST_MEASURED = 256
+"""So many images are read for their sharpness and exposure, even if their features are cached."""
+
+
+class TrainingData(NamedTuple):
+    examples: list[Example]
+    facts: checks.Facts
+    is_unchanged: bool
+
+
+class Sample(NamedTuple):
+    """A reference, and for each of its rows the example and the image or tile."""
+
+    reference: Reference
+    examples: list[Example]
+    sources: Sequence[Source]
 
 
 def affordable_count(config: Config, train_size: int, takes_features: bool) -> int:
@@ -53,6 +66,22 @@ def make_reference(
     count: int,
 ) -> Reference:
     """Of up to `count` rows, spread evenly over the examples' domains and labels."""
+    return _sample(predictor, backbone, examples, facts, count).reference
+
+
+def sample_of(data: TrainingData, config: Config, model: Model) -> Sample:
+    """A run's reference made anew, while its training images are at hand."""
+    count = affordable_count(config, len(data.examples), bool(model[0].feature_width))
+    return _sample(*model, data.examples, data.facts, count)
+
+
+def _sample(
+    predictor: Predictor,
+    backbone: FrozenBackbone | None,
+    examples: Sequence[Example],
+    facts: checks.Facts,
+    count: int,
+) -> Sample:
     random, distinct = np.random.default_rng(0), list(dict.fromkeys(examples))
     kinds = np.array([f"{example.domain}\n{example.label}" for example in distinct])
     chosen = [distinct[at] for at in in_turn(kinds, random.permutation(len(distinct)))[:count]]
@@ -65,27 +94,22 @@ def make_reference(
             turns = [(at, own[n]) for n in range(each) for at, own in enumerate(parts) if own[n:]]
             chosen = [chosen[at] for at, _ in turns[:count]]
             inputs = sources = [part for _, part in turns[:count]]
-        found = observed(predictor, inputs, sources[:MOST_PICTURES], backbone)
+        found = observed(predictor, inputs, sources[:MOST_MEASURED], backbone)
         bar = progress_bar("Making the reference", "image", found, total=len(inputs), delay=5)
         rows = [(one.sight.features[0], plain_checks.measures_of(one.sight)) for one in bar]
     features, measures = map(np.stack, zip(*rows, strict=True))
-    pictures = np.full(len(chosen), b"", object)
-    with ThreadPoolExecutor(DECODING_THREADS) as pool:
-        for at, picture in enumerate(pool.map(_picture, sources[:MOST_PICTURES])):
-            pictures[at] = picture
     domains = np.array([example.domain for example in chosen])
     groups = np.array([example.group or example.name for example in chosen])
-    return Reference(
+    reference = Reference(
         features=features,
-        names=np.array([example.name for example in chosen]),
         domains=domains,
         labels=np.array([example.label or "" for example in chosen]),
-        pictures=pictures,
         cut=distances.calibrated_cut(features, domains, groups),
         source_count=len(set(domains)),
         ranges=plain_checks.ranges_of(measures),
         expects_objects=plain_checks.always_has_objects(measures),
     )
+    return Sample(reference, chosen, sources)
 
 
 def observed(
@@ -102,10 +126,27 @@ def observed(
         yield prediction
 
 
-def _picture(source: Source) -> bytes:
-    encoded = io.BytesIO()
-    images.picture(source, PICTURE_SIDE).save(encoded, "JPEG", quality=70)
-    return encoded.getvalue()
+def training_data(folder: RunFolder, dataset: Any = None) -> TrainingData:
+    """Read a finished run's training images, from `dataset` if they have moved."""
+    config, recorded = folder.read_config()
+    config = config if dataset is None else config.replace(dataset=dataset)
+    try:
+        splits = split_as_configured(dataset_of(config, download=False), config)
+        facts = checks.facts_of([example for part in splits.parts.values() for example in part])
+        sources = [e for e in splits.parts["train"] if e.domain in recorded.source_domains]
+        train = [e for e in sources if e not in facts or not facts[e].error]
+        is_unchanged = fingerprint(splits, facts) == recorded.data_fingerprint
+        if not is_unchanged and folder.trained_on.exists():
+            learnt = TrainedOn.of_run(folder).among(train, facts)
+            train = [example for example in train if example in learnt]
+        if not train:
+            raise UserError("None of its training images can be read there.")
+    except UserError as error:
+        raise UserError(
+            f"That needs the training data, {', '.join(config.sources)}:\n  {error}\n"
+            "Put the data back, or give its place to `dg-keras assess` as --dataset."
+        ) from None
+    return TrainingData(train, facts, is_unchanged)
 
 
 def reference_of(folder: RunFolder, model: Callable[[], Model], dataset: Any = None) -> Reference:
@@ -115,29 +156,17 @@ def reference_of(folder: RunFolder, model: Callable[[], Model], dataset: Any = N
     """
     if stored := Reference.read(folder.reference):
         return stored
-    config, recorded = folder.read_config()
     lack = f"The run in {folder.path} has no usable {folder.reference.name}"
     try:
-        config = config if dataset is None else config.replace(dataset=dataset)
-        splits = split_as_configured(dataset_of(config, download=False), config)
-        facts = checks.facts_of([example for part in splits.parts.values() for example in part])
-        sources = [e for e in splits.parts["train"] if e.domain in recorded.source_domains]
-        if not (train := [e for e in sources if e not in facts or not facts[e].error]):
-            raise UserError("None of its training images can be read.")
+        data = training_data(folder, dataset)
     except UserError as error:
-        raise UserError(
-            f"{lack}, which new images are compared with. Making it needs the training data, "
-            f"{', '.join(config.sources)}:\n  {error}\n"
-            "Put the data back, or give its place to `dg-keras assess` as --dataset."
-        ) from None
+        raise UserError(f"{lack} to compare new images with, so one is made. {error}") from None
     log.info("%s yet, so it is made from the training data.", lack)
-    predictor, backbone = model()
-    count = affordable_count(config, len(train), bool(predictor.feature_width))
-    reference = make_reference(predictor, backbone, train, facts, count)
-    if fingerprint(splits, facts) != recorded.data_fingerprint:
+    reference = sample_of(data, folder.read_config()[0], model()).reference
+    if not data.is_unchanged:
         log.warning(
-            "Warning: the data has changed since the run, so images that it never trained on may "
-            "count as known. This reference is not kept."
+            "Warning: the data has changed since the run, so images may be judged against other "
+            "ones than it trained on. This reference is not kept."
         )
         return reference
     try:
