@@ -41,7 +41,8 @@ def _of_selection(outcome: Outcome) -> Iterator[str]:
         if folder := outcome.data.false_domain(run):
             yield (
                 f"Warning: runs took the folder {folder!r} for a domain, which it is not, so they "
-                "may have trained on images of their test domain. Train them anew."
+                "may have trained on images of their test domain, and are not compared. "
+                "Train them anew."
             )
             break
     if names := list(filter(outcome.saw_test_domain, outcome.methods)):

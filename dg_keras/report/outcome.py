@@ -205,6 +205,8 @@ class Outcome:
             return difference.withheld(min(map(str, mismatch), default=difference.problem))
         if self.data.conflict([run for pair in pairs for run in pair]):
             return difference.withheld(DIFFERENT_DATA)
+        if any(self.data.false_domain(run) for pair in pairs for run in pair):
+            return difference.withheld("may have trained on the test")
         if any(map(run_settings.against_plan, pairs)):
             return difference.withheld(DIFFERENT_SETTINGS)
         return resampled(difference, pairs, self.data)

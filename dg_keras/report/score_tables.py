@@ -237,7 +237,10 @@ def gap_scores(outcome: Outcome, method: str, domain: str | None = None) -> list
         outcome.score(method, fold, "test", "mean" if domain is None else "domain", domain)
         for fold in (ID_SCHEME, OOD_SCHEME)
     )
-    return [inside, outside, inside.minus(outside, "gap")]
+    gap = inside.minus(outside, "gap")
+    if not gap.problem and outcome.test_counts(ID_SCHEME) != outcome.test_counts(OOD_SCHEME):
+        gap = gap.withheld("other test images")
+    return [inside, outside, gap]
 
 
 def _gap(outcome: Outcome) -> Table:
@@ -245,9 +248,6 @@ def _gap(outcome: Outcome) -> Table:
         f"ID (in-distribution) is {ID_SCHEME}, which trains on other images of the test domains. "
         f"OOD is {OOD_SCHEME}, which does not. The gap is ID less OOD, paired by seed."
     ]
-    inside, outside = outcome.test_counts(ID_SCHEME), outcome.test_counts(OOD_SCHEME)
-    if inside and outside and inside != outside:
-        notes.append("Warning: the two schemes' test images differ here, which adds to the gap.")
     rows: list[list[Cell]] = [[outcome.label(m), *gap_scores(outcome, m)] for m in outcome.methods]
     return Table("Generalisation gap, in %", ["method", "ID", "OOD", "gap"], rows, notes)
 
