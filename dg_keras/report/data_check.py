@@ -202,7 +202,9 @@ def _summary(dataset: DomainDataset, splits: Splits, problems: list[Problem]) ->
         in_distribution=splits.in_distribution,
         selection=splits.selection,
         notes=notes,
-        problems=[{"severity": p.severity, "origin": p.origin, "message": p.message} for p in problems],
+        problems=[
+            {"severity": p.severity, "origin": p.origin, "message": p.message} for p in problems
+        ],
         sheets={},
     )
 
