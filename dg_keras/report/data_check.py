@@ -9,7 +9,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from dg_keras.data.checks import Facts, facts_of, find_problems
+from dg_keras.data.checks import Facts, facts_in, find_problems
 from dg_keras.data.dataset import DomainDataset, Example, Problem
 from dg_keras.data.loading import Source
 from dg_keras.data.splits.splitting import Splits, split_dataset
@@ -142,7 +142,7 @@ def check(
     splits = (
         split_as_configured(data, config) if data.examples else split_dataset(data, unseen=["none"])
     )
-    facts = facts_of(data.examples)
+    facts = facts_in(data)
     summary = _summary(data, splits, find_problems(data, splits, facts))
     if sheets and sheets != "none":
         folder = Path(sheets).expanduser()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +38,6 @@ class StudyData:
         self._open = opener or (lambda config: dataset_of(config, download=False))
         self._datasets: dict[str, DomainDataset | Exception] = {}
         self._fingerprints: dict[str, str | None] = {}
-        self._facts = cache(lambda dataset: checks.facts_of(dataset.examples))
         self._tests: dict[Hashable, Sequence[Example]] = {}
         self._image_scores: dict[tuple[Record, str], ImageScores | None] = {}
         self._classes: dict[Record, ByClass | None] = {}
@@ -88,7 +86,7 @@ class StudyData:
             with suppress(Exception):  # A user's own reader may raise anything.
                 dataset = self._dataset(config)
                 splits = split_as_configured(dataset, config)
-                self._fingerprints[key] = fingerprint(splits, self._facts(dataset))
+                self._fingerprints[key] = fingerprint(splits, checks.facts_in(dataset))
         today = self._fingerprints[key]
         return None if today is None else today == run.results.data_fingerprint
 
@@ -162,7 +160,9 @@ class StudyData:
     def _test_split(self, dataset: DomainDataset, config: Config) -> Sequence[Example]:
         if (key := (dataset, config.unseen)) not in self._tests:
             # The test split does not depend on the validation split, which is slow to draw.
-            splits = split_as_configured(dataset, config.replace(val_fraction=0, split_rule=1))
+            splits = split_as_configured(
+                dataset, config.replace(val_fraction=0), opens_images=False
+            )
             self._tests[key] = splits.parts.get("test", [])
         return self._tests[key]
 

@@ -1,17 +1,13 @@
 """The shape of results.json, which `evaluate` shares. Needs no TensorFlow."""
 
 import html
-import logging
 from collections.abc import Iterable, Mapping, Sequence, Set
-from itertools import islice
 from typing import Any
 
 import yaml
 
-from dg_keras.data import checks
-from dg_keras.data.dataset import DomainDataset, Example, raise_for_errors
+from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.splits.splitting import Splits
-from dg_keras.errors import UserError, unknown
 from dg_keras.metrics.detection_f1 import (
     DETECTION_ACCURACY,
     DETECTION_F1,
@@ -20,11 +16,8 @@ from dg_keras.metrics.detection_f1 import (
     led_by_f1,
 )
 from dg_keras.runs.results_text import results_table
-from dg_keras.runs.run_data import WARNINGS_SHOWN, split_as_configured
-from dg_keras.settings.config import Config
 from dg_keras.settings.presets import FORMAT
 
-log = logging.getLogger(__name__)
 Parts = dict[str, Sequence[Example]]
 
 
@@ -86,8 +79,7 @@ def metric_for(dataset: DomainDataset, splits: Splits | None) -> str:
 
 def selection_metric(dataset: DomainDataset, splits: Splits) -> str:
     """The score that chooses a detector's checkpoint. No label of a test image bears on it."""
-    names = ("train", "val", "other_val")
-    sources = dict.fromkeys(example for name in names for example in splits.parts.get(name, ()))
+    sources = dict.fromkeys([*splits.parts["train"], *splits.parts.get("val", ())])
     # Whole domains may be harder than the sources together. A drawn split would vary by seed.
     held_out = [] if "val" in splits.in_distribution else splits.parts.get("val", [])
     found = {_metric(dataset, splits, examples) for examples in (list(sources), held_out)}
@@ -111,23 +103,3 @@ def novelty(
         "unseen": sorted(set(tested) - trained_on),
         "in_distribution": [name for name in scores if trained_on & scores[name]["domains"].keys()],
     }
-
-
-def parts_to_score(
-    dataset: DomainDataset, config: Config, split: str | None
-) -> tuple[Splits | None, Parts]:
-    """The named split, or all but `train`. Data that nothing divides is one test split."""
-    raise_for_errors(dataset.name, dataset.problems)
-    splits = split_as_configured(dataset, config) if config.unseen or dataset.has_splits else None
-    parts: Parts = {"test": dataset.examples}
-    if splits:
-        for leak in islice(checks.divided_groups(dataset, splits), WARNINGS_SHOWN):
-            log.warning("Warning: %s", leak)
-        parts = {name: part for name, part in splits.parts.items() if part}
-    if split is not None:
-        if split.casefold() not in parts:
-            raise unknown("split", split, parts)
-        return splits, {split.casefold(): parts[split.casefold()]}
-    if parts.keys() == {"train"}:
-        raise UserError("There is no split but train to score. For that one, add --split train.")
-    return splits, {name: part for name, part in parts.items() if name != "train"}

@@ -161,16 +161,16 @@ def test_checking_needs_no_tensorflow(tmp_path):
 @pytest.mark.parametrize(
     ("splits", "flags", "selection"),
     [
-        ("a:train b:val b:test", {}, "test_domain"),
-        ("a:train a:val b:val b:test c:test", {}, "test_domain"),
-        ("a:train b:val b:ood_test c:test", {}, "test_domain"),
+        ("a:train b:val b:test", {}, "last"),
+        ("a:train a:val b:val b:test c:test", {}, "source_validation"),
+        ("a:train b:val b:ood_test c:test", {}, "last"),
         ("a:train b:train b:test", {"val_domains": "b"}, "test_domain"),
         ("a:train b:val b:test c:val", {"val_domains": "c"}, "held_out_domains"),
         ("a:train b:val c:test", {}, "held_out_domains"),
         ("a:train a:val a:test", {}, "source_validation"),
     ],
 )
-def test_validating_on_a_test_domain_is_warned_of(splits, flags, selection):
+def test_a_test_domain_selects_only_when_asked_to(splits, flags, selection):
     pairs = [pair.split(":") for pair in splits.split()]
     examples = [
         dg.Example(str(at), domain, np.zeros(2, np.float32), "cat", split=split)
@@ -178,7 +178,7 @@ def test_validating_on_a_test_domain_is_warned_of(splits, flags, selection):
     ]
     summary = dg.check(dg.DomainDataset("own", "classification", examples), **flags)
     assert summary["selection"] == selection
-    assert ("'b' is in both val and" in repr(summary)) == (selection == "test_domain")
+    assert ("Give --val_domains other domains" in repr(summary)) == (selection == "test_domain")
 
 
 @pytest.mark.slow

@@ -25,7 +25,9 @@ def split_of(values, count=10):
     return {"mean": fmean(values.values()), "worst": min(values.values()), "domains": domains}
 
 
-def write_run(folder, splits, *, sources=("p", "q"), results=None, checksums=None, **config):
+def write_run(
+    folder, splits, *, sources=("p", "q"), results=None, checksums=None, classes=(), **config
+):
     """With `splits` None, the run has not finished."""
     config = Config(**{"dataset": "toy", "steps": 200, **config})
     results = {
@@ -43,7 +45,7 @@ def write_run(folder, splits, *, sources=("p", "q"), results=None, checksums=Non
     }
     recorded = {"dataset": results["dataset"], "inputs": "images", "checksums": checksums or {}}
     recorded |= {"task": "classification" if results["metric"] == "accuracy" else "detection"}
-    recorded |= {"classes": [], "source_domains": list(sources)}
+    recorded |= {"classes": list(classes), "source_domains": list(sources)}
     recorded |= {"data_fingerprint": results["data_fingerprint"]}
     folder.mkdir(parents=True)
     document = {"format": 1, **config.model_dump(mode="json"), "recorded": recorded}
@@ -82,7 +84,7 @@ def write_predicted_run(folder, dataset, predict, /, **config):
         "data_fingerprint": fingerprint(splits, facts_of(dataset.examples)),
     }
     sources = sorted({example.domain for example in splits.parts["train"]})
-    write_run(folder, scores, sources=sources, results=results, **config)
+    write_run(folder, scores, sources=sources, results=results, classes=dataset.classes, **config)
     task_named(dataset.task).write_predictions(
         folder / "predictions/test.csv", said["test"].items()
     )

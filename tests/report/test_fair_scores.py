@@ -71,7 +71,7 @@ def write_pair(folder, ours, theirs, *, stored=(False, False), **options):
             write_detector(folder / f"{algo}{seed}", {"test": {"a": images(seed)}}, **place)
 
 
-@pytest.mark.parametrize("stored", itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize("stored", [(False, False), (True, False), (False, True), (True, True)])
 def test_a_blind_detector_loses_whichever_version_trained_it(tmp_path, stored):
     write_pair(tmp_path, lambda _: BLIND, lambda seed: useful(30 + seed), stored=stored)
     printed = str(dg.report(tmp_path))
