@@ -16,10 +16,13 @@ HASH = np.dtype([("bits", "<u8", 4), ("colour", "u1", 3), ("is_busy", "?")])
 _FLAT, _BUSY = 1, 3  # Standard deviations of grey within a sixty-fourth of the picture.
 _COLOUR_SHIFT_BUSY, _COLOUR_SHIFT_PLAIN = 32, 12
 _FEWEST_SET_BITS = 120
+_MIRROR = np.packbits(np.arange(256) % 2).view("<u8")
+"""Mirroring an image turns the signs of its odd frequencies."""
+_MIRRORED = 32
 _ORDERS, _NEIGHBOURS = 24, 8
 
 Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""Two arrays of indices, and the bits in which each pair differs."""
+"""The lower and the higher index of each pair, and the bits in which they differ."""
 
 
 def perceptual_hash(thumbnail: Image.Image) -> bytes | None:
@@ -43,10 +46,12 @@ def as_array(hashes: Sequence[bytes]) -> np.ndarray:
 def close_pairs(hashes: np.ndarray) -> Iterator[Pairs]:
     """Yield, in batches that may repeat each other, the pairs of hashes that look alike.
 
+    A mirror image counts, since training usually makes those.
+
     The hashes are sorted under several orders of their bits, and each is compared with its next
     few (Charikar, 2002). Only the lowest frequencies are sorted on, since they change least.
     """
-    bits = np.ascontiguousarray(hashes["bits"])
+    count, bits = len(hashes), np.concatenate([hashes["bits"], hashes["bits"] ^ _MIRROR])
     lowest = np.unpackbits(bits.view(np.uint8)[:, :16:2], axis=1)
     by_value = np.lexsort(bits.T)  # So that the order of the images has no effect.
     for turn in range(_ORDERS):
@@ -54,16 +59,29 @@ def close_pairs(hashes: np.ndarray) -> Iterator[Pairs]:
         keys = np.ascontiguousarray(np.packbits(shuffled, axis=1)).view(">u8").ravel()
         order = by_value[np.argsort(keys[by_value], kind="stable")]
         in_order, found = bits[order], []
+        # One find each bounds the work where a camera took thousands of like pictures.
+        is_looking = np.ones(len(order), bool)
         for gap in range(1, _NEIGHBOURS + 1):
-            apart = np.bitwise_count(in_order[:-gap] ^ in_order[gap:]).sum(axis=1, dtype=int)
-            at = np.flatnonzero(apart <= NEAR)
-            found.append((order[at], order[at + gap], apart[at]))
-        one, other, apart = map(np.concatenate, zip(*found, strict=True))
-        alike = _are_alike(hashes[one], hashes[other], apart)
+            is_near = _set_bits(in_order[:-gap] ^ in_order[gap:]) <= NEAR
+            at = np.flatnonzero(is_near & is_looking[:-gap])
+            is_looking[at] = False
+            at = at[np.minimum(order[at], order[at + gap]) < count]  # Two mirrors tell nothing new.
+            ends = np.sort([order[at] % count, order[at + gap] % count], axis=0)
+            found.append(ends[0] * count + ends[1])
+        one, other = np.divmod(np.unique(np.concatenate(found)), count)
+        apart = _set_bits(bits[one] ^ bits[other])
+        mirrored = _set_bits(bits[one] ^ bits[other + count])
+        apart = np.where(mirrored <= _MIRRORED, np.minimum(apart, mirrored), apart)
+        alike = (one != other) & _are_alike(hashes[one], hashes[other], apart)
         yield one[alike], other[alike], apart[alike]
+
+
+def _set_bits(words: np.ndarray) -> np.ndarray:
+    return sum(np.bitwise_count(words).T, start=np.zeros(len(words), np.int16))
 
 
 def _are_alike(one: np.ndarray, other: np.ndarray, apart: np.ndarray) -> np.ndarray:
     shift = np.abs(one["colour"].astype(int) - other["colour"]).max(axis=1)
     as_plain = (apart <= SAME) & (shift <= _COLOUR_SHIFT_PLAIN)
-    return np.where(one["is_busy"] & other["is_busy"], shift <= _COLOUR_SHIFT_BUSY, as_plain)
+    as_busy = (apart <= NEAR) & (shift <= _COLOUR_SHIFT_BUSY)
+    return np.where(one["is_busy"] & other["is_busy"], as_busy, as_plain)

@@ -81,6 +81,8 @@ def evaluate_run(
     _require_sound(dataset, parts, stored, recorded)
     is_own_split = bool(splits and fingerprint(splits, facts) == recorded.data_fingerprint)
     parts = _without_learnt(parts, dataset, folder, is_own_split=is_own_split)
+    for part in parts.values():
+        task.require_visible(stored, recorded, part, facts)
     gallery = draw and TruthGallery(draw, config, dataset, parts)
 
     predictor, backbone = model()

@@ -148,8 +148,7 @@ class TrainedOn:
             return found
         asked, count = list(others), len(self.hashes)
         hashes = np.concatenate([self.hashes, likeness.as_array(list(others.values()))])
-        for *pair, apart in likeness.close_pairs(hashes):
-            ours, theirs = np.sort(pair, axis=0)
+        for ours, theirs, apart in likeness.close_pairs(hashes):
             across = (ours < count) & (theirs >= count)
             close = apart[across] <= self.reaches[ours[across]]
             found.update(asked[at - count] for at in theirs[across][close])

@@ -94,6 +94,7 @@ def make_plan(
         log.warning("Warning: %s trained on %s, so the test is not unseen.", config.init_from, seen)
     splits, trained_on = _without_learnt(config, dataset, splits, earlier, goes_on=goes_on)
     train = splits.parts["train"]
+    is_auto = config.image_size == "auto"
     size = _image_size(config, task, train, facts)
     config = config.replace(image_size=size, settings=settings)
     if dataset.has_images and task.uses_backbone(config) and not (earlier or has_begun(folder)):
@@ -139,6 +140,8 @@ def make_plan(
         **task.recorded(train),
         **recorded_imagery(dataset, train, facts),
     )
+    for part in () if goes_on else splits.parts.values():
+        task.require_visible(config, recorded, part, facts, is_auto=is_auto)
     splits = replace(splits, parts={**splits.parts, "train": epoch})
     own = [
         user_code.load(name, "function", callable) for name in config.user_code.get("augment", ())

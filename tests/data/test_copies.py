@@ -42,7 +42,9 @@ def shot(seed, number):
 def frame(camera, number, size=4):
     """A small animal, somewhere before a fixed camera."""
     image, (x, y) = photo(camera), np.random.default_rng([camera, number]).integers(0, 84, 2)
-    ImageDraw.Draw(image).ellipse((x, y, x + size, y + size), fill="white" if number % 2 else "black")
+    ImageDraw.Draw(image).ellipse(
+        (x, y, x + size, y + size), fill="white" if number % 2 else "black"
+    )
     return image
 
 
@@ -72,6 +74,7 @@ COPIES = {
     "same bytes": saved,
     "saved anew": lambda image: saved(image, "JPEG", quality=60),
     "resized": lambda image: saved(image.resize((200, 150)), "JPEG"),
+    "mirrored": lambda image: saved(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)),
     "trimmed": lambda image: saved(image.crop((1, 1, 96, 96))),
 }
 
@@ -264,3 +267,12 @@ def test_real_images_that_differ_are_not_joined(real_data, name, domain):
     copies = checks.copies_in(dataset)
     examples = [e for e in dataset.examples if domain in (None, e.domain)]
     assert len({copies.picture_of[e] for e in examples}) == len(examples)
+
+
+def test_a_side_tables_plots_stay_whole_with_no_flag(tmp_path):
+    rows = [f"{n}.png,farm,{n // 4}" for n in range(40)]
+    table = put(tmp_path / "side.csv", "\n".join(["image,domain,plot", *rows]))
+    labels = "".join(f"\n{n}.png,{n // 20}" for n in range(40))
+    dataset = dg.load_dataset(put(tmp_path / "m.csv", f"image_name,label{labels}"), side_csv=table)
+    val = split_as_configured(dataset, dg.Config(unseen="none")).parts["val"]
+    assert set(Counter(int(e.name.removesuffix(".png")) // 4 for e in val).values()) == {4}

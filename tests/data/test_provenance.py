@@ -165,7 +165,7 @@ def test_a_manifest_keeps_its_test_split_until_a_flag_is_given(tmp_path):
     rows = ["a_tile1,n,c,train,", "a_tile2,n,c,train,", "b,n,c,train,g", "c,n,c,test,g"]
     manifest = put(tmp_path / "m.csv", "\n".join(["image_name,domain,label,split,group", *rows]))
     dataset = load_dataset(manifest)
-    assert [example.group for example in dataset.examples] == ["photo n/a", "photo n/a", "g", "g"]
+    assert [example.group for example in dataset.examples] == ["n: a", "n: a", "g", "g"]
     parts = split_dataset(dataset).parts
     assert parts == {"train": list(dataset.examples[:2]), "test": [dataset.examples[3]]}
     dataset = load_dataset(manifest, domain_field="domain")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
@@ -43,10 +44,10 @@ def with_provenance(
     if not dataset.examples or not (given.is_given or dataset.whole_groups):
         shown = [originals[example].photo for example in dataset.examples]
         return _with_default_groups(unify_spellings(dataset), shown)
-    of_domain, of_groups, problems = _lookups(given, originals)
+    of_domain, of_groups, of_plot = _lookups(given, originals)
     if of_domain and dataset.when_unseen:
         raise UserError(f"{dataset.name} has a test set for each domain, so its domains are fixed.")
-    examples, links, photos = [], [], []
+    examples, links, photos, plots, problems = [], [], [], [], []
     domains: dict[str, list[str]] = {}
     for example, original in originals.items():
         try:
@@ -63,6 +64,10 @@ def with_provenance(
         group = groups.stated_group(example)
         links.append(found if group is None else [*found, ("own", group)])
         photos.append(original.photo)
+        plots.append(of_plot and _plot_of(example, of_plot))
+    if of_plot and dataset.has_splits:
+        message = "the data's own splits may divide its plots; if so, --group_field site,plot"
+        problems.append(Problem("warning", str(given.side_csv), message))
     dataset = unify_spellings(
         replace(dataset, examples=examples, problems=[*dataset.problems, *problems])
     )
@@ -70,13 +75,13 @@ def with_provenance(
         if photo:  # Two sites may each have an IMG_0001.
             own.append(("photo", f"{example.domain}/{photo}"))
     grouped = _grouped(dict(zip(dataset.examples, links, strict=True)))
-    return _with_default_groups(replace(dataset, examples=grouped, whole_groups=True), photos)
+    return _with_default_groups(replace(dataset, examples=grouped, whole_groups=True), plots)
 
 
 def _lookups(
     given: Provenance, originals: Mapping[Example, Original]
-) -> tuple[list[lookups.Lookup], list[tuple[str, lookups.Lookup]], list[Problem]]:
-    """The parts of a domain's name, each source of groups, and any warning about them."""
+) -> tuple[list[lookups.Lookup], list[tuple[str, lookups.Lookup]], lookups.Lookup | None]:
+    """The parts of a domain's name, each source of groups, and a column of plots left unused."""
     table = read_side_table(given.side_csv) if given.side_csv else None
     fields = lookups.Fields(originals, table)
     domain_field = given.domain_field or (None if given.domain_pattern else fields.column("domain"))
@@ -86,7 +91,7 @@ def _lookups(
             f"Say which columns of {table.path.name} to use, with --domain_field or "
             f"--group_field. Choose from: {', '.join(table.columns)}."
         )
-    of_domain, of_groups, warnings = [], [], []
+    of_domain, of_groups, of_plot = [], [], None
     if given.domain_pattern:
         of_domain.append(lookups.by_pattern("domain_pattern", given.domain_pattern, originals))
     if domain_field:
@@ -96,10 +101,15 @@ def _lookups(
     if pattern := given.group_pattern:
         of_groups.append(("pattern", lookups.by_pattern("group_pattern", pattern, originals)))
     if not of_groups and (plot := fields.column("plot")):
-        example = ",".join(filter(None, [fields.column("site"), plot]))
-        message = f"the photos of a plot may be split up; to prevent it, --group_field {example}"
-        warnings.append(Problem("warning", str(given.side_csv), message))
-    return of_domain, of_groups, warnings
+        names = ",".join(filter(None, [fields.column("site"), plot]))
+        of_plot = fields.lookup("group_field", names)
+    return of_domain, of_groups, of_plot
+
+
+def _plot_of(example: Example, lookup: lookups.Lookup) -> str | None:
+    with suppress(UserError):  # Nobody asked for the column, so it may have gaps.
+        return "plot " + "_".join(map(spelling_key, lookup(example)))
+    return None
 
 
 def _joined(parts: list[str], seen: dict[str, list[str]]) -> str:
@@ -120,18 +130,18 @@ def _grouped(links: Mapping[Example, Sequence[Link]]) -> list[Example]:
     return [replace(e, group=names[e]) if e in names else e for e in links]
 
 
-def _with_default_groups(dataset: DomainDataset, photos: Sequence[str | None]) -> DomainDataset:
-    """Give an ungrouped image the group that its reader proposes, or else that of its photo.
+def _with_default_groups(dataset: DomainDataset, wholes: Sequence[str | None]) -> DomainDataset:
+    """Give an ungrouped image the group that its reader proposes, or else its plot or photo.
 
-    A photo that makes up most of a domain is a mosaic, whose tiles must validate each other.
+    One of those that makes up most of a domain, as a mosaic does, must validate itself.
     """
     examples = list(dataset.examples)
     sizes = Counter(example.domain for example in examples)
-    parts = Counter((e.domain, photo) for e, photo in zip(examples, photos, strict=True))
-    for at, (example, photo) in enumerate(zip(examples, photos, strict=True)):
+    parts = Counter((e.domain, whole) for e, whole in zip(examples, wholes, strict=True))
+    for at, (example, whole) in enumerate(zip(examples, wholes, strict=True)):
         group = example.fields.get(groups.DEFAULT_GROUP)
-        if photo and 1 < parts[example.domain, photo] <= sizes[example.domain] / 2:
-            group = group or f"photo {example.domain}/{photo}"
+        if whole and 1 < parts[example.domain, whole] <= sizes[example.domain] / 2:
+            group = group or f"{example.domain}: {whole}"
         if group and example.group is None:
             fields = {**example.fields, groups.DEFAULT_GROUP: group}
             examples[at] = replace(example, group=group, fields=fields)
