@@ -69,7 +69,7 @@ def train_with(
     config: Config, loaded: LoadedData, callbacks: Sequence[Any] = (), *, alone: bool = False
 ) -> Results:
     """A run that is neither trained `alone` nor exported leaves its reference to `assess`."""
-    started, plan = time.monotonic(), make_plan(config, loaded)
+    started, plan = time.monotonic(), make_plan(config, loaded, announce_task)
     folder, devices = plan.folder, plan.devices
     wanted = (folder, plan.config, plan.recorded)
     trust.remember(plan.config.model_dump(mode="json"), plan.recorded.checksums)
@@ -200,6 +200,7 @@ class Job:
     def _store_model(self) -> None:
         predictor, backbone = self.predictor, self.backbone
         self.folder.reference.unlink(missing_ok=True)  # It was an earlier model's.
+        self.plan.trained_on.write(self.folder)
         with files.atomic(self.folder.model) as path:
             predictor.network.save(path)
         if backbone and backbone.spec.file:

@@ -216,6 +216,6 @@ def test_a_users_class_or_arm_keeps_a_name_that_a_later_method_has(base, own):
     assert rows["MMD"].algorithm is not dg.MMD and rows["mixup"].algorithm is dg.ERM
 
 
-def test_a_built_in_methods_settings_under_its_class_name_are_warned_of(base, caplog):
-    make_plan(dg.Config(**base, algo="vrex", VREx={"penalty": 3}), SHELF)
-    assert "under vrex, not VREx" in caplog.text
+def test_a_built_in_methods_settings_under_its_class_name_are_not_passed_over(base):
+    with pytest.raises(dg.UserError, match="under vrex, not VREx"):
+        make_plan(dg.Config(**base, algo="vrex", VREx={"penalty": 3}), SHELF)

@@ -20,6 +20,7 @@ from dg_keras.runs.recorded import Combination
 from dg_keras.runs.results import novelty, results
 from dg_keras.runs.run_data import data_digest, fingerprint, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
+from dg_keras.runs.seen_images import TrainedOn
 from dg_keras.settings import private_paths
 from dg_keras.sweep.combining.members import Member
 from dg_keras.sweep.combining.models import Answers, Averaged, Ensembled
@@ -48,6 +49,11 @@ class Job:
             self.config = self.config.replace(val_fraction=0)
             self.splits = split_as_configured(self.dataset, self.config)
             self.notes.append("It has no validation split: its members trained on each other's.")
+        self.fingerprint = fingerprint(self.splits, self.facts)
+        # A member that started from another run may have trained on images that are scored here.
+        theirs = [TrainedOn.of_run(member.folder, self.dataset) for member in members]
+        self.trained_on = TrainedOn.joined(theirs)
+        self.splits = self.trained_on.left_out_of(self.splits, self.facts)
 
     def _splits_of(self, member: Member) -> Splits:
         """Of the first member's data, which must be this one's too."""
@@ -72,6 +78,7 @@ class Job:
                 }
                 counting = self._counting(model, answers) if isinstance(model, Averaged) else {}
                 self._store_results(folder, answers, counting)
+                self.trained_on.write(folder)
                 if with_model:
                     model.network().save(folder.model)
                     self._copy_parts(folder)
@@ -97,7 +104,7 @@ class Job:
         met = {domain for member in self.members for domain in member.recorded.trained_on}
         recorded = first.model_copy(
             update={
-                "data_fingerprint": fingerprint(self.splits, self.facts),
+                "data_fingerprint": self.fingerprint,
                 "inherited_domains": sorted(met - set(first.source_domains)) or None,
                 "combination": self.record,
             }
@@ -133,5 +140,6 @@ class Job:
 
     def _copy_parts(self, folder: RunFolder) -> None:
         own = self.first.folder
-        for part in filter(Path.exists, (own.backbone, own.hub_backbone, own.detector_code)):
+        code = [own.detector_code] if "detector" in self.config.user_code else []
+        for part in filter(Path.exists, (own.backbone, own.hub_backbone, *code)):
             (shutil.copytree if part.is_dir() else shutil.copyfile)(part, folder.path / part.name)
