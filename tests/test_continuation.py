@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from dg_keras.errors import UserError
 from dg_keras.runs import continuation
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
@@ -72,3 +73,26 @@ def test_a_set_aside_run_keeps_its_copy_of_a_backbones_folder(tmp_path):
     (folder.hub_backbone / "config.json").write_text("{}")
     train(folder, 20)
     assert (folder.at_length(10).own_backbone / "config.json").read_text() == "{}"
+
+
+def test_exports_move_with_the_results_and_stay_there(tmp_path):
+    folder, own = RunFolder(tmp_path), "saved_model/assets.extra/warm_up"
+    stale = ["model.onnx", "model.int8.tflite", "heads.onnx", "heads.onnx.json", own]
+    stale += ["served/assets.extra/classes.json"]
+    train(folder, 10)
+    for name in (*stale, "pretrained.onnx", "deploy/model.onnx"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    for steps in (20, 10, 20):
+        train(folder, steps)
+        assert not any((tmp_path / name).exists() for name in stale)
+        assert [(folder.at_length(10).path / name).read_text() for name in stale] == stale
+    assert (tmp_path / "pretrained.onnx").exists() and (tmp_path / "deploy/model.onnx").exists()
+
+
+def test_a_model_that_is_all_that_is_left_of_a_run_is_not_trained_over(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.write_config(Config(steps=10, seed=1), RECORDED)
+    folder.model.write_text("weights")
+    with pytest.raises(UserError, match="seed was 1"):
+        train(folder, 10)

@@ -84,7 +84,7 @@ def test_given_images_are_read_with_the_runs_bands(stored, tmp_path):
 def test_a_corrupted_conversion_is_caught_and_the_earlier_file_stays(stored, tmp_path, monkeypatch):
     model, sound = stored.export("onnx", tmp_path / "model.onnx"), onnx_file.convert
     stored.export("onnx", model)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    before = {path: path.read_bytes() for path in tmp_path.glob("model*")}
 
     def with_red_for_blue(*arguments):
         file = onnx.load_from_string(sound(*arguments))
@@ -97,7 +97,7 @@ def test_a_corrupted_conversion_is_caught_and_the_earlier_file_stays(stored, tmp
     monkeypatch.setattr(onnx_file, "convert", with_red_for_blue)
     with pytest.raises(dg.UserError, match="does not give the run's answers"):
         stored.export("onnx", model)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert {path: path.read_bytes() for path in tmp_path.glob("model*")} == before
 
 
 @pytest.mark.parametrize(
@@ -108,11 +108,12 @@ def test_a_corrupted_conversion_is_caught_and_the_earlier_file_stays(stored, tmp
         ("--quantise=int8", "need --format onnx or litert"),
         ("--format=onnx --out=.", "is a folder"),
         ("--format=onnx --out=new.tflite", "a name for LiteRT"),
-        ("--format=onnx --out=mine.onnx", "is not the export that"),
+        ("--out=new.onnx", "Add --format onnx"),
+        ("--format=onnx --out=mine.onnx", "has no record of writing"),
         ("--format=onnx --out=mine.onnx/inside", "mine.onnx is not a folder"),
-        ("--format=onnx --out=labels", "labels.json exists, and is not an export's"),
+        ("--format=onnx --out=labels", "labels.json, which dg-keras has no record"),
         ("--format=onnx --out=RUN/checkpoint/new.onnx", "is part of the run"),
-        ("--format=onnx --out=RUN/results", "results.json exists"),
+        ("--format=onnx --out=RUN/results", "results.json is part of the run"),
         ("--format=onnx --out=new.onnx --images=absent", "No such image"),
         ("--format=onnx --out=new.onnx --images=broken.png", "Broken image"),
     ],
@@ -162,14 +163,16 @@ def test_a_tiled_runs_file_takes_a_tile(boxes, tmp_path, photos):
 
 
 @slow
-def test_a_frozen_backbone_is_joined_and_checked_on_thumbnails(folders, backbone, photos, tmp_path):
+def test_a_frozen_backbone_is_joined_and_checked_without_its_data(
+    folders, backbone, photos, tmp_path
+):
     data = shutil.copytree(folders, tmp_path / "data")
     frozen = {"backbone": backbone, "freeze": "all", "scale_features": True, "hidden": [4]}
     dg.train(samples.config_for(data, tmp_path / "run", **frozen))
     shutil.rmtree(data)
     run = dg.load_run(tmp_path / "run")
     model = run.export("litert")
-    assert "the run's thumbnails" in about(model)["checked"]
+    assert "random pictures" in about(model)["checked"]
     manual.assert_same_answers(run, model, photos)
     assert "2 images given" in about(run.export("litert", images=photos[:2]))["checked"]
 

@@ -17,7 +17,6 @@ from dg_keras.cli import main
 from tests.released import stand_ins
 
 STEPS, LOGGED = 120, 10
-"""There is a checkpoint at each logged step, so the last but one is kept too."""
 BOXY = """from dg_keras.networks.detection.fcos import FCOS
 
 
@@ -25,12 +24,14 @@ class Boxy(FCOS):
     pass
 """
 
+# A checkpoint at every step, so that the one before the last is kept.
 _COMMON = f"--unseen=sketch --set=log_every={LOGGED} --set=checkpoint_seconds=0 --set=devices=1"
 _DETECTOR = f"{_COMMON} --set=export=false --image_size=128"
 _CLASSIFIER = f"{_COMMON} --dataset=data/colours --image_size=28"
 TRAINING = {
     "detector": f"{_DETECTOR} --dataset=data/boxes/boxes.csv",
-    "own_detector": f"{_DETECTOR} --dataset=data/boxes/boxes.csv --detector=data/boxy.py:Boxy",
+    "own_detector": f"{_DETECTOR} --dataset=data/boxes/boxes.csv --detector=data/boxy.py:Boxy"
+    " --backbone=dinov2_small",
     "unsound": f"{_DETECTOR} --dataset=data/unsound/boxes.csv",
     "best": f"{_CLASSIFIER} --config=best",
 }

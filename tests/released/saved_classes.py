@@ -1,6 +1,7 @@
 """One instance of each class that a run saves, and a description of its weights."""
 
 import itertools
+import json
 import posixpath
 import re
 
@@ -14,7 +15,12 @@ FIRST_MARK = 1000
 ALGORITHMS = (
     *("ERM", "MLDG", "MLDGGC", "MLDGGN", "DomainPenalisation", "GroupDRO"),
     *("CORAL", "IRM", "DMTAE", "DSN", "LowRank"),
+    *("MMD", "VREx", "Mixup", "DANN", "CDANN", "Fish", "Fishr", "RSC", "MIRO"),
 )
+_TINY_TRANSFORMER = {
+    **{"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2},
+    **{"num_attention_heads": 2, "image_size": 32, "patch_size": 16},
+}
 
 
 def registered(name):
@@ -58,6 +64,30 @@ def pyramid_backbone():
     return registered("PyramidBackbone")(small_cnn())
 
 
+def of_the_hub(kind, architecture, *arguments, **options):
+    normalisation = ((127.5,) * 3, (127.5,) * 3)
+    return registered(kind)(json.dumps(architecture), normalisation, *arguments, **options)
+
+
+def siglip(**options):
+    tower = {"family": "siglip", "layer_norm_eps": 1e-6, **_TINY_TRANSFORMER}
+    return of_the_hub("HubTransformer", tower, 32, 2, **options)
+
+
+def vit():
+    rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    tower = {"family": "vit", "qkv_bias": True, **rates, **_TINY_TRANSFORMER}
+    return of_the_hub("HubTransformer", tower, 32, 2)
+
+
+def timm_resnet():
+    return of_the_hub("TimmNetwork", {"family": "resnet", "architecture": "resnet18"}, 2, "batch")
+
+
+def tapped_dinov2():
+    return registered("DINOv2")(64, 2, 28, "all", tapped_blocks=(1, 2))
+
+
 def algorithm(name):
     return lambda: getattr(dg, name)(head(), num_domains=4)
 
@@ -79,6 +109,14 @@ MAKERS = {
     "pyramid_backbone": pyramid_backbone,
     "retinanet": retinanet,
     "yolov8": yolov8,
+    "siglip": siglip,
+    "siglip_lora": lambda: siglip(lora=2),
+    "vit": vit,
+    "timm_resnet": timm_resnet,
+    "dinov2_lora": lambda: registered("DINOv2")(64, 2, 28, 2, lora=2),
+    "fcos_on_tokens": lambda: registered("FCOS")(tapped_dinov2(), 2, head_convs=1),
+    "faster_rcnn_on_tokens": lambda: registered("FasterRCNN")(tapped_dinov2(), 2, head_width=32),
+    "ensemble": lambda: registered("Ensemble")([head(), head()]),
     **{name: algorithm(name) for name in ALGORITHMS},
 }
 

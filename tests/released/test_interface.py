@@ -1,6 +1,6 @@
 """What users' scripts, commands and config files rely on. Additions are free.
 
-interface.json describes the first release, cc917d8. Never write it again.
+Each interface_COMMIT.json describes a release. Never write one again.
 """
 
 import json
@@ -13,34 +13,48 @@ import pytest
 import dg_keras as dg
 from tests.released.interface import help_by_flag, parameters_of
 
-RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
+RELEASES = {
+    path.stem.removeprefix("interface_"): json.loads(path.read_text())
+    for path in sorted(Path(__file__).parent.glob("interface_*.json"))
+}
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
-def test_a_command_keeps_its_flags(command):
-    assert set(RELEASED["flags"][command].split()) <= help_by_flag(command).keys()
+def each(section):
+    """Parameters for each entry of a section, in each release: its key and its value."""
+    return [
+        pytest.param(key, value, id=f"{release}-{key}")
+        for release, pinned in RELEASES.items()
+        for key, value in pinned[section].items()
+    ]
 
 
-@pytest.mark.parametrize("flag", RELEASED["choices"])
-def test_train_still_offers_each_preset_and_built_in(flag):
+@pytest.mark.parametrize(("command", "flags"), each("flags"))
+def test_a_command_keeps_its_flags(command, flags):
+    assert set(flags.split()) <= help_by_flag(command).keys()
+
+
+@pytest.mark.parametrize(("flag", "choices"), each("choices"))
+def test_train_still_offers_each_preset_and_built_in(flag, choices):
     offered = re.findall(r"\w+", help_by_flag("train")[flag])
-    assert set(RELEASED["choices"][flag].split()) <= set(offered)
+    assert set(choices.split()) <= set(offered)
 
 
-def test_config_keys_keep_their_defaults():
-    defaults = {key: getattr(dg.Config(), key) for key in RELEASED["config"]}
-    assert json.loads(json.dumps(defaults)) == RELEASED["config"]
+@pytest.mark.parametrize("release", RELEASES)
+def test_config_keys_keep_their_defaults(release):
+    defaults = {key: getattr(dg.Config(), key) for key in RELEASES[release]["config"]}
+    assert json.loads(json.dumps(defaults)) == RELEASES[release]["config"]
 
 
-def test_every_public_name_remains():
-    assert set(RELEASED["names"].split()) <= set(dg.__all__)
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_public_name_remains(release):
+    assert set(RELEASES[release]["names"].split()) <= set(dg.__all__)
     assert issubclass(dg.UserError, Exception)
 
 
-@pytest.mark.parametrize("path", RELEASED["parameters"])
-def test_a_released_call_still_means_the_same(path):
+@pytest.mark.parametrize(("path", "released"), each("parameters"))
+def test_a_released_call_still_means_the_same(path, released):
     """The paths are the public names, their documented methods and the manual's deeper imports."""
-    released, today = RELEASED["parameters"][path], parameters_of(pkgutil.resolve_name(path))
+    today = parameters_of(pkgutil.resolve_name(path))
     positional, keyword = released["positional"].split("; "), released["keyword"].split("; ")
     positional, keyword = list(filter(None, positional)), list(filter(None, keyword))
     required = {text for text in positional + keyword if "=" not in text}

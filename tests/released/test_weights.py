@@ -1,7 +1,7 @@
 """Checkpoints hold weights by position, and `model.keras` by the attributes that lead to them.
 
-weights.json describes the first release, cc917d8. Never write it again: if this fails, stored
-runs would no longer open, and the change needs a migration.
+Each weights_COMMIT.json describes what a release added. Never write one again: if this fails,
+stored runs would no longer open, and the change needs a migration.
 """
 
 import json
@@ -12,12 +12,16 @@ import pytest
 
 from tests.released.saved_classes import MAKERS, describe
 
-RELEASED = json.loads(Path(__file__).with_name("weights.json").read_text())
+RELEASED = {
+    (path.stem.removeprefix("weights_"), name): description
+    for path in sorted(Path(__file__).parent.glob("weights_*.json"))
+    for name, description in json.loads(path.read_text()).items()
+}
 
 
-@pytest.mark.parametrize("name", RELEASED)
-def test_a_saved_class_keeps_its_name_config_and_weights(name, tmp_path):
-    layer, released = MAKERS[name](), RELEASED[name]
+@pytest.mark.parametrize(("release", "name"), RELEASED)
+def test_a_saved_class_keeps_its_name_config_and_weights(release, name, tmp_path):
+    layer, released = MAKERS[name](), RELEASED[release, name]
     today = describe(layer, tmp_path)
     assert today["class"] == released["class"]
     if released["class"].startswith("dg_keras>"):
