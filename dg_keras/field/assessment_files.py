@@ -15,6 +15,8 @@ from dg_keras.field.checked.sheet import NAME, holds_work
 from dg_keras.geo.mosaic import Patch
 
 log = logging.getLogger(__name__)
+FEWEST_UNCHANGED = 0.2
+"""The share of an earlier sample that must still be here, if it was of this site."""
 
 
 class AssessmentFiles:
@@ -42,7 +44,9 @@ class AssessmentFiles:
         self.unchanged = {name for name, is_same in sampled.items() if is_same}
         # Its files have no receipts, so nothing shows whether someone has changed them.
         is_older = bool(sampled) and not any(map(outputs.is_ours, results))
-        if (is_older or holds_work(self.to_check)) and 2 * len(self.unchanged) < len(sampled):
+        # Many may be missing for a good reason, such as having been copies.
+        is_other_site = len(self.unchanged) < FEWEST_UNCHANGED * len(sampled)
+        if is_other_site and (is_older or holds_work(self.to_check)):
             raise UserError(
                 f"The sample in {self.folder} was drawn from other images, so that folder seems "
                 "to be another site's. Give each site its own --out."

@@ -153,6 +153,12 @@ def test_a_folder_without_receipts_is_assessed_again_and_loses_nothing(root, run
     assert rows_of(tmp_path / "estimates.csv")[0]["checked"] == "25"
 
 
+def test_the_models_own_answers_are_no_hand_check(root, run, tmp_path):
+    run.assess(root / "site", out=tmp_path)
+    with pytest.raises(dg.UserError, match="the model's own"):
+        run.assess(root / "site", checked=tmp_path / "images.csv")
+
+
 def test_a_folder_that_another_command_is_writing_is_left_alone(root, run, tmp_path):
     with outputs.claimed([tmp_path / "images.csv"]), pytest.raises(dg.UserError, match="Another"):
         run.assess(root / "site", out=tmp_path)

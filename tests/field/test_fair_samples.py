@@ -81,7 +81,7 @@ def test_images_chosen_by_eye_are_marked_wherever_their_interval_stands(check, w
     assert found.entries["total"]["basis"] == "not_random"
     assert {group["total"]["basis"] for group in found.entries["groups"]} == {"not_random"}
     assert {row["basis"] for row in rows_of(found.files["estimates"])} == {"not_random"}
-    assert all("(not valid)" in row[2] for row in found.table[1:])
+    assert all(row[2].startswith("not valid") for row in found.table[1:])
     with_limits = [words for words in found.sentences if ")" in words]
     assert len(with_limits) == 5 and all("not valid" in words for words in with_limits)
 

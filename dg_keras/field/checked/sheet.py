@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dg_keras import outputs
 from dg_keras.data.dataset import Problem
 from dg_keras.data.io import text_files
 from dg_keras.data.io.csv_output import csv_rows, from_cell
@@ -49,6 +50,11 @@ def read_sheet(
     `named` has each image's source, and `table` the column `CHECKSUM` if the file does.
     `answer_in` gives None for a blank row, and raises `UserError` for a bad one.
     """
+    if outputs.is_ours(path):
+        raise UserError(
+            f"{path} is just as dg-keras wrote it, so its answers are the model's own. Give "
+            "to_check.csv, filled in by hand."
+        )
     sheet, problems, strangers, stated = Sheet(), list(table.problems), [], []
     own_names = _own_names({row[NAME] for row in table.rows}, named)
     for row in table.rows:

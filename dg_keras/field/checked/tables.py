@@ -10,7 +10,7 @@ from dg_keras.field.checked.site import Group
 Results = Mapping[Group, Estimates]
 """The whole site's are under the empty group."""
 _GROUPS_IN_WORDS = 6
-_NOTES = {"borrowed": " (borrowed)"} | dict.fromkeys(FLAWS, " (not valid)")
+_MARKS = {"borrowed": "{} (borrowed)"} | dict.fromkeys(FLAWS, "not valid: {}")
 _WORDS = ("quantity", "basis")
 _VALUES = ("predicted", "estimate", "low", "high")
 _NUMBERS = ("images", "checked", *_VALUES)
@@ -53,7 +53,7 @@ def for_people(quantity: Quantity, columns: Sequence[str], results: Results) -> 
         corrected, best = ["", ""], None if is_corrected else figure.predicted
         if figure.interval:
             estimate, low, high = map(quantity.shown, figure.interval)
-            corrected = [estimate, f"{low} to {high}{_NOTES.get(figure.basis, '')}"]
+            corrected = [estimate, _MARKS.get(figure.basis, "{}").format(f"{low} to {high}")]
             best = figure.interval.estimate
         dense = density(best / estimates.area) if best is not None and estimates.area else ""
         model = "" if figure.predicted is None else quantity.shown(figure.predicted)
