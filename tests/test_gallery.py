@@ -101,7 +101,7 @@ def test_a_users_own_page_is_kept(tmp_path, photo):
     (tmp_path / "gallery.html").write_text("<h1>Mine</h1>")
     with pytest.raises(UserError, match="Will not overwrite"):
         draw_all(tmp_path, photo, {"a": TWO})
-    with pytest.raises(UserError, match="is a file"):
+    with pytest.raises(UserError, match="is not a folder"):
         draw_all(photo / "below", photo, {"a": TWO})
 
 

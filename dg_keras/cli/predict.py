@@ -15,7 +15,8 @@ from dg_keras.errors import counted
 def define(flags: FlagValues) -> None:
     common.define_run_flag(flags)
     for name, text in {
-        "images": "An image or orthomosaic, or a folder that is searched to any depth.",
+        "images": "An image or orthomosaic, or a folder that is searched to any depth. Repeat the "
+        "flag for more.",
         "out": "The CSV file to write.",
         "draw": "A folder for copies of the images with the predictions drawn on them.",
         "coco": "A COCO JSON file of the counted boxes, to correct in a labelling tool.",
@@ -49,22 +50,20 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     common.require(flags, arguments, "run", "images", "out", *["side_csv"] * bool(flags.total_by))
     from dg_keras.finished_run import Run
     from dg_keras.inference.run import BrokenImages
-    from dg_keras.tasks.output_files import OutputFiles
 
-    files = common.given_flags(
-        flags, ["out", "draw", "coco", "side_csv", "total_by", "geojson", "plots"]
-    )
-    options = files | common.given_flags(flags, ["threshold", "precision", *common.READING_FLAGS])
+    files = ["out", "draw", "coco", "side_csv", "total_by", "geojson", "plots"]
+    options = common.given_flags(flags, [*files, "threshold", "precision", *common.READING_FLAGS])
     run, images, objects, broken = Run(flags.run, before_model=common.import_tensorflow), 0, 0, None
     try:
         for item in run.predict_each(flags.images, **options):
-            images, objects = images + 1, objects + getattr(item, "count", 0)
+            if item.image_name not in run.copies:
+                images, objects = images + 1, objects + getattr(item, "count", 0)
     except BrokenImages as error:
         broken = error
-    written = run.files_for(OutputFiles.of(**files))
-    found = f": {counted(objects, 'object')}" if "counts" in written else ""
+    has_total = "counts" in run.files and not run.same_ground
+    found = f": {counted(objects, 'object')}" if has_total else ""
     print(f"Predicted {counted(images, 'image')}{found}.")
-    for kind, path in written.items():
+    for kind, path in run.files.items():
         print(f"Wrote the {kind} to {path}")
     print(_on_familiarity(run.unfamiliar, images))
     if broken:

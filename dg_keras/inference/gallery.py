@@ -16,18 +16,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from dg_keras.data.io import images, text_files
+from dg_keras import outputs
+from dg_keras.data.dataset import file_of
+from dg_keras.data.io import images
 from dg_keras.data.model_output import Prediction
 from dg_keras.errors import UserError, counted
 from dg_keras.files import atomic, write_text
-from dg_keras.inference.given_images import DRAWN_SUFFIX
+from dg_keras.inference.given_images import DRAWN_MARK, DRAWN_SUFFIX
 from dg_keras.tasks.drawing import Overlay, shown
 from dg_keras.templates import templates_beside
 
 log = logging.getLogger(__name__)
 PER_PAGE = 100
 SMALL_SIDE = 400
-_OUR_MARK = '<meta name="generator" content="dg_keras gallery">'
 
 
 @dataclass(frozen=True)
@@ -45,20 +46,26 @@ def page_path(folder: Path, number: int = 1) -> Path:
     return folder / ("gallery.html" if number == 1 else f"gallery-{number}.html")
 
 
-def require_room(folder: Path, image_count: int) -> None:
-    """Refuse a folder in which a page would replace anything but an earlier gallery."""
-    if blocker := next((p for p in (folder, *folder.parents) if p.is_file()), None):
-        raise UserError(f"--draw takes a folder, but {blocker} is a file.")
-    for number in range(1, _page_count(image_count) + 1):
-        if (page := page_path(folder, number)).exists() and not _is_ours(page):
-            raise UserError(f"Will not overwrite {page}, which is no gallery. Draw elsewhere.")
+def require_room(folder: Path, names: Sequence[str], made_from: Sequence[str]) -> None:
+    """Refuse a folder in which a page or a picture would replace anything but an earlier one."""
+    outputs.require_replaceable(_files(folder, names), made_from=made_from)
+
+
+@contextmanager
+def new_gallery(
+    folder: Path, names: Sequence[str], made_from: Sequence[str], title: str, note: str
+) -> Iterator["Gallery"]:
+    """A gallery for pictures of these names. `made_from` is as `outputs.claimed` takes it."""
+    gallery = Gallery(folder, len(names), title, note)
+    with outputs.claimed(_files(folder, names), made_from=made_from):
+        yield gallery
+        gallery.finish()
 
 
 class Gallery:
-    """Takes `image_count` images in the order to show them, and then a call of `finish`."""
+    """Takes `image_count` images in the order to show them."""
 
     def __init__(self, folder: Path, image_count: int, title: str, note: str) -> None:
-        require_room(folder, image_count)
         self._folder, self._pages = folder, _page_count(image_count)
         self._words = {"title": title, "note": f"{counted(image_count, 'image')}. {note}"}
         self._cards: list[_Card] = []
@@ -80,7 +87,7 @@ class Gallery:
         # With no subsampling, thin lines keep their colour.
         with atomic(target) as staged:
             overlay.on(picture, picture.width / width, words=picture.width == width).save(
-                staged, quality=90, subsampling=0
+                staged, quality=90, subsampling=0, comment=DRAWN_MARK
             )
         small = io.BytesIO()
         picture.thumbnail((SMALL_SIDE, SMALL_SIDE))
@@ -98,7 +105,7 @@ class Gallery:
         if self._written < self._pages:
             self._write_page()
         number = self._written + 1
-        while _is_ours(stale := page_path(self._folder, number)):
+        while outputs.is_ours(stale := page_path(self._folder, number)):
             stale.unlink()
             number += 1
         log.info("Wrote the gallery to %s", page_path(self._folder))
@@ -121,28 +128,40 @@ class Gallery:
 
 @contextmanager
 def gallery_of_predictions(
-    folder: Path, named: Mapping[str, images.Source], classes: Sequence[str], threshold: float
+    folder: Path,
+    named: Mapping[str, images.Source],
+    classes: Sequence[str],
+    threshold: float,
+    made_from: Sequence[str] = (),
 ) -> Iterator[Callable[[str, Prediction | UserError], None]]:
     """A function that draws each named image's prediction, or shows why it has none."""
-    gallery = Gallery(folder, len(named), "Predictions", "Choose one to see it at full size.")
 
     def draw(name: str, attempt: Prediction | UserError) -> None:
         if isinstance(attempt, UserError):
-            gallery.add_without_picture(name, "Could not be read", [str(attempt)])
+            gallery.add_without_picture(
+                name, "Could not be read", [fault_of(name, named[name], attempt)]
+            )
         else:
             overlay = Overlay(shown(attempt, threshold), names_classes=len(classes) > 1)
             gallery.add(name, named[name], overlay)
 
-    yield draw
-    gallery.finish()
+    note = "Choose one to see it at full size."
+    with new_gallery(folder, list(named), made_from, "Predictions", note) as gallery:
+        yield draw
+
+
+def fault_of(name: str, source: images.Source, error: UserError) -> str:
+    """A message names a file by its path, which a page that is passed on must not show."""
+    return str(error).replace(str(file), name) if (file := file_of(source)) else str(error)
 
 
 def _page_count(image_count: int) -> int:
     return max(1, math.ceil(image_count / PER_PAGE))
 
 
-def _is_ours(page: Path) -> bool:
-    return _OUR_MARK in text_files.peek_text(page)
+def _files(folder: Path, names: Sequence[str]) -> list[Path]:
+    pages = [page_path(folder, number + 1) for number in range(_page_count(len(names)))]
+    return [*pages, *(_drawn_path(folder, name) for name in names)]
 
 
 def _drawn_path(folder: Path, name: str) -> Path:

@@ -16,6 +16,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from dg_keras import files
+from dg_keras.data.dataset import file_of
 from dg_keras.data.domains.side_table import Grouping, SideTable, read_side_table
 from dg_keras.data.domains.spellings import spelling_key
 from dg_keras.data.io import gdal_files, images, jpeg_damage
@@ -71,7 +72,7 @@ class GivenImages:
             named, are_listed = _files_at(Path(given).expanduser()), False
         else:
             named, are_listed = _from_list([given] if _is_one_picture(given) else list(given))
-        prints = {name: _fingerprint(source) for name, source in named.items()}
+        prints = {name: fingerprint_of(source) for name, source in named.items()}
         return cls(named, list(named.values()), fingerprints=prints, are_listed=are_listed)
 
     def once(
@@ -90,6 +91,8 @@ class GivenImages:
             if not self.are_listed:
                 names.sort(key=lambda name: (name.count("/"), len(name)))
             kept = (table and _one_of_each_group(names, table, columns)) or names[:1]
+            if self.are_listed:  # An answer cannot wait for a later image's.
+                kept = [names[0], *kept]
             copies |= {name: kept[0] for name in names if name != kept[0]}
             left_out |= set(names) - set(kept)
         named = {name: source for name, source in self.named.items() if name not in left_out}
@@ -127,8 +130,8 @@ def _one_of_each_group(names: list[str], table: SideTable, columns: Sequence[str
     return list(firsts.values())
 
 
-def _fingerprint(source: Source) -> str:
-    """From three samples, so that its cost does not grow with the file.
+def fingerprint_of(source: Source) -> str:
+    """Identify an image by three samples of its file, at a cost that does not grow with it.
 
     Its first part is the same for all copies. That of a JPEG leaves out the metadata at the front.
     """
@@ -156,7 +159,8 @@ def _content(path: Path, by_pixels: bool) -> object:
 
 
 def _opened(source: Source) -> BinaryIO:
-    return source.open("rb") if isinstance(source, Path) else io.BytesIO(images.contents(source))
+    file = file_of(source)
+    return file.open("rb") if file else io.BytesIO(images.contents(source))
 
 
 def _short_hash(data: bytes) -> str:
@@ -182,7 +186,7 @@ def _from_list(items: list[Any]) -> tuple[dict[str, Source], bool]:
 
 
 def _files_at(source: Path) -> dict[str, Source]:
-    """Less the pictures that dg-keras made of other images, unless patches are all that is there."""
+    """Find images, but none that dg-keras made of others, unless patches are all there is."""
     if source.is_file():
         return {source.name: _not_drawn(source)}
     if not source.is_dir():

@@ -1,55 +1,71 @@
-"""Predicting on a user's images one after another, and writing the files that they asked for."""
+"""Predicting on a user's images one after another, each by the means that suits its size."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 
-from dg_keras.data.io.image_facts import warnings_about
+import numpy as np
+
 from dg_keras.data.model_output import Prediction
 from dg_keras.errors import Diverged, UserError
 from dg_keras.geo.map_files import MapFiles
-from dg_keras.geo.mosaic import Mosaic, Patch
-from dg_keras.inference.gallery import gallery_of_predictions
+from dg_keras.geo.mosaic import SPANS, Mosaic, Patch
 from dg_keras.inference.given_images import GivenImages
+from dg_keras.pipeline.tiles import Tiling
 from dg_keras.progress import progress_bar
 from dg_keras.runs.recorded import Recorded
-from dg_keras.tasks import task_named
-from dg_keras.tasks.output_files import OutputFiles
-from dg_keras.tasks.predictions_csv import prediction_rows
+from dg_keras.settings.config import Config
+from dg_keras.tasks.detection.serving import TiledPredictor
+from dg_keras.tasks.detection.shrunk_photos import shrunk_photos
 from dg_keras.tasks.serving import Predictor
+
+Attempts = Iterator[tuple[str, Prediction | UserError]]
+"""Each image's name, and its prediction or its fault."""
 
 
 def predict_in_turn(
-    predictor: Predictor,
-    recorded: Recorded,
-    given: GivenImages,
-    wanted: OutputFiles,
-    maps: MapFiles,
-) -> Iterator[tuple[str, Prediction | UserError]]:
-    """Each image's name, and its prediction or its fault. Files are whole once this has ended."""
-    task, named = task_named(recorded.task), given.named
-    for warning in warnings_about([s for s in named.values() if isinstance(s, Path | bytes)]):
-        given.warn(warning)
-    with ExitStack() as stack:
-        tellers = [*predictor.tallies(wanted, named, recorded, given.warn), maps.tally(given.warn)]
-        tallies = [stack.enter_context(teller) for teller in tellers]
-        write = wanted.out and stack.enter_context(prediction_rows(wanted.out, task.number_columns))
-        draw = wanted.draw and stack.enter_context(
-            gallery_of_predictions(wanted.draw, named, recorded.classes, predictor.threshold)
-        )
-        attempts = _attempts(predictor, given, maps)
-        bar = progress_bar("Predicting", "image", attempts, total=len(named), delay=1)
-        for name, attempt in zip(named, bar, strict=True):
-            if not isinstance(attempt, UserError):
-                if write:
-                    write(name, attempt)
-                for tally in tallies:
-                    tally(name, attempt.above(predictor.threshold))
-            if draw:
-                draw(name, attempt)
-            yield name, attempt
+    predictor: Predictor, config: Config, recorded: Recorded, given: GivenImages, maps: MapFiles
+) -> Attempts:
+    """What the model cannot answer for at all is refused here, before any image is taken."""
+    named = given.named
+    predictor.require_suitable(given.inputs)
+    faults = {} if given.scale else shrunk_photos(predictor, config, recorded, named)
+    if faults and len(faults) == len(named):
+        raise UserError(next(iter(faults.values())))
+    if faults:
+        sound = {name: source for name, source in named.items() if name not in faults}
+        given = replace(given, named=sound, inputs=list(sound.values()))
+    attempts = _attempts(_at_given_scale(predictor, given), given, maps)
+    return _by_name(attempts, list(named), faults, predictor.threshold)
+
+
+def _by_name(
+    attempts: Iterator[Prediction | UserError],
+    names: list[str],
+    faults: Mapping[str, str],
+    threshold: float,
+) -> Attempts:
+    for name in progress_bar("Predicting", "image", names, delay=1):
+        attempt = UserError(faults[name]) if name in faults else next(attempts)
+        if isinstance(attempt, Prediction) and attempt.complete_above > np.float32(threshold):
+            attempt = UserError(
+                f"{name} holds more objects than the detector can return at once, so its count "
+                "would be too low. Train it with --tile, or with a higher max_detections."
+            )
+        yield name, attempt
+
+
+def _at_given_scale(predictor: Predictor, given: GivenImages) -> Predictor:
+    """With a scale, photos are covered by tiles that show as much as a training image does."""
+    if not (given.scale and given.outlook):
+        return predictor
+    span, overlap = (round(px / given.scale) for px in (given.outlook.span, given.outlook.overlap))
+    if span < SPANS[0]:
+        raise UserError(f"At --scale {given.scale:g}, a tile would cover only {span} px. Lower it.")
+    tiling = Tiling(predictor.image_size, span, overlap)
+    tiled = TiledPredictor(predictor.network, predictor.classes, tiling)
+    return tiled.computed_by(predictor.engine).observing().counting_above(predictor.threshold)
 
 
 def _attempts(

@@ -1,22 +1,24 @@
 """A finished run predicts, evaluates and exports. Opening one needs no TensorFlow."""
 
+import atexit
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dg_keras.backend.keras_backend import require_tensorflow
-from dg_keras.data.dataset import file_of
-from dg_keras.data.model_output import Prediction
-from dg_keras.data.overwriting import require_replaceable
 from dg_keras.errors import UserError, counted, unknown
+from dg_keras.geo import overlaps
 from dg_keras.geo.map_files import MapFiles
 from dg_keras.inference.exports.request import Exporter
 from dg_keras.inference.familiarity.reference import Reference
 from dg_keras.inference.given_images import GivenImages
 from dg_keras.inference.given_mosaics import Reader, Reading
+from dg_keras.inference.prediction_files import PredictionFiles
 from dg_keras.runs.imagery import warn_of_exported_inputs
 from dg_keras.runs.results import Results
 from dg_keras.runs.run_data import data_files
@@ -26,12 +28,14 @@ from dg_keras.tasks.output_files import OutputFiles
 
 if TYPE_CHECKING:
     from dg_keras.inference.frozen_backbone import FrozenBackbone
+    from dg_keras.inference.image_stream import Attempts
     from dg_keras.networks.network import Network
     from dg_keras.tasks.serving import Predictor
 
 log = logging.getLogger(__name__)
 PRECISIONS = ("float32", "bf16")
 Location = str | Path | None
+_UNFINISHED: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
 
 class BrokenImages(UserError):
@@ -67,6 +71,9 @@ class StoredRun:
         self._task = task_named(self._recorded.task)
         self.unfamiliar: int | None = None
         self.plots: list[dict[str, Any]] = []
+        self.copies: dict[str, str] = {}
+        self.same_ground: tuple[str, str] | None = None
+        self.files: dict[str, Path] = {}
 
     def __repr__(self) -> str:
         what = f"{self.config.algo_name} on {self._recorded.dataset}"
@@ -129,47 +136,83 @@ class StoredRun:
         precision: str = "float32",
         **flags: Any,
     ) -> Iterator[Any]:
-        """As `predict`, but an item at a time, so that memory does not grow with the images."""
-        self.unfamiliar, self.plots = None, []
+        """As `predict`, but an item at a time, so that memory does not grow with the images.
+
+        Files are whole by the time of the last item. If you stop before that, the rows so far are
+        kept, with the counts in FILE.partial.counts.csv, and nothing is totalled.
+        """
+        self.unfamiliar, self.plots, self.files = None, [], {}
         reading = Reading(**{key: flags.pop(key, None) for key in Reading.__annotations__})
         wanted, given = OutputFiles.of(**flags), GivenImages.of(images)
         self._task.counting(threshold)
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
-        given = self.reader(reading).read(given, for_maps=bool(wanted.geojson or wanted.plots))
         if wanted.draw and self._recorded.inputs == "features":
             raise UserError("This run's model takes features, so there is no image to draw on.")
-        sources = wanted.side_csv, wanted.plots, *given.named.values()
-        inputs, targets = list(filter(None, map(file_of, sources))), self.files_for(wanted)
-        for target in targets.values():
-            self.require_replaceable(target, inputs)
-        table = targets.get("plots' counts")
-        maps = MapFiles(given.named, self.classes, wanted.geojson, wanted.plots, table)
-        reference, broken = self._reference, []
+        names = list(given.named)
+        if self._task.counts_objects:
+            given = given.once(wanted.side_csv, wanted.total_by)
+        given = self.reader(reading).read(given, for_maps=bool(wanted.geojson or wanted.plots))
+        if self._task.counts_objects:
+            if wanted.geojson or wanted.side_csv:
+                overlaps.require_apart(given.named, wanted.side_csv, wanted.total_by)
+            self.same_ground = overlaps.same_ground(given.named)
+        if self.same_ground:
+            first, second = self.same_ground
+            given.warn(f"{first} and {second} show the same ground, so do not add up their counts.")
+        for target in filter(None, (wanted.out, wanted.coco, wanted.geojson)):
+            self.require_outside(target)
+        files = PredictionFiles(wanted, given, self._task, self.classes, data_files(self.config))
+        self.files, self.copies = files.targets, given.copies
+        threshold, attempts = self.attempts(given, wanted, threshold, precision, files.maps)
+        answers = self._answers(attempts, given, names, files, threshold)
+        _UNFINISHED.add(items := _one_behind(answers))
+        return items
+
+    def _answers(
+        self,
+        attempts: "Attempts",
+        given: GivenImages,
+        names: list[str],
+        files: PredictionFiles,
+        threshold: float,
+    ) -> Generator[Any, None, None]:
+        """`names` include the copies. One that was listed by itself gets its original's answer."""
+        reference, broken, copied = self._reference, [], dict.fromkeys(given.copies.values())
         self.unfamiliar = 0 if reference else None
-        threshold, attempts = self.attempts(given, wanted, threshold, precision, maps)
-        for name, attempt in attempts:
-            if isinstance(attempt, UserError):
-                broken.append(str(attempt))
-                continue
-            if reference and attempt.sight and reference.compare(attempt.sight).reasons:
-                self.unfamiliar = (self.unfamiliar or 0) + 1
-            yield self._task.answer(name, attempt, threshold)
-        self.plots = maps.counts.rows() if maps.counts else []
+        with files.writing(threshold) as write:
+            for name in names:
+                if name in given.named:
+                    _, attempt = next(attempts)
+                    write(name, attempt)
+                    if isinstance(attempt, UserError):
+                        broken.append(str(attempt))
+                        continue
+                    if reference and attempt.sight and reference.compare(attempt.sight).reasons:
+                        self.unfamiliar = (self.unfamiliar or 0) + 1
+                    item = self._task.answer(name, attempt, threshold)
+                    if given.are_listed and name in copied:
+                        copied[name] = item
+                elif not (item := copied[given.copies[name]]):
+                    continue
+                if name in given.copies:
+                    item = replace(item, image_name=name, copy_of=given.copies[name])
+                yield item
+        self.plots = files.maps.counts.rows() if files.maps.counts else []
         if broken:
             raise BrokenImages.naming(broken)
 
     def reader(self, reading: Reading) -> Reader:
-        return Reader(self.config, self._recorded, reading)
+        return Reader(self.config, self._recorded, reading, self._reference)
 
     def attempts(
         self,
         given: GivenImages,
-        wanted: OutputFiles,
-        threshold: float | None,
+        wanted: object = None,
+        threshold: float | None = None,
         precision: str = "float32",
         maps: MapFiles | None = None,
-    ) -> tuple[float, Iterator[tuple[str, Prediction | UserError]]]:
+    ) -> "tuple[float, Attempts]":
         """The threshold that applies; and each image's prediction with its sight, or its fault."""
         predictor = (self._in_bf16 if precision == "bf16" else self._predictor).observing()
         from dg_keras.inference.image_stream import predict_in_turn
@@ -177,7 +220,9 @@ class StoredRun:
         if threshold is not None:
             predictor.threshold = threshold
         maps = maps or MapFiles({}, self.classes)
-        return predictor.threshold, predict_in_turn(predictor, self._recorded, given, wanted, maps)
+        return predictor.threshold, predict_in_turn(
+            predictor, self.config, self._recorded, given, maps
+        )
 
     def reference(self, dataset: Any = None) -> Reference:
         """What it keeps of its training images. If need be it is made now, from `dataset`."""
@@ -187,20 +232,6 @@ class StoredRun:
 
             self._reference = reference_of(self._folder, lambda: self._stored, dataset)
         return self._reference
-
-    def files_for(self, wanted: OutputFiles) -> dict[str, Path]:
-        """What `predict` would write, by kind."""
-        targets = {"predictions": wanted.out} if wanted.out else {}
-        targets |= self._task.further_files(wanted)
-        taken = {wanted.side_csv.resolve(): "side CSV"} if wanted.side_csv else {}
-        for kind, path in targets.items():
-            if path.is_dir():
-                raise UserError(f"The {kind} cannot be written to {path}, which is a folder.")
-            if (other := taken.setdefault(path.resolve(), kind)) != kind:
-                raise UserError(
-                    f"The {kind} would overwrite the {other}, {path}. Choose another name."
-                )
-        return targets
 
     def evaluate(self, dataset: Any = None, split: str | None = None, **keys: Any) -> Results:
         """Scores per domain, in the shape of results.json.
@@ -223,6 +254,7 @@ class StoredRun:
         *,
         quantise: str | None = None,
         images: Any = None,
+        max_detections: int | None = None,
     ) -> Path:
         """Write a model that needs no dg_keras, and give its path.
 
@@ -231,18 +263,29 @@ class StoredRun:
             out: by default, a place in the run's folder.
             quantise: `int8` or `float16`, to store that file's weights in fewer bits.
             images: what to check that file on, as `predict` takes them. By default, the run's data.
+            max_detections: the most objects that a detector's file can count in one input.
         """
-        exporter = Exporter(
-            self._folder, self._task, lambda: self._predictor, self.require_replaceable
-        )
+        if max_detections is not None:
+            if format == "saved_model" or not self._task.counts_objects:
+                raise UserError("--max_detections is for a detector's ONNX or LiteRT file.")
+            if max_detections < 2:
+                raise UserError(f"--max_detections must be 2 or more, not {max_detections}.")
+
+        def predictor() -> "Predictor":
+            return self._predictor.with_room_for(max_detections)
+
+        exporter = Exporter(self._folder, self._task, predictor, opened=self.results)
         target = exporter.export(format, out, quantise, images)
         warn_of_exported_inputs(self._recorded)
         return target
 
-    def require_replaceable(self, target: Path, inputs: Sequence[Path]) -> None:
+    def require_outside(self, target: Path) -> None:
+        """Refuse an output that would replace a part of this run."""
         if self._folder.owns(target):
             raise UserError(f"{target} is part of the run in {self.path}. Choose another name.")
-        require_replaceable(target, [*inputs, *data_files(self.config)])
+
+    def require_replaceable(self, target: Path, inputs: Sequence[Path]) -> None:
+        self.require_outside(target)
 
     @cached_property
     def _reference(self) -> Reference | None:
@@ -273,3 +316,24 @@ class StoredRun:
             return predictor.computed_by(Engine.nearest("bf16"))
         log.warning("Warning: bf16 is not used, since this model has no frozen DINOv2 or SigLIP.")
         return predictor
+
+
+def _one_behind(items: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    """Hold each item until the next has come, so that `items` has ended when its last is taken."""
+    held: list[Any] = []
+    with closing(items):
+        try:
+            for item in items:
+                yield from held
+                held = [item]
+        except BrokenImages:
+            yield from held
+            raise
+    yield from held
+
+
+@atexit.register
+def _close_unfinished() -> None:
+    """A script may end while it holds an iterator, and later Python could write no file."""
+    for items in list(_UNFINISHED):
+        items.close()

@@ -2,13 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from dg_keras.data.dataset import DomainDataset, images_of
+from dg_keras.data.dataset import DomainDataset, Example, images_of
 from dg_keras.data.model_output import Prediction
 from dg_keras.errors import UserError, counted
-from dg_keras.inference.gallery import Gallery, require_room
+from dg_keras.inference.gallery import Gallery, fault_of, new_gallery, require_room
+from dg_keras.inference.given_images import fingerprint_of
 from dg_keras.progress import progress_bar
 from dg_keras.runs.results import Parts
 from dg_keras.runs.run_data import data_files
@@ -31,7 +32,9 @@ class TruthGallery:
                     f"{folder} is inside {source}, where drawn pictures could be read as data. "
                     "Draw elsewhere."
                 )
-        require_room(folder, sum(map(len, parts.values())))
+        examples = [example for part in parts.values() for example in part]
+        self._made_from = list(map(fingerprint_of, images_of(examples)))
+        require_room(folder, _file_names(examples), self._made_from)
         self._folder, self._dataset, self._parts = folder, dataset, parts
         self._entries: list[tuple[str, Compared]] = []
 
@@ -43,21 +46,32 @@ class TruthGallery:
     def write(self) -> None:
         entries = sorted(self._entries, key=lambda pair: pair[1].rank)
         title = f"{self._dataset.name}: truth against prediction"
-        gallery = Gallery(self._folder, len(entries), title, entries[0][1].note)
-        uses, faults = Counter[str](), []
-        for split, (_, example, overlay, detail, is_wrong, _) in progress_bar(
-            "Drawing", "image", entries, delay=1
-        ):
-            name, (source,) = example.name, images_of([example])
-            details = [detail, f"{example.domain} ({split})"]
-            # A data set may list one name twice, with other boxes.
-            uses[key := name.casefold()] += 1
-            file = name if uses[key] == 1 else f"{name}.{uses[key]}"
-            try:
-                gallery.add(name, source, overlay, details, is_wrong=is_wrong, saved_as=file)
-            except UserError as error:  # Predictions can be scored without the images.
-                faults.append(error)
-                gallery.add_without_picture(name, overlay.headline, [*details, str(error)])
-        if faults:
-            log.warning("Warning: %s not drawn. %s", counted(len(faults), "image"), faults[0])
-        gallery.finish()
+        names = _file_names(entry.example for _, entry in entries)
+        with new_gallery(
+            self._folder, names, self._made_from, title, entries[0][1].note
+        ) as gallery:
+            _draw(gallery, entries, names)
+
+
+def _draw(gallery: Gallery, entries: list[tuple[str, Compared]], names: list[str]) -> None:
+    faults, bar = [], progress_bar("Drawing", "image", entries, delay=1)
+    for (split, (_, example, overlay, detail, is_wrong, _)), file in zip(bar, names, strict=True):
+        name, (source,) = example.name, images_of([example])
+        details = [detail, f"{example.domain} ({split})"]
+        try:
+            gallery.add(name, source, overlay, details, is_wrong=is_wrong, saved_as=file)
+        except UserError as error:  # Predictions can be scored without the images.
+            faults.append(error)
+            details.append(fault_of(name, source, error))
+            gallery.add_without_picture(name, overlay.headline, details)
+    if faults:
+        log.warning("Warning: %s not drawn. %s", counted(len(faults), "image"), faults[0])
+
+
+def _file_names(examples: Iterable[Example]) -> list[str]:
+    """A data set may list one name twice, with other boxes."""
+    uses, names = Counter[str](), []
+    for example in examples:
+        uses[key := example.name.casefold()] += 1
+        names.append(example.name if uses[key] == 1 else f"{example.name}.{uses[key]}")
+    return names

@@ -3,7 +3,6 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -16,7 +15,7 @@ from dg_keras.data.checks import Facts
 from dg_keras.data.dataset import Example
 from dg_keras.data.io.images import Source
 from dg_keras.data.model_output import Prediction, Sight
-from dg_keras.errors import DIVERGED, Diverged, UserError, Warn
+from dg_keras.errors import DIVERGED, Diverged, UserError
 from dg_keras.networks.backbones.engine import Engine
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.image_maps import ImageMaps
@@ -29,14 +28,15 @@ from dg_keras.pipeline.inference_batches import (
 from dg_keras.pipeline.preprocessing import Fit, preprocess
 from dg_keras.pipeline.tiles import Tiling
 from dg_keras.pipeline.training_batches import Inputs
-from dg_keras.runs.recorded import Recorded
 from dg_keras.settings.config import Config
-from dg_keras.tasks.output_files import OutputFiles
 from dg_keras.tensors import Tensor
 
 PIXELS_PER_BATCH = 1 << 20
 MOST_IMAGES_PER_BATCH = 64
 FEATURES_PER_BATCH = 4096
+_INNER_KEYS = ("features", "complete_above")
+_OTHERS = (tf.TensorSpec((None, 2), tf.int32), tf.TensorSpec(()))
+"""The arguments of `at_threshold` after the inputs."""
 
 
 class Predictor(ABC):
@@ -57,8 +57,7 @@ class Predictor(ABC):
 
     def _compile(self) -> None:
         shape = (self.feature_width,) if self.feature_width else (*[self.image_size] * 2, 3)
-        signature = [tf.TensorSpec((None, *shape)), tf.TensorSpec((None, 2), tf.int32)]
-        self._compiled = self.traced(self.outputs_and_features, signature)
+        self._compiled = self.traced(self.at_threshold, [tf.TensorSpec((None, *shape)), *_OTHERS])
 
     def traced(self, function: Callable[..., Any], signature: list[Any]) -> Callable[..., Any]:
         function = self.engine.applied(function) if self.engine else function
@@ -80,9 +79,15 @@ class Predictor(ABC):
     def outputs_and_features(self, inputs: Tensor, originals: Tensor) -> dict[str, Tensor]:
         """For preprocessed inputs and their original sizes. `features` are the backbone's."""
 
+    def at_threshold(
+        self, inputs: Tensor, originals: Tensor, threshold: Tensor
+    ) -> dict[str, Tensor]:
+        """The same, for a threshold that is an input, so that one graph serves them all."""
+        return self.outputs_and_features(inputs, originals)
+
     def outputs(self, inputs: Tensor, originals: Tensor) -> dict[str, Tensor]:
         found = self.outputs_and_features(inputs, originals)
-        return {key: values for key, values in found.items() if key != "features"}
+        return {key: values for key, values in found.items() if key not in _INNER_KEYS}
 
     @abstractmethod
     def unbatched(self, found: dict[str, np.ndarray]) -> Iterator[Prediction]:
@@ -97,6 +102,21 @@ class Predictor(ABC):
         observer = copy.copy(self)
         observer.observes = True
         return observer
+
+    def counting_above(self, threshold: float) -> Self:
+        """A copy with another threshold. It runs the same compiled graph."""
+        other = copy.copy(self)
+        other.threshold = threshold
+        return other
+
+    def with_room_for(self, objects: int | None) -> Self:
+        """A detector whose `outputs` have this many slots, and other limits in proportion."""
+        return self
+
+    @property
+    def complete_above(self) -> float:
+        """Its predictions hold all that scores above this."""
+        return self.threshold
 
     def unpadded(self, canvas: np.ndarray, shape: np.ndarray) -> np.ndarray:
         """The part of a network's input that shows an image of this (height, width)."""
@@ -117,11 +137,8 @@ class Predictor(ABC):
 
     def read_from(self, maps: ImageMaps) -> None:
         """From here on, predictions start from the frozen stages' cached maps."""
-        signature = [maps.cache.specs, tf.TensorSpec((None, 2), tf.int32)]
-        self.maps, self._compiled = (
-            maps,
-            tf.function(self.outputs_and_features, signature, autograph=False),
-        )
+        signature = [maps.cache.specs, *_OTHERS]
+        self.maps, self._compiled = maps, tf.function(self.at_threshold, signature, autograph=False)
 
     def announce(self, train: Sequence[Example], facts: Facts) -> None:  # noqa: B027
         """Say what a user should know before training starts."""
@@ -138,15 +155,30 @@ class Predictor(ABC):
         """Settle what is chosen on validation after training, and give the results' keys for it."""
         return {}
 
+    def calibrated(
+        self, config: Config, val: Sequence[Example], predict: Callable[[], dict[str, Prediction]]
+    ) -> tuple[dict[str, Any], dict[str, Prediction]]:
+        """What `calibrate` gives, and the predictions for `val` at the threshold that it chose.
+
+        Below the threshold in force, a crowded image lacks boxes, so its counts there are too low.
+        If the choice falls among those, it is made again with them.
+        """
+        found = predict()
+        while True:
+            before, keys = self.complete_above, self.calibrate(config, val, found)
+            now, cut = (
+                self.complete_above,
+                max((p.complete_above for p in found.values()), default=0),
+            )
+            if now == before or cut < np.float32(min(now, before)):
+                return keys, found
+            found = predict()
+            if now > before:
+                return keys, found
+
     def pictures(self, examples: Sequence[Example]) -> Iterator[np.ndarray]:
         """What it finds in each of `examples`, if that is worth a look in TensorBoard."""
         return iter(())
-
-    def tallies(
-        self, wanted: OutputFiles, named: Mapping[str, Source], recorded: Recorded, warn: Warn
-    ) -> list[AbstractContextManager[Callable[[str, Prediction], None]]]:
-        """What `predict` tells, by its name, of all that counts in each image."""
-        return []
 
     def signature(self) -> tuple[Callable[[Tensor], dict[str, Tensor]], tf.TensorSpec]:
         """What the SavedModel computes, and from what."""
@@ -162,13 +194,15 @@ class Predictor(ABC):
             image_bytes,
             fn_output_signature=(tf.TensorSpec(shape), tf.TensorSpec((2,), tf.int32)),
         )
-        return self.outputs(tf.ensure_shape(pixels, (None, *shape)), originals)
+        found = self.at_threshold(
+            tf.ensure_shape(pixels, (None, *shape)), originals, self.complete_above
+        )
+        return {key: values for key, values in found.items() if key not in _INNER_KEYS}
 
     def predict(self, inputs: Inputs) -> Iterator[Prediction]:
         return all_sound(self.attempts(inputs))
 
-    def attempts(self, inputs: Inputs) -> Iterator[Prediction | UserError]:
-        """A prediction for each input in turn, or the error that names a broken image."""
+    def require_suitable(self, inputs: Inputs) -> None:
         given = inputs.shape[1] if isinstance(inputs, np.ndarray) else None
         if given != self.feature_width:
             wanted, found = (
@@ -176,6 +210,10 @@ class Predictor(ABC):
                 for width in (self.feature_width, given)
             )
             raise UserError(f"This run's model takes {wanted}, not {found}.")
+
+    def attempts(self, inputs: Inputs) -> Iterator[Prediction | UserError]:
+        """A prediction for each input in turn, or the error that names a broken image."""
+        self.require_suitable(inputs)
         found_in = self._of_features if isinstance(inputs, np.ndarray) else self.of_images
         for attempt in self.of_maps(self.maps, inputs) if self.maps else found_in(inputs):  # type: ignore[arg-type]
             if isinstance(attempt, Prediction) and not np.isfinite(attempt.scores).all():
@@ -209,7 +247,7 @@ class Predictor(ABC):
 
     def of_batch(self, inputs: Tensor, originals: Tensor) -> Iterator[Prediction]:
         with exact_float32():
-            found = self._compiled(inputs, originals)
+            found = self._compiled(inputs, originals, np.float32(self.complete_above))
         arrays = {key: values.numpy() for key, values in found.items()}
         for row, prediction in enumerate(self.unbatched(arrays)):
             if self.observes:

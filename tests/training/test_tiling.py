@@ -241,18 +241,6 @@ def test_a_scale_that_will_not_work_is_warned_of(boxes, changes, warning, caplog
     assert [warning in message for message in about_scale] == [True] * bool(warning)
 
 
-@pytest.mark.parametrize(
-    ("tile", "spare", "warns"), [(False, -1, True), (False, 0, False), (True, -1, False)]
-)
-def test_more_boxes_than_the_detector_returns_are_warned_of(boxes, tile, spare, warns, caplog):
-    plan = make_plan(detection_config(boxes, None, tile=tile))
-    train = plan.splits.parts["train"]
-    limit = max(len(e.boxes) for e in train) + spare
-    network = SimpleNamespace(score_threshold=0.5, max_detections=limit)
-    plan.task.models.predictor(plan.config, network, []).announce(train, plan.facts)
-    assert ("max_detections" in caplog.text) == warns
-
-
 def test_an_overlap_of_over_half_a_tile_is_refused(boxes):
     with pytest.raises(dg.UserError, match="from 8 to 32"):
         make_plan(detection_config(boxes, None, tile=True, tile_overlap=33))

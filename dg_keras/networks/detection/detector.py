@@ -19,6 +19,7 @@ from dg_keras.networks.detection.token_pyramid import TokenPyramid
 from dg_keras.networks.network import BLANK_SIDE, Network, unfrozen_stages
 from dg_keras.tensors import Batch, Tensor
 
+MAX_DETECTIONS = 300
 COMMON_SETTINGS = ("max_detections", "score_threshold")
 ASSIGNED = "assigned_settings"
 """In a config, those of them that a subclass's constructor was not given, and may not take."""
@@ -46,7 +47,8 @@ class Detector(Network):
       or layers that Keras can save. An attribute with an argument's name is saved in its place.
     - `loss_terms(batch, training)`: float32 terms, `[B]` each. `truth(batch)` reads the labels.
     - `predictions(inputs)`: `boxes` `[B, K, 4]` in pixels, `scores` and int32 `classes` `[B, K]`,
-      best first, and int32 `num_detections` `[B]`. `suppression.suppress` gives all four.
+      best first, and int32 `num_detections` `[B]`. `suppression.suppress` gives all four,
+      and makes K larger for an image that has more boxes to count.
 
     It gives `class_layers` if it is to be carried over to other classes, and `features` if it has
     no `backbone` and an algorithm needs them. It need not be registered with Keras, and `build`
@@ -71,7 +73,7 @@ class Detector(Network):
     def __init__(
         self,
         num_classes: int,
-        max_detections: int = 300,
+        max_detections: int = MAX_DETECTIONS,
         score_threshold: float = 0.5,
         **kwargs: Any,
     ) -> None:

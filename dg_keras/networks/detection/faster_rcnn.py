@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import ops
 
 from dg_keras import randomness
@@ -32,7 +33,15 @@ from dg_keras.networks.detection.region_proposals import (
 )
 from dg_keras.networks.detection.roi_align import STRIDES, roi_align
 from dg_keras.networks.detection.sampling import balanced_sample
-from dg_keras.networks.detection.suppression import DISCARDED, marking_divergence, suppress
+from dg_keras.networks.detection.suppression import (
+    DISCARDED,
+    Counting,
+    current_counting,
+    marking_divergence,
+    score_at,
+    suppress,
+    with_slots,
+)
 from dg_keras.networks.detection.token_pyramid import pyramid_on
 from dg_keras.networks.empty_batches import accepts_empty_batch
 from dg_keras.networks.network import register
@@ -40,6 +49,9 @@ from dg_keras.tensors import Batch, Tensor
 
 LEVELS = 5
 SMALLEST_SIDE = 1e-2
+PROPOSALS_PER_OBJECT = 4
+"""An object draws several proposals. With fewer than this for each, some objects may have none."""
+MOST_PROPOSALS = 10_000
 POSITIVE_SETTINGS = (
     *("pyramid_channels", "region_bins", "head_width", "sampled_anchors", "sampled_regions"),
     *("train_candidates", "train_proposals", "test_candidates", "test_proposals"),
@@ -148,18 +160,76 @@ class FasterRCNN(Detector):
     def predictions(self, inputs: Tensor) -> dict[str, Tensor]:
         scene = self._scene(inputs, self.feature_maps(inputs))
         rated = self._rate_anchors(scene)
-        regions, mask = self._propose(scene, rated, self.test_candidates, self.test_proposals)
-        logits, codes = self._judge(scene, regions)
+        limits, state = (self.test_candidates, self.test_proposals), current_counting.get()
+        candidates, limit = map(state.fixed, limits) if state else limits
+        proposals = self._propose(scene, rated, candidates, limit)
+        logits, codes = self._judge(scene, proposals.boxes)
+        found = self._detections(scene, proposals, logits, codes)
+        if state:
+            state.note_cut(found["scores"], min(candidates, limit) // PROPOSALS_PER_OBJECT + 1)
+            if state.lifts_limits:
+                found = self._with_enough_proposals(scene, rated, found, state)
+        return marking_divergence(found, scene.images, [*rated, logits, codes])
+
+    def _detections(
+        self, scene: Scene, proposals: Proposals, logits: Tensor, codes: Tensor
+    ) -> dict[str, Tensor]:
+        regions, mask = proposals
         boxes = geometry.clip(REGION_CODER.decode(codes, regions[:, :, None]), scene.images)
         usable = mask[..., None] & geometry.at_least(boxes, SMALLEST_SIDE)
-        found = suppress(
+        return suppress(
             boxes,
             ops.where(usable, ops.softmax(logits)[..., 1:], DISCARDED),
             min_score=self.min_score,
             max_iou=self.nms_iou,
             limit=self.max_detections,
         )
-        return marking_divergence(found, scene.images, [*rated, logits, codes])
+
+    def _with_enough_proposals(
+        self, scene: Scene, rated: list[Tensor], found: dict[str, Tensor], state: Counting
+    ) -> dict[str, Tensor]:
+        """Double the proposals for crowded images until they are enough for the objects found."""
+        least = min(self.test_candidates, self.test_proposals)
+        anchors = sum(level.shape[1] for level in rated)
+
+        def lacking(found: dict[str, Tensor], room: Tensor) -> Tensor:
+            last = score_at(found["scores"], room * least // PROPOSALS_PER_OBJECT)
+            return (last > state.threshold) & (room * least < anchors)
+
+        def doubled(room: Tensor, lacks: Tensor, found: dict[str, Tensor]) -> tuple[Any, ...]:
+            new = self._with_more_proposals(scene, rated, 2 * room)
+            slots = tf.maximum(tf.shape(new["scores"])[1], tf.shape(found["scores"])[1])
+            new, old = with_slots(new, slots), with_slots(found, slots)
+            flags = {"boxes": lacks[:, None, None], "num_detections": lacks}
+            found = {k: tf.where(flags.get(k, lacks[:, None]), new[k], old[k]) for k in old}
+            return 2 * room, lacks & lacking(new, 2 * room), found
+
+        shapes = {key: tf.TensorShape([None, None, 4][: len(found[key].shape)]) for key in found}
+        _, lacks, found = tf.while_loop(
+            lambda room, lacks, _: tf.reduce_any(lacks) & (room * least < MOST_PROPOSALS),
+            doubled,
+            (1, lacking(found, tf.constant(1)), found),
+            (tf.TensorShape(()), tf.TensorShape([None]), shapes),
+        )
+        state.cuts.append(tf.cast(lacks, tf.float32))
+        return found
+
+    def _with_more_proposals(
+        self, scene: Scene, rated: list[Tensor], room: Tensor
+    ) -> dict[str, Tensor]:
+        """The usual number are pooled at a time, which bounds the memory."""
+        usual = self.test_proposals
+        proposals = self._propose(scene, rated, room * self.test_candidates, room * usual)
+        parts = tf.transpose(tf.reshape(proposals.boxes, (-1, room, usual, 4)), (1, 0, 2, 3))
+        logits, codes = tf.map_fn(
+            tf.autograph.experimental.do_not_convert(lambda part: self._judge(scene, part)),
+            parts,
+            fn_output_signature=(self.variable_dtype, self.variable_dtype),
+            parallel_iterations=1,
+        )
+        logits = tf.reshape(ops.swapaxes(logits, 0, 1), (-1, room * usual, self.num_classes + 1))
+        codes = tf.reshape(ops.swapaxes(codes, 0, 1), (-1, room * usual, self.num_classes, 4))
+        return self._detections(scene, proposals, logits, codes)
 
     def class_layers(self) -> list[keras.Layer]:
         return [self.region_head.classes, self.region_head.codes]
@@ -186,7 +256,9 @@ class FasterRCNN(Detector):
         rated = self._rate_anchors(scene, training)
         return self._propose(scene, rated, self.train_candidates, self.train_proposals)
 
-    def _propose(self, scene: Scene, rated: list[Tensor], candidates: int, limit: int) -> Proposals:
+    def _propose(
+        self, scene: Scene, rated: list[Tensor], candidates: int | Tensor, limit: int | Tensor
+    ) -> Proposals:
         return propose(
             rated,
             scene.anchors,

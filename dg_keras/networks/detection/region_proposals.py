@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
+import tensorflow as tf
 from keras import ops
 
 from dg_keras.networks.detection import boxes as geometry
@@ -11,7 +12,7 @@ from dg_keras.networks.detection.anchors import Anchors
 from dg_keras.networks.detection.indexing import flatten_maps, take
 from dg_keras.networks.detection.layers import conv
 from dg_keras.networks.detection.level_table import LevelTable
-from dg_keras.networks.detection.suppression import DISCARDED, suppress
+from dg_keras.networks.detection.suppression import DISCARDED, best_boxes
 from dg_keras.tensors import Tensor
 
 ANCHOR_CODER = geometry.BoxCoder()
@@ -59,28 +60,25 @@ def propose(
     anchors: Sequence[Anchors],
     images: Tensor,
     *,
-    candidates: int,
+    candidates: int | Tensor,
     max_iou: float,
-    limit: int,
+    limit: int | Tensor,
 ) -> Proposals:
     """Take each level's best `candidates`, suppress within levels, and keep `limit` in all."""
-    width = min(candidates, max(level.shape[1] for level in outputs))
+    least = tf.minimum if tf.is_tensor(candidates) else min
+    width = least(candidates, max(level.shape[1] for level in outputs))
     level_boxes, level_scores = [], []
     for level, level_anchors in zip(outputs, anchors, strict=True):
-        logits, best = ops.top_k(level[..., 0], min(width, level.shape[1]))
+        taken = least(width, level.shape[1])
+        logits, best = ops.top_k(level[..., 0], taken)
         references = ops.take(ops.cast(level_anchors.boxes(), level.dtype), best, axis=0)
         boxes = geometry.clip(ANCHOR_CODER.decode(take(level, best)[..., 1:], references), images)
         scores = ops.where(geometry.at_least(boxes, SMALLEST_SIDE), ops.sigmoid(logits), DISCARDED)
-        padding = ((0, 0), (0, width - best.shape[1]))
+        padding = ((0, 0), (0, width - taken))
         level_boxes.append(ops.pad(boxes, (*padding, (0, 0))))
         level_scores.append(ops.pad(scores, padding, constant_values=DISCARDED))
-    kept = suppress(
-        ops.stack(level_boxes, axis=2),
-        ops.stack(level_scores, axis=2),
-        min_score=DISCARDED,
-        max_iou=max_iou,
-        limit=limit,
-    )
+    boxes, scores = ops.stack(level_boxes, axis=2), ops.stack(level_scores, axis=2)
+    kept = best_boxes(boxes, scores, DISCARDED, max_iou, limit)
     mask = ops.arange(limit, dtype="int32") < kept["num_detections"][:, None]
     boxes = ops.cast(kept["boxes"], outputs[0].dtype)
     return Proposals(geometry.unit_where_absent(boxes, mask), mask)

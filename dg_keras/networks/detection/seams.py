@@ -80,14 +80,16 @@ def _links(found: dict[str, Tensor], used: Tensor, frames: Tensor, pairs: Tensor
         mutual = tf.reduce_any(possible, 1) & (tf.gather(back, forth) == tf.range(slots))
         return tf.where(mutual, forth, -1)
 
-    # One seam at a time, since each compares every box with every other.
+    # One seam at a time, since each compares every box with every other. A lone tile is paired
+    # with itself for nothing, since a loop of no rounds would not know its result's shape.
+    seams = tf.shape(pairs)[0]
     theirs = tf.map_fn(
         tf.autograph.experimental.do_not_convert(partners),
-        pairs,
+        tf.pad(pairs, [[0, tf.maximum(1 - seams, 0)], [0, 0]]),
         fn_output_signature=tf.TensorSpec(used.shape[1:], tf.int32),
         parallel_iterations=1,
     )
-    theirs = tf.reshape(theirs, (-1, slots))
+    theirs = tf.reshape(theirs, (-1, slots))[:seams]
     ends = (pairs[:, :1] * slots + tf.range(slots), pairs[:, 1:] * slots + theirs)
     return tf.boolean_mask(tf.stack(ends, -1), theirs >= 0)
 

@@ -1,6 +1,10 @@
-"""Non-maximum suppression for a whole batch, into arrays of a fixed size."""
+"""Non-maximum suppression for a whole batch, and the limits on how many boxes it keeps."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 import numpy as np
 import tensorflow as tf
@@ -15,13 +19,103 @@ DISCARDED = -1.0
 """A score below every threshold."""
 
 
+@dataclass
+class Counting:
+    """Within `counting`, a detector's limits leave out no box that scores above `threshold`.
+
+    A portable file has arrays of a fixed size, so there the limits stay, multiplied by `room`.
+    """
+
+    threshold: Tensor
+    room: float | None = None
+    cuts: list[Tensor] = field(default_factory=list)
+    """For each limit, by image, the highest score that a box which it left out may have."""
+    _graph: tf.Graph = field(default_factory=tf.compat.v1.get_default_graph)
+
+    @property
+    def lifts_limits(self) -> bool:
+        return self.room is None
+
+    def fixed(self, limit: int) -> int:
+        return math.ceil(limit * (self.room or 1))
+
+    def note_cut(self, scores: Tensor, limit: int) -> None:
+        """Record the effect of keeping only the first `limit` of `scores`, which are sorted."""
+        if tf.compat.v1.get_default_graph() is self._graph:  # No tensor can leave a loop.
+            cut = score_at(ops.cast(scores, "float32"), limit - 1)
+            self.cuts.append(tf.minimum(cut, self.threshold) if self.lifts_limits else cut)
+
+
+current_counting: ContextVar[Counting | None] = ContextVar("counting", default=None)
+
+
+@contextmanager
+def counting(threshold: Tensor, room: float | None = None) -> Iterator[Counting]:
+    """Apply a `Counting` to the predictions that are traced in this block."""
+    token = current_counting.set(state := Counting(threshold, room))
+    try:
+        yield state
+    finally:
+        current_counting.reset(token)
+
+
+def score_at(scores: Tensor, rank: int) -> Tensor:
+    """Each row's score at this position, or 0 if the rows are shorter."""
+    return tf.reduce_sum(scores[:, rank : rank + 1], axis=1)
+
+
 def suppress(
     boxes: Tensor, scores: Tensor, *, min_score: float, max_iou: float, limit: int
 ) -> dict[str, Tensor]:
     """The best `limit` boxes that score above `min_score`, suppressed class by class.
 
     `scores` is `[B, N, classes]`; `boxes` is `[B, N, classes, 4]`, or `[B, N, 1, 4]` if shared.
+    Within `counting`, all that count are kept too, unless `limit` asks for a single box.
     """
+    if not (state := current_counting.get()) or limit == 1:
+        return best_boxes(boxes, scores, min_score, max_iou, limit)
+    lowest, limit = tf.minimum(float(min_score), state.threshold), state.fixed(limit)
+    if state.lifts_limits:
+        most = tf.reduce_max(_number_kept(scores, state.threshold, limit))
+        found = best_boxes(boxes, scores, lowest, max_iou, most)
+        used = _number_kept(found["scores"], state.threshold, limit)
+        found = _first_slots(found, used)
+    else:
+        found = best_boxes(boxes, scores, lowest, max_iou, limit)
+    state.note_cut(found["scores"], limit)
+    return found
+
+
+def _number_kept(scores: Tensor, threshold: Tensor, limit: int) -> Tensor:
+    """For each image, `limit` or the number that count, whichever is more."""
+    counts = tf.cast(ops.cast(scores, "float32") > threshold, tf.int32)
+    return tf.maximum(tf.reduce_sum(counts, tuple(range(1, len(scores.shape)))), limit)
+
+
+def _first_slots(found: dict[str, Tensor], counts: Tensor) -> dict[str, Tensor]:
+    """Each image keeps its own number, so that its answer is the same in any batch."""
+    used = tf.sequence_mask(counts)
+    slots = tf.shape(used)[1]
+    return {
+        "boxes": tf.where(used[..., None], found["boxes"][:, :slots], 0.0),
+        "scores": tf.where(used, found["scores"][:, :slots], 0.0),
+        "classes": tf.where(used, found["classes"][:, :slots], 0),
+        "num_detections": tf.minimum(found["num_detections"], counts),
+    }
+
+
+def with_slots(found: dict[str, Tensor], slots: Tensor) -> dict[str, Tensor]:
+    """Pad predictions with zeros to this many slots."""
+    spare, padded = slots - tf.shape(found["scores"])[1], {}
+    for key in ("boxes", "scores", "classes"):
+        padded[key] = tf.pad(found[key], [[0, 0], [0, spare], [0, 0]][: len(found[key].shape)])
+    return found | padded
+
+
+def best_boxes(
+    boxes: Tensor, scores: Tensor, min_score: Tensor, max_iou: float, limit: Tensor
+) -> dict[str, Tensor]:
+    """As `suppress`, but its limits always hold."""
     boxes, scores = (ops.stop_gradient(ops.cast(part, "float32")) for part in (boxes, scores))
     if portable_forms_wanted():
         return _of_one_image(boxes, scores, min_score, max_iou, limit)
@@ -89,8 +183,8 @@ def marking_divergence(
     ]
     sound = ops.all(ops.stack(finite), axis=0)
     height, width = images.shape[1:3]
-    canvas = np.zeros(found["boxes"].shape[1:], "float32")
-    canvas[0, 2:] = width, height
+    other_slots = ops.shape(found["boxes"])[1] - 1
+    canvas = tf.pad(np.float32([[0, 0, width, height]]), [[0, other_slots], [0, 0]])
     return {
         "boxes": ops.where(sound[:, None, None], found["boxes"], canvas),
         "scores": ops.where(sound[:, None], found["scores"], np.nan),
@@ -104,13 +198,22 @@ def best_candidates(
 ) -> tuple[Tensor, Tensor]:
     """Each level's `count` best (position, class) pairs, in the form that `suppress` takes.
 
-    `boxes` is `[B, positions, 4]` and `scores` is `[B, positions, classes]`.
+    `boxes` is `[B, positions, 4]` and `scores` is `[B, positions, classes]`. Within `counting`,
+    all that count are kept too.
     """
-    num_classes = scores.shape[-1]
+    num_classes, state = scores.shape[-1], current_counting.get()
+    count = state.fixed(count) if state else count
     best, pairs, start = [], [], 0
     for size in level_sizes:
         level = ops.reshape(scores[:, start : start + size], (-1, size * num_classes))
-        values, indices = ops.top_k(level, min(count, size * num_classes))
+        if state and state.lifts_limits and count < level.shape[1]:
+            kept = _number_kept(level, state.threshold, count)
+            values, indices = ops.top_k(level, tf.reduce_max(kept))
+            values = ops.where(tf.sequence_mask(kept), values, DISCARDED)
+        else:
+            values, indices = ops.top_k(level, min(count, level.shape[1]))
+        if state and count < level.shape[1]:
+            state.note_cut(values, count)
         best.append(values)
         pairs.append(indices + start * num_classes)
         start += size

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dg_keras.tasks.detection.serving import UNCOUNTED
 from dg_keras.tasks.exporting import Agreement, Outputs
 from dg_keras.tasks.serving import Predictor
 from dg_keras.tensors import IMAGENET_MEAN
@@ -61,6 +62,8 @@ def description(predictor: Predictor) -> dict[str, Any]:
             *(_TILE_STEPS if tiling else _WHOLE_STEPS),
             "A box counts if its score is above `threshold`. The output `classes` holds positions "
             "in the list of that name.",
+            f"If `count` is {UNCOUNTED}, the input holds more objects than the file can return. Do "
+            "not use its boxes: export the run again with a higher --max_detections.",
         ],
         # As the file holds it, so that a comparison in any precision gives the file's count.
         "threshold": float(np.float32(predictor.threshold)),
@@ -91,13 +94,21 @@ def agreement(
         np.sum(~group) <= max(spared, allowed.unmatched * len(group))
         for group in (partnered, partnered[counts])
     )
-    ours, theirs = (sum(int(one["count"][0]) for one in side) for side in (expected, found))
+    ours, theirs = (
+        sum(int(np.sum(one["scores"] > threshold)) for one in side) for side in (expected, found)
+    )
+    if any(one["count"][0] == UNCOUNTED for one in expected):
+        remark = (
+            f". Some hold too many objects, so that `count` is {UNCOUNTED}: raise --max_detections"
+        )
+    else:
+        remark = ""
     return Agreement(
         holds,
         f"it counts {theirs:,} and the run {ours:,}; of their {len(partnered):,} "
         f"{'best ' if quantise else ''}boxes, {np.sum(~partnered):,} lack a partner within "
         f"{allowed.score:g} in score and {allowed.pixels:g} px plus {allowed.of_side:.1%} of the "
-        f"side ({allowed.unmatched:.0%} may)",
+        f"side ({allowed.unmatched:.0%} may){remark}",
         evidence=sum(int(one["num_detections"][0]) for one in expected) / ENOUGH_BOXES,
     )
 
@@ -118,7 +129,7 @@ def saying_more(predictor: Predictor) -> Iterator[None]:
 def _is_consistent(outputs: Outputs, threshold: np.float32) -> bool:
     scores, used = outputs["scores"][0], outputs["num_detections"][0]
     return (
-        outputs["count"][0] == np.sum(scores > threshold)
+        outputs["count"][0] in (np.sum(scores > threshold), UNCOUNTED)
         and not scores[used:].any()
         and bool(np.all(np.diff(scores[:used]) <= 0))
     )

@@ -4,25 +4,39 @@ import tensorflow as tf
 
 from dg_keras.networks.detection.kerascv.adapter import KerasCVDetector
 from dg_keras.networks.detection.kerascv.pyramid_backbone import PyramidBackbone
+from dg_keras.networks.detection.suppression import counting
 from dg_keras.networks.network import Network
 from dg_keras.tasks.tapping import tapped
 from dg_keras.tensors import Tensor
 
 
-def detect_and_pool(network: Network, inputs: Tensor, filled: Tensor) -> dict[str, Tensor]:
-    """The network's `predictions`, and `features` from the same pass.
+def detect_and_pool(
+    network: Network, inputs: Tensor, filled: Tensor, threshold: Tensor, room: float | None = None
+) -> dict[str, Tensor]:
+    """The network's `predictions`; and from the same pass, `features` and `complete_above`.
 
-    `filled` holds the shares of the canvas's height and width that each image covers.
+    `filled` holds the shares of the canvas's height and width that each image covers. `threshold`
+    and `room` are those of a `Counting`.
     """
-    found, maps = tapped(lambda: network.predictions(inputs), *_backbone_call(network))
+    with counting(threshold, room) as state:
+        found, maps = tapped(lambda: network.predictions(inputs), *_backbone_call(network))
+    count = tf.shape(found["scores"])[0]
+    cut = tf.reduce_max(state.cuts or [_own_cut(found)], axis=0)[:count]
     if maps is not None and maps.shape.rank == 3:  # Tokens, in an order that only it knows.
         maps = tf.reduce_mean(maps, 1)
     if maps is None or maps.shape.rank not in (2, 4):
         # A user's detector that shows no backbone: all that is left to compare is its input.
         maps = tf.cast(tf.nest.flatten(inputs)[-1], tf.float32)
         maps = tf.concat([maps, tf.abs(maps - tf.roll(maps, (1, 1), (1, 2)))], -1)
-    maps = maps[: tf.shape(found["scores"])[0]]
-    return {**found, "features": maps if maps.shape.rank == 2 else _mean_within(maps, filled)}
+    features = maps[:count] if maps.shape.rank == 2 else _mean_within(maps[:count], filled)
+    return {**found, "features": features, "complete_above": cut}
+
+
+def _own_cut(found: dict[str, Tensor]) -> Tensor:
+    """For a user's detector that limits its boxes by itself. One with a single slot means it."""
+    slots = tf.shape(found["scores"])[1]
+    is_full = (found["num_detections"] == slots) & (slots > 1)
+    return tf.where(is_full, tf.reduce_min(found["scores"], axis=1), 0.0)
 
 
 def _backbone_call(network: Network) -> tuple[object, str]:

@@ -1,12 +1,12 @@
 """A detector's answers: boxes in each image's own pixels, from one view or from tiles."""
 
+import copy
 import io
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -17,41 +17,67 @@ from dg_keras.data.checks import Facts
 from dg_keras.data.dataset import Example, images_of
 from dg_keras.data.io.images import Source
 from dg_keras.data.model_output import Prediction, Sight
-from dg_keras.errors import UserError, Warn
+from dg_keras.errors import UserError
 from dg_keras.metrics.counting import DEFAULT_THRESHOLD, best_threshold, threshold_sample
+from dg_keras.networks.detection.detector import MAX_DETECTIONS
+from dg_keras.networks.detection.suppression import Counting, counting, current_counting
 from dg_keras.networks.network import Network
-from dg_keras.pipeline.crops import boxes_within, most_in_a_window
 from dg_keras.pipeline.decoding import decode
 from dg_keras.pipeline.image_maps import ImageMaps
 from dg_keras.pipeline.inference_batches import all_sound, whole_images
 from dg_keras.pipeline.preprocessing import fitted_shape, letterboxed, to_original_pixels
 from dg_keras.pipeline.tiles import Tiling, scaled_shape
-from dg_keras.runs.recorded import Recorded
+from dg_keras.pipeline.training_batches import Inputs
 from dg_keras.settings.config import Config
 from dg_keras.tasks import drawing
-from dg_keras.tasks.detection import counting, object_scale
 from dg_keras.tasks.detection.pooling import detect_and_pool
-from dg_keras.tasks.detection.tiles import detect_in_tiles, joined, without_the_faintest
-from dg_keras.tasks.output_files import OutputFiles
+from dg_keras.tasks.detection.tiles import (
+    SLOTS,
+    Found,
+    detect_in_tiles,
+    joined,
+    unpadded,
+    without_the_faintest,
+)
 from dg_keras.tasks.serving import Predictor, for_each_image
 from dg_keras.tensors import Tensor
 
 log = logging.getLogger(__name__)
 PICTURE_SIDE = 640
 TILES_SHOWN = 9
+UNCOUNTED = -1
+"""An exported model's `count` for an image with more objects than it can return."""
 
 
 class BoxPredictor(Predictor):
     fit = staticmethod(letterboxed)
     _sample: Sequence[Example] = ()
+    _room = 1.0
+    _keeps_limits = False
 
     def __init__(self, network: Network, classes: Sequence[str], image_size: int) -> None:
         super().__init__(network, classes, image_size)
         self.threshold = network.score_threshold
 
-    def outputs_and_features(self, inputs: Tensor, originals: Tensor) -> dict[str, Tensor]:
+    @property
+    def complete_above(self) -> float:
+        """Detection accuracy has its own threshold, whatever the run counts by."""
+        return math.inf if self._keeps_limits else min(self.threshold, DEFAULT_THRESHOLD)
+
+    def with_room_for(self, objects: int | None) -> Self:
+        other = copy.copy(self)
+        other._room = objects / self.network.max_detections if objects else 1.0
+        return other
+
+    def at_threshold(self, inputs: Tensor, originals: Tensor, threshold: Tensor) -> Found:
+        with counting(threshold):
+            return self.outputs_and_features(inputs, originals)
+
+    def outputs_and_features(self, inputs: Tensor, originals: Tensor) -> Found:
+        """Outside `at_threshold`, its arrays have a fixed size, as a portable file needs."""
+        asked = current_counting.get() or Counting(self.threshold, self._room)
         filled = tf.cast(fitted_shape(originals, self.image_size), tf.float32) / self.image_size
-        found = detect_and_pool(self.network, inputs, filled)
+        found = detect_and_pool(self.network, inputs, filled, asked.threshold, asked.room)
         boxes = to_original_pixels(found["boxes"], originals, self.image_size)
         # A box that lay wholly on the canvas's padding has no area left.
         slots = tf.sequence_mask(found["num_detections"], tf.shape(boxes)[1])
@@ -62,8 +88,9 @@ class BoxPredictor(Predictor):
             return tf.gather(tf.where(mask, values, tf.zeros_like(values)), order, batch_dims=1)
 
         rows = packed(boxes, used[..., None]), packed(found["scores"]), packed(found["classes"])
-        named = self._named(*rows, tf.math.count_nonzero(used, axis=1, dtype=tf.int32))
-        return {**named, "features": found["features"]}
+        counts, cut = tf.math.count_nonzero(used, axis=1, dtype=tf.int32), found["complete_above"]
+        named = self._named(*rows, counts, cut)
+        return {**named, "features": found["features"], "complete_above": cut}
 
     def sight(self, prediction: Prediction, found: dict[str, np.ndarray], shape: Tensor) -> Sight:
         # By the run's own threshold, so that another one makes no image unfamiliar.
@@ -82,34 +109,39 @@ class BoxPredictor(Predictor):
         return self.image_size / int(max(shape))
 
     def _named(
-        self, boxes: Tensor, scores: Tensor, classes: Tensor, used: Tensor
+        self, boxes: Tensor, scores: Tensor, classes: Tensor, used: Tensor, cut: Tensor
     ) -> dict[str, Tensor]:
         """Classes become text last of all, since a GPU holds no strings."""
         ids = tf.where(tf.sequence_mask(used, tf.shape(classes)[1]), classes, len(self.classes))
+        count = tf.math.count_nonzero(scores > self.threshold, axis=1, dtype=tf.int32)
         return {
             "boxes": boxes,
             "scores": scores,
             "classes": classes,
             "labels": tf.gather([*self.classes, ""], ids),
             "num_detections": used,
-            "count": tf.math.count_nonzero(scores > self.threshold, axis=1, dtype=tf.int32),
+            "count": tf.where(cut > self.threshold, UNCOUNTED, count),
         }
 
     def unbatched(self, found: dict[str, np.ndarray]) -> Iterator[Prediction]:
         for row, count in enumerate(found["num_detections"]):
             labels = tuple(label.decode() for label in found["labels"][row, :count])
-            yield Prediction(labels, found["scores"][row, :count], found["boxes"][row, :count])
+            scores, boxes = found["scores"][row, :count], found["boxes"][row, :count]
+            yield Prediction(labels, scores, boxes, complete_above=found["complete_above"][row])
 
-    def announce(self, train: Sequence[Example], facts: Facts) -> None:
-        self._warn_of_crowding(max(len(e.box_labels) for e in train), "an image holds", "--tile")
-
-    def _warn_of_crowding(self, most: int, holder: str, remedy: str = "") -> None:
-        if most > (limit := self.network.max_detections):
-            log.warning(
-                "Warning: %s %s boxes, but the detector returns at most %s. Raise it with --set "
-                "max_detections=N%s.",
-                *(holder, f"{most:,}", f"{limit:,}", remedy and f", or add {remedy}"),
-            )
+    def by_name(self, examples: Sequence[Example], inputs: Inputs) -> dict[str, Prediction]:
+        """A `max_detections` below the default is a benchmark's rule, which its scores keep."""
+        found = super().by_name(examples, inputs)
+        if self.network.max_detections >= MAX_DETECTIONS:
+            return found
+        lifted = np.float32(self.complete_above)
+        rows = [at for at, e in enumerate(examples) if found[e.name].complete_above >= lifted]
+        strict = copy.copy(self)
+        strict._keeps_limits = True
+        crowded = Predictor.by_name(
+            strict, [examples[at] for at in rows], [inputs[at] for at in rows]
+        )
+        return found | {name: replace(found[name], within_limits=p) for name, p in crowded.items()}
 
     def calibration_sample(
         self, config: Config, train: Sequence[Example], val: Sequence[Example]
@@ -135,15 +167,6 @@ class BoxPredictor(Predictor):
             )
         return {"counting": {"threshold": self.threshold, "source": source}}
 
-    def tallies(
-        self, wanted: OutputFiles, named: Mapping[str, Source], recorded: Recorded, warn: Warn
-    ) -> list[AbstractContextManager[counting.Tally]]:
-        limit = self.network.max_detections
-        return [
-            counting.count_files(wanted, named, self.classes),
-            counting.undercounts(named, self.image_size, limit, recorded.box_side, warn),
-        ]
-
     def pictures(self, examples: Sequence[Example]) -> Iterator[np.ndarray]:
         views = [self._view(example) for example in examples]
         found = self.predict([source for source, _ in views])
@@ -166,21 +189,19 @@ class TiledPredictor(BoxPredictor):
         signature = [tf.TensorSpec((None, None, 3), tf.uint8), tf.TensorSpec(())]
         self._compiled_tiles = self.traced(self._in_tiles, signature)
 
-    def _in_tiles(self, image: Tensor, threshold: Tensor) -> tuple[Tensor, ...]:
-        def detect(canvases: Tensor) -> dict[str, Tensor]:
-            return self._on_tiles(canvases, tf.shape(image)[:2])
+    def _in_tiles(self, image: Tensor, threshold: Tensor) -> Found:
+        def detect(canvases: Tensor) -> Found:
+            return self._on_tiles(canvases, tf.shape(image)[:2], threshold)
 
         found = detect_in_tiles(detect, image, self.tiling, self.batch_size)
-        features = found.pop("features")
-        found = without_the_faintest(found, threshold)
-        return found["boxes"], found["scores"], found["classes"], features
+        return without_the_faintest(found, threshold)
 
-    def _on_tiles(self, inputs: Tensor, shape: Tensor) -> dict[str, Tensor]:
+    def _on_tiles(self, inputs: Tensor, shape: Tensor, threshold: Tensor) -> Found:
         """For some tiles of an image of this (height, width)."""
         span = self.tiling.span
         shown = scaled_shape(tf.minimum(shape, span), span, self.image_size)
         filled = tf.cast(shown, tf.float32)[None] / self.image_size
-        return detect_and_pool(self.network, inputs, filled)
+        return detect_and_pool(self.network, inputs, filled, threshold)
 
     def _scale(self, shape: Tensor) -> float:
         return self.image_size / self.tiling.span
@@ -211,15 +232,18 @@ class TiledPredictor(BoxPredictor):
 
     def served(self, image_bytes: Tensor) -> dict[str, Tensor]:
         """One image at a time, then padded to the most detections among them."""
+
+        def of_one(encoded: Tensor) -> tuple[Any, Tensor]:
+            found = self._in_tiles(decode(encoded), self.complete_above)
+            return tuple(found[key] for key in SLOTS), tf.reduce_max(found["complete_above"])
+
         kinds = (((None, 4), tf.float32), ((None,), tf.float32), ((None,), tf.int32))
-        found = for_each_image(
-            lambda encoded: self._in_tiles(decode(encoded), self.threshold)[:3],
-            image_bytes,
-            fn_output_signature=tuple(tf.RaggedTensorSpec(*kind, ragged_rank=0) for kind in kinds),
-            parallel_iterations=1,
+        specs = tuple(tf.RaggedTensorSpec(*kind, ragged_rank=0) for kind in kinds)
+        found, cut = for_each_image(
+            of_one, image_bytes, fn_output_signature=(specs, tf.float32), parallel_iterations=1
         )
         boxes, scores, classes = (rows.to_tensor() for rows in found)
-        return self._named(boxes, scores, classes, tf.cast(found[1].row_lengths(), tf.int32))
+        return self._named(boxes, scores, classes, tf.cast(found[1].row_lengths(), tf.int32), cut)
 
     def of_images(self, sources: Sequence[Source]) -> Iterator[Prediction | UserError]:
         for image in whole_images(sources):
@@ -227,34 +251,44 @@ class TiledPredictor(BoxPredictor):
                 yield image
                 continue
             with exact_float32():
-                found = self._compiled_tiles(image, tf.constant(self.threshold, tf.float32))
+                found = self._compiled_tiles(image, np.float32(self.complete_above))
             yield self._prediction(found, image.shape[:2], image)
 
     def read_from(self, maps: ImageMaps) -> None:
-        def join(found: dict[str, Tensor], shape: Tensor, threshold: Tensor) -> list[Tensor]:
-            found = without_the_faintest(joined(found, shape, self.tiling), threshold)
-            return [found["boxes"], found["scores"], found["classes"]]
+        def detect(tiles: Tensor, shape: Tensor, threshold: Tensor) -> Found:
+            return unpadded(self._on_tiles(tiles, shape, threshold))
 
-        detect, shape = tf.function(self._on_tiles, autograph=False), tf.TensorSpec((2,), tf.int32)
-        self.maps, self._detect = maps, detect.get_concrete_function(maps.cache.specs, shape)
+        def join(found: Found, shape: Tensor, threshold: Tensor) -> Found:
+            return without_the_faintest(joined(found, shape, self.tiling), threshold)
+
+        others = tf.TensorSpec((2,), tf.int32), tf.TensorSpec(())
+        self.maps = maps
+        self._detect = tf.function(detect, autograph=False).get_concrete_function(
+            maps.cache.specs, *others
+        )
         outputs = self._detect.structured_outputs.items()
         tiles = {key: tf.TensorSpec((None, *t.shape[1:]), t.dtype) for key, t in outputs}
-        signature = [tiles, shape, tf.TensorSpec(())]
-        self._join = tf.function(join, signature, autograph=False)
+        self._join = tf.function(join, [tiles, *others], autograph=False)
 
     def of_maps(self, maps: ImageMaps, sources: Sequence[Source]) -> Iterator[Prediction]:
+        threshold = tf.constant(self.complete_above, tf.float32)
         for source in sources:
-            shape = tf.constant(maps.shape(source))
-            parts = [self._detect(own, shape) for own in maps.batches([source], self.batch_size)]
+            shape, batches = (
+                tf.constant(maps.shape(source)),
+                maps.batches([source], self.batch_size),
+            )
+            parts = [self._detect(tiles, shape, threshold) for tiles in batches]
             found = {key: tf.concat([part[key] for part in parts], 0) for key in parts[0]}
-            whole = self._join(found, shape, np.float32(self.threshold))
-            yield self._prediction([*whole, found["features"]], shape)
+            yield self._prediction(self._join(found, shape, threshold), shape)
 
-    def _prediction(
-        self, found: Sequence[Tensor], shape: Tensor, image: Tensor | None = None
-    ) -> Prediction:
-        boxes, scores, classes, features = (rows.numpy() for rows in found)
-        prediction = Prediction(tuple(self.classes[at] for at in classes), scores, boxes)
+    def by_name(self, examples: Sequence[Example], inputs: Inputs) -> dict[str, Prediction]:
+        """No benchmark limits the boxes of a tile."""
+        return Predictor.by_name(self, examples, inputs)
+
+    def _prediction(self, found: Found, shape: Tensor, image: Tensor | None = None) -> Prediction:
+        boxes, scores, classes, features = (found[key].numpy() for key in (*SLOTS, "features"))
+        labels, cut = tuple(self.classes[at] for at in classes), np.max(found["complete_above"])
+        prediction = Prediction(labels, scores, boxes, complete_above=cut)
         if not self.observes:
             return prediction
         sight = self.sight(prediction, {"features": features}, shape)
@@ -262,22 +296,10 @@ class TiledPredictor(BoxPredictor):
         return replace(prediction, sight=replace(sight, pixels=pixels))
 
     def announce(self, train: Sequence[Example], facts: Facts) -> None:
-        span, limit = self.tiling.span, self.network.max_detections
         log.info(
             "Tiles of %s px overlap by at least %s. An epoch is %s crops.",
-            *(span, self.tiling.overlap, f"{len(train):,}"),
+            *(self.tiling.span, self.tiling.overlap, f"{len(train):,}"),
         )
-        full = [example for example in dict.fromkeys(train) if len(example.box_labels) > limit]
-        in_a_tile = [
-            most_in_a_window(boxes_within(np.tile(object_scale.centres(example), 2), size), span)
-            for example, size in zip(full, object_scale.sizes_of(full, facts), strict=True)
-        ]
-        self._warn_of_crowding(max(in_a_tile, default=0), "a tile holds about")
-
-    def tallies(
-        self, wanted: OutputFiles, named: Mapping[str, Source], recorded: Recorded, warn: Warn
-    ) -> list[AbstractContextManager[counting.Tally]]:
-        return [counting.count_files(wanted, named, self.classes)]
 
     def _view(self, example: Example) -> tuple[Source, np.ndarray | None]:
         """A whole photo would be slow, and its boxes specks."""
