@@ -1,5 +1,7 @@
 """From encoded bytes to upright RGB pixels, in TensorFlow operations."""
 
+from collections.abc import Mapping, Sequence
+
 import tensorflow as tf
 
 from dg_keras.pipeline import exif, gif
@@ -35,6 +37,30 @@ def decode_window(encoded: Tensor, offset: Tensor, shape: Tensor) -> Tensor:
     is_jpeg = _starts_with(encoded, _JPEG_START)
     window = tf.cond(is_jpeg, lambda: _jpeg_window(encoded, offset, shape), of_whole)
     return tf.ensure_shape(window, [None, None, 3])
+
+
+def in_eight_bits(
+    encoded: Tensor, bands_by_count: Mapping[int, Sequence[int]], value_range: Sequence[float]
+) -> Tensor:
+    """A 16-bit PNG as the 8-bit one that a run's bands and range make of it; any other as it is."""
+
+    def shown(band_count: int) -> Tensor:
+        values = tf.io.decode_png(encoded, channels=band_count + 1, dtype=tf.uint16)
+        bands = [
+            number - 1 for number in bands_by_count.get(band_count) or range(1, band_count + 1)
+        ]
+        chosen = tf.gather(tf.cast(values, tf.float32), (bands * 3)[:3], axis=-1)
+        low, high = value_range or (0, 0)
+        scaled = tf.round((chosen - low) * (255 / (high - low))) if value_range else chosen // 256
+        pixels = tf.where(tf.cast(values[..., -1:], tf.int32) > 0, scaled, 255)
+        pixels = tf.cast(tf.clip_by_value(pixels, 0, 255), tf.uint8)
+        upright = exif.upright(pixels, exif.orientation(exif.of_png(encoded)))
+        return tf.io.encode_png(upright, compression=0)
+
+    is_deep = _starts_with(encoded, b"\x89PNG") & (_at(encoded, 24, 1) == b"\x10")
+    is_grey = tf.reduce_any(_at(encoded, 25, 1) == [b"\x00", b"\x04"])
+    choices = [(is_deep & is_grey, lambda: shown(1)), (is_deep, lambda: shown(3))]
+    return tf.case(choices, default=lambda: encoded)
 
 
 def _jpeg(encoded: Tensor) -> tuple[Tensor, Tensor]:

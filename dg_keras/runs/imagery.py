@@ -48,8 +48,8 @@ def warn_of_exported_inputs(recorded: Recorded) -> None:
     choices += [as_flags((), ends) for ends in (recorded.ranges_by_type or {}).values()]
     if choices:
         log.warning(
-            "Warning: this run reads files with %s, and its exported model does not. Give that "
-            "model 8-bit RGB made in the same way, or its answers will differ.",
+            "Warning: this run reads files with %s, and its exported model does not, but for "
+            "16-bit PNGs given to a SavedModel. Give it 8-bit RGB made in the same way.",
             " and ".join(choices),
         )
 

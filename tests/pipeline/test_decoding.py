@@ -6,8 +6,9 @@ import tensorflow as tf
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from dg_keras.data.io import images
+from dg_keras.data.io.bands import BandChoice
 from dg_keras.errors import UserError
-from dg_keras.pipeline.decoding import decode
+from dg_keras.pipeline.decoding import decode, in_eight_bits
 from dg_keras.pipeline.preprocessing import letterboxed, preprocess, to_original_pixels
 from dg_keras.tensors import IMAGENET_MEAN
 
@@ -228,3 +229,16 @@ def test_a_jpeg_may_lack_its_end_marker_but_no_more(progressive):
         seen(sound[:-12])
     with pytest.raises(tf.errors.InvalidArgumentError, match="cut short"):
         in_graph(sound[:-12])
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+@pytest.mark.parametrize("choice", [({}, (100, 4095)), ({3: [3, 2, 1]}, ()), ({3: [2]}, (0, 999))])
+def test_a_saved_model_shows_a_deep_png_as_its_run_does(tmp_path, channels, choice):
+    values = np.random.default_rng(0).integers(0, 4096, (6, 9, channels), np.uint16)
+    if channels in (2, 4):
+        values[..., -1] = 65535 * (values[..., -1] > 999)
+    (path := tmp_path / "a.png").write_bytes(tf.io.encode_png(values).numpy())
+    remembered = BandChoice(bands_by_count=choice[0], ranges_by_type={"uint16": choice[1]})
+    found = decode(in_eight_bits(tf.constant(path.read_bytes()), *choice))
+    np.testing.assert_array_equal(found, images.picture(remembered.applied(path)))
+    assert in_eight_bits(tf.constant(photo := saved(PICTURE, "PNG")), *choice) == photo
