@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from dg_keras.errors import UserError
 from dg_keras.files import atomic
 from dg_keras.geo.ground import DEGREES, Ground
 
@@ -16,25 +15,9 @@ AddBoxes = Callable[[Ground, np.ndarray, Iterable[Mapping[str, Any]]], None]
 DECIMALS = 10
 """A hundredth of a millimetre."""
 _START = '{"type": "FeatureCollection", "generator": "dg_keras", "features": ['
-_FEATURE, _END = '{"type": "Feature", "properties": {"image_name": ', "]}"
+_END = "]}"
 _CORNERS = [0, 1, 0, 3, 2, 3, 2, 1, 0, 1]
 _AT_ONCE = 4096
-
-
-def require_ours(path: Path) -> None:
-    """Plots are GeoJSON too, and so are detections that someone has corrected in a GIS."""
-    if path.is_file() and path.stat().st_size and not _is_ours(path):
-        raise UserError(
-            f"Will not overwrite {path}, which is not as dg_keras wrote it. Choose another name."
-        )
-
-
-def _is_ours(path: Path) -> bool:
-    """Line by line, since a GIS adds new features at the end and leaves the rest as it was."""
-    with path.open(encoding="utf-8", errors="replace") as file:
-        if file.readline(len(_START) + 1) != f"{_START}\n":
-            return False
-        return all(line.startswith(_FEATURE) or line == f"{_END}\n" for line in file)
 
 
 @contextmanager

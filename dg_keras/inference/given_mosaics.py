@@ -68,9 +68,7 @@ class Reader:
         self._scale = _as_scale(reading.scale)
         self._is_asked = bool(reading.scale or self._given_size)
 
-    def read(
-        self, given: GivenImages, *, for_maps: bool = False, whole: bool = True
-    ) -> GivenImages:
+    def read(self, given: GivenImages, *, for_maps: bool = False) -> GivenImages:
         """`given`, with its bands chosen, its mosaics known, and what cannot be used `Refused`.
 
         Args:

@@ -45,7 +45,7 @@ def in_eight_bits(
     """A 16-bit PNG as the 8-bit one that a run's bands and range make of it; any other as it is."""
 
     def shown(band_count: int) -> Tensor:
-        values = tf.io.decode_png(encoded, channels=band_count + 1, dtype=tf.uint16)
+        values = tf.io.decode_png(encoded, channels=4, dtype=tf.uint16)
         bands = [
             number - 1 for number in bands_by_count.get(band_count) or range(1, band_count + 1)
         ]

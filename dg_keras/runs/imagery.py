@@ -89,7 +89,8 @@ def flaws_for_run(config: Config, recorded: Recorded, facts: Facts) -> list[Prob
 def _training_sample(config: Config) -> Sequence[Example]:
     """Some of a run's training examples; none if its data is gone."""
     try:
-        train = split_as_configured(dataset_of(config, download=False), config).parts["train"]
+        dataset = dataset_of(config, download=False)
+        train = split_as_configured(dataset, config, opens_images=False).parts["train"]
     except Exception:  # A user's own reader may raise anything.
         return []
     return train[:: len(train) // MOST_OPENED + 1]

@@ -11,7 +11,6 @@ import pytest
 
 from dg_keras.data.model_output import Prediction
 from dg_keras.errors import UserError
-from dg_keras.geo.geojson_output import geojson_file, require_ours
 from dg_keras.geo.ground import Ground
 from tests.geo.files import (
     CENTIMETRE,
@@ -193,21 +192,6 @@ def test_esri_json_is_told_how_to_convert(tmp_path):
     (path := tmp_path / "plots.json").write_text(json.dumps(document))
     with pytest.raises(UserError, match="is Esri JSON"):
         read_plots(path)
-
-
-@pytest.mark.parametrize("count", [0, 2])
-def test_detections_are_replaced_only_until_a_gis_has_added_to_them(tmp_path, count):
-    ground, path = Ground.of(write_tiff(tmp_path / "a.tif", PIXELS)), tmp_path / "heads.geojson"
-    with geojson_file(path) as write:
-        write(ground, np.tile(SQUARE, (count, 1)), [{"image_name": "a.tif"}] * count)
-    require_ours(path)
-    added = '{ "type": "Feature", "properties": { "image_name": null }, "geometry": null }'
-    path.write_text(
-        path.read_text().removesuffix("\n]}\n") + f"{',' * bool(count)}\n{added}\n]}}\n"
-    )
-    assert len(json.loads(path.read_text())["features"]) == count + 1
-    with pytest.raises(UserError, match="Will not overwrite"):
-        require_ours(path)
 
 
 def test_plots_whose_corners_are_all_out_of_order_are_refused(tmp_path):

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -164,10 +164,6 @@ def refusal(having: Sequence[tuple[str, ImageFacts]], has_sound: bool) -> str:
             "bits of 12, and 4 of 14."
         )
     return f"{text}."
-
-
-def flaw_warnings(flaws: Iterable[tuple[str, Flaw | None]]) -> list[str]:
-    return warnings_for([(name, ImageFacts(flaw=flaw, bits=12)) for name, flaw in flaws])
 
 
 def warnings_for(named: Sequence[tuple[str, ImageFacts]]) -> list[str]:
