@@ -77,7 +77,8 @@ class Banded(Rendered):
         if max(self.bands, default=0) > self.band_count:
             raise UserError(f"There is no band {max(self.bands)} in {self.path}.")
         chosen = values[..., [n - 1 for n in self.bands] or list(range(self.band_count))]
-        return chosen, (values[..., self.band_count :] > 0).all(axis=-1), orientation
+        valid = np.asarray((values[..., self.band_count :] > 0).all(axis=-1))
+        return chosen, valid, orientation
 
 
 @dataclass(frozen=True)

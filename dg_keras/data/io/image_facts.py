@@ -168,7 +168,7 @@ def refusal(having: Sequence[tuple[str, ImageFacts]], has_sound: bool) -> str:
 
 def warnings_for(named: Sequence[tuple[str, ImageFacts]]) -> list[str]:
     """One for each damaged image, by name; one in all for a flaw that a whole camera may share."""
-    warnings = []
+    warnings: list[str] = []
     for flaw in _FLAWS:
         if having := [(name, found) for name, found in named if found.flaw == flaw]:
             parts = [[each] for each in having] if flaw == "corrupt" else [having]
@@ -209,7 +209,7 @@ def _flaw_and_bits(source: Source, encoded: bytes) -> tuple[Flaw | None, int]:
     if isinstance(source, Banded) and source.value_range:
         return source.misfit(), 16
     if isinstance(source, Banded) and not header_of(source.path):  # A PNG keeps its top 8 bits.
-        source, encoded = source.path, images.contents(source.path)
+        encoded = images.contents(source.path)
     bits = images.bits_used(source, encoded)
     return "dim" if 0 < bits < 16 else images.flaw_of(source, encoded), bits
 

@@ -130,7 +130,7 @@ def orientation_of(image: Image.Image) -> int:
     exif = Image.Exif()
     with suppress(*_DAMAGE):  # A damaged block gives no orientation.
         exif.load(image.info.get("exif", b""))
-        if (stated := exif.get(ExifTags.Base.Orientation)) in range(1, 9):
+        if (stated := exif.get(ExifTags.Base.Orientation, 1)) in range(1, 9):
             return round(float(stated))
     return 1
 

@@ -170,7 +170,7 @@ class Raster:
         if (found := misfit_of(self._sample(), self._range)) != "black":
             return found
         # A sample may miss a few bright objects on a dark ground.
-        whole = self.strips((0, 0, *self._dataset.shape[::-1]))
+        whole = self.strips((0, 0, self._dataset.width, self._dataset.height))
         parts = (values[:, valid] for _, values, valid in whole)
         is_lit = any((to_bytes(part, self._range) > _NEARLY_BLACK).any() for part in parts)
         return None if is_lit else found
