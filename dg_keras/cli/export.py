@@ -25,6 +25,13 @@ def define(flags: FlagValues) -> None:
     )
     for name, text in _FLAGS.items():
         absl_flags.DEFINE_string(name, None, text, flag_values=flags)
+    absl_flags.DEFINE_integer(
+        "max_detections",
+        None,
+        "The most objects that an ONNX or LiteRT file can count in one input. Beyond it, its "
+        "count is -1. Default: the run's.",
+        flag_values=flags,
+    )
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
@@ -32,5 +39,5 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
     common.require(flags, arguments, "run")
     finished = Run(flags.run, before_model=common.import_tensorflow)
-    print(finished.export(flags.format, **common.given_flags(flags, _FLAGS)))
+    print(finished.export(flags.format, **common.given_flags(flags, [*_FLAGS, "max_detections"])))
     return 0

@@ -14,17 +14,21 @@ import tensorflow as tf
 
 from dg_keras import files
 from dg_keras.backend.saved_models import OBJECT_GRAPH, write_fingerprint
-from dg_keras.inference.export import export
+from dg_keras.inference.export import export, png_choice
 from dg_keras.inference.frozen_backbone import FrozenBackbone
+from dg_keras.runs.recorded import Recorded
 from dg_keras.tasks.serving import Predictor
 
 COPIED = ("saved_model.pb", "assets.extra/classes.json")
 VARIABLES, BACKBONE = "variables/variables", "backbone"
 
 
-def export_with_backbone(head: Predictor, backbone: FrozenBackbone, target: Path) -> None:
-    if backbone.spec.file:  # A user's layers may be code that no key covers.
-        export(head.on_top_of(backbone.layer), target)
+def export_with_backbone(
+    head: Predictor, backbone: FrozenBackbone, target: Path, recorded: Recorded | None = None
+) -> None:
+    # No key covers a user's layers, which may be code, or a choice of bands and values.
+    if backbone.spec.file or any(png_choice(recorded)):
+        export(head.on_top_of(backbone.layer), target, recorded)
         return
     kept = backbone.cache_entry() / "exports" / f"{_key(head)}.npz"
     own = [variable.numpy() for variable in head.network.variables]

@@ -149,8 +149,8 @@ class Job:
             loop.run(monitor)
             weights = loop.selector.best_weights or self.algorithm.network.get_weights()
             self.predictor.network.set_weights(weights)
-            step, val = loop.progress.best_step or loop.progress.step, self._predict("val")
-            calibration = self._calibrate(val)
+            step = loop.progress.best_step or loop.progress.step
+            calibration, val = self._calibrated()
             monitor.show_predictions("selected_detections", step)
             self._store_model()
             if with_reference:
@@ -189,13 +189,19 @@ class Job:
         examples = self.plan.splits.parts.get(split)
         return self.predictor.by_name(examples, self.inputs[split]) if examples else {}
 
-    def _calibrate(self, found: dict[str, Prediction]) -> dict[str, Any]:
-        """`found` is for the validation split."""
-        plan, val = self.plan, self.plan.splits.parts.get("val", [])
-        sample = self.predictor.calibration_sample(plan.config, plan.splits.parts["train"], val)
-        if sample:
-            found = found | self.predictor.by_name(sample, checked_images(sample, plan.facts))
-        return self.predictor.calibrate(plan.config, [*val, *sample], found)
+    def _calibrated(self) -> tuple[dict[str, Any], dict[str, Prediction]]:
+        """The results' keys for what validation settles, and that split's predictions."""
+        plan, predictor, val = self.plan, self.predictor, self.plan.splits.parts.get("val", [])
+        sample = predictor.calibration_sample(plan.config, plan.splits.parts["train"], val)
+
+        def predict() -> dict[str, Prediction]:
+            found = self._predict("val")
+            if sample:
+                found |= predictor.by_name(sample, checked_images(sample, plan.facts))
+            return found
+
+        calibration, found = predictor.calibrated(plan.config, [*val, *sample], predict)
+        return calibration, {example.name: found[example.name] for example in val}
 
     def _store_model(self) -> None:
         predictor, backbone = self.predictor, self.backbone
@@ -218,9 +224,9 @@ class Job:
         if not self.plan.config.export or added_to_saved_model(self.folder.saved_model):
             return
         if backbone:
-            export_with_backbone(predictor, backbone, self.folder.saved_model)
+            export_with_backbone(predictor, backbone, self.folder.saved_model, self.plan.recorded)
         else:
-            export(predictor, self.folder.saved_model)
+            export(predictor, self.folder.saved_model, self.plan.recorded)
 
     def _store_reference(self) -> None:
         plan, train = self.plan, self.plan.splits.parts["train"]

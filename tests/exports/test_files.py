@@ -212,3 +212,15 @@ def test_the_benchmark_finds_smaller_files_and_the_runs_own_score(folders, tmp_p
         assert whole["accuracy"] == pytest.approx(results["splits"]["test"]["mean"])
         assert half["MB"] < 0.6 * whole["MB"] and quarter["MB"] < 0.4 * whole["MB"]
     assert caplog.text.count("(0.2 is allowed)") == 2
+
+
+def test_a_saved_model_shows_a_deep_png_by_the_runs_range(stored, tmp_path):
+    folder = RunFolder(shutil.copytree(stored.path, tmp_path / "run"))
+    config, recorded = folder.read_config()
+    twelve_bits = {"ranges_by_type": {"uint16": [0.0, 4080.0]}}
+    folder.write_config(config, recorded.model_copy(update=twelve_bits))
+    pixels = np.random.default_rng(0).integers(0, 256, (32, 32), "uint8")
+    deep, plain = (tf.io.encode_png(x[..., None]) for x in (pixels * np.uint16(16), pixels))
+    served = tf.saved_model.load(dg.load_run(folder.path).export())
+    first, second = served.serve(tf.stack([deep, plain]))["probabilities"]
+    np.testing.assert_allclose(first, second, atol=1e-6)

@@ -27,8 +27,7 @@ class Exporter:
     folder: RunFolder
     task: Task
     open_predictor: Callable[[], "Predictor"]
-    unused: Any = None
-    opened: Mapping[str, Any] | None = None
+    opened: Mapping[str, Any]
     """The run's results when it was opened."""
 
     def export(
@@ -60,7 +59,7 @@ class Exporter:
             from dg_keras.inference.export import export
 
             with explained_failures():
-                export(predictor, target)
+                export(predictor, target, self.folder.read_config()[1])
         return target
 
     def _portable(
@@ -89,7 +88,7 @@ class Exporter:
         is_in_the_run = target.resolve().is_relative_to(folder.path.resolve())
         with folder.locked() if is_in_the_run else nullcontext():
             (config, recorded), results = folder.read_config(), folder.read_results()
-            if self.opened and self.opened.get("steps") != results.get("steps"):
+            if self.opened.get("steps") != results.get("steps"):
                 raise UserError(
                     f"The run in {folder.path} has trained on since it was opened, and this would "
                     "export its old model. Open it again with load_run."

@@ -71,27 +71,28 @@ class Job:
             folder = RunFolder(staged)
             with callers_generators_kept(), exact_float32():
                 model = kind(self.members, self.facts, self.loaded)
+                # First, since the threshold decides how many boxes a crowded image is given.
+                counting = self._counting(model) if isinstance(model, Averaged) else {}
                 answers = {
                     name: model.answers(name, examples)
                     for name, examples in self.splits.parts.items()
                     if name != "train"
                 }
-                counting = self._counting(model, answers) if isinstance(model, Averaged) else {}
                 self._store_results(folder, answers, counting)
                 self.trained_on.write(folder)
                 if with_model:
                     model.network().save(folder.model)
                     self._copy_parts(folder)
 
-    def _counting(self, model: Averaged, answers: Mapping[str, Answers]) -> dict[str, Any]:
+    def _counting(self, model: Averaged) -> dict[str, Any]:
         """The threshold is chosen as the members' were, or else is the mean of theirs."""
         predictor, parts = model.model.predictor, self.splits.parts
         if not self.task.counts_objects:
             return {}
         if val := parts.get("val"):
             sample = predictor.calibration_sample(self.config, parts["train"], val)
-            found = answers["val"] | (model.answers("train", sample) if sample else {})
-            return predictor.calibrate(self.config, [*val, *sample], found)
+            judged = [*val, *sample]
+            return predictor.calibrated(self.config, judged, lambda: model.model.answers(judged))[0]
         theirs = [m.folder.read_results().get("counting", {}) for m in self.members]
         mean = fmean(own.get("threshold", predictor.threshold) for own in theirs)
         predictor.network.score_threshold = threshold = round(mean, 4)
