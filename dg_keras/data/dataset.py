@@ -1,9 +1,11 @@
 """What every reader gives: examples that know their domain, and what is wrong with them."""
 
 import math
+import os
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +16,12 @@ import numpy as np
 from dg_keras.errors import UserError, counted, unknown
 
 Task = Literal["classification", "detection"]
+Severity = Literal["error", "warning"]
 BoxFormat = Literal["xyxy", "xywh", "center_xywh"]
 PARTLY_LABELLED = "partly labelled"
 """As a problem's `unless`: it is no fault where only some images are expected to have labels."""
+DOMAINS_GIVEN = "domains given"
+"""As a problem's `unless`: it is no fault where flags say what the domains are."""
 PASSED_OVER = (
     "A folder that names a split, or only holds images, is no domain. A run that took it for "
     "one still predicts, exports and reports, but must be trained anew, with another --out."
@@ -78,7 +83,7 @@ class Example:
 class Problem:
     """An error stops training; a warning does not."""
 
-    severity: Literal["error", "warning"]
+    severity: Severity
     origin: str
     message: str
     unless: str = ""
@@ -168,6 +173,33 @@ def is_widespread(count: int, total: int) -> bool:
     It must affect a tenth, and three standard deviations more: 5 of 10, or 21 of 100.
     """
     return count > total / 10 + math.sqrt(total)
+
+
+def annotation_file(example: Example) -> str:
+    """The file that describes an image or, where each has its own, their folder."""
+    return example.origin.rpartition(", ")[0] or os.path.dirname(example.origin)  # noqa: PTH120
+
+
+DIVISIONS: list[Callable[[Example], str]] = [
+    lambda example: "the data set",
+    annotation_file,
+    lambda example: f"the split {example.split or 'train'!r}",
+    lambda example: f"the domain {example.domain!r}",
+]
+"""Each names an example's part of the data. A part may have a fault that the others lack."""
+
+
+def widespread_in(
+    faulty: Sequence[Example], every: Sequence[Example]
+) -> tuple[Example, str] | None:
+    """If the fault runs through any part of the data: an example, and how many have it there."""
+    for divide in DIVISIONS if faulty else []:
+        totals = Counter(map(divide, every))
+        for part, count in Counter(map(divide, faulty)).items():
+            if is_widespread(count, totals[part]):
+                first = next(example for example in faulty if divide(example) == part)
+                return first, f"{count:,} of the {totals[part]:,} in {part}"
+    return None
 
 
 def classes_of(examples: Iterable[Example]) -> list[str]:

@@ -151,10 +151,16 @@ def _when_unseen(datasets: Sequence[DomainDataset]) -> dict[str, list[Example]]:
 
 
 def _unmatched_classes(datasets: Sequence[DomainDataset]) -> Iterator[Problem]:
-    for one, other in combinations((d for d in datasets if d.classes), 2):
-        if set(map(spelling_key, one.classes)).isdisjoint(map(spelling_key, other.classes)):
+    """A classifier may gain classes from each. A detector would learn to miss the others'."""
+    labelled = [dataset for dataset in datasets if dataset.classes]
+    for one in labelled:
+        others = [name for other in labelled if other is not one for name in other.classes]
+        if others and set(map(spelling_key, one.classes)).isdisjoint(map(spelling_key, others)):
             message = (
                 f"classes are matched by name, and {one.name} (with {one.classes[0]!r}) shares "
-                f"none with {other.name} (with {other.classes[0]!r})"
+                f"none with the other data (with {others[0]!r}). Give the same class the same "
+                "name; if they do all differ, list the images in one annotation file"
             )
-            yield Problem("warning", "", message)
+            unnamed = any(all(map(str.isdecimal, names)) for names in (one.classes, others))
+            yield Problem("error" if unnamed or one.task == "detection" else "warning", "", message)
+            return

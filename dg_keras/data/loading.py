@@ -8,10 +8,11 @@ from pathlib import Path
 
 from dg_keras import files
 from dg_keras.data import joining
-from dg_keras.data.dataset import DomainDataset
+from dg_keras.data.box_repairs import with_fitting_boxes
+from dg_keras.data.dataset import DOMAINS_GIVEN, DomainDataset, Problem
 from dg_keras.data.domains.provenance import Provenance, with_provenance
 from dg_keras.data.doubts import doubtful_values
-from dg_keras.data.io import archives
+from dg_keras.data.io import archives, text_files
 from dg_keras.data.named import domainbed, gwhd, mldg_features, pacs, shapes, spurious, wilds
 from dg_keras.data.readers import annotated, folders, manifest, own, parsing, tfds
 from dg_keras.data.readers.reader import Reader
@@ -76,9 +77,9 @@ def load_dataset(
             raise UserError(f"{given} holds no examples.")
         parts.append(joining.Part(loaded, given))
     whole, prefixes = joining.join(parts)
-    whole = with_provenance(whole, provenance, prefixes)
+    whole = with_fitting_boxes(with_provenance(whole, provenance, prefixes))
     doubts = [doubt for doubt in doubtful_values(whole) if doubt not in whole.problems]
-    return replace(whole, problems=[*whole.problems, *doubts])
+    return replace(whole, problems=_unsettled([*whole.problems, *doubts], provenance))
 
 
 def is_name(source: object) -> bool:
@@ -87,6 +88,16 @@ def is_name(source: object) -> bool:
         return False
     name = source.casefold()
     return name in NAMES or (name in LOCAL_NAMES and not Path(source).exists())
+
+
+def _unsettled(problems: list[Problem], given: Provenance) -> list[Problem]:
+    """A column or a table that the flags put to use holds no labels that were overlooked."""
+    named = f"{given.domain_field or ''},{given.group_field or ''}".split(",")
+    named.append(str(given.side_csv or ""))
+    if given.may_give_domains:
+        named.append(DOMAINS_GIVEN)
+    keys = set(map(text_files.column_key, named)) - {""}
+    return [problem for problem in problems if text_files.column_key(problem.unless) not in keys]
 
 
 def _described(source: Source) -> str:
@@ -163,7 +174,7 @@ def _readers(*, needs_domains: bool, splits_as_domains: bool) -> list[Reader]:
         Reader(
             "domain/class/image folders",
             folders.recognises,
-            partial(folders.read, splits_as_domains=splits_as_domains),
+            partial(folders.read_whole, splits_as_domains=splits_as_domains),
         ),
     ]
 

@@ -143,7 +143,7 @@ def test_cvats_shapes_give_the_boxes_around_them(tmp_path):
         [18, 9, 22, 21],
         [1, 2, 4, 4],
     ]
-    assert_reported(dataset, "warning", "<points> gives no box; 1 such")
+    assert_reported(dataset, "warning", "<points> gives no box, and is left out (1 such")
 
 
 def test_a_turned_box_in_cvats_coco(tmp_path):
@@ -223,12 +223,12 @@ def test_class_names_are_found_under_any_line_ending(tmp_path, ending):
 
 def test_an_export_that_left_an_empty_file_is_named(tmp_path):
     (exports.cvat_xml(tmp_path) / "annotations.xml").write_bytes(b"")
-    assert_reported(load_dataset(tmp_path), "warning", "annotations.xml")
+    assert_reported(load_dataset(tmp_path), "error", "annotations.xml")
 
 
 def test_a_split_whose_annotation_file_is_lost_is_named(tmp_path):
     (exports.roboflow_coco(tmp_path) / "test/_annotations.coco.json").unlink()
-    assert_reported(load_dataset(tmp_path), "warning", "no readable annotation file lists")
+    assert_reported(load_dataset(tmp_path), "warning", "without an entry in a readable")
 
 
 def test_cvats_masks_are_objects_though_coco_calls_them_crowds(tmp_path):

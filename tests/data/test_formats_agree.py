@@ -23,11 +23,14 @@ def pictures(draw):
         size = draw(st.sampled_from([(7, 9), (640, 3), (5, 4000), (6000, 11)]))
         boxes = []
         for _ in range(draw(st.integers(0 if index else 1, 3))):
-            (x1, x2), (y1, y2) = (
-                sorted(draw(st.integers(-100, side * 100 + 100)) / 100 for _ in "12")
-                for side in size
-            )
-            boxes.append([x1, y1, x2, y2])
+            # Boxes run past the edges, but each shows some of its image, and none repeats.
+            starts = [draw(st.integers(-100, side * 100 - 100)) for side in size]
+            ends = [
+                draw(st.integers(max(start + 1, 220), side * 100 + 100))
+                for start, side in zip(starts, size, strict=True)
+            ]
+            if (box := [value / 100 for value in (*starts, *ends)]) not in boxes:
+                boxes.append(box)
         labels = [draw(st.sampled_from(["head", "wild oat", "épi"])) for _ in boxes]
         domain = draw(st.sampled_from(["north", "Liège 2"]))
         drawn.append(Picture(domain, f"plot {index}.v2", size, boxes, labels))
@@ -88,8 +91,8 @@ def test_boxes_are_in_the_pixels_of_the_upright_image(tmp_path, write):
 
 
 @pytest.mark.parametrize("write", [formats.write_coco, formats.write_voc])
-@pytest.mark.parametrize(("size", "cause"), [((50, 30), "EXIF"), ((60, 100), "resized")])
-def test_a_stated_size_that_is_not_the_images_is_a_warning(tmp_path, write, size, cause):
+@pytest.mark.parametrize(("size", "cause"), [((50, 30), "EXIF"), ((60, 100), "shows as 60 x 100")])
+def test_one_odd_stated_size_is_a_warning(tmp_path, write, size, cause):
     write(tmp_path)
     formats.put_image(next(tmp_path.rglob("south/a.png")), size)
     formats.assert_reported(load_dataset(tmp_path), "warning", cause)

@@ -84,4 +84,4 @@ def test_an_object_is_checked_as_a_readers_result_is(tmp_path):
     assert_reported(alone, "error", "own, example 2: 'label'")
     joined = load_dataset([own, image_folders(tmp_path / "pets", count=1)])
     assert (joined.name, len(joined)) == ("own+pets", 7)
-    assert_reported(joined, "warning", "own (with '1') shares none with pets")
+    assert_reported(joined, "error", "own, example 2", "own (with '1') shares none with the other")

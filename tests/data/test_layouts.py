@@ -266,10 +266,12 @@ def test_a_folder_in_one_domain_that_is_read_as_another(tmp_path):
     put_list(tmp_path / "all.txt", [f"{folder}/{c}/1.jpg" for folder in folders for c in "01"])
     assert_reported(
         load_dataset(tmp_path),
-        "warning",
+        "error",
         "'extra' is read as a domain, though it lies in the domain 'east'",
         "'full' is read as a domain, though it lies in the domain 'east'",
     )
+    dataset = load_dataset(tmp_path, domain_pattern="^([^/]+)/")
+    assert (dataset.domains, dataset.problems) == (["east", "west"], [])
 
 
 def test_lists_that_are_named_after_a_level_above_the_domains(tmp_path):

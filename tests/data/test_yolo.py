@@ -77,7 +77,7 @@ def test_images_and_label_files_that_lack_each_other(tmp_path):
     dataset = load_dataset(tmp_path)
     assert content(dataset) == expected(PICTURES[:2])
     assert_reported(dataset, "error", "a.txt: its image is missing")
-    assert_reported(dataset, "warning", "b.png: an image without", "preview.png: an image in")
+    assert_reported(dataset, "warning", "b.png: an image without", "preview.png: an image without")
 
 
 def test_two_images_cannot_share_a_label_file(tmp_path):

@@ -1,12 +1,13 @@
 """Folders such as VLCS's `full`, which only their places show to be no domains."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dg_keras.data.dataset import Example
+from dg_keras.data.dataset import DOMAINS_GIVEN, Example, Problem, domains_of
 from dg_keras.data.io import layout
+from dg_keras.errors import counted
 
 # Any of these may also be a domain: `full` beside `partial`, or `rgb` beside `thermal`.
 _GENERAL_WORDS = frozenset(
@@ -57,6 +58,24 @@ def past_holders(examples: Sequence[Example], domains: Collection[str] = ()) -> 
         else e
         for e, folders in above.items()
     ]
+
+
+def nested_domains(examples: Sequence[Example]) -> Iterator[Problem]:
+    """As with `east/test` and `east/extra`, where only the second folder is taken for a domain."""
+    inside: dict[tuple[str, str], list[Example]] = defaultdict(list)
+    domains = set(domains_of(examples))
+    for example in examples:
+        folders = example.name.split("/")[:-1]
+        if example.domain in folders and "domain" not in example.fields:
+            for outer in domains.intersection(folders[: folders.index(example.domain)]):
+                inside[outer, example.domain].append(example)
+    for (outer, inner), own in sorted(inside.items()):
+        message = (
+            f"the folder {inner!r} is read as a domain, though it lies in the domain {outer!r}: "
+            f"--unseen {outer} would train on {counted(len(own), 'image')} from there. Say which "
+            "folders are the domains, as with --domain_pattern '^([^/]+)/'"
+        )
+        yield Problem("error", own[0].origin, message, unless=DOMAINS_GIVEN)
 
 
 def _folders_to_domain(example: Example) -> tuple[str, ...]:

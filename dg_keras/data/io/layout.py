@@ -19,7 +19,8 @@ _SPLIT = rf"(?P<split>{'|'.join(_SPLITS)})(\d{{4}})?"
 _OF_A_SPLIT = "(images|imgs|labels|annotations|set|split|data)"
 _SPLIT_FOLDER = re.compile(rf"((obj|{_OF_A_SPLIT})[-_ ])?{_SPLIT}([-_ ]?{_OF_A_SPLIT})?")
 _FILLER = "(instances?|annotations?|coco|default|kfold|labels|list|all|data|dataset)"
-_EXPORT_NAMES = ("result.json", "_classes.csv")  # Label Studio's and Roboflow's, whatever the data
+# Label Studio's, Roboflow's and Hugging Face's, whatever the data.
+_EXPORT_NAMES = ("result.json", "_classes.csv", "metadata.csv", "metadata.jsonl")
 
 
 def split_of(folders: Sequence[str]) -> str | None:

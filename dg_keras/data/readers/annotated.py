@@ -5,13 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
-from dg_keras.data.dataset import DomainDataset, Problem
+from dg_keras.data.dataset import DomainDataset, Problem, is_widespread
+from dg_keras.data.domains.holders import nested_domains
 from dg_keras.data.io import layout, walking
 from dg_keras.data.readers import (
     box_csv,
     coco,
     cvat,
     folders,
+    image_folder,
     kaggle_wheat,
     label_studio,
     label_studio_json,
@@ -20,6 +22,7 @@ from dg_keras.data.readers import (
     manifest,
     other_exports,
     roboflow_classes,
+    unread_labels,
     voc,
     yolo,
     yolo_settings,
@@ -38,6 +41,7 @@ FORMATS: dict[str, ModuleType] = {
     "Roboflow's _classes.csv": roboflow_classes,
     "LabelMe JSON": labelme,
     "Label Studio JSON": label_studio_json,
+    "Hugging Face's metadata": image_folder,
 }
 # The others often lie beside what was converted from them or to them, and give way to it.
 _FOREMOST = (coco, cvat, voc, yolo, kaggle_wheat, lists)
@@ -63,18 +67,33 @@ def read(path: Path) -> DomainDataset:
     sorted_into_classes = None if _is_foremost(found) else _as_class_folders(path)
     if sorted_into_classes is None:
         return _read(path, files, found)
-    name, (_, file) = next(iter(found.items()))
-    message = f"the folders give the classes, so this is not read as {name}"
+    name, (reader, file) = next(iter(found.items()))
     try:
         dataset = _read(path, files, found)
     except UserError as error:
-        message += f": {error}"
-    else:
-        has_other_classes = set(dataset.classes).isdisjoint(sorted_into_classes.classes)
-        describes_most = 2 * len(dataset) > len(sorted_into_classes)
-        if describes_most and (has_other_classes or sorted_into_classes.has_splits):
-            return dataset
-    return replace(sorted_into_classes, problems=[Problem("warning", str(file), message)])
+        problem = Problem("error", str(file), f"{error} {unread_labels.REMEDY}")
+        return replace(sorted_into_classes, problems=[problem])
+    by_folder = {example.source: example.label for example in sorted_into_classes.examples}
+    pairs = [(by_folder.get(example.source), example.label) for example in dataset.examples]
+    is_sound = all(problem.severity != "error" for problem in dataset.problems)
+    agrees = is_sound and dataset.task == "classification" and unread_labels.follow_folders(pairs)
+    if agrees and reader is image_folder:  # Its labels are often the folders' numbers.
+        return sorted_into_classes
+    has_other_classes = set(dataset.classes).isdisjoint(sorted_into_classes.classes)
+    if 2 * len(dataset) > len(by_folder) and (
+        has_other_classes or sorted_into_classes.has_splits or reader in (labelme, image_folder)
+    ):
+        return dataset
+    if agrees or (is_sound and not is_widespread(len(dataset), len(by_folder))):
+        message = f"the folders give the classes, so this is not read as {name}"
+        return replace(sorted_into_classes, problems=[Problem("warning", str(file), message)])
+    message = (
+        f"{name} labels {len(dataset):,} of these {len(by_folder):,} images, but the folders give "
+        "classes too. Give the annotation file as --dataset, or move away the images that it "
+        "lacks. If the folders are the classes, move the annotations out of the data"
+    )
+    problems = [Problem("error", str(file), message), *dataset.problems]
+    return replace(sorted_into_classes, problems=problems)
 
 
 def is_part(file: Path) -> bool:
@@ -91,7 +110,9 @@ def _read(path: Path, files: list[Path], found: Found) -> DomainDataset:
             "or of the Annotations or labels folder."
         )
     reader = next(iter(found.values()))[0] if found else _BY_SUFFIX[path.suffix.lower()]
-    return replace(reader.read(path, files), whole_groups=True)
+    dataset = reader.read(path, files)
+    problems = [*dataset.problems, *nested_domains(dataset.examples)]
+    return replace(dataset, problems=problems, whole_groups=True)
 
 
 def _as_class_folders(path: Path) -> DomainDataset | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io import layout, naming, walking
-from dg_keras.data.readers import parsing
+from dg_keras.data.readers import unlabelled
 from dg_keras.data.readers.findings import Findings
 from dg_keras.errors import UserError
 
@@ -82,6 +82,10 @@ def read_each(
                     f"Both {other} and {file} describe {example.name}. Remove one, "
                     "or give each file to read with a --dataset of its own."
                 )
-    found.problems += parsing.unclaimed_images(files, found.examples, found.problems)
+    if all(problem.severity != "error" for problem in found.problems):  # It explains its images.
+        claimed = {example.file for example in found.examples}
+        left = [f for f in files if f.suffix.lower() in walking.IMAGE_SUFFIXES and f not in claimed]
+        lack = "an entry in a readable annotation file"
+        found.problems += unlabelled.left_out(left, found.examples, lack, file_each=False)
     dataset = found.dataset(root.name if path.is_dir() else naming.dataset_name(path), domains)
     return replace(dataset, examples=layout.with_distinct_names(dataset.examples, root))

@@ -13,7 +13,7 @@ from dg_keras.data.domains import renaming
 from dg_keras.data.io import naming
 from dg_keras.data.readers import fields, json_files, label_studio, parsing
 from dg_keras.data.readers.annotation_files import AnnotationFile, read_each
-from dg_keras.data.readers.findings import Findings, Labelled
+from dg_keras.data.readers.findings import Findings, Labelled, Skipped
 from dg_keras.data.readers.json_files import Record
 from dg_keras.errors import UserError
 
@@ -22,6 +22,7 @@ Locate = Callable[[str], tuple[str, Path]]
 _OF_THE_FILE = ("id", "file_name", "width", "height", "license", "coco_url", "flickr_url")
 _SECTIONS = ("images", "annotations", "categories")
 _SECTION_START = re.compile(rf'"({"|".join(_SECTIONS)})"\s*:\s*\[', re.I)
+_CROWD = "a region marked iscrowd"
 _NOTE = "Each COCO file's name gives its images' domain."
 # COCO's own download keeps these beside `instances_*.json`.
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
@@ -63,7 +64,7 @@ class _CocoFile:
         )
         images = self._by_id(content, "images", lambda record, origin: (record, origin))
         has_boxes = any(map(_has_extent, content["annotations"]))
-        objects, spoilt = self._objects(content["annotations"], images, classes, has_boxes)
+        objects, crowds, spoilt = self._objects(content["annotations"], images, classes, has_boxes)
         attributes = _attributes(content["annotations"])
         locate: Locate = lambda name: (name, finder.find(name))  # noqa: E731
         if label_studio.wrote(content):
@@ -73,7 +74,14 @@ class _CocoFile:
                 example = self._example(record, origin, attributes[image_id], locate)
                 if image_id not in spoilt:
                     boxless = [label for label, corners in objects[image_id] if not corners]
-                    found.add(example, objects[image_id] if has_boxes else [], boxless=boxless)
+                    found.add(
+                        example,
+                        objects[image_id] if has_boxes else [],
+                        boxless=boxless,
+                        skipped=crowds[image_id],
+                        box_format="xywh",
+                        size=(record.get("width"), record.get("height")),
+                    )
 
     def _by_id(
         self, content: Record, section: str, value_of: Callable[[Record, str], Any]
@@ -93,10 +101,9 @@ class _CocoFile:
         images: dict[str, Any],
         classes: dict[str, str],
         has_boxes: bool,
-    ) -> tuple[dict[str, list[Labelled]], set[str]]:
-        """Each image's labelled boxes, and the images that have a malformed one."""
-        boxes = defaultdict(list)
-        spoilt, crowds = set(), 0
+    ) -> tuple[dict[str, list[Labelled]], dict[str, list[Skipped]], set[str]]:
+        """Each image's labelled boxes and crowds, and the images that have a malformed one."""
+        boxes, crowds, spoilt = defaultdict(list), defaultdict(list), set()
         for index, record in enumerate(annotations):
             image_id = ""
             try:
@@ -105,17 +112,14 @@ class _CocoFile:
                 if (class_id := json_files.text(record, "category_id")) not in classes:
                     raise UserError(f"no category has the id {class_id}")
                 if _is_crowd(record):
-                    crowds += 1
+                    crowds[image_id].append((classes[class_id], _CROWD))
                     continue
                 boxes[image_id].append((classes[class_id], _corners(record) if has_boxes else []))
             except UserError as error:
                 spoilt.add(image_id)
                 origin = f"{self.file.path}, annotations[{index}]"
                 self.problems.append(Problem("error", origin, str(error)))
-        if crowds:
-            message = f"regions marked iscrowd are not single objects; {crowds} are left out"
-            self.problems.append(Problem("warning", str(self.file.path), message))
-        return boxes, spoilt
+        return boxes, crowds, spoilt
 
     def _example(
         self,
@@ -125,8 +129,6 @@ class _CocoFile:
         locate: Locate,
     ) -> Example:
         name, source = locate(naming.image_name(json_files.text(record, "file_name")))
-        size = record.get("width"), record.get("height")
-        self.problems += parsing.size_warnings(source, *size, origin)
         described = {key: value for key, value in record.items() if key not in _OF_THE_FILE}
         stated = {"domain": json_files.text(record, "domain")} if "domain" in record else {}
         stated |= {"split": json_files.text(record, "split")} if record.get("split") else {}
@@ -155,6 +157,8 @@ def _attributes(annotations: list[Any]) -> dict[str, list[tuple[str, str]]]:
 
 def _corners(record: Record) -> list[float]:
     corners = parsing.corners_from_size(record.get("bbox"))
+    if record.get("segmentation") and not any(corners):
+        raise UserError("'bbox' is all zeros, though there is an outline; give the box around it")
     attributes = record.get("attributes")
     # CVAT gives a turned box as it was before turning.
     degrees = attributes.get("rotation") if isinstance(attributes, dict) else None

@@ -1,7 +1,6 @@
 """CVAT for images 1.1: one XML file for a job, a task or a project."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -47,8 +46,6 @@ def _read_file(source: AnnotationFile, found: Findings) -> None:
                 roots = [base / "images" / subset, base / "images" / "default"]
                 finders[subset] = naming.ImageFinder([*roots, base, base / "images"])
             picture = finders[subset].find(name)
-            size = image.get("width"), image.get("height")
-            problems += parsing.size_warnings(picture, *size, origin)
             if (objects := _objects(image, origin, problems)) is None:
                 continue
             folders = [*name.split("/")[:-1], "" if subset == "default" else subset]
@@ -61,15 +58,13 @@ def _read_file(source: AnnotationFile, found: Findings) -> None:
                 origin=origin,
                 fields=described,
             )
-            found.add(example, objects, tags=_class_tags(image))
-    others = Counter(
-        shape.tag
-        for shape in document.iterfind("image/*")
-        if shape.tag not in (*_WITH_EXTENT, "tag")
-    )
-    for kind, count in others.items():
-        message = f"<{kind}> gives no box; {count} such are left out"
-        problems.append(Problem("warning", str(file), message))
+            skipped = [
+                (shape.get("label", "").strip(), f"<{shape.tag}>")
+                for shape in image
+                if shape.tag not in (*_WITH_EXTENT, "tag")
+            ]
+            size = image.get("width"), image.get("height")
+            found.add(example, objects, tags=_class_tags(image), skipped=skipped, size=size)
 
 
 def _parse(file: Path) -> Element:

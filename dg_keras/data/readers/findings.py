@@ -4,13 +4,15 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem, Task
+from dg_keras.data.dataset import BoxFormat, DomainDataset, Example, Problem, Task, widespread_in
 from dg_keras.data.domains.holders import past_holders
 from dg_keras.data.io import box_text, layout
 from dg_keras.data.readers import fields, parsing
 
 Labelled = tuple[str, list[float]]
 """A box's class and corners."""
+Skipped = tuple[str, str]
+"""The class and kind of a shape that gives no box, such as a point."""
 
 
 @dataclass
@@ -22,6 +24,7 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     _tags: dict[Example, set[str]] = field(default_factory=dict)
     _lacking_boxes: list[Example] = field(default_factory=list)
+    _skipped: list[tuple[Example, Skipped]] = field(default_factory=list)
 
     def add(
         self,
@@ -30,16 +33,29 @@ class Findings:
         *,
         tags: Iterable[str] = (),
         boxless: Collection[str] = (),
+        skipped: Iterable[Skipped] = (),
+        box_format: BoxFormat = "xyxy",
+        size: tuple[object, object] = (None, None),
     ) -> None:
         """Add an image with its boxes.
 
         Args:
             tags: labels of the whole image, which do no harm beside boxes.
             boxless: the classes of objects that have no box, which are errors beside boxes.
+            skipped: the shapes that are left out.
+            box_format: how the annotation gave the boxes, which are corners by now.
+            size: the width and height that the annotation states.
         """
         boxes = box_text.box_array([corners for _, corners in objects])
-        example = replace(example, boxes=boxes, box_labels=tuple(label for label, _ in objects))
+        example = replace(
+            example,
+            boxes=boxes,
+            box_labels=tuple(label for label, _ in objects),
+            box_format=box_format,
+            stated_size=parsing.stated_size(*size),
+        )
         self.examples.append(example)
+        self._skipped += [(example, shape) for shape in skipped]
         if labels := {*boxless, *fields.plain_tags(tags)}:
             self._tags[example] = labels
         if boxless:
@@ -52,7 +68,22 @@ class Findings:
             task, examples = "classification", _past_classes(self._classified(), name)
         else:
             task, examples = "detection", self._boxed()
+        for kind in dict.fromkeys(kind for _, (_, kind) in self._skipped):
+            self.problems.append(self._skipping(kind, task))
         return DomainDataset(name, task, past_holders(examples, domains), self.problems, self.notes)
+
+    def _skipping(self, kind: str, task: Task) -> Problem:
+        """Landmarks beside boxes do no harm. Objects that are left out become background."""
+        shapes = [(example, label) for example, (label, own) in self._skipped if own == kind]
+        classes = {label for example in self.examples for label in example.box_labels}
+        objects = [e for e, label in shapes if label in classes or not e.box_labels]
+        boxes = [example for example in self.examples for _ in example.box_labels]
+        message = f"{kind} gives no box, and is left out"
+        if task == "detection" and (found := widespread_in(objects, objects + boxes)):
+            first, share = found
+            remedy = "So many objects cannot pass as background: make them boxes, or remove them"
+            return Problem("error", first.origin, f"{message}, like {share}. {remedy}")
+        return Problem("warning", shapes[0][0].origin, f"{message} ({len(shapes):,} such in all)")
 
     def _boxed(self) -> list[Example]:
         lacking = dict.fromkeys(self._lacking_boxes)

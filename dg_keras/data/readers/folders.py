@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -10,10 +11,27 @@ from typing import NamedTuple
 from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, domains_of
 from dg_keras.data.domains.holders import holders_among
 from dg_keras.data.io import layout, naming, walking
-from dg_keras.data.readers import parsing
+from dg_keras.data.readers import parsing, unread_labels
 from dg_keras.errors import UserError
 
 Folders = tuple[str, ...]
+_YEAR, _MONTH, _DAY = r"(19|20)\d\d", r"(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])"
+_MONTH_NAME = (
+    r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
+    r"|oct(ober)?|nov(ember)?|dec(ember)?)"
+)
+# Of names in lower case, with spaces for their punctuation.
+_DATES = [
+    rf"(?<!\d){_YEAR}({_MONTH}{_DAY}| {_MONTH}(?!\d)| \d\d? \d)",
+    rf"(?<!\d)\d\d? \d\d? {_YEAR}",
+    rf"^({_YEAR}|\d\d{_MONTH}{_DAY}|{_DAY}{_DAY}{_YEAR}|\d\d \d\d \d\d)$",
+    rf"^({_MONTH} {_DAY}|{_DAY} {_MONTH}|[\d ]*{_MONTH_NAME}[\d ]*)$",
+]
+_BATCHES = [
+    r"^(shard|batch|part|chunk|fold|folder|set|day|week|visit|session|flight|mission) ?\d[\d ]*$",
+    r"^(run|plot|cam|camera|card|video|clip|seq|sequence) ?\d[\d ]*$",
+    r"^\d{3} ?(media|gopro|canon|nikon|apple|andro|msdcf|olymp|pana|fuji|reco?nx|ek113)$",
+]
 
 
 class _Place(NamedTuple):
@@ -24,6 +42,13 @@ class _Place(NamedTuple):
 
 def recognises(path: Path) -> bool:
     return path.is_dir()
+
+
+def read_whole(folder: Path, *, splits_as_domains: bool = False) -> DomainDataset:
+    """As `read`, with an error for any labels that lie among the images."""
+    dataset = read(folder, splits_as_domains=splits_as_domains)
+    unread = unread_labels.among(walking.all_files(folder), dataset.examples)
+    return replace(dataset, problems=[*unread, *dataset.problems])
 
 
 def read(folder: Path, *, splits_as_domains: bool = False) -> DomainDataset:
@@ -61,22 +86,39 @@ def read(folder: Path, *, splits_as_domains: bool = False) -> DomainDataset:
             f"and no images as domain/class/image or split/class/image: {found}."
         )
     problems += parsing.counted_warnings(copies, "an image beside its domain's splits is left out")
-    problems += _unread_annotations(folder, examples)
+    problems += _names_that_are_no_labels(folder, examples)
     problems += [] if splits_as_domains else _domains_like_splits(folder, examples)
     has_splits = any(example.split for example in examples)
     name = naming.dataset_name(folder)
     return DomainDataset(name, "classification", examples, problems, whole_groups=has_splits)
 
 
-def _unread_annotations(folder: Path, examples: list[Example]) -> list[Problem]:
-    """`images/north/a.jpg` has the depth of `domain/class/image`, but is seldom meant so."""
-    if parsing.empty_annotations(folder):
-        return []  # Their own warning gives the cause.
-    for kind, names in [("domain", domains_of(examples)), ("class", classes_of(examples))]:
-        if not layout.without_holders(names) and names != [folder.name]:
-            message = f"no annotations in a known format were found, so {names[0]!r} is read as a"
-            return [Problem("warning", str(folder), f"{message} {kind}")]
+def _names_that_are_no_labels(folder: Path, examples: list[Example]) -> list[Problem]:
+    """`north/2024-06-12/a.jpg` has the depth of `domain/class/image`, but is not meant so."""
+    classes, domains = classes_of(examples), domains_of(examples)
+    kinds = {
+        "are dates": _matching(_DATES, classes),
+        "are batches of photos": _matching(_BATCHES, classes),
+        "only hold images": [] if layout.without_holders(classes) else classes,
+    }
+    for kind, names in kinds.items():
+        if 2 * len(names) > len(classes):
+            message = (
+                f"no labels in a known format were found. Folders such as {names[0]!r} {kind}, "
+                "and are no classes. Add annotations, or sort the images into domain/class/image. "
+                f"If these are the classes, name them as in 'class_{names[0]}'"
+            )
+            return [Problem("error", str(folder), message)]
+    if not layout.without_holders(domains) and domains != [folder.name]:
+        message = f"no annotations in a known format were found, so {domains[0]!r} is read as a"
+        return [Problem("warning", str(folder), f"{message} domain")]
     return []
+
+
+def _matching(forms: list[str], names: list[str]) -> list[str]:
+    words = {name: re.sub(r"[-_. ]+", " ", name.casefold()) for name in names}
+    form = re.compile("|".join(forms))
+    return [name for name, own in words.items() if form.search(own) and not own.startswith("class")]
 
 
 def _domains_like_splits(folder: Path, examples: list[Example]) -> list[Problem]:

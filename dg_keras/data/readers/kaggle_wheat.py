@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io import box_text, layout, naming, text_files, walking
-from dg_keras.data.readers import parsing
+from dg_keras.data.readers import columns, parsing
 from dg_keras.errors import UserError
 
 CLASS = "wheat_head"
@@ -22,7 +22,9 @@ def read(path: Path, files: Sequence[Path]) -> DomainDataset:
     file, *others = [file for file in files if owns(file)]
     if others:
         raise UserError(f"Both {file} and {others[0]} hold boxes. Give the path of one.")
-    table = text_files.read_table(file, ["image_id", "bbox", "source"], ["width", "height"])
+    class_column = columns.class_column(file, ["image_id", "bbox"])
+    wanted = ["image_id", "bbox", "source", *filter(None, [class_column])]
+    table = text_files.read_table(file, wanted, ["width", "height"])
     problems = list(table.problems)
     image_folders = [file.parent / "images", file.parent / "train"]
     base = layout.root_of(file.parent)
@@ -31,6 +33,8 @@ def read(path: Path, files: Sequence[Path]) -> DomainDataset:
     for row in table.rows:
         with parsing.reporting(row.origin, problems):
             rows_of[finder.find(naming.image_name(row.filled("image_id")))].append(row)
+    if not class_column:
+        problems += columns.unread_classes(file, rows_of.values())
     examples = []
     for image, rows in rows_of.items():
         first, boxes = rows[0], []
@@ -38,17 +42,19 @@ def read(path: Path, files: Sequence[Path]) -> DomainDataset:
             with parsing.reporting(row.origin, problems):
                 boxes.append(_box(row, first))
         with parsing.reporting(first.origin, problems):
-            size = first.get("width"), first.get("height")
-            problems += parsing.size_warnings(image, *size, first.origin)
             if len(boxes) == len(rows):
                 example = Example(
                     naming.image_name(first["image_id"]),
                     first["source"],
                     image,
                     boxes=box_text.box_array(boxes),
-                    box_labels=(CLASS,) * len(boxes),
+                    box_labels=tuple(
+                        r.filled(class_column) if class_column else CLASS for r in rows
+                    ),
                     origin=first.origin,
                     fields={"source": first["source"], **first.others},
+                    box_format="xywh",
+                    stated_size=parsing.stated_size(first.get("width"), first.get("height")),
                 )
                 examples.append(example)
     present = [

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +12,7 @@ from dg_keras.data.dataset import DomainDataset, Problem
 from dg_keras.data.io import images, layout, naming, walking
 from dg_keras.data.readers import fields, json_files, label_studio, parsing
 from dg_keras.data.readers.annotation_files import AnnotationFile, read_each
-from dg_keras.data.readers.findings import Findings, Labelled
+from dg_keras.data.readers.findings import Findings, Labelled, Skipped
 from dg_keras.data.readers.json_files import Record
 from dg_keras.errors import UserError
 
@@ -39,25 +39,25 @@ def _read_file(file: AnnotationFile, found: Findings) -> None:
         folders = layout.folders_of(file.path, file.root)
         file = replace(file, domain=layout.domain_of(folders, match[1] if file.per_domain else ""))
     pictures = label_studio.Images(file.finder(), file.path.parent / "images")
-    left_out: Counter[str] = Counter()
+    not_done = []
     for number, task in enumerate(json_files.load(file.path), start=1):
         origin = f"{file.path}, task {number}"
         with parsing.reporting(origin, found.problems):
             if not isinstance(task, dict) or not isinstance(task.get("data"), dict):
                 raise UserError("'data' is missing")
             if (results := _results(task, origin, found.problems)) is None:
-                left_out["a task that is skipped or not yet annotated is left out"] += 1
+                not_done.append(file.path)
                 continue
             key = _image_key(task["data"])
             name, image = pictures.locate(naming.image_name(json_files.text(task["data"], key)))
-            objects, choices = _regions_and_choices(results, image, origin, found, left_out)
+            size = _size(results, image)
+            objects, skipped, choices = _regions_and_choices(results, size)
             described = fields.of_json({k: v for k, v in task["data"].items() if k != key})
             described |= fields.gathered((c, v) for c, values in choices.items() for v in values)
-            found.add(file.example(name, image, origin, described), objects, tags=_classes(choices))
-    for message, count in left_out.items():
-        found.problems.append(
-            Problem("warning", str(file.path), f"{message} ({count} such in all)")
-        )
+            example = file.example(name, image, origin, described)
+            found.add(example, objects, tags=_classes(choices), skipped=skipped, size=size)
+    message = "a task that is skipped or not yet annotated is left out"
+    found.problems += parsing.counted_warnings(not_done, message)
 
 
 def _results(task: Record, origin: str, problems: list[Problem]) -> list[Record] | None:
@@ -87,22 +87,21 @@ def _image_key(data: Record) -> str:
 
 
 def _regions_and_choices(
-    results: list[Record], image: Path, origin: str, found: Findings, left_out: Counter[str]
-) -> tuple[list[Labelled], dict[str, list[str]]]:
-    """The boxes, and what each control chose for the whole image."""
+    results: list[Record], size: tuple[object, object]
+) -> tuple[list[Labelled], list[Skipped], dict[str, list[str]]]:
+    """The boxes, the regions that give none, and what each control chose for the whole image."""
     by_id = defaultdict(list)  # A shape, its labels and its choices may be separate results.
     for number, result in enumerate(results):
         if isinstance(result.get("value"), dict):
             by_id[str(result.get("id", number))].append(result)
         elif result.get("type") != "relation":
             raise UserError(f"result {number + 1} has no 'value'")
-    objects, size = [], None
+    objects, skipped = [], []
     choices: dict[str, list[str]] = defaultdict(list)
     for parts in by_id.values():
         kinds = [json_files.text(part, "type").lower() for part in parts]
         shapes = [p for p, kind in zip(parts, kinds, strict=True) if kind.startswith(_WITH_EXTENT)]
         for shape in shapes:
-            size = size or _size(shape, image, origin, found.problems)
             objects.append((_label(shape, parts), _corners(shape, size)))
         for part, kind in () if shapes else zip(parts, kinds, strict=True):
             if kind in ("choices", "taxonomy") and not {"x", "points", "rle"} & set(part["value"]):
@@ -110,8 +109,10 @@ def _regions_and_choices(
             elif "height" in part["value"] and kind not in _DESCRIPTIONS:
                 raise UserError(f"a result has a box, but the unknown type {kind!r}")
             elif kind not in _DESCRIPTIONS:
-                left_out[f"a result of the type {kind} gives no box, and is left out"] += 1
-    return objects, choices
+                names = part["value"].get(kind)
+                label = str(names[0]).strip() if isinstance(names, list) and names else ""
+                skipped.append((label, f"a result of the type {kind}"))
+    return objects, skipped, choices
 
 
 def _classes(choices: dict[str, list[str]]) -> list[str]:
@@ -140,19 +141,19 @@ def _label(shape: Record, parts: list[Record]) -> str:
     return labels[0] if labels else naming.DEFAULT_CLASS
 
 
-def _size(shape: Record, image: Path, origin: str, problems: list[Problem]) -> Sequence[float]:
-    """Percentages fit a resized copy too, so the image's own size outranks the stated one."""
-    stated = shape.get("original_width"), shape.get("original_height")
+def _size(results: list[Record], image: Path) -> tuple[object, object]:
+    """Percentages fit a resized copy too, so the image's own size counts, unless it is turned."""
+    sized = next((result for result in results if "original_width" in result), {})
+    stated = sized.get("original_width"), sized.get("original_height")
     with suppress(UserError):
         size = images.upright_size(image)
-        if stated == size[::-1]:
-            problems += parsing.size_warnings(image, *stated, origin)
-        return size
-    return [parsing.number_of(side, "the size of its missing image") for side in stated]
+        return stated if stated == size[::-1] else size
+    return stated
 
 
-def _corners(shape: Record, size: Sequence[float]) -> list[float]:
-    value, (across, down) = shape["value"], (side / 100 for side in size)
+def _corners(shape: Record, size: tuple[object, object]) -> list[float]:
+    value = shape["value"]
+    across, down = (parsing.number_of(side, "the size of its missing image") / 100 for side in size)
 
     def pixels(x: str, y: str) -> tuple[float, float]:
         numbers = [parsing.number_of(value.get(key), repr(key)) for key in (x, y)]

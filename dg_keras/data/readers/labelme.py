@@ -10,8 +10,8 @@ from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io import layout, walking
-from dg_keras.data.readers import fields, json_files, parsing
-from dg_keras.data.readers.findings import Findings, Labelled
+from dg_keras.data.readers import fields, json_files, parsing, unlabelled
+from dg_keras.data.readers.findings import Findings, Labelled, Skipped
 from dg_keras.data.readers.json_files import Record
 from dg_keras.data.readers.pairing import Pictures
 from dg_keras.errors import UserError, unknown
@@ -40,32 +40,25 @@ def read(path: Path, files: Sequence[Path]) -> DomainDataset:
     root = layout.root_of(path)
     pictures = Pictures(root, files if root == path else walking.all_files(root))
     found = Findings()
-    others: list[Path] = []
     for file in files:
         # A damaged file shows by its name that it is meant for an image.
         if file.suffix.lower() == ".json" and (pictures.named(file, file.stem) or owns(file)):
             with parsing.reporting(str(file), found.problems):
-                _read_file(file, root, pictures, found, others)
-    found.problems += parsing.counted_warnings(
-        others, "a point or line gives no box, and is left out"
-    )
-    found.problems += parsing.counted_warnings(
-        pictures.unclaimed(), "an image without a readable JSON file is left out"
+                _read_file(file, root, pictures, found)
+    found.problems += unlabelled.left_out(
+        pictures.unclaimed(), found.examples, "a readable JSON file"
     )
     return found.dataset(root.name)
 
 
-def _read_file(
-    file: Path, root: Path, pictures: Pictures, found: Findings, others: list[Path]
-) -> None:
+def _read_file(file: Path, root: Path, pictures: Pictures, found: Findings) -> None:
     content = json_files.load(file, dict)  # The keys of `flags` are classes, whose case stays.
     content = json_files.folded(content) if isinstance(content, dict) else {}
     shapes = [json_files.folded(shape) for shape in json_files.records(content, "shapes")]
     image = pictures.claim(file, str(content.get("imagepath") or ""))
     size = content.get("imagewidth"), content.get("imageheight")
-    found.problems += parsing.size_warnings(image, *size, str(file))
     before = len(found.problems)
-    objects = _objects(shapes, file, found, others)
+    objects, skipped = _objects(shapes, file, found)
     if len(found.problems) > before:
         return
     flags = content.get("flags") if isinstance(content.get("flags"), dict) else {}
@@ -82,12 +75,13 @@ def _read_file(
         origin=str(file),
         fields=described,
     )
-    found.add(example, objects, tags=tags)
+    found.add(example, objects, tags=tags, skipped=skipped, size=size)
 
 
 def _objects(
-    shapes: list[Record], file: Path, found: Findings, others: list[Path]
-) -> list[Labelled]:
+    shapes: list[Record], file: Path, found: Findings
+) -> tuple[list[Labelled], list[Skipped]]:
+    skipped = []
     outlines: dict[tuple[str, object], list[float]] = defaultdict(list)
     for number, shape in enumerate(shapes, start=1):
         with parsing.reporting(f"{file}, shape {number}", found.problems):
@@ -95,7 +89,7 @@ def _objects(
             if (label := json_files.text(shape, "label")) in _NO_CLASSES:
                 continue
             if kind in _WITHOUT_AREA:
-                others.append(file)
+                skipped.append((label, "a point or line"))
                 continue
             if kind not in _WITH_AREA:
                 raise unknown("shape_type", kind, _WITH_AREA + _WITHOUT_AREA)
@@ -108,7 +102,7 @@ def _objects(
             # Polygons of one group are the visible parts of one object.
             in_parts = kind == "polygon" and shape.get("group_id") not in (None, "")
             outlines[label, str(shape["group_id"]) if in_parts else number] += corners
-    return [(label, parsing.around(corners)) for (label, _), corners in outlines.items()]
+    return [(label, parsing.around(corners)) for (label, _), corners in outlines.items()], skipped
 
 
 def _embedded(content: Record) -> bytes:

@@ -1,11 +1,12 @@
 """A manifest: a table with a row per image, its domain, and its label or boxes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, Task
 from dg_keras.data.domains.hints import ways_to_give_domains
 from dg_keras.data.io import box_text, layout, naming, text_files, walking
+from dg_keras.data.readers import columns
 from dg_keras.errors import UserError
 
 REQUIRED = ("image_name", "domain")
@@ -22,8 +23,12 @@ def recognises(path: Path, *, needs_domain: bool = True) -> bool:
 
 
 def is_one(file: Path, *, needs_domain: bool = False) -> bool:
+    """A table with a label and corners has a row per box, and is no manifest."""
     required = REQUIRED if needs_domain else REQUIRED[:1]
-    return any(text_files.has_columns(file, [*required, column]) for column in OPTIONAL[:2])
+    if text_files.has_columns(file, [*required, "BoxesString"]):
+        return True
+    has_labels = text_files.has_columns(file, [*required, "label"])
+    return has_labels and not text_files.has_columns(file, columns.CORNERS)
 
 
 def read(
@@ -63,8 +68,29 @@ def read(
             examples.append(example)
         except UserError as error:
             problems.append(Problem("error", row.origin, str(error)))
+    problems += _unread_columns(file, table, detection)
     task: Task = "detection" if detection else "classification"
     return DomainDataset(data_name, task, examples, problems)
+
+
+def _unread_columns(file: Path, table: text_files.Table, detection: bool) -> Iterator[Problem]:
+    if not detection and (boxes := columns.named_as_boxes(table.others)):
+        message = (
+            f"its boxes ({', '.join(boxes)}) are not read. To detect objects, give them as "
+            "xmin, ymin, xmax and ymax. To classify whole images, remove or rename those columns"
+        )
+        yield Problem("error", str(file), message)
+    if detection and "LabelsString" not in table.columns:
+        # A row is an image, so only a name or a list shows that a column is about its boxes.
+        lists = [column for column in table.others if _has_one_per_box(table.rows, column)]
+        for column in dict.fromkeys([*columns.named_as_classes(table.others), *lists]):
+            yield from columns.passed_over(file, table.rows, column, "LabelsString")
+
+
+def _has_one_per_box(rows: Sequence[text_files.Row], column: str) -> bool:
+    several = (row for row in rows if ";" in row["BoxesString"])
+    counts = ((row.others[column].count(";"), row["BoxesString"].count(";")) for row in several)
+    return {own == boxes for own, boxes in counts} == {True}
 
 
 def _table(file: Path, needs_domain: bool) -> text_files.Table:

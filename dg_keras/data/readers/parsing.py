@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from dg_keras.data.dataset import Example, Problem
-from dg_keras.data.io import box_text, images, naming, text_files
-from dg_keras.data.io.walking import IMAGE_SUFFIXES, files_in
+from dg_keras.data.dataset import Problem
+from dg_keras.data.io import box_text, naming, text_files
+from dg_keras.data.io.walking import files_in
 from dg_keras.errors import UserError
 
 
@@ -99,22 +99,13 @@ def points_of(points: object) -> list[tuple[float, float]]:
     return [(number_of(x, "'points'"), number_of(y, "'points'")) for x, y in pairs]
 
 
-def size_warnings(image: Path, width: object, height: object, origin: str) -> list[Problem]:
-    """A warning if boxes were drawn at another size, or before the image's EXIF rotation."""
+def stated_size(width: object, height: object) -> tuple[float, float] | None:
+    """None where it is left out or is 0, as some tools leave it."""
     try:
-        stated = (number_of(width, "width"), number_of(height, "height"))
-        actual = images.upright_size(image)
+        size = number_of(width, "width"), number_of(height, "height")
     except UserError:
-        return []  # The size is optional, and the checks report a missing or broken image.
-    if stated == actual or not all(stated):
-        return []
-    turned = stated == actual[::-1]
-    cause = "drawn without the EXIF rotation" if turned else "drawn on a resized copy"
-    message = (
-        f"the annotation is for {stated[0]:g} x {stated[1]:g} pixels, but {image.name} shows as "
-        f"{actual[0]} x {actual[1]}; boxes {cause} will be misplaced"
-    )
-    return [Problem("warning", origin, message)]
+        return None
+    return size if min(size) > 0 else None
 
 
 def counted_warnings(paths: Sequence[Path], message: str) -> list[Problem]:
@@ -132,14 +123,3 @@ def empty_annotations(path: Path) -> list[Problem]:
         if file.suffix.lower() in (".csv", ".data", ".json", ".xml", ".yaml")
         and not file.stat().st_size
     ]
-
-
-def unclaimed_images(
-    files: Sequence[Path], examples: Sequence[Example], problems: Sequence[Problem]
-) -> list[Problem]:
-    """As when a split's annotation file is empty or lost. An error explains its own images."""
-    if any(problem.severity == "error" for problem in problems):
-        return []
-    claimed = {example.source for example in examples if isinstance(example.source, Path)}
-    left = [f for f in files if f.suffix.lower() in IMAGE_SUFFIXES and f not in claimed]
-    return counted_warnings(left, "an image that no readable annotation file lists is left out")

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem
 from dg_keras.data.io import layout, limits, text_files, walking
-from dg_keras.data.readers import fields, parsing, split_lists, xml_files
+from dg_keras.data.readers import fields, parsing, split_lists, unlabelled, xml_files
 from dg_keras.data.readers.findings import Findings, Labelled
 from dg_keras.data.readers.pairing import Pictures
 from dg_keras.errors import UserError
@@ -46,7 +46,6 @@ def read(path: Path, files: Sequence[Path]) -> DomainDataset:
             stated = _text(annotation, "filename"), _text(annotation, "folder")
             image = pictures.claim(file, *stated)
             size = _text(annotation, "size/width"), _text(annotation, "size/height")
-            problems += parsing.size_warnings(image, *size, str(file))
             boxless = _boxless(annotation)
             objects = [] if boxless else _objects(file, annotation, problems)
             if objects is None:
@@ -68,10 +67,8 @@ def read(path: Path, files: Sequence[Path]) -> DomainDataset:
             tags = [tag.text or "" for tag in annotation.iter("tag")]
             if not objects:
                 tags += next(filter(None, map(listed_classes().get, _ids(image, root))), [])
-            found.add(example, objects, tags=tags, boxless=boxless)
-    problems += parsing.counted_warnings(
-        pictures.unclaimed(), "an image without a readable XML file is left out"
-    )
+            found.add(example, objects, tags=tags, boxless=boxless, size=size)
+    problems += unlabelled.left_out(pictures.unclaimed(), found.examples, "a readable XML file")
     problems += parsing.counted_warnings(
         [Path(example.origin) for example in found.examples if example.split == "unlisted"],
         "an image that no list of a split names is in the split 'unlisted'",

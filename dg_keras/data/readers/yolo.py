@@ -12,7 +12,7 @@ from dg_keras.data.dataset import DomainDataset, Example, Problem
 from dg_keras.data.domains import renaming
 from dg_keras.data.domains.holders import past_holders
 from dg_keras.data.io import box_text, images, layout, limits, walking
-from dg_keras.data.readers import parsing, yolo_settings, yolo_splits
+from dg_keras.data.readers import parsing, unlabelled, yolo_settings, yolo_splits
 from dg_keras.errors import UserError
 
 _LABEL_LINE = re.compile(r"\d[\d.]*([\s,;]+[-+\d.eE]+){4,}")
@@ -60,14 +60,15 @@ def read(path: Path, files: Sequence[Path]) -> DomainDataset:
             with parsing.reporting(str(image), problems):
                 label_file = _label_file(found, labels.get(key, []))
                 examples += _example(image, label_file, settings, problems)
-    problems += parsing.counted_warnings(backgrounds, "an image without a label file has no boxes")
-    problems += parsing.counted_warnings(strays, "an image in a folder without labels is left out")
     examples = _with_splits(examples, yolo_splits.load(settings, everything, problems), root)
+    examples = past_holders(examples)
+    problems += unlabelled.taken_as_empty(set(backgrounds), examples)
+    problems += unlabelled.left_out(strays, examples, "a label file")
     problems += parsing.counted_warnings(
         [Path(str(example.source)) for example in examples if example.split == "unlisted"],
         "an image that no split lists is in the split 'unlisted'",
     )
-    return DomainDataset(root.name, "detection", past_holders(examples), problems)
+    return DomainDataset(root.name, "detection", examples, problems)
 
 
 def _with_splits(
@@ -118,6 +119,7 @@ def _example(
             boxes=_in_pixels([fractions for _, fractions in objects], image),
             box_labels=tuple(label for label, _ in objects),
             origin=str(label_file or image),
+            box_format="center_xywh",
         )
 
 
