@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from dg_keras.metrics.classes import ByClass, never_predicted, summed, weakest_first
 from dg_keras.metrics.scoring import shortlist
+from dg_keras.report.caveats import listed
 from dg_keras.report.outcome import Outcome
 from dg_keras.report.scores import Metric, Score
 from dg_keras.report.table_contents import Cell, Table
@@ -54,7 +55,7 @@ def classes_never_predicted(outcome: Outcome) -> Iterator[str]:
         if missed := sorted({name for classes in of_runs for name in never_predicted(classes)}):
             methods[shortlist(missed, MOST_COLUMNS)].append(method)
     for classes, names in methods.items():
-        yield f"Classes that a run of {', '.join(names)} never predicts on its test: {classes}."
+        yield f"Never predicted on the test, by some run of {listed(names)}: {classes}."
 
 
 def _by_seed(outcome: Outcome, method: str, fold: str | None) -> dict[int, ByClass]:

@@ -26,7 +26,7 @@ def put_on_one_metric(records: Sequence[Record], data: StudyData) -> list[str]:
             f"Warning: {counted(len(lost), 'run')}, such as {lost[0].planned.folder}, cannot be "
             "scored by F1, since predictions or data are gone. Those scores are left out."
         )
-    if misled := [run for run in others if run.is_before_f1 and run.often_empty("val")]:
+    if misled := list(filter(_may_have_kept_a_blind_model, others)):
         notes.append(
             f"Warning: {counted(len(misled), 'run')}, such as {misled[0].planned.folder}, kept the "
             "checkpoint with the best detection accuracy, which may find less than a later one. "
@@ -39,6 +39,11 @@ def _needs_f1(run: Record, data: StudyData) -> bool:
     if not run.is_before_f1:
         return False
     return any(run.often_empty(name, data.image_scores(run, name)) for name in ("test", "val"))
+
+
+def _may_have_kept_a_blind_model(run: Record) -> bool:
+    is_early = run.results and run.results.selected_step != run.results.steps
+    return bool(is_early and run.is_before_f1 and run.often_empty("val"))
 
 
 def _change_to_f1(run: Record, data: StudyData) -> bool:

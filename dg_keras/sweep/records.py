@@ -91,6 +91,7 @@ class Results(pydantic.BaseModel):
     metric: str
     selection: str
     selected_by: str | None = None
+    selected_step: int | None = None
     splits: dict[str, SplitScores]
     in_distribution: list[str]
     data_fingerprint: str
