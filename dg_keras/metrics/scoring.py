@@ -154,7 +154,7 @@ def _require_most_images(
     is_detection = any(example.boxes is not None for example in examples)
     only_finds = is_detection and all(each.labels for each in predictions.values())
     expected = [example for example in examples if example.class_names or not only_finds]
-    parts = [("", range(len(expected)), 0.5 if only_finds else _A_FEW_SHARE)]
+    parts = [("", list(range(len(expected))), 0.5 if only_finds else _A_FEW_SHARE)]
     for domain, rows in grouped([example.domain for example in expected]).items():
         parts.append((f" of {domain}", rows, 0.5))
     for whose, rows, share in parts:

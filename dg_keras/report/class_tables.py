@@ -8,10 +8,12 @@ from dg_keras.metrics.classes import ByClass, never_predicted, summed, weakest_f
 from dg_keras.metrics.scoring import shortlist
 from dg_keras.report.caveats import listed
 from dg_keras.report.outcome import Outcome
+from dg_keras.report.score_tables import method_parts
 from dg_keras.report.scores import Metric, Score
-from dg_keras.report.table_contents import Cell, Table
+from dg_keras.report.table_contents import Table
+from dg_keras.runs.results_text import MOST_CLASSES
 
-MOST_COLUMNS = 8
+METHODS_PER_TABLE = 3
 _UNDEFINED = {
     Metric("recall", "recall"): "no examples",
     Metric("precision", "precision"): "never predicted",
@@ -20,30 +22,39 @@ _UNDEFINED = {
 
 def class_tables(outcome: Outcome) -> tuple[list[Table], list[Score]]:
     """Tables of the classes with the lowest recall, and the scores of all classes."""
-    tables, scores = [], []
+    tables: list[Table] = []
+    scores: list[Score] = []
     for fold in [None] if outcome.folds_are == "domains" else outcome.folds:
         found = {method: _by_seed(outcome, method, fold) for method in outcome.methods}
         pooled = summed(classes for seeds in found.values() for classes in seeds.values())
-        names = [name for name in pooled if pooled[name]["count"]]
         if len(pooled) < 2:
             continue
+        wholes = {method: outcome.score(method, fold) for method in found}
+        names = [name for name in pooled if pooled[name]["count"]]
         shown, notes = names, []
-        if len(names) > MOST_COLUMNS:
-            shown = weakest_first(pooled)[:MOST_COLUMNS]
+        if len(names) > MOST_CLASSES:
+            shown = weakest_first(pooled)[:MOST_CLASSES]
             notes = [
-                f"These are the {MOST_COLUMNS} of {len(names):,} classes with the lowest recall. "
+                f"These are the {MOST_CLASSES} of {len(names):,} classes with the lowest recall. "
                 "report.csv has all."
             ]
-        for metric in _UNDEFINED:
-            rows: list[list[Cell]] = []
-            for method, seeds in found.items():
-                whole = outcome.score(method, fold)
-                own = {name: _class_score(whole, seeds, metric, name) for name in names}
-                rows.append([outcome.label(method), *(own[name] for name in shown)])
-                scores += own.values()
-            start = f"{fold}: {metric.name}" if fold else metric.name.capitalize()
-            title = f"{start} by class over all test images, in %"
-            tables.append(Table(title, ["method", *shown], rows, notes))
+        start = f"{fold}: recall" if fold else "Recall"
+        for methods, part in method_parts(outcome.methods, METHODS_PER_TABLE):
+            columns = [(method, metric) for method in methods for metric in _UNDEFINED]
+            cells = {
+                name: [_class_score(wholes[m], found[m], metric, name) for m, metric in columns]
+                for name in names
+            }
+            scores += (score for row in cells.values() for score in row)
+            tables.append(
+                Table(
+                    f"{start} and precision by class, over all test images, in %{part}",
+                    ["class", *(f"{metric.name} {method}" for method, metric in columns)],
+                    [[name, *cells[name]] for name in shown],
+                    notes,
+                    is_detail=methods[0] != outcome.methods[0],
+                )
+            )
     return tables, scores
 
 
@@ -53,7 +64,7 @@ def classes_never_predicted(outcome: Outcome) -> Iterator[str]:
     for method in outcome.own_rows:
         of_runs = filter(None, map(outcome.data.classes, outcome.chosen(method=method)))
         if missed := sorted({name for classes in of_runs for name in never_predicted(classes)}):
-            methods[shortlist(missed, MOST_COLUMNS)].append(method)
+            methods[shortlist(missed, 8)].append(method)
     for classes, names in methods.items():
         yield f"Never predicted on the test, by some run of {listed(names)}: {classes}."
 

@@ -221,7 +221,7 @@ def _difference_note(outcome: Outcome) -> str:
 
 def _by_domain(outcome: Outcome, fold: str) -> Iterator[Table]:
     counts = outcome.test_counts(fold)
-    for methods, part in _parts(outcome.methods if counts else [], METHODS_PER_DOMAIN_TABLE):
+    for methods, part in method_parts(outcome.methods if counts else [], METHODS_PER_DOMAIN_TABLE):
         rows: list[list[Cell]] = [
             [name, str(count), *(outcome.score(m, fold, "test", "domain", name) for m in methods)]
             for name, count in counts.items()
@@ -254,7 +254,7 @@ def _gap(outcome: Outcome) -> Table:
 
 def _gap_by_domain(outcome: Outcome) -> Iterator[Table]:
     counts = outcome.test_counts(OOD_SCHEME) | outcome.test_counts(ID_SCHEME)
-    for methods, part in _parts(outcome.methods if counts else [], METHODS_PER_GAP_TABLE):
+    for methods, part in method_parts(outcome.methods if counts else [], METHODS_PER_GAP_TABLE):
         rows: list[list[Cell]] = []
         for domain, count in [*counts.items(), (None, sum(counts.values()))]:
             by_kind = zip(*(gap_scores(outcome, m, domain) for m in methods), strict=True)
@@ -264,7 +264,7 @@ def _gap_by_domain(outcome: Outcome) -> Iterator[Table]:
         yield Table(title, ["domain", "images", *heads], rows, is_detail=True)
 
 
-def _parts(methods: Sequence[str], size: int) -> Iterator[tuple[Sequence[str], str]]:
+def method_parts(methods: Sequence[str], size: int) -> Iterator[tuple[Sequence[str], str]]:
     """As many methods as fit across a page, and what to add to their table's title."""
     starts = range(0, len(methods), size)
     for number, start in enumerate(starts, start=1):

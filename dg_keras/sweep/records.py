@@ -38,7 +38,7 @@ class DomainScore(pydantic.BaseModel, allow_inf_nan=False):
     @property
     def accuracy(self) -> float:
         """The mean of its images' scores, also where F1 leads."""
-        return self.metrics.get(DETECTION_ACCURACY, self.value)
+        return self.metrics.get(DETECTION_ACCURACY, self.value or 0.0)
 
 
 class SplitScores(pydantic.BaseModel, allow_inf_nan=False):

@@ -47,7 +47,7 @@ def choose(records: Sequence[Record], selection: Selection) -> Choice:
         metric = _metric_of(judges)
         if metric == DETECTION_F1 and not all(record.count_boxes("val") for record in judges):
             return Choice(problem="not scored")
-        domains = defaultdict(list)
+        domains = defaultdict[int, list[dict[str, Any]]](list)
         for record in judges:
             domains[record.planned.trial] += _validation_domains(record)
         if len(domains) < len(trials):

@@ -176,7 +176,7 @@ def test_it_shows_recall_and_precision_by_class(tmp_path, stored):
     assert (found["recall", lost], found["precision", lost]) == (0, "never predicted")
     assert (found["recall", taker], found["precision", taker]) == (1, 0.5)
     for shown in (str(report), report._repr_html_(), (tmp_path / "report.html").read_text()):
-        assert "Recall by class" in shown and f"by some run of erm: {lost}." in shown
+        assert "Recall and precision by class" in shown and f"by some run of erm: {lost}." in shown
 
 
 def test_a_stored_runs_interval_takes_the_groups_that_its_data_has_today(tmp_path):
