@@ -49,6 +49,11 @@ def problems_in(root):
     return find_problems(dataset, splits, facts_of(dataset.examples))
 
 
+def warnings_about(sources):
+    facts = image_facts.flaws_of(sources)
+    return image_facts.warnings_for(list(zip(map(images.name_of, sources), facts, strict=True)))
+
+
 FLAWED = {
     "unended": (saved(PHOTO)[:-2], "end marker"),
     "zeroed": (zeroed(saved(PHOTO), 2000, 200), "damaged"),
@@ -68,7 +73,7 @@ def test_a_flaw_is_a_warning_that_names_the_file(tmp_path, flaw):
     assert first.severity == "warning"
     assert first.message.startswith(f"{path} has")
     assert words in first.message
-    assert image_facts.warnings_about([path, b"broken"]) == [first.message]
+    assert warnings_about([path, b"broken"]) == [first.message]
 
 
 def test_zeros_are_found_wherever_they_fall():
@@ -83,11 +88,11 @@ def test_sound_images_get_no_warning():
     sound = [saved(page, optimize=True), saved(page, progressive=True), saved(page) + bytes(99)]
     assert bytes(100) in sound[0]  # Flat blocks, in one bit each.
     sound += [grey_16(40000, "PNG"), colour_16(40000), saved(Image.new("L", (2, 2), 9), "PNG")]
-    assert image_facts.warnings_about(sound) == []
+    assert warnings_about(sound) == []
 
 
 def test_a_cameras_many_dim_images_are_one_warning():
-    [warning] = image_facts.warnings_about([grey_16(top, "PNG") for top in range(4000, 4020)])
+    [warning] = warnings_about([grey_16(top, "PNG") for top in range(4000, 4020)])
     assert warning.startswith("20 images")
 
 

@@ -128,7 +128,7 @@ def test_a_folder_of_mosaics_photos_and_a_damaged_file(
     run_folder, windows_seen, mosaic, tmp_path, capsys
 ):
     site = mosaic.parent
-    shutil.copy(mosaic, site / "later.tif")
+    write_tiff(site / "later.tif", field() ^ np.uint8([0, 0, 99, 0]), roles=RGBA)
     whole = write_tiff(site / "cut.tif", field(), roles=RGBA).read_bytes()
     (site / "cut.tif").write_bytes(whole[: len(whole) // 2])
     write_tiff(site / "dsm.tif", field()[..., :1].astype(np.float32))
@@ -137,7 +137,8 @@ def test_a_folder_of_mosaics_photos_and_a_damaged_file(
     files = {"out": "found.csv", "plots": plots, "draw": "drawn", "coco": "coco.json"}
     flags = [f"--{flag}={tmp_path / name}" for flag, name in files.items()]
     assert main(["predict", f"--run={run_folder}", f"--images={site}", *flags]) == 2
-    said = capsys.readouterr().err
+    printed, said = capsys.readouterr()
+    assert "Predicted 3 images." in printed and "same ground" in printed + said
     assert "Broken image" in said and "cut.tif" in said and "dsm.tif is sound" in said
     assert "cannot be placed, such as g.jpg" in said
     assert "128 × 128 px, at scale 1. Its pixels cover 10 mm" in said
@@ -172,10 +173,13 @@ def test_evaluate_and_adapt_take_the_runs_choice_or_another(run, run_folder, tmp
     data = shutil.copytree(run_folder.parent / "data", tmp_path / "data")
     lines = (data / "boxes.csv").read_text().splitlines()[:6]
     (data / "boxes.csv").write_text("\n".join(lines))
+    random = np.random.default_rng(0)
+    fresh = {path: random.random((128, 128, 5), np.float32) for path in sorted(data.glob("*.tif"))}
+    for path, values in fresh.items():
+        write_tiff(path, (values * 10200).astype(np.uint16))
     assert run.evaluate(data / "boxes.csv")["splits"]
-    for path in data.glob("*.tif"):
-        photo = Image.open(run_folder.parent / path.with_suffix(".png").name).convert("RGB")
-        write_tiff(path, np.asarray(photo, np.float32) / 255, photometric="rgb")
+    for path, values in fresh.items():
+        write_tiff(path, values[..., :3], photometric="rgb")
     with pytest.raises(dg.UserError, match="--value_range"):
         run.evaluate(data / "boxes.csv")
     assert run.evaluate(data / "boxes.csv", value_range="0,1")["splits"]
@@ -319,11 +323,10 @@ def test_an_unmarked_border_stops_what_rests_on_area_and_the_advice_mends_it(
 
 
 @pytest.mark.slow
-def test_a_warning_of_too_low_a_count_is_on_the_page_also_when_answers_are_remembered(
-    run, tmp_path
-):
-    Image.fromarray(field()[..., :3]).save(tmp_path / "wide.jpg")
+def test_a_warning_of_a_border_is_on_the_page_also_when_answers_are_remembered(run, tmp_path):
+    pixels = np.where(field()[..., 3:] > 0, field()[..., :3], 0)
+    path = write_tiff(tmp_path / "slide.tif", pixels, None, None)
     for _ in range(2):
-        run.assess(tmp_path / "wide.jpg", out=tmp_path / "out")
+        run.assess(path, out=tmp_path / "out", scale=1)
         page = (tmp_path / "out" / "assessment.html").read_text(encoding="utf-8")
-        assert page.count("shrinks wide.jpg from 900 to 64 px") == 1
+        assert page.count("slide.tif may have an unmarked border") == 1

@@ -100,11 +100,6 @@ def flaws_of(sources: Sequence[Source]) -> list[ImageFacts]:
         return list(pool.map(inspect, sources))
 
 
-def warnings_about(sources: Sequence[Source]) -> list[str]:
-    """The warnings for whatever flaws these images have."""
-    return warnings_for(list(zip(map(images.name_of, sources), flaws_of(sources), strict=True)))
-
-
 def flaw_problems(
     facts: Mapping[Example, ImageFacts], tolerated: Collection[Flaw] = ()
 ) -> list[Problem]:
