@@ -48,6 +48,8 @@ class Algorithm(KerasModel):
     """What goes amiss in a batch with under two examples of each domain, if anything does."""
     search_ranges: ClassVar[tuple[tuple[str, str], ...]] = ()
     """Settings and their ranges, for a sweep that has `--trials` but no `--search`."""
+    refuses_idle_terms = False
+    """Whether a term that changes no weight is an error. `train` sets it for a user's method."""
 
     def __init__(
         self,
@@ -157,7 +159,7 @@ class Algorithm(KerasModel):
 
     def descend(self, tape: tf.GradientTape, objective: Tensor, batch: Batch) -> dict[str, Tensor]:
         """End a step: apply the gradient of what `tape` recorded, and return the logs."""
-        updates.warn_of_an_idle_term(self, objective, batch)
+        updates.check_for_an_idle_term(self, objective, batch)
         objective = updates.with_regularisers(self, tape, objective)
         updates.apply_gradient(self, tape, objective)
         self.steps_taken.assign_add(1)

@@ -12,6 +12,7 @@ from dg_keras.backend import replicas
 from dg_keras.backend.idle_terms import idle_terms
 from dg_keras.backend.keras_internals import seed_states
 from dg_keras.backend.second_order import gradients_and_obstacles, guarded
+from dg_keras.errors import UserError
 from dg_keras.tensors import Batch, Tensor
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def whole_gradient(
     ]
 
 
-def warn_of_an_idle_term(model: keras.Model, objective: Tensor, batch: Batch) -> None:
+def check_for_an_idle_term(model: keras.Model, objective: Tensor, batch: Batch) -> None:
     """Once for a model, as its first step is traced."""
     if model in _inspected or tf.executing_eagerly():
         return
@@ -65,14 +66,17 @@ def warn_of_an_idle_term(model: keras.Model, objective: Tensor, batch: Batch) ->
         objective, batch.get("inputs"), network.trainable_weights, model.trainable_weights
     )
     # Where features do learn, a fixed part of each example's loss is algebra, not a penalty.
-    if any(term.shape.rank == 0 or not network.learns_features() for term in idle):
-        log.warning(
-            "Warning: a term of %s's objective reaches no trainable weight of the network, so it "
-            "has no effect. A penalty on features needs features that can change: give a "
-            "classifier a hidden layer (--set hidden=256), or freeze less (--set freeze=2). "
-            "With `shapes_features = True` in the class, such a run gets a hidden layer itself.",
-            type(model).__name__,
-        )
+    if not any(term.shape.rank == 0 or not network.learns_features() for term in idle):
+        return
+    fault = (
+        f"{type(model).__name__}'s objective reaches no trainable weight of the network, so it "
+        "has no effect. A penalty on features needs features that can change: give a "
+        "classifier a hidden layer (--set hidden=256), or freeze less (--set freeze=2). "
+        "With `shapes_features = True` in the class, such a run gets a hidden layer itself."
+    )
+    if model.refuses_idle_terms:
+        raise UserError(f"A term of {fault} If it is meant to be constant, use tf.stop_gradient.")
+    log.warning("Warning: a term of %s", fault)
 
 
 def rows_of(batch: Batch, keep: Tensor) -> Batch:

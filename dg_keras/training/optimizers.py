@@ -1,6 +1,5 @@
 """A run's optimiser and learning rate."""
 
-import logging
 import math
 from typing import Any
 
@@ -9,11 +8,10 @@ import tensorflow as tf
 from keras import ops
 
 from dg_keras.backend.optimizers import FusedAdam, FusedSGD
+from dg_keras.errors import UserError
 from dg_keras.networks.network import register
 from dg_keras.settings.config import Config
 from dg_keras.tensors import Tensor
-
-log = logging.getLogger(__name__)
 
 
 @register
@@ -31,14 +29,15 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
         return self._planned(step) * self.factor
 
     def rescale_to(self, rate: float, step: Tensor) -> None:
-        self.factor.assign(tf.math.divide_no_nan(rate, self._planned(step)))
-        if int(step) < self.keys["warmup_steps"] and self.factor > 1.001:
-            log.warning(
-                "Warning: a callback set the rate to %g during the warm-up, which will go on to "
-                "raise it to %g. For the callback's rates alone, set warmup_steps=0.",
-                rate,
-                float(self(self.keys["warmup_steps"])),
+        factor = tf.math.divide_no_nan(rate, self._planned(step))
+        warmup = self.keys["warmup_steps"]
+        if int(step) < warmup and factor > 1.001:
+            raise UserError(
+                f"A callback set the learning rate to {float(rate):g} during the warm-up, which "
+                f"would go on to raise it to {float(self._planned(warmup) * factor):g}. For the "
+                "callback's rates alone, set warmup_steps=0."
             )
+        self.factor.assign(factor)
 
     def _planned(self, step: Tensor) -> Tensor:
         keys, done = self.keys, ops.cast(step, "float32")

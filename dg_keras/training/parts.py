@@ -11,6 +11,7 @@ from dg_keras.inference.stored_model import stored_network
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.training_batches import Inputs
 from dg_keras.tasks.classification.text_head import ClassTexts
+from dg_keras.training.caching import has_begun
 from dg_keras.training.earlier_run import kept_classes
 from dg_keras.training.optimizers import build_optimizer
 from dg_keras.training.plan import Plan
@@ -50,6 +51,8 @@ def build_algorithm(plan: Plan, network: Network) -> Algorithm:
     algorithm = plan.algorithm(network, domains, **config.settings[config.algo_name])
     # Set afterwards, so that a user's constructor need not pass them on.
     algorithm.seed, algorithm.l2, algorithm.clip_norm = config.seed, config.l2, config.clip_norm
+    # Its scores would stand in reports under the name of a method that never acted.
+    algorithm.refuses_idle_terms = "algo" in config.user_code and not has_begun(plan.folder)
     if config.batch_size < algorithm.smallest_batch():
         raise UserError(
             f"{config.algo} needs a --batch_size of at least {algorithm.smallest_batch()} "

@@ -60,12 +60,12 @@ def test_the_validation_loss_is_that_of_the_average_on_any_number_of_devices(fea
     assert losses(1) == pytest.approx(losses(2), rel=1e-4)
 
 
-def test_a_rate_that_the_warm_up_would_multiply_is_warned_of(caplog):
+def test_a_rate_that_the_warm_up_would_multiply_is_refused():
     optimizer = build_optimizer(dg.Config(lr=0.02, warmup_steps=19), steps=100)
     optimizer.learning_rate = optimizer.learning_rate
-    assert not caplog.text
-    optimizer.learning_rate = 0.01
-    assert "raise it to 0.2." in caplog.text
+    with pytest.raises(dg.UserError, match=r"raise it to 0\.2\..*warmup_steps=0"):
+        optimizer.learning_rate = 0.01
+    assert float(optimizer.schedule(19)) == pytest.approx(0.02)
 
 
 def test_what_is_no_callback_is_refused(features, tmp_path):

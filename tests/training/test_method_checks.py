@@ -4,6 +4,7 @@ import keras
 import pytest
 
 import dg_keras as dg
+from dg_keras.algorithms import updates
 from tests.training.samples import config_for
 
 SOURCE = """
@@ -21,12 +22,23 @@ class Small(dg.Algorithm):
 """
 
 
-@pytest.mark.parametrize(("hidden", "warnings"), [([], 1), ([4], 0)])
-def test_a_penalty_on_fixed_features_is_warned_of(hidden, warnings, features, tmp_path, caplog):
+def test_a_penalty_on_fixed_features_stops_the_run_and_the_remedy_works(features, tmp_path):
+    (tmp_path / "mine.py").write_text(SOURCE)
+    config = config_for(features, tmp_path / "run", algo=f"{tmp_path}/mine.py:Small", steps=1)
+    with pytest.raises(dg.UserError, match=r"^A term of Small's objective.*--set hidden=256"):
+        dg.train(config.replace(hidden=[]))
+    assert dg.train(config.replace(hidden=[4]))["steps"] == 1
+
+
+def test_a_run_that_began_with_such_a_penalty_goes_on(features, tmp_path, monkeypatch, caplog):
     (tmp_path / "mine.py").write_text(SOURCE)
     algo = f"{tmp_path}/mine.py:Small"
-    dg.train(config_for(features, tmp_path / "run", algo=algo, hidden=hidden, steps=1))
-    assert caplog.text.count("Small's objective reaches no trainable weight") == warnings
+    config = config_for(features, tmp_path / "run", algo=algo, hidden=[], steps=1)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(updates, "idle_terms", lambda *_: [])
+        dg.train(config)
+    assert dg.train(config.replace(steps=2))["steps"] == 2
+    assert "reaches no trainable weight" in caplog.text
 
 
 def test_mldg_is_refused_on_a_backbone_that_upsamples_bilinearly(folders, tmp_path):
