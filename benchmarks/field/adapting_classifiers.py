@@ -9,17 +9,20 @@ from scipy import special
 
 from benchmarks.field import adapting_sites
 from benchmarks.field.adapting_rivals import RIVALS
-from benchmarks.field.adapting_sites import LABELLED, SMALLEST_SITE, Subject, averaged, with_mean
+from benchmarks.field.adapting_sites import SMALLEST_SITE, Subject, averaged, with_mean
 from dg_keras.data.dataset import Example
+from dg_keras.field.adaptation.job import MOST_DISPUTED
 from dg_keras.field.worth_labelling import worth_labelling
 from dg_keras.tasks.adapting import Site
 from dg_keras.tasks.classification.adapting import refitted, rows_of
-from dg_keras.tasks.classification.refitting import ClassLayer, Rows
+from dg_keras.tasks.classification.refitting import ClassLayer, Refitter, Rows
 
 SKEWED_SITES, LABEL_DRAWS = 5, 20
+LABELLED = 50
+"""As many as the sheet of an assessment asks for."""
 SKEW = 0.45
 """At a skewed site, each class keeps this share of what the one before it keeps."""
-OURS = "spreading (adapt)"
+OURS = "spreading"
 
 
 class Target:
@@ -27,6 +30,7 @@ class Target:
 
     def __init__(self, subject: Subject, examples: Sequence[Example]) -> None:
         predictor, self.examples = subject.model.predictor, examples
+        self.names = predictor.classes
         self.old = ClassLayer(*predictor.network.class_layer.get_weights())
         self.rows, self.replayed, self.val = (
             rows_of(predictor, part, subject.model)
@@ -38,7 +42,12 @@ class Target:
         site = Site(*([self.examples[at] for at in part] for part in (labelled, others)))
         features, classes = self.at([*labelled, *others])
         classes[len(labelled) :] = -1
-        return refitted(self.old, site, Rows(features, classes), self.replayed, seed)[0]
+        return refitted(self.old, site, Rows(features, classes), self.replayed, self.names, seed)[0]
+
+    def spread(self, positions: Sequence[int]) -> ClassLayer:
+        """The refit from images alone, which `adapt` keeps only once labels bear it out."""
+        refitter = Refitter(self.old, self.at(positions).features, self.replayed, spreads=True)
+        return refitter.fitted(np.full(len(positions), -1))
 
     def at(self, positions: Sequence[int]) -> Rows:
         return Rows(self.rows.features[positions], self.rows.classes[positions])
@@ -64,8 +73,8 @@ def tables(subjects: Sequence[Subject], draws: int, brief: bool) -> adapting_sit
     targets = {name: Target(s, part) for s in subjects for name, part in s.sites.items()}
     return {
         "Without labels: the gain on the site's images": without_labels(targets, brief),
-        "`adapt` without labels, on half of a domain": with_mean(
-            {name: on_later_images(target) for name, target in targets.items()}
+        f"With labels on {MOST_DISPUTED} disputed images of half a domain: the gain on the other half": with_mean(
+            {name: with_disputed_labels(target) for name, target in targets.items()}
         ),
         f"With {LABELLED} labels: the gain on the rest, over {LABEL_DRAWS} draws": with_mean(
             {name: with_labels(target) for name, target in targets.items()}
@@ -82,7 +91,7 @@ def without_labels(targets: dict[str, Target], brief: bool) -> adapting_sites.Ro
                 if len(positions) >= SMALLEST_SITE:
                     rows = target.at(positions)
                     if method == OURS:
-                        layer = target.adapted([], positions)
+                        layer = target.spread(positions)
                     else:
                         layer = RIVALS[method](target.old, rows.features, target.replayed)
                     gains[kind].append(target.gain(layer, rows))
@@ -94,28 +103,38 @@ def without_labels(targets: dict[str, Target], brief: bool) -> adapting_sites.Ro
     return table
 
 
-def on_later_images(target: Target) -> dict[str, float]:
-    seen, later = np.array_split(np.random.default_rng(0).permutation(target.everything), 2)
-    layer = target.adapted([], seen)
-    return {
-        "accuracy before": accuracy(target.old, target.rows),
-        "gain on that half": target.gain(layer, target.at(seen)),
-        "on the other half": target.gain(layer, target.at(later)),
-        "on the sources' val": target.gain(layer, target.val),
-    }
+def with_disputed_labels(target: Target) -> dict[str, float]:
+    """The disputed images are no fair sample, so the gain is taken on a half that is set aside."""
+    draws = []
+    for seed in range(LABEL_DRAWS):
+        site, later = np.array_split(np.random.default_rng(seed).permutation(target.everything), 2)
+        spread, features = target.spread(site), target.at(site).features
+        old, new = (layer.logits(features).argmax(axis=1) for layer in (target.old, spread))
+        labelled = site[old != new][:MOST_DISPUTED]
+        layer = target.adapted(labelled, np.setdiff1d(site, labelled), seed)
+        draws.append(
+            {
+                "untested": target.gain(spread, target.at(later)),
+                "kept": float(layer is not target.old),
+                "gain": target.gain(layer, target.at(later)),
+            }
+        )
+    return averaged(draws) | {"worst gain": min(draw["gain"] for draw in draws)}
 
 
 def with_labels(target: Target) -> dict[str, float]:
     features, draws = target.rows.features, []
+    count = min(LABELLED, len(features) // 3)
     doubts = 1 - special.softmax(target.old.logits(features), axis=1).max(axis=1)
     for seed in range(LABEL_DRAWS):
-        random = np.random.default_rng(seed).choice(len(features), LABELLED, replace=False)
-        chosen = worth_labelling(features, doubts, LABELLED, seed)
+        random = np.random.default_rng(seed).choice(len(features), count, replace=False)
+        chosen = worth_labelling(features, doubts, count, seed)
         # Scored on the same images, or labelling the hard ones would itself look like a gain.
         rest = target.at(np.setdiff1d(target.everything, [*random, *chosen]))
         layer = target.adapted(random, [], seed)
         draws.append(
             {
+                "kept": float(layer is not target.old),
                 "random": target.gain(layer, rest),
                 "to_label": target.gain(target.adapted(chosen, [], seed), rest),
                 "random, on the sources' val": target.gain(layer, target.val),

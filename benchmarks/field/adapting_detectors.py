@@ -93,9 +93,14 @@ def with_counts(target: Target) -> dict[str, float]:
             predict=lambda examples: map(target.before.get, examples),
             network=SimpleNamespace(min_score=getattr(target.predictor.network, "min_score", 0)),
             threshold=target.threshold,
+            image_size=target.predictor.image_size,
+        )
+        remembering.counting_above = lambda _: remembering
+        supply = SimpleNamespace(
+            inputs=list, config=target.model.config, recorded=target.model.recorded
         )
         site = Site(labelled, counts={example: len(example.box_labels) for example in labelled})
-        adapting.adapt(remembering, site, [], SimpleNamespace(inputs=list), seed)
+        adapting.adapt(remembering, site, [], supply, seed)
         return count_error(rest, remembering.threshold)
 
     def count_error(rest: Sequence[Example], threshold: float) -> float:

@@ -1,4 +1,4 @@
-"""Fit a finished run to a new site, from a few labels or from none, as a new run.
+"""Fit a finished run to a new site, from a few labels, as a new run.
 
 dg-keras adapt --run DIR --dataset LABELLED --out DIR
 dg-keras adapt --run DIR --images PATH --dataset to_check.csv --out DIR

@@ -13,6 +13,7 @@ from dg_keras.runs.imagery import band_choice
 from dg_keras.runs.recorded import Adaptation
 from dg_keras.runs.results import Results
 from dg_keras.runs.run_folder import RunFolder
+from dg_keras.settings import trust
 from dg_keras.training.earlier_run import EarlierRun
 
 log = logging.getLogger(__name__)
@@ -28,12 +29,14 @@ def adapt(
     score: bool | None = None,
     bands: Any = None,
     value_range: Any = None,
+    trust_code: bool = False,
 ) -> Results:
     """Fit a finished run to a new site, and write the result as a run of its own.
 
     With labels on five images or more, a classifier's class layer is refitted; or a detector's
-    counting threshold and, given boxes, its head. The old model is kept unless cross-validation
-    over those images shows the new one to be better. A classifier also learns from images alone.
+    counting threshold and, given boxes, its head. A change is kept only if cross-validation over
+    those images shows a gain that noise would rarely give. Without labels nothing can show that,
+    so a classifier stays as it is, and lists in `to_label.csv` the images that would decide.
 
     Args:
         run: a `Run`, or its folder. It is never changed.
@@ -46,29 +49,32 @@ def adapt(
         score: whether to score the new model on the run's own val and test splits. By default,
             if their data is here and that is quick.
         bands: as `predict` takes them, as also `value_range`. The new run remembers both.
+        trust_code: whether to run the Python code of a run that someone else trained.
 
     Returns:
         The new run's results.json, with its folder under `"run"`. `"adaptation"` says what was
-        kept, and holds the scores before and after.
+        kept and why, and holds the scores before and after.
     """
     require_tensorflow()
     if not 0 <= seed < 2**32:
         raise UserError(f"The seed must be from 0 to {2**32 - 1}, not {seed}.")
-    original = EarlierRun.at(str(run.path if isinstance(run, StoredRun) else run))
+    path = run.path if isinstance(run, StoredRun) else Path(run).expanduser()
     target = RunFolder(Path(out).expanduser().resolve())
-    if target.path.is_relative_to(original.folder.path.resolve()):
+    if target.path.is_relative_to(path.resolve()):
         raise UserError(
             f"{out} is the run's own folder, or inside it, and adapting never changes a run. "
             "Choose another --out."
         )
-    choice = band_choice(original.recorded, bands, value_range)
-    given = read_site(original.recorded, images, dataset, seed, choice)
-    if _is_finished(target, record := _record(original, given, seed)):
-        log.info("The adaptation in %s has already finished.", out)
-    else:
-        from dg_keras.field.adaptation.job import complete
+    with trust.granted(trust_code or (isinstance(run, StoredRun) and run.trust_code)):
+        original = EarlierRun.at(str(path))
+        choice = band_choice(original.recorded, bands, value_range)
+        given = read_site(original, images, dataset, seed, choice)
+        if _is_finished(target, record := _record(original, given, seed)):
+            log.info("The adaptation in %s has already finished.", out)
+        else:
+            from dg_keras.field.adaptation.job import complete
 
-        complete(original, given, record, target, score)
+            complete(original, given, record, target, score)
     return Results(target.read_results(), run=str(Path(out).expanduser()))
 
 

@@ -3,10 +3,13 @@
 import json
 import logging
 import shutil
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from dg_keras import files
+import numpy as np
+
+from dg_keras import files, outputs
 from dg_keras.backend.failures import explained_failures
 from dg_keras.backend.precision import exact_float32
 from dg_keras.backend.seeding import callers_generators_kept
@@ -16,6 +19,7 @@ from dg_keras.errors import UserError, counted
 from dg_keras.field.adaptation.site_images import SiteImages
 from dg_keras.field.adaptation.sources import Sources
 from dg_keras.field.adaptation.supply import StoredModel
+from dg_keras.field.checked.sheet import write_sheet
 from dg_keras.inference.export import export
 from dg_keras.inference.familiarity import making
 from dg_keras.inference.familiarity.reference import Reference
@@ -23,17 +27,23 @@ from dg_keras.metrics.scoring import by_domain
 from dg_keras.runs import seen_images
 from dg_keras.runs.image_scores import write_image_scores
 from dg_keras.runs.recorded import Adaptation, Recorded
-from dg_keras.runs.results import novelty
+from dg_keras.runs.results import led_by, novelty
 from dg_keras.runs.results_text import ADAPTED
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.tasks.adapting import OLD_MODEL, Change, adapting_of
+from dg_keras.settings import private_paths
+from dg_keras.tasks.adapting import FEWEST_LABELLED, OLD_MODEL, Change, adapting_of
 from dg_keras.training.earlier_run import EarlierRun
 
 log = logging.getLogger(__name__)
 QUICK_PIXELS = 10**8
 """Scoring more than this many waits to be asked for: they are some 400 images of 512 px."""
+DISPUTED, MOST_DISPUTED = "to_label.csv", 30
+UNTESTABLE = (
+    f"No change can be tested: that takes labels on {FEWEST_LABELLED} images that the run was not "
+    "trained on, each of another group, and no two of them copies or shots of one burst."
+)
 INHERITED = (
-    *("format", "algo", "dataset", "seed", "metric", "selected_step", "steps", "counting"),
+    *("format", "algo", "dataset", "seed", "selected_step", "steps", "counting"),
     *("data_fingerprint", "data_digest"),
 )
 """The keys of results.json that adapting leaves true."""
@@ -42,77 +52,118 @@ INHERITED = (
 def complete(
     run: EarlierRun, given: SiteImages, record: Adaptation, target: RunFolder, score: bool | None
 ) -> None:
-    # The folder is staged first, so that a place which cannot be written costs no work.
-    with files.atomic(target.path) as staged:
-        with explained_failures(), callers_generators_kept(), exact_float32():
-            job = Job(run, given, record)
-            job.store(RunFolder(staged), job.adapt(), score)
-        if target.path.exists() and any(target.path.iterdir()):
-            raise UserError(f"{target.path} has been filled meanwhile. Choose another --out.")
+    with outputs.claimed([target.path]):
+        _require_empty(target)
+        # The folder is staged first, so that a place which cannot be written costs no work.
+        with files.atomic(target.path) as staged:
+            with explained_failures(), callers_generators_kept(), exact_float32():
+                job = Job(run, given, record)
+                job.store(RunFolder(staged), job.adapt(), score)
+            _require_empty(target)
+
+
+def _require_empty(target: RunFolder) -> None:
+    """A run is never replaced, not even one that is just as another `adapt` wrote it."""
+    if target.path.exists() and any(target.path.iterdir()):
+        raise UserError(f"{target.path} has been filled meanwhile. Choose another --out.")
 
 
 class Job:
     def __init__(self, run: EarlierRun, given: SiteImages, record: Adaptation) -> None:
         self.run, self.given, self.record = run, given, record
         self.seen = [*seen_images.read(run.folder), *given.seen]
-        self.sources = Sources.of(run)
-        self.model = StoredModel(run, given.facts | (self.sources.facts if self.sources else {}))
         self.notes = list(given.notes)
-        self.replayed: list[Example] = []
+        self.sources = Sources.of(run, self.notes.append)
+        self.model = StoredModel(run, given.facts | (self.sources.facts if self.sources else {}))
+        self.trained_on = seen_images.TrainedOn.of_run(run.folder)
+        learnt = self.trained_on.among(given.site.labelled, given.facts)
+        self.site = replace(given.site, learnt=learnt)
 
     def adapt(self) -> Change:
-        site, adapting = self.given.site, adapting_of(self.model.task)
+        site, adapting, replayed = self.site, adapting_of(self.model.task), []
         if self.sources:
             own = self.sources.among({row.digest for row in self.given.seen})
-            self.replayed = self.sources.to_replay(adapting.REPLAYED, self.record.seed, own)
-            if trained := own.intersection(self.sources.parts["train"]):
-                self.notes.append(
-                    f"The run trained on {len(trained):,} of these images, such as "
-                    f"{min(e.name for e in trained)}, which flatters the old model."
-                )
-        else:
+            replayed = self.sources.to_replay(adapting.REPLAYED, self.record.seed, own)
+        if site.learnt:
             self.notes.append(
-                "The run's own data is gone or has changed, so none was replayed, and what the "
-                "new model scores on it is not known."
+                f"The run was trained on {len(site.learnt):,} of the labelled images, such as "
+                f"{min(e.name for e in site.learnt)}, so they are left out of the scores."
             )
         sizes = counted(len(site.labelled), "labelled image"), f"{len(site.unlabelled):,}"
         log.info("Adapting %s to %s and %s without labels.", self.run.folder.path, *sizes)
-        return adapting.adapt(
-            self.model.predictor, site, self.replayed, self.model, self.record.seed
-        )
+        return adapting.adapt(self.model.predictor, site, replayed, self.model, self.record.seed)
 
     def store(self, folder: RunFolder, change: Change, score: bool | None) -> None:
         old, recorded, predictor = self.run.folder, self._recorded(), self.model.predictor
         folder.write_config(self.run.config, recorded)
-        for part in (old.backbone, old.hub_backbone, old.detector_code):
+        for part in (old.backbone, old.hub_backbone):
             _copy(part, folder)
+        if "detector" in self.run.config.user_code:
+            _copy(old.detector_code, folder)
         if change.kept == OLD_MODEL:
             _copy(old.model, folder)
         else:
             predictor.network.save(folder.model)
         seen_images.write(folder, self.seen)
+        self.trained_on.plus(self.site.labelled, self.given.facts).write(folder)
         self._store_reference(folder, change)
+        self._store_disputed(folder, change)
         if self.run.config.export:
             backbone = self.model.backbone
-            export(
-                predictor.on_top_of(backbone.layer) if backbone else predictor, folder.saved_model
-            )
+            whole = predictor.on_top_of(backbone.layer) if backbone else predictor
+            export(whole, folder.saved_model, recorded)
         before, scores = old.read_results(), self._scores(folder, score)
         tested = scores["test"]["domains"] if "test" in scores else ()
         results = {
             **{key: before[key] for key in INHERITED if key in before},
             "selection": ADAPTED,
-            "splits": scores,
+            **led_by(before["metric"], scores),
             **novelty(recorded.trained_on, tested, scores),
             **change.of_results,
-            "adaptation": {
-                **recorded.adaptations[-1].model_dump(),  # type: ignore[index]
-                "kept": change.kept,
-                "cross_validation": change.cross_validation,
-                "notes": [*change.notes, *self.notes],
-            },
+            "adaptation": self._account(recorded, change, before),
         }
         files.write_text(folder.results_file, json.dumps(results, indent=1) + "\n")
+
+    def _account(
+        self, recorded: Recorded, change: Change, before: dict[str, Any]
+    ) -> dict[str, Any]:
+        """What was kept and why. It names no folder, since results travel."""
+        record = recorded.adaptations[-1]  # type: ignore[index]
+        reasons = [found.in_words(model) for model, found in change.evidence.items()]
+        notes = [*reasons, *change.notes, *self.notes]
+        if self.site.labelled and not self.site.can_test(self.site.tested):
+            notes.insert(0, UNTESTABLE)
+        earlier = before.get("adaptation", {}).get("validation_before")
+        return {
+            **record.model_dump(),
+            "run": private_paths.bare(record.run),
+            "site": [private_paths.bare(place) for place in record.site],
+            "kept": change.kept,
+            "cross_validation": change.cross_validation,
+            "evidence": {model: asdict(found) for model, found in change.evidence.items()},
+            "classes": change.classes,
+            "validation_before": before["splits"].get("val", earlier),
+            "notes": [private_paths.without_folders(note) for note in notes],
+        }
+
+    def _store_disputed(self, folder: RunFolder, change: Change) -> None:
+        """Labels tell two models apart only on images where they differ."""
+        if not (disputed := change.disputed):
+            return
+        note = (
+            f"A refit would give another class to {counted(len(disputed), 'image')} without labels."
+        )
+        if len(disputed) >= FEWEST_LABELLED:
+            order = np.random.default_rng(self.record.seed).permutation(len(disputed))
+            chosen = [disputed[at] for at in order[:MOST_DISPUTED]]
+            named = {self.given.stored_names[example.name]: example.source for example in chosen}
+            column = adapting_of(self.model.task).SHEET_COLUMN
+            write_sheet(folder.path / DISPUTED, [column], dict.fromkeys(named, ()), named)
+            note += (
+                f" To test it, fill in the {len(named)} rows of this run's {DISPUTED}. Then repeat "
+                "the command with that file as a --dataset, and another --out."
+            )
+        change.notes.append(note)
 
     def _recorded(self) -> Recorded:
         """The site goes by the names that the run's own data gives it, too."""
@@ -130,8 +181,8 @@ class Job:
     def _store_reference(self, folder: RunFolder, change: Change) -> None:
         """One that the old run lacks is made here, since nothing may be written there."""
         site, model = self.given.site, (self.model.predictor, self.model.backbone)
-        if Reference.read(self.run.folder.reference):
-            _copy(self.run.folder.reference, folder)
+        if stored := Reference.read(self.run.folder.reference):
+            stored.write(folder.reference)  # An older file also holds pictures, which stay behind.
         elif self.sources:
             train, on_vectors = self.sources.parts["train"], bool(model[0].feature_width)
             count = making.affordable_count(self.run.config, len(train), on_vectors)
@@ -144,10 +195,9 @@ class Job:
             making.extend_reference(folder, folder, named, "+".join(self.record.domains), model)
 
     def _scores(self, folder: RunFolder, wanted: bool | None) -> dict[str, Any]:
-        """On the run's own splits, less the images whose labels it was given."""
+        """On the run's own splits, less the images that it or the old run learnt from."""
         if not (sources := self.sources) or wanted is False:
             return {}
-        learnt = sources.among({row.digest for row in self.seen if row.labelled})
         parts = {name: part for name, part in sources.parts.items() if name != "train"}
         if wanted is None and not self._is_quick([e for part in parts.values() for e in part]):
             self.notes.append(
@@ -156,11 +206,13 @@ class Job:
             )
             return {}
         predictor, task, scores = self.model.predictor, self.model.task, {}
+        trained_on = self.trained_on.plus(self.site.labelled, self.given.facts)
         for name, part in parts.items():
+            learnt = trained_on.among(part, sources.facts)
             examples = [example for example in part if example not in learnt]
             if left_out := len(part) - len(examples):
                 self.notes.append(
-                    f"Its {name} scores leave out {counted(left_out, 'labelled image')}."
+                    f"Its {name} scores leave out {counted(left_out, 'image')} that it learnt from."
                 )
             if examples:
                 found = predictor.by_name(examples, self.model.inputs(examples))

@@ -3,19 +3,20 @@
 import filecmp
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dg_keras.data.dataset import DomainDataset, Example, raise_for_errors
+from dg_keras.data.dataset import PARTLY_LABELLED, DomainDataset, Example, raise_for_errors
 from dg_keras.data.io import layout, naming, text_files, walking
 from dg_keras.data.io.csv_output import from_cell
 from dg_keras.data.loading import NAMES, load_dataset
 from dg_keras.data.readers import annotated, manifest
 from dg_keras.errors import UserError
+from dg_keras.field.checked.checksums import CHECKSUM
 from dg_keras.field.checked.counts import Counts
 from dg_keras.field.checked.labels import Labels
-from dg_keras.field.checked.sheet import NAME
+from dg_keras.field.checked.sheet import NAME, read_sheet
 from dg_keras.geo.mosaic import PATCH_NAME
 from dg_keras.runs.recorded import Recorded
 from dg_keras.tasks import task_named
@@ -47,23 +48,38 @@ def read_labels(
             _add_sheet(labels, path, column, recorded.classes, images)
             continue
         found = load_dataset((path and _without_domains(path, folder)) or source)
+        # Labelling only some of a site's images is the rule here.
+        found = replace(found, problems=[p for p in found.problems if p.unless != PARTLY_LABELLED])
         raise_for_errors(found.name, found.problems)
         if task_named(found.task) is not task_named(recorded.task):
             raise UserError(
                 f"The run is for {recorded.task}, but {found.name} is for {found.task}."
             )
-        labels.examples += found.examples
-        labels.warnings += map(str, found.problems)
+        _add_dataset(labels, found, path)
     return labels
 
 
 def _is_sheet(path: Path, column: str) -> bool:
-    """One with boxes, or with labels and domains, is a manifest."""
+    """One with boxes is a manifest, and so is one with labels and domains but no checksums."""
+    is_manifest = _has(path, "label", "domain") and not _has(path, CHECKSUM)
+    return _has(path, column) and not _has(path, "BoxesString") and not is_manifest
 
-    def has(*columns: str) -> bool:
-        return path.is_file() and text_files.has_columns(path, [NAME, *columns])
 
-    return has(column) and not has("BoxesString") and not has("label", "domain")
+def _has(path: Path, *columns: str) -> bool:
+    return path.is_file() and text_files.has_columns(path, [NAME, *columns])
+
+
+def _add_dataset(labels: SiteLabels, found: DomainDataset, path: Path | None) -> None:
+    """A sheet that was given a column of boxes still says which pictures it is for."""
+    changed: set[str] = set()
+    if path and _has(path, CHECKSUM):
+        named = {example.name: example.source for example in found.examples}
+        table = text_files.read_table(path, [NAME, CHECKSUM])
+        sheet = read_sheet(path, table, named, lambda _: True)
+        labels.warnings += sheet.warnings
+        changed = sheet.changed
+    labels.examples += [example for example in found.examples if example.name not in changed]
+    labels.warnings += map(str, found.problems)
 
 
 def _add_sheet(

@@ -1,9 +1,10 @@
 """The data that a run was trained on, if it is still here. Adapting must do without it too."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import chain, zip_longest
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.metrics.scoring import grouped
 from dg_keras.runs.run_data import dataset_of, fingerprint, split_as_configured
 from dg_keras.runs.seen_images import digest_of
+from dg_keras.settings import trust
 from dg_keras.training.earlier_run import EarlierRun
 
 log = logging.getLogger(__name__)
@@ -24,19 +26,24 @@ class Sources:
     facts: checks.Facts
 
     @classmethod
-    def of(cls, run: EarlierRun) -> "Sources | None":
-        """None if the data is gone, or is no longer what the run had."""
+    def of(cls, run: EarlierRun, note: Callable[[str], Any] = log.info) -> "Sources | None":
+        """None, with a `note` of why, if the data is gone or is no longer what the run had."""
+        cause = "is gone or has changed"
         try:
             dataset = dataset_of(run.config, download=False)
-            splits, facts = (
-                split_as_configured(dataset, run.config),
-                checks.facts_of(dataset.examples),
-            )
+            splits = split_as_configured(dataset, run.config)
+            facts = checks.facts_of(dataset.examples)
+            if fingerprint(splits, facts) == run.recorded.data_fingerprint:
+                return cls(dataset, splits.parts, facts)
+        except trust.UntrustedCode:
+            cause = "has a reader that is not run without --trust_code"
         except Exception as error:  # A user's own reader may raise anything.
             log.debug("The run's data cannot be read: %s", error)
-            return None
-        same = fingerprint(splits, facts) == run.recorded.data_fingerprint
-        return cls(dataset, splits.parts, facts) if same else None
+        note(
+            f"The run's own data {cause}, so none was replayed, and what the new model scores on "
+            "it is not known."
+        )
+        return None
 
     def among(self, digests: Collection[str]) -> set[Example]:
         """Those of its examples whose image is one of these."""

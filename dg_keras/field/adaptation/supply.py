@@ -27,6 +27,7 @@ class StoredModel:
     def __init__(self, run: EarlierRun, facts: Facts) -> None:
         """`facts` are those of every image that it will be fed."""
         self.config, self.facts, self.task = run.config, facts, task_named(run.recorded.task)
+        self.recorded = run.recorded
         self.predictor, self.backbone = predictor, _ = open_model(run.folder)
         # A user's own augmentation may be gone, as their data may.
         self.augment = [name for name in run.config.augment if not user_code.is_users(name)]

@@ -51,7 +51,8 @@ class Refitter:
         self.graph = neighbour_graph(self.rows[: self.size, :-1]) if spreads else None
 
     def fitted(self, known: np.ndarray) -> ClassLayer:
-        """`known` has each of the site's class ids, or -1."""
+        """`known` has each of the site's class ids, or -1. Any beyond its features are ignored."""
+        known = known[: self.size]
         classes, weights = known, LABELLED_WEIGHT * (known >= 0)
         if self.graph is not None:
             classes = spread(self.graph, special.softmax(self.old_logits[: self.size], 1), known)

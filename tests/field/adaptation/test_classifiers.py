@@ -7,14 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import dg_keras as dg
 from dg_keras import cli
 from dg_keras.errors import UserError
-from dg_keras.field.adaptation import adapt, job
+from dg_keras.field.adaptation import adapt, adapting, job
 from dg_keras.files import sha256_of
 from dg_keras.inference.familiarity.reference import Reference
 from dg_keras.tasks.adapting import OLD_MODEL
+from dg_keras.tasks.evidence import Evidence
 from tests.training import samples
 
 FORMAT_1 = Path(__file__).parents[2] / "fixtures/format_1"
@@ -81,7 +83,7 @@ def test_an_adapted_run_is_an_ordinary_one_with_scores_of_its_own(on_features, t
     assert results["splits"] == again["splits"] != run.results["splits"]
     assert "it has seen the target" in again.table() and "cross-validated" in results.table()
     record = results["adaptation"]
-    assert (record["run"], record["domains"], record["labelled"]) == (str(run.path), ["north"], 60)
+    assert (record["run"], record["domains"], record["labelled"]) == ("erm", ["north"], 60)
 
     config = samples.config_for(run.config.dataset, tmp_path / "on", steps=1, init_from=out)
     dg.train(config)
@@ -131,8 +133,8 @@ def test_evaluate_leaves_out_the_images_whose_labels_it_was_given(on_features, t
     adapted = dg.load_run(adapt(run, dataset=labelled, out=tmp_path / "new")["run"])
     scores = adapted.evaluate()["splits"]
     assert scores["test"]["domains"]["sketch"]["count"] == len(target) - 6
-    assert "leave out 6 labelled images" in caplog.text
-    with pytest.raises(UserError, match="labels of all these images"):
+    assert "leave out 6 of 24 images" in caplog.text
+    with pytest.raises(UserError, match="adapted on all these test images"):
         adapted.evaluate(labelled)
 
 
@@ -231,13 +233,108 @@ def test_bad_input_is_named_and_writes_nothing(released, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"algo": "dsn", "hidden": 8, "freeze": 1}])
-def test_a_fine_tuned_classifier_changes_only_its_class_layer_and_exports(tmp_path, changes):
+def test_a_fine_tuned_classifier_changes_only_its_class_layer_and_exports(
+    tmp_path, monkeypatch, changes
+):
     data = samples.write_folders(tmp_path / "data", per_class=18)
     run = dg.load_run(
         dg.train(samples.config_for(data, tmp_path / "run", export=True, **changes))["run"]
     )
-    new = dg.load_run(adapt(run, data / "sketch", out=tmp_path / "new")["run"])
+    monkeypatch.setattr(Evidence, "suffices", True)  # Twelve steps leave nothing to build on.
+    new = dg.load_run(adapt(run, dataset=data / "sketch", out=tmp_path / "new")["run"])
     pairs = zip(run.network.get_weights(), new.network.get_weights(), strict=True)
     assert sum(not np.array_equal(*pair) for pair in pairs) == 2
     assert (new.path / "saved_model/saved_model.pb").exists()
     assert new.evaluate()["splits"] == new.results["splits"]
+
+
+def test_without_labels_the_model_stays_and_a_sheet_asks_for_the_labels_that_decide(
+    on_features, tmp_path
+):
+    run = on_features[0]
+    classes = np.arange(300) % 3
+    noise = np.random.default_rng(1).normal(0, 1, (300, 6)) * [1, 1, 1, 0.2, 0.2, 0.2]
+    rows = (1.5 * np.eye(3, 6)[classes] + 4 * np.eye(3, 6, k=3)[classes] + noise).astype("f4")
+
+    def accuracy(folder):
+        labels = [item.label for item in dg.load_run(folder).predict(rows)]
+        return np.mean(np.array(labels) == np.array(run.classes)[classes])
+
+    results = adapt(run, rows, out=tmp_path / "alone")
+    assert sha256_of(tmp_path / "alone/model.keras") == sha256_of(run.path / "model.keras")
+    assert "It keeps the old model.\nWithout labels, nothing can show" in results.table()
+    header, *lines = (asked := tmp_path / "alone/to_label.csv").read_text().splitlines()
+    filled = [
+        (name, run.classes[classes[int(name)]], checksum)
+        for name, _, checksum in (line.split(",") for line in lines)
+    ]
+    results = adapt(run, rows, dataset=sheet(asked, filled, header), out=tmp_path / "tested")
+    assert accuracy(tmp_path / "tested") > accuracy(run.path) + 0.05
+    assert "Noise alone gives such a gain" in results.table() and "precision" in results.table()
+
+    with pytest.raises(UserError, match="another site's"):
+        adapt(run, rows[::-1].copy(), dataset=asked, out=tmp_path / "other")
+    sheet(asked, [(*row, "north") for row in filled], f"{header},domain")
+    with pytest.raises(UserError, match="another site's"):
+        adapt(run, rows[::-1].copy(), dataset=asked, out=tmp_path / "other")
+
+
+def test_images_that_the_run_trained_on_are_no_evidence(on_features, tmp_path):
+    run, labelled, _ = on_features
+    own = [e for e in dg.load_dataset(run.config.dataset).examples if e.domain == "b"]
+    validated = (run.path / "predictions/val.csv").read_text()
+    trained = [e for e in own if f"{e.name}," not in validated][:20]
+    renamed = [dg.Example(f"copy{e.name}", "north", e.source, e.label) for e in trained]
+    for fresh, scored in ((4, []), (9, [9])):
+        site = dg.DomainDataset("north", "classification", [*renamed, *labelled.examples[:fresh]])
+        found = adapt(run, dataset=site, out=tmp_path / str(fresh))["adaptation"]
+        assert [each["images"] for each in found["evidence"].values()] == scored
+        assert "trained on 20 of the labelled images" in str(found["notes"])
+        assert sum(each["count"] for each in found["classes"].values()) == sum(scored)
+
+
+def test_a_second_adaptation_into_one_folder_fails_whenever_it_starts(
+    on_features, tmp_path, monkeypatch
+):
+    run, labelled, rest = on_features
+    other, out = dg.DomainDataset("north", "classification", rest), tmp_path / "out"
+    store, is_finished = job.Job.store, adapting._is_finished
+
+    def with_a_rival(*arguments):
+        monkeypatch.setattr(job.Job, "store", store)
+        with pytest.raises(UserError, match="Another command is writing"):
+            adapt(run, dataset=other, out=out)
+        store(*arguments)
+
+    monkeypatch.setattr(job.Job, "store", with_a_rival)
+    assert adapt(run, dataset=labelled, out=out)["adaptation"]["labelled"] == 60
+    stored = contents(out)
+    with pytest.raises(UserError, match="holds another run"):
+        adapt(run, dataset=other, out=out)
+    # As if the first had finished just after the second looked at the folder.
+    monkeypatch.setattr(adapting, "_is_finished", lambda *_: False)
+    with pytest.raises(UserError, match="filled meanwhile"):
+        adapt(run, dataset=other, out=out)
+    assert contents(out) == stored
+
+    monkeypatch.setattr(adapting, "_is_finished", is_finished)
+    (out / "notes.txt").write_text("mine")
+    assert adapt(run, dataset=labelled, out=out)["adaptation"]["labelled"] == 60
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_an_adapted_run_holds_no_folders_name_stale_export_or_stray_code(released, tmp_path):
+    for name in ("model.onnx", "detector_code.py"):
+        Path("run", name).write_text("stale")
+    paths = [path.absolute() for path in sorted(Path("data/sketch").glob("*/*"))]
+    adapt(Path("run").absolute(), paths, dataset=sheet(tmp_path / "a.csv", sketches()), out="new")
+    assert not {"model.onnx", "detector_code.py"} & {path.name for path in Path("new").iterdir()}
+    assert [path for path in contents("new") if tmp_path.name.encode() in path.read_bytes()] == []
+    assert "\ncircle/0.png," in Path("new/adapted_to.csv").read_text()
+
+
+def test_twelve_bit_photos_stop_it(released):
+    for path in Path("data/sketch").glob("*/*"):
+        Image.fromarray(16 * np.asarray(Image.open(path).convert("L"), np.uint16)).save(path)
+    with pytest.raises(UserError, match="--value_range"):
+        adapt("run", dataset="data/sketch", out="new")

@@ -1,14 +1,19 @@
 """`adapt` from end to end, on tiny detectors."""
 
+import csv
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 import dg_keras as dg
 from dg_keras.data.checks import facts_of
 from dg_keras.errors import UserError
 from dg_keras.field.adaptation import adapt
 from dg_keras.tasks import task_named
+from dg_keras.tasks.adapting import OLD_MODEL
 from dg_keras.tasks.detection import adapting, head_tuning
 from tests.training import samples
 
@@ -50,6 +55,65 @@ def test_counts_alone_move_the_threshold_to_where_they_were_made(tiny, tmp_path)
     assert "fitted to the site" in results.table() and "test" not in results["splits"]
 
 
+def test_the_sheet_of_an_assessment_mends_the_counts_of_its_own_site_only(tiny, tmp_path):
+    run, sketches = (
+        tiny[0],
+        [e for e in dg.load_dataset("shapes_boxes").examples if e.domain == "sketch"],
+    )
+    for folder, part in {"field": sketches[10:40], "other": sketches[40:70]}.items():
+        (tmp_path / folder).mkdir()
+        for at, example in enumerate(part):
+            (tmp_path / folder / f"{at}.png").write_bytes(example.source)
+    field = tmp_path / "field"
+    wanted = round(float(np.median(run.predict(field / "0.png", threshold=0.0)[0].scores)), 2)
+    wanted += 0.01 * (wanted == run.network.score_threshold)
+    truth = {item.image_name: item.count for item in run.predict(field, threshold=wanted)}
+    run.assess(field, out=tmp_path / "site")
+    with (tmp_path / "site/to_check.csv").open() as file:
+        rows = [
+            f"{r['image_name']},{truth[r['image_name']]},{r['checksum']}"
+            for r in csv.DictReader(file)
+        ]
+    (emailed := tmp_path / "emailed.csv").write_text(
+        "\n".join(["image_name,count,checksum", *rows])
+    )
+    assert len(rows) == 20
+    with pytest.raises(UserError, match="another site's"):
+        adapt(run, tmp_path / "other", dataset=emailed, out=tmp_path / "new")
+    new = dg.load_run(adapt(run, field, dataset=emailed, out=tmp_path / "new")["run"])
+    assert {item.image_name: item.count for item in new.predict(field)} == truth
+
+
+def test_copies_that_were_saved_anew_are_one_images_evidence(tiny, tmp_path):
+    run, site = tiny
+    rows = ["image_name,count"]
+    for at, example in enumerate(site[:3]):
+        for quality in (98, 95, 92):
+            Image.open(example.source).convert("RGB").save(
+                tmp_path / f"{at}_{quality}.jpg", quality=quality
+            )
+            rows.append(f"{at}_{quality}.jpg,50")
+    (tmp_path / "counts.csv").write_text("\n".join(rows))
+    found = adapt(run, dataset=tmp_path / "counts.csv", out=tmp_path / "new")["adaptation"]
+    assert found["kept"] == OLD_MODEL and found["notes"][0].startswith("No change can be tested")
+
+
+def test_photos_that_it_would_shrink_to_nothing_stop_it(tiny, tmp_path):
+    run, site = tiny
+    large = []
+    for example in site:
+        canvas = Image.new("RGB", (2048, 2048), "white")
+        canvas.paste(Image.open(example.source))
+        canvas.save(path := tmp_path / example.source.name)
+        large.append(replace(example, source=path))
+    with pytest.raises(UserError, match="until they cannot be detected"):
+        adapt(run, dataset=dg.DomainDataset("site", "detection", large), out=tmp_path / "new")
+    rows = [f"{example.source.name},3" for example in large]
+    (tmp_path / "counts.csv").write_text("\n".join(["image_name,count", *rows]))
+    with pytest.raises(UserError, match="its count would be wrong"):
+        adapt(run, dataset=tmp_path / "counts.csv", out=tmp_path / "new")
+
+
 def test_without_labels_it_asks_for_them(tiny, tmp_path):
     with pytest.raises(UserError, match="boxes or counts for 5 images"):
         adapt(tiny[0], tiny[1][0].source.parent, out=tmp_path / "new")
@@ -67,7 +131,7 @@ def loss_on(run, site):
 def assert_only_the_head_learns(run, site, out, monkeypatch):
     """Two steps of training find no object, so the choice is made here."""
     monkeypatch.setattr(head_tuning, "STEPS", (6, 6))
-    monkeypatch.setattr(adapting, "choose", lambda scores: adapting.NEW_BOTH)
+    monkeypatch.setattr(adapting, "choose", lambda *_: adapting.NEW_BOTH)
     tuned, tune = [], head_tuning.HeadTuner.tune
     monkeypatch.setattr(
         head_tuning.HeadTuner,

@@ -6,15 +6,15 @@ from scipy import optimize, special
 
 from dg_keras.data.dataset import Example
 from dg_keras.data.model_output import Prediction
-from dg_keras.tasks.adapting import OLD_MODEL, Site, folds_of
+from dg_keras.tasks.adapting import OLD_MODEL, Site
 from dg_keras.tasks.classification import refitting
-from dg_keras.tasks.classification.adapting import NEW_MODEL, refitted
+from dg_keras.tasks.classification.adapting import NEW_MODEL, SPREAD_MODEL, refitted
 from dg_keras.tasks.classification.refitting import ClassLayer, Refitter, Rows
 from dg_keras.tasks.classification.spreading import neighbour_graph, spread
-from dg_keras.tasks.detection.adapting import NEW_HEAD, NEW_THRESHOLD, choose
 from dg_keras.tasks.detection.site_threshold import ThresholdFit
 
 OLD = ClassLayer(np.eye(12, 3, dtype=np.float32), np.zeros(3, np.float32))
+NAMES = "abc"
 NO_SOURCES = Rows(np.zeros((0, 12), np.float32), np.zeros(0, int))
 
 
@@ -30,8 +30,8 @@ def accuracy(layer, rows):
     return np.mean(layer.logits(rows.features).argmax(axis=1) == rows.classes)
 
 
-def examples(count, group=lambda at: None):
-    return [Example(str(at), "site", b"", group=group(at)) for at in range(count)]
+def examples(count):
+    return [Example(str(at), "site", b"") for at in range(count)]
 
 
 def test_the_refitted_layer_is_the_minimum_of_the_stated_objective(monkeypatch):
@@ -67,9 +67,9 @@ def test_a_few_labels_help_on_other_images_and_replay_keeps_the_sources():
 
     site, rest = (swapped(clusters(np.arange(n) % 3, 3, seed=n, clue=8)) for n in (30, 300))
     sources, val = (clusters(np.arange(300) % 3, 3, seed) for seed in (1, 2))
-    layer, change = refitted(OLD, Site(examples(30)), site, sources, seed=0)
+    layer, change = refitted(OLD, Site(examples(30)), site, sources, NAMES, seed=0)
     assert change.kept == NEW_MODEL and accuracy(layer, rest) > accuracy(OLD, rest) + 0.5
-    forgetful, _ = refitted(OLD, Site(examples(30)), site, NO_SOURCES, seed=0)
+    forgetful, _ = refitted(OLD, Site(examples(30)), site, NO_SOURCES, NAMES, seed=0)
     assert accuracy(layer, val) > max(0.9, accuracy(forgetful, val) + 0.05)
 
 
@@ -81,17 +81,26 @@ def test_labels_that_could_only_be_memorised_leave_the_old_layer():
         accuracy(Refitter(sure, features, NO_SOURCES, spreads=False).fitted(rows.classes), rows)
         == 1
     )
-    layer, change = refitted(sure, Site(examples(6)), rows, NO_SOURCES, seed=0)
+    layer, change = refitted(sure, Site(examples(6)), rows, NO_SOURCES, NAMES, seed=0)
     assert layer is sure and change.kept == OLD_MODEL
     assert change.cross_validation[OLD_MODEL]["accuracy"] == pytest.approx(1 / 3)
 
 
 @pytest.mark.parametrize("shares", [(1, 1, 1), (20, 4, 1), (1, 0, 0)])
-def test_images_alone_help_on_later_images_whatever_the_class_shares(shares):
+def test_images_alone_change_nothing_until_the_disputed_ones_bear_it_out(shares):
     classes = np.repeat(np.arange(3), 400 * np.array(shares) // sum(shares))
-    site, later = (clusters(classes, 1.5, seed, clue=6) for seed in (0, 1))
-    hidden = Rows(site.features, np.full(len(classes), -1))
-    layer, _ = refitted(OLD, Site(unlabelled=examples(len(classes))), hidden, NO_SOURCES, seed=0)
+    rows, later = (clusters(classes, 1.5, seed, clue=6) for seed in (0, 1))
+    site, hidden = examples(len(classes)), np.full(len(classes), -1)
+    alone = Rows(rows.features, hidden)
+    layer, change = refitted(OLD, Site(unlabelled=site), alone, NO_SOURCES, NAMES, seed=0)
+    assert layer is OLD and change.kept == OLD_MODEL
+
+    asked = np.random.default_rng(0).permutation([int(e.name) for e in change.disputed])[:20]
+    order = [*asked, *np.setdiff1d(np.arange(len(classes)), asked)]
+    hidden[:20], site = classes[asked], [site[at] for at in order]
+    answered = Site(site[:20], site[20:]), Rows(rows.features[order], hidden)
+    layer, change = refitted(OLD, *answered, NO_SOURCES, NAMES, seed=0)
+    assert change.evidence[SPREAD_MODEL].suffices
     assert accuracy(layer, later) > accuracy(OLD, later) + 0.1
 
 
@@ -103,11 +112,14 @@ def test_a_label_outweighs_the_model_and_reaches_its_neighbours_only():
     assert found[:20].mean() > 0.8 and not found[20:].any()
 
 
-def test_folds_hold_each_image_once_and_keep_groups_whole():
-    folds = folds_of(examples(12, lambda at: f"plot{at % 4}"), 3, seed=0)
+def test_folds_hold_each_image_once_and_never_divide_related_ones():
+    some = examples(12)
+    site = Site(some, related={example: at % 4 for at, example in enumerate(some)})
+    folds = site.folds_of(some, 3, seed=0)
     assert sorted(np.concatenate(folds)) == list(range(12))
     assert sorted(len(set(fold % 4)) for fold in folds) == [1, 1, 2]
-    assert [len(fold) for fold in folds_of(examples(5, lambda at: "one"), 3, seed=0)] == [2, 2, 1]
+    assert [len(fold) for fold in site.folds_of(some, 10, seed=0)] == [3] * 4
+    assert [len(fold) for fold in Site(some).folds_of(some[:5], 3, seed=0)] == [2, 2, 1]
 
 
 def boxes(*scores):
@@ -121,18 +133,3 @@ def test_the_threshold_and_its_held_out_errors_by_hand():
     # Without the third image, nothing says that the threshold must go below 0.41.
     assert fit.held_out_errors([np.array([at]) for at in range(3)]).tolist() == [0, 0, -1]
     assert ThresholdFit(said, [9, 9, 9], old=0.5, lowest=0.2).threshold == 0.21
-
-
-@pytest.mark.parametrize(
-    ("threshold", "head", "kept"),
-    [
-        (4.0, (0.5, 4.0), OLD_MODEL),
-        (5.0, (0.6, 4.5), OLD_MODEL),
-        (2.0, (0.4, 1.0), NEW_THRESHOLD),
-        (2.0, (0.6, 2.5), NEW_HEAD),
-    ],
-)
-def test_a_detector_that_is_worse_in_either_score_is_never_kept(threshold, head, kept):
-    scores = {OLD_MODEL: (0.5, 4.0), NEW_THRESHOLD: (0.5, threshold), NEW_HEAD: head}
-    named = {m: {"detection_accuracy": a, "count_mae": mae} for m, (a, mae) in scores.items()}
-    assert choose(named) == kept

@@ -1,0 +1,113 @@
+"""The one rule for keeping a changed model: a gain that noise would rarely give, and no loss."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+MOST_CHANCE = 1 / 32
+"""That of five gains in a row. Up to two changes are tried, so the usual 5% would be lax."""
+_ROUNDING = 1e-9
+_MOST_TERMS = 200
+"""More groups are pooled into this many, which keeps the test valid and quick."""
+
+
+class Score(NamedTuple):
+    """The ratio of two sums over the same images. Higher is better."""
+
+    points: np.ndarray
+    out_of: np.ndarray
+
+    @classmethod
+    def mean_of(cls, values: Sequence[float] | np.ndarray) -> "Score":
+        return cls(np.asarray(values, float), np.ones(len(values)))
+
+    @property
+    def value(self) -> float:
+        return float(self.points.sum() / (self.out_of.sum() or 1))
+
+    def gains_over(self, old: "Score") -> np.ndarray:
+        """Each image's part in the change. Their sum is positive just if this score is higher."""
+        gains = (self.points - old.points) - old.value * (self.out_of - old.out_of)
+        return np.where(np.abs(gains) > _ROUNDING, gains, 0)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """How a new model did against the old one, on images that neither was fitted to."""
+
+    score: str
+    images: int
+    better: int
+    worse: int
+    chance: float
+    """How often a model that is no better would gain as much; 1 if there is no gain."""
+    losses: list[str]
+    """The other scores that fell."""
+
+    @classmethod
+    def of(
+        cls,
+        score: str,
+        old: Mapping[str, Score],
+        new: Mapping[str, Score],
+        groups: np.ndarray,
+        rough: Collection[str] = (),
+    ) -> "Evidence":
+        """Test the gain in `score`, which the change is for, and see that no other score falls.
+
+        Args:
+            groups: a number from 0 for each image, shared by those that are not independent.
+            rough: scores that one image can swing, whose fall counts only if it is beyond noise.
+        """
+
+        def fell(name: str) -> bool:
+            losses = -new[name].gains_over(old[name])
+            if name in rough:
+                return chance_of(np.bincount(groups, losses)) <= MOST_CHANCE
+            return losses.sum() > _ROUNDING
+
+        gains = new[score].gains_over(old[score])
+        return cls(
+            score=score,
+            images=len(gains),
+            better=int(np.count_nonzero(gains > 0)),
+            worse=int(np.count_nonzero(gains < 0)),
+            chance=chance_of(np.bincount(groups, gains)),
+            losses=[name for name in old if name != score and fell(name)],
+        )
+
+    @property
+    def suffices(self) -> bool:
+        return self.chance <= MOST_CHANCE and not self.losses
+
+    def in_words(self, model: str) -> str:
+        facts = (
+            f"In {self.score.replace('_', ' ')}, {model} did better on {self.better:,} of "
+            f"{self.images:,} images, and worse on {self.worse:,}."
+        )
+        if self.chance == 1:
+            return f"{facts} In all, that is no gain."
+        often = f"{self.chance:.1%}" if self.chance >= 0.001 else "under 0.1%"
+        facts += f" Noise alone gives such a gain {often} of the time"
+        if self.chance > MOST_CHANCE:
+            return f"{facts}, and the limit is {MOST_CHANCE:.1%}. More labels may settle it."
+        if self.losses:
+            return f"{facts}, but it was worse in {' and '.join(self.losses).replace('_', ' ')}."
+        return f"{facts}."
+
+
+def chance_of(gains: np.ndarray) -> float:
+    """How often their sum would be as large, if each independent gain were as likely a loss."""
+    gains = gains[np.abs(gains) > _ROUNDING]
+    if gains.sum() <= _ROUNDING:
+        return 1.0
+    if len(gains) == 1:
+        return 0.5
+    terms = np.bincount(np.arange(len(gains)) % _MOST_TERMS, gains)
+    test = stats.permutation_test(
+        [terms], np.sum, permutation_type="samples", alternative="greater", rng=0
+    )
+    return float(test.pvalue)
