@@ -14,7 +14,6 @@ from dg_keras.inference.given_mosaics import Reading
 from dg_keras.inference.run import BrokenImages, Location, StoredRun
 from dg_keras.runs.results import Results
 from dg_keras.settings import trust
-from dg_keras.tasks.output_files import OutputFiles
 
 if TYPE_CHECKING:
     from dg_keras.field.assessment import Assessment
@@ -123,7 +122,7 @@ class Run(StoredRun):
 
         def nearest_to(given: GivenImages, count: int) -> dict[str, list[Example]]:
             sample = making.sample_of(data, self.config, self._stored)
-            _, attempts = self.attempts(given, OutputFiles(), None)
+            _, attempts = self.attempts(given, threshold=None)
             return {
                 name: [
                     replace(sample.examples[row], source=sample.sources[row])

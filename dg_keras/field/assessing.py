@@ -24,7 +24,6 @@ from dg_keras.inference.given_mosaics import Reading
 from dg_keras.inference.run import Location, StoredRun
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import task_named
-from dg_keras.tasks.output_files import OutputFiles
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +107,7 @@ def _survey_of(
         log.info("The images and the model are as they were, so their answers are used again.")
         return found
     told = len(given.warnings)
-    threshold, attempts = run.attempts(given, OutputFiles(), threshold)
+    threshold, attempts = run.attempts(given, threshold=threshold)
     found = survey(attempts, len(given.named), reference, threshold)
     found.warnings.extend(given.warnings[told:])
     del given.warnings[told:]

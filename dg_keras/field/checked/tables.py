@@ -35,8 +35,8 @@ def write_estimates(
         for name, scores in site.by_class.items():
             for measure, size in (("recall", "count"), ("precision", "predicted")):
                 if scores[size]:
-                    what = ["site", *nowhere, f"{measure}_{name}", site.main.basis]
-                    write(what, [site.images, scores[size], "", round(scores[measure], 4), "", ""])
+                    words = ["site", *nowhere, f"{measure}_{name}", site.main.basis]
+                    write(words, [site.images, scores[size], "", round(scores[measure], 4), "", ""])
 
 
 def for_people(quantity: Quantity, columns: Sequence[str], results: Results) -> list[list[str]]:

@@ -45,7 +45,7 @@ class Sample(NamedTuple):
 
     reference: Reference
     examples: list[Example]
-    sources: Sequence[Source]
+    sources: Sequence[Any]
 
 
 def affordable_count(config: Config, train_size: int, takes_features: bool) -> int:
