@@ -1,6 +1,7 @@
 """Reading and comparing format 1 run folders without the code under test."""
 
 import csv
+import itertools
 import json
 import re
 import shutil
@@ -39,11 +40,30 @@ def numbers(text):
     return [float(number) for number in NUMBER.findall(text)]
 
 
-def assert_same_table(path, expected_path):
+def capped(table, cap):
+    """The rows as they were written when an image could have no more than `cap` objects."""
+    by_image = itertools.groupby(table, lambda row: row["image_name"])
+    kept = [row for _, own in by_image for row in itertools.islice(own, cap)]
+    if "count" not in kept[0]:
+        return kept
+    return [
+        {"image_name": row["image_name"], "count": str(min(int(row["count"]), cap))} for row in kept
+    ]
+
+
+def without_counts(scores):
+    if not isinstance(scores, dict):
+        return scores
+    return {k: without_counts(v) for k, v in scores.items() if not k.startswith("count_")}
+
+
+def assert_same_table(path, expected_path, cap=None):
     """But for rounding, and for columns that were added since."""
-    expected = rows(expected_path)
+    found, expected = rows(path), rows(expected_path)
     assert expected
-    for row, wanted in zip(rows(path), expected, strict=True):
+    if cap:
+        found, expected = capped(found, cap), capped(expected, cap)
+    for row, wanted in zip(found, expected, strict=True):
         for column, text in wanted.items():
             assert NUMBER.sub("#", row[column]) == NUMBER.sub("#", text)
             assert numbers(row[column]) == pytest.approx(numbers(text), rel=1e-3, abs=1e-5)
@@ -58,14 +78,21 @@ def assert_holds(found, expected):
         assert found == (pytest.approx(expected, 1e-4) if type(expected) is float else expected)
 
 
-def assert_same_ending(run, expected):
+def assert_same_scores(splits, run, cap=None):
+    """Errors of counts that were capped then are rightly others now."""
+    stored = results(run)["splits"]
+    assert stored
+    assert_holds(splits, without_counts(stored) if cap else stored)
+
+
+def assert_same_ending(run, expected, cap=None):
     state, wanted = final_state(run), final_state(expected)
     assert state.keys() == wanted.keys()
     for key, array in wanted.items():
         np.testing.assert_allclose(state[key], array, rtol=1e-5, atol=1e-7, err_msg=key)
     assert [row["step"] for row in history(run)] == [row["step"] for row in history(expected)]
-    assert_holds(results(run)["splits"], results(expected)["splits"])
-    assert_same_table(run / "predictions/test.csv", expected / "predictions/test.csv")
+    assert_same_scores(results(run)["splits"], expected, cap)
+    assert_same_table(run / "predictions/test.csv", expected / "predictions/test.csv", cap)
 
 
 def assert_went_on(run, original, step):
@@ -96,11 +123,11 @@ def scores_in(report):
     return {tuple(row[column] for column in columns) for row in rows(report)}
 
 
-def assert_same_answers(folder, expected):
+def assert_same_answers(folder, expected, cap=None):
     """Both hold what `predict --out found.csv` wrote."""
     assert any(row["score"] for row in rows(expected / "found.csv"))
     for path in expected.iterdir():
-        assert_same_table(Path(folder, path.name), path)
+        assert_same_table(Path(folder, path.name), path, cap)
 
 
 def assert_same_report(folder, expected):

@@ -21,10 +21,10 @@ from tests.released.make_second_runs import (
 from tests.released.making import made_by
 from tests.released.run_files import (
     assert_extended,
-    assert_holds,
     assert_same_answers,
     assert_same_ending,
     assert_same_report,
+    assert_same_scores,
     assert_went_on,
     forget_last_step,
     results,
@@ -78,8 +78,7 @@ def test_it_predicts_the_same(kind, work_on, released):
 def test_it_evaluates_to_its_stored_results(kind, work_on, capsys):
     run = work_on(kind) / "run"
     assert main(trusting(kind, ["evaluate", f"--run={run}", "--json"])) == 0
-    assert results(run)["splits"]
-    assert_holds(json.loads(capsys.readouterr().out)["splits"], results(run)["splits"])
+    assert_same_scores(json.loads(capsys.readouterr().out)["splits"], run)
 
 
 @slow
