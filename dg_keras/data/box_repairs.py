@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from dg_keras.data.box_checks import repeated
 from dg_keras.data.dataset import (
     DIVISIONS,
     BoxFormat,
@@ -34,7 +35,7 @@ _FORMATS: dict[BoxFormat, str] = {
     "center_xywh": "the centre's x and y, width, height",
 }
 _LARGEST_FRACTION = 1.05  # Boxes may run a little past the image.
-_SAMPLE = 64  # The images of a part whose headers are read, unless they show a fault.
+_SAMPLE = 64  # The images of a part that are examined, unless they show a fault.
 _ENOUGH_TO_REPAIR = 20  # Distinct boxes. Fewer may fit a wrong reading by chance.
 
 
@@ -235,7 +236,7 @@ class _Repairs:
 
     def follow_stated_sizes(self) -> None:
         """Where an annotation states another size, either that is wrong or the image is a copy."""
-        kinds = defaultdict(list)
+        kinds: dict[object, list[int]] = defaultdict(list)
         for at in self._boxed():
             stated = self.examples[at].stated_size
             if stated and math.isfinite((size := self._size(at))[0]) and stated != size:
@@ -272,28 +273,17 @@ class _Repairs:
 
     def drop_repeats(self) -> None:
         """As when a table was joined to itself, which would double every count."""
-        firsts = {}
-        for at in self._boxed():
-            example = self.examples[at]
-            keys = list(
-                zip(map(tuple, _corners(example).tolist()), example.box_labels, strict=True)
-            )
-            if len(set(keys)) < len(keys):
-                seen: dict[object, int] = {}
-                firsts[at] = np.array([seen.setdefault(key, n) == n for n, key in enumerate(keys)])
-        for divide in DIVISIONS if firsts else []:
+        for divide in DIVISIONS:
             for title, part in self._parts(divide).items():
-                repeating = [at for at in part if at in firsts]
-                count = sum((~firsts[at]).sum() for at in repeating)
-                if is_widespread(count, sum(len(self.examples[at].box_labels) for at in part)):
-                    for at in repeating:
-                        self._keep(at, firsts.pop(at))
+                if self._repeats(_sample(part)) and (count := self._repeats(part)):
+                    for at in part:
+                        self._keep(at, ~repeated(self.examples[at]))
                     message = f"{count:,} boxes of {title} repeat others exactly, and count once"
-                    self._report("warning", repeating, message)
+                    self._report("warning", part, message)
 
     def refusals(self) -> Iterator[Problem]:
         """Name the parts at fault, or the whole if all are."""
-        found = []
+        found: list[tuple[str, list[int], str]] = []
         for divide in DIVISIONS:
             parts = self._parts(divide)
             faults = [(title, p, f) for title, p in parts.items() if (f := self._fault_of(p))]
@@ -337,8 +327,12 @@ class _Repairs:
         return f"the annotation is for {stated} pixels, but {example.name} shows as {size}"
 
     def _fault_of(self, part: list[int]) -> str | None:
-        sample = part[:: math.ceil(len(part) / _SAMPLE)]
-        return _fault(self._boxes(sample)) and _fault(self._boxes(part))
+        return _fault(self._boxes(_sample(part))) and _fault(self._boxes(part))
+
+    def _repeats(self, part: list[int]) -> int:
+        """How many boxes repeat another, or 0 if only a few do."""
+        found = np.concatenate([repeated(self.examples[at]) for at in part])
+        return int(found.sum()) if is_widespread(found.sum(), len(found)) else 0
 
     def _boxed(self) -> list[int]:
         return [at for at, example in enumerate(self.examples) if example.box_labels]
@@ -371,6 +365,10 @@ class _Repairs:
 
     def _report(self, severity: Severity, part: Sequence[int], message: str) -> None:
         self.problems.append(Problem(severity, self.examples[part[0]].origin, message))
+
+
+def _sample(part: list[int]) -> list[int]:
+    return part[:: math.ceil(len(part) / _SAMPLE)]
 
 
 def _corners(example: Example) -> np.ndarray:

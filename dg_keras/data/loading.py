@@ -58,9 +58,7 @@ def load_dataset(
     root = _absolute(data_dir or os.environ.get("DG_KERAS_DATA") or files.cache_dir())
     table = _absolute(side_csv) if side_csv else None
     provenance = Provenance(table, domain_pattern, domain_field, group_pattern, group_field)
-    readers = _readers(
-        needs_domains=not provenance.may_give_domains, splits_as_domains=splits_as_domains
-    )
+    readers = _readers(provenance, splits_as_domains=splits_as_domains)
     sources = (
         [dataset] if isinstance(dataset, str) or not isinstance(dataset, Sequence) else dataset
     )
@@ -90,10 +88,13 @@ def is_name(source: object) -> bool:
     return name in NAMES or (name in LOCAL_NAMES and not Path(source).exists())
 
 
+def _named_fields(given: Provenance) -> list[str]:
+    return f"{given.domain_field or ''},{given.group_field or ''}".split(",")
+
+
 def _unsettled(problems: list[Problem], given: Provenance) -> list[Problem]:
     """A column or a table that the flags put to use holds no labels that were overlooked."""
-    named = f"{given.domain_field or ''},{given.group_field or ''}".split(",")
-    named.append(str(given.side_csv or ""))
+    named = [*_named_fields(given), str(given.side_csv or "")]
     if given.may_give_domains:
         named.append(DOMAINS_GIVEN)
     keys = set(map(text_files.column_key, named)) - {""}
@@ -157,14 +158,15 @@ def _load(
     return _read_archive(path, readers) if archives.is_archive(path) else _read(path, readers)
 
 
-def _readers(*, needs_domains: bool, splits_as_domains: bool) -> list[Reader]:
+def _readers(provenance: Provenance, *, splits_as_domains: bool) -> list[Reader]:
     """The first that recognises a path reads it. The last two take any table and any folder."""
+    needs_domains = not provenance.may_give_domains
     return [
         Reader("MLDG's HDF5 features", mldg_features.recognises, mldg_features.read),
         Reader(
             ", ".join(annotated.FORMATS),
             partial(annotated.recognises, needs_domain=needs_domains),
-            annotated.read,
+            partial(annotated.read, taken=_named_fields(provenance)),
         ),
         Reader(
             "a manifest",

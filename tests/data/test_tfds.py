@@ -85,6 +85,18 @@ def test_a_feature_is_the_domain(tfds, tmp_path):
         load_dataset("tfds:pets@site", tmp_path)
 
 
+def test_the_files_cannot_name_a_module_to_run(tfds, tmp_path, monkeypatch):
+    prepare(tfds, tmp_path, label(tfds), {"train": [pet(0)]}, "real")
+    (tmp_path / "planted.py").write_text("open(__file__ + '.ran', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    own = "tensorflow_datasets.core.features.class_label_feature"
+    for file in tmp_path.rglob("*.json"):
+        file.write_text(file.read_text().replace(own, "planted"))
+    with pytest.raises(UserError, match="asks for the Python module planted"):
+        load_dataset("tfds:pets", tmp_path)
+    assert not (tmp_path / "planted.py.ran").exists()
+
+
 def test_boxes_come_back_in_pixels(tfds, tmp_path):
     objects = tfds.features.Sequence({"bbox": tfds.features.BBoxFeature(), **label(tfds)})
     box = tfds.features.BBox(ymin=0.1, xmin=0.2, ymax=0.5, xmax=1.0)

@@ -37,6 +37,13 @@ def test_a_column_that_may_hold_classes(tmp_path, column, values, stops):
     assert ("rename it 'class'" in errors(herd(tmp_path, column, *values))) == stops
 
 
+@pytest.mark.parametrize("column", ["species", "crop"])
+def test_a_column_that_gives_the_domains_holds_no_classes(tmp_path, column):
+    rows = f"image,xmin,ymin,xmax,ymax,{column}\na,1,1,5,5,rye\nb,1,1,5,5,oat"
+    dataset = load_dataset(put(tmp_path / "heads.csv", rows), domain_field=column)
+    assert (dataset.classes, dataset.domains, dataset.problems) == (["object"], ["oat", "rye"], [])
+
+
 def test_a_manifests_further_columns(tmp_path):
     rows = "image_name,domain,BoxesString,species\na,n,1 1 5 5,rye\nb,n,1 1 5 5,oat"
     file = put(tmp_path / "boxes.csv", rows)

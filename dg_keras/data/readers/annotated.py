@@ -1,5 +1,6 @@
 """Other tools' annotation formats: which of them a file or a folder holds."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -61,15 +62,16 @@ def recognises(path: Path, *, needs_domain: bool = True) -> bool:
     return path.suffix.lower() in _BY_SUFFIX or bool(found)
 
 
-def read(path: Path) -> DomainDataset:
+def read(path: Path, taken: Sequence[str] = ()) -> DomainDataset:
+    """`taken` are the fields that give domains or groups."""
     files = _files(path)
     found = _found(files)
     sorted_into_classes = None if _is_foremost(found) else _as_class_folders(path)
     if sorted_into_classes is None:
-        return _read(path, files, found)
+        return _read(path, files, found, taken)
     name, (reader, file) = next(iter(found.items()))
     try:
-        dataset = _read(path, files, found)
+        dataset = _read(path, files, found, taken)
     except UserError as error:
         problem = Problem("error", str(file), f"{error} {unread_labels.REMEDY}")
         return replace(sorted_into_classes, problems=[problem])
@@ -102,7 +104,7 @@ def is_part(file: Path) -> bool:
     return companion or voc.is_split_list(file) or bool(_found([file]))
 
 
-def _read(path: Path, files: list[Path], found: Found) -> DomainDataset:
+def _read(path: Path, files: list[Path], found: Found, taken: Sequence[str]) -> DomainDataset:
     if len(found) > 1:
         listed = " and ".join(f"{name} ({file})" for name, (_, file) in found.items())
         raise UserError(
@@ -110,7 +112,7 @@ def _read(path: Path, files: list[Path], found: Found) -> DomainDataset:
             "or of the Annotations or labels folder."
         )
     reader = next(iter(found.values()))[0] if found else _BY_SUFFIX[path.suffix.lower()]
-    dataset = reader.read(path, files)
+    dataset = box_csv.read(path, files, taken) if reader is box_csv else reader.read(path, files)
     problems = [*dataset.problems, *nested_domains(dataset.examples)]
     return replace(dataset, problems=problems, whole_groups=True)
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset
@@ -23,13 +24,14 @@ def owns(file: Path) -> bool:
     return text_files.has_columns(file, CORNERS) and not manifest.is_one(file)
 
 
-def read(path: Path, files: Sequence[Path]) -> DomainDataset:
-    return read_each(path, files, list(filter(owns, files)), _read_file)
+def read(path: Path, files: Sequence[Path], taken: Sequence[str] = ()) -> DomainDataset:
+    """`taken` are the columns that give domains or groups."""
+    return read_each(path, files, list(filter(owns, files)), partial(_read_file, taken=taken))
 
 
-def _read_file(file: AnnotationFile, found: Findings) -> None:
+def _read_file(file: AnnotationFile, found: Findings, taken: Sequence[str]) -> None:
     image_column = _image_column(file.path)
-    class_column = columns.class_column(file.path, CORNERS)
+    class_column = columns.class_column(file.path, CORNERS, taken)
     wanted = [image_column, *CORNERS, *filter(None, [class_column])]
     table = text_files.read_table(file.path, wanted, ["width", "height", *_OF_THE_IMAGE])
     found.problems += table.problems

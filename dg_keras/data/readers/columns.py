@@ -37,8 +37,10 @@ _NO_CLASS = re.compile(
 )
 
 
-def class_column(file: Path, beside: Sequence[str]) -> str | None:
-    return next((c for c in CLASS_COLUMNS if text_files.has_columns(file, [c, *beside])), None)
+def class_column(file: Path, beside: Sequence[str], taken: Collection[str] = ()) -> str | None:
+    """The column of classes. Those that are `taken` for domains or groups are none."""
+    free = (c for c in CLASS_COLUMNS if column_key(c) not in map(column_key, taken))
+    return next((c for c in free if text_files.has_columns(file, [c, *beside])), None)
 
 
 def named_as_classes(columns: Collection[str]) -> list[str]:

@@ -30,6 +30,7 @@ _DATES = [
 _BATCHES = [
     r"^(shard|batch|part|chunk|fold|folder|set|day|week|visit|session|flight|mission) ?\d[\d ]*$",
     r"^(run|plot|cam|camera|card|video|clip|seq|sequence) ?\d[\d ]*$",
+    r"^(site|field|farm|block|location|station|patient|slide) ?\d[\d ]*$",
     r"^\d{3} ?(media|gopro|canon|nikon|apple|andro|msdcf|olymp|pana|fuji|reco?nx|ek113)$",
 ]
 

@@ -4,11 +4,14 @@ Its images are unpacked into the cache once, since training reads them in any or
 """
 
 import hashlib
+import importlib
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -114,14 +117,33 @@ def import_offline() -> Any:
     return tensorflow_datasets
 
 
+def _builder(prepared: Path) -> Any:
+    """Unlike `tfds.load`, this runs none of the data set's code and consults no registry."""
+    tfds = import_offline()
+    from unittest import mock
+
+    from tensorflow_datasets.core.features import feature
+
+    def import_module(name: str) -> ModuleType:
+        if name not in sys.modules and not name.startswith("tensorflow_datasets."):
+            raise UserError(
+                f"{prepared} asks for the Python module {name}, which is not TensorFlow Datasets' "
+                "own. If you trust it, import it in Python before you load the data."
+            )
+        return importlib.import_module(name)
+
+    # tfds imports whatever module the files name for a feature, at any depth.
+    with mock.patch.object(feature, "importlib", SimpleNamespace(import_module=import_module)):
+        return tfds.builder_from_directory(prepared)
+
+
 def _unpack(prepared: Path, folder: Path) -> Iterator[Record]:
     """Write each image under `folder` as it is stored, and yield what is known of it."""
     tfds = import_offline()
     import tensorflow as tf
 
     try:
-        # Unlike `tfds.load`, this runs none of the data set's code and consults no registry.
-        builder = tfds.builder_from_directory(prepared)
+        builder = _builder(prepared)
         features = dict(builder.info.features.items())
         if not isinstance(features.get("image"), tfds.features.Image):
             raise UserError(f"{prepared} has no image feature called 'image'.")

@@ -1,7 +1,7 @@
 """Labels that lie in a folder which is read as `domain/class/image`, and would be passed over."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -41,7 +41,10 @@ def among(files: Sequence[Path], examples: Sequence[Example]) -> Iterator[Proble
         for end in _ends(example.name):
             classes[end].add(example.label)
     sidecars = [file for file in others if _ends(file.stem)[0] in classes and _holds_labels(file)]
-    if is_widespread(len(sidecars), len(examples)):
+    images_in = Counter(example.file.parent for example in examples if example.file)
+    beside = Counter(file.parent for file in sidecars if file.parent in images_in)
+    fill_a_folder = any(is_widespread(count, images_in[folder]) for folder, count in beside.items())
+    if fill_a_folder or is_widespread(len(sidecars), len(examples)):
         message = f"{counted(len(sidecars), 'image')} have labels in such a file, which is not read"
         yield Problem("error", str(sidecars[0]), f"{message}. {REMEDY}")
     for file in others:
@@ -78,8 +81,8 @@ def _in_one_file(file: Path, classes: Classes) -> str | None:
             return _in_table(text_files.read_table(file, [key]), classes)
         except UserError:
             pass  # It is no table of images, but may still be a list of them.
-    named = _IMAGE_NAME.findall(text_files.peek_text(file))
-    if any(_ends(name)[-1] in classes for name in named) and _holds_labels(file):
+    named = _IMAGE_NAME.findall(text_files.peek_text(file)) if _holds_labels(file) else []
+    if any(_ends(name)[-1] in classes for name in named):
         return "holds labels of these images, in a format that is not read"
     return None
 
