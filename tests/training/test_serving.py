@@ -157,7 +157,7 @@ def test_evaluate_tells_a_copy_of_its_data_from_new_data_of_the_same_domains(
     copy = shutil.copytree(folders, tmp_path / "copy")
     assert counts().keys() == {"val", "test"}
     next(copy.glob("neon/*/0.png")).unlink()
-    assert counts() == {"test": 95}
+    assert counts() == {"test": 30}  # The 24 sketches and the 6 that validated: none that trained.
 
 
 def test_predict_warns_of_twelve_bits_in_a_sixteen_bit_file(runs, tmp_path, caplog):

@@ -2,14 +2,16 @@
 
 Such a photo shows either the usual scene in more pixels, or more ground, whose objects the
 shrinking hides. Its size cannot tell which, so the detector looks at a few both whole and in parts.
+It is surer of what it finds at the scale that it learnt.
 """
 
 import io
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,11 +25,24 @@ from dg_keras.settings.config import Config
 from dg_keras.tasks.detection.object_scale import SMALLEST_SIDE
 from dg_keras.tasks.serving import Predictor
 
-LARGER = 3
-"""Times the side of the training images, from which a photo is looked into."""
+log = logging.getLogger(__name__)
+LARGER, FAR_LARGER = 2, 3
+"""Times the side of the training images. From the first a photo is looked into, and from the
+second it gets no benefit of the doubt."""
+CLEAR_LEAD = 0.03
+"""In mean score."""
 PHOTOS_TRIED = 4
 PART_PLACES = (0.2, 0.5, 0.8)
 """Along the photo's diagonal."""
+
+
+class _Evidence(NamedTuple):
+    is_common: bool
+    """Whether at least half of the looks found objects."""
+    mean_score: float
+
+    def outweighs(self, other: "_Evidence") -> bool:
+        return self.is_common and self.mean_score > other.mean_score + CLEAR_LEAD
 
 
 def shrunk_photos(
@@ -50,10 +65,16 @@ def shrunk_photos(
         tried = [named[name] for name in names[:: math.ceil(len(names) / PHOTOS_TRIED)]]
         whole = _evidence(predictor, tried)
         parts = _evidence(predictor, [part for photo in tried for part in _parts(photo, usual)])
-        would_vanish = recorded.box_side * size / max(map(sides.__getitem__, names)) < SMALLEST_SIDE
-        if _outweighs(parts, whole) or (would_vanish and not _outweighs(whole, parts)):
+        if whole.outweighs(parts):
+            continue
+        longest = max(names, key=sides.__getitem__)
+        would_vanish = recorded.box_side * size / sides[longest] < SMALLEST_SIDE
+        if parts.outweighs(whole) or (would_vanish and sides[longest] >= FAR_LARGER * usual):
             for name in names:
                 faults[name] = _fault(name, sides[name], usual, size, recorded.box_side)
+        elif would_vanish:
+            fault = _fault(longest, sides[longest], usual, size, recorded.box_side)
+            log.warning("Warning: %s", fault)
     return faults
 
 
@@ -80,23 +101,23 @@ def _parts(photo: Source, side: int) -> list[Source]:
     return parts
 
 
-def _evidence(predictor: Predictor, looks: Sequence[Source]) -> np.ndarray:
-    """For each look, how far its boxes' scores pass the run's own threshold, in sum."""
+def _evidence(predictor: Predictor, looks: Sequence[Source]) -> _Evidence:
+    """By the run's own threshold, so that another one changes no verdict."""
     threshold = predictor.network.score_threshold
     attempts = predictor.counting_above(threshold).attempts(list(looks))
-    found = [each.scores - threshold for each in attempts if not isinstance(each, UserError)]
-    return np.array([np.maximum(margins, 0).sum() for margins in found] or [0])
-
-
-def _outweighs(evidence: np.ndarray, other: np.ndarray) -> bool:
-    return bool(np.median(evidence) > 0 and evidence.mean() > 2 * other.mean())
+    found = [each.above(threshold).scores for each in attempts if not isinstance(each, UserError)]
+    if not (with_objects := [scores for scores in found if len(scores)]):
+        return _Evidence(False, threshold)
+    return _Evidence(
+        2 * len(with_objects) >= len(found), float(np.concatenate(with_objects).mean())
+    )
 
 
 def _fault(name: str, side: int, usual: int, size: int, box_side: float) -> str:
     return (
         f"{name} is {side:,} px long, and the training images were {usual:,}. The run would shrink "
         f"it to {size} px, and objects like those of training from {box_side:.0f} to "
-        f"{box_side * size / side:.1f} px, so its count would be wrong. If its objects are about "
+        f"{box_side * size / side:.1f} px, so its count may be far too low. If its objects are about "
         f"{box_side:.0f} px wide too, give predict or assess --scale 1, which reads it by tiles. "
         f"If it shows a training image's view in more pixels, give --scale {usual / side:.3g}."
     )
