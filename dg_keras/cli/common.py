@@ -25,8 +25,8 @@ READING_FLAGS = {
     **BAND_FLAGS,
     "training_pixel_size": "The metres of ground that a pixel of the training images covers, such "
     "as 0.0005. It sets an orthomosaic's scale. Default: the run's own, if it knows.",
-    "scale": "Read TIFFs by windows, resized by this factor. With auto, GeoTIFFs are resized by "
-    "their pixel size over that of training.",
+    "scale": "Resize images by this factor, and read them by windows. With auto, GeoTIFFs are "
+    "resized by their pixel size over that of training.",
 }
 _SOURCE_FLAGS = {
     "dataset": "pacs, gwhd, shapes, shapes_boxes, vlcs, office_home, terra_incognita, domain_net, "

@@ -164,7 +164,7 @@ class StoredRun:
             self.require_outside(target)
         files = PredictionFiles(wanted, given, self._task, self.classes, data_files(self.config))
         self.files, self.copies = files.targets, given.copies
-        threshold, attempts = self.attempts(given, wanted, threshold, precision, files.maps)
+        threshold, attempts = self.attempts(given, threshold, precision, files.maps)
         answers = self._answers(attempts, given, names, files, threshold)
         _UNFINISHED.add(items := _one_behind(answers))
         return items
@@ -208,7 +208,6 @@ class StoredRun:
     def attempts(
         self,
         given: GivenImages,
-        wanted: object = None,
         threshold: float | None = None,
         precision: str = "float32",
         maps: MapFiles | None = None,
@@ -283,9 +282,6 @@ class StoredRun:
         """Refuse an output that would replace a part of this run."""
         if self._folder.owns(target):
             raise UserError(f"{target} is part of the run in {self.path}. Choose another name.")
-
-    def require_replaceable(self, target: Path, inputs: Sequence[Path]) -> None:
-        self.require_outside(target)
 
     @cached_property
     def _reference(self) -> Reference | None:

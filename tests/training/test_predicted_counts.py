@@ -167,7 +167,7 @@ def test_stopping_early_keeps_the_rows_but_gives_no_total(run, site, tmp_path):
 
 def test_a_gallery_does_not_say_where_a_broken_image_lies(run, site, tmp_path):
     (site / "cut.png").write_text("no picture")
-    with pytest.raises(dg.UserError, match="cut.png"):
+    with pytest.raises(dg.UserError, match=r"cut\.png"):
         run.predict(site, draw=tmp_path / "out")
     page = (tmp_path / "out/gallery.html").read_text()
     assert "Broken image cut.png" in page and str(tmp_path) not in page

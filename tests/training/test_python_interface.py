@@ -129,8 +129,9 @@ def test_an_export_replaces_only_an_earlier_export(run, tmp_path):
     assert (run.export(out=tmp_path / "served") / "saved_model.pb").exists()
     (tmp_path / "served/notes.txt").write_text("mine")
     for target in (tmp_path / "served", tmp_path, run.path, run.path / "model.keras"):
-        with pytest.raises(dg.UserError, match="not a SavedModel"):
+        with pytest.raises(dg.UserError, match=r"not a SavedModel|Will not overwrite|part of the"):
             run.export(out=target)
+    assert (tmp_path / "served/notes.txt").read_text() == "mine"
 
 
 def test_an_edited_class_is_another_run(config, run):

@@ -160,10 +160,10 @@ def test_evaluate_tells_a_copy_of_its_data_from_new_data_of_the_same_domains(
     assert counts() == {"test": 30}  # The 24 sketches and the 6 that validated: none that trained.
 
 
-def test_predict_warns_of_twelve_bits_in_a_sixteen_bit_file(runs, tmp_path, caplog):
+def test_predict_stops_at_twelve_bits_in_a_sixteen_bit_file(runs, tmp_path):
     Image.fromarray(np.full((32, 32), 4000, np.uint16)).save(tmp_path / "dim.png")
-    dg.load_run(runs / "frozen").predict(tmp_path)
-    assert "dim.png has" in caplog.text
+    with pytest.raises(dg.UserError, match="--value_range 0,4095"):
+        dg.load_run(runs / "frozen").predict(tmp_path)
 
 
 def test_predict_goes_on_past_a_broken_image_and_names_it(runs, photos, tmp_path, capsys):

@@ -117,7 +117,8 @@ def _fault(name: str, side: int, usual: int, size: int, box_side: float) -> str:
     return (
         f"{name} is {side:,} px long, and the training images were {usual:,}. The run would shrink "
         f"it to {size} px, and objects like those of training from {box_side:.0f} to "
-        f"{box_side * size / side:.1f} px, so its count may be far too low. If its objects are about "
-        f"{box_side:.0f} px wide too, give predict or assess --scale 1, which reads it by tiles. "
-        f"If it shows a training image's view in more pixels, give --scale {usual / side:.3g}."
+        f"{box_side * size / side:.1f} px, so its count may be far too low. If its objects are "
+        f"about {box_side:.0f} px wide too, give predict or assess --scale 1, which reads it by "
+        "tiles. If it shows what a training image does, in more pixels, give "
+        f"--scale {usual / side:.3g}."
     )
