@@ -133,6 +133,6 @@ def test_two_equal_sweeps_at_once_both_end_well_with_the_whole_table(config, tmp
 
 def test_a_sweep_whose_report_would_replace_labels_does_not_start(config, tmp_path):
     (tmp_path / "report.csv").write_text("image_name,domain,label\n1.png,a,dog\n")
-    with pytest.raises(dg.UserError, match="holds labels"):
+    with pytest.raises(dg.UserError, match="no record of writing"):
         dg.sweep(config, out=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["report.csv"]

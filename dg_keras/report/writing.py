@@ -17,6 +17,7 @@ from dg_keras.report.table_contents import scores_in
 from dg_keras.report.training_figures import WEIGHTS_TITLE, training_figures
 from dg_keras.runs.run_data import data_files
 from dg_keras.settings.config import Config
+from dg_keras.sweep.plan_file import PLAN_NAME
 
 FILE_NAMES = ("report.html", "report.md", "report.tex", "report.csv")
 PLOT_NAMES = {WEIGHTS_TITLE: "report_weights.svg"}
@@ -104,9 +105,10 @@ def _has_no_receipts(folder: Path) -> bool:
 
 
 def require_room(sweep_folder: Path, config: Config) -> None:
-    """Refuse, before any training, a folder where the report would replace the runs' data."""
+    """Refuse, before a sweep begins, a folder where its report would take others' files' place."""
     targets = [sweep_folder / name for name in (*FILE_NAMES, *PLOT_NAMES.values())]
-    outputs.require_replaceable(targets, inputs=_inputs([config]), set_aside=True)
+    has_begun = (sweep_folder / PLAN_NAME).is_file()
+    outputs.require_replaceable(targets, inputs=_inputs([config]), set_aside=has_begun)
 
 
 def _inputs(configs: Iterable[Config]) -> set[Path]:

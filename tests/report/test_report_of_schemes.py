@@ -56,5 +56,5 @@ def test_a_gap_needs_both_of_its_sides(tmp_path):
     assert "| dp | 73.0 ± 38.1 | 1 of 2 missing | incomplete |" in text
 
 
-def test_a_gap_between_different_test_images_says_so(tmp_path):
-    assert "test images differ" in wheat_report(tmp_path, [ID, OOD], id_count=7)
+def test_there_is_no_gap_between_different_test_images(tmp_path):
+    assert "| other test images |" in wheat_report(tmp_path, [ID, OOD], id_count=7)
