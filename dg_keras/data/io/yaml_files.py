@@ -108,6 +108,6 @@ class _Loader(yaml.SafeLoader):
 for _kind in ("int", "float", "bool"):
     _Loader.add_constructor(_TAG + _kind, _Loader.number_or_boolean)
 for _kind in ("timestamp", "value"):  # 2024-06-12 and a lone `=`.
-    _Loader.add_constructor(_TAG + _kind, lambda loader, node: loader.construct_scalar(node))
+    _Loader.add_constructor(_TAG + _kind, _Loader.construct_scalar)  # type: ignore[type-var]
 for _kind in ("binary", "set", "omap", "pairs"):  # No setting takes these.
-    _Loader.add_constructor(_TAG + _kind, lambda loader, node: loader.construct_undefined(node))
+    _Loader.add_constructor(_TAG + _kind, _Loader.construct_undefined)  # type: ignore[type-var]
