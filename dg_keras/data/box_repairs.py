@@ -41,7 +41,7 @@ _ENOUGH_TO_REPAIR = 20  # Distinct boxes. Fewer may fit a wrong reading by chanc
 
 def with_fitting_boxes(dataset: DomainDataset) -> DomainDataset:
     """Repair what is certain. Any other fault that runs through a part of it becomes an error."""
-    if dataset.task != "detection" or not dataset.has_images:
+    if not dataset.has_images or not any(example.box_labels for example in dataset.examples):
         return dataset
     repairs = _Repairs(list(dataset.examples))
     repairs.drop_marks_of_nothing()

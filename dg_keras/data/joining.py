@@ -161,6 +161,7 @@ def _unmatched_classes(datasets: Sequence[DomainDataset]) -> Iterator[Problem]:
                 f"none with the other data (with {others[0]!r}). Give the same class the same "
                 "name; if they do all differ, list the images in one annotation file"
             )
+            has_boxes = any(example.box_labels for example in one.examples)
             unnamed = any(all(map(str.isdecimal, names)) for names in (one.classes, others))
-            yield Problem("error" if unnamed or one.task == "detection" else "warning", "", message)
+            yield Problem("error" if unnamed or has_boxes else "warning", "", message)
             return

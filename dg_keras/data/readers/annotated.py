@@ -78,7 +78,8 @@ def read(path: Path, taken: Sequence[str] = ()) -> DomainDataset:
     by_folder = {example.source: example.label for example in sorted_into_classes.examples}
     pairs = [(by_folder.get(example.source), example.label) for example in dataset.examples]
     is_sound = all(problem.severity != "error" for problem in dataset.problems)
-    agrees = is_sound and dataset.task == "classification" and unread_labels.follow_folders(pairs)
+    has_boxes = any(example.boxes is not None for example in dataset.examples)
+    agrees = is_sound and not has_boxes and unread_labels.follow_folders(pairs)
     if agrees and reader is image_folder:  # Its labels are often the folders' numbers.
         return sorted_into_classes
     has_other_classes = set(dataset.classes).isdisjoint(sorted_into_classes.classes)

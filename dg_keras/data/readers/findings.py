@@ -69,17 +69,17 @@ class Findings:
         else:
             task, examples = "detection", self._boxed()
         for kind in dict.fromkeys(kind for _, (_, kind) in self._skipped):
-            self.problems.append(self._skipping(kind, task))
+            self.problems.append(self._skipping(kind))
         return DomainDataset(name, task, past_holders(examples, domains), self.problems, self.notes)
 
-    def _skipping(self, kind: str, task: Task) -> Problem:
+    def _skipping(self, kind: str) -> Problem:
         """Landmarks beside boxes do no harm. Objects that are left out become background."""
         shapes = [(example, label) for example, (label, own) in self._skipped if own == kind]
         classes = {label for example in self.examples for label in example.box_labels}
         objects = [e for e, label in shapes if label in classes or not e.box_labels]
         boxes = [example for example in self.examples for _ in example.box_labels]
         message = f"{kind} gives no box, and is left out"
-        if task == "detection" and (found := widespread_in(objects, objects + boxes)):
+        if (boxes or not self._tags) and (found := widespread_in(objects, objects + boxes)):
             first, share = found
             remedy = "So many objects cannot pass as background: make them boxes, or remove them"
             return Problem("error", first.origin, f"{message}, like {share}. {remedy}")
