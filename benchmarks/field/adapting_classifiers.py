@@ -73,7 +73,7 @@ def tables(subjects: Sequence[Subject], draws: int, brief: bool) -> adapting_sit
     targets = {name: Target(s, part) for s in subjects for name, part in s.sites.items()}
     return {
         "Without labels: the gain on the site's images": without_labels(targets, brief),
-        f"With labels on {MOST_DISPUTED} disputed images of half a domain: the gain on the other half": with_mean(
+        f"With {MOST_DISPUTED} disputed labels in half a domain: the gain on the rest": with_mean(
             {name: with_disputed_labels(target) for name, target in targets.items()}
         ),
         f"With {LABELLED} labels: the gain on the rest, over {LABEL_DRAWS} draws": with_mean(

@@ -23,11 +23,12 @@ from dg_keras.field.checked.sheet import write_sheet
 from dg_keras.inference.export import export
 from dg_keras.inference.familiarity import making
 from dg_keras.inference.familiarity.reference import Reference
+from dg_keras.metrics.detection_f1 import DETECTION_ACCURACY
 from dg_keras.metrics.scoring import by_domain
 from dg_keras.runs import seen_images
 from dg_keras.runs.image_scores import write_image_scores
 from dg_keras.runs.recorded import Adaptation, Recorded
-from dg_keras.runs.results import led_by, novelty
+from dg_keras.runs.results import led_by, metric_for, novelty
 from dg_keras.runs.results_text import ADAPTED
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.settings import private_paths
@@ -114,10 +115,15 @@ class Job:
             export(whole, folder.saved_model, recorded)
         before, scores = old.read_results(), self._scores(folder, score)
         tested = scores["test"]["domains"] if "test" in scores else ()
+        metric = before["metric"]
+        if (
+            self.sources and metric == DETECTION_ACCURACY
+        ):  # An older run may lead with the wrong one.
+            metric = metric_for(self.sources.dataset, self.sources.splits)
         results = {
             **{key: before[key] for key in INHERITED if key in before},
             "selection": ADAPTED,
-            **led_by(before["metric"], scores),
+            **led_by(metric, scores),
             **novelty(recorded.trained_on, tested, scores),
             **change.of_results,
             "adaptation": self._account(recorded, change, before),

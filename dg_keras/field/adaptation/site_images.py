@@ -78,7 +78,7 @@ def read_site(
     folder = Path(images).expanduser() if isinstance(images, str | os.PathLike) else None
     name = folder.resolve().name if folder else "site"
     others = [Example(key, name, source) for key, source in given.items()]
-    labels = read_labels(dataset, recorded, others, folder)
+    labels = read_labels(dataset, recorded, others, folder, choice)
     most = adapting_of(task_named(recorded.task)).MOST_UNLABELLED
     if dataset is None and not most:
         raise UserError(

@@ -9,6 +9,7 @@ from typing import Any
 
 from dg_keras.data.dataset import PARTLY_LABELLED, DomainDataset, Example, raise_for_errors
 from dg_keras.data.io import layout, naming, text_files, walking
+from dg_keras.data.io.bands import BandChoice
 from dg_keras.data.io.csv_output import from_cell
 from dg_keras.data.loading import NAMES, load_dataset
 from dg_keras.data.readers import annotated, manifest
@@ -33,7 +34,11 @@ class SiteLabels:
 
 
 def read_labels(
-    dataset: Any, recorded: Recorded, images: Sequence[Example], folder: Path | None
+    dataset: Any,
+    recorded: Recorded,
+    images: Sequence[Example],
+    folder: Path | None,
+    choice: BandChoice,
 ) -> SiteLabels:
     """A sheet may name `images`. `folder` is where they lie."""
     labels, column = SiteLabels(), adapting_of(task_named(recorded.task)).SHEET_COLUMN
@@ -45,7 +50,7 @@ def read_labels(
             str(path if path and path.exists() else getattr(source, "name", source))
         )
         if path and _is_sheet(path, column):
-            _add_sheet(labels, path, column, recorded.classes, images)
+            _add_sheet(labels, path, column, recorded.classes, images, choice)
             continue
         found = load_dataset((path and _without_domains(path, folder)) or source)
         # Labelling only some of a site's images is the rule here.
@@ -75,7 +80,7 @@ def _add_dataset(labels: SiteLabels, found: DomainDataset, path: Path | None) ->
     if path and _has(path, CHECKSUM):
         named = {example.name: example.source for example in found.examples}
         table = text_files.read_table(path, [NAME, CHECKSUM])
-        sheet = read_sheet(path, table, named, lambda _: True)
+        sheet = read_sheet(path, table, named, lambda row: row[NAME] in named or None)
         labels.warnings += sheet.warnings
         changed = sheet.changed
     labels.examples += [example for example in found.examples if example.name not in changed]
@@ -83,7 +88,12 @@ def _add_dataset(labels: SiteLabels, found: DomainDataset, path: Path | None) ->
 
 
 def _add_sheet(
-    labels: SiteLabels, path: Path, column: str, classes: Sequence[str], images: Sequence[Example]
+    labels: SiteLabels,
+    path: Path,
+    column: str,
+    classes: Sequence[str],
+    images: Sequence[Example],
+    choice: BandChoice,
 ) -> None:
     named = {example.name: example for example in images}
     names = [row[NAME] for row in text_files.read_table(path, [NAME]).rows]
@@ -92,7 +102,8 @@ def _add_sheet(
             f"{path} names patches of a mosaic, whose counts are of their middles alone. They "
             "serve `dg-keras assess` as --checked. To adapt, box the pictures in to_label/."
         )
-    for beside in _images_beside(path, names):
+    besides = _images_beside(path, names)
+    for beside in besides:
         given = named.setdefault(beside.name, beside).source
         if isinstance(given, Path) and not filecmp.cmp(given, str(beside.source), shallow=False):
             raise UserError(
@@ -103,10 +114,14 @@ def _add_sheet(
             f"The images that {path} names are not beside it. Give their folder as --images."
         )
     reader = {"count": Counts, "label": Labels}[column](classes)
-    sheet = reader.read(path, {name: image.source for name, image in named.items()})
+    sheet = reader.read(path, {name: choice.applied(image.source) for name, image in named.items()})
     if not sheet.answers:
         raise UserError(f"No row of {path} has its {column} filled in.")
     labels.warnings += sheet.warnings
+    if not sheet.is_identified and sheet.answers.keys() - {image.name for image in besides}:
+        labels.warnings.append(
+            f"{path} holds no checksums, so only the images' names show that it is this site's."
+        )
     for name, answer in sheet.answers.items():
         image, label = named[name], answer if isinstance(answer, str) else None
         labels.examples.append(Example(name, image.domain, image.source, label, origin=str(path)))

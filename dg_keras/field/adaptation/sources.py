@@ -10,6 +10,7 @@ import numpy as np
 
 from dg_keras.data import checks
 from dg_keras.data.dataset import DomainDataset, Example
+from dg_keras.data.splits.splitting import Splits
 from dg_keras.metrics.scoring import grouped
 from dg_keras.runs.run_data import dataset_of, fingerprint, split_as_configured
 from dg_keras.runs.seen_images import digest_of
@@ -22,8 +23,12 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Sources:
     dataset: DomainDataset
-    parts: dict[str, list[Example]]
+    splits: Splits
     facts: checks.Facts
+
+    @property
+    def parts(self) -> dict[str, list[Example]]:
+        return self.splits.parts
 
     @classmethod
     def of(cls, run: EarlierRun, note: Callable[[str], Any] = log.info) -> "Sources | None":
@@ -34,7 +39,7 @@ class Sources:
             splits = split_as_configured(dataset, run.config)
             facts = checks.facts_of(dataset.examples)
             if fingerprint(splits, facts) == run.recorded.data_fingerprint:
-                return cls(dataset, splits.parts, facts)
+                return cls(dataset, splits, facts)
         except trust.UntrustedCode:
             cause = "has a reader that is not run without --trust_code"
         except Exception as error:  # A user's own reader may raise anything.

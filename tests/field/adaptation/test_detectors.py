@@ -15,6 +15,7 @@ from dg_keras.field.adaptation import adapt
 from dg_keras.tasks import task_named
 from dg_keras.tasks.adapting import OLD_MODEL
 from dg_keras.tasks.detection import adapting, head_tuning
+from tests.geo import files
 from tests.training import samples
 
 KINDS = {
@@ -80,6 +81,12 @@ def test_the_sheet_of_an_assessment_mends_the_counts_of_its_own_site_only(tiny, 
     assert len(rows) == 20
     with pytest.raises(UserError, match="another site's"):
         adapt(run, tmp_path / "other", dataset=emailed, out=tmp_path / "new")
+    cells = [row.split(",") for row in rows]
+    boxed = [f"{name},2 2 30 30,{run.classes[0]},{checksum}" for name, _, checksum in cells]
+    header = "image_name,BoxesString,LabelsString,checksum"
+    (tmp_path / "boxed.csv").write_text("\n".join([header, *boxed]))
+    with pytest.raises(UserError, match="another site's"):
+        adapt(run, tmp_path / "other", dataset=tmp_path / "boxed.csv", out=tmp_path / "new")
     new = dg.load_run(adapt(run, field, dataset=emailed, out=tmp_path / "new")["run"])
     assert {item.image_name: item.count for item in new.predict(field)} == truth
 
@@ -96,6 +103,15 @@ def test_copies_that_were_saved_anew_are_one_images_evidence(tiny, tmp_path):
     (tmp_path / "counts.csv").write_text("\n".join(rows))
     found = adapt(run, dataset=tmp_path / "counts.csv", out=tmp_path / "new")["adaptation"]
     assert found["kept"] == OLD_MODEL and found["notes"][0].startswith("No change can be tested")
+
+
+def test_the_count_of_a_whole_mosaic_is_refused(tiny, tmp_path):
+    files.write_tiff(
+        tmp_path / "map.tif", np.tile(np.asarray(Image.open(tiny[1][0].source)), (8, 8, 1))
+    )
+    (tmp_path / "counts.csv").write_text("image_name,count\nmap.tif,100")
+    with pytest.raises(UserError, match=r"scale of .*map\.tif|map\.tif is a mosaic"):
+        adapt(tiny[0], dataset=tmp_path / "counts.csv", out=tmp_path / "new")
 
 
 def test_photos_that_it_would_shrink_to_nothing_stop_it(tiny, tmp_path):

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import dg_keras as dg
 from dg_keras.networks.backbones.catalogue import backbone_spec
+from dg_keras.networks.backbones.hub import families
 from dg_keras.runs.run_folder import RunFolder
 from tests.networks.hub.conftest import COMMIT
 from tests.training import samples
@@ -64,3 +65,19 @@ def test_a_detector_trains_on_tokens_with_lora(folder, tmp_path):
     shutil.rmtree(folder)
     assert dg.load_model(run).backbone.tapped_blocks == (1, 4)
     assert_serves(run, next(boxes.parent.glob("*.png")))
+
+
+def test_a_backbone_that_is_now_refused_still_serves_and_resumes_its_run(
+    folder, folders, tmp_path, monkeypatch
+):
+    image = next(folders.rglob("*.png"))
+    config = samples.config_for(
+        folders, tmp_path / "old", backbone=folder, freeze="all", augment=()
+    )
+    dg.train(config)
+    before = dg.load_run(config.out).predict(image)
+    monkeypatch.setattr(families, "unfaithful", lambda *_: "It is padded otherwise.")
+    with pytest.raises(dg.UserError, match="would give wrong features"):
+        dg.train(config.replace(out=tmp_path / "new"))
+    assert dg.load_run(config.out).predict(image)[0].score == before[0].score
+    assert dg.train(config.replace(steps=16))["steps"] == 16
