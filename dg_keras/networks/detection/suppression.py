@@ -59,9 +59,10 @@ def counting(threshold: Tensor, room: float | None = None) -> Iterator[Counting]
         current_counting.reset(token)
 
 
-def score_at(scores: Tensor, rank: int) -> Tensor:
+def score_at(scores: Tensor, rank: int | Tensor) -> Tensor:
     """Each row's score at this position, or 0 if the rows are shorter."""
-    return tf.reduce_sum(scores[:, rank : rank + 1], axis=1)
+    padded = tf.pad(scores, [[0, 0], [0, 1]])
+    return tf.gather(padded, tf.minimum(rank, tf.shape(scores)[1]), axis=1)
 
 
 def suppress(

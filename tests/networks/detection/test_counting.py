@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 from dg_keras.networks.detection.suppression import best_candidates, counting, suppress
-from dg_keras.tasks.detection.serving import BoxPredictor
+from dg_keras.pipeline.tiles import Tiling
+from dg_keras.tasks.detection.serving import BoxPredictor, TiledPredictor
 from tests.networks.detection import tiny
 
 LIMITS = ("max_detections", "candidates", "test_candidates", "test_proposals")
@@ -57,3 +58,20 @@ def test_a_count_is_that_of_the_same_weights_without_limits(name):
     assert predictor.outputs(images, originals)["count"][0] == -1
     roomy = predictor.with_room_for(4000).outputs(images, originals)
     assert roomy["count"].numpy().tolist() == expected
+
+
+def test_tiles_are_not_capped_though_their_batches_differ_in_width():
+    network = tiny.new_detector("fcos")
+    network.distance_activation, network.score_threshold = "softplus", 0.07
+    pixels = np.random.default_rng(0).integers(0, 256, (100, 190, 3), "uint8")
+    png = tf.io.encode_png(pixels).numpy()
+
+    def counted(limit):
+        network.max_detections = limit
+        predictor = TiledPredictor(network, ["a", "b"], Tiling(tiny.SIZE, tiny.SIZE, 16))
+        predictor.batch_size = 3
+        return next(predictor.predict([png])).above(0.07).boxes
+
+    expected = counted(1000)
+    assert len(expected) > 8 * 4  # Eight tiles.
+    np.testing.assert_array_equal(counted(4), expected)
