@@ -14,7 +14,7 @@ import pytest
 
 import dg_keras as dg
 from dg_keras.cli import main
-from tests.released.run_files import final_state, history
+from tests.released.run_files import assert_same_scores, final_state, history
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format_1"
 
@@ -29,8 +29,7 @@ def run(tmp_path, monkeypatch):
 def test_it_opens_and_evaluates_to_its_stored_results(run, capsys):
     assert dg.load_model(run)(np.zeros((1, 32, 32, 3))).shape == (1, 3)
     assert main(["evaluate", "--run=run", "--json"]) == 0
-    stored = json.loads((run / "results.json").read_text())
-    assert json.loads(capsys.readouterr().out)["splits"] == stored["splits"]
+    assert_same_scores(json.loads(capsys.readouterr().out)["splits"], run)
 
 
 def test_it_resumes_to_the_state_that_it_reached(run):

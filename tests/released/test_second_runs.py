@@ -10,7 +10,6 @@ from tests.released import make_second_runs, stand_ins
 from tests.released.make_second_runs import (
     ASSESS,
     DERIVING,
-    LOGGED,
     STEPS,
     TRAINING,
     derive_command,
@@ -94,7 +93,7 @@ def test_it_exports_a_file_that_agrees_with_it(kind, work_on):
 @slow
 @pytest.mark.parametrize("kind", SOUND)
 def test_it_extends_from_its_own_config_file(kind, work_on, released):
-    run, steps = work_on(kind) / "run", STEPS + LOGGED
+    run, steps = work_on(kind) / "run", STEPS + 1
     command = ["train", f"--config={run}/config.yaml", f"--out={run}", f"--steps={steps}"]
     assert main(trusting(kind, command)) == 0
     assert_extended(run, released / run, steps)
@@ -116,7 +115,7 @@ def test_its_own_detector_runs_once_its_train_command_has_been_repeated(work_on,
 @slow
 def test_data_that_is_now_refused_is_not_trained_on_further(work_on, released):
     run = work_on("unsound") / "run"
-    assert main(train_command("unsound", STEPS + LOGGED)) == 2
+    assert main(train_command("unsound", STEPS + 1)) == 2
     assert results(run) == results(released / run)
 
 
@@ -141,7 +140,7 @@ def test_a_sweep_resumes_its_unfinished_run_and_leaves_the_others(work_on, relea
 
 @slow
 def test_a_sweep_extends(work_on, released):
-    sweep, steps = work_on("sweep"), STEPS + LOGGED
+    sweep, steps = work_on("sweep"), STEPS + 1
     assert main(sweep_command(steps)) == 0
     for run in sweep.glob("*-sketch-?"):
         assert_extended(run, released / run, steps)

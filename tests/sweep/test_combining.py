@@ -69,7 +69,9 @@ def test_it_gives_the_mean_of_the_probabilities_or_of_linear_heads_logits(seeds,
     np.testing.assert_allclose(scores, expected.max(1), atol=1e-5)
     # Each seed trained on the other's validation images.
     assert list(results["splits"]) == ["test"] and run.evaluate()["splits"] == results["splits"]
-    assert [member["run"] for member in results["combination"]["members"]] == [*map(str, seeds)]
+    assert [member["run"] for member in results["combination"]["members"]] == [
+        run.name for run in seeds
+    ]
     assert dg.combine(*seeds, how=how, out=run.path) == results
 
 

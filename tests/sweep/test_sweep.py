@@ -1,6 +1,7 @@
 """The sweep command, on real runs."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -150,3 +151,14 @@ def test_a_sweep_on_a_domain_that_has_gone_keeps_its_plan(study, tmp_path, capsy
     assert main([*study, "--seeds=1", "--unseen=a", f"--out={tmp_path}"]) == 2
     assert "tested on 'full'" in capsys.readouterr().err
     assert (tmp_path / "sweep.json").read_bytes() == plan
+
+
+def test_a_sweep_of_other_data_or_a_users_own_file_keeps_its_place(whole, study, tmp_path, capsys):
+    out = shutil.copytree(whole, tmp_path / "study")
+    for file in out.glob("*/results.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"data_digest": "other"}))
+    for plan, cause in [(None, "a sweep of other data"), ('{"method": "bayes"}', "is not a plan")]:
+        (out / "sweep.json").write_text(plan := plan or (whole / "sweep.json").read_text())
+        assert main([*study, "--algos=coral", "--seeds=1", f"--out={out}"]) == 2
+        assert cause in capsys.readouterr().err
+        assert (out / "sweep.json").read_text() == plan
