@@ -41,9 +41,11 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
     from dg_keras.networks.torch_files import read_torch_arrays
 
     source = Path(checkpoints[0]).expanduser()
+    outputs.require_replaceable([out], inputs=[source])
+    arrays = read_torch_arrays(source)
     try:
         with outputs.claimed([out], inputs=[source], made_from=[files.sha256_of(source)]):
-            model, description = _converted(read_torch_arrays(source), source, flags.epsilon)
+            model, description = _converted(arrays, source, flags.epsilon)
             with files.atomic(out) as path:
                 model.save(path)
     except OSError as error:

@@ -86,7 +86,8 @@ class GivenImages:
         if not (sets := list(self._sets_of_copies())):
             return self
         table = read_side_table(Path(side_csv).expanduser()) if side_csv else None
-        columns, copies, left_out = columns_to_total_by(total_by, side_csv), {}, set()
+        columns = columns_to_total_by(total_by, side_csv)
+        copies, left_out = dict[str, str](), set[str]()
         for names in sets:
             if not self.are_listed:
                 names.sort(key=lambda name: (name.count("/"), len(name)))

@@ -48,8 +48,9 @@ class PredictionFiles:
         sources = wanted.side_csv, wanted.plots, *given.named.values()
         self._inputs = [*other_inputs, *filter(None, map(file_of, sources))]
         self._made_from = list(given.fingerprints.values())
-        claim = {"inputs": self._inputs, "made_from": self._made_from}
-        outputs.require_replaceable(self.targets.values(), **claim)
+        outputs.require_replaceable(
+            self.targets.values(), inputs=self._inputs, made_from=self._made_from
+        )
         if wanted.draw:
             gallery.require_room(wanted.draw, list(given.named), self._made_from)
         table = self.targets.get("plots' counts")
@@ -65,8 +66,11 @@ class PredictionFiles:
             if copy not in given.named:
                 copies_of[original].append(copy)
         with ExitStack() as stack:
-            claim = {"inputs": self._inputs, "made_from": self._made_from}
-            stack.enter_context(outputs.claimed(self.targets.values(), **claim))
+            stack.enter_context(
+                outputs.claimed(
+                    self.targets.values(), inputs=self._inputs, made_from=self._made_from
+                )
+            )
             draw = wanted.draw and stack.enter_context(
                 gallery.gallery_of_predictions(
                     wanted.draw, given.named, self._classes, threshold, self._made_from

@@ -185,7 +185,7 @@ def marking_divergence(
     sound = ops.all(ops.stack(finite), axis=0)
     height, width = images.shape[1:3]
     other_slots = ops.shape(found["boxes"])[1] - 1
-    canvas = tf.pad(np.float32([[0, 0, width, height]]), [[0, other_slots], [0, 0]])
+    canvas = tf.pad(np.array([[0, 0, width, height]], "float32"), [[0, other_slots], [0, 0]])
     return {
         "boxes": ops.where(sound[:, None, None], found["boxes"], canvas),
         "scores": ops.where(sound[:, None], found["scores"], np.nan),

@@ -110,7 +110,7 @@ def test_the_command_does_not_overwrite_its_input(tmp_path):
 def test_the_command_does_not_overwrite_labels(tmp_path):
     (tmp_path / "labels.csv").write_text("image_name,label,domain\na.jpg,cat,east\n")
     (tmp_path / "out.keras").symlink_to(tmp_path / "labels.csv")
-    with pytest.raises(UserError, match="holds labels"):
+    with pytest.raises(UserError, match="Will not overwrite"):
         run_convert(tmp_path / "model.pth", "--out", tmp_path / "out.keras")
 
 

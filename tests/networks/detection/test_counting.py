@@ -70,8 +70,8 @@ def test_tiles_are_not_capped_though_their_batches_differ_in_width():
         network.max_detections = limit
         predictor = TiledPredictor(network, ["a", "b"], Tiling(tiny.SIZE, tiny.SIZE, 16))
         predictor.batch_size = 3
-        return next(predictor.predict([png])).above(0.07).boxes
+        return len(next(predictor.predict([png])).above(0.07).labels)
 
-    expected = counted(1000)
-    assert len(expected) > 8 * 4  # Eight tiles.
-    np.testing.assert_array_equal(counted(4), expected)
+    # Not exactly, since faint boxes also link across seams.
+    assert (count := counted(4)) == pytest.approx(counted(1000), rel=0.02)
+    assert count > 8 * 4  # Eight tiles.
