@@ -1,7 +1,6 @@
 """Reading and comparing format 1 run folders without the code under test."""
 
 import csv
-import itertools
 import json
 import re
 import shutil
@@ -40,29 +39,16 @@ def numbers(text):
     return [float(number) for number in NUMBER.findall(text)]
 
 
-def capped(table, cap):
-    """The rows as they were written when an image could have no more than `cap` objects."""
-    by_image = itertools.groupby(table, lambda row: row["image_name"])
-    kept = [row for _, own in by_image for row in itertools.islice(own, cap)]
-    if "count" not in kept[0]:
-        return kept
-    return [
-        {"image_name": row["image_name"], "count": str(min(int(row["count"]), cap))} for row in kept
-    ]
-
-
 def without_counts(scores):
     if not isinstance(scores, dict):
         return scores
     return {k: without_counts(v) for k, v in scores.items() if not k.startswith("count_")}
 
 
-def assert_same_table(path, expected_path, cap=None):
+def assert_same_table(path, expected_path):
     """But for rounding, and for columns that were added since."""
     found, expected = rows(path), rows(expected_path)
     assert expected
-    if cap:
-        found, expected = capped(found, cap), capped(expected, cap)
     for row, wanted in zip(found, expected, strict=True):
         for column, text in wanted.items():
             assert NUMBER.sub("#", row[column]) == NUMBER.sub("#", text)
@@ -78,21 +64,22 @@ def assert_holds(found, expected):
         assert found == (pytest.approx(expected, 1e-4) if type(expected) is float else expected)
 
 
-def assert_same_scores(splits, run, cap=None):
+def assert_same_scores(splits, run, was_capped=False):
     """Errors of counts that were capped then are rightly others now."""
     stored = results(run)["splits"]
     assert stored
-    assert_holds(splits, without_counts(stored) if cap else stored)
+    assert_holds(splits, without_counts(stored) if was_capped else stored)
 
 
-def assert_same_ending(run, expected, cap=None):
+def assert_same_ending(run, expected, was_capped=False):
     state, wanted = final_state(run), final_state(expected)
     assert state.keys() == wanted.keys()
     for key, array in wanted.items():
         np.testing.assert_allclose(state[key], array, rtol=1e-5, atol=1e-7, err_msg=key)
     assert [row["step"] for row in history(run)] == [row["step"] for row in history(expected)]
-    assert_same_scores(results(run)["splits"], expected, cap)
-    assert_same_table(run / "predictions/test.csv", expected / "predictions/test.csv", cap)
+    assert_same_scores(results(run)["splits"], expected, was_capped)
+    if not was_capped:
+        assert_same_table(run / "predictions/test.csv", expected / "predictions/test.csv")
 
 
 def assert_went_on(run, original, step):
@@ -123,11 +110,11 @@ def scores_in(report):
     return {tuple(row[column] for column in columns) for row in rows(report)}
 
 
-def assert_same_answers(folder, expected, cap=None):
+def assert_same_answers(folder, expected):
     """Both hold what `predict --out found.csv` wrote."""
     assert any(row["score"] for row in rows(expected / "found.csv"))
     for path in expected.iterdir():
-        assert_same_table(Path(folder, path.name), path, cap)
+        assert_same_table(Path(folder, path.name), path)
 
 
 def assert_same_report(folder, expected):

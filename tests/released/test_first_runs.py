@@ -21,10 +21,12 @@ from tests.released.run_files import (
     assert_same_ending,
     assert_same_report,
     assert_same_scores,
+    assert_same_table,
     assert_went_on,
     checkpoint,
     forget_last_step,
     results,
+    rows,
 )
 
 pytestmark = pytest.mark.slow
@@ -35,23 +37,31 @@ def released(tmp_path_factory):
     return made_by("cc917d8", make_first_runs, tmp_path_factory=tmp_path_factory)
 
 
-def cap_of(kind):
-    """That release counted no more objects in an image than this."""
-    return RUNS[kind].get("max_detections")
+DETECTORS = [kind for kind in RUNS if "detector" in RUNS[kind]]
+"""That release capped their counts at `max_detections`, which every image here reaches."""
 
 
-@pytest.mark.parametrize("kind", RUNS)
-def test_it_predicts_the_same(kind, work_on, released):
+@pytest.mark.parametrize("kind", [kind for kind in RUNS if kind not in DETECTORS])
+def test_a_classifier_predicts_the_same(kind, work_on, released):
     work_on(kind)
     assert main(predict_command(kind, "today")) == 0
-    assert_same_answers("today", released / "expected" / kind, cap_of(kind))
+    assert_same_answers("today", released / "expected" / kind)
+
+
+@pytest.mark.parametrize("kind", DETECTORS)
+def test_a_detector_predicts_the_same_where_its_cap_hides_nothing(kind, work_on, released):
+    work_on(kind)
+    assert main([*predict_command(kind, "today"), "--threshold=1"]) == 0
+    expected = released / "expected" / kind / "found.csv"
+    assert any(row["score"] for row in rows(expected))
+    assert_same_table(Path("today/found.csv"), expected)
 
 
 @pytest.mark.parametrize("kind", RUNS)
 def test_it_evaluates_to_its_stored_results(kind, work_on, capsys):
     run = work_on(kind) / "run"
     assert main(["evaluate", f"--run={run}", "--json"]) == 0
-    assert_same_scores(json.loads(capsys.readouterr().out)["splits"], run, cap_of(kind))
+    assert_same_scores(json.loads(capsys.readouterr().out)["splits"], run, kind in DETECTORS)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in RUNS if kind != "uninterrupted"])
@@ -60,7 +70,7 @@ def test_it_takes_its_last_step_again_to_the_same_weights(kind, work_on, release
     forget_last_step(run)
     assert main(train_command(kind)) == 0
     assert_went_on(run, released / run, STEPS - 1)
-    assert_same_ending(run, released / run, cap_of(kind))
+    assert_same_ending(run, released / run, kind in DETECTORS)
 
 
 def test_a_run_stopped_halfway_ends_as_if_it_had_not_been(work_on, released):

@@ -28,7 +28,7 @@ def require_suitable_name(target: Path, format: Format | None) -> None:
         example = target / default_name(format, None)
         raise UserError(f"{target} is a folder. Name the file, as in --out {example}.")
     if not format and target.is_file():
-        raise UserError(f"{target} is a file, and a SavedModel is a folder. Choose another --out.")
+        raise UserError(f"{target} is a file, not a SavedModel. Choose another --out.")
     for other in FORMATS.values():
         if other != format and target.suffix.lower() == other.suffix:
             raise UserError(
