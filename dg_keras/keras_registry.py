@@ -28,6 +28,7 @@ SAVED_CLASSES = {
     "networks.detection.kerascv.pyramid_backbone": ("PyramidBackbone",),
     "networks.ensemble": ("Ensemble",),
     "networks.feature_scaling": ("FeatureScaling",),
+    "networks.stored_statistics": ("StoredStatistics",),
     "training.optimizers": ("Schedule",),
 }
 """By module. Saved models name a class `dg_keras>Name`."""
