@@ -10,7 +10,15 @@ from dg_keras.settings.config import Config
 
 MAY_DIFFER = {"preset", "out", "devices", "log_every", "checkpoint_seconds", "export", "cache_gb"}
 _JUDGED_APART = {"dataset", "data_dir", "side_csv", "steps", "settings"}
-_SPLITTING = ("seed", "unseen", "val_domains", "val_fraction", "split_scheme", "split_rule")
+_SPLITTING = (
+    "seed",
+    "unseen",
+    "val_domains",
+    "val_fraction",
+    "split_scheme",
+    "split_rule",
+    "oracle",
+)
 _WHEN_ABSENT = {"fcos": {"fcos.distance_activation": "relu", "fcos.giou_weight": 1.0}}
 """By detector, the settings that a stored run may lack, with the values that it ran under."""
 _IRM_WHEN_ABSENT = {"halves": True, "rescale": False}

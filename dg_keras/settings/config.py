@@ -60,7 +60,7 @@ class Config(pydantic.BaseModel):
     data_dir: str | None = None
     """Holds the named data sets. By default `$DG_KERAS_DATA`, then the cache folder."""
     split_scheme: str | None = None
-    """One of the data set's own split schemes."""
+    """One of the data set's own split schemes, or one that [any data has](splits.md#the-gap)."""
     side_csv: str | None = None
     """A table with a row per image, whose columns become fields."""
     domain_pattern: str | None = None
@@ -85,6 +85,8 @@ class Config(pydantic.BaseModel):
     """The part of each source domain that is held out; 0 keeps the last model."""
     split_rule: Literal[1, 2] = 2
     """The version of the [rules of splitting](splits.md#stored-runs). A run keeps its own."""
+    oracle: bool = False
+    """Set a fifth of the test apart to [choose trials on](splits.md#the-oracle), as DomainBed."""
     image_size: Annotated[int, Field(ge=8, le=8192)] | Literal["auto"] = 224
     """The side of the network's square. `auto` is the median longer side, from 128 to 512."""
     tile: bool = False

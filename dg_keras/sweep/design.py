@@ -12,7 +12,7 @@ from dg_keras.settings.config import Config, explain, merged
 from dg_keras.sweep.config_keys import bare, flat
 from dg_keras.sweep.plan_file import Selection
 
-SHARED_KEYS = {"seed", "out", "dataset", "data_dir", "unseen", "split_scheme"}
+SHARED_KEYS = {"seed", "out", "dataset", "data_dir", "unseen", "split_scheme", "oracle"}
 """All rows are tested on the same images, with the same seeds."""
 _NOT_SEARCHED = {*SHARED_KEYS, "algo", "preset", "settings", "val_domains", "val_fraction"}
 NO_RANGE = "Several trials need a range to draw from: --search 'lr=log(1e-4, 1e-2)'."

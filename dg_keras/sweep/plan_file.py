@@ -19,7 +19,7 @@ FAILURE_NAME = "failure.txt"
 CHOSEN = "chosen"
 """The name of the row that takes, in each fold and seed, the best of a sweep's other rows."""
 
-Selection = Literal["source_validation", "leave_one_domain_out"]
+Selection = Literal["source_validation", "leave_one_domain_out", "oracle"]
 
 
 class PlannedRun(pydantic.BaseModel, frozen=True):

@@ -15,7 +15,7 @@ from dg_keras.settings.config import Config
 from dg_keras.sweep.row_names import value_text
 from dg_keras.tasks import task_named
 
-_OF_THE_TEST = ("unseen", "split_scheme", "val_domains", "split_rule")
+_OF_THE_TEST = ("unseen", "split_scheme", "val_domains", "split_rule", "oracle")
 _OF_THE_INPUTS = ("image_size", "tile", "tile_scale")
 _OF_THE_WEIGHTS = (
     *("detector", "backbone", "backbone's checksum", "pretrained", "tapped_blocks"),
