@@ -168,13 +168,15 @@ class _Trial:
         self, said: dict[Example, Prediction], at_the_old: str, at_its_own: str
     ) -> dict[str, Tried]:
         """Two models, by these names: with the old threshold, and with one fitted to `said`."""
-        fit, of_boxes, classes = self.threshold_fit(said), {}, {}
+        fit, of_boxes = self.threshold_fit(said), {}
+        classes: dict[str, Any] = {}
         if boxed := self.tested_boxed:
             answers, predictor = [said[example] for example in boxed], self.predictor
             judged = Detection().judge(
                 boxed, answers, predictor.classes, False, predictor.threshold
             )
-            classes = judged.classes or {}
+            assert judged.boxes is not None
+            classes = dict(judged.classes or {})
             true, predicted, hits = judged.boxes.T
             of_boxes = {DETECTION_F1: Score(2 * hits, true + predicted)}
             if _leading(boxed) == DETECTION_ACCURACY:
