@@ -14,6 +14,7 @@ from keras import ops
 
 from dg_keras.backend.second_order import find_obstacle
 from dg_keras.errors import UserError
+from dg_keras.networks.backbones.conv_norm import NormMode
 from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection.detector import (
     Detector,
@@ -26,6 +27,7 @@ from dg_keras.networks.detection.pyramid import check_canvas
 from dg_keras.networks.detection.suppression import best_candidates, marking_divergence, suppress
 from dg_keras.networks.empty_batches import accepts_empty_batch
 from dg_keras.networks.network import BLANK_SIDE, register
+from dg_keras.networks.stored_statistics import apply_norm
 from dg_keras.tensors import Batch, Tensor
 
 INSPECT = "inspect"
@@ -74,6 +76,7 @@ class KerasCVDetector(Detector):
         candidates: int = 2000,
         min_score: float = 0.05,
         nms_iou: float = 0.5,
+        norm: NormMode = "batch",
         second_order_obstacle: str | None = INSPECT,
         **kwargs: Any,
     ) -> None:
@@ -83,6 +86,8 @@ class KerasCVDetector(Detector):
         require_fractions(min_score=min_score, nms_iou=nms_iou)
         self.candidates, self.min_score, self.nms_iou = candidates, min_score, nms_iou
         self.model = model
+        self.norm = norm
+        apply_norm(model, norm)
         family.keep_precise(model)
         inspecting = second_order_obstacle == INSPECT
         self.second_order_obstacle = find_obstacle(model) if inspecting else second_order_obstacle
