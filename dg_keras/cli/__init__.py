@@ -92,7 +92,7 @@ def _dispatch(arguments: list[str]) -> int:
         rest = flags(arguments)[1:]
     except absl_flags.UnrecognizedFlagError as error:
         raise unknown("flag", f"--{error.flagname}", (f"--{name}" for name in flags)) from None
-    repeats.require_agreement(flags)
+    repeats.warn_of_disagreement(flags)
     with trust.granted("trust_code" in flags and flags.trust_code):
         return command.run(flags, rest)
 

@@ -1,5 +1,6 @@
-"""What it means to give a flag twice: lists join, and two values for one thing are refused."""
+"""What it means to give a flag twice: lists join, settings are overridden, no input is dropped."""
 
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,9 @@ from dg_keras.data.io import yaml_files
 from dg_keras.errors import UserError
 from dg_keras.settings.config import Config, nested
 
+log = logging.getLogger(__name__)
 _SEVERAL = {"dataset", "images"}
+_KEYS_OF_INPUTS = {"data_dir", "side_csv", "init_from", "domain_pattern", "group_pattern"}
 _COMMA_SEPARATED = {"domain_field", "group_field"}
 
 
@@ -29,7 +32,7 @@ def allow(flags: FlagValues) -> None:
             _combine_with(flag, None)
 
 
-def require_agreement(flags: FlagValues) -> None:
+def warn_of_disagreement(flags: FlagValues) -> None:
     """Of flags such as --set and --search, whose values are `key=value`."""
     for flag in (flags[name] for name in flags):
         if isinstance(flag, absl_flags.MultiFlag):
@@ -37,7 +40,7 @@ def require_agreement(flags: FlagValues) -> None:
             for given, key, value in _assignments(flags, flag):
                 earlier, meant = first.setdefault(key, (given, value))
                 if meant != value:
-                    raise _given_twice(key, earlier, given)
+                    _override(key, earlier, given, key not in _KEYS_OF_INPUTS | _SEVERAL)
 
 
 def _combine_with(flag: Flag, combine: Callable[[list[Any]], Any] | None) -> None:
@@ -49,7 +52,7 @@ def _combine_with(flag: Flag, combine: Callable[[list[Any]], Any] | None) -> Non
         if combine:
             flag.value = combine(values)
         elif flag.value != values[0]:
-            raise _given_twice(f"--{flag.name}", values[0], flag.value)
+            _override(f"--{flag.name}", values[0], flag.value, _is_setting(flag))
 
     flag.parse = parse_another  # type: ignore[method-assign]
 
@@ -90,5 +93,14 @@ def _settings(given: str, key: str, value: Any) -> Iterator[tuple[str, str, Any]
             yield given, name, setting
 
 
-def _given_twice(name: str, first: object, second: object) -> UserError:
-    return UserError(f"{name} is given twice, as {first} and as {second}. It takes one value.")
+def _is_setting(flag: Flag) -> bool:
+    """Any other flag names something to read or to make, and a user may have meant both."""
+    takes_text = isinstance(flag.value, str)
+    return not takes_text or flag.name in Config.model_fields.keys() - _KEYS_OF_INPUTS
+
+
+def _override(name: str, first: object, second: object, is_setting: bool) -> None:
+    twice = f"{name} is given twice, as {first} and as {second}."
+    if not is_setting:
+        raise UserError(f"{twice} It takes one value.")
+    log.warning("Warning: %s The latter holds.", twice)

@@ -5,6 +5,7 @@ from absl import flags as absl_flags
 
 from dg_keras import cli
 from dg_keras.cli import repeats
+from dg_keras.cli.train import config_from
 from dg_keras.errors import UserError
 
 
@@ -12,7 +13,7 @@ def parsed(line):
     arguments = shlex.split(line)
     flags = cli.flags_of(arguments[0])
     flags(arguments)
-    repeats.require_agreement(flags)
+    repeats.warn_of_disagreement(flags)
     return flags
 
 
@@ -58,19 +59,41 @@ def test_lists_join_and_equal_values_agree(line, name, value, caplog):
         ("sweep --search lr=[1] --search lr=[2]", "lr"),
     ],
 )
-def test_two_values_for_one_thing_are_refused_by_name(line, name):
-    with pytest.raises(UserError, match=f"^{name} is given twice"):
+def test_two_values_for_one_thing_are_warned_of_by_name(caplog, line, name):
+    parsed(line)
+    assert f"Warning: {name} is given twice" in caplog.text
+
+
+def test_an_appended_flag_overrides():
+    line = "train --steps 1 --steps 2 --set alpha=1 --set alpha=3 --set lr=0.2 --lr 0.1"
+    config = config_from(parsed(line))
+    assert (config.steps, config.settings["alpha"], config.lr) == (2, 3, 0.2)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "predict --run a --run b",
+        "predict --plots a --plots b",
+        "assess --checked a --checked b",
+        "evaluate --predictions a --predictions b",
+        "export --format onnx --format litert",
+        "train --config a --config b",
+        "train --side_csv a --set side_csv=b",
+    ],
+)
+def test_a_second_input_is_refused_and_not_dropped(line):
+    with pytest.raises(UserError, match="is given twice"):
         parsed(line)
 
 
 @pytest.mark.parametrize("command", cli.COMMANDS)
-def test_no_flag_drops_a_value(command):
+def test_no_flag_drops_its_first_value_silently(command, caplog):
     for name, flag in ((name, cli.flags_of(command)[name]) for name in cli.flags_of(command)):
-        if not isinstance(flag, absl_flags.MultiFlag):
-            first, second = ("0", "1") if flag.boolean else ("01", "00")
+        if type(flag.parser) in (absl_flags.ArgumentParser, absl_flags.ListParser):
             try:
-                value = parsed(f"{command} --{name}={first} --{name}={second}")[name].value
+                kept = "first" in str(parsed(f"{command} --{name} first --{name} 2")[name].value)
             except UserError as error:
                 assert f"--{name} is given twice" in str(error)
             else:
-                assert value in ([first, second], f"{first},{second}")
+                assert kept != (f"--{name} is given twice" in caplog.text)
