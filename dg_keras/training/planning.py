@@ -64,8 +64,9 @@ def make_plan(
         request = earlier.beneath(request, dataset, task)
     default = presets.default_preset(request.own.dataset, task.default_preset)
     config = request.over(default)
-    outline = split_as_configured(dataset, config.replace(val_fraction=0), opens_images=False)
-    folder = RunFolder(config.out or _default_folder(config, dataset, outline))
+    # For its errors, before any image is read.
+    split_as_configured(dataset, config.replace(val_fraction=0), opens_images=False)
+    folder = RunFolder(config.out or _default_folder(config, dataset))
     if has_begun(folder):
         request = request.filled_in({"split_rule": folder.read_config()[0].split_rule})
         config = request.over(default)
@@ -109,7 +110,7 @@ def make_plan(
     takes_features = task.caches_backbone(config)
     settled = {
         **{"steps": steps, "epochs": None, "min_steps": None, "split_scheme": dataset.split_scheme},
-        "unseen": config.unseen and (splits.unseen or ["none"]),
+        "unseen": config.unseen and _held_out(dataset, config),
         "val_domains": sorted({dataset.domain_named(name) for name in config.val_domains}),
         "precision": _precision(config, folder, devices),
         "views": settled_views(config, request.own),
@@ -237,10 +238,19 @@ def _precision(config: Config, folder: RunFolder, devices: Devices) -> str:
     return "bf16" if native else "float32"
 
 
-def _default_folder(config: Config, dataset: DomainDataset, splits: Splits) -> Path:
-    unseen = "+".join(splits.unseen) or "none"
-    if not config.unseen:
-        unseen = dataset.split_scheme or "own_splits"
+def _held_out(dataset: DomainDataset, config: Config) -> list[str]:
+    """The domains in `unseen`, as the data spells them. Under `mixed-to-test` they train too."""
+    names = [name for name in config.unseen if name.strip().casefold() not in ("", "none")]
+    return sorted(set(map(dataset.domain_named, names))) or ["none"]
+
+
+def _default_folder(config: Config, dataset: DomainDataset) -> Path:
+    fold = _held_out(dataset, config) if config.unseen else []
+    if not fold or dataset.split_scheme in ("mixed-to-test", "official_with_subsampled_test"):
+        fold.append(dataset.split_scheme or "own_splits")
+    if config.oracle:
+        fold.append("oracle")
+    unseen = "+".join(fold)
     names = [re.sub(r"[^\w.+-]", "_", p)[:60] for p in (dataset.name, config.algo_name, unseen)]
     return Path("runs", "-".join([*names, str(config.seed)]))
 
