@@ -33,7 +33,8 @@ class Monitor:
     ) -> None:
         self.plan, self.predictor, self.inputs, folder = plan, predictor, inputs, plan.folder
         files.write_text(folder.history, "".join(map(_line, history)))
-        self.board = Board(folder.tensorboard, plan.config, plan.task.metric)
+        version = "".join(plan.recorded.checksums.values())
+        self.board = Board(folder.tensorboard, plan.config, plan.task.metric, version)
         for row in history:
             self.board.add(row)
         self._pictured_round = -1

@@ -67,7 +67,7 @@ def test_nor_do_they_steer_swad(uneven, tmp_path):
 
 def test_tensorboard_names_no_folder(features, tmp_path):
     dg.train(config_for(features, tmp_path, steps=1))
-    (events,) = (tmp_path / "tensorboard").iterdir()
+    (events,) = (tmp_path / "tensorboard").glob("events*")
     assert features.name.encode() in events.read_bytes()
     assert tmp_path.parent.name.encode() not in events.read_bytes()
 
