@@ -1,5 +1,8 @@
 # DomainBed's protocol (Gulrajani and Lopez-Paz 2021), for `dg-keras sweep`. Meant for GPUs.
 # Trial 0 has the defaults; the others draw from DomainBed's ranges.
+# DomainBed's batch size is for each source domain, and ours for all. The preset's 96, and its range,
+# are DomainBed's only with three sources. With five, as in DomainNet, add
+#   --batch_size 160 --search 'batch_size=log_int(40, 155)'
 preset: pacs_finetune
 sampling: balanced # every method gets an equal share of each source domain
 
