@@ -126,7 +126,7 @@ def test_photos_that_it_would_shrink_to_nothing_stop_it(tiny, tmp_path):
         adapt(run, dataset=dg.DomainDataset("site", "detection", large), out=tmp_path / "new")
     rows = [f"{example.source.name},3" for example in large]
     (tmp_path / "counts.csv").write_text("\n".join(["image_name,count", *rows]))
-    with pytest.raises(UserError, match="its count would be wrong"):
+    with pytest.raises(UserError, match="adapt takes no --scale"):
         adapt(run, dataset=tmp_path / "counts.csv", out=tmp_path / "new")
 
 

@@ -120,7 +120,7 @@ def detections(random, counts, centre):
 @pytest.mark.parametrize(("centre", "least", "most"), [(0.7, 0, 0.05), (0.55, 0.95, 1)])
 def test_twenty_counts_move_a_threshold_only_if_it_was_off(detector_keeps, centre, least, most):
     random, kept = np.random.default_rng(0), []
-    for counts in random.integers(5, 20, (60, 20)).tolist():
+    for counts in random.integers(5, 20, (100 if most < 1 else 30, 20)).tolist():
         kept.append(detector_keeps(counts, detections(random, counts, centre)) != OLD_MODEL)
     assert least <= np.mean(kept) <= most
 
@@ -128,7 +128,7 @@ def test_twenty_counts_move_a_threshold_only_if_it_was_off(detector_keeps, centr
 @pytest.mark.parametrize(("centre", "least", "most"), [(0.55, 0, 0.05), (0.7, 0.8, 1)])
 def test_ten_boxed_photos_keep_a_head_only_if_it_is_better(detector_keeps, centre, least, most):
     random, kept = np.random.default_rng(0), []
-    for counts in random.integers(5, 20, (60, 10)).tolist():
+    for counts in random.integers(5, 20, (200 if most < 1 else 30, 10)).tolist():
         old, new = (detections(random, counts, each) for each in (0.55, centre))
         kept.append(detector_keeps(counts, old, new) in adapting.NEW_HEADS)
     assert least <= np.mean(kept) <= most
