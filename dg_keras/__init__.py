@@ -40,7 +40,9 @@ if TYPE_CHECKING:
     from dg_keras.finished_run import Run, load_model, load_run
     from dg_keras.networks.classifier import Classifier
     from dg_keras.networks.detection.detector import Detector
+    from dg_keras.networks.detection.kerascv.adapter import KerasCVDetector
     from dg_keras.networks.network import Network
+    from dg_keras.pipeline.users_batches import interleave_domains
     from dg_keras.report.data_check import check
     from dg_keras.settings.config import Config
     from dg_keras.studies import report, sweep
@@ -71,6 +73,7 @@ __all__ = [
     "Fish",
     "Fishr",
     "GroupDRO",
+    "KerasCVDetector",
     "LowRank",
     "Mixup",
     "Network",
@@ -79,6 +82,7 @@ __all__ = [
     "VREx",
     "check",
     "combine",
+    "interleave_domains",
     "load_dataset",
     "load_model",
     "load_run",
@@ -93,10 +97,12 @@ _HOMES = {
     "Detector": "networks.detection.detector",
     "DomainDataset": "data.dataset",
     "Example": "data.dataset",
+    "KerasCVDetector": "networks.detection.kerascv.adapter",
     "Network": "networks.network",
     "UserError": "errors",
     "check": "report.data_check",
     "combine": "sweep.combining.of_runs",
+    "interleave_domains": "pipeline.users_batches",
     "load_dataset": "data.loading",
     "Run": "finished_run",
     "load_model": "finished_run",
@@ -114,7 +120,7 @@ def __getattr__(name: str) -> Any:
     if name in ("report", "sweep"):  # Packages that can be called.
         return importlib.import_module(f"{__name__}.{name}")
     home = _HOMES.get(name, "algorithms")
-    if needs_keras := home.startswith(("algorithms", "networks", "training")):
+    if needs_keras := home.startswith(("algorithms", "networks", "pipeline", "training")):
         _require_tensorflow()
     value = getattr(importlib.import_module(f"{__name__}.{home}"), name)
     if needs_keras:

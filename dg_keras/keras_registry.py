@@ -25,10 +25,12 @@ SAVED_CLASSES = {
     "networks.detection.faster_rcnn": ("FasterRCNN",),
     "networks.detection.fcos": ("FCOS",),
     "networks.detection.kerascv.adapter": ("KerasCVDetector",),
+    "networks.detection.kerascv.own_detector": ("OwnDetector",),
     "networks.detection.kerascv.pyramid_backbone": ("PyramidBackbone",),
     "networks.ensemble": ("Ensemble",),
     "networks.feature_scaling": ("FeatureScaling",),
     "networks.stored_statistics": ("StoredStatistics",),
+    "networks.own_model": ("OwnModel",),
     "training.optimizers": ("Schedule",),
 }
 """By module. Saved models name a class `dg_keras>Name`."""

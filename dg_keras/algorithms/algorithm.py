@@ -1,5 +1,7 @@
 """The base class: it turns a network's per-example losses into an update."""
 
+import numbers
+import threading
 from typing import Any, ClassVar
 
 import keras
@@ -8,12 +10,17 @@ import tensorflow as tf
 from dg_keras import randomness
 from dg_keras.algorithms import updates
 from dg_keras.algorithms.keras_model import KerasModel
-from dg_keras.algorithms.logbook import Logbook
+from dg_keras.algorithms.logbook import MIXED, Logbook
+from dg_keras.algorithms.validation import box_ratios
 from dg_keras.backend import replicas
+from dg_keras.backend.keras_internals import take_added_losses
 from dg_keras.errors import UserError
-from dg_keras.networks.network import Network
+from dg_keras.networks.wrapping import as_network
 from dg_keras.pipeline.sampling import Sampling
+from dg_keras.pipeline.users_batches import require_known
 from dg_keras.tensors import Batch, Tensor
+
+_this_step = threading.local()  # Each replica is traced in its own thread.
 
 
 class Algorithm(KerasModel):
@@ -23,11 +30,14 @@ class Algorithm(KerasModel):
     and `domain_means`, which cover the global batch, and the result is that of one device.
 
     Args:
-        network: gives one loss per example.
+        network: any `keras.Model`, which is trained in place with the loss of `compile`; a
+            KerasCV detector; or a `Network`, which gives one loss per example itself.
         num_domains: a batch's `domains` are ids below this.
         seed: with the step and an example's place in the batch, decides every random draw.
         l2: adds `l2 * weight` to each gradient, as PyTorch's `weight_decay` does.
         clip_norm: limits the norm of the whole gradient, summed over replicas.
+        feature_layer: for a method that works on features, the name of the `keras.Model`'s layer
+            that gives them.
     """
 
     sampling: ClassVar[Sampling] = "uniform"
@@ -39,6 +49,10 @@ class Algorithm(KerasModel):
     Such an encoder is then refused, and `train` puts a hidden layer over a frozen backbone.
     """
 
+    compares_domains: ClassVar[bool] = False
+    """Whether a batch of one domain gives it nothing to do. `fit` then refuses sorted data."""
+    scores_its_passes: ClassVar[bool] = True
+    """Whether metrics may take the outputs of its passes, since each example has just one."""
     reads_inputs: ClassVar[bool] = False
     """Whether it uses a batch's `inputs` itself, so that cached maps would change the method.
 
@@ -53,39 +67,45 @@ class Algorithm(KerasModel):
 
     def __init__(
         self,
-        network: Network,
+        network: keras.Model,
         num_domains: int = 1,
         *,
         seed: int = 0,
         l2: float = 0.0,
         clip_norm: float | None = None,
+        feature_layer: str | None = None,
         **kwargs: Any,
     ) -> None:
+        network = as_network(network, feature_layer)
         super().__init__(**{"dtype": network.variable_dtype, **kwargs})
-        for method in self.needs:
-            if not callable(getattr(network, method, None)):
+        if not isinstance(num_domains, numbers.Integral) or num_domains < 1:
+            raise UserError(f"num_domains must be a whole number from 1 up, not {num_domains!r}.")
+        given = getattr(network, "model", network) if network.is_users_model else network
+        # A missing method matters more than a missing name of a layer.
+        for method in sorted(self.needs, key=lambda method: hasattr(network, method)):
+            if (remedy := network.lacking(method)) is not None:
                 raise UserError(
                     f"{type(self).__name__} needs a network's `{method}`, "
-                    f"which {type(network).__name__} does not give."
+                    f"which {type(given).__name__} does not give. {remedy}".strip()
                 )
         if self.shapes_features and not network.learns_features():
-            raise UserError(
-                f"{type(self).__name__} works on the features, but no weight here changes them. "
+            remedy = (
                 "Train some of the backbone (--set freeze=2), or give a classifier a hidden "
                 "layer (--set hidden=256)."
             )
-        self.network, self.num_domains = network, num_domains
+            raise UserError(
+                f"{type(self).__name__} works on the features, but no weight here changes them. "
+                + ("Make a layer before them trainable." if network.is_users_model else remedy)
+            )
+        self.network, self.num_domains = network, int(num_domains)
         self.seed, self.l2, self.clip_norm = seed, l2, clip_norm
         self.steps_taken = self.add_state("steps_taken", (), dtype="int64")
-        self.logbook = Logbook(num_domains)
+        self.logbook = Logbook(self.num_domains)
         self.built = True
 
     def objective(self, batch: Batch) -> Tensor:
         """The scalar to minimise."""
         raise NotImplementedError(f"{type(self).__name__} must define objective or train_step.")
-
-    def end_epoch(self) -> None:
-        """Runs, outside the graph, after each pass over the training examples."""
 
     def smallest_batch(self) -> int:
         return self.num_domains if self.sampling == "balanced" else 1
@@ -107,15 +127,44 @@ class Algorithm(KerasModel):
         return self.descend(tape, objective, batch)
 
     def test_step(self, batch: Batch) -> dict[str, Tensor]:
-        losses = self.network.example_losses(batch, training=False)
-        self.log("loss", self.mean(losses), self.total(tf.size(losses)))
-        return {"loss": self.logbook.mean("loss"), **self.compiled_results(batch)}
+        batch = self.standard_batch(batch, 1)
+        network, scores = self.network, self.compiled_scores
+        terms = self.weighted(network.loss_terms(batch, training=False), batch)
+        losses, outputs = self.whole_losses(terms), network.take_outputs()
+        count = self.total(tf.cast(tf.size(losses), losses.dtype))
+        loss = self.mean(losses)
+        if penalties := self.losses:
+            loss += updates.summed(penalties, loss.dtype)
+        self.log("loss", loss, count)
+        self.log_terms(terms, count)
+        ratios, judged = {"loss": (losses, tf.ones_like(losses))}, ()
+        if self.setup.box_scores:
+            found = network.found_boxes(batch["inputs"])
+            of_boxes = box_ratios(network.truth(batch), found, network.score_threshold)
+            for name in self.setup.box_scores:
+                ratios[name] = of_boxes[name]
+                self.logbook.add(name, *self.total([tf.reduce_sum(x) for x in ratios[name]]))
+        if scores:
+            outputs = self(batch["inputs"]) if outputs is None else outputs
+            self.score(batch, outputs)
+            if self.setup.divides_scores:
+                judged = (batch["labels"], outputs, batch.get("sample_weight"))
+        if self.setup.by_domain.is_traced:
+            self.setup.by_domain.hand_over(batch["domains"], ratios, judged)
+        means = self.logbook.means()
+        return {name: means[name] for name in means.keys() & {*terms, *ratios}} | self.scores()
 
     def begin_step(self, batch: Batch) -> Batch:
         """Give each example its seed, and reseed Keras's own random layers for this step."""
-        domains = updates.checked_domains(batch["domains"], self.num_domains)
-        step_seed = self.step_seed()
-        updates.reseed_layers(self, step_seed)
+        batch = self.standard_batch(batch, self.num_domains)
+        domains, step_seed = require_known(batch["domains"], self.num_domains), self.step_seed()
+        # On one device a user's model draws as it would under its own `fit`.
+        if replicas.count() > 1 or not self.network.is_users_model:
+            updates.reseed_layers(self, step_seed)
+        if self.compares_domains and self.is_under_fit and self.num_domains > 1:
+            counts = self.total(tf.reduce_sum(tf.one_hot(domains, self.num_domains), axis=0))
+            self.log(MIXED, tf.cast(tf.reduce_max(counts) < tf.reduce_sum(counts), tf.float32))
+        _this_step.is_scored = False
         seeds = randomness.derive(step_seed, replicas.positions(tf.size(domains)))
         return {**batch, "domains": domains, "seeds": seeds}
 
@@ -134,13 +183,38 @@ class Algorithm(KerasModel):
 
     def logged_losses(self, terms: dict[str, Tensor], batch: Batch) -> Tensor:
         """Sum per-example terms, and log them as `example_losses` does."""
-        losses = tf.add_n(list(terms.values()))
+        terms = self.weighted(terms, batch)
+        losses = self.whole_losses(terms)
         totals, counts = self.domain_totals(losses, batch["domains"])
         self.logbook.add_domains(totals, counts)
-        if len(terms) > 1:
-            for name, term in terms.items():
-                self.log(name, self.mean(term), tf.reduce_sum(counts))
+        self.log_terms(terms, tf.reduce_sum(counts))
+        if (outputs := self.network.take_outputs()) is not None and self.scores_its_passes:
+            self.score(batch, outputs)
         return losses
+
+    def weighted(self, terms: dict[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+        """With the batch's sample weights, unless the network has applied them."""
+        if self.network.applies_sample_weights:
+            return terms
+        return updates.weighted(terms, batch.get("sample_weight"))
+
+    def whole_losses(self, terms: dict[str, Tensor]) -> Tensor:
+        """Their sum, and for each example all that layers gave `add_loss` in the same pass."""
+        losses = tf.add_n(list(terms.values()))
+        if added := take_added_losses(self.network):
+            losses += self.mean(tf.fill(tf.shape(losses), updates.summed(added, losses.dtype)))
+        return losses
+
+    def log_terms(self, terms: dict[str, Tensor], count: Tensor) -> None:
+        for name, term in terms.items() if len(terms) > 1 else ():
+            if weight := self.network.term_weights.get(name, 1):
+                self.log(name, self.mean(term) / weight, count)
+
+    def score(self, batch: Batch, outputs: Any) -> None:
+        """Update the metrics that `compile` was given, if any."""
+        if self.compiled_scores:
+            self.compiled_scores.update_state(batch["labels"], outputs, batch.get("sample_weight"))
+        _this_step.is_scored = True
 
     def gradient(self, tape: tf.GradientTape, loss: Tensor, weights: list[Any]) -> list[Tensor]:
         """The gradient of a global `loss`, for use inside a step; an outer tape records it.
@@ -162,9 +236,17 @@ class Algorithm(KerasModel):
         updates.check_for_an_idle_term(self, objective, batch)
         objective = updates.with_regularisers(self, tape, objective)
         updates.apply_gradient(self, tape, objective)
+        size = tf.cast(tf.size(batch["domains"]), objective.dtype)
+        objective, size = self.total([objective, size])
+        self.log("loss", objective / replicas.count(), size)
+        return self.end_step(batch)
+
+    def end_step(self, batch: Batch) -> dict[str, Tensor]:
+        """Count the step, and return the logs. `descend` does this."""
         self.steps_taken.assign_add(1)
-        self.log("loss", self.total(objective) / replicas.count())
-        return {**self.logbook.means(), **self.compiled_results(batch)}
+        if self.compiled_scores and not getattr(_this_step, "is_scored", False):
+            self.score(batch, self(batch["inputs"]))
+        return self.logbook.means() | self.scores()
 
     def whole_loss_divisor(self) -> Tensor | None:
         """What this step divides its whole gradient by, `l2` included, if anything."""

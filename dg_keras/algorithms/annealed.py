@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
+import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
-from dg_keras.networks.network import Network
 from dg_keras.tensors import Tensor
 
 
@@ -22,7 +22,7 @@ class Annealed(Algorithm):
 
     def __init__(
         self,
-        network: Network,
+        network: keras.Model,
         num_domains: int,
         penalty: float,
         anneal_steps: int,

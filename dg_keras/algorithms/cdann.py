@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.dann import DANN
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
@@ -17,13 +17,13 @@ class CDANN(DANN):
 
     needs = (*DANN.needs, "classify")  # type: ignore[assignment]
 
-    def __init__(self, network: Network, num_domains: int, **kwargs: Any) -> None:
+    def __init__(self, network: keras.Model, num_domains: int, **kwargs: Any) -> None:
         super().__init__(network, num_domains, **kwargs)
         shape, start = (network.num_classes, self.feature_width), keras.initializers.RandomNormal
         self.embeddings = self.add_weight(shape, start(stddev=1.0), name="embeddings")
 
     def discriminator_loss(self, features: Tensor, batch: Batch) -> Tensor:
-        labels = tf.cast(tf.reshape(batch["labels"], (-1,)), tf.int32)
+        labels = self.network.class_numbers(batch["labels"])
         classes = tf.one_hot(labels, self.network.num_classes, dtype=features.dtype)
         losses = self.domain_losses(features + classes @ self.embeddings.value, batch["domains"])
         totals, counts = self.total(

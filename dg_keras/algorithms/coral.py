@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
 from dg_keras.algorithms.pairs import mean_pair_distance, mean_shares
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
@@ -22,10 +23,11 @@ class CORAL(Algorithm):
     needs = ("features",)
     shapes_features = True
     with_lone_examples = "coral aligns little but means, since a covariance needs two examples"
+    compares_domains = True
     search_ranges = (("penalty", "around(10)"),)
 
     def __init__(
-        self, network: Network, num_domains: int, penalty: float = 1.0, **kwargs: Any
+        self, network: keras.Model, num_domains: int, penalty: float = 1.0, **kwargs: Any
     ) -> None:
         super().__init__(network, num_domains, **kwargs)
         self.penalty = penalty

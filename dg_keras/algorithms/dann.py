@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
 from dg_keras.errors import UserError
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
@@ -25,11 +25,12 @@ class DANN(Algorithm):
     sampling = "balanced"
     needs = ("features", "blank_inputs")
     shapes_features = True
+    compares_domains = True
     search_ranges = (("penalty", "around(10)"), ("discriminator_width", "around(4)"))
 
     def __init__(
         self,
-        network: Network,
+        network: keras.Model,
         num_domains: int,
         penalty: float = 0.1,
         discriminator_width: int = 256,
@@ -41,7 +42,7 @@ class DANN(Algorithm):
             raise UserError("discriminator_width must be at least 1, and its layers at least 0.")
         self.penalty, self.discriminator_width = penalty, discriminator_width
         self.discriminator_layers = discriminator_layers
-        self.feature_width = network.features(network.blank_inputs()).shape[1]
+        self.feature_width = self.network.features(self.network.blank_inputs()).shape[1]
         widths = [self.feature_width, *[discriminator_width] * discriminator_layers, num_domains]
         self.discriminator = []
         for before, after in pairwise(widths):

@@ -8,7 +8,7 @@ import tensorflow as tf
 from dg_keras import randomness
 from dg_keras.algorithms.reconstruction import Reconstructing, through
 from dg_keras.errors import UserError
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
@@ -24,7 +24,7 @@ class DMTAE(Reconstructing):
     search_ranges = (("masked", "uniform(0, 0.6)"),)
 
     def __init__(
-        self, network: Network, num_domains: int, masked: float = 0.3, **kwargs: Any
+        self, network: keras.Model, num_domains: int, masked: float = 0.3, **kwargs: Any
     ) -> None:
         super().__init__(network, num_domains, **kwargs)
         if not 0 <= masked < 1:
@@ -58,8 +58,8 @@ class DMTAE(Reconstructing):
     def reconstruction_error(self, codes: Tensor, batch: Batch) -> Tensor:
         """The mean over examples and sources of the mean squared error to each example of that
         source and class in the batch: what drawing one of them would estimate."""
-        targets, labels = self.targets(batch["inputs"]), tf.reshape(batch["labels"], (-1,))
-        labels, cells = tf.cast(labels, tf.int32), self.network.num_classes * self.num_domains
+        targets, labels = self.targets(batch["inputs"]), self.network.class_numbers(batch["labels"])
+        cells = self.network.num_classes * self.num_domains
 
         def sums_for_own_class(values: Tensor) -> Tensor:
             cell = labels * self.num_domains + batch["domains"]

@@ -2,13 +2,17 @@
 
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
 from dg_keras.errors import UserError
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
+
+WIDEST_GAP = 3.0
+"""No weight falls below e⁻³ of the highest, so large early losses stop no domain's training."""
 
 
 @register
@@ -18,14 +22,15 @@ class DomainPenalisation(Algorithm):
     Args:
         temperature: divides the mean losses; a higher one keeps the weights closer together.
         literal: the paper's own form, a sum over the batch with weights that sum to 1.
-            Otherwise it is a mean with weights that average 1, so the first epoch equals ERM.
+            Otherwise it is a mean with weights that average 1, so the first epoch equals ERM,
+            and that differ at most twentyfold.
     """
 
     search_ranges = (("temperature", "around(10)"),)
 
     def __init__(
         self,
-        network: Network,
+        network: keras.Model,
         num_domains: int,
         temperature: float = 1.0,
         literal: bool = False,
@@ -54,7 +59,8 @@ class DomainPenalisation(Algorithm):
             return
         # A domain that no batch has held yet has no mean: it keeps an average weight.
         weights = np.ones(self.num_domains)
-        weights[seen] = np.exp((means[seen] - means[seen].max()) / self.temperature)
+        gaps = (means[seen].max() - means[seen]) / self.temperature
+        weights[seen] = np.exp(-(gaps if self.literal else np.minimum(gaps, WIDEST_GAP)))
         weights[seen] /= weights[seen].mean()
         self.domain_weights.assign(weights / self.num_domains if self.literal else weights)
         self.last_means.assign(means)

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.pairs import mean_pair_distance, mean_shares
 from dg_keras.algorithms.reconstruction import Reconstructing, through
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 BANDWIDTHS = (0.25, 0.5, 1.0, 2.0)
@@ -27,7 +28,7 @@ class DSN(Reconstructing):
 
     def __init__(
         self,
-        network: Network,
+        network: keras.Model,
         num_domains: int,
         reconstruction: float = 0.1,
         difference: float = 0.05,

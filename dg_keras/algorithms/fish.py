@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from dg_keras import randomness
 from dg_keras.algorithms import updates
 from dg_keras.algorithms.algorithm import Algorithm
 from dg_keras.errors import UserError
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
@@ -22,11 +23,13 @@ class Fish(Algorithm):
     """
 
     sampling = "balanced"
+    compares_domains = True
+    scores_its_passes = False
     search_ranges = (("meta_lr", "log(0.05, 1)"),)
 
     def __init__(
         self,
-        network: Network,
+        network: keras.Model,
         num_domains: int,
         meta_lr: float = 0.5,
         inner_steps: int = 5,
@@ -64,8 +67,7 @@ class Fish(Algorithm):
 
         for weight, value in zip(self.trainable_weights, start or (), strict=True):
             weight.assign(value + self.meta_lr * (weight.value - value))
-        self.steps_taken.assign_add(1)
-        return {**self.logbook.means(), **self.compiled_results(batch)}
+        return self.end_step(batch)
 
     def turns(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The inner step of each example, and how many domains the global batch has."""

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.annealed import Annealed
 from dg_keras.errors import UserError
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
@@ -23,6 +24,7 @@ class Fishr(Annealed):
 
     needs = ("features", "classify")
     early_penalty = 0.0
+    compares_domains = True
     search_ranges = (
         ("penalty", "around(30)"),
         ("anneal_steps", "around(3)"),
@@ -31,7 +33,7 @@ class Fishr(Annealed):
 
     def __init__(
         self,
-        network: Network,
+        network: keras.Model,
         num_domains: int,
         penalty: float = 1000.0,
         anneal_steps: int = 300,
@@ -56,7 +58,8 @@ class Fishr(Annealed):
         with tf.GradientTape() as tape:
             tape.watch(logits)
             losses = network.losses_of_logits(logits, batch["labels"])
-        slopes, features = tape.gradient(losses, logits), tf.cast(features, logits.dtype)
+            weighted = self.weighted({"loss": losses}, batch)["loss"]
+        slopes, features = tape.gradient(weighted, logits), tf.cast(features, logits.dtype)
         distance = self.distance(*self.variances(features, slopes, batch["domains"]))
         self.log("variance_distance", distance)
         mean = self.mean(self.logged_losses({"loss": losses}, batch))

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
@@ -17,7 +18,7 @@ class GroupDRO(Algorithm):
     search_ranges = (("step_size", "around(10)"),)
 
     def __init__(
-        self, network: Network, num_domains: int, step_size: float = 0.01, **kwargs: Any
+        self, network: keras.Model, num_domains: int, step_size: float = 0.01, **kwargs: Any
     ) -> None:
         super().__init__(network, num_domains, **kwargs)
         self.step_size = step_size

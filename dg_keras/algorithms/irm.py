@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.annealed import Annealed
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
@@ -24,7 +25,7 @@ class IRM(Annealed):
 
     def __init__(
         self,
-        network: Network,
+        network: keras.Model,
         num_domains: int,
         penalty: float = 100.0,
         anneal_steps: int = 500,
@@ -43,7 +44,8 @@ class IRM(Annealed):
         with tf.GradientTape() as tape:
             tape.watch(scales)
             losses = self.network.losses_of_logits(scales * logits, batch["labels"])
-        slopes = self.gathered(tape.gradient(losses, scales))
+            weighted = self.weighted({"loss": losses}, batch)["loss"]
+        slopes = self.gathered(tape.gradient(weighted, scales))
         squared = self.squared_slope(slopes, self.gathered(batch["domains"]))
         self.log("squared_slope", squared)
         mean = self.mean(self.logged_losses({"loss": losses}, batch))

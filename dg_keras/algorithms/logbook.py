@@ -6,9 +6,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dg_keras.errors import UserError
 from dg_keras.tensors import Tensor
 
 MOST_NAMES = 32
+MIXED = "batches of several domains"
+"""A name that is kept for a check, and never shown."""
+_STEPS_TO_LOOK_SORTED = 10
 
 
 class Logbook(keras.Layer):
@@ -37,19 +41,28 @@ class Logbook(keras.Layer):
     def add_domains(self, totals: Tensor, counts: Tensor) -> None:
         self.by_domain.assign_add(tf.cast(tf.stack([totals, counts]), tf.float32))
 
-    def mean(self, name: str) -> Tensor:
-        column = self.named.value[:, self.slots[name]]
-        return tf.math.divide_no_nan(column[0], column[1])
-
     def means(self) -> dict[str, Tensor]:
-        return {name: self.mean(name) for name in self.slots}
+        means = tf.unstack(tf.math.divide_no_nan(*tf.unstack(self.named.value)))
+        return {name: means[at] for name, at in self.slots.items() if name != MIXED}
 
     def read(self) -> dict[str, float]:
         """Outside the graph: the mean of each name logged since the last `clear`."""
         totals, counts = self.named.numpy()
-        return {
-            name: float(totals[at] / counts[at]) for name, at in self.slots.items() if counts[at]
-        }
+        shown = {name: at for name, at in self.slots.items() if counts[at] and name != MIXED}
+        return {name: float(totals[at] / counts[at]) for name, at in shown.items()}
+
+    def require_mixed_batches(self, method: str, num_domains: int) -> None:
+        """Sorted data has a mixed batch only where one domain ends and the next begins."""
+        if MIXED not in self.slots:
+            return
+        mixed, steps = map(int, self.named.numpy()[:, self.slots[MIXED]])
+        is_sorted = mixed < num_domains and steps >= max(5 * mixed, _STEPS_TO_LOOK_SORTED)
+        if is_sorted or (steps and not mixed):
+            raise UserError(
+                f"{method} compares the domains within a batch, but {mixed} of this epoch's "
+                f"{steps} batches held more than one, so it trained as if there were none. Is "
+                "the data sorted by domain? Mix it with dg.interleave_domains, or shuffle it whole."
+            )
 
     def domain_means(self) -> dict[int, float]:
         """Mean loss of each domain met since the last `clear`."""

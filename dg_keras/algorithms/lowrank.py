@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
 from dg_keras.errors import UserError
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
@@ -28,7 +28,7 @@ class LowRank(Algorithm):
 
     def __init__(
         self,
-        network: Network,
+        network: keras.Model,
         num_domains: int,
         rank: int = 64,
         domain_rank: int = 4,

@@ -10,7 +10,7 @@ from dg_keras.algorithms.algorithm import Algorithm
 from dg_keras.backend.keras_internals import all_layers
 from dg_keras.errors import UserError
 from dg_keras.networks.layer_outputs import recorded_outputs
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 FIRST_VARIANCE, LEAST_VARIANCE = 0.1, 1e-5
@@ -32,11 +32,11 @@ class MIRO(Algorithm):
     search_ranges = (("penalty", "around(10)"),)
 
     def __init__(
-        self, network: Network, num_domains: int, penalty: float = 0.01, **kwargs: Any
+        self, network: keras.Model, num_domains: int, penalty: float = 0.01, **kwargs: Any
     ) -> None:
         super().__init__(network, num_domains, **kwargs)
         self.penalty = penalty
-        if not (stages := self.stage_outputs(network.blank_inputs())):
+        if not (stages := self.stage_outputs(self.network.blank_inputs())):
             raise UserError(
                 "MIRO holds a backbone's stages near their pretrained outputs, and this "
                 f"{type(network).__name__} has no stage that learns. Freeze less of a built-in "

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from dg_keras import randomness
 from dg_keras.algorithms.algorithm import Algorithm
+from dg_keras.algorithms.updates import weighted
 from dg_keras.backend import replicas
 from dg_keras.errors import UserError
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
@@ -22,10 +24,11 @@ class Mixup(Algorithm):
 
     sampling = "balanced"
     reads_inputs = True
+    compares_domains = True
     search_ranges = (("alpha", "log(0.1, 10)"),)
 
     def __init__(
-        self, network: Network, num_domains: int, alpha: float = 0.2, **kwargs: Any
+        self, network: keras.Model, num_domains: int, alpha: float = 0.2, **kwargs: Any
     ) -> None:
         super().__init__(network, num_domains, **kwargs)
         if not alpha > 0:
@@ -45,10 +48,19 @@ class Mixup(Algorithm):
             own, other = tf.cast(own, shares.dtype), tf.cast(other, shares.dtype)
             return other + tf.reshape(shares, (-1, *[1] * (own.shape.rank - 1))) * (own - other)
 
+        parts = map(tf.convert_to_tensor, tf.nest.flatten(batch["inputs"]))
+        if self.network.applies_sample_weights and any(
+            part.dtype in (tf.int32, tf.int64, tf.string) for part in parts
+        ):
+            raise UserError("Mixup blends inputs, so they cannot be ids or text. Cast any numbers.")
         inputs = tf.nest.map_structure(lambda own: blended(own, of_partners(own)), batch["inputs"])
         labellings = [batch["labels"], tf.nest.map_structure(of_partners, batch["labels"])]
-        own, other = self.network.terms_for_labels({**batch, "inputs": inputs}, labellings, True)
-        return self.mean(self.logged_losses(tf.nest.map_structure(blended, own, other), batch))
+        blends = {**batch, "inputs": inputs}
+        weights = blends.pop("sample_weight", None)
+        own, other = self.network.terms_for_labels(blends, labellings, True)
+        if weights is not None:
+            own, other = weighted(own, weights), weighted(other, of_partners(weights))
+        return self.mean(self.logged_losses(tf.nest.map_structure(blended, own, other), blends))
 
     def partners(self, batch: Batch) -> Tensor:
         """For each example, a place in the global batch: of another domain, if there is one."""

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from dg_keras import randomness
 from dg_keras.algorithms.algorithm import Algorithm
-from dg_keras.algorithms.updates import rows_of
+from dg_keras.algorithms.updates import first_rows, rows_of
 from dg_keras.errors import UserError
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
@@ -30,11 +30,12 @@ class MLDG(Algorithm):
 
     sampling = "balanced"
     has_first_order: ClassVar[bool] = True
+    compares_domains = True
     search_ranges = (("alpha", "around(10)"), ("beta", "around(10)"))
 
     def __init__(
         self,
-        network: Network,
+        network: keras.Model,
         num_domains: int,
         alpha: float = 5e-4,
         beta: float = 1.0,
@@ -47,8 +48,8 @@ class MLDG(Algorithm):
         super().__init__(network, num_domains, **kwargs)
         if first_order and not self.has_first_order:
             raise self.second_order_refusal("Set first_order=false.")
-        if network.second_order_obstacle and not first_order:
-            raise self.second_order_refusal(network.second_order_obstacle)
+        if self.network.second_order_obstacle and not first_order:
+            raise self.second_order_refusal(self.network.second_order_obstacle)
         if not 1 <= meta_test_domains < max(num_domains, 2):
             raise UserError(
                 f"meta_test_domains must be at least 1 and leave one of the {num_domains} "
@@ -75,21 +76,23 @@ class MLDG(Algorithm):
         meta_train, meta_test, has_meta_test = self.meta_split(batch)
         with tf.GradientTape() as outer:
             with tf.GradientTape() as inner:
-                f = self.over_domains(
-                    self.example_losses(meta_train), meta_train, self.sum_meta_train
-                )
+                total, count = self.over_domains(self.example_losses(meta_train), meta_train)
+                f = total if self.sum_meta_train else total / count
             grad_f = self.gradient(inner, f, self.network.trainable_weights)
             if self.first_order:
                 grad_f = [tf.stop_gradient(gradient) for gradient in grad_f]
             g, meta_term = self.meta_term(grad_f, meta_test)
             objective = f + self.beta * tf.cast(has_meta_test, g.dtype) * meta_term
 
-        self.log("meta_train_loss", f)
+        self.log("meta_train_loss", total / count)  # A mean over domains, as G is.
         self.log("meta_test_loss", g, count=has_meta_test)
         if self.log_inner_step:
-            unadapted = self.loss_at(self.theta(), meta_test)
+            unadapted = self.loss_at(self.theta(), meta_test, logged=False)
             self.log("meta_test_loss_before_step", unadapted, count=has_meta_test)
-        return self.descend(outer, objective, batch)
+        logs = self.descend(outer, objective, batch)
+        if self.sum_meta_train:
+            self.log("meta_train_sum", f)
+        return logs
 
     def meta_term(self, grad_f: list[Tensor], meta_test: Batch) -> tuple[Tensor, Tensor]:
         """The meta-test loss, and what β weighs: here both are G(θ − α∇F). Variants differ."""
@@ -112,14 +115,23 @@ class MLDG(Algorithm):
         drawn = tf.minimum(self.meta_test_domains, tf.reduce_sum(tf.cast(present, tf.int32)) - 1)
         held_out = tf.gather(ranks < drawn, domains)
         # With one domain G does not count, but BatchNorm over no examples would give NaN.
-        return rows_of(batch, ~held_out), rows_of(batch, held_out | (drawn < 1)), drawn > 0
+        meta_test = rows_of({**batch, "held_out": held_out}, held_out | (drawn < 1))
+        return rows_of(batch, ~held_out), meta_test, drawn > 0
 
-    def loss_at(self, weights: list[Tensor], batch: Batch) -> Tensor:
+    def loss_at(self, weights: list[Tensor], batch: Batch, logged: bool = True) -> Tensor:
         """G with other weights. BatchNorm's running statistics do not learn from this pass."""
         mapping = list(zip(self.network.trainable_weights, weights, strict=True))
         with keras.StatelessScope(mapping, collect_losses=True):
-            losses = self.network.example_losses(batch, training=True)
-        return self.over_domains(losses, batch)
+            terms = self.network.loss_terms(batch, training=True)
+            losses = self.whole_losses(self.weighted(terms, batch))
+        outputs = self.network.take_outputs()
+        if logged and self.is_under_fit and "held_out" in batch:  # So that its logs cover all.
+            count = tf.math.count_nonzero(batch["held_out"], dtype=tf.int32)
+            self.logbook.add_domains(*self.domain_totals(losses[:count], batch["domains"][:count]))
+            if outputs is not None and self.compiled_scores:
+                self.score(*first_rows((batch, outputs), count))
+        total, count = self.over_domains(losses, batch)
+        return total / count
 
     def loss_and_gradient_at(
         self, weights: list[Tensor], batch: Batch
@@ -129,7 +141,7 @@ class MLDG(Algorithm):
             loss = self.loss_at(weights, batch)
         return loss, self.gradient(tape, loss, weights)
 
-    def over_domains(self, losses: Tensor, batch: Batch, summed: bool = False) -> Tensor:
+    def over_domains(self, losses: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The sum of the domains' mean losses, and how many domains there are."""
         means, present = self.domain_means(losses, batch["domains"])
-        count = 1 if summed else tf.reduce_sum(tf.cast(present, means.dtype))
-        return tf.reduce_sum(means) / count
+        return tf.reduce_sum(means), tf.reduce_sum(tf.cast(present, means.dtype))

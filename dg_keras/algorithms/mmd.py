@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
 from dg_keras.algorithms.pairs import mean_pair_distance, mean_shares
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 GAMMAS = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e3)
@@ -24,10 +25,11 @@ class MMD(Algorithm):
     needs = ("features",)
     shapes_features = True
     with_lone_examples = "mmd draws single examples together, not domains"
+    compares_domains = True
     search_ranges = (("penalty", "around(10)"),)
 
     def __init__(
-        self, network: Network, num_domains: int, penalty: float = 1.0, **kwargs: Any
+        self, network: keras.Model, num_domains: int, penalty: float = 1.0, **kwargs: Any
     ) -> None:
         super().__init__(network, num_domains, **kwargs)
         self.penalty = penalty

@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
 from dg_keras.errors import UserError
-from dg_keras.networks.network import Network
 from dg_keras.tensors import Tensor
 
 
@@ -25,7 +24,7 @@ class Reconstructing(Algorithm):
     reads_inputs = True
 
     def __init__(
-        self, network: Network, num_domains: int, thumbnail: int = 16, **kwargs: Any
+        self, network: keras.Model, num_domains: int, thumbnail: int = 16, **kwargs: Any
     ) -> None:
         super().__init__(network, num_domains, **kwargs)
         if not network.built:

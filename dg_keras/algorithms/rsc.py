@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
 from dg_keras.errors import UserError
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
@@ -25,7 +26,7 @@ class RSC(Algorithm):
 
     def __init__(
         self,
-        network: Network,
+        network: keras.Model,
         num_domains: int,
         muted_features: float = 1 / 3,
         muted_examples: float = 1 / 3,
@@ -49,7 +50,7 @@ class RSC(Algorithm):
 
     def kept(self, features: Tensor, labels: Tensor) -> Tensor:
         """Whether each feature of each example stays."""
-        classify, labels = self.network.classify, tf.cast(tf.reshape(labels, (-1,)), tf.int32)
+        classify, labels = self.network.classify, self.network.class_numbers(labels)
         truth = tf.one_hot(labels, self.network.num_classes, dtype=self.variable_dtype)
         # The class layer is linear, so a logit's gradient is its class's column of the kernel.
         columns = tf.transpose(self.network.class_layer.kernel.value)

@@ -10,22 +10,19 @@ import tensorflow as tf
 from dg_keras import randomness
 from dg_keras.backend import replicas
 from dg_keras.backend.idle_terms import idle_terms
-from dg_keras.backend.keras_internals import seed_states
+from dg_keras.backend.keras_internals import (
+    clipped_by,
+    clips_gradients,
+    mask_of,
+    seed_states,
+    set_mask,
+)
 from dg_keras.backend.second_order import gradients_and_obstacles, guarded
 from dg_keras.errors import UserError
 from dg_keras.tensors import Batch, Tensor
 
 log = logging.getLogger(__name__)
 _inspected: weakref.WeakSet[keras.Model] = weakref.WeakSet()
-
-
-def checked_domains(domains: Tensor, count: int) -> Tensor:
-    domains = tf.cast(domains, tf.int32)
-    if count <= 1:
-        return domains
-    valid = tf.reduce_all((domains >= 0) & (domains < count))
-    with tf.control_dependencies([tf.Assert(valid, [f"Domain ids must lie in 0..{count - 1}."])]):
-        return tf.identity(domains)
 
 
 def reseed_layers(model: keras.Layer, step_seed: Tensor) -> None:
@@ -45,7 +42,8 @@ def whole_gradient(
     """Summed over replicas, without the loss scale, and guarded against a wrong derivative."""
     scale = model.optimizer.scale_loss(tf.ones((), loss.dtype))
     values = [w.value if isinstance(w, keras.Variable) else w for w in weights]
-    shares, obstacles = gradients_and_obstacles(tape, loss, values, scale / replicas.count())
+    seed = scale / replicas.count()
+    shares, obstacles = gradients_and_obstacles(tape, loss, values, seed, xla=model.jit_compile)
     whole = replicas.total(shares)
     if scales_loss(model.optimizer):
         # An overflow makes the outer gradient skip this step, and must not reach the logs as NaN.
@@ -84,10 +82,33 @@ def rows_of(batch: Batch, keep: Tensor) -> Batch:
     return tf.nest.map_structure(lambda values: tf.gather(values, kept), batch)
 
 
+def first_rows(parts: Any, count: Tensor) -> Any:
+    def cut(part: Tensor) -> Tensor:
+        rows = part[:count]
+        if (mask := mask_of(part)) is not None:
+            set_mask(rows, mask[:count])
+        return rows
+
+    return tf.nest.map_structure(cut, parts)
+
+
+def weighted(terms: dict[str, Tensor], sample_weight: Tensor | None) -> dict[str, Tensor]:
+    if sample_weight is None:
+        return terms
+    if tf.nest.is_nested(sample_weight) or sample_weight.shape[1:].num_elements() != 1:
+        raise UserError("Here the sample weights must be one number for each example.")
+    weights = tf.reshape(sample_weight, (-1,))
+    return {name: term * tf.cast(weights, term.dtype) for name, term in terms.items()}
+
+
+def summed(penalties: list[Tensor], dtype: Any) -> Tensor:
+    return tf.add_n([tf.reduce_sum(tf.cast(penalty, dtype)) for penalty in penalties])
+
+
 def with_regularisers(model: keras.Model, tape: tf.GradientTape, objective: Tensor) -> Tensor:
     with tape:
         if penalties := model.losses:
-            objective += tf.cast(tf.add_n(penalties), objective.dtype)
+            objective += summed(penalties, objective.dtype)
     return objective
 
 
@@ -122,4 +143,12 @@ def apply_gradient(model: keras.Model, tape: tf.GradientTape, objective: Tensor)
         if model.l2:
             share = (l2 * scale / replicas.count()) * weights[at].value + share
         gradients[at] = share
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if replicas.count() > 1 and clips_gradients(inner):
+        # The optimiser would clip each replica's share. Shares of a clipped whole pass as they are.
+        whole = replicas.total([tf.convert_to_tensor(gradients[at]) / scale for at in used])
+        for at, before, after in zip(used, whole, clipped_by(inner, whole), strict=True):
+            gradients[at] = tf.where(tf.math.is_finite(before), after, before) * (
+                scale / replicas.count()
+            )
     optimizer.apply(gradients, weights)

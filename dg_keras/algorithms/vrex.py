@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.annealed import Annealed
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
@@ -18,11 +19,12 @@ class VREx(Annealed):
     """
 
     with_lone_examples = "vrex compares the losses of single examples, not those of domains"
+    compares_domains = True
     search_ranges = (("penalty", "around(100)"), ("anneal_steps", "around(3)"))
 
     def __init__(
         self,
-        network: Network,
+        network: keras.Model,
         num_domains: int,
         penalty: float = 10.0,
         anneal_steps: int = 500,

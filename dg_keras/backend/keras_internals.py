@@ -1,13 +1,19 @@
-"""What Keras offers only under private names."""
+"""What Keras's layers and optimisers offer only under private names."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Iterable
 from typing import Any
 
 import keras
+import tensorflow as tf
+from keras.src import backend
 
-from dg_keras.tensors import Batch, Tensor
+from dg_keras.tensors import Tensor
 
-_WINDOWED = ("keras.src.layers.convolutional", "keras.src.layers.pooling")
+_NEED_AN_EXAMPLE = tuple(
+    f"keras.src.layers.{family}" for family in ("convolutional", "pooling", "reshaping")
+)
+mask_of, set_mask = backend.get_keras_mask, backend.set_keras_mask
 
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
@@ -20,33 +26,74 @@ def seed_states(model: keras.Layer) -> list[keras.Variable]:
     return [source.state for layer in all_layers(model) for source in layer._seed_generators]
 
 
-def is_stock_convolution_or_pooling(layer: keras.Layer) -> bool:
-    return type(layer).__module__.startswith(_WINDOWED)
+def fails_on_empty_batch(layer: keras.Layer) -> bool:
+    """Whether it is of a kind, among Keras's own, that may."""
+    return type(layer).__module__.startswith(_NEED_AN_EXAMPLE)
 
 
-class OwnStepsModel(keras.Model):
-    """A model whose batches are not (x, y) pairs, and whose steps keep their own running means."""
+def build_for(model: keras.Model, inputs: Any) -> None:
+    """Make the weights that wait for a first call. `inputs` are symbolic."""
+    if not all(layer.built for layer in all_layers(model)):
+        backend.compute_output_spec(model, inputs)
 
-    def build_for_replicas(self, first_batch: Callable[[], Any]) -> None:
-        """Create every weight. Replicas cannot, once they run."""
-        raise NotImplementedError
 
-    def compiled_results(self, batch: Batch) -> dict[str, Tensor]:
-        """Update the metrics that were given to `compile`, if any were."""
-        if self._compile_metrics is None:
-            return {}
-        self._compile_metrics.update_state(batch["labels"], self(batch))
-        return self._compile_metrics.result()
+def declared_spec(model: keras.Layer) -> Any:
+    """The spec of the inputs of a model that begins with `keras.Input`; or None."""
+    inputs = getattr(getattr(model, "_functional", None) or model, "_inputs_struct", None)
+    if inputs is None:
+        return None
+    return keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), inputs)
 
-    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        def first_batch() -> Any:
-            batch = data_batch if iterator is None else next(iter(iterator))[2].get_next()
-            return self.distribute_strategy.experimental_local_results(batch)[0]
 
-        if self._distribute_strategy is not None:
-            with self.distribute_strategy.scope():
-                self.build_for_replicas(first_batch)
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """What the model's `compile` was given, if it was called."""
+    return dict(model._compile_config.config) if model.compiled else {}
 
-    def _get_metrics_result_or_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
-        """Keras would swap in its own `loss`, which nothing updates."""
-        return {name: float(value) for name, value in logs.items()}
+
+def metrics_kept_by(detector: keras.Model) -> Any:
+    """Those that a KerasCV detector's `compile` was given."""
+    return getattr(detector, "_user_metrics", None)
+
+
+def metrics_of_layers(model: keras.Model) -> list[keras.Metric]:
+    """The metrics that a model and its layers update themselves."""
+    return [metric for layer in all_layers(model) for metric in layer._metrics]
+
+
+def take_added_losses(model: keras.Layer) -> list[Tensor]:
+    """What layers gave `add_loss` in the last pass. They then forget it, so that it counts once."""
+    if backend.in_stateless_scope():
+        holders = [backend.get_stateless_scope().losses]
+    else:
+        holders = [layer._losses for layer in all_layers(model)]
+    losses = [loss for holder in holders for loss in holder[:]]
+    for holder in holders:
+        holder.clear()
+    return losses
+
+
+def keep_added_losses_apart(layer: keras.Layer) -> None:
+    """Replicas are traced in threads that take turns, and Keras keeps one list for them all."""
+    vars(layer)["_losses"] = _ListOfThisThread()
+
+
+class _ListOfThisThread(threading.local):
+    def __init__(self) -> None:
+        self.items: list[Tensor] = []
+
+    def __getitem__(self, part: slice) -> list[Tensor]:
+        return self.items[part]
+
+    def extend(self, more: Iterable[Tensor]) -> None:
+        self.items.extend(more)
+
+    def clear(self) -> None:
+        self.items.clear()
+
+
+def clips_gradients(optimizer: keras.Optimizer) -> bool:
+    return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
+
+
+def clipped_by(optimizer: keras.Optimizer, gradients: list[Tensor]) -> list[Tensor]:
+    return optimizer._clip_gradients(gradients)

@@ -16,10 +16,15 @@ from dg_keras.backend import operations
 from dg_keras.tensors import Tensor
 
 PROBE_SIDE = 64
+_WRONG_UNDER_XLA = ("MaxPoolGrad", "MaxPool3DGrad")
 
 
 def gradients_and_obstacles(
-    tape: tf.GradientTape, target: Tensor, sources: list[Any], seed: Tensor = None
+    tape: tf.GradientTape,
+    target: Tensor,
+    sources: list[Any],
+    seed: Tensor = None,
+    xla: bool = False,
 ) -> tuple[list[Tensor], list[frozenset[str]]]:
     """Dense gradients, and for each the operations on its way that have no second derivative."""
     with operations.recorded() as backward:
@@ -27,7 +32,9 @@ def gradients_and_obstacles(
             tf.zeros_like(source) if found is None else tf.convert_to_tensor(found)
             for found, source in zip(tape.gradient(target, sources, seed), sources, strict=True)
         ]
-    behind = operations.traced_back(backward, _is_dead_end)
+    behind = operations.traced_back(
+        backward, lambda kind: _is_dead_end(kind) or (xla and kind.startswith(_WRONG_UNDER_XLA))
+    )
     return gradients, [behind.get(gradient.ref(), frozenset()) for gradient in gradients]
 
 
@@ -64,7 +71,8 @@ def find_obstacle(model: keras.Model) -> str | None:
 
 def _sentence(subject: str, obstacles: frozenset[str]) -> str:
     names = ", ".join(sorted({kind.partition("Grad")[0] for kind in obstacles}))
-    return f"{subject} uses {names}, which has no second derivative in TensorFlow."
+    where = "in TensorFlow" if any(map(_is_dead_end, obstacles)) else "with jit_compile"
+    return f"{subject} uses {names}, which has no second derivative {where}."
 
 
 @cache

@@ -1,6 +1,6 @@
 """An encoder with a linear or MLP head, trained with cross-entropy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,6 +8,10 @@ import keras
 from keras import ops
 
 from dg_keras import randomness
+from dg_keras.backend import replicas
+from dg_keras.backend.graph_errors import class_message, require_none
+from dg_keras.backend.keras_internals import declared_spec
+from dg_keras.backend.keras_losses import ExampleLoss
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.backbone import Prefix
 from dg_keras.networks.network import BLANK_SIDE, Network, register, unfrozen_stages
@@ -25,6 +29,8 @@ class Classifier(Network):
     """
 
     takes_prefix = True
+    example_loss: ExampleLoss | None = None
+    """That of `compile`, in place of the cross-entropy."""
 
     def __init__(
         self,
@@ -122,12 +128,59 @@ class Classifier(Network):
         return [{"loss": self.losses_of_logits(logits, labels)} for labels in labellings]
 
     def losses_of_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
-        labels = ops.reshape(ops.cast(labels, "int32"), (-1,))
-        losses = ops.sparse_categorical_crossentropy(labels, logits, from_logits=True)
+        if self.example_loss:
+            outputs = logits if self.loss_takes_logits else keras.activations.softmax(logits)
+            (target,) = self.example_loss.targets(labels, outputs)
+            # The domains are not known here, so a loss of a whole batch gets one example at a time.
+            return self.example_loss.weighted(target, replicas.positions(ops.shape(logits)[0]))
+        if self._is_one_hot(labels):
+            shares = ops.cast(labels, logits.dtype)
+            losses = -ops.sum(shares * ops.log_softmax(logits), axis=1)
+        else:
+            classes = self.class_numbers(labels)
+            losses = ops.sparse_categorical_crossentropy(classes, logits, from_logits=True)
         if self.label_smoothing:
             spread = -ops.mean(ops.log_softmax(logits), axis=1)
             return (1 - self.label_smoothing) * losses + self.label_smoothing * spread
         return losses
+
+    def class_numbers(self, labels: Tensor) -> Tensor:
+        """One int32 for each example, from numbers or from one-hot rows."""
+        if self._is_one_hot(labels):
+            return ops.cast(ops.argmax(labels, axis=1), "int32")
+        return ops.reshape(ops.cast(labels, "int32"), (-1,))
+
+    def _is_one_hot(self, labels: Tensor) -> bool:
+        shape = getattr(labels, "shape", ())
+        return len(shape) == 2 and (shape[1] or 1) > 1
+
+    def use_losses(self, losses: Mapping[str, Any]) -> None:
+        """A loss is given probabilities, or logits if it says `from_logits`."""
+        given = dict(losses)
+        loss = given.pop("loss", None)
+        super().use_losses(given)
+        if loss is not None and self.label_smoothing:
+            raise UserError("Give label_smoothing to the loss of compile, or leave that loss out.")
+        self.example_loss = None if loss is None else ExampleLoss(loss, None, None)
+        self.loss_takes_logits = getattr(loss, "from_logits", False)
+
+    def label_checks(self, batch: Batch, outputs: Any) -> list[Any]:
+        labels = batch["labels"]
+        if labels.dtype == "string":
+            raise UserError("The labels are text. Number them, as keras.layers.StringLookup does.")
+        if not self._is_one_hot(labels):
+            classes = self.class_numbers(labels)
+            faulty = (classes < 0) | (classes >= self.num_classes)
+            return [require_none(faulty, classes, class_message(self.num_classes))]
+        if labels.shape[1] != self.num_classes:
+            raise UserError(
+                f"The one-hot labels have {labels.shape[1]} classes, and the model "
+                f"{self.num_classes}."
+            )
+        return []
+
+    def served_inputs(self, seen: Any) -> Any:
+        return seen if (own := declared_spec(self.encoder)) is None else own
 
     def predictions(self, inputs: Tensor) -> Tensor:
         return ops.softmax(self(inputs))

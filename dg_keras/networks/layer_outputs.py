@@ -19,21 +19,23 @@ def recorded_outputs(layers: Sequence[keras.Layer]) -> Iterator[list[Tensor]]:
     """A list that gains the first output of each call of one of `layers`."""
     for layer in layers:
         if not hasattr(layer.call, "records"):
-            layer.call = _recording(layer.call)
+            layer.call = _recording(layer.call, id(layer))
     outputs: list[Tensor] = []
-    _this_thread.outputs = outputs
+    listeners = vars(_this_thread).setdefault("listeners", [])
+    listeners.append((set(map(id, layers)), outputs))
     try:
         yield outputs
     finally:
-        del _this_thread.outputs
+        listeners.pop()
 
 
-def _recording(call: Any) -> Any:
+def _recording(call: Any, layer: int) -> Any:
     @functools.wraps(call)
     def recorded(*args: Any, **kwargs: Any) -> Any:
         found = call(*args, **kwargs)
-        if (outputs := getattr(_this_thread, "outputs", None)) is not None:
-            outputs.append(keras.tree.flatten(found)[0])
+        for wanted, outputs in getattr(_this_thread, "listeners", ()):
+            if layer in wanted:
+                outputs.append(keras.tree.flatten(found)[0])
         return found
 
     recorded.records = True  # type: ignore[attr-defined]

@@ -4,13 +4,17 @@ import json
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import MethodType
+from types import MappingProxyType, MethodType
 from typing import Any
 
 import keras
 
 from dg_keras.backend.keras_backend import require_tensorflow
-from dg_keras.backend.keras_internals import all_layers, is_stock_convolution_or_pooling
+from dg_keras.backend.keras_internals import (
+    all_layers,
+    fails_on_empty_batch,
+    keep_added_losses_apart,
+)
 from dg_keras.errors import UserError
 from dg_keras.networks.empty_batches import accepts_empty_batch
 from dg_keras.tensors import Batch, Tensor
@@ -34,6 +38,13 @@ class Network(keras.Model):
     """Why the loss has no exact second derivative, if it has none."""
     takes_prefix = False
     """Whether only the backbone reads pixels. Not inherited, since a subclass may read them."""
+    is_users_model = False
+    """Whether an algorithm made it around a model that a user gave."""
+    finds_boxes = False
+    applies_sample_weights = False
+    """Whether its losses follow a batch's `sample_weight`. If not, the algorithm applies that."""
+    term_weights: Mapping[str, float] = MappingProxyType({})
+    """What `compile`'s `loss_weights` multiply terms by. The logs show them without it."""
 
     @property
     def prefix_of(self) -> Callable[[Tensor], dict[str, Tensor]] | None:
@@ -80,6 +91,47 @@ class Network(keras.Model):
         encoder: keras.Layer = getattr(self, "backbone", self)
         return bool(encoder.trainable_weights)
 
+    # The rest serves an algorithm's `compile`, `fit` and `export`. A subclass needs none of it.
+
+    def lacking(self, method: str) -> str | None:
+        """None if it gives an optional method. Otherwise any remedy, as a sentence."""
+        return None if callable(getattr(self, method, None)) else ""
+
+    def compiled_with(self) -> dict[str, Any]:
+        """The arguments of `compile` that a model within it already has."""
+        return {}
+
+    def use_losses(self, losses: Mapping[str, Any]) -> None:
+        """Take those that `compile` was given, by their arguments' names, or refuse them."""
+        for name in losses:
+            raise UserError(
+                f"compile takes no {name} here, and a {type(self).__name__} has losses of its own. "
+                "To choose the loss, give the algorithm a plain keras.Model."
+            )
+
+    def standard_batch(self, batch: Batch) -> Batch:
+        """With the labels in the form that the loss takes. A second call changes nothing."""
+        return batch
+
+    def output_spec(self, inputs: Any) -> Any:
+        """The symbolic outputs for symbolic inputs, if the loss needs them beforehand."""
+        return None
+
+    def prepare_loss(self, labels: Any, outputs: Any) -> None:
+        """Runs outside any graph, with the specs of both."""
+
+    def label_checks(self, batch: Batch, outputs: Any) -> list[Any]:
+        """Operations that stop at a label which cannot be right. `outputs` is their spec."""
+        return []
+
+    def take_outputs(self) -> Any:
+        """Those of the last `loss_terms`, once, if they are what metrics take."""
+        return None
+
+    def served_inputs(self, seen: Any) -> Any:
+        """The spec of an exported model's inputs, from that of any which it has seen."""
+        return seen
+
 
 def unfrozen_stages(backbone: keras.Layer | None) -> list[keras.Layer]:
     """Those whose outputs training changes. A backbone that declares none is one stage."""
@@ -95,10 +147,18 @@ def unfrozen_stages(backbone: keras.Layer | None) -> list[keras.Layer]:
 def prepare_for_replicas(model: keras.Layer) -> None:
     """Make Keras's own layers give one device's result when a batch is shared among several."""
     for layer in all_layers(model):
+        keep_added_losses_apart(layer)
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.synchronized = True
-        elif is_stock_convolution_or_pooling(layer):
-            layer.call = MethodType(accepts_empty_batch(type(layer).call), layer)
+        elif fails_on_empty_batch(layer) and not hasattr(layer.call, "takes_empty_batches"):
+            layer.call = MethodType(_taking_empty_batches(layer.call), layer)
+
+
+def _taking_empty_batches(call: Callable[..., Any]) -> Callable[..., Any]:
+    """`call` is bound, and may already record its outputs."""
+    padded = accepts_empty_batch(lambda _, *args, **kwargs: call(*args, **kwargs))
+    vars(padded).update(vars(call), takes_empty_batches=True)
+    return padded
 
 
 def load_keras_file(path: Path, custom_objects: Mapping[str, Any] | None = None) -> keras.Model:

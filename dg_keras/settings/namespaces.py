@@ -28,7 +28,17 @@ _BUILT_IN_NAMES = {
     *(ALGORITHMS[name].__name__.casefold() for name in RESERVED_NAMES),
 }
 _OURS = "dg_keras."
-_SUPPLIED = {"self", "network", "num_domains", "backbone", "num_classes", "seed", "l2", "clip_norm"}
+_SUPPLIED = {
+    "self",
+    "network",
+    "num_domains",
+    "backbone",
+    "num_classes",
+    "seed",
+    "l2",
+    "clip_norm",
+    "feature_layer",
+}
 
 
 def algorithm_class(config: Config) -> type[Algorithm]:

@@ -20,8 +20,7 @@ from tests.algorithms.toys import (
 def test_erm_logs_the_epochs_mean_and_each_domains():
     model = compiled(dg.ERM(Line(), 2), rate=0.0)
     history = model.fit(stream(line_batch([2, 0], [0, 1]), line_batch([4, 2], [0, 0])), verbose=0)
-    assert history.history == {"loss": [3.0]}
-    assert model.logbook.domain_means() == {0: 4.0, 1: 0.0}
+    assert history.history == {"loss": [3.0], "loss.0": [4.0], "loss.1": [0.0], "loss.worst": [4.0]}
 
 
 def test_evaluate_weighs_examples_equally():
@@ -52,7 +51,7 @@ def test_a_layers_regulariser_counts():
 
 
 def test_a_domain_id_out_of_range_is_an_error():
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"must lie in 0\.\.1"):
+    with pytest.raises(dg.UserError, match=r"must lie in 0\.\.1"):
         compiled(dg.GroupDRO(Line(), 2)).fit(stream(line_batch([1, 1], [0, 2])), verbose=0)
 
 

@@ -16,7 +16,7 @@ def softmax(values):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({}, 3 * softmax(EPOCH_MEANS)),
+        ({}, 3 * softmax([5, 5, 8])),  # None is further than 3 below the highest.
         ({"literal": True}, softmax(EPOCH_MEANS)),
         ({"temperature": 4.0}, 3 * softmax(EPOCH_MEANS / 4)),
     ],
@@ -27,6 +27,14 @@ def test_dp_weights_after_an_epoch_of_fit(settings, expected):
     # The second epoch shows that the means are of unweighted losses, and of that epoch alone.
     model.fit(stream(*UNEVEN), epochs=2, validation_data=stream(line_batch([9], [1])), verbose=0)
     np.testing.assert_allclose(model.domain_weights, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("literal", [False, True])
+def test_dp_bounds_its_weights_except_in_the_papers_form(literal):
+    model = compiled(dg.DomainPenalisation(Line(), 3, literal=literal), rate=0.0)
+    model.fit(stream(line_batch([1, 9, 10], [0, 1, 2])), verbose=0)
+    expected = softmax([0.5, 40.5, 50]) if literal else 3 * softmax([47, 47, 50])
+    np.testing.assert_allclose(model.domain_weights, expected, rtol=1e-4)
 
 
 def test_dp_keeps_the_last_mean_of_an_absent_domain():

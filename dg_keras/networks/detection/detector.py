@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import ops
 
+from dg_keras.backend.graph_errors import class_message, require_none
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.backbone import Prefix
 from dg_keras.networks.detection import boxes as geometry
@@ -17,6 +19,7 @@ from dg_keras.networks.detection.class_outputs import interleaved
 from dg_keras.networks.detection.pyramid import check_canvas
 from dg_keras.networks.detection.token_pyramid import TokenPyramid
 from dg_keras.networks.network import BLANK_SIDE, Network, unfrozen_stages
+from dg_keras.pipeline.users_batches import has_boxes, padded
 from dg_keras.tensors import Batch, Tensor
 
 MAX_DETECTIONS = 300
@@ -56,6 +59,7 @@ class Detector(Network):
     """
 
     backbone: Any
+    finds_boxes = True
     finest_stride = 4
     """Of the backbone's maps that the detector reads."""
 
@@ -172,6 +176,62 @@ class Detector(Network):
         mask = ops.cast(labels["mask"], "bool") & ops.all(geometry.sizes(boxes) > 0, axis=-1)
         classes = ops.where(mask, ops.cast(labels["classes"], "int32"), 0)
         return Truth(geometry.unit_where_absent(boxes, mask), classes, mask)
+
+    def standard_batch(self, batch: Batch) -> Batch:
+        """Labels without a `mask` are KerasCV's: ragged, or padded with the class -1."""
+        labels, images = batch.get("labels"), batch["inputs"]
+        if not has_boxes(labels):
+            raise UserError("A detector's labels are a dict of `boxes` and `classes`.")
+        if isinstance(images, tf.RaggedTensor):
+            raise UserError("The images are ragged. Resize them to one size before batching.")
+        if "mask" in labels:
+            return batch
+        # One more slot, so that a batch with no box at all has one.
+        classes = tf.cast(padded(labels["classes"]), tf.int32)
+        classes = classes[..., 0] if classes.shape.rank == 3 else classes
+        boxes = tf.cast(padded(labels["boxes"]), tf.float32)
+        boxes = tf.reshape(boxes, (tf.shape(classes)[0], tf.shape(classes)[1], 4))
+        classes = tf.pad(classes, [[0, 0], [0, 1]], constant_values=-1)
+        boxes = tf.ensure_shape(tf.pad(boxes, [[0, 0], [0, 1], [0, 0]]), (*classes.shape, 4))
+        images = self.precise(images)
+        labels = {"boxes": self.in_pixels(boxes, images), "classes": classes, "mask": classes >= 0}
+        return {**batch, "inputs": images, "labels": labels}
+
+    def in_pixels(self, boxes: Tensor, images: Tensor) -> Tensor:
+        """As `x1 y1 x2 y2`, from the format of a user's labels."""
+        return boxes
+
+    def label_checks(self, batch: Batch, outputs: Any) -> list[Any]:
+        labels = batch["labels"]
+        classes, boxes = tf.cast(labels["classes"], tf.int32), tf.cast(labels["boxes"], tf.float32)
+        used = tf.cast(labels["mask"], tf.bool) & tf.reduce_any(boxes != 0, axis=-1)
+        unknown = used & ((classes < 0) | (classes >= self.num_classes))
+        reach, side = tf.reduce_max(boxes, axis=-1), tf.reduce_min(geometry.sizes(boxes), axis=-1)
+        canvas = tf.cast(tf.reduce_max(tf.shape(self.canvas(batch["inputs"]))[1:3]), tf.float32)
+
+        def if_all(faulty: Tensor) -> Tensor:
+            """One odd box is passed over. A wrong format shows in them all."""
+            return used & tf.reduce_all(faulty | ~used)
+
+        remedy = f"Give the boxes as {self.label_format()}."
+        reversed_ = used & (side < 0)
+        many_reversed = 4 * tf.math.count_nonzero(reversed_) > tf.math.count_nonzero(used) + 4
+        return [
+            require_none(unknown, classes, class_message(self.num_classes)),
+            require_none(if_all(reach <= 1.05), reach, f"No box reaches past pixel {{}}. {remedy}"),
+            require_none(if_all(reach > 4 * canvas), reach, f"A box reaches pixel {{}}. {remedy}"),
+            require_none(reversed_ & many_reversed, side, f"A box has a side of {{}}. {remedy}"),
+        ]
+
+    def label_format(self) -> str:
+        return "x1 y1 x2 y2, in pixels"
+
+    def found_boxes(self, inputs: Tensor) -> dict[str, Tensor]:
+        """The `boxes` in pixels, `scores` and `classes` of `predictions`, for scoring."""
+        return self.predictions(inputs)
+
+    def served_inputs(self, seen: Any) -> Any:
+        return None if seen is None else tf.TensorSpec(seen.shape, tf.float32, "images")
 
     def get_config(self) -> dict[str, Any]:
         base, given = keras.Layer.get_config(self), vars(self._given)

@@ -60,7 +60,7 @@ def highest(
 
     def best_of(cut: Cut) -> tuple[Tensor, Tensor]:
         scores = scores_of(cut)
-        first_slot = cut(tf.range(slots), 0)[0]
+        first_slot = cut(tf.range(slots or 1), 0)[0]
         return tf.reduce_max(scores, -1), first_slot + tf.argmax(scores, -1, tf.int32)
 
     score, slot = best_of_slots(best_of, slots, values_per_slot)

@@ -6,12 +6,15 @@ model's outputs and its label encoder's targets, and normalises each image by it
 
 import importlib
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, Protocol, Self, cast
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import ops
 
+from dg_keras.backend.keras_internals import compile_arguments, metrics_kept_by
 from dg_keras.backend.second_order import find_obstacle
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.conv_norm import NormMode
@@ -31,6 +34,12 @@ from dg_keras.networks.stored_statistics import apply_norm
 from dg_keras.tensors import Batch, Tensor
 
 INSPECT = "inspect"
+LOSS_ARGUMENTS = (
+    "box_loss",
+    "classification_loss",
+    "box_loss_weight",
+    "classification_loss_weight",
+)
 FAMILY_MODULES = {"RetinaNet": "retinanet", "YOLOV8Detector": "yolov8"}
 
 
@@ -41,9 +50,20 @@ class Family(Protocol):
         """Exempt from mixed precision whatever half precision would spoil."""
 
     def loss_terms(
-        self, model: keras.Model, images: Tensor, outputs: dict[str, Tensor], truth: Truth
+        self,
+        model: keras.Model,
+        images: Tensor,
+        outputs: dict[str, Tensor],
+        truth: Truth,
+        chosen: Mapping[str, Any],
     ) -> dict[str, Tensor]:
-        """KerasCV's default losses, as they would be on batches of one image."""
+        """KerasCV's losses, as they would be on batches of one image.
+
+        `chosen` has those of `compile`'s arguments that are not the usual ones.
+        """
+
+    def chosen_losses(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """From the arguments of `compile`. It refuses any that the model's own would."""
 
     def decode(
         self, model: keras.Model, images: Tensor, outputs: dict[str, Tensor]
@@ -89,19 +109,52 @@ class KerasCVDetector(Detector):
         self.norm = norm
         apply_norm(model, norm)
         family.keep_precise(model)
-        inspecting = second_order_obstacle == INSPECT
-        self.second_order_obstacle = find_obstacle(model) if inspecting else second_order_obstacle
+        if second_order_obstacle == INSPECT:
+            # Mirrored weights have gradients only on a replica. The step is inspected there too.
+            second_order_obstacle = None if tf.distribute.has_strategy() else find_obstacle(model)
+        self.second_order_obstacle = second_order_obstacle
+        self.use_losses({n: v for n, v in self.compiled_with().items() if n in LOSS_ARGUMENTS})
         self.built = True
 
-    @accepts_empty_batch
+    def compiled_with(self) -> dict[str, Any]:
+        own = compile_arguments(self.model)
+        losses = {name: getattr(self.model, name, None) for name in LOSS_ARGUMENTS}
+        # KerasCV hands Keras its losses under `loss`, and keeps its metrics to itself.
+        metrics = {"metrics": metrics_kept_by(self.model)}
+        given = {name: value for name, value in losses.items() if value is not None}
+        return {**own, "loss": None, **metrics, **given} if own else {}
+
+    def use_losses(self, losses: Mapping[str, Any]) -> None:
+        chosen = _family_of(self.model).chosen_losses(losses)
+        self.chosen_losses = MappingProxyType(chosen)  # Which Keras does not track.
+
+    def in_pixels(self, boxes: Tensor, images: Tensor) -> Tensor:
+        import keras_cv
+
+        given = self.model.bounding_box_format
+        return keras_cv.bounding_box.convert_format(boxes, given, "xyxy", images=images)
+
+    def label_format(self) -> str:
+        return (
+            f"the model's bounding_box_format, {self.model.bounding_box_format}; or with a mask, "
+            f"as {super().label_format()}"
+        )
+
     def loss_terms(self, batch: Batch, training: bool = False) -> dict[str, Tensor]:
         inputs = keras.tree.map_structure(ops.convert_to_tensor, batch["inputs"])
-        images, outputs = self.canvas(inputs), self._outputs(inputs, training)
-        return _family_of(self.model).loss_terms(self.model, images, outputs, self.truth(batch))
+        # An empty batch gets its blank image only now, to keep it out of BatchNorm's statistics.
+        outputs = self.raw_outputs(inputs, training)
+        return self._judged({"inputs": inputs, "outputs": outputs, "labels": batch["labels"]})
+
+    @accepts_empty_batch
+    def _judged(self, batch: Batch) -> dict[str, Tensor]:
+        images, truth = self.canvas(batch["inputs"]), self.truth(batch)
+        family = _family_of(self.model)
+        return family.loss_terms(self.model, images, batch["outputs"], truth, self.chosen_losses)
 
     @accepts_empty_batch
     def predictions(self, inputs: Tensor) -> dict[str, Tensor]:
-        images, outputs = self.canvas(inputs), self._outputs(inputs, training=False)
+        images, outputs = self.canvas(inputs), self.raw_outputs(inputs, training=False)
         boxes, scores = _family_of(self.model).decode(self.model, images, outputs)
         boxes, scores = best_candidates(boxes, scores, [scores.shape[1]], self.candidates)
         found = suppress(
@@ -147,7 +200,7 @@ class KerasCVDetector(Detector):
         ours = is_stock and isinstance(self.model.backbone, PyramidBackbone)
         return self.model.backbone.maps.backbone if ours else None
 
-    def _outputs(self, images: Tensor, training: bool) -> dict[str, Tensor]:
+    def raw_outputs(self, images: Tensor, training: bool) -> dict[str, Tensor]:
         if isinstance(images, Mapping):
             family: Any = _family_of(self.model)
             maps = self.model.backbone.maps(images, training=training)

@@ -1,6 +1,6 @@
 """KerasCV's RetinaNet: how to make one on our backbones, and how the adapter reads one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -13,6 +13,7 @@ from dg_keras.networks.backbones.backbone import ConvolutionalBackbone
 from dg_keras.networks.detection import losses
 from dg_keras.networks.detection.detector import Truth, require_positive
 from dg_keras.networks.detection.indexing import flatten_maps, take
+from dg_keras.networks.detection.kerascv import compiled_losses
 from dg_keras.networks.detection.kerascv.adapter import KerasCVDetector
 from dg_keras.networks.detection.kerascv.pyramid_backbone import LEVELS, PyramidBackbone
 from dg_keras.networks.detection.layers import RARE_CLASS_BIAS
@@ -91,8 +92,23 @@ def outputs_of_maps(model: keras.Model, maps: list[Tensor], training: bool) -> d
     }
 
 
+def chosen_losses(given: Mapping[str, Any]) -> dict[str, Any]:
+    by_name = {
+        "box_loss": {"smoothl1": None, "huber": keras.losses.Huber(reduction="sum")},
+        "classification_loss": {"focal": None},
+    }
+    chosen = compiled_losses.parsed(given, by_name)
+    if not getattr(chosen.get("classification_loss"), "from_logits", True):
+        raise UserError("A RetinaNet's classification_loss needs from_logits=True.")
+    return chosen
+
+
 def loss_terms(
-    model: keras.Model, images: Tensor, outputs: dict[str, Tensor], truth: Truth
+    model: keras.Model,
+    images: Tensor,
+    outputs: dict[str, Tensor],
+    truth: Truth,
+    chosen: Mapping[str, Any],
 ) -> dict[str, Tensor]:
     encoder, dtype = model.label_encoder, outputs["box"].dtype
     boxes = keras_cv.bounding_box.convert_format(
@@ -106,8 +122,15 @@ def loss_terms(
     positive, judged = classes >= 0, classes != encoder.ignore_class
     is_class = ops.cast(classes, "int32")[..., None] == ops.arange(model.num_classes, dtype="int32")
 
-    focal = ops.sum(losses.focal_loss(outputs["classification"], ops.cast(is_class, dtype)), -1)
-    box = losses.smooth_l1(outputs["box"] - ops.cast(codes, dtype), beta=1.0) / 4
+    logits, is_class = outputs["classification"], ops.cast(is_class, dtype)
+    if loss := chosen.get("classification_loss"):
+        focal = compiled_losses.at_each_anchor(loss, is_class, logits)
+    else:
+        focal = ops.sum(losses.focal_loss(logits, is_class), -1)
+    if loss := chosen.get("box_loss"):
+        box = compiled_losses.at_each_anchor(loss, ops.cast(codes, dtype), outputs["box"])
+    else:
+        box = losses.smooth_l1(outputs["box"] - ops.cast(codes, dtype), beta=1.0) / 4
     count = losses.count_of(positive, dtype)
     return {
         "classification": losses.sum_over(focal, judged) / count,

@@ -1,5 +1,6 @@
 """KerasCV's YOLOV8: how to make one, and how the adapter reads one."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -11,6 +12,7 @@ from keras import ops
 from dg_keras.errors import unknown
 from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection.detector import Truth, require_positive
+from dg_keras.networks.detection.kerascv import compiled_losses
 from dg_keras.networks.detection.kerascv.adapter import KerasCVDetector
 from dg_keras.networks.detection.layers import RARE_CLASS_BIAS
 from dg_keras.networks.detection.pieces import count_pieces
@@ -67,20 +69,37 @@ def keep_precise(model: keras.Model) -> None:
             layer.dtype_policy = layer.variable_dtype
 
 
+def chosen_losses(given: Mapping[str, Any]) -> dict[str, Any]:
+    by_name = {"box_loss": {"ciou": None}, "classification_loss": {"binary_crossentropy": None}}
+    return compiled_losses.parsed(given, by_name, ("box_loss_weight", "classification_loss_weight"))
+
+
 def loss_terms(
-    model: keras.Model, images: Tensor, outputs: dict[str, Tensor], truth: Truth
+    model: keras.Model,
+    images: Tensor,
+    outputs: dict[str, Tensor],
+    truth: Truth,
+    chosen: Mapping[str, Any],
 ) -> dict[str, Tensor]:
     boxes, scores = decode(model, images, outputs)
     targets = _targets(model.label_encoder, _points(images)[0], boxes, scores, truth)
     true_boxes, true_scores = (ops.cast(target, boxes.dtype) for target in targets)
 
-    box = 1 - _complete_iou(true_boxes, boxes)
-    classification = ops.mean(ops.binary_crossentropy(true_scores, scores), axis=-1)
+    if loss := chosen.get("box_loss"):
+        strides = ops.cast(_points(images)[1], boxes.dtype)  # KerasCV's unit for this loss.
+        box = compiled_losses.at_each_anchor(loss, true_boxes / strides, boxes / strides)
+    else:
+        box = 1 - _complete_iou(true_boxes, boxes)
+    if loss := chosen.get("classification_loss"):
+        classification = compiled_losses.at_each_anchor(loss, true_scores, scores)
+    else:
+        classification = ops.mean(ops.binary_crossentropy(true_scores, scores), axis=-1)
     quality = ops.sum(true_scores, axis=-1)
     total = ops.maximum(ops.sum(quality, axis=1), 1.0)
+    class_weight = chosen.get("classification_loss_weight", CLASS_WEIGHT)
     return {
-        "classification": CLASS_WEIGHT * ops.sum(classification, axis=1) / total,
-        "box": BOX_WEIGHT * ops.sum(box * quality, axis=1) / total,
+        "classification": class_weight * ops.sum(classification, axis=1) / total,
+        "box": chosen.get("box_loss_weight", BOX_WEIGHT) * ops.sum(box * quality, axis=1) / total,
     }
 
 

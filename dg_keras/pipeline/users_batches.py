@@ -1,0 +1,202 @@
+"""From a Keras user's own data to the batches that an algorithm takes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dg_keras.backend.graph_errors import require_none
+from dg_keras.errors import UserError
+from dg_keras.tensors import Batch, Tensor
+
+_PARTS = ("inputs", "labels", "domains", "sample_weight")
+_OTHER_NAMES = {"images": "inputs", "bounding_boxes": "labels", "sample_weights": "sample_weight"}
+_FORMS = (
+    "Give batches of (x, y, domain) or (x, y, domain, sample_weight). dg.interleave_domains makes "
+    "them from a data set for each domain; with arrays, write fit(x, y, domains=ids)."
+)
+NO_BOX = -1.0
+"""Fills the unused slots of KerasCV's labels."""
+
+
+def named_parts(data: Any) -> Batch:
+    """A tuple or a dict as a dict of `inputs`, `labels`, and any `domains` and `sample_weight`."""
+    if isinstance(data, tuple | list) and 2 <= len(data) <= len(_PARTS):
+        data = dict(zip(_PARTS, data, strict=False))
+    if isinstance(data, Mapping):
+        new = {old: name for old, name in _OTHER_NAMES.items() if name not in data}
+        batch = {new.get(key, key): part for key, part in data.items() if part is not None}
+        if batch.keys() & _PARTS:
+            return batch
+    raise UserError(f"A batch does not hold inputs and labels. {_FORMS}")
+
+
+def domain_ids(batch: Batch, num_domains: int) -> Tensor:
+    """One int32 id for each example. A method that was told of no domains needs none."""
+    if "domains" not in batch:
+        if num_domains > 1:
+            raise UserError(f"A batch does not say which domain each example is from. {_FORMS}")
+        return tf.zeros(batch_size_of(batch), tf.int32)
+    domains = tf.convert_to_tensor(batch["domains"])
+    if domains.dtype == tf.string:
+        raise UserError(
+            "The domains are text. Number them from 0, as keras.layers.StringLookup("
+            "vocabulary=names, num_oov_indices=0) does, or let dg.interleave_domains do it."
+        )
+    if domains.shape.rank == 0 or domains.shape[1:].num_elements() not in (1, None):
+        raise UserError(
+            f"A batch's domains have the shape {domains.shape}. Give one id for each example, "
+            "not one-hot rows, and put the examples in batches."
+        )
+    checks = []
+    if domains.dtype.is_floating:
+        message = "A domain's id is {}, and not a whole number. Sample weights come after it."
+        checks.append(require_none(domains != tf.round(domains), domains, message))
+    with tf.control_dependencies(checks):
+        ids = tf.cast(tf.identity(domains) if checks else domains, tf.int32)
+    return ids if ids.shape.rank == 1 else tf.reshape(ids, (-1,))
+
+
+def require_known(domains: Tensor, num_domains: int) -> Tensor:
+    """The same ids, once they are seen to be those of source domains."""
+    if num_domains <= 1:
+        return domains
+    message = f"A batch has the domain {{}}, but domain ids must lie in 0..{num_domains - 1}."
+    check = require_none((domains < 0) | (domains >= num_domains), domains, message)
+    with tf.control_dependencies([check]):
+        return tf.identity(domains)
+
+
+def batch_size_of(batch: Batch) -> Tensor:
+    return tf.shape(tf.nest.flatten(batch["inputs"])[0])[0]
+
+
+def with_class_weights(batch: Batch, class_weight: Mapping[int, float]) -> Batch:
+    """As in Keras, a class that is not listed weighs 1."""
+    if "sample_weight" in batch:
+        raise UserError("Give class_weight or sample weights, but not both.")
+    if tf.nest.is_nested(labels := batch["labels"]):
+        raise UserError(
+            "class_weight needs a model with one output of classes. Use sample weights."
+        )
+    if labels.shape.rank > 1:
+        labels = labels[..., 0] if labels.shape[-1] == 1 else tf.argmax(labels, axis=-1)
+    classes = tf.round(tf.cast(labels, tf.float32))[..., None]
+    listed, weights = np.array(list(class_weight.items()), np.float32).T
+    is_listed = classes == listed
+    chosen = tf.reduce_sum(tf.where(is_listed, weights, 0.0), axis=-1)
+    return {**batch, "sample_weight": tf.where(tf.reduce_any(is_listed, -1), chosen, 1.0)}
+
+
+def has_boxes(labels: Any) -> bool:
+    return isinstance(labels, Mapping) and {"boxes", "classes"} <= labels.keys()
+
+
+def padded(part: Tensor) -> Tensor:
+    return part.to_tensor(int(NO_BOX)) if isinstance(part, tf.RaggedTensor) else part
+
+
+def interleave_domains(
+    datasets: Sequence[tf.data.Dataset], batch_size: int, *, balanced: bool = False, seed: int = 0
+) -> tf.data.Dataset:
+    """Mix several domains' examples into batches of `(x, y, domain)`.
+
+    An epoch holds every example once, with each domain spread evenly through it. Each domain keeps
+    its own order, so shuffle the data sets first. Domains of unknown size take equal turns until
+    they run out. KerasCV's boxes are padded to the most in their batch.
+
+    Args:
+        datasets: one for each domain, of single examples: `(x, y)` or `(x, y, sample_weight)`.
+            A domain's id is its place in this list.
+        batch_size: the number of examples in a batch, over all devices.
+        balanced: repeat the smaller domains until the largest ends, so that all have equal shares.
+        seed: decides the order in which the domains take turns.
+
+    Example:
+        batches = dg.interleave_domains([photos, cartoons, paintings], batch_size=24)
+    """
+    is_list = isinstance(datasets, Sequence) and len(datasets) > 0
+    if not is_list or not all(isinstance(each, tf.data.Dataset) for each in datasets):
+        raise UserError("interleave_domains takes a list, with a tf.data.Dataset for each domain.")
+    if batch_size < 1:
+        raise UserError(f"batch_size must be at least 1, not {batch_size}.")
+    sizes = [int(dataset.cardinality()) for dataset in datasets]
+    if 0 in sizes:
+        raise UserError(f"The data set of domain {sizes.index(0)} is empty.")
+    tagged = [_tagged(dataset, domain) for domain, dataset in enumerate(datasets)]
+    _require_alike(tagged)
+
+    is_endless = tf.data.INFINITE_CARDINALITY in sizes
+    if balanced and min(sizes) < 0 and not is_endless:
+        raise UserError(
+            "balanced needs to know each domain's size. State it with "
+            "dataset.apply(tf.data.experimental.assert_cardinality(size))."
+        )
+    if balanced or is_endless:
+        tagged, sizes = [dataset.repeat() for dataset in tagged], [max(sizes)] * len(sizes)
+    if is_endless or min(sizes) < 0:
+        turns = _turns([100] * len(sizes), seed).repeat()
+        mixed = tf.data.Dataset.choose_from_datasets(tagged, turns, stop_on_empty_dataset=False)
+    else:
+        mixed = tf.data.Dataset.choose_from_datasets(tagged, _turns(sizes, seed))
+        mixed = mixed.apply(tf.data.experimental.assert_cardinality(sum(sizes)))
+    batches = mixed.batch(batch_size)
+    if has_boxes(batches.element_spec[1]):
+        batches = batches.map(lambda x, y, *rest: (x, _unpacked(y), *rest))
+    return batches.prefetch(tf.data.AUTOTUNE)
+
+
+def _turns(sizes: list[int], seed: int) -> tf.data.Dataset:
+    """A domain's n-th example comes at a random time in the n-th of its equal parts of an epoch."""
+    random = np.random.default_rng(seed)
+    times = np.concatenate([(np.arange(size) + random.random(size)) / size for size in sizes])
+    return tf.data.Dataset.from_tensor_slices(np.repeat(range(len(sizes)), sizes)[times.argsort()])
+
+
+def _tagged(dataset: tf.data.Dataset, domain: int) -> tf.data.Dataset:
+    def tag(*example: Any) -> tuple[Any, ...]:
+        if len(example) == 1 and isinstance(example[0], Mapping):
+            parts = named_parts(example[0])
+            example = tuple(parts[name] for name in _PARTS if name in parts and name != "domains")
+        if len(example) not in (2, 3):
+            raise UserError(f"The examples of domain {domain} are not (x, y) pairs.")
+        x, y, *weight = example
+        if all(part.shape.rank and part.shape[0] is None for part in tf.nest.flatten((x, y))):
+            raise UserError(
+                f"The examples of domain {domain} have no fixed size. Give single examples, not "
+                "batches, and resize images to one size."
+            )
+        return (x, _packed(y) if has_boxes(y) else y, tf.constant(domain), *weight)
+
+    return dataset.map(tf.autograph.experimental.do_not_convert(tag))
+
+
+def _packed(labels: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Ragged rows, since only those can be batched whatever their number."""
+    classes = tf.reshape(tf.cast(padded(labels["classes"]), tf.float32), (-1, 1))
+    if "mask" in labels:
+        raise UserError("interleave_domains takes KerasCV's labels: boxes and classes, no mask.")
+    boxes = tf.reshape(tf.cast(padded(labels["boxes"]), tf.float32), (-1, 4))
+    rows = tf.concat([boxes, classes], axis=1)
+    rows = tf.compat.v1.placeholder_with_default(rows, (None, 5))
+    return {"boxes": tf.RaggedTensor.from_tensor(rows), "classes": ()}
+
+
+def _unpacked(labels: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    rows = labels["boxes"].to_tensor(NO_BOX, shape=(None, None, 5))
+    return {"boxes": rows[..., :4], "classes": rows[..., 4]}
+
+
+def _require_alike(datasets: list[tf.data.Dataset]) -> None:
+    def described(dataset: tf.data.Dataset) -> Any:
+        pair = dataset.element_spec[:2]
+        return tf.nest.map_structure(lambda part: f"{part.dtype.name} {part.shape}", pair)
+
+    first = tf.data.DatasetSpec.from_value(datasets[0])
+    for domain, dataset in enumerate(datasets):
+        if not first.is_compatible_with(dataset):
+            raise UserError(
+                f"The examples of domain {domain} are {described(dataset)}, but those of domain 0 "
+                f"are {described(datasets[0])}. Give them all the same parts, types and shapes."
+            )
