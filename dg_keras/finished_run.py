@@ -2,14 +2,10 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dg_keras.data.dataset import Example
-from dg_keras.errors import UserError
-from dg_keras.inference.given_images import GivenImages
 from dg_keras.inference.given_mosaics import Reading
 from dg_keras.inference.run import BrokenImages, Location, StoredRun
 from dg_keras.runs.results import Results
@@ -18,7 +14,6 @@ from dg_keras.settings import trust
 if TYPE_CHECKING:
     from dg_keras.field.assessment import Assessment
     from dg_keras.networks.network import Network
-    from dg_keras.report.assessment_page import NearestTo
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +63,7 @@ class Run(StoredRun):
         from dg_keras.report.assessment_page import assessment_page
 
         with trust.granted(self.trust_code):
-            nearest_to = self._finder_of_neighbours(dataset) if neighbours else None
+            nearest_to = self.neighbour_finder(dataset) if neighbours else None
             assessment = assess(
                 self,
                 images,
@@ -107,32 +102,6 @@ class Run(StoredRun):
 
         with trust.granted(self.trust_code):
             return adapt(self, images, dataset=dataset, out=out, **flags)
-
-    def _finder_of_neighbours(self, dataset: Any) -> "NearestTo":
-        """The run keeps no pictures, so they come from its training data, which must be here."""
-        if self._recorded.inputs == "features":
-            raise UserError("This run's model takes features, so --neighbours has nothing to show.")
-        self._before_model()
-        from dg_keras.inference.familiarity import making
-
-        try:
-            data = making.training_data(self._folder, dataset)
-        except UserError as error:
-            raise UserError(f"--neighbours shows training images. {error}") from None
-
-        def nearest_to(given: GivenImages, count: int) -> dict[str, list[Example]]:
-            sample = making.sample_of(data, self.config, self._stored)
-            _, attempts = self.attempts(given, threshold=None)
-            return {
-                name: [
-                    replace(sample.examples[row], source=sample.sources[row])
-                    for row in sample.reference.nearest(found.sight, count)
-                ]
-                for name, found in attempts
-                if not isinstance(found, UserError) and found.sight
-            }
-
-        return nearest_to
 
 
 def load_run(run_folder: str | Path, *, trust_code: bool = False) -> Run:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dg_keras.backend.keras_backend import require_tensorflow
+from dg_keras.data.dataset import Example
 from dg_keras.errors import UserError, counted, unknown
 from dg_keras.geo import overlaps
 from dg_keras.geo.map_files import MapFiles
@@ -231,6 +232,37 @@ class StoredRun:
 
             self._reference = reference_of(self._folder, lambda: self._stored, dataset)
         return self._reference
+
+    def neighbour_finder(
+        self, dataset: Any = None
+    ) -> Callable[[GivenImages, int], dict[str, list[Example]]]:
+        """A function that gives each image's nearest training images.
+
+        The run keeps no pictures, so they come from its training data, which must be here.
+        """
+        if self._recorded.inputs == "features":
+            raise UserError("This run's model takes features, so --neighbours has nothing to show.")
+        self._before_model()
+        from dg_keras.inference.familiarity import making
+
+        try:
+            data = making.training_data(self._folder, dataset)
+        except UserError as error:
+            raise UserError(f"--neighbours shows training images. {error}") from None
+
+        def nearest_to(given: GivenImages, count: int) -> dict[str, list[Example]]:
+            sample = making.sample_of(data, self.config, self._stored)
+            _, attempts = self.attempts(given, threshold=None)
+            return {
+                name: [
+                    replace(sample.examples[row], source=sample.sources[row])
+                    for row in sample.reference.nearest(found.sight, count)
+                ]
+                for name, found in attempts
+                if not isinstance(found, UserError) and found.sight
+            }
+
+        return nearest_to
 
     def evaluate(self, dataset: Any = None, split: str | None = None, **keys: Any) -> Results:
         """Scores per domain, in the shape of results.json.
