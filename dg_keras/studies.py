@@ -57,6 +57,7 @@ def sweep(
         baseline: the row that the others are compared with; by default ERM's.
         trials, search: a random search, as `8` and `{"lr": "log(1e-4, 1e-2)"}`.
         selection: `"leave_one_domain_out"` chooses so among trials, and among the rows.
+            `"oracle"` chooses among trials on a fifth of the test domain, and marks its rows.
         combine: `"ensemble"`, `"average"` or both, for rows that combine trials and seeds.
         shard: `"i/n"` does only the i-th of n parts.
         pictures: whether report.html may show images of the data.

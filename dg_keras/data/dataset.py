@@ -114,6 +114,8 @@ class DomainDataset:
     whole_groups: bool = False
     """Whether no split may divide a group: the data's own are mended, and any other is an error.
     Without it, the splits stand as given and a divided group is a warning."""
+    draws_scheme: bool = False
+    """Whether `split_scheme` is not the data's own, and is drawn when the data is divided."""
 
     def __len__(self) -> int:
         return len(self.examples)

@@ -59,6 +59,7 @@ def join(parts: Sequence[Part]) -> tuple[DomainDataset, dict[Example, str]]:
         splits_per_domain=not has_splits and any(d.splits_per_domain for d in datasets),
         when_unseen=_when_unseen(datasets),
         whole_groups=any(dataset.whole_groups for dataset in datasets),
+        draws_scheme=any(dataset.draws_scheme for dataset in datasets),
     )
     return whole, prefixes
 

@@ -16,6 +16,7 @@ from dg_keras.data.io import archives, text_files
 from dg_keras.data.named import domainbed, gwhd, mldg_features, pacs, shapes, spurious, wilds
 from dg_keras.data.readers import annotated, folders, manifest, own, parsing, tfds
 from dg_keras.data.readers.reader import Reader
+from dg_keras.data.splits.dividing_tests import GAP_SCHEMES, gap_scheme_named
 from dg_keras.errors import UserError, unknown
 
 NAMES = ("pacs", "gwhd", "shapes", "shapes_boxes")
@@ -46,7 +47,8 @@ def load_dataset(
             `vlcs`, `office_home`, `terra_incognita`, `domain_net`, `office_caltech`, `camelyon17`
             and `iwildcam` are names too, unless the working folder has a path so named.
         data_dir: holds the named data sets; by default `$DG_KERAS_DATA`, then the cache folder.
-        split_scheme: one of the data set's own schemes. Only WILDS's data sets have any.
+        split_scheme: one of the data set's own schemes. Only WILDS's data sets have any, but
+            `mixed-to-test` and `official_with_subsampled_test` can be drawn for all.
         side_csv: a table with a row per image, whose columns count as fields.
         domain_pattern: a regular expression that finds the domain in an image's path or name.
         domain_field: the fields, comma-separated, that give the domain.
@@ -64,9 +66,13 @@ def load_dataset(
     )
     if not sources:
         raise UserError("The list of data sets is empty.")
-    if split_scheme and not any(map(_has_schemes, sources)):
+    gap_scheme = gap_scheme_named(split_scheme)
+    if split_scheme and not gap_scheme and not any(map(_has_schemes, sources)):
         listed = " + ".join(map(_described, sources))
-        raise UserError(f"{listed} has no split schemes: leave out --split_scheme.")
+        raise UserError(
+            f"{listed} has no split schemes of its own. Leave out --split_scheme, or give one that "
+            f"can be drawn for any data: {' or '.join(GAP_SCHEMES)}."
+        )
     parts = []
     for source in sources:
         given = _described(source)
@@ -75,6 +81,8 @@ def load_dataset(
             raise UserError(f"{given} holds no examples.")
         parts.append(joining.Part(loaded, given))
     whole, prefixes = joining.join(parts)
+    if gap_scheme and whole.split_scheme != gap_scheme:
+        whole = replace(whole, split_scheme=gap_scheme, draws_scheme=True)
     whole = with_fitting_boxes(with_provenance(whole, provenance, prefixes))
     doubts = [doubt for doubt in doubtful_values(whole) if doubt not in whole.problems]
     return replace(whole, problems=_unsettled([*whole.problems, *doubts], provenance))

@@ -74,9 +74,11 @@ def evaluate_run(
         if same_name:
             log.warning("Warning: the data has changed since the run, so the scores may differ.")
         else:
-            config = config.replace(unseen=(), val_domains=())
+            config = config.replace(unseen=(), val_domains=(), oracle=False)
     elif not same_name and named & DIVIDING_KEYS:
-        config = config.replace(unseen=changes.unseen, val_domains=changes.val_domains)
+        config = config.replace(
+            unseen=changes.unseen, val_domains=changes.val_domains, oracle=False
+        )
     splits, parts = parts_to_score(dataset, config, split)
     _require_sound(dataset, parts, stored, recorded)
     is_own_split = bool(splits and fingerprint(splits, facts) == recorded.data_fingerprint)

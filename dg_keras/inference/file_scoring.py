@@ -31,6 +31,8 @@ def score_file(
     problems = list(checks.contradictions(dict.fromkeys(dataset.examples, ImageFacts())))
     if splits:
         problems += [*splits.problems, *checks.divided_groups(dataset, splits)]
+    if dataset.draws_scheme:  # Its test depends on which images are copies.
+        problems += checks.unreadable_images(checks.facts_in(dataset))
     raise_for_errors(dataset.name, problems)
     gallery = draw and TruthGallery(draw, config, dataset, parts)
     predictions = task.read_predictions(predictions_file)

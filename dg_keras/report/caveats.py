@@ -23,6 +23,11 @@ def listed(names: Sequence[str]) -> str:
 
 
 def _of_data(outcome: Outcome) -> Iterator[str]:
+    if drawn := list(filter(outcome.is_drawn, outcome.schemes)):
+        yield (
+            f"The splits of {listed(drawn)} are drawn by dg_keras and are not WILDS's own, so "
+            "their scores do not compare with published ones."
+        )
     if conflict := outcome.data.conflict(outcome.unadapted()):
         one, other = (run.planned.folder for run in conflict)
         yield (
@@ -49,6 +54,12 @@ def _of_selection(outcome: Outcome) -> Iterator[str]:
         yield (
             f"Warning: the models of {listed(names)} were chosen on labels from a test domain, "
             "so their scores are not those of an unseen one."
+        )
+    if outcome.is_oracle:
+        yield (
+            "Warning: rows marked [oracle] may choose their settings on labels from a fifth of "
+            "the test domain, and are scored on the rest. Theirs are no scores of an unseen "
+            "domain, and they are compared only with each other."
         )
     if names := distinct(run.planned.method for run in outcome.chosen() if is_adapted(run)):
         yield (

@@ -1,6 +1,6 @@
-"""A study's test recall and precision by class."""
+"""A study's test recall and precision by class, and the classes that it confuses most."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,12 +8,12 @@ from dg_keras.metrics.classes import ByClass, never_predicted, summed, weakest_f
 from dg_keras.metrics.scoring import shortlist
 from dg_keras.report.caveats import listed
 from dg_keras.report.outcome import Outcome
-from dg_keras.report.score_tables import method_parts
+from dg_keras.report.score_tables import METHODS_PER_DOMAIN_TABLE, method_parts
 from dg_keras.report.scores import Metric, Score
 from dg_keras.report.table_contents import Table
 from dg_keras.runs.results_text import MOST_CLASSES
 
-METHODS_PER_TABLE = 3
+METHODS_PER_TABLE, MOST_CONFUSIONS = 3, 6
 _UNDEFINED = {
     Metric("recall", "recall"): "no examples",
     Metric("precision", "precision"): "never predicted",
@@ -24,7 +24,7 @@ def class_tables(outcome: Outcome) -> tuple[list[Table], list[Score]]:
     """Tables of the classes with the lowest recall, and the scores of all classes."""
     tables: list[Table] = []
     scores: list[Score] = []
-    for fold in [None] if outcome.folds_are == "domains" else outcome.folds:
+    for fold in outcome.schemes or [None]:
         found = {method: _by_seed(outcome, method, fold) for method in outcome.methods}
         pooled = summed(classes for seeds in found.values() for classes in seeds.values())
         if len(pooled) < 2:
@@ -38,7 +38,7 @@ def class_tables(outcome: Outcome) -> tuple[list[Table], list[Score]]:
                 f"These are the {MOST_CLASSES} of {len(names):,} classes with the lowest recall. "
                 "report.csv has all."
             ]
-        start = f"{fold}: recall" if fold else "Recall"
+        start = f"{outcome.scheme_title(fold)}: recall" if fold else "Recall"
         for methods, part in method_parts(outcome.methods, METHODS_PER_TABLE):
             columns = [(method, metric) for method in methods for metric in _UNDEFINED]
             cells = {
@@ -56,6 +56,39 @@ def class_tables(outcome: Outcome) -> tuple[list[Table], list[Score]]:
                 )
             )
     return tables, scores
+
+
+def confusion_tables(outcome: Outcome) -> Iterator[Table]:
+    """List the commonest mistakes, from each row's lowest finished seed in every fold."""
+    for scheme in (outcome.schemes or [None]) if outcome.task.mistakes.HAS_CONFUSIONS else []:
+        shown = [outcome.shown(fold) for fold in outcome.folds_in(scheme)]
+        found = {}
+        for method in outcome.own_rows:
+            of_folds = [
+                runs.get(method) and outcome.data.confusions(runs[method]) for runs in shown
+            ]
+            if all(of_folds):
+                found[method] = sum(filter(None, of_folds), Counter[tuple[str, str]]())
+        pooled = sum(found.values(), Counter[tuple[str, str]]())
+        mistakes = [pair for pair in sorted(pooled) if pair[0] != pair[1]]
+        commonest = sorted(mistakes, key=lambda pair: -pooled[pair])[:MOST_CONFUSIONS]
+        start = f"{outcome.scheme_title(scheme)}: most" if scheme else "Most"
+        for methods, part in method_parts([*found] if commonest else [], METHODS_PER_DOMAIN_TABLE):
+            yield Table(
+                f"{start} confused classes, in % of the true class's test images{part}",
+                ["true class → taken for", *map(outcome.label, methods)],
+                [
+                    [" → ".join(pair), *(_share(found[m], pair) for m in methods)]
+                    for pair in commonest
+                ],
+                ["The commonest mistakes come first. They are of each row's lowest finished seed."],
+                is_detail=methods[0] != next(iter(found)),
+            )
+
+
+def _share(counts: Counter[tuple[str, str]], pair: tuple[str, str]) -> str:
+    total = sum(count for (true, _), count in counts.items() if true == pair[0])
+    return f"{100 * counts[pair] / total:.1f}" if total else ""
 
 
 def classes_never_predicted(outcome: Outcome) -> Iterator[str]:

@@ -12,6 +12,7 @@ FIGURE_KEYS = (
     *("method", "fold", "split", "in_distribution", "quantity", "domain"),
     *("mean", "low", "high", "seeds", "by_seed", "verdict", "problem"),
     *("baseline", "images_low", "images_high", "selection", "detectable", "class"),
+    "drawn_split",
 )
 
 
@@ -20,8 +21,11 @@ def figure_data(outcome: Outcome, scores: Iterable[Score]) -> list[dict[str, Any
     distinct = {
         (s.method, s.fold, s.split, s.quantity, s.domain, s.class_name, s.metric): s for s in scores
     }
-    selections = cache(outcome.selections)
-    return [_figure(s, selections(s.method, s.fold)) for s in distinct.values()]
+    selections, is_drawn = cache(outcome.selections), cache(outcome.is_drawn)
+    return [
+        _figure(score, selections(score.method, score.fold)) | {"drawn_split": is_drawn(score.fold)}
+        for score in distinct.values()
+    ]
 
 
 def _figure(score: Score, selections: list[str]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from dg_keras.data.splits.dividing_tests import GAP_SCHEMES, fold_name
 from dg_keras.errors import UserError
 from dg_keras.report.grouping import grouped
 from dg_keras.report.run_settings import FOLLOW_THE_FOLD, settings_of, varying
@@ -11,6 +12,9 @@ from dg_keras.runs.recorded import Combination
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.sweep.plan_file import PLAN_NAME, PlannedRun
 from dg_keras.sweep.records import Record, Stored, read_record
+
+ORACLE_MARK = " [oracle]"
+"""In the name of each row that chose on its test domain, so that every table and plot shows it."""
 
 
 def loose_rows(root: Path) -> tuple[list[list[Record]], list[str]]:
@@ -51,6 +55,8 @@ def _find_runs(root: Path) -> tuple[list[Record], list[str]]:
 def _record(root: Path, name: str, stored: Stored) -> Record:
     config = stored.config
     fold = "+".join(config.unseen) or config.split_scheme or "own_splits"
+    if config.unseen and config.split_scheme in GAP_SCHEMES:
+        fold = fold_name(fold, config.split_scheme)
     place = {"folder": name, "method": config.algo_name, "fold": fold, "seed": config.seed}
     asked = {}
     # As an algorithm of its own, so that it is never taken for the ERM to compare with.
@@ -59,6 +65,8 @@ def _record(root: Path, name: str, stored: Stored) -> Record:
     if adaptations := stored.recorded.adaptations:
         how = "with" if any(each.labelled for each in adaptations) else "without"
         place["method"] = asked["algo"] = f"{place['method']} [adapted {how} labels]"
+    if config.oracle:
+        place["method"] = f"{place['method']}{ORACLE_MARK}"
     record = read_record(root.absolute(), PlannedRun.model_validate({**place, "config": asked}))
     record.stored = stored
     return record

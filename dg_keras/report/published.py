@@ -1,13 +1,15 @@
 """Other people's figures for the named data sets. They stand in a table of their own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from dg_keras.data.named import domainbed, pacs
+from dg_keras.data.splits.dividing_tests import ID_SCHEME, OOD_SCHEME
+from dg_keras.report.loose_runs import ORACLE_MARK
 from dg_keras.report.outcome import Outcome
-from dg_keras.report.score_tables import ID_SCHEME, OOD_SCHEME
 from dg_keras.report.table_contents import Table
 
 TITLE = "Published results, in % (not run here)"
+ORACLE_TITLE = "Published results with oracle selection, in % (not run here)"
 _APART = "These come from other people's code and protocols, so no difference from them is tested."
 _WIDELY_TRAINED = ("DINOv2", "SigLIP")
 _PRETRAINING = (
@@ -54,6 +56,34 @@ _BENCHMARKS = {
     },
 }
 """Each domain and the mean, with training-domain validation: DomainBed's 2020_10_06_7df6f06."""
+_ORACLE = {
+    "pacs": {
+        "ERM": "86.5 81.3 96.2 82.7 86.7",
+        "CORAL": "86.6 81.8 97.1 82.7 87.1",
+        "MLDG, first order": "87.0 82.5 96.7 81.2 86.8",
+    },
+    "vlcs": {
+        "ERM": "97.6 67.9 70.9 74.0 77.6",
+        "CORAL": "97.3 67.5 71.6 74.5 77.7",
+        "MLDG, first order": "97.1 66.6 71.5 75.0 77.5",
+    },
+    "office_home": {
+        "ERM": "61.7 53.4 74.1 76.2 66.4",
+        "CORAL": "64.8 54.1 76.5 78.2 68.4",
+        "MLDG, first order": "60.5 54.2 75.0 76.7 66.6",
+    },
+    "terra_incognita": {
+        "ERM": "59.4 49.3 60.1 43.2 53.0",
+        "CORAL": "60.4 47.2 59.3 44.4 52.8",
+        "MLDG, first order": "59.2 49.0 58.4 41.4 52.0",
+    },
+    "domain_net": {
+        "ERM": "58.6 19.2 47.0 13.2 59.9 49.8 41.3",
+        "CORAL": "59.2 19.9 47.4 14.0 59.8 50.4 41.8",
+        "MLDG, first order": "59.3 19.6 46.8 13.4 60.1 50.4 41.6",
+    },
+}
+"""The same, with test-domain validation."""
 
 _WHEAT_PAPER = ("Faster R-CNN, ResNet-50", "Domain penalisation paper")
 _WHEAT_HEADS = ("official", f"{ID_SCHEME} (in-distribution)", OOD_SCHEME)
@@ -63,25 +93,33 @@ _WHEAT = (
     ("DP", *_WHEAT_PAPER, "52.6", "66.7", "52.7"),
 )
 _WHEAT_NOTE = (
-    'Test ADA, from "Domain penalisation for improved Out-of-Distribution Generalisation". '
-    "With FCOS, it puts DP 1.4 above ERM on the official scheme."
+    'Test ADA, from "Domain penalisation for improved Out-of-Distribution Generalisation", '
+    "on WILDS's own splits. With FCOS, it puts DP 1.4 above ERM on the official scheme."
 )
 
 
 def published_tables(outcome: Outcome) -> Iterator[Table]:
     dataset, heads, text = outcome.dataset.casefold(), ("method", "backbone", "source"), (0, 1, 2)
+    title = ORACLE_TITLE if outcome.is_oracle else TITLE
     if dataset == "pacs" and set(outcome.folds) <= set(pacs.DOMAINS):
         notes = [_APART, *_pretraining_notes(outcome)]
-        yield Table(TITLE, (*heads, *pacs.DOMAINS, "mean"), _PACS, notes, text)
+        rows = _domainbed_rows(outcome) if outcome.is_oracle else _PACS
+        yield Table(title, (*heads, *pacs.DOMAINS, "mean"), rows, notes, text)
     elif dataset in _BENCHMARKS:
         domains = (benchmark := domainbed.BENCHMARKS[dataset]).counts
         if set(outcome.folds) <= set(domains):
-            rows = [(name, *_DOMAINBED, *own.split()) for name, own in _BENCHMARKS[dataset].items()]
             notes = [_APART, *_edition_notes(benchmark), *_copy_notes(outcome, benchmark)]
             notes += _pretraining_notes(outcome)
-            yield Table(TITLE, (*heads, *domains, "mean"), rows, notes, text)
-    elif dataset == "gwhd" and outcome.folds_are == "schemes":
+            yield Table(title, (*heads, *domains, "mean"), _domainbed_rows(outcome), notes, text)
+    elif dataset == "gwhd" and outcome.folds_are == "schemes" and not outcome.is_oracle:
         yield Table(TITLE, (*heads, *_WHEAT_HEADS), _WHEAT, [_WHEAT_NOTE, _APART], text)
+
+
+def _domainbed_rows(outcome: Outcome) -> Sequence[Sequence[str]]:
+    """Take those whose models were selected as the study's were."""
+    figures, mark = (_ORACLE, ORACLE_MARK) if outcome.is_oracle else (_BENCHMARKS, "")
+    own = figures[outcome.dataset.casefold()]
+    return [(name + mark, *_DOMAINBED, *values.split()) for name, values in own.items()]
 
 
 def _edition_notes(benchmark: domainbed.Benchmark) -> list[str]:

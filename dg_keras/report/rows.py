@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
+from dg_keras.data.splits.dividing_tests import scheme_of
 from dg_keras.errors import UserError
 from dg_keras.report.grouping import grouped
-from dg_keras.report.loose_runs import loose_rows
+from dg_keras.report.loose_runs import ORACLE_MARK, loose_rows
 from dg_keras.report.run_settings import (
     FOLLOW_THE_FOLD,
     asked_of,
@@ -52,6 +53,10 @@ class Row:
         return self.plan.selection if self.plan else "source_validation"
 
     @property
+    def is_oracle(self) -> bool:
+        return self.selection == "oracle" or self.records[0].is_oracle
+
+    @property
     def trials(self) -> int:
         return len({run.planned.trial for run in self.records})
 
@@ -65,6 +70,8 @@ class Row:
     def leaves_domains_out(self) -> bool:
         if self.plan:
             return self.plan.folds_are == "domains"
+        if any(scheme_of(run.planned.fold) != run.planned.fold for run in self.records):
+            return False
         return all(run.stored and run.stored.config.unseen for run in self.records)
 
     @property
@@ -121,6 +128,9 @@ def _rows_in(folder: Path, name: str) -> tuple[list[Row], list[str]]:
             Row(runs, name, plan, is_baseline=runs[0].planned.method == plan.baseline)
             for runs in grouped(records, lambda run: run.planned.method)
         ]
+        for run in records if plan.selection == "oracle" else ():
+            marked = run.planned.method + ORACLE_MARK
+            run.planned = run.planned.model_copy(update={"method": marked})
         notes = [note for row in rows for note in _add_combined(row, plan, folder)]
         return rows + ([_choosing_among(rows, plan)] if plan.chooses_row else []), notes
     groups, notes = loose_rows(folder)

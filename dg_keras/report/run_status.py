@@ -20,10 +20,12 @@ _MODEL_CHOICES = {
     "held_out_domains": "on held-out validation domains",
     "test_domain": "on a test domain, which is therefore not unseen",
     "last": "as the last step's, with no validation split",
+    "oracle": "as the last step's",
 }
 _TRIAL_CHOICES = {
     "source_validation": "by their validation scores",
     "leave_one_domain_out": "by leaving out each source domain in turn",
+    "oracle": "by an oracle: their scores on a fifth of the test domain",
 }
 
 

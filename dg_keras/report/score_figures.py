@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from dg_keras.data.splits.dividing_tests import ORACLE_SPLIT
 from dg_keras.report.charts import Bar, BarPanel, Figure, axis_over, colours_of
 from dg_keras.report.outcome import Outcome
 from dg_keras.report.score_tables import folds_and_mean, gap_scores, has_gap, split_label
@@ -17,11 +18,13 @@ def score_figures(outcome: Outcome) -> list[Figure]:
 
 
 def _compared_folds(outcome: Outcome) -> Sequence[str | None]:
-    return [None] if outcome.folds_are == "domains" else outcome.folds
+    return outcome.schemes or [None]
 
 
 def _title(outcome: Outcome, fold: str | None) -> str:
-    return fold or (outcome.folds[0] if len(outcome.folds) == 1 else "mean over unseen domains")
+    if fold:
+        return outcome.scheme_title(fold)
+    return outcome.folds[0] if len(outcome.folds) == 1 else "mean over unseen domains"
 
 
 def _differences(outcome: Outcome) -> Figure:
@@ -46,8 +49,10 @@ def _per_domain(outcome: Outcome) -> Figure:
         groups = {"": [panel(fold or "mean", fold) for fold in folds_and_mean(outcome)]}
     else:
         groups = {
-            f"{fold}: {split_label(outcome, fold, 'test')}": [panel(d, fold, d) for d in domains]
-            for fold in outcome.folds
+            f"{outcome.scheme_title(fold)}: {split_label(outcome, fold, 'test')}": [
+                panel(domain, fold, domain) for domain in domains
+            ]
+            for fold in outcome.schemes
             if (domains := outcome.test_counts(fold))
         }
     caption = f"Test {outcome.metric}, in %. {_WHISKERS}"
@@ -59,7 +64,9 @@ def _inside_and_outside(outcome: Outcome) -> Figure:
     if has_gap(outcome):
         pairs = [gap_scores(outcome, method)[:2] for method in outcome.methods]
         panels.append(_side_by_side("generalisation gap", pairs, ["ID", "OOD"]))
-    caption = f"Mean {outcome.metric}, in %. val chose the models, so it is optimistic. {_WHISKERS}"
+    chooser = ORACLE_SPLIT if outcome.is_oracle else "val"
+    caption = f"Mean {outcome.metric}, in %. {chooser} chose the models, so it is optimistic."
+    caption += f" {_WHISKERS}"
     return _coloured("In and out of distribution", caption, {"": panels})
 
 

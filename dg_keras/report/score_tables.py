@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from dg_keras.data.splits.dividing_tests import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, ORACLE_SPLIT
 from dg_keras.metrics.intervals import POWER
 from dg_keras.report.outcome import Outcome
 from dg_keras.report.scores import (
@@ -18,8 +19,6 @@ from dg_keras.report.scores import (
 from dg_keras.report.table_contents import Cell, Table
 from dg_keras.sweep.selection import Choice
 
-ID_SCHEME, OOD_SCHEME = "mixed-to-test", "official_with_subsampled_test"
-"""Wheat's two schemes that test on the same images."""
 METHODS_PER_DOMAIN_TABLE, METHODS_PER_GAP_TABLE = 6, 3
 _RESAMPLING_NOTE = (
     "The interval over images comes from resampling the test images, or their groups. "
@@ -28,6 +27,10 @@ _RESAMPLING_NOTE = (
 _POWER_NOTE = (
     f"The detectable gain is the smallest that this study would show with {POWER:.0%} power, at "
     "its seeds and spread and with the same correction; a smaller one may well go unseen."
+)
+_BY_DOMAIN_NOTE = (
+    "Differences by domain are paired by seed. Their intervals allow neither for the number of "
+    "comparisons nor for the choice of test images, so they give no verdict."
 )
 _EMPTY_IMAGES_NOTE = (
     "With so many empty images, counting nothing may have the least error, so no row is called "
@@ -50,21 +53,20 @@ def score_tables(outcome: Outcome) -> list[Table]:
     others = [m for m in OTHER_METRICS if any(m.key in test.metrics for test in tests)]
     recipes = [_recipes(outcome, name) for name, row in outcome.rows.items() if row.recipes]
     if outcome.folds_are == "domains":
-        unseen = [_unseen_domains(outcome, metric) for metric in (MAIN, *others)]
-        return [*unseen, *recipes, *_validation(outcome)]
-    tables = []
-    for fold in outcome.folds:
-        tables += [_scheme(outcome, fold), *_worst_domain(outcome, fold)]
+        main, *further = (_unseen_domains(outcome, metric) for metric in (MAIN, *others))
+        by_domain = _differences_by_domain(outcome, None)
+        return [main, *by_domain, *further, *recipes, *_validation(outcome)]
+    tables = [_gap(outcome), *_gap_by_domain(outcome)] if has_gap(outcome) else []
+    for fold in outcome.schemes:
+        tables += [_scheme(outcome, fold), *_differences_by_domain(outcome, fold)]
+        tables += _worst_domain(outcome, fold)
         tables += [_other_metric(outcome, fold, metric) for metric in others]
-    if has_gap(outcome):
-        tables += [_gap(outcome), *_gap_by_domain(outcome)]
-    return (
-        tables + recipes + [table for fold in outcome.folds for table in _by_domain(outcome, fold)]
-    )
+    details = [table for fold in outcome.schemes for table in _by_domain(outcome, fold)]
+    return tables + recipes + details
 
 
 def has_gap(outcome: Outcome) -> bool:
-    return outcome.folds_are == "schemes" and {ID_SCHEME, OOD_SCHEME} <= set(outcome.folds)
+    return set(GAP_SCHEMES) <= set(outcome.schemes)
 
 
 def folds_and_mean(outcome: Outcome) -> list[str | None]:
@@ -87,6 +89,23 @@ def _unseen_domains(outcome: Outcome, metric: Metric) -> Table:
     )
 
 
+def _differences_by_domain(outcome: Outcome, scheme: str | None) -> Iterator[Table]:
+    """Show where a row gains and loses. With no `scheme`, each fold is a domain."""
+    places: dict[str, tuple[str, str | None]] = {fold: (fold, None) for fold in outcome.folds}
+    title = f"Difference from {outcome.baseline_name} by domain, in points of {outcome.metric}"
+    if scheme:
+        places = {domain: (scheme, domain) for domain in outcome.test_counts(scheme)}
+        title = f"{outcome.scheme_title(scheme)}: d{title[1:]}"
+    compared = list(outcome.baselines) if len(places) > 1 else []
+    for methods, part in method_parts(compared, METHODS_PER_DOMAIN_TABLE):
+        rows: list[list[Cell]] = [
+            [name, *(outcome.domain_difference(method, *place) for method in methods)]
+            for name, place in places.items()
+        ]
+        heads = ["domain", *map(outcome.label, methods)]
+        yield Table(title + part, heads, rows, [_BY_DOMAIN_NOTE], is_detail=has_gap(outcome))
+
+
 def _recipes(outcome: Outcome, name: str) -> Table:
     def cell(fold: str, seed: int) -> str:
         choice = outcome.choices.get((name, fold, seed), Choice(problem="missing"))
@@ -107,16 +126,19 @@ def _recipes(outcome: Outcome, name: str) -> Table:
 
 
 def _validation(outcome: Outcome) -> Iterator[Table]:
-    if "val" in outcome.splits(None):
+    split = ORACLE_SPLIT if outcome.is_oracle else "val"
+    if split in outcome.splits(None):
         folds = folds_and_mean(outcome)
-        kind = "in-distribution" if outcome.in_distribution(None, "val") else "held-out domains"
-        if any(map(outcome.saw_test_domain, outcome.methods)):
+        kind = "in-distribution" if outcome.in_distribution(None, split) else "held-out domains"
+        if outcome.is_oracle:
+            kind = "oracle, on a fifth of the test domain"
+        elif any(map(outcome.saw_test_domain, outcome.methods)):
             kind = "not held out from the test"
         yield Table(
             f"Validation {outcome.metric} ({kind}) with each domain unseen, in %",
             ["method", *(fold or "mean" for fold in folds)],
             [
-                [outcome.label(m), *(outcome.score(m, fold, "val") for fold in folds)]
+                [outcome.label(m), *(outcome.score(m, fold, split) for fold in folds)]
                 for m in outcome.methods
             ],
             ["These scores chose the models, so they are optimistic."],
@@ -131,7 +153,7 @@ def _scheme(outcome: Outcome, fold: str) -> Table:
         outcome,
         fold,
         MAIN,
-        f"{fold}: {outcome.metric}, in %, with domains weighted equally",
+        f"{outcome.scheme_title(fold)}: {outcome.metric}, in %, with domains weighted equally",
         [*others, f"{test} {outcome.mean_name}", "worst test domain"],
         [
             [*(outcome.score(m, fold, s) for s in splits), outcome.score(m, fold, "test", "worst")]
@@ -146,7 +168,7 @@ def _worst_domain(outcome: Outcome, fold: str) -> Iterator[Table]:
             outcome,
             fold,
             WORST,
-            f"{fold}: {outcome.metric} on each run's {WORST.name}, {WORST.unit}",
+            f"{outcome.scheme_title(fold)}: {outcome.metric} on each run's {WORST.name}, {WORST.unit}",
             [split_label(outcome, fold, "test")],
             [[outcome.score(method, fold, "test", "worst")] for method in outcome.methods],
         )
@@ -157,7 +179,7 @@ def _other_metric(outcome: Outcome, fold: str, metric: Metric) -> Table:
         outcome,
         fold,
         metric,
-        f"{fold}: {metric.name} over all test images, {metric.unit}",
+        f"{outcome.scheme_title(fold)}: {metric.name} over all test images, {metric.unit}",
         [split_label(outcome, fold, "test")],
         [[outcome.score(method, fold, metric=metric)] for method in outcome.methods],
     )
@@ -227,7 +249,8 @@ def _by_domain(outcome: Outcome, fold: str) -> Iterator[Table]:
             for name, count in counts.items()
         ]
         rows.append(["mean", str(sum(counts.values())), *(outcome.score(m, fold) for m in methods)])
-        title = f"{fold}: {split_label(outcome, fold, 'test')} by domain, in %{part}"
+        test = split_label(outcome, fold, "test")
+        title = f"{outcome.scheme_title(fold)}: {test} by domain, in %{part}"
         yield Table(title, ["domain", "images", *map(outcome.label, methods)], rows, is_detail=True)
 
 
@@ -238,9 +261,14 @@ def gap_scores(outcome: Outcome, method: str, domain: str | None = None) -> list
         for fold in (ID_SCHEME, OOD_SCHEME)
     )
     gap = inside.minus(outside, "gap")
-    if not gap.problem and outcome.test_counts(ID_SCHEME) != outcome.test_counts(OOD_SCHEME):
-        gap = gap.withheld("other test images")
+    if not gap.problem and (flaw := outcome.gap_flaw(method)):
+        gap = gap.withheld(flaw)
     return [inside, outside, gap]
+
+
+def _gap_title(outcome: Outcome, rest: str) -> str:
+    is_ours = any(map(outcome.is_drawn, GAP_SCHEMES))
+    return f"Generalisation gap{rest}" + ", on splits drawn by dg_keras" * is_ours
 
 
 def _gap(outcome: Outcome) -> Table:
@@ -249,7 +277,7 @@ def _gap(outcome: Outcome) -> Table:
         f"OOD is {OOD_SCHEME}, which does not. The gap is ID less OOD, paired by seed."
     ]
     rows: list[list[Cell]] = [[outcome.label(m), *gap_scores(outcome, m)] for m in outcome.methods]
-    return Table("Generalisation gap, in %", ["method", "ID", "OOD", "gap"], rows, notes)
+    return Table(_gap_title(outcome, ", in %"), ["method", "ID", "OOD", "gap"], rows, notes)
 
 
 def _gap_by_domain(outcome: Outcome) -> Iterator[Table]:
@@ -260,8 +288,8 @@ def _gap_by_domain(outcome: Outcome) -> Iterator[Table]:
             by_kind = zip(*(gap_scores(outcome, m, domain) for m in methods), strict=True)
             rows.append([domain or "mean", str(count), *(s for kind in by_kind for s in kind)])
         heads = [f"{kind} {method}" for kind in ("ID", "OOD", "gap") for method in methods]
-        title = f"Generalisation gap by domain, in %{part}"
-        yield Table(title, ["domain", "images", *heads], rows, is_detail=True)
+        title = _gap_title(outcome, " by domain, in %") + part
+        yield Table(title, ["domain", "images", *heads], rows)
 
 
 def method_parts(methods: Sequence[str], size: int) -> Iterator[tuple[Sequence[str], str]]:

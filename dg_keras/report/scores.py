@@ -9,7 +9,7 @@ from typing import Literal
 
 from dg_keras.metrics import intervals
 
-Quantity = Literal["mean", "worst", "domain", "difference", "gap", "class"]
+Quantity = Literal["mean", "worst", "domain", "difference", "domain_difference", "gap", "class"]
 NO_IMAGE_SCORES, NOT_A_MEAN, ONE_MODEL = "no image scores", "not resampled", "one model"
 FINDS_NOTHING, NO_OBJECTS = "the leader finds nothing", "no objects"
 
@@ -146,7 +146,8 @@ class Score:
         """As `61.2 ± 0.4`."""
         if self.estimate is None:
             return str(self.problem)
-        mean = self.metric.text(self.estimate.mean, "+" if self.quantity == "difference" else "")
+        sign = "+" if self.quantity in ("difference", "domain_difference") else ""
+        mean = self.metric.text(self.estimate.mean, sign)
         margin = self.estimate.margin
         return mean if margin is None else f"{mean} ± {self.metric.text(margin)}"
 

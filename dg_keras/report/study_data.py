@@ -1,5 +1,6 @@
 """The data of a study's runs, as far as it can still be read. A report must do without it too."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -17,10 +18,11 @@ from dg_keras.runs.run_data import dataset_of, fingerprint, source_of, split_as_
 from dg_keras.settings.config import Config
 from dg_keras.sweep.records import Record
 from dg_keras.tasks import task_named
+from dg_keras.tasks.mistakes import Attempt
 
 Opener = Callable[[Config], DomainDataset]
 _LOCATION_KEYS = ("dataset", "data_dir")
-_DIVIDING_KEYS = {"unseen", "seed", "val_fraction", "val_domains", "split_rule"}
+_DIVIDING_KEYS = {"unseen", "seed", "val_fraction", "val_domains", "split_rule", "oracle"}
 
 
 class Answers(NamedTuple):
@@ -66,7 +68,7 @@ class StudyData:
         """
         for run in runs:
             if run.results and (test := run.split("test")):
-                yield run, run.planned.fold, test.counts
+                yield run, (run.planned.fold, run.is_oracle), test.counts
                 yield run, (run.planned.fold, *_division(run)), run.results.data_fingerprint
                 if run.results.data_digest and run.stored:
                     yield run, ("digest", _reading(run.stored.config)), run.results.data_digest
@@ -133,6 +135,15 @@ class StudyData:
             return self._classes[run]
         return test.classes
 
+    def confusions(self, run: Record) -> Counter[tuple[str, str]] | None:
+        """Count a classifier's test images by true and predicted class, if that can be done."""
+        with suppress(Exception):
+            dataset, examples, said, scores = self.answers(run)
+            return task_named(dataset.task).mistakes.confusions(
+                examples, Attempt(said, scores.values)
+            )
+        return None
+
     def answers(self, run: Record, split: str = "test") -> Answers:
         """An error if the predictions or the data are gone, or are no longer the run's."""
         config = (run.stored or run.folder.read_config())[0]
@@ -158,7 +169,7 @@ class StudyData:
         raise UserError("The test images or their labels have changed since the runs.")
 
     def _test_split(self, dataset: DomainDataset, config: Config) -> Sequence[Example]:
-        if (key := (dataset, config.unseen)) not in self._tests:
+        if (key := (dataset, config.unseen, config.oracle)) not in self._tests:
             # The test split does not depend on the validation split, which is slow to draw.
             splits = split_as_configured(
                 dataset, config.replace(val_fraction=0), opens_images=False
@@ -200,6 +211,7 @@ def _division(run: Record) -> tuple[object, ...]:
         config.val_fraction,
         config.val_domains,
         config.split_rule,
+        config.oracle,
         _reading(config),
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from dg_keras.report.charts import Curve, Figure, LinePanel, colours_of, line_panels
 from dg_keras.report.outcome import Outcome
+from dg_keras.sweep.config_keys import bare
 from dg_keras.sweep.records import Record
 
 _META_LOSSES = {"meta_train_loss": "meta-train", "meta_test_loss": "meta-test"}
@@ -46,7 +47,7 @@ def training_figures(outcome: Outcome) -> list[Figure]:
     figures = [
         _figure(
             "Meta-train against meta-test loss",
-            "The loss on the domains that take the inner step, and on those held out of it.",
+            "The mean loss of the domains that take the inner step, and of those held out of it.",
             meta,
         ),
         _figure(
@@ -61,6 +62,11 @@ def training_figures(outcome: Outcome) -> list[Figure]:
 
 def _training(record: Record, fold: str) -> _Training:
     history = record.history()
+    summed = _domains_in_the_sum(record)
+    for train in (row.get("train", {}) for row in history):
+        # A stored run logged its sum under the name of the mean.
+        if "meta_train_loss" in train and "meta_train_sum" not in train:
+            train["meta_train_loss"] /= summed
     logged = _curves(history, "train", "step")
     return _Training(
         record.planned.method,
@@ -71,6 +77,18 @@ def _training(record: Record, fold: str) -> _Training:
         _curves(history, "domain_loss", "epoch"),
         _curves(history, "domain_weights", "epoch"),
     )
+
+
+def _domains_in_the_sum(record: Record) -> int:
+    """Count the meta-train domains of a run with `sum_meta_train`. Any other run gives 1."""
+    if record.stored is None:
+        return 1
+    config, recorded = record.stored
+    settings = {bare(key): value for key, value in config.settings_in_use().items()}
+    if not settings.get("sum_meta_train"):
+        return 1
+    in_a_batch = min(len(recorded.source_domains), config.batch_size)
+    return max(in_a_batch - int(settings.get("meta_test_domains", 1)), 1)
 
 
 def _curves(history: Sequence[Mapping[str, Any]], section: str, x: str) -> Curves:

@@ -62,6 +62,8 @@ def results(
         "splits": led["splits"],
         "in_distribution": [name for name in scores if name in shared],
     }
+    if splits and splits.drawn_scheme:
+        found["drawn_scheme"] = splits.drawn_scheme
     return Results(found | of_run)
 
 

@@ -19,6 +19,7 @@ _SELECTIONS = {
     "held_out_domains": "selected on held-out domains",
     "test_domain": "selected on a test domain, which is therefore not unseen",
     "last": "the last, with no validation split",
+    "oracle": "the last, for oracle selection on a fifth of the test domain",
     ADAPTED: "then adapted: it has seen the target, so these are no scores of generalisation",
 }
 _THRESHOLD_SOURCES = {
@@ -150,6 +151,8 @@ def _domains_table(results: dict[str, Any]) -> str:
 
 
 def _notes(results: dict[str, Any]) -> Iterator[str]:
+    if scheme := results.get("drawn_scheme"):
+        yield f"The split {scheme} is drawn by dg_keras, and is not WILDS's own."
     if results["metric"] == DETECTION_F1:
         yield (
             "Empty images are common here, so F1 leads: detection accuracy would reward finding "

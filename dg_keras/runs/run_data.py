@@ -64,6 +64,8 @@ def split_as_configured(
     if not dataset.examples:
         raise_for_errors(dataset.name, dataset.problems)
         raise UserError(f"{dataset.name} holds no examples. `dg-keras check` says why.")
+    divides_test = dataset.draws_scheme or config.oracle  # Its copies then decide the test too.
+    needs_copies = divides_test or (opens_images and config.split_rule > 1)
     try:
         return split_dataset(
             dataset,
@@ -71,8 +73,9 @@ def split_as_configured(
             val_domains=config.val_domains,
             seed=config.seed,
             val_fraction=config.val_fraction,
-            copies=checks.copies_in(dataset) if opens_images and config.split_rule > 1 else None,
+            copies=checks.copies_in(dataset) if needs_copies else None,
             rule=config.split_rule,
+            oracle=config.oracle,
         )
     except UserError:  # The errors may be why a domain is unknown.
         raise_for_errors(dataset.name, dataset.problems)
@@ -86,7 +89,7 @@ def parts_to_score(
     raise_for_errors(dataset.name, dataset.problems)
     wanted, splits = split and split.casefold(), None
     parts: dict[str, Sequence[Example]] = {"test": dataset.examples}
-    if config.unseen or dataset.has_splits:
+    if config.unseen or dataset.has_splits or dataset.draws_scheme:
         splits = split_as_configured(dataset, config, opens_images=wanted in (None, "train", "val"))
         parts = {name: part for name, part in splits.parts.items() if part}
     if wanted is not None:

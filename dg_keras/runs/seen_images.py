@@ -164,7 +164,7 @@ class TrainedOn:
     def left_out_of(self, splits: Splits, facts: Facts, domains: Set[str] | None = None) -> Splits:
         """The splits as `without` leaves them. If nothing is left of `val`, nothing selects."""
         parts = self.without(splits.parts, facts, domains)
-        selection = splits.selection if "val" in parts else "last"
+        selection = splits.selection if "val" in parts or splits.selection == "oracle" else "last"
         return replace(splits, parts=parts, selection=selection)
 
     def without(

@@ -5,6 +5,7 @@ from typing import Any
 
 from dg_keras.data.dataset import PASSED_OVER, DomainDataset, domains_of
 from dg_keras.data.io.naming import SPLIT_ALIASES
+from dg_keras.data.splits.dividing_tests import fold_name, gap_scheme_named
 from dg_keras.errors import UserError
 from dg_keras.runs.run_data import split_as_configured
 from dg_keras.runs.run_folder import RunFolder
@@ -19,16 +20,26 @@ def folds_of(dataset: DomainDataset, config: Config, schemes: list[str]) -> dict
     asked = [name.casefold() for name in config.unseen]
     if "none" in asked:
         raise UserError("A sweep compares test scores, and --unseen none leaves nothing to test.")
+    schemes = [gap_scheme_named(scheme) or scheme for scheme in schemes]
     if not asked and dataset.has_splits:
         chosen: list[str | None] = [*schemes] or [dataset.split_scheme]
         return {scheme or "own_splits": {"unseen": [], "split_scheme": scheme} for scheme in chosen}
-    if len(schemes) > 1:
-        raise UserError("--unseen replaces a data set's splits, so it takes one scheme at most.")
+    drawn = (schemes or [str(dataset.split_scheme)]) if dataset.draws_scheme else []
+    if len(schemes) > 1 and not (drawn and all(map(gap_scheme_named, schemes))):
+        raise UserError(
+            "--unseen replaces a data set's splits, so it takes one of its schemes at most."
+        )
     if not asked or (asked == ["each"] and "each" not in dataset.domains):
         kept = {dataset.domain_named(name) for name in config.val_domains}
         domains = [domain for domain in dataset.domains if domain not in kept]
     else:
         domains = [dataset.domain_named(name) for name in config.unseen]
+    if drawn:
+        return {
+            fold_name(domain, scheme): {"unseen": [domain], "split_scheme": scheme}
+            for domain in domains
+            for scheme in drawn
+        }
     return {domain: {"unseen": [domain]} for domain in domains}
 
 
@@ -60,10 +71,19 @@ def held_out_domains(dataset: DomainDataset, config: Config, design: Design) -> 
             f"The run in {config.init_from} trained on {min(seen)}, which is therefore not unseen. "
             "Name the domains that it never saw with --unseen."
         )
+    if design.selection == "oracle":
+        return []
+    if config.oracle:
+        raise UserError("In a sweep, ask for the oracle with --selection oracle.")
     if design.selection == "source_validation":
         if design.trials > 1 and "val" not in splits.parts:
             raise UserError("Trials are chosen on a validation split, and this data has none.")
         return []
+    if splits.drawn_scheme and "test" in splits.in_distribution:
+        raise UserError(
+            f"{splits.drawn_scheme} trains on the test domains, so leave_one_domain_out would "
+            "choose otherwise than on the gap's other side. Leave out --selection."
+        )
     if config.val_domains:
         raise UserError("leave_one_domain_out has validation domains of its own: drop val_domains.")
     sources = domains_of(splits.parts["train"])

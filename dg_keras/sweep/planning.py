@@ -41,6 +41,8 @@ def plan_sweep(given: Config, asked: Mapping[str, Any], loaded: LoadedData) -> S
     default = presets.default_preset(named.dataset, task_named(dataset.task).default_preset)
     resolved, design = presets.resolve(given, default), read_design(given, asked, default)
     folds = folds_of(dataset, resolved, schemes)
+    if design.selection == "oracle":
+        folds = {fold: keys | {"oracle": True} for fold, keys in folds.items()}
     arms = Arms(given, design, dataset, default).all()
     chooses_row = _chooses_row(arms, design)
     names = [arm.name for arm in arms] + [CHOSEN] * chooses_row
@@ -67,7 +69,7 @@ def plan_sweep(given: Config, asked: Mapping[str, Any], loaded: LoadedData) -> S
                     default_sampling=arm.default_sampling,
                 )
             )
-    by_domain = any(keys["unseen"] for keys in folds.values())
+    by_domain = any(keys["unseen"] for keys in folds.values()) and not dataset.draws_scheme
     return SweepPlan(
         dataset=dataset.name,
         folds_are="domains" if by_domain else "schemes",
@@ -79,6 +81,8 @@ def plan_sweep(given: Config, asked: Mapping[str, Any], loaded: LoadedData) -> S
 
 
 def _chooses_row(arms: list[Arm], design: Design) -> bool:
+    if design.selection == "oracle" and design.trials == 1:
+        raise UserError("--selection oracle chooses among trials: add --trials, such as 8.")
     if design.selection != "leave_one_domain_out":
         return False
     is_free = all(arm.name != CHOSEN for arm in arms)

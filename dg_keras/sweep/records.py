@@ -97,6 +97,7 @@ class Results(pydantic.BaseModel):
     data_fingerprint: str
     data_digest: str | None = None
     counting: dict[str, Any] = {}
+    drawn_scheme: str | None = None
 
     @property
     def task(self) -> str:
@@ -142,6 +143,11 @@ class Record:
     @property
     def metric(self) -> str | None:
         return self.results.metric if self.results else None
+
+    @property
+    def is_oracle(self) -> bool:
+        """Whether a part of its test domain is set apart, to choose among trials."""
+        return self.stored.config.oracle if self.stored else bool(self.planned.config.get("oracle"))
 
     @property
     def is_before_f1(self) -> bool:

@@ -1,10 +1,11 @@
-"""Which trial stands for a method, a fold and a seed. Only validation scores are read here."""
+"""Which trial stands for a method, a fold and a seed. No score of `test` is read here."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dg_keras.data.splits.dividing_tests import ORACLE_SPLIT
 from dg_keras.errors import DIVERGED
 from dg_keras.metrics.detection_f1 import DETECTION_F1
 from dg_keras.metrics.scoring import selection_score
@@ -33,6 +34,7 @@ def choose(records: Sequence[Record], selection: Selection) -> Choice:
     reported = {r.planned.trial: r for r in records if r.planned.held_out is None}
     trials = sorted({record.planned.trial for record in records})
     best, validation = trials[0], None
+    split = ORACLE_SPLIT if selection == "oracle" else "val"
     if len(trials) > 1:
         by_domain = selection == "leave_one_domain_out"
         judges = [r for r in records if (r.planned.held_out is not None) == by_domain]
@@ -42,14 +44,14 @@ def choose(records: Sequence[Record], selection: Selection) -> Choice:
             judges = [r for r in judges if r.planned.trial not in lost]
         if problem := _setback(judges):
             return Choice(problem=problem)
-        if not all(record.split("val") for record in judges):
+        if not all(record.split(split) for record in judges):
             return Choice(problem="no validation split")
-        metric = _metric_of(judges)
-        if metric == DETECTION_F1 and not all(record.count_boxes("val") for record in judges):
+        metric = _metric_of(judges, split)
+        if metric == DETECTION_F1 and not all(record.count_boxes(split) for record in judges):
             return Choice(problem="not scored")
         domains = defaultdict[int, list[dict[str, Any]]](list)
         for record in judges:
-            domains[record.planned.trial] += _validation_domains(record)
+            domains[record.planned.trial] += _validation_domains(record, split)
         if len(domains) < len(trials):
             return Choice(problem="missing")
         scores = {trial: selection_score(domains[trial], metric) for trial in trials}
@@ -60,17 +62,18 @@ def choose(records: Sequence[Record], selection: Selection) -> Choice:
     return Choice(reported[best], validation=validation)
 
 
-def _metric_of(judges: Sequence[Record]) -> str:
+def _metric_of(judges: Sequence[Record], split: str) -> str:
     """One for all trials. Like each run's own, it rests on no test image."""
     for run in judges:
         by_f1 = run.results and run.results.selected_by == DETECTION_F1
+        by_f1 = by_f1 or (split == ORACLE_SPLIT and run.metric == DETECTION_F1)
         if by_f1 or (run.is_before_f1 and run.often_empty("val")):
             return DETECTION_F1
     return "accuracy"
 
 
-def _validation_domains(record: Record) -> list[dict[str, Any]]:
-    split = record.split("val")
+def _validation_domains(record: Record, name: str) -> list[dict[str, Any]]:
+    split = record.split(name)
     assert split
     return [own.model_dump() | {"value": own.accuracy} for own in split.domains.values()]
 

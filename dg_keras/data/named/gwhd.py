@@ -8,6 +8,7 @@ from pathlib import Path
 from dg_keras.data.dataset import DomainDataset, Example, Problem
 from dg_keras.data.io import archives, downloads
 from dg_keras.data.readers import manifest
+from dg_keras.data.splits.dividing_tests import GAP_SCHEMES
 from dg_keras.errors import UserError, unknown
 
 CLASS = "wheat_head"
@@ -49,8 +50,8 @@ def recognises(folder: Path) -> bool:
 
 
 def load(data_dir: Path, scheme: str | None, *, download: bool) -> DomainDataset:
-    scheme = _scheme_named(scheme)
     wilds, zenodo = data_dir / WILDS_FOLDER, data_dir / ZENODO_FOLDER
+    scheme = _scheme_to_read(scheme, wilds)
     if scheme != "competition" and _has_files(wilds, scheme):
         return read(wilds, scheme, other_images=[zenodo / "images"])
     if scheme not in ("official", "competition"):
@@ -69,7 +70,7 @@ def load(data_dir: Path, scheme: str | None, *, download: bool) -> DomainDataset
 def read(
     folder: Path, scheme: str | None = None, other_images: Sequence[Path] = ()
 ) -> DomainDataset:
-    scheme = _scheme_named(scheme)
+    scheme = _scheme_to_read(scheme, folder)
     if _has_files(folder, scheme):
         return _read_files(folder, scheme, other_images)
     if scheme != "official" or not _has_files(folder, "competition"):
@@ -82,6 +83,13 @@ def read(
         "because it includes WILDS's id_val and id_test."
     )
     return replace(dataset, examples=examples, split_scheme=scheme, notes=[note])
+
+
+def _scheme_to_read(name: str | None, folder: Path) -> str:
+    """Without WILDS's lists, the gap is drawn from `official`: on both sides or on neither."""
+    scheme = _scheme_named(name)
+    is_drawn = scheme in GAP_SCHEMES and not any(_has_files(folder, s) for s in GAP_SCHEMES)
+    return "official" if is_drawn else scheme
 
 
 def _scheme_named(name: str | None) -> str:

@@ -11,6 +11,7 @@ from dg_keras.data.domains.spellings import spelling_key
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import Row, Table
 from dg_keras.data.named.copies import count_warnings, locate, plain
+from dg_keras.data.splits.dividing_tests import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, gap_scheme_named
 from dg_keras.errors import UserError, unknown
 
 METADATA = "metadata.csv"
@@ -52,7 +53,7 @@ def _camelyon17(folder: Path, scheme: str) -> RowReader:
         )
         # The file's own column only divides the training hospitals.
         split = _HELD_HOSPITALS.get(hospital) or _one_of(row, "split", ("train", "id_val"))
-        if scheme == "mixed-to-test" and slide == _MIXED_SLIDE:
+        if scheme == ID_SCHEME and slide == _MIXED_SLIDE:
             split = "train"
         place = f"patient_{patient:03}_node_{node}"
         name = f"patches/{place}/patch_{place}_x_{x}_y_{y}.png"
@@ -125,7 +126,7 @@ SETS = {
         ("patient", "node", "x_coord", "y_coord", "tumor", "slide", "center", "split"),
         _camelyon17,
         {"train": 302_436, "id_val": 33_560, "val": 34_904, "test": 85_054},
-        ("official", "mixed-to-test"),
+        ("official", *GAP_SCHEMES),
     ),
     "iwildcam": WildsSet(
         "iWildCam",
@@ -161,6 +162,8 @@ def load(name: str, data_dir: Path, scheme: str | None) -> DomainDataset:
 
 def read(name: str, folder: Path, asked: str | None) -> DomainDataset:
     wanted = SETS[name]
+    if gap_scheme_named(asked) and ID_SCHEME not in wanted.schemes:
+        asked = "official"  # The scheme is drawn from it.
     if not (
         scheme := {plain(each): each for each in wanted.schemes}.get(plain(asked or "official"))
     ):
@@ -170,4 +173,11 @@ def read(name: str, folder: Path, asked: str | None) -> DomainDataset:
     if scheme == "official":
         splits = (str(example.split) for example in examples)
         problems += count_warnings(folder, wanted.title, splits, wanted.counts)
-    return DomainDataset(name, "classification", examples, problems, split_scheme=scheme)
+    notes = []
+    if scheme == OOD_SCHEME:
+        examples = [e for e in examples if e.fields["slide"] != str(_MIXED_SLIDE)]
+        notes.append(
+            f"WILDS has no {OOD_SCHEME} for {wanted.title}. Ours is its official split, less the "
+            f"test slide that its {ID_SCHEME} trains on."
+        )
+    return DomainDataset(name, "classification", examples, problems, notes, split_scheme=scheme)

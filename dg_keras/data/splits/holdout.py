@@ -26,17 +26,28 @@ def hold_out(
     """
     if len(examples) < FEWEST_IMAGES or fraction == 0:
         return set()
-    by_domain: dict[str, list[Unit]] = defaultdict(list)
     every_unit = list(groups.connected(examples, copies.links if copies else groups.stated_links))
+    held = _of_each_domain(every_unit, seed, fraction)
+    return _with_every_class(every_unit, held, draws(seed, "")) if copies else held
+
+
+def part_of_each_domain(
+    examples: Sequence[Example], fraction: float, copies: Copies
+) -> set[Example]:
+    """Choose about `fraction` of each domain, however small, and always the same part."""
+    return _of_each_domain(list(groups.connected(examples, copies.links)), 0, fraction)
+
+
+def _of_each_domain(every_unit: list[Unit], seed: int, fraction: float) -> set[Example]:
+    by_domain: dict[str, list[Unit]] = defaultdict(list)
     for unit in every_unit:
         by_domain[min(example.domain for example in unit)].append(unit)
-    held = {
+    return {
         example
         for domain, units in by_domain.items()
-        for unit in _choose(units, fraction, _draws(seed, domain))
+        for unit in _choose(units, fraction, draws(seed, domain))
         for example in unit
     }
-    return _with_every_class(every_unit, held, _draws(seed, "")) if copies else held
 
 
 def _with_every_class(units: list[Unit], held: set[Example], draw: Draw) -> set[Example]:
@@ -72,7 +83,7 @@ def _name(unit: Unit) -> str:
     return min(example.name for example in unit)
 
 
-def _draws(seed: int, domain: str) -> Draw:
+def draws(seed: int, domain: str) -> Draw:
     """A number in [0, 1) for any text. Hashing, unlike a generator, never changes with version."""
 
     def draw(text: str) -> float:

@@ -2,19 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, domains_of
 from dg_keras.data.domains import groups
 from dg_keras.data.domains.hints import one_domain_message
 from dg_keras.data.splits.copies import Copies
+from dg_keras.data.splits.dividing_tests import GAP_SCHEMES, Parts, halve_test, set_oracle_apart
 from dg_keras.data.splits.holdout import hold_out
 from dg_keras.data.splits.leaks import remove_leaks
 from dg_keras.errors import UserError, listed_with_verb
 
-Selection = Literal["source_validation", "held_out_domains", "test_domain", "last"]
-Parts = dict[str, list[Example]]
+Selection = Literal["source_validation", "held_out_domains", "test_domain", "last", "oracle"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Splits:
     """By scored split, its domains that `val` has too and `train` has not: they are not unseen."""
     problems: list[Problem] = field(default_factory=list)
     """Leaks that are too large to mend."""
+    drawn_scheme: str | None = None
+    """The scheme, if it was drawn here and is not the data's own."""
 
 
 def split_dataset(
@@ -42,6 +44,7 @@ def split_dataset(
     val_fraction: float = 0.1,
     copies: Copies | None = None,
     rule: int = 2,
+    oracle: bool = False,
 ) -> Splits:
     """Divide a data set. Every split keeps the data set's order.
 
@@ -52,8 +55,15 @@ def split_dataset(
         val_fraction: its size.
         copies: the data set's. By default, only rows that name one file are known as such.
         rule: 1 divides as the runs that were stored with it did, heeding only stated groups.
+        oracle: whether to set a part of the test apart, for choosing among trials.
     """
-    copies = (copies or Copies(dataset.examples, {})) if rule > 1 else None
+    drawn = dataset.split_scheme if dataset.draws_scheme else None
+    copies = (copies or Copies(dataset.examples, {})) if rule > 1 or drawn or oracle else None
+    if copies and _names(unseen) and dataset.split_scheme in GAP_SCHEMES and not drawn:
+        raise UserError(
+            f"{dataset.split_scheme} is WILDS's own split of {dataset.name}, which --unseen would "
+            "replace. Leave out one of the two."
+        )
     if not 0 <= val_fraction < 1:
         raise UserError(f"val_fraction must be at least 0 and under 1, not {val_fraction}.")
     notes: list[str] = []
@@ -83,7 +93,13 @@ def split_dataset(
         if parts["train"] and not parts["val"]:
             reason = "Too few images or groups for a" if val_fraction else "No"
             notes.append(f"{reason} validation split, so the last model is kept.")
+    if copies and drawn:
+        halve_test(parts, drawn, copies, notes)
+    if copies and oracle:
+        set_oracle_apart(parts, copies, notes)
     splits = _described(parts, notes)
+    selection = "oracle" if oracle else splits.selection
+    splits = replace(splits, selection=selection, drawn_scheme=drawn)
     splits.problems.extend(problems)
     if len(dataset.domains) == 1:
         splits.notes.append(one_domain_message(dataset))
