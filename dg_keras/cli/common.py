@@ -34,7 +34,8 @@ _SOURCE_FLAGS = {
     "folder, zip or annotation file. Repeat the flag to join data sets.",
     "data_dir": "The folder that holds named data sets. Default: $DG_KERAS_DATA, then the cache "
     "folder.",
-    "split_scheme": "One of the data set's own split schemes.",
+    "split_scheme": "One of the data set's own split schemes; or, for any data, mixed-to-test or "
+    "official_with_subsampled_test.",
     "side_csv": "A table with a row per image, such as image,site,date,plot.",
     "domain_pattern": "A regular expression that finds the domain in an image's path or name, "
     "such as '^([^_]+)_'.",

@@ -33,8 +33,9 @@ _DESIGN: dict[str, tuple[Any, str]] = {
     "trials": (_INTEGER, "Settings to try for each method, fold and seed. The first is as given."),
     "selection": (
         _STRING,
-        "Among trials: source_validation (default) or leave_one_domain_out, which also adds the "
-        "row `chosen`: the best of the other rows on source domains left out.",
+        "Among trials: source_validation (default); leave_one_domain_out, which also adds the "
+        "row `chosen`: the best of the other rows on source domains left out; or oracle, which "
+        "chooses on a fifth of the test domain, and marks its rows.",
     ),
     "search": (
         _REPEATED,

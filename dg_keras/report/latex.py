@@ -34,11 +34,14 @@ _MARKS = str.maketrans(
         "'": r"\textquotesingle{}",
         '"': r"\texttt{\char34}",
         "±": r"$\pm$",
+        "→": r"$\to$",
     }
 )
 # What pdfLaTeX's default fonts have: most of two blocks of Latin letters, and some marks.
 _MISSING_LATIN = "ÐðÞþĄąĐđĘęĦħĮįĸĿŀŉŊŋŦŧŲųſ"
-_KNOWN = rf"[ -~±°µ§\u2013\u2014\u2018\u2019\u201c\u201d…\u03b1-\u03c9]|(?![{_MISSING_LATIN}])[À-ſ]"
+_KNOWN = (
+    rf"[ -~±°µ§→\u2013\u2014\u2018\u2019\u201c\u201d…\u03b1-\u03c9]|(?![{_MISSING_LATIN}])[À-ſ]"
+)
 _FOREIGN = re.compile(rf"((?:(?!{_KNOWN}).)+)")
 _FITTING = (
     r"\providecommand{\dgfit}[1]{\sbox0{#1}%",

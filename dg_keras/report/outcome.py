@@ -50,10 +50,10 @@ class Outcome:
         by_domain = all(row.leaves_domains_out for row in rows.values())
         self.folds_are = "domains" if by_domain else "schemes"
         self.schemes = [] if by_domain else distinct(map(scheme_of, self.folds))
-        """Each has its own tables. One that is drawn for several unseen domains joins their folds."""
+        """Each has its own tables. One drawn for several unseen domains joins their folds."""
         self.is_oracle = any(row.is_oracle for row in rows.values())
         self.oracle: Outcome | None = None
-        """Where there are rows of both kinds, those that chose on the test domain: a study apart."""
+        """The oracle's rows, as a study apart, if there are rows of both kinds."""
         self.seeds = {m: sorted({run.planned.seed for run in rows[m].records}) for m in rows}
         groups = defaultdict(list)
         for record in (record for row in rows.values() for record in row.records):

@@ -164,11 +164,12 @@ def _scheme(outcome: Outcome, fold: str) -> Table:
 
 def _worst_domain(outcome: Outcome, fold: str) -> Iterator[Table]:
     if outcome.baselines and len(outcome.test_counts(fold)) > 1:
+        scheme = outcome.scheme_title(fold)
         yield _compared(
             outcome,
             fold,
             WORST,
-            f"{outcome.scheme_title(fold)}: {outcome.metric} on each run's {WORST.name}, {WORST.unit}",
+            f"{scheme}: {outcome.metric} on each run's {WORST.name}, {WORST.unit}",
             [split_label(outcome, fold, "test")],
             [[outcome.score(method, fold, "test", "worst")] for method in outcome.methods],
         )

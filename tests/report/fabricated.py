@@ -82,6 +82,7 @@ def write_predicted_run(folder, dataset, predict, /, **config):
         "in_distribution": splits.in_distribution,
         "selection": splits.selection,
         "data_fingerprint": fingerprint(splits, facts_of(dataset.examples)),
+        "drawn_scheme": splits.drawn_scheme,
     }
     sources = sorted({example.domain for example in splits.parts["train"]})
     write_run(folder, scores, sources=sources, results=results, classes=dataset.classes, **config)
