@@ -85,15 +85,16 @@ def test_a_drawn_gap_joins_its_unseen_domains_and_stands_first(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "has_sum", "expected"),
     [
-        ({"mldg.sum_meta_train": True}, False, 1.0),
-        ({"mldg.sum_meta_train": True, "mldg.meta_test_domains": 2}, False, 1.5),
-        ({"mldg.sum_meta_train": True}, True, 3.0),
-        ({"mldg.sum_meta_train": False}, False, 3.0),
+        ({"sum_meta_train": True}, False, 1.0),
+        ({"sum_meta_train": True, "meta_test_domains": 2}, False, 1.5),
+        ({"sum_meta_train": True}, True, 3.0),
+        ({"sum_meta_train": False}, False, 3.0),
     ],
 )
 def test_the_meta_train_loss_is_drawn_as_a_mean(tmp_path, settings, has_sum, expected):
     splits = {"test": split_of({"a": 0.5})}
-    write_run(tmp_path / "run", splits, sources="pqrs", algo="mldg", unseen="a", settings=settings)
+    config = {"algo": "mldg", "unseen": "a", "settings": {"mldg": settings}}
+    write_run(tmp_path / "run", splits, sources="pqrs", **config)
     logged = {"meta_train_loss": 3.0, "meta_test_loss": 2.0}
     logged |= {"meta_train_sum": 9.0} if has_sum else {}
     (tmp_path / "run/history.jsonl").write_text(json.dumps({"step": 1, "train": logged}))
