@@ -16,12 +16,13 @@ from dg_keras.tasks.serving import Predictor
 def stored_network(folder: RunFolder, code: Path | None = None) -> Network:
     """`code` defines a user's network, in place of the run's own copy of that file."""
     prepare_for_inference()
-    if not folder.model.exists() and folder.read_config()[1].combination:
+    recorded = folder.read_config()[1]
+    if not folder.model.exists() and recorded.combination:
         raise UserError(
             "A sweep keeps only the scores of its combinations. For this one's model: "
             f"dg-keras combine {folder.path} --out DIR"
         )
-    if user_code.is_users(name := folder.detector() or ""):
+    if name := task_named(recorded.task).stored_code(folder):
         own = f"{code}:{user_code.name_in(name)}" if code else name
         user_code.load(own, "detector", callable)  # It registers itself with Keras.
     try:

@@ -9,6 +9,7 @@ import numpy as np
 
 from dg_keras.metrics.detection_f1 import DETECTION_F1, mean_f1
 from dg_keras.metrics.intervals import interval_over_halves, resampled_interval
+from dg_keras.metrics.matching import match_names
 from dg_keras.report.grouping import grouped
 from dg_keras.report.scores import COUNT_ERROR, MAIN, NOT_A_MEAN, Score
 from dg_keras.report.study_data import StudyData
@@ -34,7 +35,8 @@ def resampled(difference: Score, pairs: Sequence[tuple[Record, Record]], data: S
     folds = []
     for of_fold in grouped(pairs, lambda pair: pair[0].planned.fold):
         found = [read(run) for pair in of_fold for run in pair]
-        scores = [_by_name(each) for each in found if each]
+        kept = [each for each in found if each]
+        scores = [_by_name(each, kept[0]) for each in kept]
         numbers = [s.boxes if by_f1 else s.values if is_main else s.count_errors for s in scores]
         if len(scores) < len(found) or any(each is None for each in numbers):
             return difference
@@ -90,7 +92,11 @@ def _f1_interval(folds: Sequence[_Fold], comparisons: int) -> tuple[float, float
     return interval_over_halves(matrix.tocsc(), counts, difference, comparisons)
 
 
-def _by_name(scores: ImageScores) -> ImageScores:
+def _by_name(scores: ImageScores, first: ImageScores) -> ImageScores:
+    """In order, and named as in `first`: a stored run may have kept whole paths."""
+    if not np.array_equal(scores.names, first.names):
+        names = match_names(scores.names.tolist(), first.names.tolist())
+        scores = scores._replace(names=np.array([names.get(n, n) for n in scores.names.tolist()]))
     order = np.lexsort((scores.names, scores.domains))
     return ImageScores._make(None if each is None else each[order] for each in scores)
 

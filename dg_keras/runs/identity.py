@@ -8,7 +8,10 @@ from dg_keras.runs.recorded import Recorded
 from dg_keras.settings import user_code
 from dg_keras.settings.config import Config
 
-MAY_DIFFER = {"preset", "out", "devices", "log_every", "checkpoint_seconds", "export", "cache_gb"}
+MAY_DIFFER = {
+    *("preset", "out", "devices", "log_every", "log_pictures"),
+    *("checkpoint_seconds", "export", "cache_gb"),
+}
 _JUDGED_APART = {"dataset", "data_dir", "side_csv", "steps", "settings"}
 _SPLITTING = (
     "seed",

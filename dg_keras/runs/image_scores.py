@@ -1,11 +1,14 @@
 """Each image's score, which a run keeps so that a report can resample them without the data."""
 
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from dg_keras.data.dataset import Example
+from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io.csv_output import csv_rows, from_cell
 from dg_keras.data.io.text_files import read_table
 from dg_keras.data.model_output import Prediction
@@ -14,6 +17,8 @@ from dg_keras.metrics.detection_accuracy import SCORE_THRESHOLD
 from dg_keras.metrics.scoring import Judgement
 from dg_keras.runs.run_folder import RunFolder
 
+_ABSOLUTE = re.compile(r"(^|: |/)([A-Za-z]:)?/")
+"""Also after the name of a domain, as in a group's, or of a data set that was joined."""
 _WORDS = ("image_name", "domain", "group")
 _BOX_COLUMNS = ("true_boxes", "predicted_boxes", "hits")
 
@@ -30,6 +35,37 @@ class ImageScores(NamedTuple):
     """A detector's count less the true one."""
     boxes: np.ndarray | None = None
     """A detector's true boxes, confident ones and hits, a row for each image."""
+
+
+def stored_names(dataset: DomainDataset) -> dict[str, str]:
+    """What a run calls each image whose name is an absolute path, since a run travels."""
+    return _endings({example.name for example in _all_of(dataset)})
+
+
+def without_folders(examples: Sequence[Example], dataset: DomainDataset) -> Sequence[Example]:
+    """Give them their stored names. A group of tiles is named after its photo's path."""
+    if not (names := stored_names(dataset)):
+        return examples
+    groups = _endings({example.group for example in _all_of(dataset) if example.group})
+    return [
+        replace(e, name=names.get(e.name, e.name), group=groups.get(e.group or "", e.group))
+        for e in examples
+    ]
+
+
+def _all_of(dataset: DomainDataset) -> chain[Example]:
+    return chain(dataset.examples, *dataset.when_unseen.values())
+
+
+def _endings(names: set[str]) -> dict[str, str]:
+    """Each absolute path's file name, after as few folders as tell all the names apart."""
+    parts = {name: name.split("/") for name in names if _ABSOLUTE.search(name)}
+    others = {name.casefold() for name in names - parts.keys()}
+    for depth in range(1, max(map(len, parts.values()), default=0)):
+        endings = {name: "/".join(own[-depth:]) for name, own in parts.items()}
+        if len({ending.casefold() for ending in endings.values()} - others) == len(parts):
+            return endings
+    return {}
 
 
 def write_image_scores(

@@ -14,7 +14,7 @@ import yaml
 from dg_keras import files
 from dg_keras.errors import UserError
 from dg_keras.runs.recorded import Recorded
-from dg_keras.settings import private_paths, trust, user_code
+from dg_keras.settings import private_paths, trust
 from dg_keras.settings.config import Config
 from dg_keras.settings.presets import FORMAT, read_config_file
 
@@ -65,16 +65,6 @@ class RunFolder:
         if self.trust_code or trust.is_own(values, recorded.checksums):
             return config, recorded
         return config.replace(**trust.withheld(values)), recorded
-
-    def detector(self) -> str | None:
-        """The config's `detector`. A user's own is named in the run's copy of its file."""
-        config, recorded = self.read_config()
-        if not user_code.file_in(config.detector or "") or not self.detector_code.exists():
-            return config.detector
-        is_as_trained = files.sha256_of(self.detector_code) == recorded.checksums.get("detector")
-        is_own = is_as_trained and not str(config.detector).startswith(trust.UNTRUSTED)
-        name = f"{self.detector_code}:{config.detector_name}"
-        return name if is_own or self.trust_code else trust.UNTRUSTED + name
 
     def read_results(self) -> dict[str, Any]:
         try:

@@ -188,6 +188,8 @@ class Config(pydantic.BaseModel):
     """How many to train on. By default all GPUs; without one, logical CPUs."""
     log_every: PositiveInt = 50
     """Steps between rows of the history."""
+    log_pictures: bool = False
+    """Whether TensorBoard shows training images and detections, which then travel with the run."""
     checkpoint_seconds: NonNegativeFloat = 60.0
     """Time between checkpoints."""
     export: bool = True

@@ -10,3 +10,8 @@ TASKS: dict[str, Task] = {task.name: task for task in (Classification(), Detecti
 def task_named(name: str) -> Task:
     """For a data set's `task`, or the one that a run recorded."""
     return TASKS[name]
+
+
+def task_scored_by(metric: str) -> Task:
+    """For stored results, which name their metric and not their task."""
+    return TASKS[Detection.name if metric.startswith("detection_") else Classification.name]

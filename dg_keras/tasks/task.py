@@ -11,6 +11,7 @@ from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.model_output import Prediction
 from dg_keras.metrics.counting import DEFAULT_THRESHOLD
 from dg_keras.metrics.scoring import Judgement, by_domain, paired
+from dg_keras.runs.image_scores import stored_names, without_folders, write_image_scores
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.settings.config import Config
@@ -90,6 +91,10 @@ class Task(ABC):
         """The user's file that defines the network, without which its model would not open."""
         return None
 
+    def stored_code(self, folder: RunFolder) -> str | None:
+        """The user's class that a run's model needs, named in the run's own copy of its file."""
+        return None
+
     @abstractmethod
     def inherited(self, earlier: Config, folder: RunFolder) -> dict[str, Any]:
         """The keys that make a new run's network fit that of the run in `folder`."""
@@ -147,3 +152,28 @@ class Task(ABC):
         with prediction_rows(path, self.number_columns) as write:
             for name, prediction in predictions:
                 write(name, prediction)
+
+    def store_split(
+        self,
+        folder: RunFolder,
+        split: str,
+        dataset: DomainDataset,
+        examples: Sequence[Example],
+        found: Mapping[str, Prediction],
+        count_threshold: float,
+    ) -> dict[str, Any]:
+        """Write a split's predictions and scores into a run, and give its entry in the results."""
+        names = stored_names(dataset)
+        named = ((names.get(name, name), prediction) for name, prediction in found.items())
+        self.write_predictions(folder.predictions / f"{split}.csv", named)
+        judged = self.judgement(examples, found, dataset.classes, count_threshold=count_threshold)
+        write_image_scores(folder, split, without_folders(examples, dataset), judged)
+        return by_domain(examples, judged)
+
+    def stored_predictions(
+        self, folder: RunFolder, split: str, dataset: DomainDataset
+    ) -> dict[str, Prediction]:
+        """Read what `store_split` wrote, by the names that the images have in `dataset`."""
+        names = {stored: name for name, stored in stored_names(dataset).items()}
+        said = self.read_predictions(folder.predictions / f"{split}.csv")
+        return {names.get(stored, stored): prediction for stored, prediction in said.items()}

@@ -47,7 +47,6 @@ class EarlierRun:
             )
         self._require_same_architecture(request.given)
         architecture = stored.model_dump(include=set(ARCHITECTURE))
-        architecture["detector"] = self.folder.detector()
         request = request.filled_in(architecture | task.inherited(stored, self.folder))
         own = request.own
         habits = stored.model_dump(include=set(HABITS) - own.model_fields_set)

@@ -23,10 +23,8 @@ from dg_keras.inference.export import export
 from dg_keras.inference.familiarity.making import affordable_count, make_reference
 from dg_keras.inference.frozen_backbone import FrozenBackbone
 from dg_keras.inference.frozen_export import export_with_backbone
-from dg_keras.metrics.scoring import by_domain
 from dg_keras.networks.backbones.engine import Engine
 from dg_keras.runs import continuation
-from dg_keras.runs.image_scores import write_image_scores
 from dg_keras.runs.loaded_data import LoadedData
 from dg_keras.runs.results import Results, novelty, results
 from dg_keras.runs.run_data import data_digest
@@ -144,7 +142,7 @@ class Job:
         self.feeds.fill()
         monitor = Monitor(plan, self.predictor, self.inputs, loop.progress.history)
         with closing(monitor.board):
-            if plan.dataset.has_images:
+            if plan.config.log_pictures and plan.dataset.has_images:
                 monitor.show_samples(self.feeds.samples())
             loop.run(monitor)
             weights = loop.selector.best_weights or self.algorithm.network.get_weights()
@@ -240,12 +238,9 @@ class Job:
         for name, examples in plan.splits.parts.items():
             if name != "train":
                 found = val if name == "val" else self._predict(name)
-                task.write_predictions(self.folder.predictions / f"{name}.csv", found.items())
-                judgement = task.judgement(
-                    examples, found, plan.dataset.classes, count_threshold=self.predictor.threshold
+                scores[name] = task.store_split(
+                    self.folder, name, plan.dataset, examples, found, self.predictor.threshold
                 )
-                write_image_scores(self.folder, name, examples, judgement)
-                scores[name] = by_domain(examples, judgement)
         versions = {name: metadata.version(name) for name in PACKAGES}
         return results(
             plan.dataset,

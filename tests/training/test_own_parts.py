@@ -59,7 +59,7 @@ def test_a_detector_and_an_augmentation_train_and_the_run_needs_no_file(
     own = {"detector": f"{file}:Padded", "augment": f"flip,{file}:sevens", "extra": 3, "steps": 1}
     config = detection_config(boxes, tmp_path / "run", **own)
     edited = SOURCE.replace("7", "8").replace('"extra":', '"more":')
-    monkeypatch.setattr(Monitor, "show_samples", lambda *_: file.write_text(edited))
+    monkeypatch.setattr(Monitor, "show_predictions", lambda *_: file.write_text(edited))
     dg.train(config)
     assert history(config.out)[0]["train"]["extra"] == pytest.approx(21)
     assert (tmp_path / "run/detector_code.py").read_text() == SOURCE

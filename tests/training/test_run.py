@@ -18,7 +18,7 @@ def frozen(folders, backbone, tmp_path_factory):
     """The config of a finished run on a frozen backbone."""
     out = tmp_path_factory.mktemp("run")
     settings = {"backbone": backbone, "freeze": "all", "scale_features": True}
-    config = config_for(folders, out, algo="mldg", unseen="SKETCH", **settings)
+    config = config_for(folders, out, algo="mldg", unseen="SKETCH", log_pictures=True, **settings)
     dg.train(config)
     return config
 

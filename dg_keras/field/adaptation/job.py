@@ -24,9 +24,7 @@ from dg_keras.inference.export import export
 from dg_keras.inference.familiarity import making
 from dg_keras.inference.familiarity.reference import Reference
 from dg_keras.metrics.detection_f1 import DETECTION_ACCURACY
-from dg_keras.metrics.scoring import by_domain
 from dg_keras.runs import seen_images
-from dg_keras.runs.image_scores import write_image_scores
 from dg_keras.runs.recorded import Adaptation, Recorded
 from dg_keras.runs.results import led_by, metric_for, novelty
 from dg_keras.runs.results_text import ADAPTED
@@ -222,12 +220,9 @@ class Job:
                 )
             if examples:
                 found = predictor.by_name(examples, self.model.inputs(examples))
-                task.write_predictions(folder.predictions / f"{name}.csv", found.items())
-                judgement = task.judgement(
-                    examples, found, sources.dataset.classes, count_threshold=predictor.threshold
+                scores[name] = task.store_split(
+                    folder, name, sources.dataset, examples, found, predictor.threshold
                 )
-                write_image_scores(folder, name, examples, judgement)
-                scores[name] = by_domain(examples, judgement)
         return scores
 
     def _is_quick(self, examples: list[Example]) -> bool:

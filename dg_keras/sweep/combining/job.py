@@ -13,8 +13,6 @@ from dg_keras.backend.precision import exact_float32
 from dg_keras.backend.seeding import callers_generators_kept
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import UserError
-from dg_keras.metrics.scoring import by_domain
-from dg_keras.runs.image_scores import write_image_scores
 from dg_keras.runs.loaded_data import LoadedData
 from dg_keras.runs.recorded import Combination
 from dg_keras.runs.results import novelty, results
@@ -74,7 +72,7 @@ class Job:
                 # First, since the threshold decides how many boxes a crowded image is given.
                 counting = self._counting(model) if isinstance(model, Averaged) else {}
                 answers = {
-                    name: model.answers(name, examples)
+                    name: model.answers(self.dataset, name, examples)
                     for name, examples in self.splits.parts.items()
                     if name != "train"
                 }
@@ -113,11 +111,8 @@ class Job:
         folder.write_config(self.config, recorded)
         threshold = counting.get("counting", {}).get("threshold", 0.0)
         for name, found in answers.items():
-            examples, classes = self.splits.parts[name], self.dataset.classes
-            task.write_predictions(folder.predictions / f"{name}.csv", found.items())
-            judgement = task.judgement(examples, found, classes, count_threshold=threshold)
-            write_image_scores(folder, name, examples, judgement)
-            scores[name] = by_domain(examples, judgement)
+            examples = self.splits.parts[name]
+            scores[name] = task.store_split(folder, name, self.dataset, examples, found, threshold)
         members = [
             {**member.model_dump(), "run": private_paths.bare(member.run)}
             for member in self.record.members

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from dg_keras.data.checks import Facts
-from dg_keras.data.dataset import Example
+from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.model_output import Prediction
 from dg_keras.errors import UserError
 from dg_keras.inference.frozen_backbone import inputs_of
@@ -50,7 +50,7 @@ class Averaged:
     def network(self) -> Network:
         return self.model.predictor.network
 
-    def answers(self, split: str, examples: Sequence[Example]) -> Answers:
+    def answers(self, dataset: DomainDataset, split: str, examples: Sequence[Example]) -> Answers:
         return self.model.answers(examples)
 
 
@@ -76,9 +76,9 @@ class Ensembled:
         ]
         return self.rules.ensemble_of([predictor.network for predictor in predictors])
 
-    def answers(self, split: str, examples: Sequence[Example]) -> Answers:
+    def answers(self, dataset: DomainDataset, split: str, examples: Sequence[Example]) -> Answers:
         """A network runs only on the images that the members' stored predictions leave open."""
-        stored, found = [self._stored(member, split) for member in self.members], {}
+        stored, found = [self._stored(member, split, dataset) for member in self.members], {}
         for name in (example.name for example in examples):
             said = [own[name] for own in stored if name in own]
             if len(said) == len(stored) and (answer := self.rules.if_agreed(said)):
@@ -89,7 +89,7 @@ class Ensembled:
             found |= {n: self.rules.joined([own[n] for own in each], classes) for n in each[0]}
         return {example.name: found[example.name] for example in examples}
 
-    def _stored(self, member: Member, split: str) -> Answers:
+    def _stored(self, member: Member, split: str, dataset: DomainDataset) -> Answers:
         with suppress(UserError):
-            return self.task.read_predictions(member.folder.predictions / f"{split}.csv")
+            return self.task.stored_predictions(member.folder, split, dataset)
         return {}

@@ -13,6 +13,7 @@ from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io import limits, text_files
 from dg_keras.data.model_output import NO_BOXES, Prediction
 from dg_keras.errors import UserError
+from dg_keras.files import sha256_of
 from dg_keras.metrics.average_precision import ImageBoxes, average_precisions
 from dg_keras.metrics.classes import ByClass, by_class
 from dg_keras.metrics.counting import DEFAULT_THRESHOLD, count_above, count_errors
@@ -23,6 +24,7 @@ from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.settings import user_code
 from dg_keras.settings.config import Config
+from dg_keras.settings.trust import UNTRUSTED
 from dg_keras.tasks.detection import object_scale, recipes
 from dg_keras.tasks.output_files import OutputFiles
 from dg_keras.tasks.predictions_csv import CORNERS, Entry, entries_by_image, number_in
@@ -106,9 +108,23 @@ class Detection(Task):
     def network_code(self, config: Config) -> Path | None:
         return user_code.file_in(str(config.detector))
 
+    def stored_code(self, folder: RunFolder) -> str | None:
+        config, recorded = folder.read_config()
+        if not user_code.is_users(named := config.detector or ""):
+            return None
+        if not user_code.file_in(named) or not folder.detector_code.exists():
+            return named
+        is_as_trained = sha256_of(folder.detector_code) == recorded.checksums.get("detector")
+        is_own = is_as_trained and not named.startswith(UNTRUSTED)
+        copy = f"{folder.detector_code}:{config.detector_name}"
+        return copy if is_own or folder.trust_code else UNTRUSTED + copy
+
     def inherited(self, earlier: Config, folder: RunFolder) -> dict[str, Any]:
         # As a file of weights, it brings its own sizes in place of any preset's.
-        return {"detector_weights": folder.model}
+        return {
+            "detector_weights": folder.model,
+            "detector": self.stored_code(folder) or earlier.detector,
+        }
 
     def judge(
         self,
