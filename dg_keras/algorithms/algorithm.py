@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from dg_keras import randomness
 from dg_keras.algorithms import updates
-from dg_keras.algorithms.keras_model import KerasModel
+from dg_keras.algorithms.fitting import Fitting
 from dg_keras.algorithms.logbook import MIXED, Logbook
 from dg_keras.algorithms.validation import box_ratios
 from dg_keras.backend import replicas
@@ -23,7 +23,7 @@ from dg_keras.tensors import Batch, Tensor
 _this_step = threading.local()  # Each replica is traced in its own thread.
 
 
-class Algorithm(KerasModel):
+class Algorithm(Fitting):
     """A subclass defines `objective`, or overrides `train_step` if the update is the method.
 
     On several devices a step sees one replica's share of the batch. Reduce with `total`, `mean`
@@ -39,6 +39,11 @@ class Algorithm(KerasModel):
         feature_layer: for a method that works on features, the name of the `keras.Model`'s layer
             that gives them.
     """
+
+    seed: int
+    l2: float
+    clip_norm: float | None
+    steps_taken: keras.Variable
 
     sampling: ClassVar[Sampling] = "uniform"
     needs: ClassVar[tuple[str, ...]] = ()
@@ -129,7 +134,7 @@ class Algorithm(KerasModel):
     def test_step(self, batch: Batch) -> dict[str, Tensor]:
         batch = self.standard_batch(batch, 1)
         network, scores = self.network, self.compiled_scores
-        terms = self.weighted(network.loss_terms(batch, training=False), batch)
+        terms = self.with_sample_weights(network.loss_terms(batch, training=False), batch)
         losses, outputs = self.whole_losses(terms), network.take_outputs()
         count = self.total(tf.cast(tf.size(losses), losses.dtype))
         loss = self.mean(losses)
@@ -137,22 +142,25 @@ class Algorithm(KerasModel):
             loss += updates.summed(penalties, loss.dtype)
         self.log("loss", loss, count)
         self.log_terms(terms, count)
-        ratios, judged = {"loss": (losses, tf.ones_like(losses))}, ()
-        if self.setup.box_scores:
+        ratios = {"loss": (losses, tf.ones_like(losses))}
+        judged: tuple[Any, ...] = ()
+        if self.fit_setup.box_scores:
             found = network.found_boxes(batch["inputs"])
             of_boxes = box_ratios(network.truth(batch), found, network.score_threshold)
-            for name in self.setup.box_scores:
+            for name in self.fit_setup.box_scores:
                 ratios[name] = of_boxes[name]
                 self.logbook.add(name, *self.total([tf.reduce_sum(x) for x in ratios[name]]))
         if scores:
             outputs = self(batch["inputs"]) if outputs is None else outputs
-            self.score(batch, outputs)
-            if self.setup.divides_scores:
+            self.update_metrics(batch, outputs)
+            if self.fit_setup.divides_scores:
                 judged = (batch["labels"], outputs, batch.get("sample_weight"))
-        if self.setup.by_domain.is_traced:
-            self.setup.by_domain.hand_over(batch["domains"], ratios, judged)
+        if self.fit_setup.by_domain.is_traced:
+            self.fit_setup.by_domain.hand_over(batch["domains"], ratios, judged)
         means = self.logbook.means()
-        return {name: means[name] for name in means.keys() & {*terms, *ratios}} | self.scores()
+        return {
+            name: means[name] for name in means.keys() & {*terms, *ratios}
+        } | self.metric_results()
 
     def begin_step(self, batch: Batch) -> Batch:
         """Give each example its seed, and reseed Keras's own random layers for this step."""
@@ -183,18 +191,18 @@ class Algorithm(KerasModel):
 
     def logged_losses(self, terms: dict[str, Tensor], batch: Batch) -> Tensor:
         """Sum per-example terms, and log them as `example_losses` does."""
-        terms = self.weighted(terms, batch)
+        terms = self.with_sample_weights(terms, batch)
         losses = self.whole_losses(terms)
         totals, counts = self.domain_totals(losses, batch["domains"])
         self.logbook.add_domains(totals, counts)
         self.log_terms(terms, tf.reduce_sum(counts))
         if (outputs := self.network.take_outputs()) is not None and self.scores_its_passes:
-            self.score(batch, outputs)
+            self.update_metrics(batch, outputs)
         return losses
 
-    def weighted(self, terms: dict[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+    def with_sample_weights(self, terms: dict[str, Tensor], batch: Batch) -> dict[str, Tensor]:
         """With the batch's sample weights, unless the network has applied them."""
-        if self.network.applies_sample_weights:
+        if self.network.is_plain_model:
             return terms
         return updates.weighted(terms, batch.get("sample_weight"))
 
@@ -210,7 +218,7 @@ class Algorithm(KerasModel):
             if weight := self.network.term_weights.get(name, 1):
                 self.log(name, self.mean(term) / weight, count)
 
-    def score(self, batch: Batch, outputs: Any) -> None:
+    def update_metrics(self, batch: Batch, outputs: Any) -> None:
         """Update the metrics that `compile` was given, if any."""
         if self.compiled_scores:
             self.compiled_scores.update_state(batch["labels"], outputs, batch.get("sample_weight"))
@@ -245,8 +253,8 @@ class Algorithm(KerasModel):
         """Count the step, and return the logs. `descend` does this."""
         self.steps_taken.assign_add(1)
         if self.compiled_scores and not getattr(_this_step, "is_scored", False):
-            self.score(batch, self(batch["inputs"]))
-        return self.logbook.means() | self.scores()
+            self.update_metrics(batch, self(batch["inputs"]))
+        return self.logbook.means() | self.metric_results()
 
     def whole_loss_divisor(self) -> Tensor | None:
         """What this step divides its whole gradient by, `l2` included, if anything."""

@@ -58,7 +58,7 @@ class Fishr(Annealed):
         with tf.GradientTape() as tape:
             tape.watch(logits)
             losses = network.losses_of_logits(logits, batch["labels"])
-            weighted = self.weighted({"loss": losses}, batch)["loss"]
+            weighted = self.with_sample_weights({"loss": losses}, batch)["loss"]
         slopes, features = tape.gradient(weighted, logits), tf.cast(features, logits.dtype)
         distance = self.distance(*self.variances(features, slopes, batch["domains"]))
         self.log("variance_distance", distance)

@@ -44,7 +44,7 @@ class IRM(Annealed):
         with tf.GradientTape() as tape:
             tape.watch(scales)
             losses = self.network.losses_of_logits(scales * logits, batch["labels"])
-            weighted = self.weighted({"loss": losses}, batch)["loss"]
+            weighted = self.with_sample_weights({"loss": losses}, batch)["loss"]
         slopes = self.gathered(tape.gradient(weighted, scales))
         squared = self.squared_slope(slopes, self.gathered(batch["domains"]))
         self.log("squared_slope", squared)

@@ -49,7 +49,7 @@ class Mixup(Algorithm):
             return other + tf.reshape(shares, (-1, *[1] * (own.shape.rank - 1))) * (own - other)
 
         parts = map(tf.convert_to_tensor, tf.nest.flatten(batch["inputs"]))
-        if self.network.applies_sample_weights and any(
+        if self.network.is_plain_model and any(
             part.dtype in (tf.int32, tf.int64, tf.string) for part in parts
         ):
             raise UserError("Mixup blends inputs, so they cannot be ids or text. Cast any numbers.")

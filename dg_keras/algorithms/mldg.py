@@ -123,13 +123,13 @@ class MLDG(Algorithm):
         mapping = list(zip(self.network.trainable_weights, weights, strict=True))
         with keras.StatelessScope(mapping, collect_losses=True):
             terms = self.network.loss_terms(batch, training=True)
-            losses = self.whole_losses(self.weighted(terms, batch))
+            losses = self.whole_losses(self.with_sample_weights(terms, batch))
         outputs = self.network.take_outputs()
         if logged and self.is_under_fit and "held_out" in batch:  # So that its logs cover all.
             count = tf.math.count_nonzero(batch["held_out"], dtype=tf.int32)
             self.logbook.add_domains(*self.domain_totals(losses[:count], batch["domains"][:count]))
             if outputs is not None and self.compiled_scores:
-                self.score(*first_rows((batch, outputs), count))
+                self.update_metrics(*first_rows((batch, outputs), count))
         total, count = self.over_domains(losses, batch)
         return total / count
 

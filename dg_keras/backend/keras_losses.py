@@ -31,7 +31,7 @@ class Target(NamedTuple):
     @property
     def function_name(self) -> str:
         """As `sparse_categorical_crossentropy`, for one of Keras's own losses."""
-        function = getattr(self.loss, "fn", None)
+        function: Any = getattr(self.loss, "fn", None)
         return function.__name__ if getattr(function, "__module__", "").startswith("keras.") else ""
 
     @property

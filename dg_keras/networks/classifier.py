@@ -151,7 +151,7 @@ class Classifier(Network):
         return ops.reshape(ops.cast(labels, "int32"), (-1,))
 
     def _is_one_hot(self, labels: Tensor) -> bool:
-        shape = getattr(labels, "shape", ())
+        shape: Any = getattr(labels, "shape", ())
         return len(shape) == 2 and (shape[1] or 1) > 1
 
     def use_losses(self, losses: Mapping[str, Any]) -> None:

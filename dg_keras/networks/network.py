@@ -40,9 +40,9 @@ class Network(keras.Model):
     """Whether only the backbone reads pixels. Not inherited, since a subclass may read them."""
     is_users_model = False
     """Whether an algorithm made it around a model that a user gave."""
+    is_plain_model = False
+    """Whether that is no detector. Its compiled loss then applies a batch's `sample_weight`."""
     finds_boxes = False
-    applies_sample_weights = False
-    """Whether its losses follow a batch's `sample_weight`. If not, the algorithm applies that."""
     term_weights: Mapping[str, float] = MappingProxyType({})
     """What `compile`'s `loss_weights` multiply terms by. The logs show them without it."""
 

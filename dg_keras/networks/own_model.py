@@ -30,7 +30,7 @@ class OwnModel(Network):
     """
 
     is_users_model = True
-    applies_sample_weights = True
+    is_plain_model = True
 
     def __init__(self, model: keras.Model, feature_layer: str | None = None, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": model.dtype_policy, "autocast": False})

@@ -26,7 +26,7 @@ def named_parts(data: Any) -> Batch:
         data = dict(zip(_PARTS, data, strict=False))
     if isinstance(data, Mapping):
         new = {old: name for old, name in _OTHER_NAMES.items() if name not in data}
-        batch = {new.get(key, key): part for key, part in data.items() if part is not None}
+        batch = {new.get(key, str(key)): part for key, part in data.items() if part is not None}
         if batch.keys() & _PARTS:
             return batch
     raise UserError(f"A batch does not hold inputs and labels. {_FORMS}")

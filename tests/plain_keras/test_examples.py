@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.manual import examples_of
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -29,3 +31,13 @@ def test_an_example_gives_the_same_model_on_two_replicas(script, side, curve, tm
         return np.concatenate([np.ravel(weight) for weight in served.variables])
 
     np.testing.assert_allclose(weights(2), weights(1), atol=1e-4)
+
+
+def test_the_manuals_scripts_learn(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(examples_of("keras")), names)
+    first, further = names["history"].history, names["further"].history
+    assert first["accuracy"][-1] > 0.9
+    assert further["meta_test_loss"][-1] < further["meta_test_loss"][0] < first["loss.2"][0]
+    assert (tmp_path / "saved_model/saved_model.pb").exists()

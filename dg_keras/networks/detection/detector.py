@@ -179,7 +179,7 @@ class Detector(Network):
 
     def standard_batch(self, batch: Batch) -> Batch:
         """Labels without a `mask` are KerasCV's: ragged, or padded with the class -1."""
-        labels, images = batch.get("labels"), batch["inputs"]
+        labels, images = batch.get("labels", {}), batch["inputs"]
         if not has_boxes(labels):
             raise UserError("A detector's labels are a dict of `boxes` and `classes`.")
         if isinstance(images, tf.RaggedTensor):
