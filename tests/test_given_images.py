@@ -5,7 +5,7 @@ from pathlib import PureWindowsPath
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from dg_keras.data.model_output import Prediction
 from dg_keras.errors import UserError
@@ -30,6 +30,46 @@ def test_copies_links_and_retagged_photos_are_one_image(tmp_path):
     assert list(once.named) == ["0 backup/b.png", "a.jpg", "b.png"]
     assert once.copies == {"0 backup/a.jpg": "a.jpg", "a tagged.jpg": "a.jpg", "link.png": "b.png"}
     assert list(GivenImages.of([tmp_path, first]).once().inputs) == once.inputs
+
+
+def scene(seed, insects=()):
+    coarse = np.random.default_rng(seed).integers(60, 256, (12, 16, 3), "uint8")
+    picture = Image.fromarray(coarse).resize((640, 480), Image.Resampling.BICUBIC)
+    for left in insects:
+        picture.paste("black", (left, 200, left + 6, 206))
+    return picture
+
+
+def test_a_backup_that_was_resized_or_compressed_anew_counts_once(tmp_path):
+    for folder in ("backup", "sent"):
+        (tmp_path / folder).mkdir()
+    for at in range(4):
+        scene(at).save(tmp_path / f"{at}.jpg", quality=95)
+        scene(at).save(tmp_path / f"backup/{at}.jpg", quality=40)
+        scene(at).resize((213, 160)).save(tmp_path / f"sent/WA{9 - at}.png")
+    shutil.copy(tmp_path / "sent/WA9.png", tmp_path / "sent/WA9 (1).png")
+    once = GivenImages.of(tmp_path).once()
+    assert list(once.named) == ["0.jpg", "1.jpg", "2.jpg", "3.jpg"]
+    assert once.copies["backup/2.jpg"] == once.copies["sent/WA7.png"] == "2.jpg"
+    found = Prediction(("ear",), [0.9], [[0, 0, 640, 320]])
+    assert once.on_copy("sent/WA9 (1).png", found).boxes.tolist() == [[0, 0, 213, 106.5]]
+
+
+def test_a_fixed_cameras_photos_of_other_days_are_no_copies(tmp_path):
+    def saved(name, picture, day=None):
+        exif = Image.Exif()
+        if day:
+            exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.DateTimeOriginal] = f"2024:06:{day} 12:00"
+        (path := tmp_path / "site" / name).parent.mkdir(parents=True, exist_ok=True)
+        picture.save(path, exif=exif, quality=90 if name.startswith("a") else 91)
+
+    saved("a/one_more.jpg", scene(0, [100])), saved("b/one_more.jpg", scene(0, [100, 300]))
+    saved("a/dated.jpg", scene(1), 10), saved("b/dated.jpg", scene(1), 11)
+    saved("a/listed.jpg", scene(2)), saved("b/listed.jpg", scene(2))
+    (side := tmp_path / "side.csv").write_text("image,day\na/listed.jpg,1\nb/listed.jpg,2\n")
+    given = GivenImages.of(tmp_path / "site")
+    assert given.once().copies == {"b/listed.jpg": "a/listed.jpg"}
+    assert not given.once(side, "day").copies
 
 
 def test_files_that_differ_only_where_they_are_not_sampled_are_no_copies(tmp_path):

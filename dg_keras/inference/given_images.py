@@ -22,8 +22,10 @@ from dg_keras.data.domains.spellings import spelling_key
 from dg_keras.data.io import gdal_files, images, jpeg_damage
 from dg_keras.data.io.images import Source
 from dg_keras.data.io.walking import image_files
+from dg_keras.data.model_output import Prediction
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.windows import Outlook
+from dg_keras.inference.resaved_photos import resaved_sets
 from dg_keras.tasks.output_files import columns_to_total_by
 
 log = logging.getLogger(__name__)
@@ -50,6 +52,8 @@ class GivenImages:
     """Whether each was given by itself, so that the caller expects an answer in its place."""
     copies: dict[str, str] = field(default_factory=dict)
     """After `once`: by the name of each copy, that of the image which stands for it."""
+    sides: dict[str, int] = field(default_factory=dict)
+    """After `once`: by name, the longer side of each version of a photo that was saved again."""
     scale: float | None = None
     """What the user has said that the images must be resized by."""
     outlook: Outlook | None = None
@@ -83,21 +87,28 @@ class GivenImages:
         Of a photo that `side_csv` puts in several groups, each group keeps one. Pictures in memory
         are never copies: frames of a video may well be equal.
         """
-        if not (sets := list(self._sets_of_copies())):
-            return self
         table = read_side_table(Path(side_csv).expanduser()) if side_csv else None
         columns = columns_to_total_by(total_by, side_csv)
+        sets, sides = self._sets_of_copies(), dict[str, int]()
+        for versions in self._resaved(sets):
+            own = {name: side for v, side in versions.items() for name in sets.get(v, [v])}
+            # Likeness is no proof against a table that says they are of different places or days.
+            if not (table and _one_of_each_group(list(own), table, columns)[1:]):
+                for version in versions:
+                    sets.pop(version, None)
+                sets[next(iter(own))] = list(own)
+                sides |= own
+        if not sets:
+            return self
         copies, left_out = dict[str, str](), set[str]()
-        for names in sets:
-            if not self.are_listed:
-                names.sort(key=lambda name: (name.count("/"), len(name)))
+        for names in sets.values():
             kept = (table and _one_of_each_group(names, table, columns)) or names[:1]
             if self.are_listed:  # An answer cannot wait for a later image's.
                 kept = [names[0], *kept]
             copies |= {name: kept[0] for name in names if name != kept[0]}
             left_out |= set(names) - set(kept)
         named = {name: source for name, source in self.named.items() if name not in left_out}
-        once = replace(self, named=named, inputs=list(named.values()), copies=copies)
+        once = replace(self, named=named, inputs=list(named.values()), copies=copies, sides=sides)
         copy, original = next(iter(copies.items()))
         in_groups = ", though in each group that lists it" if copies.keys() - left_out else ""
         once.warn(
@@ -106,19 +117,38 @@ class GivenImages:
         )
         return once
 
-    def _sets_of_copies(self) -> Iterator[list[str]]:
-        """Only files whose fingerprints begin alike are read whole."""
-        alike = defaultdict(list)
+    def on_copy(self, copy: str, prediction: Prediction) -> Prediction:
+        """The prediction for its original, in the pixels of a copy that may have been resized."""
+        if copy not in self.sides or prediction.boxes is None:
+            return prediction
+        factor = self.sides[copy] / self.sides[self.copies[copy]]
+        return replace(prediction, boxes=prediction.boxes * factor)
+
+    def _sets_of_copies(self) -> dict[str, list[str]]:
+        """The sets of equal pictures, each by its first name.
+
+        Only files whose fingerprints begin alike are read whole.
+        """
+        alike, sets = defaultdict(list), {}
         for name, source in self.named.items():
             if isinstance(source, Path):
                 alike[self.fingerprints[name].partition("-")[0]].append(name)
         for names in (names for names in alike.values() if names[1:]):
+            if not self.are_listed:
+                names.sort(key=lambda name: (name.count("/"), len(name)))
             by_pixels = len({self.fingerprints[name] for name in names}) > 1
             same = defaultdict(list)
             for name in names:
                 with suppress(UserError, OSError):  # It is reported when it is predicted.
                     same[_content(self.named[name], by_pixels)].append(name)
-            yield from (names for names in same.values() if names[1:])
+            sets |= {names[0]: names for names in same.values() if names[1:]}
+        return sets
+
+    def _resaved(self, sets: dict[str, list[str]]) -> Iterator[dict[str, int]]:
+        """Among the files that are no exact copies. One that was listed has its own answer."""
+        known = {name for names in sets.values() for name in names[1:]}
+        paths = {n: s for n, s in self.named.items() if isinstance(s, Path) and n not in known}
+        return resaved_sets({} if self.are_listed else paths)
 
 
 def _one_of_each_group(names: list[str], table: SideTable, columns: Sequence[str]) -> list[str]:

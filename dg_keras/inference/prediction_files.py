@@ -85,8 +85,9 @@ class PredictionFiles:
                 if isinstance(attempt, UserError):
                     return
                 if write:
-                    for each in (name, *copies_of.get(name, ())):
-                        write(each, attempt)
+                    write(name, attempt)
+                    for copy in copies_of.get(name, ()):
+                        write(copy, given.on_copy(copy, attempt))
                 for tally in tallies:
                     tally(name, attempt.above(threshold))
 
