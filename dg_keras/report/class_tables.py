@@ -24,7 +24,7 @@ def class_tables(outcome: Outcome) -> tuple[list[Table], list[Score]]:
     """Tables of the classes with the lowest recall, and the scores of all classes."""
     tables: list[Table] = []
     scores: list[Score] = []
-    for fold in outcome.schemes or [None]:
+    for fold in outcome.compared_folds:
         found = {method: _by_seed(outcome, method, fold) for method in outcome.methods}
         pooled = summed(classes for seeds in found.values() for classes in seeds.values())
         if len(pooled) < 2:
@@ -60,15 +60,8 @@ def class_tables(outcome: Outcome) -> tuple[list[Table], list[Score]]:
 
 def confusion_tables(outcome: Outcome) -> Iterator[Table]:
     """List the commonest mistakes, from each row's lowest finished seed in every fold."""
-    for scheme in (outcome.schemes or [None]) if outcome.task.mistakes.HAS_CONFUSIONS else []:
-        shown = [outcome.shown(fold) for fold in outcome.folds_in(scheme)]
-        found = {}
-        for method in outcome.own_rows:
-            of_folds = [
-                runs.get(method) and outcome.data.confusions(runs[method]) for runs in shown
-            ]
-            if all(of_folds):
-                found[method] = sum(filter(None, of_folds), Counter[tuple[str, str]]())
+    for scheme in outcome.compared_folds if outcome.task.mistakes.HAS_CONFUSIONS else []:
+        found = {m: own for m in outcome.own_rows if (own := _confusions(outcome, m, scheme))}
         pooled = sum(found.values(), Counter[tuple[str, str]]())
         mistakes = [pair for pair in sorted(pooled) if pair[0] != pair[1]]
         commonest = sorted(mistakes, key=lambda pair: -pooled[pair])[:MOST_CONFUSIONS]
@@ -84,6 +77,17 @@ def confusion_tables(outcome: Outcome) -> Iterator[Table]:
                 ["The commonest mistakes come first. They are of each row's lowest finished seed."],
                 is_detail=methods[0] != next(iter(found)),
             )
+
+
+def _confusions(outcome: Outcome, method: str, scheme: str | None) -> Counter[tuple[str, str]]:
+    """Empty unless those of every fold are known."""
+    total = Counter[tuple[str, str]]()
+    for fold in outcome.folds_in(scheme):
+        runs = outcome.unadapted(fold, method)
+        if not runs or not (own := outcome.data.confusions(runs[0])):
+            return Counter()
+        total += own
+    return total
 
 
 def _share(counts: Counter[tuple[str, str]], pair: tuple[str, str]) -> str:

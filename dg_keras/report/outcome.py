@@ -75,6 +75,11 @@ class Outcome:
         names = distinct(self.baselines.values())
         return "baseline" if len(names) != 1 else "ERM" if names == ["erm"] else names[0]
 
+    @property
+    def compared_folds(self) -> Sequence[str | None]:
+        """Those that have a main table: each scheme, or None for all unseen domains together."""
+        return [None] if self.folds_are == "domains" else self.schemes
+
     def folds_in(self, name: str | None) -> list[str]:
         """List the folds that a fold's or a scheme's name stands for. None stands for all."""
         if name is None or name in self.folds:

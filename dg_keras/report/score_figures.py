@@ -17,10 +17,6 @@ def score_figures(outcome: Outcome) -> list[Figure]:
     return [figure for figure in figures if any(figure.groups.values())]
 
 
-def _compared_folds(outcome: Outcome) -> Sequence[str | None]:
-    return outcome.schemes or [None]
-
-
 def _title(outcome: Outcome, fold: str | None) -> str:
     if fold:
         return outcome.scheme_title(fold)
@@ -29,7 +25,7 @@ def _title(outcome: Outcome, fold: str | None) -> str:
 
 def _differences(outcome: Outcome) -> Figure:
     panels = []
-    for fold in _compared_folds(outcome):
+    for fold in outcome.compared_folds:
         scores = [score for m in outcome.methods if (score := outcome.difference(m, fold))]
         estimates = [score.estimate for score in scores if score.estimate]
         if any(each.interval for each in estimates):
@@ -60,7 +56,7 @@ def _per_domain(outcome: Outcome) -> Figure:
 
 
 def _inside_and_outside(outcome: Outcome) -> Figure:
-    panels = [panel for fold in _compared_folds(outcome) for panel in _splits(outcome, fold)]
+    panels = [panel for fold in outcome.compared_folds for panel in _splits(outcome, fold)]
     if has_gap(outcome):
         pairs = [gap_scores(outcome, method)[:2] for method in outcome.methods]
         panels.append(_side_by_side("generalisation gap", pairs, ["ID", "OOD"]))

@@ -205,6 +205,10 @@ def test_camelyon17_has_wilds_splits_by_name_or_by_its_folder(tmp_path):
     assert (splits.unseen, splits.selection) == (["hospital_2"], "held_out_domains")
     mixed = dg.load_dataset(folder, split_scheme="mixed_to_test")
     assert [example.split for example in mixed.examples[4:6]] == ["test", "train"]
+    partner = dg.load_dataset(folder, split_scheme="official_with_subsampled_test")
+    tests = [[e.name for e in own.examples if e.split == "test"] for own in (partner, mixed)]
+    assert tests[0] == tests[1] and len(partner) == len(mixed) - 1
+    assert "Ours is its official split" in partner.notes[0]
     with pytest.raises(dg.UserError, match="split scheme"):
         dg.load_dataset(folder, split_scheme="competition")
     metadata = folder / "metadata.csv"

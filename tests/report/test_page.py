@@ -50,6 +50,15 @@ document.body.textContent = JSON.stringify({
     parseFloat(bar.ownerSVGElement.nextElementSibling.textContent) / 100]),
   spill: page.documentElement.scrollWidth - page.documentElement.clientWidth,
 })"></iframe>"""
+PHONE_PROBE = """<iframe src="sweep/report.html" width="390" height="800" onload="
+const page = this.contentDocument, table = page.querySelector('.scroll');
+table.scrollLeft = 9999;
+document.body.textContent = JSON.stringify({
+  scrolled: table.scrollLeft, verdict: page.querySelector('.verdict').getBoundingClientRect(),
+  names: [...table.querySelectorAll('td:first-child')].map(
+    cell => [cell.innerText, cell.getBoundingClientRect()]),
+  spill: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+})"></iframe>"""
 
 
 @pytest.fixture
@@ -74,12 +83,13 @@ def sweep(tmp_path):
     return tmp_path / "sweep"
 
 
-def test_a_browser_draws_the_page_and_shows_a_domain_named_script_as_text(sweep, tmp_path):
+def seen_in_a_browser(sweep, probe):
+    tmp_path = sweep.parent
     browser = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
     if not browser:
         pytest.skip("neither chromium nor google-chrome is installed")
     write_report(sweep)
-    (tmp_path / "probe.html").write_text(PROBE)
+    (tmp_path / "probe.html").write_text(probe)
     switches = (
         *("headless", "no-sandbox", "disable-gpu", "no-first-run", "allow-file-access-from-files"),
         *("disable-background-networking", "disable-component-update", "disable-sync"),
@@ -87,8 +97,22 @@ def test_a_browser_draws_the_page_and_shows_a_domain_named_script_as_text(sweep,
     )
     command = [browser, *(f"--{switch}" for switch in switches), (tmp_path / "probe.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
-    seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
+    return json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
 
+
+def test_a_phone_shows_the_verdicts_and_keeps_the_rows_names_in_view(sweep):
+    seen = seen_in_a_browser(sweep, PHONE_PROBE)
+    assert seen["scrolled"] > 200 and seen["spill"] == 0
+    assert [text for text, _ in seen["names"]] == [
+        "erm",
+        *(f"{name}\nnot distinguishable" for name in ("mldg", "dp")),
+    ]
+    assert all(0 <= box["left"] < box["right"] < 200 for _, box in seen["names"])
+    assert 0 < seen["verdict"]["bottom"] < 400
+
+
+def test_a_browser_draws_the_page_and_shows_a_domain_named_script_as_text(sweep):
+    seen = seen_in_a_browser(sweep, PROBE)
     assert set(seen["headings"]) >= HEADINGS
     for place in ("heads", "legends", "lines", "captions"):
         assert set(DOMAINS) <= set(seen[place])

@@ -105,7 +105,8 @@ def _thinned(examples: Sequence[Example], count: int) -> list[Example]:
     draw, kinds = draws(0, "thinning"), defaultdict(list)
     for example in sorted(examples, key=lambda example: draw(example.name)):
         kinds[example.domain, min(example.class_names, default="")].append(example)
-    order, domains = {}, set()
+    order: dict[Example, float] = {}
+    domains = set()
     for (domain, _), kind in kinds.items():
         order |= {example: at / len(kind) for at, example in enumerate(kind)}
         if domain not in domains:
