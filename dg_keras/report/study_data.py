@@ -13,7 +13,7 @@ from dg_keras.data.model_output import Prediction
 from dg_keras.errors import UserError
 from dg_keras.metrics.classes import ByClass
 from dg_keras.metrics.counting import DEFAULT_THRESHOLD
-from dg_keras.runs.image_scores import ImageScores
+from dg_keras.runs.image_scores import ImageScores, stored_names
 from dg_keras.runs.run_data import dataset_of, fingerprint, source_of, split_as_configured
 from dg_keras.settings.config import Config
 from dg_keras.sweep.records import Record
@@ -119,8 +119,14 @@ class StudyData:
         """By domain and name. A stored run may not have known of slides or sequences."""
         if run.stored and run.stored.config.split_rule == 1:
             with suppress(Exception):
-                examples = self._dataset(run.stored.config).examples
-                return {(e.domain, e.name): e.group for e in examples if e.group}
+                dataset = self._dataset(run.stored.config)
+                names = stored_names(dataset)
+                return {
+                    (e.domain, name): e.group
+                    for e in dataset.examples
+                    if e.group
+                    for name in (e.name, names.get(e.name, e.name))
+                }
         return {}
 
     def classes(self, run: Record) -> ByClass | None:
@@ -149,7 +155,7 @@ class StudyData:
         config = (run.stored or run.folder.read_config())[0]
         dataset, own = self._dataset(config), run.split(split)
         task = task_named(dataset.task)
-        said = task.read_predictions(run.folder.predictions / f"{split}.csv")
+        said = task.stored_predictions(run.folder, split, dataset)
         pool = self._test_split(dataset, config) if split == "test" else dataset.examples
         examples = [e for e in pool if e.name in said and own and e.domain in own.domains]
         if run.results and own and examples:

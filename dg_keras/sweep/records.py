@@ -20,7 +20,7 @@ from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.settings.config import Config
 from dg_keras.sweep.plan_file import FAILURE_NAME, PlannedRun
-from dg_keras.tasks import task_named
+from dg_keras.tasks import task_named, task_scored_by
 
 Setback = Literal["missing", "failed"]
 _TOLERANCE = 1e-7
@@ -101,7 +101,7 @@ class Results(pydantic.BaseModel):
 
     @property
     def task(self) -> str:
-        return "detection" if self.metric.startswith("detection_") else "classification"
+        return task_scored_by(self.metric).name
 
     @pydantic.model_validator(mode="after")
     def _tell_test_domains_apart(self) -> "Results":
@@ -156,7 +156,7 @@ class Record:
             return False
         if detection_f1.is_wheat_benchmark(self.results.dataset):
             return False
-        return self.results.task == "detection"
+        return task_scored_by(self.results.metric).counts_objects
 
     def image_scores(self, split: str) -> ImageScores | None:
         """As the run kept them, if they give its results."""
