@@ -75,6 +75,8 @@ class Recorded(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
     """Whether the frozen stages' maps are rounded to float16. A run that lacks it never rounds."""
     engine: str | None = pydantic.Field(None, pattern="^openvino-(float32|bf16)$")
     """What computes its cached features or maps, if TensorFlow does not."""
+    asked_norm: str | None = None
+    """The `norm` in the run's command. The config has the one that it really trains under."""
     checksums: dict[str, str]
     """By config key."""
     adaptations: list[Adaptation] | None = None

@@ -11,6 +11,7 @@ from dg_keras.data.loading import is_name
 from dg_keras.errors import UserError, unknown
 from dg_keras.settings import private_paths, trust
 from dg_keras.settings.config import RUN, Config, merged
+from dg_keras.settings.norm_modes import norm_as_trained
 
 FORMAT = 1
 """Of config.yaml, results.json and checkpoints."""
@@ -91,6 +92,11 @@ class Request:
         """The layers that the user wrote by hand."""
         return [self.given, *(_own_part(file.values) for file in self.files if file.is_users)]
 
+    def sets(self, key: str) -> bool:
+        """Whether anything but a preset gives this config key a value."""
+        files = [file for file in self.files if not file.is_preset]
+        return key in replace(self, files=files).own.model_fields_set
+
     def bare_keys(self, owner: str) -> set[str]:
         """The config keys that the user may have meant for `owner`: they named no namespace."""
         return {
@@ -133,6 +139,9 @@ def read_config_file(path: Path) -> tuple[dict[str, Any], Any]:
     values = private_paths.in_config(values, private_paths.found)
     if private_paths.is_marked(str(values.get("data_dir"))):
         values["data_dir"] = None  # This machine keeps its named data sets elsewhere.
+    if isinstance(recorded, dict) and "asked_norm" not in recorded and "norm" in values:
+        recorded["asked_norm"] = values["norm"]
+        values["norm"] = norm_as_trained(values, path.parent)
     return values, recorded
 
 

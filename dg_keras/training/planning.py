@@ -30,6 +30,7 @@ from dg_keras.runs.run_folder import RunFolder
 from dg_keras.runs.seen_images import TrainedOn
 from dg_keras.settings import namespaces, presets, user_code
 from dg_keras.settings.config import Config
+from dg_keras.settings.norm_modes import has_kerascv_backbone
 from dg_keras.tasks import task_named
 from dg_keras.tasks.task import Task
 from dg_keras.training.caching import caches_prefix, engine_name, has_begun, settled_views
@@ -79,6 +80,8 @@ def make_plan(
             request, given=request.given.replace(**borrowed_setting(request, default))
         )
         config = request.over(default)
+    asked_norm, norm = _norms(request, config, folder)
+    config = config.replace(norm=norm)
     if not dataset.has_images:
         config = config.replace(freeze="all", augment=(), views=None)
     _require_suitable(config, dataset, task)
@@ -137,6 +140,7 @@ def make_plan(
         engine=engine_name(
             config, folder, dataset.has_images and bool(takes_features or caches_maps)
         ),
+        asked_norm=asked_norm,
         checksums=_checksums(config, earlier, dataset.has_images and task.uses_backbone(config)),
         **task.recorded(train),
         **recorded_imagery(dataset, train, facts),
@@ -149,6 +153,18 @@ def make_plan(
     ]
     data = (dataset, splits, facts, steps, size, takes_features)
     return Plan(config, recorded, task, algorithm, own, *data, earlier, devices, folder, trained_on)
+
+
+def _norms(request: presets.Request, config: Config, folder: RunFolder) -> tuple[str, str]:
+    """The `norm` that is asked for, and the one to train under. A run keeps what it began with."""
+    asked = config.norm
+    if not request.sets("norm") and has_kerascv_backbone(config.model_dump()):
+        asked = "batch"  # A preset's is for pretrained statistics, and these may be untrained.
+    if has_begun(folder):
+        stored, recorded = folder.read_config()
+        if asked in (recorded.asked_norm, stored.norm):
+            return recorded.asked_norm or asked, stored.norm
+    return asked, asked
 
 
 def _require_sound(dataset: DomainDataset, splits: Splits, facts: Facts, *, goes_on: bool) -> None:

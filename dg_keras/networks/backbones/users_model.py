@@ -5,15 +5,15 @@ from pathlib import Path
 
 import keras
 
-from dg_keras.backend.keras_internals import all_layers
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.backbone import Freeze, freeze_leading
 from dg_keras.networks.backbones.conv_norm import NormMode
 from dg_keras.networks.backbones.spec import BackboneSpec
 from dg_keras.networks.network import load_keras_file
+from dg_keras.networks.stored_statistics import StoredStatistics, learning_norms
 
 
-def _opened(path: Path, image_size: int, freeze: Freeze, norm: NormMode) -> keras.Model:
+def _opened(path: Path, image_size: int, freeze: Freeze, norm: NormMode) -> keras.Layer:
     model = load_keras_file(path)
     try:
         output = model(keras.Input((image_size, image_size, 3)))
@@ -24,11 +24,13 @@ def _opened(path: Path, image_size: int, freeze: Freeze, norm: NormMode) -> kera
     if len(getattr(output, "shape", ())) not in (2, 4):
         raise UserError(f"{path} must give one feature vector or one feature map per image.")
     freeze_leading([layer for layer in model.layers if layer.weights], freeze)
-    for layer in all_layers(model):
-        if norm != "batch" and isinstance(layer, keras.layers.BatchNormalization):
+    if norm == "frozen":
+        for layer in learning_norms(model):
             layer.trainable = False
     if len(output.shape) == 4:
-        return keras.Sequential([model, keras.layers.GlobalAveragePooling2D()])
+        model = keras.Sequential([model, keras.layers.GlobalAveragePooling2D()])
+    if norm == "fixed_statistics" and learning_norms(model):
+        return StoredStatistics(model, norm)
     return model
 
 

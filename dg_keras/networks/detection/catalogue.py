@@ -33,7 +33,8 @@ def load_detector(path: str | Path, num_classes: int | None = None, **settings: 
 
     The class layers are new unless `num_classes` is the file's own, or None. `settings` replace
     the detector's own; `freeze` ("all", "none" or a number of stages) and `norm` go to its
-    backbone, if that is one of ours. The copy computes under the global dtype policy.
+    backbone, if that is one of ours. Otherwise `norm` holds for the whole of a KerasCV detector.
+    The copy computes under the global dtype policy.
     """
     from dg_keras.networks.detection.transfer import rebuilt
 

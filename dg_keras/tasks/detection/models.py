@@ -13,7 +13,7 @@ from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.detection.catalogue import detector_factory, load_detector
 from dg_keras.networks.detection.detector import Detector
 from dg_keras.networks.detection.kerascv.adapter import KerasCVDetector
-from dg_keras.networks.detection.transfer import with_classes
+from dg_keras.networks.detection.transfer import rebuilt, with_classes
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.crops import crop_loader
 from dg_keras.pipeline.tiles import Tiling
@@ -60,6 +60,8 @@ def new_network(config: Config, num_classes: int, inputs: Inputs) -> Network:
     detector, size = factory(num_classes=num_classes, **settings), int(config.image_size)
     if not detector.built:
         detector.build((None, size, size, 3))
+    if config.detector == "yolov8" and config.norm != "batch":  # It has no backbone of ours.
+        return rebuilt(detector, num_classes, {"norm": config.norm}, keep_classes=True)
     return detector
 
 
