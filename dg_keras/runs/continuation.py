@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dg_keras import files
 from dg_keras.errors import UserError
-from dg_keras.runs.identity import changes
+from dg_keras.runs.identity import changes, edits
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder, added_to_saved_model
 from dg_keras.settings.config import Config
@@ -27,10 +27,14 @@ def is_finished(folder: RunFolder, config: Config, recorded: Recorded) -> bool:
         return False
     stored = folder.read_config()
     if (obstacles := _obstacles(folder, stored, config, recorded)) and not folder.nan_note.exists():
-        raise UserError(
-            f"{folder.path} holds a different run:\n  " + "\n  ".join(obstacles) + "\n"
-            "Repeat its settings to resume it, or choose another --out."
-        )
+        remedy = "Repeat its settings to resume it, or choose another --out."
+        if edits(stored, (config, recorded)):
+            remedy = (
+                "Any edit to a file counts, even to a comment. To resume the run, undo the edit "
+                "and repeat its settings. To train with the edit, choose another --out."
+            )
+        listed = "".join(f"  {obstacle}\n" for obstacle in obstacles)
+        raise UserError(f"{folder.path} holds a different run:\n{listed}{remedy}")
     if not folder.results_file.exists() or stored[0].steps != config.steps:
         return False
     if _is_whole(folder.model):
@@ -39,6 +43,15 @@ def is_finished(folder: RunFolder, config: Config, recorded: Recorded) -> bool:
         cure = "is written again" if folder.last_step else "cannot be mended with no checkpoint"
         log.warning("Warning: %s is damaged, and %s.", folder.model, cure)
     return not folder.last_step
+
+
+def outdating_edits(folder: RunFolder, config: Config, recorded: Recorded) -> list[str]:
+    """The edits to the user's files since the run began, if nothing else but its length differs."""
+    if not folder.config_file.exists():
+        return []
+    stored = folder.read_config()
+    edited = [*edits(stored, (config, recorded)).values()]
+    return edited if edited == changes(stored, (config, recorded)) else []
 
 
 def choose_checkpoint(folder: RunFolder, config: Config, recorded: Recorded) -> None:

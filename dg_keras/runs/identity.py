@@ -1,5 +1,6 @@
 """What makes a run this run, so that a config may continue it."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +34,7 @@ def identity(config: Config, recorded: Recorded) -> dict[str, Any]:
     values = config.model_dump(mode="json", exclude=MAY_DIFFER | _JUDGED_APART)
     for key, checksum in recorded.checksums.items():
         if key in config.user_code:
-            names = config.augment if key == "augment" else [values[key]]
-            values[key] = f"{', '.join(map(user_code.name_in, names))} in {checksum[:16]}"
+            values[key] = f"{', '.join(_names(config, key))} in {checksum[:16]}"
         elif key == "init_from" or Path(values[key]).suffix == ".keras" or "/" in values[key]:
             values[key] = f"a model in {checksum[:16]}"
         else:
@@ -51,13 +51,46 @@ def settings_in_force(config: Config) -> dict[str, Any]:
     return absent | config.settings_in_use()
 
 
+def edits(stored: tuple[Config, Recorded], wanted: tuple[Config, Recorded]) -> dict[str, str]:
+    """By config key, in words: the user's code and model files that have changed their content."""
+    (before, old), (now, new), found = stored, wanted, {}
+    for key, checksum in new.checksums.items():
+        if old.checksums.get(key, checksum) == checksum:
+            continue
+        if key in now.user_code:
+            if _names(before, key) == _names(now, key):
+                files = dict.fromkeys(map(_file_or_object, now.user_code[key]))
+                found[key] = f"{' or '.join(files)} has changed since it was used as {key}"
+        elif (path := getattr(now, key)) == getattr(before, key) and Path(path).exists():
+            found[key] = f"{path} has changed since it was used as {key}"
+    return found
+
+
+def _names(config: Config, key: str) -> list[str]:
+    names = config.augment if key == "augment" else [getattr(config, key)]
+    return [user_code.name_in(name) for name in names]
+
+
+def _file_or_object(name: str) -> str:
+    return str(user_code.file_in(name) or f"the code of {user_code.name_in(name)}")
+
+
+def _resting_on(edited: Collection[str], config: Config) -> set[str]:
+    """Those keys, with the keys and the namespaces of settings whose defaults their code gives."""
+    derived = {"algo": {config.algo_name, "hidden"}, "detector": {config.detector_name}}
+    return set(edited).union(*(derived.get(key, ()) for key in edited))
+
+
 def changes(stored: tuple[Config, Recorded], wanted: tuple[Config, Recorded]) -> list[str]:
     """In words, and but for the length."""
     before, now = identity(*stored), identity(*wanted)
-    found = [
+    edited = edits(stored, wanted)
+    explained = _resting_on(edited, wanted[0])
+    found = [*edited.values()]
+    found += [
         f"{key} was {before.get(key)}, and is now {now.get(key)}"
         for key in {**before, **now}
-        if before.get(key) != now.get(key)
+        if before.get(key) != now.get(key) and key.partition(".")[0] not in explained
     ]
     if adaptations := stored[1].adaptations:
         found.insert(0, f"it is adapted from {adaptations[-1].run}, and cannot be trained on here")

@@ -1,6 +1,7 @@
 """Carrying out a sweep's plan, run after run, in this process."""
 
 import gc
+import itertools
 import logging
 import sys
 import time
@@ -9,11 +10,15 @@ from collections import deque
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-from dg_keras.errors import UserError
+import filelock
+
+from dg_keras.errors import UserError, counted
 from dg_keras.progress import progress_bar
 from dg_keras.runs import continuation
 from dg_keras.runs.loaded_data import LoadedData
+from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_data import data_digest
 from dg_keras.runs.run_folder import FolderInUse, RunFolder
 from dg_keras.settings import presets
@@ -31,11 +36,20 @@ from dg_keras.sweep.plan_file import (
 from dg_keras.sweep.records import read_record
 from dg_keras.sweep.rehearsal import one_of_each_kind, rehearse
 from dg_keras.sweep.shards import share_of
+from dg_keras.training.caching import has_begun
 from dg_keras.training.job import announce_task, train_with
 from dg_keras.training.planning import make_plan
 
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LOOKS = 0.5
+
+
+class Outdated(NamedTuple):
+    """A run that rests on an edited file, with what it would record today."""
+
+    run: PlannedRun
+    config: Config
+    recorded: Recorded
 
 
 def run_sweep(
@@ -49,14 +63,12 @@ def run_sweep(
     announce_task(loaded.dataset(first))
     require_same_domains(folder, loaded.dataset(first))
     _require_same_data(folder, plan, first, loaded)
-    lengths = {
-        run.folder: _extended_length(run, folder, loaded)
-        for run in plan.runs
-        if RunFolder(folder / run.folder).results_file.exists()
-    }
+    lengths, outdated = _survey(plan, folder, loaded)
     for run in one_of_each_kind(plan.runs, but_like=lengths.keys()):
         with blaming(run.method):
             rehearse(make_plan(_config(run, folder), loaded))
+    if outdated:
+        _set_aside(outdated, folder)
     runs = [run.model_copy(update={"extended_to": lengths.get(run.folder)}) for run in plan.runs]
     write_plan(folder, plan.model_copy(update={"runs": runs}))
     done = {name for name, steps in lengths.items() if steps is None}
@@ -103,10 +115,54 @@ def _config(run: PlannedRun, folder: Path) -> Config:
     return Config(**run.config, out=folder / run.folder)
 
 
-def _extended_length(run: PlannedRun, folder: Path, loaded: LoadedData) -> int | None:
-    """For a run with results, its steps if it must go on. Other settings or data are an error."""
-    plan = make_plan(_config(run, folder), loaded)
-    return None if continuation.is_finished(plan.folder, plan.config, plan.recorded) else plan.steps
+def _survey(
+    plan: SweepPlan, folder: Path, loaded: LoadedData
+) -> tuple[dict[str, int | None], list[Outdated]]:
+    """Look at the runs that have begun. Other settings or data in a finished one are an error.
+
+    Returns:
+        By folder, for each run whose results stand, its steps if it must go on; and the runs
+        that rest on a file which has since been edited.
+    """
+    lengths, outdated = {}, []
+    for run in plan.runs:
+        place = RunFolder(folder / run.folder)
+        if not (place.results_file.exists() or has_begun(place)):
+            continue
+        wanted = make_plan(_config(run, folder), loaded)
+        if continuation.outdating_edits(place, wanted.config, wanted.recorded):
+            outdated.append(Outdated(run, wanted.config, wanted.recorded))
+        elif place.results_file.exists():
+            is_finished = continuation.is_finished(place, wanted.config, wanted.recorded)
+            lengths[run.folder] = None if is_finished else wanted.steps
+    return lengths, outdated
+
+
+def _set_aside(outdated: list[Outdated], folder: Path) -> None:
+    """Move the runs whole to a new folder under `earlier/`, where no table reads them."""
+    (earlier := folder / "earlier").mkdir(exist_ok=True)
+    with filelock.FileLock(earlier / ".lock"):  # Shards start together, and one moves them all.
+        runs, reasons = [], set()
+        for run, config, recorded in outdated:
+            place = RunFolder(folder / run.folder)
+            if edits := continuation.outdating_edits(place, config, recorded):
+                with place.locked():  # It is an error if the old code still trains there.
+                    runs.append(run)
+                reasons.update(edits)
+        if not runs:
+            return
+        places = (earlier / str(number) for number in itertools.count(1))
+        kept = next(place for place in places if not place.exists())
+        kept.mkdir()
+        for run in runs:
+            (folder / run.folder).rename(kept / run.folder)
+    log.warning(
+        "Training %s again: %s. %s moved to %s.",
+        ", ".join(dict.fromkeys(run.method for run in runs)),
+        "; ".join(sorted(reasons)),
+        counted(len(runs), "old run has", "old runs have"),
+        kept,
+    )
 
 
 def _wait_for(folder: RunFolder) -> None:

@@ -65,7 +65,7 @@ def test_a_detector_and_an_augmentation_train_and_the_run_needs_no_file(
     assert (tmp_path / "run/detector_code.py").read_text() == SOURCE
     plan = make_plan(config.replace(init_from=config.out, out=None))
     assert "more" in starting_network(plan, []).loss_terms.__code__.co_consts
-    with pytest.raises(dg.UserError, match=r"augment was flip, sevens in"):
+    with pytest.raises(dg.UserError, match=r"mine\.py has changed since it was used as augment"):
         dg.train(config)
     file.unlink()
     run = dg.load_run(config.out)

@@ -144,7 +144,7 @@ def test_an_edited_class_is_another_run(config, run):
 
     assert defined(1) == defined(1) != defined(2)
     assert dg.train(config) == run.results
-    with pytest.raises(dg.UserError, match="algo was Doubled in"):
+    with pytest.raises(dg.UserError, match="the code of Doubled has changed"):
         dg.train(config.replace(algo=type("Doubled", (Doubled,), {"sampling": "balanced"})))
 
 
