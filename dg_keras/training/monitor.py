@@ -85,6 +85,8 @@ class Monitor:
             self.board.add_picture(f"samples/{domain}", np.hstack(list(pictures)), 0)
 
     def show_predictions(self, tag: str, step: int) -> None:
+        if not self.plan.config.log_pictures:
+            return
         examples = self.plan.splits.parts.get("val") or self.plan.splits.parts["train"]
         chosen = [examples[positions[0]] for positions in _spread(examples, 1).values()]
         for example, picture in zip(chosen, self.predictor.pictures(chosen), strict=False):
