@@ -12,6 +12,9 @@ NEAR, SAME = 56, 22
 
 Different objects on a plain background can come within `NEAR`, so only `SAME` holds for those.
 """
+SIMILAR = 70
+"""Between shots from a moving camera, on any background. It is too weak to prove a copy."""
+UNPROVEN = 256
 HASH = np.dtype([("bits", "<u8", 4), ("colour", "u1", 3), ("is_busy", "?")])
 _FLAT, _BUSY = 1, 3  # Standard deviations of grey within a sixty-fourth of the picture.
 _COLOUR_SHIFT_BUSY, _COLOUR_SHIFT_PLAIN = 32, 12
@@ -46,7 +49,8 @@ def as_array(hashes: Sequence[bytes]) -> np.ndarray:
 def close_pairs(hashes: np.ndarray) -> Iterator[Pairs]:
     """Yield, in batches that may repeat each other, the pairs of hashes that look alike.
 
-    A mirror image counts, since training usually makes those.
+    A mirror image counts, since training usually makes those. A pair that is only similar has
+    `UNPROVEN` added to its bits.
 
     The hashes are sorted under several orders of their bits, and each is compared with its next
     few (Charikar, 2002). Only the lowest frequencies are sorted on, since they change least.
@@ -62,9 +66,9 @@ def close_pairs(hashes: np.ndarray) -> Iterator[Pairs]:
         # One find each bounds the work where a camera took thousands of like pictures.
         is_looking = np.ones(len(order), bool)
         for gap in range(1, _NEIGHBOURS + 1):
-            is_near = _set_bits(in_order[:-gap] ^ in_order[gap:]) <= NEAR
-            at = np.flatnonzero(is_near & is_looking[:-gap])
-            is_looking[at] = False
+            apart = _set_bits(in_order[:-gap] ^ in_order[gap:])
+            at = np.flatnonzero((apart <= SIMILAR) & is_looking[:-gap])
+            is_looking[at] = apart[at] > NEAR
             at = at[np.minimum(order[at], order[at + gap]) < count]  # Two mirrors tell nothing new.
             ends = np.sort([order[at] % count, order[at + gap] % count], axis=0)
             found.append(ends[0] * count + ends[1])
@@ -72,16 +76,12 @@ def close_pairs(hashes: np.ndarray) -> Iterator[Pairs]:
         apart = _set_bits(bits[one] ^ bits[other])
         mirrored = _set_bits(bits[one] ^ bits[other + count])
         apart = np.where(mirrored <= _MIRRORED, np.minimum(apart, mirrored), apart)
-        alike = (one != other) & _are_alike(hashes[one], hashes[other], apart)
-        yield one[alike], other[alike], apart[alike]
+        shift = np.abs(hashes["colour"][one].astype(int) - hashes["colour"][other]).max(axis=1)
+        similar = (one != other) & (apart <= SIMILAR) & (shift <= _COLOUR_SHIFT_BUSY)
+        as_plain = (apart <= SAME) & (shift <= _COLOUR_SHIFT_PLAIN)
+        alike = np.where(hashes["is_busy"][one] & hashes["is_busy"][other], apart <= NEAR, as_plain)
+        yield one[similar], other[similar], np.where(alike, apart, apart + UNPROVEN)[similar]
 
 
 def _set_bits(words: np.ndarray) -> np.ndarray:
     return sum(np.bitwise_count(words).T, start=np.zeros(len(words), np.int16))
-
-
-def _are_alike(one: np.ndarray, other: np.ndarray, apart: np.ndarray) -> np.ndarray:
-    shift = np.abs(one["colour"].astype(int) - other["colour"]).max(axis=1)
-    as_plain = (apart <= SAME) & (shift <= _COLOUR_SHIFT_PLAIN)
-    as_busy = (apart <= NEAR) & (shift <= _COLOUR_SHIFT_BUSY)
-    return np.where(one["is_busy"] & other["is_busy"], as_busy, as_plain)

@@ -121,6 +121,43 @@ def test_the_drawn_split_divides_no_burst_unless_the_run_began_so(seed):
     assert held(split_rule=1) != [4, 4]
 
 
+def on_paper(seed, number):
+    """A specimen on a white sheet, from a camera that is held by hand."""
+    sheet = Image.new("RGB", (96, 96), "white")
+    outline = photo(seed + 100, 48).getchannel(0).point(lambda value: 255 * (value > 128))
+    sheet.paste(photo(seed, 48), (24 + 2 * (number % 2), 24 + 2 * (number // 2)), outline)
+    return sheet
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_drawn_split_divides_no_burst_on_a_plain_background(seed):
+    examples = [
+        row("north", 4 * specimen + n, on_paper(specimen, n), label="ab"[specimen % 2])
+        for specimen in range(20)
+        for n in range(4)
+    ]
+    val = split(examples, unseen="none", seed=seed).parts["val"]
+    assert list(Counter(examples.index(example) // 4 for example in val).values()) == [4, 4]
+
+
+def test_a_class_that_looks_the_same_in_every_domain_is_not_made_of_copies():
+    def noisy(kind, number):
+        noise = np.random.default_rng(number).normal(0, 12, (96, 96, 3))
+        return Image.fromarray((photo(kind) + noise).clip(0, 255).astype(np.uint8))
+
+    examples = [row("abc"[n // 18], n, noisy(n % 3, n), label="xyz"[n % 3]) for n in range(54)]
+    splits = split(examples, unseen="c")
+    assert not splits.problems
+    assert len(splits.parts["train"]) + len(splits.parts["val"]) == 36
+
+
+def test_a_row_that_two_splits_list_is_named_by_its_places():
+    examples = site("a", range(20), split="train", origin="train.csv")
+    again = replace(examples[0], split="test", origin="test.csv")
+    (note, *_) = split([*examples, again, *site("a", range(20, 30), split="test")]).notes
+    assert "a/0 is listed twice (train.csv and test.csv)" in note
+
+
 def test_own_splits_that_divide_every_burst_are_an_error_unless_groups_tell_them_apart():
     examples = [replace(e, split="train" if at % 4 else "test") for at, e in enumerate(BURSTS)]
     assert "60 of the 60 images of 'north' in train are also scored" in errors(examples)

@@ -3,22 +3,26 @@
 Images that look alike are joined in chains. A chain that is long, mixes classes or fills its
 domain is a *scene*, such as a fixed camera's: its images differ in just what is to be learnt.
 There, only those that are far closer to each other than to the rest count as copies.
+
+A few images of one class that are merely similar may be a burst too. Keeping them together costs
+nothing, so a drawn split does; but none is left out of training or of a score for that.
 """
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache
 
 import numpy as np
 
 from dg_keras.data import likeness
 from dg_keras.data.dataset import Example
-from dg_keras.data.domains.groups import Unit, connected, image_key, stated_links
+from dg_keras.data.domains.groups import image_key, stated_links
 from dg_keras.data.io.image_facts import ImageFacts
 
 _FEW, _LONGEST_BURST = 3, 30
 _RADII = (likeness.NEAR, 40, 28, 20, 14, 10, 7, 5, 3, 2)
+_SIMILAR_RADII = (32, 44, 56, likeness.SIMILAR)
 _ISOLATION = 4  # In a scene, all other images are this many times as far as a copy.
 _REACH_IN_A_BURST = 12
 
@@ -47,8 +51,12 @@ class Copies:
                 rows[digest].append(example)
         self._files = list(rows.values())
         self._domain_sizes = Counter(e.domain for same in self._files for e in _per_domain(same))
-        if chains := _chains(likeness.as_array(list(hashes.values()))):
+        self._class_sizes = Counter(kind for same in self._files for kind in set(map(_kind, same)))
+        numbers = {kind: number for number, kind in enumerate(self._class_sizes)}
+        kinds = np.array([numbers[_kind(same[0])] for same in self._files])
+        if chains := _chains(likeness.as_array(list(hashes.values())), kinds):
             self._sort_out(chains)
+            self._join_similar(chains)
 
     def links(self, example: Example) -> list[Hashable]:
         """For `connected`: all that it shares with examples that must stay on its side."""
@@ -71,16 +79,30 @@ class Copies:
                 if len(chain) > _FEW:
                     self.reach_of[example] = _REACH_IN_A_BURST
 
+    def _join_similar(self, chains: Callable[[int], np.ndarray]) -> None:
+        """Ask for ever less likeness, while a chain is still as small as a burst."""
+        for radius in _SIMILAR_RADII:
+            for chain in _parts(np.arange(len(self._files)), chains(likeness.UNPROVEN + radius)):
+                if len(chain) <= _LONGEST_BURST and self._share_of_classes(chain) <= 1 / 3:
+                    self.scene_of |= dict.fromkeys(self._examples(chain), int(chain[0]))
+
     def _examples(self, files: Iterable[int]) -> list[Example]:
         return [example for file in files for example in self._files[file]]
 
-    def _share_of_domains(self, files: np.ndarray) -> float:
+    def _share(self, files: np.ndarray) -> float:
+        """Of their domain. What most of a class looks like in several is no single picture."""
         domains = {example.domain for example in self._examples(files)}
-        return len(files) / sum(self._domain_sizes[domain] for domain in domains)
+        if len(domains) > 1:
+            return self._share_of_classes(files)
+        return len(files) / self._domain_sizes[domains.pop()]
+
+    def _share_of_classes(self, files: np.ndarray) -> float:
+        """Within the domains that have the files."""
+        kinds = set(map(_kind, self._examples(files)))
+        return len(files) / sum(self._class_sizes[kind] for kind in kinds)
 
     def _is_burst(self, files: np.ndarray) -> bool:
-        fills_domain = len(files) > _FEW and self._share_of_domains(files) > 1 / 2
-        if fills_domain or len(files) > _LONGEST_BURST:
+        if len(files) > _LONGEST_BURST or (len(files) > _FEW and self._share(files) > 1 / 2):
             return False
         kinds = Counter(frozenset(self._files[file][0].class_names) for file in files)
         return max(kinds.values()) > 3 / 4 * len(files)
@@ -100,16 +122,11 @@ class Copies:
         self, scene: np.ndarray, chains: Callable[[int], np.ndarray], radii: tuple[int, ...]
     ) -> None:
         """Ask for ever more likeness, until no part would take up a domain's validation split."""
-        if self._share_of_domains(scene) <= 1 / 3:
+        if self._share(scene) <= 1 / 3:
             self.scene_of |= dict.fromkeys(self._examples(scene), int(scene[0]))
         elif tighter := radii[1:]:
             for part in _parts(scene, chains(tighter[0])):
                 self._divide(part, chains, tighter)
-
-
-def related_sets(examples: Sequence[Example], facts: Mapping[Example, ImageFacts]) -> list[Unit]:
-    """Sort examples into the sets that no split or fold may divide: groups, copies and bursts."""
-    return list(connected(examples, Copies(examples, facts).links))
 
 
 def _telling_digests(
@@ -127,19 +144,27 @@ def _telling_digests(
     return {e: digest for e, digest in digests.items() if uses[digest] <= _FEW}
 
 
+def _kind(example: Example) -> tuple[str, str | None]:
+    return example.domain, example.label
+
+
 def _per_domain(examples: list[Example]) -> Iterable[Example]:
     return {example.domain: example for example in examples}.values()
 
 
-def _chains(hashes: np.ndarray) -> Callable[[int], np.ndarray] | None:
-    """A function from a radius to each hash's chain. None if no two hashes are alike."""
+def _chains(hashes: np.ndarray, kinds: np.ndarray) -> Callable[[int], np.ndarray] | None:
+    """A function from a radius to each hash's chain. None if no two hashes are alike.
+
+    Those that are only similar are joined within their `kinds`.
+    """
     forest, count = None, len(hashes)
     for one, other, apart in likeness.close_pairs(hashes):
-        if len(apart):
+        kept = (apart <= likeness.NEAR) | (kinds[one] == kinds[other])
+        if kept.any():
             from scipy.sparse import csgraph, csr_array
 
             # A spanning forest has the same chains as all the pairs, in a fraction of the room.
-            graph = csr_array((apart + 1, (one, other)), shape=(count, count))
+            graph = csr_array((apart[kept] + 1, (one[kept], other[kept])), shape=(count, count))
             forest = csgraph.minimum_spanning_tree(
                 graph if forest is None else graph.maximum(forest)
             )

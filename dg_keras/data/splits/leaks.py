@@ -22,6 +22,9 @@ class _Leak(NamedTuple):
     def __str__(self) -> str:
         if self.group:
             return f"{self.learnt.name} is in the group {self.group!r} with {self.scored.name}"
+        if self.learnt.name == self.scored.name:
+            places = f"{self.learnt.origin} and {self.scored.origin}"
+            return f"{self.learnt.name} is listed twice ({places})"
         return f"{self.learnt.name} is the same image as {self.scored.name}, or nearly"
 
 
