@@ -159,8 +159,12 @@ def _are_crowded(boxes: _Boxes) -> bool:
     low, high = np.hsplit(boxes.corners, 2)
     centres = (low + high) / 2 / boxes.sizes
     some_reversed = (high < low).any(axis=1).sum() > 1
-    if not some_reversed and np.median(boxes.sizes.max(axis=1)) < 200:
+    is_small = np.median(boxes.sizes.max(axis=1)) < 200
+    if is_small and not some_reversed:
         return False  # So small a picture leaves its objects little room.
+    end_at_100 = (high.max(axis=0) >= 90).all() and high.max() <= 100.5
+    if end_at_100 and not is_small and len(centres) >= 10:
+        return True
     in_quarter = centres.max() <= 0.51 and np.median(centres, axis=0).max() < 0.485
     fills_less = (high / boxes.sizes).max() <= 0.7 and (low / boxes.sizes).min(axis=0).max() < 0.02
     needed = (10 if some_reversed else 30) if in_quarter else 200 if fills_less else math.inf

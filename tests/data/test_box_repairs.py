@@ -101,6 +101,13 @@ def test_any_other_fault_stops_and_names_its_domain(tmp_path, write, change, cau
     assert cause in said and ("east" in said) == (domain is None)
 
 
+@pytest.mark.parametrize("size", [(256, 140), (4000, 3000)])
+def test_percentages_in_a_few_images_of_any_shape(tmp_path, size):
+    percent = miswritten(scene(count=2, boxes=3), lambda *box: [100 * v for v in fractions(*box)])
+    pictures = [picture._replace(size=size) for picture in percent]
+    assert "percentages" in errors(formats.write_manifest(tmp_path, pictures))
+
+
 def test_widths_that_never_come_out_reversed(tmp_path):
     formats.write_manifest(tmp_path, miswritten(scene(sides=(210, 280)), xywh))
     assert "give a width and height for x2 and y2" in errors(tmp_path)

@@ -47,6 +47,24 @@ def test_empty_files_say_that_images_are_backgrounds(tmp_path, folder):
     assert (len(dataset), dataset.problems) == (50, [])
 
 
+@pytest.mark.parametrize(
+    ("name", "stops"),
+    [("backgrounds/", False), ("east/Negative_", False), ("east/bg", False), ("east/bgr", True)],
+)
+def test_images_that_are_named_as_backgrounds_need_no_files(tmp_path, name, stops):
+    formats.write_yolo(root := tmp_path / "background", PICTURES)
+    for number in range(20):
+        put_image(root / f"images/{name}{number}.png")
+    assert (len(load_dataset(root)), bool(errors(root))) == (50, stops)
+
+
+def test_a_name_that_labelled_images_have_too_marks_no_background(tmp_path):
+    formats.write_yolo(tmp_path, [p._replace(domain=f"bg_{p.domain}") for p in PICTURES])
+    for file in tmp_path.rglob("p[0-5].txt"):
+        file.unlink()
+    assert "Restore" in errors(tmp_path)
+
+
 @pytest.mark.parametrize("write", [formats.write_voc, formats.write_coco, formats.write_labelme])
 @pytest.mark.parametrize("folder", ["test", "masks", "unlabelled"])
 def test_a_folder_that_is_not_meant_to_have_labels(tmp_path, write, folder):

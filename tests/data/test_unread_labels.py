@@ -31,10 +31,21 @@ def test_a_column_of_classes_by_a_known_name(tmp_path, column, image):
 
 @pytest.mark.parametrize(
     ("column", "values", "stops"),
-    [("Tierart", "ab", True), ("kind", "01", True), ("occluded", "01", False), ("x", "aa", False)],
+    [
+        *((column, "ab", True) for column in ("Tierart", "size_class", "FieldSpecies")),
+        *((column, "01", True) for column in ("kind", "class_index")),
+        *((column, "01", False) for column in ("occluded", "class_score")),
+        ("labelled_by_user", "ab", False),
+        ("x", "aa", False),
+    ],
 )
 def test_a_column_that_may_hold_classes(tmp_path, column, values, stops):
     assert ("rename it 'class'" in errors(herd(tmp_path, column, *values))) == stops
+
+
+def test_numbered_classes_of_which_each_image_has_one(tmp_path):
+    rows = "image,xmin,ymin,xmax,ymax,plant_class\na,1,1,5,5,0\nb,1,1,5,5,1"
+    assert "rename it 'class'" in errors(put(tmp_path / "plants.csv", rows))
 
 
 @pytest.mark.parametrize("column", ["species", "crop"])
@@ -130,6 +141,20 @@ def test_a_file_beside_each_image(pets, suffix, text, stops):
     assert ("12 images have labels" in errors(pets)) == stops
 
 
+@pytest.mark.parametrize(
+    ("record", "stops"),
+    [
+        ('{"species": "KIND"}', False),
+        ('{"species": "fox", "folder": "KIND"}', True),
+        ('{"species": "KIND", "bbox": [1, 1, 5, 5]}', True),
+    ],
+)
+def test_a_file_beside_each_image_may_repeat_its_folders_class(pets, record, stops):
+    for name in NAMES:
+        put(pets / name.replace(".png", ".json"), record.replace("KIND", name.split("/")[1]))
+    assert bool(errors(pets)) == stops
+
+
 def test_labelmes_boxes_in_folders_of_their_classes(tmp_path):
     places = [(site, kind) for site in "ab" for kind in ("cat", "dog")]
     pictures = [formats.Picture("/".join(p), "1", (40, 30), [[1, 2, 9, 9]], [p[1]]) for p in places]
@@ -163,7 +188,7 @@ def test_files_that_add_no_labels_do_no_harm(pets):
                 "202{}",
                 "shard_{}",
                 "10{}MEDIA",
-                "day {}",
+                "flight {}",
             )
         ),
         ("images", True),
@@ -187,3 +212,13 @@ def test_folders_that_are_no_classes(tmp_path, names, stops):
         for name in names.split(","):
             put_image(tmp_path / site / name / "1.png")
     assert ("no classes" in errors(tmp_path)) == stops
+
+
+@pytest.mark.parametrize("folders", [("north", "south"), ("train", "test")])
+@pytest.mark.parametrize("form", ["day{}", "week_{}", "part {}"])
+@pytest.mark.parametrize(("later", "severity"), [((3, 5), "warning"), ((4, 6), "error")])
+def test_days_are_stages_of_growth_if_they_recur(tmp_path, folders, form, later, severity):
+    for folder, numbers in zip(folders, [(3, 5), later], strict=True):
+        for number in numbers:
+            put_image(tmp_path / folder / form.format(number) / "1.png")
+    assert [problem.severity for problem in load_dataset(tmp_path).problems] == [severity]

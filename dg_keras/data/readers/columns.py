@@ -35,6 +35,7 @@ _NO_CLASS = re.compile(
     r"|score|conf|occlu|truncat|difficult|crowd|pose|visib|ignore|angle|rotation|track|instance"
     r"|index|unnamed|^(box|bbox|object|obj|row|annotation|ann)?(id|no|number)$"
 )
+_NAMED_AS_CLASS = re.compile(r"(class|label|category|species|taxon)(name|id|idx|index|code)?$")
 
 
 def class_column(file: Path, beside: Sequence[str], taken: Collection[str] = ()) -> str | None:
@@ -63,14 +64,16 @@ def unread_classes(file: Path, images: Collection[Sequence[Row]]) -> Iterator[Pr
         is_text = any(re.search(r"[^\W\d_]{2}|^[^\W\d_]", value) for value in values)
         by_box = any(len({row.others[column] for row in own}) > 1 for own in images)
         could_be = is_text or (by_box and all(map(str.isdecimal, values)))
-        if could_be and len(values) <= max(2, len(rows) / 2):
+        is_named = _NAMED_AS_CLASS.search(column_key(column))
+        if (could_be or is_named) and len(values) <= max(2, len(rows) / 2):
             yield from passed_over(file, rows, column, "class")
 
 
 def passed_over(file: Path, rows: Sequence[Row], column: str, wanted: str) -> Iterator[Problem]:
     """The error for a column of classes that is not called `wanted`, if it has more than one."""
     values = {value.strip() for row in rows for value in row.others[column].split(";")} - {""}
-    if len(values) > 1 and not _NO_CLASS.search(column_key(column)):
+    key = column_key(column)
+    if len(values) > 1 and (_NAMED_AS_CLASS.search(key) or not _NO_CLASS.search(key)):
         first, second, *_ = sorted(values)
         message = (
             f"the boxes have no classes, but the column {column!r} may hold them ({first!r}, "

@@ -33,6 +33,8 @@ _BATCHES = [
     r"^(site|field|farm|block|location|station|patient|slide) ?\d[\d ]*$",
     r"^\d{3} ?(media|gopro|canon|nikon|apple|andro|msdcf|olymp|pana|fuji|reco?nx|ek113)$",
 ]
+_STAGES = [r"^(day|week|part) ?\d+$"]
+"""Batches, unless domains or splits share each of them, as they do ages or a machine's parts."""
 
 
 class _Place(NamedTuple):
@@ -97,9 +99,12 @@ def read(folder: Path, *, splits_as_domains: bool = False) -> DomainDataset:
 def _names_that_are_no_labels(folder: Path, examples: list[Example]) -> list[Problem]:
     """`north/2024-06-12/a.jpg` has the depth of `domain/class/image`, but is not meant so."""
     classes, domains = classes_of(examples), domains_of(examples)
+    places = {(example.domain, example.split, example.label) for example in examples}
+    all_recur = min(Counter(label for *_, label in places).values()) > 1
+    stages = _matching(_STAGES, classes) if all_recur else []
     kinds = {
         "are dates": _matching(_DATES, classes),
-        "are batches of photos": _matching(_BATCHES, classes),
+        "are batches of photos": [n for n in _matching(_BATCHES, classes) if n not in stages],
         "only hold images": [] if layout.without_holders(classes) else classes,
     }
     for kind, names in kinds.items():
@@ -110,6 +115,9 @@ def _names_that_are_no_labels(folder: Path, examples: list[Example]) -> list[Pro
                 f"If these are the classes, name them as in 'class_{names[0]}'"
             )
             return [Problem("error", str(folder), message)]
+    if 2 * len(stages) > len(classes):
+        message = f"no annotations in a known format were found, so {stages[0]!r} is read as a"
+        return [Problem("warning", str(folder), f"{message} class")]
     if not layout.without_holders(domains) and domains != [folder.name]:
         message = f"no annotations in a known format were found, so {domains[0]!r} is read as a"
         return [Problem("warning", str(folder), f"{message} domain")]

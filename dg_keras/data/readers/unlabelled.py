@@ -11,6 +11,7 @@ from dg_keras.data.io import layout
 from dg_keras.data.readers import parsing
 
 _MEANT_SO = re.compile(r"test|unlabel|unannotat|mask|preview|thumb|predict|visuali[sz]")
+_BACKGROUND = re.compile(r"(?<![a-z])(backgrounds?|bg|negatives?|neg|empty)(?![a-z])")
 
 
 def left_out(
@@ -48,7 +49,10 @@ def taken_as_empty(images: Collection[Path], examples: Sequence[Example]) -> lis
     # Each is counted with the images beside it, wherever their label files lie.
     examples = [replace(e, origin=str(e.file)) for e in examples] if images else []
     lacking = [example for example in examples if example.file in images]
-    if not (found := widespread_in(lacking, examples)):
+    # A word in their names may say that they are empty, unless images with boxes have it too.
+    idle = {word for e in examples if e.box_labels for word in _background_words(e)}
+    doubtful = [example for example in lacking if _background_words(example) <= idle]
+    if not (found := widespread_in(doubtful, examples)):
         return parsing.counted_warnings(
             sorted(images), "an image without a label file has no boxes"
         )
@@ -59,6 +63,10 @@ def taken_as_empty(images: Collection[Path], examples: Sequence[Example]) -> lis
         "nothing, give each an empty .txt file of its name, beside it or among the other labels"
     )
     return [Problem("error", first.origin, message)]
+
+
+def _background_words(example: Example) -> set[str]:
+    return set(_BACKGROUND.findall(example.name.casefold()))
 
 
 def _place(image: Path) -> tuple[str, ...]:

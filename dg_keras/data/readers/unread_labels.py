@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dg_keras.data.dataset import Example, Problem, is_widespread
@@ -25,6 +25,7 @@ _LABEL_KEY = re.compile(
     r"""|labels?|class(es|_?name|_?title)?|categor(y|ies)|species)(["']\s*:|[\s>])""",
     re.I,
 )
+_VALUE = re.compile(r"""\s*["']?([^"'<,}\n]*)""")
 _BOX_LINE = re.compile(r"^\S*([ \t,]+-?[\d.]+){4,}", re.M)
 _IMAGE_NAME = re.compile(
     rf"""[^\s"'<>,;/\\]{{1,200}}(?:{"|".join(map(re.escape, walking.IMAGE_SUFFIXES))})\b""", re.I
@@ -40,7 +41,11 @@ def among(files: Sequence[Path], examples: Sequence[Example]) -> Iterator[Proble
     for example in examples:
         for end in _ends(example.name):
             classes[end].add(example.label)
-    sidecars = [file for file in others if _ends(file.stem)[0] in classes and _holds_labels(file)]
+    sidecars = [
+        file
+        for file in others
+        if (own := classes.get(_ends(file.stem)[0])) and _holds_labels(file, other_than=own)
+    ]
     images_in = Counter(example.file.parent for example in examples if example.file)
     beside = Counter(file.parent for file in sidecars if file.parent in images_in)
     fill_a_folder = any(is_widespread(count, images_in[folder]) for folder, count in beside.items())
@@ -64,9 +69,11 @@ def _ends(name: str) -> list[str]:
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
-def _holds_labels(file: Path) -> bool:
+def _holds_labels(file: Path, other_than: Collection[str | None] = ()) -> bool:
     start = text_files.peek_text(file)
-    return bool(_LABEL_KEY.search(start) or _BOX_LINE.search(start))
+    values = (_VALUE.match(start, key.end()) for key in _LABEL_KEY.finditer(start))
+    has_others = any(value and value[1].strip() not in other_than for value in values)
+    return has_others or bool(_BOX_LINE.search(start))
 
 
 def _in_one_file(file: Path, classes: Classes) -> str | None:
