@@ -74,7 +74,7 @@ def confusion_tables(outcome: Outcome) -> Iterator[Table]:
                     [" → ".join(pair), *(_share(found[m], pair) for m in methods)]
                     for pair in commonest
                 ],
-                ["The commonest mistakes come first. They are of each row's lowest finished seed."],
+                ["The order is by number of images. Each method shows its lowest finished seed."],
                 is_detail=methods[0] != next(iter(found)),
             )
 
