@@ -1,14 +1,16 @@
 """The setting `norm`, for a model that is made of Keras's own BatchNorm layers."""
 
 from types import MethodType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import keras
 
 from dg_keras.backend.keras_internals import all_layers
-from dg_keras.networks.backbones.conv_norm import NormMode
 from dg_keras.networks.network import register
 from dg_keras.tensors import Tensor
+
+NormMode = Literal["batch", "fixed_statistics", "frozen"]
+"""Ordinary BatchNorm; stored statistics with a trained scale and shift; or nothing trained."""
 
 
 def learning_norms(model: keras.Layer) -> list[keras.layers.BatchNormalization]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import keras
 import numpy as np
@@ -10,10 +10,9 @@ from keras import ops
 
 from dg_keras.networks.convolution import convolve
 from dg_keras.networks.empty_batches import accepts_empty_batch
+from dg_keras.networks.stored_statistics import NormMode
 from dg_keras.tensors import Tensor
 
-NormMode = Literal["batch", "fixed_statistics", "frozen"]
-"""Ordinary BatchNorm; stored statistics with a trained scale and shift; or nothing trained."""
 USUAL_BATCH = 32
 
 

@@ -5,8 +5,9 @@ from itertools import pairwise
 from typing import Any
 
 from dg_keras.networks.backbones.backbone import ConvolutionalBackbone, Freeze, freeze_leading
-from dg_keras.networks.backbones.conv_norm import ConvNorm, NormMode
+from dg_keras.networks.backbones.conv_norm import ConvNorm
 from dg_keras.networks.network import register
+from dg_keras.networks.stored_statistics import NormMode
 
 
 @register

@@ -11,8 +11,8 @@ import numpy as np
 from dg_keras.errors import UserError
 from dg_keras.files import sha256_of
 from dg_keras.networks.backbones.backbone import IMAGENET, Freeze, Normalisation
-from dg_keras.networks.backbones.conv_norm import NormMode
 from dg_keras.networks.backbones.transformer import TOKEN_STRIDE, usual_taps
+from dg_keras.networks.stored_statistics import NormMode
 
 
 class Weights(Protocol):

@@ -7,10 +7,9 @@ import keras
 
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.backbone import Freeze, freeze_leading
-from dg_keras.networks.backbones.conv_norm import NormMode
 from dg_keras.networks.backbones.spec import BackboneSpec
 from dg_keras.networks.network import load_keras_file
-from dg_keras.networks.stored_statistics import StoredStatistics, learning_norms
+from dg_keras.networks.stored_statistics import NormMode, StoredStatistics, learning_norms
 
 
 def _opened(path: Path, image_size: int, freeze: Freeze, norm: NormMode) -> keras.Layer:

@@ -18,10 +18,10 @@ from dg_keras.networks.backbones.backbone import (
     Normalisation,
     freeze_leading,
 )
-from dg_keras.networks.backbones.conv_norm import NormMode
 from dg_keras.networks.backbones.hub.converting import Converted
 from dg_keras.networks.empty_batches import accepts_empty_batch
 from dg_keras.networks.network import register
+from dg_keras.networks.stored_statistics import NormMode
 from dg_keras.tensors import Tensor
 
 STEM_STRIDE = 2
