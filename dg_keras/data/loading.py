@@ -16,7 +16,7 @@ from dg_keras.data.io import archives, text_files
 from dg_keras.data.named import domainbed, gwhd, mldg_features, pacs, shapes, spurious, wilds
 from dg_keras.data.readers import annotated, folders, manifest, own, parsing, tfds
 from dg_keras.data.readers.reader import Reader
-from dg_keras.data.splits.dividing_tests import GAP_SCHEMES, gap_scheme_named
+from dg_keras.data.schemes import GAP_SCHEMES, gap_scheme_named
 from dg_keras.errors import UserError, unknown
 
 NAMES = ("pacs", "gwhd", "shapes", "shapes_boxes")

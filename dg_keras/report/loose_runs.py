@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from dg_keras.data.splits.dividing_tests import GAP_SCHEMES, fold_name
+from dg_keras.data.schemes import GAP_SCHEMES, fold_name
 from dg_keras.errors import UserError
 from dg_keras.report.grouping import grouped
 from dg_keras.report.run_settings import FOLLOW_THE_FOLD, settings_of, varying

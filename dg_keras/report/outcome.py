@@ -10,7 +10,7 @@ from statistics import fmean
 
 import numpy as np
 
-from dg_keras.data.splits.dividing_tests import GAP_SCHEMES, OOD_SCHEME, scheme_of
+from dg_keras.data.schemes import GAP_SCHEMES, OOD_SCHEME, scheme_of
 from dg_keras.errors import UserError
 from dg_keras.metrics.detection_f1 import DETECTION_ACCURACY, DETECTION_F1, mean_f1
 from dg_keras.report import run_settings

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from dg_keras.data.named import domainbed, pacs
-from dg_keras.data.splits.dividing_tests import ID_SCHEME, OOD_SCHEME
+from dg_keras.data.schemes import ID_SCHEME, OOD_SCHEME
 from dg_keras.report.loose_runs import ORACLE_MARK
 from dg_keras.report.outcome import Outcome
 from dg_keras.report.table_contents import Table

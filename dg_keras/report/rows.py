@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
-from dg_keras.data.splits.dividing_tests import scheme_of
+from dg_keras.data.schemes import scheme_of
 from dg_keras.errors import UserError
 from dg_keras.report.grouping import grouped
 from dg_keras.report.loose_runs import ORACLE_MARK, loose_rows

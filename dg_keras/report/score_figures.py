@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from dg_keras.data.splits.dividing_tests import ORACLE_SPLIT
+from dg_keras.data.schemes import ORACLE_SPLIT
 from dg_keras.report.charts import Bar, BarPanel, Figure, axis_over, colours_of
 from dg_keras.report.outcome import Outcome
 from dg_keras.report.score_tables import folds_and_mean, gap_scores, has_gap, split_label

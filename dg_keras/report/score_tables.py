@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from dg_keras.data.splits.dividing_tests import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, ORACLE_SPLIT
+from dg_keras.data.schemes import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, ORACLE_SPLIT
 from dg_keras.metrics.intervals import POWER
 from dg_keras.report.outcome import Outcome
 from dg_keras.report.scores import (

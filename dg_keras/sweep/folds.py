@@ -5,7 +5,7 @@ from typing import Any
 
 from dg_keras.data.dataset import PASSED_OVER, DomainDataset, domains_of
 from dg_keras.data.io.naming import SPLIT_ALIASES
-from dg_keras.data.splits.dividing_tests import fold_name, gap_scheme_named
+from dg_keras.data.schemes import fold_name, gap_scheme_named
 from dg_keras.errors import UserError
 from dg_keras.runs.run_data import split_as_configured
 from dg_keras.runs.run_folder import RunFolder

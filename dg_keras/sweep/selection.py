@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dg_keras.data.splits.dividing_tests import ORACLE_SPLIT
+from dg_keras.data.schemes import ORACLE_SPLIT
 from dg_keras.errors import DIVERGED
 from dg_keras.metrics.detection_f1 import DETECTION_F1
 from dg_keras.metrics.scoring import selection_score

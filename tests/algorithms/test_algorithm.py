@@ -1,7 +1,6 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import dg_keras as dg
 from dg_keras.algorithms import ALGORITHMS

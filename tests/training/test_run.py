@@ -83,7 +83,10 @@ def test_noise_in_the_unseen_domain_changes_no_weight(frozen, freeze, tmp_path):
     noisy, random = shutil.copytree(frozen.dataset, tmp_path / "noisy"), np.random.default_rng(0)
     shutil.rmtree(noisy / "sketch")
     for number in range(17):
-        folder = noisy / "sketch" / random.choice(["a_new_class", "zebra"])
+        # One is of a known class, since a test split with none is refused.
+        folder = (
+            noisy / "sketch" / (random.choice(["a_new_class", "zebra"]) if number else "circle")
+        )
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.integers(256, size=(30, 50, 3), dtype="u1")).save(
             folder / f"{number}.png"
@@ -95,7 +98,7 @@ def test_noise_in_the_unseen_domain_changes_no_weight(frozen, freeze, tmp_path):
         )
         dg.train(clean)
     results = dg.train(clean.replace(dataset=noisy, out=tmp_path / "run"))
-    assert results["splits"]["test"]["mean"] == 0
+    assert results["splits"]["test"]["mean"] in (0, 1 / 17)
     assert_same_state(clean.out, tmp_path / "run")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from dg_keras.data.dataset import DomainDataset, Example, Problem
 from dg_keras.data.io import archives, downloads
 from dg_keras.data.readers import manifest
-from dg_keras.data.splits.dividing_tests import GAP_SCHEMES
+from dg_keras.data.schemes import GAP_SCHEMES
 from dg_keras.errors import UserError, unknown
 
 CLASS = "wheat_head"

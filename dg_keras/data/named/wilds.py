@@ -11,7 +11,7 @@ from dg_keras.data.domains.spellings import spelling_key
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import Row, Table
 from dg_keras.data.named.copies import count_warnings, locate, plain
-from dg_keras.data.splits.dividing_tests import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, gap_scheme_named
+from dg_keras.data.schemes import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, gap_scheme_named
 from dg_keras.errors import UserError, unknown
 
 METADATA = "metadata.csv"
