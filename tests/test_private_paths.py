@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 
 import dg_keras as dg
+from dg_keras.data.dataset import DomainDataset, Example
+from dg_keras.inference.file_scoring import score_file
+from dg_keras.runs.image_scores import without_folders
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.settings import private_paths
 from tests.training import samples
@@ -38,6 +41,8 @@ def made(tmp_path_factory):
     data = samples.write_folders(root / SECRET / "photos", per_class=5)
     (code := root / SECRET / "own.py").write_text(FAILING)
     backbone = samples.write_backbone(root / SECRET / "backbone.keras")
+    rows = [f"{path},{path.parts[-3]},{path.parts[-2]}" for path in sorted(data.rglob("*.png"))]
+    (data.parent / "paths.csv").write_text("\n".join(["image_name,domain,label", *rows]))
     (out := root / "out").mkdir()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(out)
@@ -48,6 +53,7 @@ def made(tmp_path_factory):
         dg.combine(out / "study/erm-sketch-0", "further", out="both")
         dg.load_run("further").adapt(data / "sketch", out="adapted")
         dg.load_run("adapted").export("onnx")
+        dg.train(config.replace(dataset=data.parent / "paths.csv", out="listed"))
     return out
 
 
@@ -55,6 +61,36 @@ def test_no_file_names_a_folder_of_the_users(made):
     words = [b"secret", made.parent.name.encode()]
     assert {path for path, held in contents(made) if any(word in held for word in words)} == set()
     assert "cannot read own.py" in (made / "study/Failing-sketch-0/failure.txt").read_text()
+
+
+def test_a_run_holds_no_picture(made):
+    run = made / "further"
+    assert [path for path, held in contents(run) if b"IHDR" in held and b"IEND" in held] == []
+
+
+def test_predictions_of_images_with_absolute_paths_are_still_matched_to_them(made, tmp_path):
+    run, file = dg.load_run(made / "listed"), made / "listed/predictions/test.csv"
+    assert file.read_text().splitlines()[1].startswith("sketch/circle/0.png,")
+    scored = score_file(run.config, file, "test")
+    assert scored["splits"]["test"] == run.results["splits"]["test"]
+    dg.report(run.path, out=tmp_path)
+    assert "data:image/" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("names", "stored"),
+    [
+        (["/home/ann/a/1.jpg", "/mnt/b/2.jpg"], ["1.jpg", "2.jpg"]),
+        (["/home/ann/a/1.jpg", "/home/ann/b/1.JPG"], ["a/1.jpg", "b/1.JPG"]),
+        (["C:/Users/ann/a/1.jpg", "1.jpg", "c/2.jpg"], ["a/1.jpg", "1.jpg", "c/2.jpg"]),
+    ],
+)
+def test_a_stored_name_keeps_only_the_folders_that_tell_it_apart(names, stored):
+    groups = ["farm: /home/ann/photo", None, "plot 1/2"]
+    examples = [Example(n, "farm", b"", group=g) for n, g in zip(names, groups, strict=False)]
+    kept = without_folders(examples, DomainDataset("data", "classification", examples))
+    assert [example.name for example in kept] == stored
+    assert [example.group for example in kept] == ["photo", None, "plot 1/2"][: len(names)]
 
 
 @pytest.mark.parametrize("has_records", [True, False])
