@@ -1,6 +1,7 @@
 """What travels names none of a user's folders, and still finds its data at home."""
 
 import shutil
+import socket
 import zipfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from dg_keras.inference.file_scoring import score_file
 from dg_keras.runs.image_scores import without_folders
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.settings import private_paths
+from dg_keras.training.planning import make_plan
 from tests.training import samples
 
 SECRET = "secret client"
@@ -93,6 +95,10 @@ def test_a_stored_name_keeps_only_the_folders_that_tell_it_apart(names, stored):
     assert [example.group for example in kept] == ["photo", None, "plot 1/2"][: len(names)]
 
 
+def test_no_file_is_named_after_the_computer(made):
+    assert list(made.rglob(f"*.{socket.gethostname()}.*")) == []
+
+
 @pytest.mark.parametrize("has_records", [True, False])
 def test_a_moved_run_finds_its_data_from_any_folder(made, has_records, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(made / "both", tmp_path / "moved"))
@@ -120,6 +126,24 @@ def test_on_another_machine_it_asks_for_the_data(made, tmp_path, monkeypatch):
     with pytest.raises(dg.UserError, match=r"photos in a folder that is not on this.*--dataset"):
         run.evaluate()
     assert run.evaluate(data)["splits"]["val"] == run.results["splits"]["val"]
+
+
+def test_runs_from_another_machine_are_combined_and_trained_from(made, tmp_path, monkeypatch):
+    theirs = shutil.copytree(made.parent / SECRET, tmp_path / "theirs")
+    runs = [tmp_path / "a", tmp_path / "b"]
+    for run, name in zip(runs, ("study/erm-sketch-0", "further"), strict=True):
+        folder = RunFolder(shutil.copytree(made / name, run))
+        config, recorded = folder.read_config()
+        paths = {"dataset": theirs / "photos", "backbone": theirs / "backbone.keras"}
+        folder.write_config(config.replace(**paths), recorded)
+    data = theirs.rename(tmp_path / "mine") / "photos"
+    monkeypatch.setenv("DG_KERAS_HOME", str(tmp_path / "new_home"))
+    both = dg.combine(runs, out=tmp_path / "both", dataset=data)
+    assert both["splits"] == dg.load_run(made / "both").results["splits"]
+    plan = make_plan(dg.Config(dataset=data, unseen="sketch", init_from=runs[0]))
+    assert plan.config.backbone == str(runs[0] / "backbone.keras")
+    with pytest.raises(dg.UserError, match=r"backbone, backbone\.keras, was.*--set backbone="):
+        make_plan(dg.Config(preset=runs[0] / "config.yaml", dataset=data))
 
 
 def test_only_the_users_record_tells_apart_folders_with_one_trail(tmp_path, monkeypatch):

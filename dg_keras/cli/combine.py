@@ -21,6 +21,9 @@ def define(flags: absl_flags.FlagValues) -> None:
         flag_values=flags,
     )
     absl_flags.DEFINE_string("out", None, "A new folder for the combined run.", flag_values=flags)
+    absl_flags.DEFINE_string(
+        "dataset", None, "Where the runs' data is now, if it has moved.", flag_values=flags
+    )
     absl_flags.DEFINE_bool("json", False, "Print its results.json.", flag_values=flags)
 
 
@@ -29,7 +32,7 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
     common.import_tensorflow()
     from dg_keras.sweep.combining.of_runs import combine
 
-    results = combine(arguments, how=flags.how, out=flags.out)
+    results = combine(arguments, how=flags.how, out=flags.out, dataset=flags.dataset)
     lines = [results.table(), *results["combination"]["notes"], f"The run is in {results['run']}"]
     print(json.dumps(results, indent=1) if flags.json else "\n\n".join(lines))
     return 0

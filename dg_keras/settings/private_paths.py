@@ -18,6 +18,7 @@ from typing import Any
 import platformdirs
 
 from dg_keras import files
+from dg_keras.errors import UserError
 
 PATH_KEYS = frozenset(
     {"preset", "dataset", "data_dir", "side_csv", "backbone", "detector_weights", "init_from"}
@@ -57,6 +58,17 @@ def found(stored: str) -> str:
 
 def is_marked(path: str) -> bool:
     return bool(_MARKED.fullmatch(path))
+
+
+def require_found(values: Mapping[str, Any]) -> None:
+    """Stop if a config's `values` hold a path that this machine could not tell from its mark."""
+    for key in sorted(PATH_KEYS & values.keys()):
+        paths = values[key] if isinstance(values[key], list | tuple) else [values[key]]
+        for path in filter(is_marked, map(str, paths)):
+            raise UserError(
+                f"The run's {key}, {bare(path)}, was in a folder that is not on this machine. "
+                f"Say where your copy is, with --set {key}=PATH."
+            )
 
 
 def bare(path: str | Path) -> str:

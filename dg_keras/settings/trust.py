@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from dg_keras.errors import UserError
-from dg_keras.settings.private_paths import records_dir
+from dg_keras.settings.private_paths import bare, is_marked, records_dir
 
 UNTRUSTED = "untrusted:"
 """Put before the name of code that may not run, so that no copy of the config can run it either."""
@@ -24,8 +24,10 @@ _granted = ContextVar("trust_code", default=False)
 
 class UntrustedCode(UserError):
     def __init__(self, name: str) -> None:
+        name = name.removeprefix(UNTRUSTED)
+        shown = bare(name) if is_marked(name) else name
         super().__init__(
-            f"The run needs the Python code {name.removeprefix(UNTRUSTED)}, and there is no record "
+            f"The run needs the Python code {shown}, and there is no record "
             "that you trained it on this machine. Such code can do all that you can. Read it, and "
             "if you trust it, add --trust_code (in Python, trust_code=True)."
         )

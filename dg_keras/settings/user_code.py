@@ -48,7 +48,7 @@ def value_of(text: str) -> Any:
     if private_paths.is_marked(text):
         raise UserError(
             f"The run names {private_paths.bare(text)} in a folder that is not on this machine. "
-            "Say where your copy is, with --dataset or the flag that named it."
+            "Where a command takes --dataset, give it your copy."
         )
     if text.startswith(IN_PYTHON):
         raise UserError(

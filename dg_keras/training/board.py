@@ -19,6 +19,7 @@ from dg_keras import files
 from dg_keras.settings import private_paths
 from dg_keras.settings.config import Config
 
+Event, Summary = tf.compat.v1.Event, tf.compat.v1.Summary
 CHARTS = {
     "Meta-train and meta-test loss": "compared/meta_loss",
     "Training loss of each domain": "compared/domain_loss",
@@ -36,14 +37,13 @@ class Board:
         for events in folder.rglob("events.out.tfevents.*"):
             events.unlink()  # They may run past the checkpoint; the caller writes the rest again.
         self.folder, self.metric = folder, metric
-        self._curve_files: dict[str, Path] = {}
-        self.writer = tf.summary.create_file_writer(str(folder), max_queue=1000, flush_millis=5000)
-        with self.writer.as_default():
-            # TensorBoard averages the runs that share an id, as two studies' run names would.
-            run = folder.resolve().parent
-            place = hashlib.sha256(os.fsencode(run) + version.encode()).hexdigest()[:8]
-            hparams.hparams(_flat(config), trial_id=f"{run.name}-{place}")
-            tf.summary.experimental.write_raw_pb(self._layout().SerializeToString(), step=0)
+        self._files: dict[str, Path] = {}
+        # TensorBoard averages the runs that share an id, as two studies' run names would.
+        run = folder.resolve().parent
+        place = hashlib.sha256(os.fsencode(run) + version.encode()).hexdigest()[:8]
+        settings = hparams.hparams_pb(_flat(config), trial_id=f"{run.name}-{place}")
+        for summary in (settings, self._layout()):
+            self._write(Summary.FromString(summary.SerializeToString()), step=0)
 
     def add(self, row: dict[str, Any]) -> None:
         val = row.get("val", {})
@@ -55,7 +55,9 @@ class Board:
             f"val_{val.get('metric', self.metric)}": val.get("domains", {}),
         }
         self._write_scalars(groups, row["step"])
-        self._write_curves(_curves(row), row["step"])
+        # TensorBoard gives one colour to each folder of events, so each curve has its own.
+        for name, values in _curves(row).items():
+            self._write(_scalars(values), row["step"], _folder_name(name))
 
     def add_results(self, results: dict[str, Any]) -> None:
         groups = {
@@ -70,45 +72,27 @@ class Board:
         self._write_scalars(groups, results["selected_step"])
 
     def add_picture(self, tag: str, picture: np.ndarray, step: int) -> None:
-        with self.writer.as_default():
-            tf.summary.image(tag, picture[None], step)
-
-    def close(self) -> None:
-        self.writer.close()
+        (height, width, _), png = picture.shape, tf.io.encode_png(picture).numpy()
+        image = Summary.Image(height=height, width=width, encoded_image_string=png)
+        self._write(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
 
     def _write_scalars(self, groups: dict[str, dict[str, Any]], step: int) -> None:
-        """As one event: an operation per scalar would outlast the steps of a small network."""
-        summary = tf.compat.v1.Summary()
-        for group, values in groups.items():
-            for name, value in values.items():
-                if value is not None:  # A domain with no objects has no F1.
-                    summary.value.add(tag=f"{group}/{name}", simple_value=value)
-        with self.writer.as_default():
-            tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step=step)
+        values = {f"{group}/{name}": own[name] for group, own in groups.items() for name in own}
+        self._write(_scalars(values), step)
 
-    def _write_curves(self, curves: dict[str, dict[str, float]], step: int) -> None:
-        """TensorBoard gives one colour to each folder of events, so each curve has its own.
-
-        The events are appended to plain files: a writer for each domain would hold a file open.
-        """
-        for name, values in curves.items():
-            event = tf.compat.v1.Event(wall_time=time.time(), step=step)
-            for tag, value in values.items():
-                event.summary.value.add(tag=tag, simple_value=value)
-            path = self._curve_file(name)
-            with files.writing(path), path.open("ab") as file:
-                RecordWriter(file).write(event.SerializeToString())
-
-    def _curve_file(self, name: str) -> Path:
-        if name not in self._curve_files:
-            plain = re.sub(r"[^\w-]", "_", name)[:50]
-            if plain != name:
-                plain += "." + hashlib.sha256(ascii(name).encode()).hexdigest()[:6]
-            (self.folder / plain).mkdir(parents=True, exist_ok=True)
+    def _write(self, summary: Any, step: int, subfolder: str = "") -> None:
+        """Append to a plain file. TensorFlow's writer would name it after the user's computer."""
+        events = [Event(wall_time=time.time(), step=step, summary=summary)]
+        if subfolder not in self._files:
             # A new name, so that a TensorBoard which is watching reads a resumed run's events.
-            stamp = f"{time.time():.6f}"
-            self._curve_files[name] = self.folder / plain / f"events.out.tfevents.{stamp}"
-        return self._curve_files[name]
+            name = f"events.out.tfevents.{time.time():.6f}"
+            self._files[subfolder] = self.folder / subfolder / name
+            events.insert(0, Event(wall_time=time.time(), file_version="brain.Event:2"))
+        with files.writing(path := self._files[subfolder]):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                for event in events:
+                    RecordWriter(file).write(event.SerializeToString())
 
     def _layout(self) -> Any:
         """The charts under Custom Scalars."""
@@ -118,6 +102,18 @@ class Board:
         ]
         category = layout_pb2.Category(title="Domains", chart=charts)
         return custom_scalar.pb(layout_pb2.Layout(category=[category]))
+
+
+def _scalars(values: dict[str, float | None]) -> Any:
+    """One summary of all that have a value. A domain with no objects has no F1."""
+    known = {tag: value for tag, value in values.items() if value is not None}
+    return Summary(value=[Summary.Value(tag=tag, simple_value=known[tag]) for tag in known])
+
+
+def _folder_name(curve: str) -> str:
+    plain = re.sub(r"[^\w-]", "_", curve)[:50]
+    digest = hashlib.sha256(ascii(curve).encode()).hexdigest()
+    return plain if plain == curve else f"{plain}.{digest[:6]}"
 
 
 def _curves(row: dict[str, Any]) -> dict[str, dict[str, float]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset
 from dg_keras.errors import UserError
@@ -47,6 +48,8 @@ class EarlierRun:
             )
         self._require_same_architecture(request.given)
         architecture = stored.model_dump(include=set(ARCHITECTURE))
+        if self.folder.own_backbone and not Path(stored.backbone).exists():
+            architecture["backbone"] = self.folder.own_backbone
         request = request.filled_in(architecture | task.inherited(stored, self.folder))
         own = request.own
         habits = stored.model_dump(include=set(HABITS) - own.model_fields_set)

@@ -6,7 +6,7 @@ import platform
 import shutil
 import time
 from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from importlib import metadata
 from typing import Any
 
@@ -141,23 +141,22 @@ class Job:
         continuation.begin(folder, plan.config, plan.recorded)
         self.feeds.fill()
         monitor = Monitor(plan, self.predictor, self.inputs, loop.progress.history)
-        with closing(monitor.board):
-            if plan.config.log_pictures and plan.dataset.has_images:
-                monitor.show_samples(self.feeds.samples())
-            loop.run(monitor)
-            weights = loop.selector.best_weights or self.algorithm.network.get_weights()
-            self.predictor.network.set_weights(weights)
-            step = loop.progress.best_step or loop.progress.step
-            calibration, val = self._calibrated()
-            monitor.show_predictions("selected_detections", step)
-            self._store_model()
-            if with_reference:
-                self._store_reference()
-            outcome = self._results(step, val, loop.progress.seconds) | calibration
-            outcome["selected_by"] = loop.selector.chosen_by(loop.progress.history)
-            if loop.progress.step < plan.steps:
-                outcome["stopped_at"] = loop.progress.step
-            monitor.board.add_results(outcome)
+        if plan.config.log_pictures and plan.dataset.has_images:
+            monitor.show_samples(self.feeds.samples())
+        loop.run(monitor)
+        weights = loop.selector.best_weights or self.algorithm.network.get_weights()
+        self.predictor.network.set_weights(weights)
+        step = loop.progress.best_step or loop.progress.step
+        calibration, val = self._calibrated()
+        monitor.show_predictions("selected_detections", step)
+        self._store_model()
+        if with_reference:
+            self._store_reference()
+        outcome = self._results(step, val, loop.progress.seconds) | calibration
+        outcome["selected_by"] = loop.selector.chosen_by(loop.progress.history)
+        if loop.progress.step < plan.steps:
+            outcome["stopped_at"] = loop.progress.step
+        monitor.board.add_results(outcome)
         files.write_text(folder.results_file, json.dumps(outcome, indent=1) + "\n")
 
     def _announce(self, step: int) -> None:

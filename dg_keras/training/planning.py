@@ -28,7 +28,7 @@ from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_data import fingerprint, log_warnings, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.runs.seen_images import TrainedOn
-from dg_keras.settings import namespaces, presets, user_code
+from dg_keras.settings import namespaces, presets, private_paths, user_code
 from dg_keras.settings.config import Config
 from dg_keras.settings.norm_modes import has_kerascv_backbone
 from dg_keras.tasks import task_named
@@ -54,6 +54,7 @@ def make_plan(
 ) -> Plan:
     """Settle all that a run needs. `announce` is shown the data before any slow work."""
     loaded, request = loaded or LoadedData(), presets.Request.read(given)
+    private_paths.require_found(dict(request.own))
     devices = Devices(request.own.devices)
     algorithm = namespaces.algorithm_class(request.own)
     dataset = loaded.dataset(request.own)
@@ -63,6 +64,7 @@ def make_plan(
     earlier = EarlierRun.at(request.own.init_from) if request.own.init_from else None
     if earlier:
         request = earlier.beneath(request, dataset, task)
+        private_paths.require_found(dict(request.own))
     default = presets.default_preset(request.own.dataset, task.default_preset)
     config = request.over(default)
     # For its errors, before any image is read.

@@ -21,7 +21,6 @@ def written(folder, version=""):
     config = dg.Config(algo="mldg", unseen="sketch", seed=3)
     board = Board(folder / "tensorboard", config, "accuracy", version)
     board.add(ROW)
-    board.close()
     events = EventMultiplexer().AddRunsFromDirectory(str(folder))
     events.Reload()
     return events

@@ -1,9 +1,10 @@
 """What `dg-keras combine` wraps."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from dg_keras import outputs
 from dg_keras.backend.keras_backend import require_tensorflow
@@ -26,6 +27,7 @@ def combine(
     *more: Given,
     how: str | None = None,
     out: str | Path,
+    dataset: str | Path | Sequence[str | Path] | None = None,
     trust_code: bool = False,
 ) -> Results:
     """Do what `dg-keras combine` does: make one run of several finished ones. Nothing trains.
@@ -35,6 +37,7 @@ def combine(
         how: `"ensemble"`, the mean of classifiers' probabilities, or `"average"`, the mean of
             the weights. By default, as a lone combined run was made, and otherwise an ensemble.
         out: a new folder. Repeating a finished combination only gives its results again.
+        dataset: where the runs' data is now, if it has moved or they are someone else's.
         trust_code: run the Python files that the runs name, though someone else trained them.
 
     Returns:
@@ -43,10 +46,12 @@ def combine(
     require_tensorflow()
     given = [*([runs] if isinstance(runs, Given) else runs), *more]
     with trust.granted(trust_code):
-        return _combine(given, how, out)
+        return _combine(given, how, out, {"dataset": dataset} if dataset else {})
 
 
-def _combine(given: list[Given], how: str | None, out: str | Path) -> Results:
+def _combine(
+    given: list[Given], how: str | None, out: str | Path, location: dict[str, Any]
+) -> Results:
     named = [_member(each.path if isinstance(each, StoredRun) else each) for each in given]
     members = list({m.folder.path.resolve(): m for run in named for m in _within(run)}.values())
     if len(members) < 2:
@@ -68,7 +73,7 @@ def _combine(given: list[Given], how: str | None, out: str | Path) -> Results:
         with suppress(OSError):
             target.path.rmdir()  # Whatever it once held is gone.
         with outputs.claimed([target.path], made_from=[record.model_dump_json()]):
-            Job(record, members, LoadedData()).complete(target.path, with_model=True)
+            Job(record, members, LoadedData(), location).complete(target.path, with_model=True)
     return Results(target.read_results(), run=str(Path(out).expanduser()))
 
 
