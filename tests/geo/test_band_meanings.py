@@ -2,6 +2,8 @@
 
 import logging
 import struct
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import tifffile
 from PIL import Image
 
 import dg_keras as dg
-from dg_keras.data.io import image_facts, images
+from dg_keras.data.io import gdal_files, image_facts, images
 from dg_keras.data.io.bands import BandChoice
 from dg_keras.data.io.tiff_header import header_of
 from dg_keras.errors import UserError
@@ -148,3 +150,11 @@ def test_a_tag_of_any_wrong_type_gives_a_picture_or_a_plain_error(tmp_path, choi
 def test_a_real_survey_with_near_infrared_shows_its_own_colours(real_data):
     [path] = (real_data("urban_trees") / "geotiff").glob("*.tif")
     assert (seen(path) == tifffile.imread(path)[..., :3]).all()
+
+
+def test_threads_that_open_unplaced_files_let_no_warning_through(tmp_path, recwarn):
+    tifffile.imwrite(path := tmp_path / "plain.tif", DEEP, photometric="rgb")
+    filters = list(warnings.filters)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: gdal_files.described(path).close(), range(200)))
+    assert (recwarn.list, warnings.filters) == ([], filters)

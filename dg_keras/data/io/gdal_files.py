@@ -1,6 +1,7 @@
 """Opening a TIFF with GDAL, which may then read that file and its sidecars and nothing else."""
 
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ LEAST_CACHE_BYTES = 32 << 20
 """Left alone, GDAL keeps decoded blocks up to a twentieth of the machine's memory."""
 _WORLD_FILES = (".tfw", ".tifw", ".tiffw", ".wld")
 _PROJ_VARIABLES = ("PROJ_DATA", "PROJ_LIB")
+_OPENING = threading.Lock()  # Threads share the warnings' filters.
 
 
 def require_extra(purpose: str) -> None:
@@ -119,7 +121,7 @@ def _opened(path: Path, listing: str, page: int = 0) -> Any:
     require_extra(f"Reading {path}")
     import rasterio
 
-    with reading(path, GDAL_DISABLE_READDIR_ON_OPEN=listing), warnings.catch_warnings():
+    with reading(path, GDAL_DISABLE_READDIR_ON_OPEN=listing), _OPENING, warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
         name = f"GTIFF_DIR:{page + 1}:{path.absolute()}" if page else path.absolute()
         return rasterio.open(name, driver="GTiff")
