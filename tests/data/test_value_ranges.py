@@ -117,3 +117,28 @@ def test_damage_stops_a_folder_and_a_cameras_spare_bytes_do_not(tmp_path, is_gar
         spare = sound[:-2] + b"spare bytes" * 3 + sound[-2:]
         path.write_bytes(zeroed(sound, 1500, 200) if is_garbled else spare)
     assert ("damaged JPEG" in errors(tmp_path)) == is_garbled
+
+
+def thermal(root, lowest, count):
+    """Frames in hundredths of a kelvin, or the like, among eight that fill their range."""
+    write(root, {"lab": [16] * 8})
+    for at in range(count):
+        Image.fromarray(np.uint16(lowest + 3 * grey(at))).save(
+            root / "lab" / "ab"[at % 2] / f"{at}.png"
+        )
+    return root
+
+
+@pytest.mark.parametrize("lowest", [7000, 29000])
+def test_a_narrow_band_of_values_is_asked_for(tmp_path, lowest):
+    root, value_range = thermal(tmp_path, lowest, 8), f"{lowest},{lowest + 765}"
+    assert "nearly one grey" in errors(root)
+    with pytest.raises(UserError, match="nearly one grey"):
+        given(root)
+    assert not errors(root, value_range=value_range)
+    [source] = given(root / "lab/a/0.png", value_range=value_range).inputs
+    assert (np.asarray(images.picture(source))[..., 0] == grey(0)).all()
+
+
+def test_empty_fields_of_view_among_others_stop_nothing(tmp_path):
+    assert not errors(thermal(tmp_path, 29000, 4))

@@ -29,7 +29,8 @@ _THREADS = 4  # Each may hold a decoded image of hundreds of megabytes.
 _LISTED = 5
 FEW, ODD_SHARE = 2, 0.25
 """A flaw runs through a group of images if it is in more than so many, and than this share."""
-_OF_THE_RANGE = ("dim", "black", "white")
+_NARROW_SHARE = 0.75  # Many fields of view may be empty.
+_OF_THE_RANGE = ("dim", "narrow", "black", "white")
 _HARMLESS = ("unended", "overlong")
 _DAMAGED = (
     "damaged JPEG data, so part of the picture may be garbled. Look at it, and replace it or save "
@@ -39,6 +40,9 @@ _BLANK = "values that the range leaves nearly all {}. Give another --value_range
 _FLAWS: dict[Flaw, str] = {
     "dim": "16-bit pixels that use only {bits} bits, and so look nearly black. Give their range, "
     "--value_range 0,{top}; or 0,65535 if the scene is truly so dark",
+    "narrow": "16-bit pixels whose values lie close together, and so look nearly one grey. Give "
+    "the values for black and white as --value_range LOW,HIGH (`gdalinfo -mm FILE` shows a "
+    "file's); or 0,65535 if the scene is truly so flat",
     "black": _BLANK.format("black"),
     "white": _BLANK.format("white"),
     "translucent": "a band that is marked as transparency, but looks like a measurement such as "
@@ -137,7 +141,8 @@ def widespread_flaws(
         for flaw in filter(None, dict.fromkeys(facts[key].flaw for key in group)):
             having = [key for key in group if facts[key].flaw == flaw]
             exposed = [key for key in group if facts[key].bits or flaw not in _OF_THE_RANGE]
-            is_many = len(having) > max(FEW, ODD_SHARE * len(exposed))
+            share = _NARROW_SHARE if flaw == "narrow" else ODD_SHARE
+            is_many = len(having) > max(FEW, share * len(exposed))
             is_all = len(having) == len(group) and flaw != "corrupt"
             if (is_many or is_all) and flaw not in _HARMLESS:
                 found[flaw] |= dict.fromkeys(having)
@@ -206,6 +211,8 @@ def _flaw_and_bits(source: Source, encoded: bytes) -> tuple[Flaw | None, int]:
     if isinstance(source, Banded) and not header_of(source.path):  # A PNG keeps its top 8 bits.
         encoded = images.contents(source.path)
     bits = images.bits_used(source, encoded)
+    if bits and images.is_narrow(source, encoded, bits):
+        return "narrow", bits
     return "dim" if 0 < bits < 16 else images.flaw_of(source, encoded), bits
 
 

@@ -38,7 +38,7 @@ _ORIENTATION_ENTRY = re.compile(
     rb"\x01\x12\0[\x01-\x10]\0\0\0...|\x12\x01[\x01-\x10]\0.\0\0\0..", re.DOTALL
 )
 
-Flaw = Literal["unended", "corrupt", "overlong", "dim", "black", "white", "translucent"]
+Flaw = Literal["unended", "corrupt", "overlong", "dim", "narrow", "black", "white", "translucent"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,6 +208,12 @@ def bits_used(source: Source, encoded: bytes) -> int:
         pixels = np.asarray(_in_bytes(source, image, encoded).convert("RGBA"))
     top = int(pixels[..., :3].max(where=pixels[..., 3:] > 0, initial=0)).bit_length()
     return 8 + top + top % 2
+
+
+def is_narrow(source: Source, encoded: bytes, bits: int) -> bool:
+    """Whether a deep grey image keeps to a sixteenth of its `bits`, as a thermal camera's does."""
+    with _opened(source, encoded) as image:
+        return image.mode.startswith("I;16") and 16 < int(np.ptp(np.asarray(image))) < 2**bits / 16
 
 
 def pixels_revision(encoded: bytes) -> int:
