@@ -199,6 +199,7 @@ class StoredRun:
                 if name in given.copies:
                     item = replace(item, image_name=name, copy_of=given.copies[name])
                 yield item
+            next(attempts, None)  # This ends its progress bar.
         self.plots = files.maps.counts.rows() if files.maps.counts else []
         if broken:
             raise BrokenImages.naming(broken)

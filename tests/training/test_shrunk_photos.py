@@ -80,23 +80,43 @@ class SquareFinder:
 
     image_size, network = 128, SimpleNamespace(score_threshold=0.3)
 
+    def score(self, side):
+        return min(side / 24, 24 / side)
+
     def counting_above(self, threshold):
         return self
 
     def attempts(self, images):
         for image in images:
-            pixels = np.asarray(Image.open(io.BytesIO(image)).convert("L").resize((128, 128)))
+            picture = Image.open(io.BytesIO(image))
+            pixels = np.asarray(picture.convert("L").resize((128, 128)))
             places = ndimage.find_objects(ndimage.label(pixels > 128)[0])
-            sides = np.array([max(y.stop - y.start, x.stop - x.start) for y, x in places])
-            scores = np.minimum(sides / 24, 24 / sides) if places else []
-            yield Prediction(("x",) * len(places), scores, np.zeros((len(places), 4)))
+            boxes = np.array([(x.start, y.start, x.stop, y.stop) for y, x in places]).reshape(-1, 4)
+            scores = list(map(self.score, (boxes[:, 2:] - boxes[:, :2]).max(axis=1)))
+            yield Prediction(("x",) * len(places), scores, boxes * picture.width / 128)
 
 
 @pytest.mark.parametrize(
     ("length", "side", "is_refused"),
-    [(256, 24, True), (1024, 24, True), (256, 48, False), (1024, 192, False), (1024, 2000, True)],
+    [(512, 24, True), (1024, 24, True), (256, 48, False), (1024, 192, False), (1024, 2000, True)],
 )
 def test_without_boxes_more_ground_is_told_from_more_pixels(length, side, is_refused):
     named = {"usual": squares(128, 24)[0], "large": squares(length, side)[0]}
     faults = shrunk_photos(SquareFinder(), dg.Config(), RECORDED, named)
     assert list(faults) == ["large"] * is_refused
+
+
+def test_objects_that_are_found_whole_and_more_surely_in_parts_are_counted():
+    class FondOfLarge(SquareFinder):
+        def score(self, side):
+            return 0.5 + side / 256
+
+    named = {"large": squares(512, 96)[0], "wide": squares(256, 24)[0]}
+    assert not shrunk_photos(FondOfLarge(), dg.Config(), RECORDED, named)
+
+
+@pytest.mark.parametrize(("side", "is_refused"), [(192, False), (24, True)])
+def test_where_most_photos_are_empty_the_others_decide(side, is_refused):
+    empty, full = squares(1024, 2000)[0], squares(1024, side)[0]
+    named = {f"{at}.png": full if at in (1, 6) else empty for at in range(16)}
+    assert len(shrunk_photos(SquareFinder(), dg.Config(), RECORDED, named)) == 16 * is_refused
