@@ -109,7 +109,8 @@ class Assessment(dict[str, Any]):
         # An older run must read its data to tell, so it is asked only where that matters.
         matters = check.has_answers or self._recorded.adaptations
         were_learnt = TrainedOn.of_run(self._folder).among_sources if matters else None
-        found = check.against(dict(zip(survey.names, answers, strict=True)), were_learnt)
+        trusted = () if "weakness" in self else survey.familiar
+        found = check.against(dict(zip(survey.names, answers, strict=True)), were_learnt, trusted)
         self.update(found.entries)
         self["warnings"] += found.warnings
         self.table = found.table

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,10 @@ class Survey:
     uncertainty: np.ndarray
     probabilities: np.ndarray
     """A classifier's; with no columns otherwise."""
+
+    @property
+    def familiar(self) -> set[str]:
+        return set(compress(self.names, self.reasons == 0))
 
     def remember(self, path: Path, key: str) -> None:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -107,6 +107,9 @@ def verdict_on(entries: Mapping[str, Any]) -> Verdict:
 
 def _on_checks(entries: Mapping[str, Any], count: str) -> Verdict:
     """A total is corrected even for a poor model, whose interval is then wide."""
+    if entries["checked"].get("other_site"):
+        headline = "See that the sheet is this site's before you use these figures."
+        return Verdict("doubtful", headline, count)
     if entries["checked"].get("learnt"):
         return Verdict("doubtful", "Check a fresh sample before you use these figures.", count)
     if not entries["checked"]["as_drawn"]:

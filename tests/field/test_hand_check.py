@@ -173,9 +173,8 @@ def test_a_sample_that_may_not_be_random_is_warned_of_and_too_few_refused(tmp_pa
 
     def warnings(listed, filled):
         rows = [(name, TRUE.get(name, 1) if name in filled else "") for name in listed]
-        return assess(
-            tmp_path, checked=write(tmp_path / "c.csv", "image_name,count", rows)
-        ).warnings
+        sheet = write(tmp_path / "to_check_9.csv", "image_name,count", rows)
+        return assess(tmp_path, checked=sheet).warnings
 
     assert warnings(sorted(drawn), drawn) == warnings(NAMES, NAMES) == []
     assert "Only some rows" in warnings(drawn, drawn[1:])[0]

@@ -7,7 +7,12 @@ from typing import Any
 from dg_keras.backend.keras_backend import require_tensorflow
 from dg_keras.errors import UserError
 from dg_keras.field.adaptation.site_images import SiteImages, read_site
+from dg_keras.field.checked import checksums
+from dg_keras.field.survey import survey
+from dg_keras.field.verdict import weakness_of
 from dg_keras.files import sha256_of
+from dg_keras.inference.familiarity.reference import Reference
+from dg_keras.inference.given_images import GivenImages
 from dg_keras.inference.run import StoredRun
 from dg_keras.runs.imagery import band_choice
 from dg_keras.runs.recorded import Adaptation
@@ -74,8 +79,28 @@ def adapt(
         else:
             from dg_keras.field.adaptation.job import complete
 
+            if given.unproven:
+                _require_own_sheets(run if isinstance(run, StoredRun) else StoredRun(path), given)
             complete(original, given, record, target, score)
     return Results(target.read_results(), run=str(Path(out).expanduser()))
+
+
+def _require_own_sheets(run: StoredRun, given: SiteImages) -> None:
+    """Refuse counts with no checksums that do not fit a model which should be about right."""
+    reference = Reference.read(RunFolder(run.path).reference)
+    if not reference or weakness_of(run.results, len(run.classes), counts_objects=True):
+        return
+    for sheet, names in given.unproven.items():
+        counts = {e: count for e, count in given.site.counts.items() if e.name in names}
+        if not counts:  # They have boxes too, which outrank a count.
+            continue
+        named = {example.name: example.source for example in counts}
+        threshold, attempts = run.attempts(GivenImages(named, list(named.values())))
+        found = survey(attempts, len(named), reference, threshold)
+        by_hand = {example.name: count for example, count in counts.items()}
+        by_model = {n: sum(c.values()) for n, c in zip(found.names, found.counts, strict=True)}
+        if misfit := checksums.misfit(sheet, by_hand, by_model, found.familiar):
+            raise UserError(misfit)
 
 
 def _record(original: EarlierRun, given: SiteImages, seed: int) -> Adaptation:

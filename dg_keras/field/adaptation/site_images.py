@@ -43,6 +43,8 @@ class SiteImages:
     """Where the images and labels came from."""
     domains: list[str]
     notes: list[str]
+    unproven: dict[Path, set[str]]
+    """As in `SiteLabels`."""
 
     @property
     def fingerprint(self) -> str:
@@ -129,7 +131,8 @@ def read_site(
         related=_related(list(spelt.values()), facts),
     )
     places = [*([str(folder.absolute())] if folder else []), *labels.places]
-    return SiteImages(site, facts, places, domains_of([*labelled, *site.unlabelled]), notes)
+    domains = domains_of([*labelled, *site.unlabelled])
+    return SiteImages(site, facts, places, domains, notes, labels.unproven)
 
 
 def _require_inputs(recorded: Recorded, example: Example) -> None:

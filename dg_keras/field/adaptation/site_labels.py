@@ -29,6 +29,8 @@ class SiteLabels:
     examples: list[Example] = field(default_factory=list)
     counts: dict[Example, float] = field(default_factory=dict)
     """Of those that have a count alone."""
+    unproven: dict[Path, set[str]] = field(default_factory=dict)
+    """For each sheet with no checksums, the images that it counts, unless they lie beside it."""
     places: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -118,7 +120,10 @@ def _add_sheet(
     if not sheet.answers:
         raise UserError(f"No row of {path} has its {column} filled in.")
     labels.warnings += sheet.warnings
-    if not sheet.is_identified and sheet.answers.keys() - {image.name for image in besides}:
+    elsewhere = sheet.answers.keys() - {image.name for image in besides}
+    if elsewhere and column == "count" and not sheet.has_checksums:
+        labels.unproven[path] = set(sheet.answers)
+    if elsewhere and not sheet.is_identified:
         labels.warnings.append(
             f"{path} holds no checksums, so only the images' names show that it is this site's."
         )

@@ -1,15 +1,19 @@
 """Which picture a row of a sheet is for. Cameras give every site the same file names.
 
 Each row carries its image's checksum, so it holds however the sheet is sorted, cut or sent. A
-record beside the sheet serves rows that have none, as in older sheets.
+record beside the sheet serves rows that have none, as in older sheets. But a sheet may have been
+saved beside another's record, so its counts are then held against the model's too.
 """
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from scipy import stats
 
 from dg_keras import files
 from dg_keras.data.dataset import file_of
@@ -23,6 +27,11 @@ VOUCHED = "same"
 RECORD_NAME = ".sample.json"
 _PREFIX, _DIGITS = "img-", 12  # The letters keep a spreadsheet from seeing a number or a date.
 FORM = re.compile(rf"{_PREFIX}[0-9a-f]{{{_DIGITS}}}", re.IGNORECASE)
+OWN_SHEETS = re.compile(r"to_(check(_\d+)?|label)\.csv")
+"""The names of the sheets that a record is written for."""
+FAR_OFF_SHARE, FAR_OFF_ROOTS = 0.25, 1.5
+"""Two counts are far apart beyond this share of their sum, and so many times its square root."""
+CHANCE = 0.1
 
 
 def file_digest(source: Any) -> str:
@@ -53,6 +62,36 @@ def compare(
             elif name in recorded:
                 is_same.setdefault(name, _has_digest(named[name], recorded[name]))
     return is_same
+
+
+def is_stated(cell: str) -> bool:
+    """Whether a cell under `CHECKSUM` says which picture its row is for."""
+    return cell.casefold() == VOUCHED or bool(FORM.search(cell))
+
+
+def misfit(
+    sheet: Path, by_hand: Mapping[str, float], by_model: Mapping[str, int], trusted: Collection[str]
+) -> str | None:
+    """Why counts that have no checksums seem to be of other pictures; None if they do not.
+
+    Where a model is known to work, even its poor counts rise and fall with the true ones.
+
+    Args:
+        trusted: the images that are familiar to the model, if it passed its validation.
+    """
+    pairs = np.array([(n, by_model[name]) for name, n in by_hand.items() if name in trusted])
+    if 2 * len(pairs) <= len(by_hand) or len(pairs) < 3 or not np.ptp(pairs, axis=0).all():
+        return None
+    usual, apart = np.median(pairs.sum(axis=1)), np.median(np.ptp(pairs, axis=1))
+    if apart <= max(FAR_OFF_SHARE * usual, FAR_OFF_ROOTS * np.sqrt(usual)):
+        return None
+    if stats.kendalltau(*pairs.T, alternative="greater").pvalue <= CHANCE:
+        return None
+    return (
+        f"{sheet} holds no checksums, and seems to be another site's: its counts differ from the "
+        f"model's by {apart:,.0f} in a usual image, and do not rise and fall with them. If it "
+        f"is this site's, add a column `{CHECKSUM}` with `{VOUCHED}` in each row."
+    )
 
 
 def as_recorded(folder: Path, named: Mapping[str, Any]) -> dict[str, bool]:

@@ -1,7 +1,7 @@
 """From the sample that is drawn, through the sheet that comes back, to what it shows."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, filterfalse, islice
 from pathlib import Path
@@ -88,13 +88,20 @@ class HandCheck:
             self._require_enough(self._names)
 
     def against(
-        self, predicted: Mapping[str, Any], were_learnt: WereLearnt | None = None
+        self,
+        predicted: Mapping[str, Any],
+        were_learnt: WereLearnt | None = None,
+        trusted: Collection[str] = (),
     ) -> Findings:
+        """`trusted` are the images on which the model's answers should be about right."""
         names = [name for name in self._names if name in predicted]
         if not names:
             raise UserError("None of the images could be read.")
         if self._checked:
             self._require_enough(names)
+        misfit = self._misfit(predicted, trusted)
+        if misfit and not self._sheet.is_identified:
+            raise UserError(misfit)
         quantity, groups = self._quantity, self._site.groups(names)
         evidence = Evidence(
             [predicted[name] for name in names],
@@ -115,9 +122,20 @@ class HandCheck:
             findings.requests.append(self._invitation(first, len(drawn)))
         if were_learnt:
             evidence = self._judge_learnt(findings, evidence, names, were_learnt)
+        if misfit:  # The record beside it speaks for it, so it is marked and not refused.
+            findings.flaw, findings.entries["checked"]["other_site"] = "other_site", True
+            findings.warnings.append(misfit)
         checksums.record(self._out, findings.listed, self._named, keep=holds_work(first))
         self._estimate(findings, evidence, names, groups)
         return findings
+
+    def _misfit(self, predicted: Mapping[str, Any], trusted: Collection[str]) -> str | None:
+        """Another site's labels need no such test: they only make the model look poor."""
+        if not (self._checked and self._quantity.is_summed) or self._sheet.has_checksums:
+            return None
+        by_hand = {n: a["count"] for n, a in self._sheet.answers.items() if n in predicted}
+        by_model = {name: sum(predicted[name].values()) for name in by_hand}
+        return checksums.misfit(self._checked, by_hand, by_model, trusted)
 
     def _estimate(
         self,

@@ -13,10 +13,11 @@ from dg_keras.field.checked.sheet import Sheet
 
 BLANK = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")
 """What people, spreadsheets, R and pandas write for no value."""
-Flaw = Literal["not_random", "trained_on"]
+Flaw = Literal["not_random", "trained_on", "other_site"]
 FLAWS: dict[str, str] = {
     "not_random": "not valid, since the sample is not the random one",
     "trained_on": "not valid, since the model trained on the sample",
+    "other_site": "not valid, since the sheet seems to be another site's",
 }
 
 
@@ -65,7 +66,7 @@ class Estimates:
         def mark(figure: Figure) -> Figure:
             # What was counted in full is exact, but even then an accuracy may be no test.
             is_no_test = flaw == "trained_on" and figure.predicted is None
-            is_affected = figure.checked < self.images or is_no_test
+            is_affected = figure.checked < self.images or is_no_test or flaw == "other_site"
             return replace(figure, basis=flaw) if figure.interval and is_affected else figure
 
         classes = {name: mark(figure) for name, figure in self.classes.items()}

@@ -37,6 +37,8 @@ class Sheet:
     """The images whose answers were left out, being those of other pictures of their names."""
     is_identified: bool = False
     """Whether anything but their names showed which images it is for."""
+    has_checksums: bool = False
+    """Whether its own rows did. A record beside it may be another sheet's."""
 
 
 def read_sheet(
@@ -85,12 +87,14 @@ def read_sheet(
             )
         rows = counted(len(strangers), "filled row")
         sheet.warnings.append(f"Left out {rows} that no image here is named by, {example}.")
+    sheet.has_checksums = any(checksums.is_stated(cell) for _, cell in stated)
     _leave_out_changed(sheet, path, checksums.compare(path, stated, named))
     return sheet
 
 
 def _leave_out_changed(sheet: Sheet, path: Path, is_same: Mapping[str, bool]) -> None:
-    sheet.is_identified = bool(is_same)
+    is_recorded = bool(is_same and checksums.OWN_SHEETS.fullmatch(path.name))
+    sheet.is_identified = sheet.has_checksums or is_recorded
     sheet.changed = {name for name, same in is_same.items() if not same}
     if not sheet.changed:
         return

@@ -91,6 +91,18 @@ def test_the_sheet_of_an_assessment_mends_the_counts_of_its_own_site_only(tiny, 
     assert {item.image_name: item.count for item in new.predict(field)} == truth
 
 
+def test_counts_with_no_checksums_must_fit_a_model_that_works(tiny, tmp_path, monkeypatch):
+    run, data = dg.load_run(tiny[0].path), tiny[1][0].source.parent
+    paths = sorted(path for path in data.glob("*.png") if "sketch" not in path.name)
+    run._predictor.threshold = float(np.median(run.predict(paths[0], threshold=0.0)[0].scores))
+    counts = {path.name: item.count for path, item in zip(paths, run.predict(paths), strict=True)}
+    rows = [f"{name},{5 * max(counts.values()) - count}" for name, count in counts.items()]
+    (sheet := tmp_path / "sent.csv").write_text("\n".join(["image_name,count", *rows]))
+    monkeypatch.setattr("dg_keras.field.adaptation.adapting.weakness_of", lambda *_, **__: None)
+    with pytest.raises(UserError, match="holds no checksums, and seems to be another site's"):
+        adapt(run, data, dataset=sheet, out=tmp_path / "new")
+
+
 def test_copies_that_were_saved_anew_are_one_images_evidence(tiny, tmp_path):
     run, site = tiny
     rows = ["image_name,count"]
