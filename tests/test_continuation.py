@@ -90,6 +90,18 @@ def test_exports_move_with_the_results_and_stay_there(tmp_path):
     assert (tmp_path / "pretrained.onnx").exists() and (tmp_path / "deploy/model.onnx").exists()
 
 
+def test_edited_predictions_outlive_a_return_to_their_length(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.predictions.mkdir()
+    folder.write_config(Config(steps=10), RECORDED)
+    for steps, text in ((10, "edited"), (20, "later"), (10, "as scored"), (20, "later")):
+        train(folder, steps)
+        (folder.predictions / "test.csv").write_text(text)
+        (folder.predictions / "val.csv").write_text(str(steps))
+    kept = {path.name: path.read_text() for path in folder.at_length(10).predictions.iterdir()}
+    assert kept == {"test.csv": "as scored", "test.kept-1.csv": "edited", "val.csv": "10"}
+
+
 def test_a_model_that_is_all_that_is_left_of_a_run_is_not_trained_over(tmp_path):
     folder = RunFolder(tmp_path)
     folder.write_config(Config(steps=10, seed=1), RECORDED)

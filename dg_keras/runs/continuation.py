@@ -1,5 +1,6 @@
 """Whether a config continues the run in a folder, and getting the folder ready. Nothing is lost."""
 
+import filecmp
 import itertools
 import logging
 import shutil
@@ -124,7 +125,18 @@ def _set_aside(folder: RunFolder) -> None:
                 copy = target / path.relative_to(source.path)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 (shutil.copytree if path.is_dir() else shutil.copy)(path, copy)
+        _carry_over_tables(kept, target)
     folder.results_file.unlink(missing_ok=True)
+
+
+def _carry_over_tables(kept: RunFolder, target: Path) -> None:
+    """A length's tables come out the same each time, so one that differs may have been edited."""
+    for old in sorted([*kept.predictions.rglob("*"), *kept.image_scores.rglob("*")]):
+        new = target / old.relative_to(kept.path)
+        if old.is_file() and not (new.is_file() and filecmp.cmp(old, new, shallow=False)):
+            others = (new.with_stem(f"{new.stem}.kept-{number}") for number in itertools.count(1))
+            new.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(old, next(p for p in itertools.chain([new], others) if not p.exists()))
 
 
 def _set_aside_exports(folder: RunFolder) -> None:

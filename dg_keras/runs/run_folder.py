@@ -11,7 +11,7 @@ import filelock
 import pydantic
 import yaml
 
-from dg_keras import files
+from dg_keras import files, outputs
 from dg_keras.errors import UserError
 from dg_keras.runs.recorded import Recorded
 from dg_keras.settings import private_paths, trust
@@ -166,7 +166,9 @@ def added_to_saved_model(folder: Path) -> list[Path]:
     return [
         path
         for path in sorted(folder.rglob("[!.]*"))
-        if path.is_file() and not _SAVED_MODEL_FILE.fullmatch(path.relative_to(folder).as_posix())
+        if path.is_file()
+        and path.parent.name != outputs.RECEIPTS
+        and not _SAVED_MODEL_FILE.fullmatch(path.relative_to(folder).as_posix())
     ]
 
 

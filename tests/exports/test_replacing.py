@@ -50,6 +50,13 @@ def test_a_file_added_to_a_saved_model_stays(out, copy, tmp_path):
     assert added.read_text() == "mine"
 
 
+def test_a_saved_model_does_not_take_the_place_of_a_folder_of_other_exports(stored, tmp_path):
+    model = stored.export("onnx", tmp_path / "deploy/model.onnx")
+    with pytest.raises(dg.UserError, match=r"holds model\.onnx"):
+        stored.export(out=model.parent)
+    assert model.exists()
+
+
 def test_a_run_that_has_trained_on_since_it_was_opened_exports_nothing(copy):
     run = dg.load_run(copy.path)
     copy.results_file.write_text(json.dumps(copy.read_results() | {"steps": 70}))

@@ -48,12 +48,13 @@ class Exporter:
         target = out or self.folder.saved_model
         targets.require_suitable_name(target, None)
         is_the_runs = target.resolve() == self.folder.saved_model.resolve()
-        if is_the_runs and (added := added_to_saved_model(target)):
-            raise UserError(
-                f"Will not overwrite {target}, which holds {added[0].relative_to(target)}, a file "
-                "that no export writes. Move that, or give another --out."
-            )
         with self._room_for(target, [] if is_the_runs else [target]):
+            # The folder is replaced whole, so other commands' unchanged files would go too.
+            if not outputs.is_ours(target) and (added := added_to_saved_model(target)):
+                raise UserError(
+                    f"Will not overwrite {target}, which holds {added[0].relative_to(target)}, no "
+                    "part of a SavedModel. Move that, or give another --out."
+                )
             predictor = self.open_predictor()
             from dg_keras.backend.failures import explained_failures
             from dg_keras.inference.export import export
