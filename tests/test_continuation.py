@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from dg_keras.data.dataset import PASSED_OVER
 from dg_keras.errors import UserError
 from dg_keras.runs import continuation
+from dg_keras.runs.identity import changes
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.settings.config import Config
@@ -100,6 +102,21 @@ def test_edited_predictions_outlive_a_return_to_their_length(tmp_path):
         (folder.predictions / "val.csv").write_text(str(steps))
     kept = {path.name: path.read_text() for path in folder.at_length(10).predictions.iterdir()}
     assert kept == {"test.csv": "as scored", "test.kept-1.csv": "edited", "val.csv": "10"}
+
+
+def test_a_run_is_not_trained_into_a_sweeps_folder(tmp_path):
+    (tmp_path / "sweep.json").write_text("{}")
+    with pytest.raises(UserError, match="holds a sweep"):
+        train(RunFolder(tmp_path), 10)
+
+
+@pytest.mark.parametrize(("split_rule", "is_blamed"), [(1, True), (2, False)])
+def test_only_for_an_older_run_may_the_version_have_changed_the_data(split_rule, is_blamed):
+    config = Config(split_rule=split_rule)
+    before = RECORDED.model_copy(update={"data_fingerprint": "a", "source_domains": ["gone"]})
+    said = " ".join(changes((config, before), (config, RECORDED)))
+    assert "the data has changed" in said
+    assert ("this version repairs" in said, PASSED_OVER in said) == (is_blamed, is_blamed)
 
 
 def test_a_model_that_is_all_that_is_left_of_a_run_is_not_trained_over(tmp_path):

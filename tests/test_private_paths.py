@@ -79,6 +79,15 @@ def test_predictions_of_images_with_absolute_paths_are_still_matched_to_them(mad
     assert "data:image/" in (tmp_path / "report.html").read_text()
 
 
+def test_a_stored_run_with_whole_paths_is_paired_with_a_new_one(made, tmp_path):
+    runs = [shutil.copytree(made / "listed", tmp_path / name) for name in ("old", "new")]
+    for file in (runs[1] / "config.yaml", runs[1] / "results.json"):
+        file.write_text(file.read_text().replace("erm", "mixup"))
+    scores = runs[0] / "scores/test.csv"
+    scores.write_text(scores.read_text().replace("\nsketch/", "\n/photos/sketch/"))
+    assert "+0.0 to +0.0" in str(dg.report(runs, out=tmp_path / "paper"))
+
+
 @pytest.mark.parametrize(
     ("names", "stored"),
     [

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 def is_finished(folder: RunFolder, config: Config, recorded: Recorded) -> bool:
     """Whether nothing is left to do. It is an error if the folder holds another run."""
     if not folder.config_file.exists():
+        if (folder.path / "sweep.json").exists():
+            raise UserError(f"{folder.path} holds a sweep. Give the run a folder of its own.")
         if taken := [path.name for path in folder.outputs if path.exists()]:
             raise UserError(
                 f"{folder.path} is not a run folder, yet holds {', '.join(taken)}, which a run "

@@ -102,10 +102,11 @@ def changes(stored: tuple[Config, Recorded], wanted: tuple[Config, Recorded]) ->
         for key in ("source_domains", "classes"):
             if (old := getattr(stored[1], key)) != (new := getattr(wanted[1], key)):
                 found.append(f"its {key} were {', '.join(old)}, and are read as {', '.join(new)}")
-        if set(stored[1].source_domains) - set(wanted[1].source_domains):
-            found.append(PASSED_OVER)
-        found.append(
-            "if you changed nothing, this version repairs a fault in the data (`dg-keras check` "
-            "says which), so train anew"
-        )
+        if stored[0].split_rule == 1:  # An earlier version, which read some data otherwise.
+            if set(stored[1].source_domains) - set(wanted[1].source_domains):
+                found.append(PASSED_OVER)
+            found.append(
+                "if you changed nothing, this version repairs a fault in the data "
+                "(`dg-keras check` says which), so train anew"
+            )
     return found

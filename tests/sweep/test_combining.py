@@ -111,6 +111,10 @@ def test_a_sweeps_combination_gives_its_model_until_a_member_changes(study, tmp_
     changed.write_text(changed.read_text() + "\n")
     assert "1 of 2 missing" in str(dg.report(root))
     assert main(["combine", str(scored), f"--out={tmp_path}/other"]) == 2
+    (scored / "notes.txt").write_text("mine")
+    dg.sweep(study[0].replace(out=root), **DESIGN, combine="ensemble,average")
+    assert [path.read_text() for path in root.rglob("notes.txt")] == ["mine"]
+    assert "missing" not in str(dg.report(root))
 
 
 def test_a_combined_run_is_a_row_among_loose_runs_and_is_never_trained_on(study, seeds, tmp_path):

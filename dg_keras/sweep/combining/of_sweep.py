@@ -1,6 +1,7 @@
 """Scoring the combinations that a sweep's plan asks for, as far as its runs have finished."""
 
 import gc
+import itertools
 import logging
 import shutil
 from pathlib import Path
@@ -8,10 +9,11 @@ from pathlib import Path
 from dg_keras.errors import UserError
 from dg_keras.progress import progress_bar
 from dg_keras.runs.loaded_data import LoadedData
+from dg_keras.runs.run_folder import RunFolder
 from dg_keras.settings.config import Config
 from dg_keras.sweep.combining.job import Job
 from dg_keras.sweep.combining.rows import combined_rows
-from dg_keras.sweep.plan_file import SweepPlan, read_plan, write_failure
+from dg_keras.sweep.plan_file import FAILURE_NAME, SweepPlan, read_plan, write_failure
 from dg_keras.sweep.records import read_record
 from dg_keras.tasks import task_named
 from dg_keras.tasks.ensembling import ensembling_of
@@ -40,7 +42,7 @@ def combine_sweep(folder: Path, source: Config, loaded: LoadedData) -> dict[str,
     location = {"dataset": source.dataset, "data_dir": source.data_dir}
     for each in progress_bar("Combining", "model", waiting, disable=not waiting):
         target = folder / each.planned.folder
-        shutil.rmtree(target, ignore_errors=True)  # Scores of members that have changed since.
+        _clear(RunFolder(target))
         try:
             job = Job(each.combination(folder), each.members, loaded, location)
             job.complete(target, with_model=False)
@@ -50,3 +52,14 @@ def combine_sweep(folder: Path, source: Config, loaded: LoadedData) -> dict[str,
             log.warning("%s failed: %s", each.planned.folder, error)
         gc.collect()
     return failures
+
+
+def _clear(folder: RunFolder) -> None:
+    """Remove the scores of members that have changed since. Anyone's added files move aside."""
+    path = folder.path
+    if all(folder.holds(part) or part.name == FAILURE_NAME for part in path.glob("[!.]*")):
+        shutil.rmtree(path, ignore_errors=True)
+        return
+    names = (path.with_name(f"{path.name}.kept-{number}") for number in itertools.count(1))
+    kept = path.rename(next(free for free in names if not free.exists()))
+    log.info("%s holds someone's files, so it is kept as %s.", path, kept.name)
