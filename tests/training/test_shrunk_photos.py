@@ -115,6 +115,18 @@ def test_objects_that_are_found_whole_and_more_surely_in_parts_are_counted():
     assert not shrunk_photos(FondOfLarge(), dg.Config(), RECORDED, named)
 
 
+def test_a_far_larger_photo_is_refused_if_its_parts_show_as_sure_objects_that_were_missed():
+    class EvenlySure(SquareFinder):
+        def score(self, side):
+            return 0.6 * (side > 12)
+
+    picture = Image.open(io.BytesIO(squares(384, 24)[0]))
+    picture.paste("white", (300, 0, 384, 84))
+    picture.save(png := io.BytesIO(), "PNG")
+    recorded = SimpleNamespace(box_side=48.0, image_side=128)
+    assert shrunk_photos(EvenlySure(), dg.Config(), recorded, {"wide": png.getvalue()})
+
+
 @pytest.mark.parametrize(("side", "is_refused"), [(192, False), (24, True)])
 def test_where_most_photos_are_empty_the_others_decide(side, is_refused):
     empty, full = squares(1024, 2000)[0], squares(1024, side)[0]

@@ -114,7 +114,8 @@ def _compare(
     ]
     seen, threshold = [whole.scores for whole in wholes], predictor.network.score_threshold
     lead = _mean(missed, threshold) - _mean(seen, threshold)
-    if lead > CLEAR_LEAD and _are_common(missed):
+    is_far_larger = max(images.upright_size(photos[0])) >= FAR_LARGER * side
+    if lead > (-CLEAR_LEAD if is_far_larger else CLEAR_LEAD) and _are_common(missed):
         return True
     return False if _are_common(seen) and abs(lead) > CLEAR_LEAD else None
 
