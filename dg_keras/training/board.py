@@ -5,6 +5,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +105,7 @@ class Board:
         return custom_scalar.pb(layout_pb2.Layout(category=[category]))
 
 
-def _scalars(values: dict[str, float | None]) -> Any:
+def _scalars(values: Mapping[str, float | None]) -> Any:
     """One summary of all that have a value. A domain with no objects has no F1."""
     known = {tag: value for tag, value in values.items() if value is not None}
     return Summary(value=[Summary.Value(tag=tag, simple_value=known[tag]) for tag in known])
