@@ -153,7 +153,7 @@ class Algorithm(Fitting):
         if scores:
             outputs = self(batch["inputs"]) if outputs is None else outputs
             self.update_metrics(batch, outputs)
-            if self.fit_setup.divides_scores:
+            if self.fit_setup.by_domain.divides_metrics:
                 judged = (batch["labels"], outputs, batch.get("sample_weight"))
         if self.fit_setup.by_domain.is_traced:
             self.fit_setup.by_domain.hand_over(batch["domains"], ratios, judged)

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dg_keras.algorithms.keras_model import OF_TRAINING, KerasModel
-from dg_keras.algorithms.validation import can_be_divided, flat_scores
+from dg_keras.algorithms.keras_model import KerasModel
+from dg_keras.algorithms.validation import flat_scores
 from dg_keras.backend import keras_fit
 from dg_keras.backend.graph_errors import plain_errors
 from dg_keras.backend.keras_fit import Feed, Logs
@@ -130,6 +130,7 @@ class Fitting(KerasModel):
         return self._on_batch(self.test_function, feed, return_dict)
 
     def make_test_function(self, force: bool = False) -> None:
+        self.follow_decoder()
         if self.test_function is not None and not force:
             return
         self.fit_setup.by_domain.is_traced = True
@@ -159,12 +160,17 @@ class Fitting(KerasModel):
             results |= {metric.name: metric.result() for metric in metrics_of_layers(self.network)}
         return results
 
+    def get_metrics_result(self) -> Logs:
+        if not tf.executing_eagerly():
+            return self.logbook.means() | self.metric_results()
+        return flat_scores(self.logbook.read() | self.metric_results())
+
     def end_epoch(self) -> None:
         """Runs, outside the graph, after each pass over the training examples."""
 
     def final_logs(self, last: Logs) -> Logs:
         logs = {name: value for name, value in last.items() if name not in self.logbook.slots}
-        logs = flat_scores(logs | self.logbook.read() | self.metric_results())
+        logs = flat_scores(logs) | self.get_metrics_result()
         if self.fit_setup.by_domain.is_open:
             by_domain = self.fit_setup.by_domain.results()
             if self.num_domains == 1 and by_domain["loss"].keys() <= {0}:
@@ -176,7 +182,8 @@ class Fitting(KerasModel):
             if self.num_domains == 1:
                 return logs
             means = self.logbook.domain_means()
-            by_domain = {"loss": {at: means.get(at, np.nan) for at in range(self.num_domains)}}
+            domains = range(self.num_domains) if means else ()  # A user's step may log none.
+            by_domain = {"loss": {at: means.get(at, np.nan) for at in domains}}
             if (weights := getattr(self, "domain_weights", None)) is not None:
                 logs |= {f"weight.{at}": float(w) for at, w in enumerate(weights.numpy())}
         for name, values in by_domain.items():
@@ -207,10 +214,7 @@ class Fitting(KerasModel):
         self, feed: Feed, training: bool = False, class_weight: Mapping[int, float] | None = None
     ) -> Feed:
         """Build the model for this data, and have each batch checked before a step gets it."""
-        if not self.compiled and (own := self.network.compiled_with()):
-            self.compile(**{name: own[name] for name in OF_TRAINING if name in own})
-        if not self.compiled:
-            raise UserError("Call compile before fit or evaluate.")
+        self.require_compiled()
         sources = self.num_domains if training else 1
 
         def standard(data: Any) -> Batch:
@@ -223,8 +227,10 @@ class Fitting(KerasModel):
 
         def checked(data: Any) -> _Checked:
             batch = standard(data)
-            checks = [check for check in self.network.label_checks(batch, outputs) if check]
-            with tf.control_dependencies(checks):
+            checks = self.network.label_checks(batch, outputs)
+            if self.num_domains == 1:
+                checks = [*checks, users_batches.weights_for_domains(data)]
+            with tf.control_dependencies([check for check in checks if check]):
                 domains = users_batches.require_known(tf.identity(batch["domains"]), sources)
             return _Checked({**batch, "domains": domains})
 
@@ -248,10 +254,12 @@ class Fitting(KerasModel):
                 outputs,
             )
             self.network.prepare_loss(labels, outputs)
+            is_shared = self.distribute_strategy.num_replicas_in_sync > 1
             if scores and not scores.built:
                 scores.build(labels, outputs)
-                self.fit_setup.divides_scores = can_be_divided(scores)
-            if self.distribute_strategy.num_replicas_in_sync > 1:
+                if is_shared:  # F1Score, for one, makes its variables in its first update.
+                    keras_fit.try_update(scores, labels, outputs)
+            if is_shared:
                 if not self.network.built:
                     keras_fit.output_spec(self, self.fit_setup.inputs)
                 prepare_for_replicas(self)  # Building may have made more layers.
@@ -281,15 +289,10 @@ def _joined(x: Any, y: Any = None, domains: Any = None, sample_weight: Any = Non
     if x is not None and not keras_fit.is_stream(x):
         parts = users_batches.named_parts(x if y is None else (x, y))
         parts |= {name: beside[name] for name in [*beside][1:] if beside[name] is not None}
-        return {name: _as_array(part) for name, part in parts.items()}
+        return users_batches.as_arrays(parts)
     if given := [name for name, value in beside.items() if value is not None]:
         raise UserError(f"{given[0]} goes with arrays. A data set's batches must hold it.")
     return x
-
-
-def _as_array(part: Any) -> Any:
-    is_plain_list = isinstance(part, list) and np.isscalar(keras.tree.flatten(part[:1])[0])
-    return np.asarray(part) if is_plain_list else part
 
 
 def _whole(*parts: Any) -> Feed:

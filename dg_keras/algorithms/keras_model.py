@@ -12,13 +12,14 @@ from dg_keras.algorithms import logbook
 from dg_keras.algorithms.updates import scales_loss
 from dg_keras.algorithms.validation import BOX_SCORES, DomainScores
 from dg_keras.backend.keras_fit import Feed, OwnStepsModel
+from dg_keras.backend.keras_internals import last_compile
 from dg_keras.errors import UserError
 from dg_keras.networks.network import Network, prepare_for_replicas
 from dg_keras.pipeline import users_batches
 
 SEEN_INPUTS = "seen_inputs"
 """In a config, their shapes and types, so that a model which is loaded can be exported."""
-OF_TRAINING = ("optimizer", "run_eagerly", "steps_per_execution")
+_OF_TRAINING = ("optimizer", "run_eagerly", "steps_per_execution")
 """Arguments of a model's own `compile` that an algorithm takes if it is never compiled itself."""
 _OF_SCORING = ("metrics", "weighted_metrics")
 
@@ -36,7 +37,8 @@ class KerasModel(OwnStepsModel):
             losses={},
             box_scores=(),
             by_domain=DomainScores(None),
-            divides_scores=False,
+            decoder=None,
+            followed_compile=None,
             inputs=None,
             known_names=(),
         )
@@ -50,6 +52,37 @@ class KerasModel(OwnStepsModel):
         """Keras saves an object under the first name that it meets, and a user's model may have
         been compiled with this optimiser too."""
         return self.optimizer if self.network.is_users_model else None
+
+    @property
+    def users_model(self) -> Any:
+        """The `keras.Model` that the algorithm was given, or None for a `Network`."""
+        return self.network.model if self.network.is_users_model else None
+
+    @property
+    def prediction_decoder(self) -> Any:
+        """The layer that gives a KerasCV detector's boxes."""
+        return self.users_model.prediction_decoder
+
+    @prediction_decoder.setter
+    def prediction_decoder(self, decoder: Any) -> None:
+        if not hasattr(self.users_model, "prediction_decoder"):
+            raise UserError("A prediction_decoder needs a KerasCV model, given as it is.")
+        self.users_model.prediction_decoder = decoder
+
+    def follow_decoder(self) -> None:
+        """Drop the graphs that were traced with an earlier `prediction_decoder`."""
+        decoder = getattr(self.users_model, "prediction_decoder", None)
+        if decoder is not self.fit_setup.decoder:
+            self.fit_setup.decoder = decoder
+            self.predict_function = self.test_function = None
+
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        """Print the layers of the user's own model, if the algorithm was given one."""
+        (self.users_model if self.network.is_users_model else super()).summary(*args, **kwargs)
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> keras.Layer:
+        """A layer of the user's own model, if the algorithm was given one."""
+        return (self.users_model if self.network.is_users_model else super()).get_layer(name, index)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         if isinstance(inputs, Mapping) and self._is_batch(inputs):
@@ -84,7 +117,7 @@ class KerasModel(OwnStepsModel):
                 own.get(name) if given is None else given
                 for name, given in zip(_OF_SCORING, (metrics, weighted_metrics), strict=True)
             )
-            others = own.keys() - {*OF_TRAINING, *_OF_SCORING, "jit_compile"}
+            others = own.keys() - {*_OF_TRAINING, *_OF_SCORING, "jit_compile"}
             losses = {name: own[name] for name in others if own[name] is not None} | losses
         self.network.use_losses(losses)
         self.fit_setup.losses, self.fit_setup.box_scores = losses, ()
@@ -106,15 +139,36 @@ class KerasModel(OwnStepsModel):
             if in_float16 and auto_scale_loss and not scales_loss(self.optimizer):
                 self.optimizer = keras.optimizers.LossScaleOptimizer(self.optimizer)
         self.loss, self.fit_setup.by_domain = losses.get("loss"), DomainScores(self.compiled_scores)
+        self.fit_setup.followed_compile = None
         self._require_one_strategy()
         if self.distribute_strategy.num_replicas_in_sync > 1:
             self._require_suited_to_replicas()
             prepare_for_replicas(self)
 
+    def require_compiled(self) -> None:
+        """Until its own `compile` is called, an algorithm follows each of its model's."""
+        own = self.network.compiled_with()
+        last = last_compile(self.network.model) if own else None
+        if own and (not self.compiled or self.fit_setup.followed_compile not in (None, last)):
+            self.compile(**{name: own[name] for name in _OF_TRAINING if name in own})
+            self.fit_setup.followed_compile = last
+        if not self.compiled:
+            raise UserError("Call compile before fit or evaluate.")
+
+    def make_predict_function(self, force: bool = False) -> None:
+        self.follow_decoder()
+        super().make_predict_function(force)
+
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(x, keras.utils.PyDataset):
             x = Feed(x)
         return super().predict(x, *args, **kwargs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        if self.distribute_strategy.num_replicas_in_sync == 1:
+            return super().predict_on_batch(x)
+        # Keras would give every replica the whole batch, and return each answer several times.
+        return self.predict(x, batch_size=len(keras.tree.flatten(x)[0]), verbose=0)
 
     def predict_step(self, data: Any) -> Any:
         inputs = data[0] if isinstance(data, tuple) else data

@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -146,9 +147,19 @@ def apply_gradient(model: keras.Model, tape: tf.GradientTape, objective: Tensor)
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     if replicas.count() > 1 and clips_gradients(inner):
         # The optimiser would clip each replica's share. Shares of a clipped whole pass as they are.
-        whole = replicas.total([tf.convert_to_tensor(gradients[at]) / scale for at in used])
+        whole = replicas.total([_by_values(lambda x: x / scale, gradients[at]) for at in used])
+
+        def share_of(before: Tensor, after: Tensor) -> Tensor:
+            return tf.where(tf.math.is_finite(before), after, before) * (scale / replicas.count())
+
         for at, before, after in zip(used, whole, clipped_by(inner, whole), strict=True):
-            gradients[at] = tf.where(tf.math.is_finite(before), after, before) * (
-                scale / replicas.count()
-            )
+            gradients[at] = _by_values(share_of, before, after)
     optimizer.apply(gradients, weights)
+
+
+def _by_values(function: Callable[..., Tensor], *gradients: Tensor) -> Tensor:
+    """An `Embedding`'s gradient stays sparse, since Keras clips its rows before summing them."""
+    if not all(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
+        return function(*map(tf.convert_to_tensor, gradients))
+    values = function(*(gradient.values for gradient in gradients))
+    return tf.IndexedSlices(values, gradients[0].indices, gradients[0].dense_shape)

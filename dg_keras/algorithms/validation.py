@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,17 @@ class DomainScores:
         self._held_bytes = 0
         self._sums: dict[tuple[str, int], np.ndarray] = {}
         self._states: dict[int, list[Tensor]] = {}
+
+    @cached_property
+    def divides_metrics(self) -> bool:
+        """After an update: whether all keep their state where a domain can be given its own."""
+        if others := [metric.name for metric in self._metrics.metrics if not metric.variables]:
+            log.warning(
+                "Warning: %s keeps its state outside Keras's variables, so only the loss is given "
+                "for each domain. Make that state with add_variable.",
+                others[0],
+            )
+        return not others
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -106,17 +118,6 @@ class DomainScores:
                     set_mask(output, mask)
             state = self._states.get(domain) or self._metrics.stateless_reset_state()
             self._states[domain] = self._metrics.stateless_update_state(state, *judged)
-
-
-def can_be_divided(metrics: Any) -> bool:
-    """Whether all of them keep their state where a domain can be given its own."""
-    if others := [metric.name for metric in metrics.metrics if not metric.variables]:
-        log.warning(
-            "Warning: %s keeps its state outside Keras's variables, so only the loss is given for "
-            "each domain. Make that state with add_variable.",
-            others[0],
-        )
-    return not others
 
 
 def flat_scores(results: dict[str, Any]) -> dict[str, Any]:

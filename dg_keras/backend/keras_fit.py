@@ -96,6 +96,26 @@ class _AnyPyDataset(PyDatasetAdapter):
         return tuple(batch) if isinstance(batch, list) else batch
 
 
+class _Directions(MetricsList):
+    """It names scores and says which way each is better, but measures nothing."""
+
+    def __init__(self, is_better_higher: dict[str, bool]) -> None:
+        super().__init__([], name="directions")
+        vars(self)["metrics"] = [
+            SimpleNamespace(name=name, _direction="up" if up else "down")
+            for name, up in is_better_higher.items()
+        ]
+
+    def update_state(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def reset_state(self) -> None:
+        pass
+
+    def result(self) -> Logs:
+        return {}
+
+
 class OwnStepsModel(keras.Model):
     """A model whose batches are not (x, y) pairs, and whose steps keep their own running means."""
 
@@ -123,12 +143,7 @@ class OwnStepsModel(keras.Model):
     @property
     def metrics(self) -> list[keras.Metric]:
         """Callbacks look here to learn which way is better, if they are given no `mode`."""
-        listed = MetricsList([], name="directions")
-        vars(listed)["metrics"] = [
-            SimpleNamespace(name=name, _direction="up" if up else "down", reset_state=lambda: None)
-            for name, up in self.directions().items()
-        ]
-        return [*super().metrics, listed]
+        return [*super().metrics, _Directions(self.directions())]
 
     @property
     def metrics_names(self) -> list[str]:
@@ -190,6 +205,12 @@ class OwnStepsModel(keras.Model):
 
 def _is_number(value: Any) -> bool:
     return not tf.nest.is_nested(value) and tf.convert_to_tensor(value).shape.rank == 0
+
+
+def try_update(metric: keras.Metric, *specs: Any) -> None:
+    """Trace an update, which changes no value."""
+    given = keras.tree.map_structure(lambda x: keras.KerasTensor(x.shape, x.dtype.name), specs)
+    output_spec(metric.update_state, *given)
 
 
 def is_better_higher(metric: keras.Metric) -> bool | None:

@@ -50,6 +50,11 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
     return dict(model._compile_config.config) if model.compiled else {}
 
 
+def last_compile(model: keras.Model) -> object:
+    """An object that each call of the model's `compile` makes anew."""
+    return model._compile_config
+
+
 def metrics_kept_by(detector: keras.Model) -> Any:
     """Those that a KerasCV detector's `compile` was given."""
     return getattr(detector, "_user_metrics", None)

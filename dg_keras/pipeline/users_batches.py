@@ -16,6 +16,7 @@ _FORMS = (
     "Give batches of (x, y, domain) or (x, y, domain, sample_weight). dg.interleave_domains makes "
     "them from a data set for each domain; with arrays, write fit(x, y, domains=ids)."
 )
+_NO_NUMBERS = ("O", "S", "U")  # NumPy's kinds for objects and text.
 NO_BOX = -1.0
 """Fills the unused slots of KerasCV's labels."""
 
@@ -30,6 +31,29 @@ def named_parts(data: Any) -> Batch:
         if batch.keys() & _PARTS:
             return batch
     raise UserError(f"A batch does not hold inputs and labels. {_FORMS}")
+
+
+def as_arrays(parts: Batch) -> Batch:
+    """Whole data in forms that Keras can slice, which lists, text and categories are not."""
+    parts = {name: _as_array(part) for name, part in parts.items()}
+    sizes = {
+        (name, array.shape[0])
+        for name, part in parts.items()
+        for array in tf.nest.flatten(part)
+        if len(getattr(array, "shape", ()))
+    }
+    if len({size for _, size in sizes}) > 1:
+        listed = ", ".join(f"{size} {name}" for name, size in sorted(sizes))
+        raise UserError(f"The arrays differ in length: {listed}. Give each a row per example.")
+    return parts
+
+
+def _as_array(part: Any) -> Any:
+    is_plain_list = isinstance(part, list) and all(map(np.isscalar, tf.nest.flatten(part[:1])))
+    if not is_plain_list and getattr(getattr(part, "dtype", None), "kind", "") not in _NO_NUMBERS:
+        return part
+    array = np.asarray(part)
+    return tf.constant(array.tolist()) if array.dtype.kind in _NO_NUMBERS else array
 
 
 def domain_ids(batch: Batch, num_domains: int) -> Tensor:
@@ -66,6 +90,15 @@ def require_known(domains: Tensor, num_domains: int) -> Tensor:
     check = require_none((domains < 0) | (domains >= num_domains), domains, message)
     with tf.control_dependencies([check]):
         return tf.identity(domains)
+
+
+def weights_for_domains(data: Any) -> tf.Operation | None:
+    """For a method that was told of no domains: a check for Keras's `(x, y, sample_weight)`."""
+    third = data[2] if isinstance(data, tuple) and len(data) == 3 else None
+    if not isinstance(third, tf.Tensor) or not third.dtype.is_floating:
+        return None
+    message = "A batch's third part holds {}, but that is the place of the domains."
+    return require_none(third != 0, third, f"{message} Sample weights come after it.")
 
 
 def batch_size_of(batch: Batch) -> Tensor:

@@ -164,6 +164,12 @@ SCRIPTS = {
     "a loss of one number": _regression(one_number),
 }
 FURTHER_SCRIPTS = {
+    "an embedding, clipped": Script(
+        tagger,
+        TOKENS,
+        MASKS[:, 0, :5],
+        lambda: {"optimizer": keras.optimizers.SGD(1.0, clipnorm=0.01), "loss": SPARSE},
+    ),
     "a flattened loss": _regression(flattened),
     "a summed loss": _regression(keras.losses.Huber(0.1, reduction="sum")),
     "a mean by weight": _on_rows(

@@ -92,7 +92,26 @@ def test_a_wrong_batch_gets_a_plain_error_and_no_step(parts, message):
     assert model.optimizer.iterations.numpy() == 0
 
 
-def test_so_it_does_on_two_replicas_which_can_then_go_on(two_replicas):
+@pytest.mark.parametrize(
+    ("labels", "domains", "message"),
+    [
+        (CLASSES, DOMAINS.astype(str), "The domains are text"),
+        (CLASSES, DOMAINS.astype(str).tolist(), "The domains are text"),
+        (CLASSES.astype(str), DOMAINS, "The labels are text"),
+        (CLASSES, DOMAINS[:5], "differ in length: 5 domains, 21 inputs, 21 labels"),
+    ],
+)
+def test_so_do_wrong_arrays(labels, domains, message):
+    with pytest.raises(dg.UserError, match=message):
+        made().fit(ROWS, labels, domains=domains, verbose=0)
+
+
+def test_whole_sample_weights_are_not_taken_for_domains_and_dropped():
+    with pytest.raises(dg.UserError, match="Sample weights come after it"):
+        made(dg.ERM, domains=1).fit(batches(ROWS, CLASSES, 1.0 + CLASSES), verbose=0)
+
+
+def test_a_wrong_batch_stops_two_replicas_which_can_then_go_on(two_replicas):
     with two_replicas.scope():
         model = made(dg.ERM)
     with pytest.raises(dg.UserError, match="the domain 7"):
@@ -146,6 +165,47 @@ def test_logs_hold_each_domains_scores_also_of_one_that_training_lacks(method):
         weights = np.exp(means) / np.exp(means).mean()
         assert [logs[f"weight.{k}"] for k in range(3)] == pytest.approx(weights)
     assert model.evaluate(ROWS, CLASSES, verbose=0) == pytest.approx([losses.mean(), right.mean()])
+
+
+def test_a_metric_that_makes_its_variables_late_is_given_for_each_domain(two_replicas):
+    one_hot = np.eye(3, dtype="float32")[CLASSES]
+    with two_replicas.scope():
+        model = made(loss="categorical_crossentropy", metrics=[keras.metrics.F1Score("macro")])
+    logs = model.evaluate(batches(ROWS, one_hot, DOMAINS), return_dict=True, verbose=0)
+    found = model.predict_on_batch(ROWS)
+    for domain in range(3):
+        expected = keras.metrics.F1Score("macro")(one_hot[domain::3], found[domain::3])
+        assert logs[f"f1_score.{domain}"] == pytest.approx(float(expected))
+
+
+def test_an_algorithm_that_was_never_compiled_follows_each_compile_of_its_model():
+    model = dg.DomainPenalisation(own := mlp(), 3)
+    for is_trainable in (False, True):
+        hidden = own.get_layer("hidden")
+        hidden.trainable, before = is_trainable, flat(hidden.weights)
+        own.compile(keras.optimizers.SGD(0.1), SPARSE)
+        model.fit(batches(ROWS, CLASSES, DOMAINS), verbose=0)
+        assert own.optimizer.iterations.numpy() == 1
+        assert (flat(hidden.weights) != before).any() == is_trainable
+    model.compile(chosen := keras.optimizers.SGD(0.1))
+    own.compile("adam", SPARSE)
+    model.evaluate(ROWS, CLASSES, verbose=0)
+    assert model.optimizer is chosen
+
+
+def test_a_callback_can_ask_for_the_metrics_so_far():
+    model = made(metrics=["accuracy"])
+    logs = model.evaluate(ROWS, CLASSES, return_dict=True, verbose=0)
+    assert model.get_metrics_result() == logs
+    results = {metric.name: metric.result() for metric in model.metrics}
+    assert float(results["compile_metrics"]["accuracy"]) == logs["accuracy"]
+
+
+def test_the_layers_on_show_are_the_users(capsys):
+    model = dg.ERM(own := mlp())
+    assert model.get_layer("hidden") is own.layers[0]
+    model.summary()
+    assert "hidden (Dense)" in capsys.readouterr().out
 
 
 def test_a_loss_of_one_number_tells_the_domains_apart():

@@ -101,6 +101,14 @@ def test_it_predicts_and_exports_by_its_own_decoder_also_once_loaded(make, tmp_p
 
 
 @slow
+def test_a_decoder_that_is_set_later_is_used():
+    model = dg.ERM(own := retinanet())
+    for holder, most in ((own, 2), (own, 3), (model, 4)):
+        holder.prediction_decoder = keras_cv.layers.NonMaxSuppression("xyxy", True, 0.3, 0.01, most)
+        assert model.predict(IMAGES, verbose=0)["num_detections"].tolist() == [most] * 3
+
+
+@slow
 @pytest.mark.parametrize("make", [retinanet, yolov8])
 @pytest.mark.parametrize("method", [dg.DomainPenalisation, dg.MLDG])
 def test_two_replicas_are_one_though_one_gets_no_image(make, method, two_replicas):

@@ -20,7 +20,7 @@ from dg_keras.networks.detection.detector import (
     require_fractions,
     require_positive,
 )
-from dg_keras.networks.detection.indexing import take
+from dg_keras.networks.detection.indexing import length_of, take
 from dg_keras.networks.detection.level_table import LevelTable
 from dg_keras.networks.detection.matching import best_truth, match_anchors
 from dg_keras.networks.detection.pyramid import Grid
@@ -299,12 +299,15 @@ class FasterRCNN(Detector):
         # The true boxes join the proposals, so there are positives from the first step.
         regions = ops.concatenate([self.precise(proposals.boxes), truth.boxes], axis=1)
         present = ops.concatenate([proposals.mask, truth.mask], axis=1)
+        if truth.slots is None:  # The sample's size must be fixed, so there must be enough slots.
+            spare = [(0, 0), (0, max(self.sampled_regions - proposals.mask.shape[1], 0))]
+            regions, present = tf.pad(regions, [*spare, (0, 0)]), tf.pad(present, spare)
         regions = geometry.unit_where_absent(regions, present)
         slots, iou = best_truth(regions, truth)
         positive = present & (iou >= self.region_positive_iou)
         # Draws go by rank among the regions present, so unused slots do not shift them.
         ranks = ops.maximum(ops.cumsum(ops.cast(present, "int32"), axis=1) - 1, 0)
-        draws = take(randomness.uniform(seeds, present.shape[1], "regions"), ranks)
+        draws = take(randomness.uniform(seeds, length_of(present, 1), "regions"), ranks)
         sample = balanced_sample(
             positive,
             present & ~positive,

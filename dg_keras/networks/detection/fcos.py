@@ -17,7 +17,7 @@ from dg_keras.networks.detection.detector import (
     require_fractions,
     require_positive,
 )
-from dg_keras.networks.detection.indexing import flatten_maps, take
+from dg_keras.networks.detection.indexing import flatten_maps, length_of, take
 from dg_keras.networks.detection.layers import RARE_CLASS_BIAS, GroupNorm, conv
 from dg_keras.networks.detection.pieces import Cut, highest
 from dg_keras.networks.detection.pyramid import Grid
@@ -206,7 +206,7 @@ def _strongest_claims(
     def claims(cut: Cut) -> Tensor:
         reach = ops.maximum(cut(across, 3), cut(down, 3))
         suited = ops.cast((reach > reaches[0]) & (reach < reaches[1]), "float32")
-        return ops.reshape(suited * cut(preference, 3), (-1, points, reach.shape[3]))
+        return ops.reshape(suited * cut(preference, 3), (-1, points, length_of(reach, 3)))
 
     return highest(claims, truth.slots, 2 * points)
 

@@ -9,7 +9,12 @@ from dg_keras.tensors import Tensor
 def take(values: Tensor, indices: Tensor) -> Tensor:
     """`values[b, indices[b, ...]]` for each image `b`, as one flat gather."""
     rows = ops.reshape(values, (-1, *values.shape[2:]))
-    return tf.gather(rows, indices + first_rows(indices, values.shape[1]))
+    return tf.gather(rows, indices + first_rows(indices, length_of(values, 1)))
+
+
+def length_of(values: Tensor, axis: int) -> Tensor:
+    """A plain number if the graph knows it. With ragged labels, a batch's slots are unknown."""
+    return tf.shape(values)[axis] if values.shape[axis] is None else values.shape[axis]
 
 
 def first_rows(like: Tensor, rows_per_image: int) -> Tensor:

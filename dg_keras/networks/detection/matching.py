@@ -23,7 +23,7 @@ def best_truth(boxes: Tensor, truth: Truth) -> tuple[Tensor, Tensor]:
         overlaps = geometry.pairwise_iou(boxes, cut(truth.boxes, 1))
         return overlaps * ops.cast(cut(truth.mask, 1)[:, None], overlaps.dtype)
 
-    return highest(ious, truth.slots, VALUES_PER_IOU * boxes.shape[1])
+    return highest(ious, truth.slots, VALUES_PER_IOU * (boxes.shape[1] or 1))
 
 
 def match_anchors(levels: Sequence[Anchors], truth: Truth) -> tuple[Tensor, Tensor]:

@@ -22,8 +22,9 @@ def balanced_sample(
     """At most `positive_fraction` of `size` positives, filled up with negatives.
 
     All arguments are `[B, N]`; the candidates with the highest uniform `draws` are taken.
+    An N that the graph does not know must be at least `size`.
     """
-    available = positive.shape[1]
+    available = positive.shape[1] or size
     quota = min(int(size * positive_fraction), available)
     size = min(size, available)
     positive_draws, positives = ops.top_k(ops.where(positive, draws, -1.0), quota)
