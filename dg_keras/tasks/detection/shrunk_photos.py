@@ -117,7 +117,10 @@ def _compare(
     is_far_larger = max(images.upright_size(photos[0])) >= FAR_LARGER * side
     if lead > (-CLEAR_LEAD if is_far_larger else CLEAR_LEAD) and _are_common(missed):
         return True
-    return False if _are_common(seen) and abs(lead) > CLEAR_LEAD else None
+    # A detector that has barely learnt is as sure of whatever it is shown.
+    best = [found.scores.max(initial=threshold) for found in (*wholes, *in_parts)]
+    can_tell = abs(lead) > CLEAR_LEAD and np.ptp(best) > SURE / 2
+    return False if can_tell and _are_common(seen) else None
 
 
 def _lie_outside(part: Prediction, corner: tuple[int, int], whole: Prediction) -> np.ndarray:
