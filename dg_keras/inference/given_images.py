@@ -129,7 +129,7 @@ class GivenImages:
 
         Only files whose fingerprints begin alike are read whole.
         """
-        alike, sets = defaultdict(list), {}
+        alike, sets = defaultdict(list), dict[str, list[str]]()
         for name, source in self.named.items():
             if isinstance(source, Path):
                 alike[self.fingerprints[name].partition("-")[0]].append(name)

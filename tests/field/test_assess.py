@@ -183,11 +183,9 @@ def test_predict_counts_the_unfamiliar_and_points_to_assess(root, run, tmp_path,
 
 
 def test_checking_by_hand_needs_no_model_and_keeps_the_sheet(root, run, tmp_path):
-    run.assess(root / "site", out=tmp_path)
-    fill_in(
-        sheet := tmp_path / "to_check.csv", lambda name: Path(name).parent.name or run.classes[0]
-    )
-    filled, arguments = sheet.read_bytes(), command(run.path, root / "site", tmp_path, "--json")
+    run.assess(unseen := root / "moved/sketch", out=tmp_path)
+    fill_in(sheet := tmp_path / "to_check.csv", lambda name: Path(name).parent.name)
+    filled, arguments = sheet.read_bytes(), command(run.path, unseen, tmp_path, "--json")
     script = (
         f"import sys, dg_keras.cli as cli; assert cli.main({[*arguments, f'--checked={sheet}']}) "
         "== 0; assert 'tensorflow' not in sys.modules"
