@@ -184,7 +184,8 @@ def test_the_default_folder_and_length(features, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_follows_float32_and_stores_float32(frozen, precision, tmp_path_factory):
-    base = frozen.replace(freeze="none", alpha=0.5, steps=4)
+    # On a fixed split, since the rounding depends on which images the four batches hold.
+    base = frozen.replace(freeze="none", alpha=0.5, steps=4, split_rule=1)
     exact, mixed = tmp_path_factory.getbasetemp() / "float32", tmp_path_factory.mktemp(precision)
     dg.train(base.replace(out=exact))
     dg.train(base.replace(out=mixed, precision=precision))
