@@ -197,7 +197,7 @@ def test_checking_by_hand_needs_no_model_and_keeps_the_sheet(root, run, tmp_path
     accuracy = json.loads(done.stdout)["accuracy"]
     assert (accuracy["basis"], accuracy["estimate"]) == ("checked", pytest.approx(right, abs=1e-3))
     assert f"right on about {right:.0%}" in (tmp_path / "assessment.html").read_text("utf-8")
-    run.assess(root / "site", out=tmp_path)
+    run.assess(unseen, out=tmp_path)
     assert sheet.read_bytes() == filled
 
 
