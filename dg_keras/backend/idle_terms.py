@@ -42,8 +42,16 @@ def idle_terms(
     useful = felt | _after(ops, _handles(helpers) & felt, _passes_gradient)
     given = {part.ref() for part in tf.nest.flatten(inputs) if tf.is_symbolic_tensor(part)}
     idle = _after(ops, given, lambda _: True) - useful
-    # To add a stopped value is to ask for a constant, as a straight-through estimator does.
-    return [term for term in terms if term.ref() in idle and term.op.type != "StopGradient"]
+    return [term for term in terms if term.ref() in idle and not _is_stopped(term)]
+
+
+def _is_stopped(term: Tensor) -> bool:
+    """To add such a value is to ask for a constant, as `logsumexp` does with its maximum."""
+    kind, operands = term.op.type, list(term.op.inputs)
+    if kind in LINEAR or kind in ("Mul", "RealDiv"):
+        values = [x for x in operands if x.dtype.is_floating and x.op.type != "Const"]
+        return bool(values) and all(map(_is_stopped, values))
+    return kind == "StopGradient"
 
 
 def _taken_apart(objective: Tensor, moving: set) -> tuple[list[Tensor], list[Tensor]]:

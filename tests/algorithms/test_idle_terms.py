@@ -80,6 +80,10 @@ def mixes_features(self, batch, losses, features):
     return self.mean(losses) + self.penalty * self.mean(norms(logits))
 
 
+def soft_maximum(self, batch, losses, features):
+    return tf.reduce_logsumexp((1 + self.penalty) * losses)
+
+
 IDLE = [
     penalty,
     penalty_on_each_example,
@@ -87,7 +91,7 @@ IDLE = [
     penalty_over_present_domains,
     adversary,
 ]
-USEFUL = [weighs_losses, picks_the_worst, learns_to_weigh, mixes_features]
+USEFUL = [weighs_losses, picks_the_worst, learns_to_weigh, mixes_features, soft_maximum]
 
 
 def traced(model):
