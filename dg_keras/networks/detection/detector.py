@@ -109,7 +109,24 @@ class Detector(Network):
 
     def call(self, inputs: Tensor) -> dict[str, Tensor]:
         """`boxes`, `scores` and `classes`, best first and zero-padded, and `num_detections`."""
+        if not isinstance(inputs, Mapping):
+            vars(self)["_seen"] = keras.KerasTensor((None, *inputs.shape[1:]))
         return self.predictions(inputs)
+
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """As Keras's, for images of the size that it was last called on."""
+        if input_signature is None:
+            if (images := self.served_inputs(vars(self).get("_seen"))) is None:
+                raise UserError("The images' size is not known yet. Call predict first.")
+            input_signature = [images]
+        super().export(filepath, format, verbose, input_signature, **kwargs)
 
     def features(self, inputs: Tensor, training: bool = False) -> Tensor:
         """The backbone's last map, averaged over positions; on tokens, the pyramid's level."""
