@@ -78,11 +78,13 @@ class KerasModel(OwnStepsModel):
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
         """Print the layers of the user's own model, if the algorithm was given one."""
-        (self.users_model if self.network.is_users_model else super()).summary(*args, **kwargs)
+        shown: Any = self.users_model if self.network.is_users_model else super()
+        shown.summary(*args, **kwargs)
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> keras.Layer:
         """A layer of the user's own model, if the algorithm was given one."""
-        return (self.users_model if self.network.is_users_model else super()).get_layer(name, index)
+        shown: Any = self.users_model if self.network.is_users_model else super()
+        return shown.get_layer(name, index)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         if isinstance(inputs, Mapping) and self._is_batch(inputs):

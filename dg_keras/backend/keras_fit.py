@@ -101,7 +101,7 @@ class _Directions(MetricsList):
 
     def __init__(self, is_better_higher: dict[str, bool]) -> None:
         super().__init__([], name="directions")
-        vars(self)["metrics"] = [
+        self.__dict__["metrics"] = [
             SimpleNamespace(name=name, _direction="up" if up else "down")
             for name, up in is_better_higher.items()
         ]

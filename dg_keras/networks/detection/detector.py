@@ -110,7 +110,7 @@ class Detector(Network):
     def call(self, inputs: Tensor) -> dict[str, Tensor]:
         """`boxes`, `scores` and `classes`, best first and zero-padded, and `num_detections`."""
         if not isinstance(inputs, Mapping):
-            vars(self)["_seen"] = keras.KerasTensor((None, *inputs.shape[1:]))
+            self.__dict__["_seen"] = keras.KerasTensor((None, *inputs.shape[1:]))
         return self.predictions(inputs)
 
     def export(
