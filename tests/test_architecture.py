@@ -8,9 +8,7 @@ import dg_keras
 
 PACKAGE = Path(dg_keras.__file__).parent
 ASKS_THE_TASK = re.compile(
-    r"""(?i)\.detector(_name)?\b(?!\.)|is_detect"""
-    # `classification_loss` is a keyword of KerasCV's `compile`, and names no task.
-    r"""|'(?!classification_loss')(classification|detection)[ _a-z]*'"""
+    r"""(?i)\.detector(_name)?\b(?!\.)|'(classification|detection)[ _a-z]*'|is_detect"""
 )
 
 

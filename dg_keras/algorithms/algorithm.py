@@ -244,9 +244,9 @@ class Algorithm(Fitting):
         updates.check_for_an_idle_term(self, objective, batch)
         objective = updates.with_regularisers(self, tape, objective)
         updates.apply_gradient(self, tape, objective)
-        size = tf.cast(tf.size(batch["domains"]), objective.dtype)
-        objective, size = self.total([objective, size])
-        self.log("loss", objective / replicas.count(), size)
+        # Keras's `fit` weighs a batch by its size, and `train` weighs all steps alike.
+        weight = self.total(tf.size(batch["domains"])) if self.is_under_fit else 1
+        self.log("loss", self.total(objective) / replicas.count(), weight)
         return self.end_step(batch)
 
     def end_step(self, batch: Batch) -> dict[str, Tensor]:

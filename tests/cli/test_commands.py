@@ -53,7 +53,7 @@ def test_train_prints_a_table_and_how_to_open_tensorboard(tmp_path, capsys):
     )
     printed = capsys.readouterr()
     results = json.loads((tmp_path / "run/results.json").read_text())
-    (row,) = [line for line in printed.out.splitlines() if line.startswith("test")]
+    (row,) = [line for line in printed.out.splitlines() if line.split()[:2] == ["test", "sketch"]]
     assert row.split() == ["test", "sketch", "24", f"{100 * results['splits']['test']['mean']:.1f}"]
     assert f"--logdir {tmp_path}/run/tensorboard" in printed.out
     assert "30/30" in printed.err

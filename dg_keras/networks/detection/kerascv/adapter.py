@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from dg_keras.backend import replicas
 from dg_keras.backend.keras_internals import compile_arguments, metrics_kept_by
 from dg_keras.backend.second_order import find_obstacle
 from dg_keras.errors import UserError
@@ -141,8 +142,15 @@ class KerasCVDetector(Detector):
         )
 
     def loss_terms(self, batch: Batch, training: bool = False) -> dict[str, Tensor]:
+        # On replicas each layer takes an empty batch itself, so BatchNorm meets no blank image.
+        return (self._terms if replicas.count() > 1 else self._padded_terms)(batch, training)
+
+    @accepts_empty_batch
+    def _padded_terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
+        return self._terms(batch, training)
+
+    def _terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
         inputs = keras.tree.map_structure(ops.convert_to_tensor, batch["inputs"])
-        # An empty batch gets its blank image only now, to keep it out of BatchNorm's statistics.
         outputs = self.raw_outputs(inputs, training)
         return self._judged({"inputs": inputs, "outputs": outputs, "labels": batch["labels"]})
 

@@ -98,7 +98,8 @@ def chosen_losses(given: Mapping[str, Any]) -> dict[str, Any]:
         "classification_loss": {"focal": None},
     }
     chosen = compiled_losses.parsed(given, by_name)
-    if not getattr(chosen.get("classification_loss"), "from_logits", True):
+    class_loss = chosen.get("classification_loss")
+    if not getattr(class_loss, "from_logits", True):
         raise UserError("A RetinaNet's classification_loss needs from_logits=True.")
     return chosen
 
@@ -123,12 +124,13 @@ def loss_terms(
     is_class = ops.cast(classes, "int32")[..., None] == ops.arange(model.num_classes, dtype="int32")
 
     logits, is_class = outputs["classification"], ops.cast(is_class, dtype)
-    if loss := chosen.get("classification_loss"):
-        focal = compiled_losses.at_each_anchor(loss, is_class, logits)
+    box_loss, class_loss = chosen.get("box_loss"), chosen.get("classification_loss")
+    if class_loss:
+        focal = compiled_losses.at_each_anchor(class_loss, is_class, logits)
     else:
         focal = ops.sum(losses.focal_loss(logits, is_class), -1)
-    if loss := chosen.get("box_loss"):
-        box = compiled_losses.at_each_anchor(loss, ops.cast(codes, dtype), outputs["box"])
+    if box_loss:
+        box = compiled_losses.at_each_anchor(box_loss, ops.cast(codes, dtype), outputs["box"])
     else:
         box = losses.smooth_l1(outputs["box"] - ops.cast(codes, dtype), beta=1.0) / 4
     count = losses.count_of(positive, dtype)

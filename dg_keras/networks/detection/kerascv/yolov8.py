@@ -85,13 +85,14 @@ def loss_terms(
     targets = _targets(model.label_encoder, _points(images)[0], boxes, scores, truth)
     true_boxes, true_scores = (ops.cast(target, boxes.dtype) for target in targets)
 
-    if loss := chosen.get("box_loss"):
+    box_loss, class_loss = chosen.get("box_loss"), chosen.get("classification_loss")
+    if box_loss:
         strides = ops.cast(_points(images)[1], boxes.dtype)  # KerasCV's unit for this loss.
-        box = compiled_losses.at_each_anchor(loss, true_boxes / strides, boxes / strides)
+        box = compiled_losses.at_each_anchor(box_loss, true_boxes / strides, boxes / strides)
     else:
         box = 1 - _complete_iou(true_boxes, boxes)
-    if loss := chosen.get("classification_loss"):
-        classification = compiled_losses.at_each_anchor(loss, true_scores, scores)
+    if class_loss:
+        classification = compiled_losses.at_each_anchor(class_loss, true_scores, scores)
     else:
         classification = ops.mean(ops.binary_crossentropy(true_scores, scores), axis=-1)
     quality = ops.sum(true_scores, axis=-1)
