@@ -38,7 +38,7 @@ def test_every_export_gives_the_same_trial(tmp_path, write):
 
     table = exports.side_csv(tmp_path / "photos.csv")
     by_table = described(load_dataset(folder, side_csv=table, domain_field="site"))
-    plots = [f"{p.site}: plot {p.plot}" for p in map(photo_of, dataset.examples)]
+    plots = [f"{p.site}: plot {p.site}_{p.plot}" for p in map(photo_of, dataset.examples)]
     rows = zip(described(dataset), plots, strict=True)
     assert by_table == [(*row[:3], plot, row[4]) for row, plot in rows]
 
