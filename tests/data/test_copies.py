@@ -306,6 +306,16 @@ def test_real_images_that_differ_are_not_joined(real_data, name, domain):
     assert len({copies.picture_of[e] for e in examples}) == len(examples)
 
 
+def test_a_plot_stays_whole_though_some_of_its_photos_have_augmented_copies(tmp_path):
+    names = [f"p{n}_jpg.rf.{copy:032x}.jpg" for n in range(40) for copy in range(1 + n % 2)]
+    rows = [f"p{n}.jpg,farm,{n // 4}" for n in range(40)]
+    table = put(tmp_path / "side.csv", "\n".join(["image,domain,plot", *rows]))
+    labels = "".join(f"\n{name},{at % 2}" for at, name in enumerate(names))
+    dataset = dg.load_dataset(put(tmp_path / "m.csv", f"image_name,label{labels}"), side_csv=table)
+    val = split_as_configured(dataset, dg.Config(unseen="none")).parts["val"]
+    assert set(Counter(int(e.name[1:].partition("_")[0]) // 4 for e in val).values()) == {6}
+
+
 def test_a_side_tables_plots_stay_whole_with_no_flag(tmp_path):
     rows = [f"{n}.png,farm,{n // 4}" for n in range(40)]
     table = put(tmp_path / "side.csv", "\n".join(["image,domain,plot", *rows]))

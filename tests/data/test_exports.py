@@ -40,7 +40,7 @@ def test_every_export_gives_the_same_trial(tmp_path, write):
     by_table = described(load_dataset(folder, side_csv=table, domain_field="site"))
     plots = [f"{p.site}: plot {p.site}_{p.plot}" for p in map(photo_of, dataset.examples)]
     rows = zip(described(dataset), plots, strict=True)
-    assert by_table == [(*row[:3], plot, row[4]) for row, plot in rows]
+    assert by_table == [(*row[:3], row[3] or plot, row[4]) for row, plot in rows]
 
     plain = load_dataset(folder)
     assert plain.domains == ["trial"]

@@ -142,7 +142,8 @@ def _with_default_groups(dataset: DomainDataset, wholes: Sequence[str | None]) -
         group = example.fields.get(groups.DEFAULT_GROUP)
         if whole and 1 < parts[example.domain, whole] <= sizes[example.domain] / 2:
             group = group or f"{example.domain}: {whole}"
-        if group and example.group is None:
+        if group:
             fields = {**example.fields, groups.DEFAULT_GROUP: group}
-            examples[at] = replace(example, group=group, fields=fields)
+            own = group if example.group is None else example.group
+            examples[at] = replace(example, group=own, fields=fields)
     return replace(dataset, examples=examples)

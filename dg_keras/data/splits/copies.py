@@ -17,7 +17,7 @@ import numpy as np
 
 from dg_keras.data import likeness
 from dg_keras.data.dataset import Example
-from dg_keras.data.domains.groups import image_key, stated_links
+from dg_keras.data.domains.groups import DEFAULT_GROUP, image_key, stated_links
 from dg_keras.data.io.image_facts import ImageFacts
 
 _FEW, _LONGEST_BURST = 3, 30
@@ -61,7 +61,7 @@ class Copies:
     def links(self, example: Example) -> list[Hashable]:
         """For `connected`: all that it shares with examples that must stay on its side."""
         ways = {
-            "group": example.group,
+            "default group": example.fields.get(DEFAULT_GROUP),
             "picture": self.picture_of.get(example),
             "scene": self.scene_of.get(example),
         }
