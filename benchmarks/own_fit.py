@@ -18,7 +18,7 @@ from tabulate import tabulate
 
 import dg_keras as dg
 
-DOMAINS, CLASSES, ALPHA, ROUNDS = 3, 7, 5e-4, 9
+DOMAINS, CLASSES, ALPHA, ROUNDS = 3, 7, 5e-4, 15
 LOSS = keras.losses.sparse_categorical_crossentropy
 
 

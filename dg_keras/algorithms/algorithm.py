@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from dg_keras import randomness
 from dg_keras.algorithms import updates
-from dg_keras.algorithms.fitting import Fitting
+from dg_keras.algorithms.fitting import CheckedBatch, Fitting
 from dg_keras.algorithms.logbook import MIXED, Logbook
 from dg_keras.algorithms.validation import box_ratios
 from dg_keras.backend import replicas
@@ -164,17 +164,19 @@ class Algorithm(Fitting):
 
     def begin_step(self, batch: Batch) -> Batch:
         """Give each example its seed, and reseed Keras's own random layers for this step."""
-        batch = self.standard_batch(batch, self.num_domains)
-        domains, step_seed = require_known(batch["domains"], self.num_domains), self.step_seed()
+        if not isinstance(batch, CheckedBatch):
+            batch = self.standard_batch(batch, self.num_domains)
+            batch = {**batch, "domains": require_known(batch["domains"], self.num_domains)}
+        domains, step_seed = batch["domains"], self.step_seed()
         # On one device a user's model draws as it would under its own `fit`.
         if replicas.count() > 1 or not self.network.is_users_model:
             updates.reseed_layers(self, step_seed)
         if self.compares_domains and self.is_under_fit and self.num_domains > 1:
-            counts = self.total(tf.reduce_sum(tf.one_hot(domains, self.num_domains), axis=0))
-            self.log(MIXED, tf.cast(tf.reduce_max(counts) < tf.reduce_sum(counts), tf.float32))
+            everyone = self.gathered(domains)
+            self.logbook.add(MIXED, tf.reduce_min(everyone) < tf.reduce_max(everyone), 1)
         _this_step.is_scored = False
         seeds = randomness.derive(step_seed, replicas.positions(tf.size(domains)))
-        return {**batch, "domains": domains, "seeds": seeds}
+        return {**batch, "seeds": seeds}
 
     def step_seed(self) -> Tensor:
         """The same on every replica, and new at every step."""

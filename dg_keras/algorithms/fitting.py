@@ -25,6 +25,10 @@ class _Checked(NamedTuple):
     batch: Batch
 
 
+class CheckedBatch(dict[str, Any]):
+    """The same within a step, which need not check it again."""
+
+
 class Fitting(KerasModel):
     @property
     def is_under_fit(self) -> bool:
@@ -151,7 +155,7 @@ class Fitting(KerasModel):
         return self.network.standard_batch({**batch, "domains": domains})
 
     def step_input(self, data: Any) -> Any:
-        return data.batch if isinstance(data, _Checked) else data
+        return CheckedBatch(data.batch) if isinstance(data, _Checked) else data
 
     def metric_results(self) -> Logs:
         """The metrics so far: those of `compile`, and those that a user's layers keep."""

@@ -35,7 +35,7 @@ class Logbook(keras.Layer):
                 raise ValueError(f"An algorithm can log at most {MOST_NAMES} names.")
             self.slots[name] = len(self.slots)
         slot = self.slots[name]
-        column = tf.stack([tf.cast(total, tf.float32), tf.cast(count, tf.float32)])[:, None]
+        column = tf.reshape([tf.cast(total, tf.float32), tf.cast(count, tf.float32)], (2, 1))
         self.named.assign_add(tf.pad(column, [[0, 0], [slot, MOST_NAMES - 1 - slot]]))
 
     def add_domains(self, totals: Tensor, counts: Tensor) -> None:

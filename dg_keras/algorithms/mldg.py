@@ -111,7 +111,7 @@ class MLDG(Algorithm):
         domains = batch["domains"]
         _, present = self.domain_means(tf.zeros_like(domains, tf.float32), domains)
         lots = randomness.uniform(self.step_seed()[None], self.num_domains, "meta-test")[0]
-        ranks = tf.argsort(tf.argsort(tf.where(present, lots, 2.0), stable=True))
+        ranks = tf.math.invert_permutation(tf.argsort(tf.where(present, lots, 2.0), stable=True))
         drawn = tf.minimum(self.meta_test_domains, tf.reduce_sum(tf.cast(present, tf.int32)) - 1)
         held_out = tf.gather(ranks < drawn, domains)
         # With one domain G does not count, but BatchNorm over no examples would give NaN.

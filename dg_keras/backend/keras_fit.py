@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import GeneratorType, SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import keras
 import tensorflow as tf
@@ -187,8 +188,17 @@ class OwnStepsModel(keras.Model):
             table = [[tf.cast(share, tf.float32) for share in shares[name]] for name in names]
             return {names: tf.reduce_mean(table, axis=1)}
 
+        traces: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
         def function(iterator: Any) -> Logs:
-            ((names, values),) = next_step(iterator).items()
+            if isinstance(iterator, tf.data.Iterator) and not tf.config.functions_run_eagerly():
+                # Finding the trace, and checking its argument, would take a third of a small step.
+                if (trace := traces.get(iterator)) is None:
+                    trace = traces[iterator] = next_step.get_concrete_function(iterator)
+                logs = trace._call_flat([iterator._iterator_resource], trace.captured_inputs)
+            else:
+                logs = next_step(iterator)
+            ((names, values),) = logs.items()
             return dict(zip(names, values.numpy().tolist(), strict=True))
 
         return function
