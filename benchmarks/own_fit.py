@@ -6,7 +6,6 @@ Both sides go through Keras's `fit`, on the same batches, and take turns. A rati
 dg_keras.
 """
 
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -82,7 +81,7 @@ def mobilenet() -> keras.Model:
 
 
 def compared(make: Callable[[], keras.Model], ours: Any, by_hand: Any, steps: int) -> list[float]:
-    """Milliseconds a step for each side, and the median of the rounds' ratios."""
+    """Milliseconds a step in each side's best round, which noise touches least; and the ratio."""
     sides = [ours(make(), DOMAINS), by_hand(make())]
     sides[0].compile(keras.optimizers.SGD(1e-5), LOSS, metrics=["accuracy"])
     sides[1].compile(keras.optimizers.SGD(1e-5), jit_compile=False)
@@ -91,24 +90,23 @@ def compared(make: Callable[[], keras.Model], ours: Any, by_hand: Any, steps: in
     batches = tf.data.Dataset.from_tensors(batch).repeat(steps)
 
     def timed(side: keras.Model) -> float:
-        """The second of two epochs, so that what `fit` does once is left out."""
+        """The median time from one step's end to the next's."""
         ends: list[float] = []
         clock = keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda *_: ends.append(time.perf_counter())
+            on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
         )
-        side.fit(batches, epochs=2, shuffle=False, verbose=0, callbacks=[clock])
-        return 1000 * (ends[1] - ends[0]) / steps
+        side.fit(batches, shuffle=False, verbose=0, callbacks=[clock])
+        return 1000 * float(np.median(np.diff(ends)))
 
-    rounds = [[timed(side) for side in sides] for _ in range(ROUNDS)]
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    return [*medians, statistics.median(mine / theirs for mine, theirs in rounds)]
+    mine, theirs = np.min([[timed(side) for side in sides] for _ in range(ROUNDS)], axis=0)
+    return [mine, theirs, mine / theirs]
 
 
 def main() -> None:
     methods = {"dp": (dg.DomainPenalisation, PenalisedByHand), "mldg": (dg.MLDG, MetaByHand)}
     rows = [
         [make.__name__, name, *compared(make, *pair, steps)]
-        for make, steps in ((mlp, 1000), (mobilenet, 3))
+        for make, steps in ((mlp, 500), (mobilenet, 6))
         for name, pair in methods.items()
     ]
     print(

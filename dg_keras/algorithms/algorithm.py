@@ -255,7 +255,8 @@ class Algorithm(Fitting):
         """Count the step, and return the logs. `descend` does this."""
         self.steps_taken.assign_add(1)
         if self.compiled_scores and not getattr(_this_step, "is_scored", False):
-            self.update_metrics(batch, self(batch["inputs"]))
+            judged = self.network if self.network.is_plain_model else self
+            self.update_metrics(batch, judged(batch["inputs"]))
         return self.logbook.means() | self.metric_results()
 
     def whole_loss_divisor(self) -> Tensor | None:

@@ -53,7 +53,9 @@ class OwnModel(Network):
         return self.model(inputs, training=training)
 
     def predictions(self, inputs: Any) -> Any:
-        return self.model(inputs, training=False)
+        if type(self.model).predict_step is keras.Model.predict_step:
+            return self.model(inputs, training=False)
+        return self.model.predict_step(inputs)
 
     def compiled_with(self) -> dict[str, Any]:
         return keras_internals.compile_arguments(self.model)

@@ -325,6 +325,15 @@ def test_the_end_of_data_of_unknown_size_is_no_step():
     assert model.optimizer.iterations.numpy() == model.steps_taken.numpy() == 3
 
 
+def test_a_models_own_predict_step_gives_the_predictions():
+    class Deciding(Subclassed):
+        def predict_step(self, data):
+            return super().predict_step(data) > 0.5
+
+    own = Deciding()
+    np.testing.assert_array_equal(dg.ERM(own).predict(ROWS, verbose=0), own(ROWS) > 0.5)
+
+
 class OwnStep(Subclassed):
     def train_step(self, data):
         return {}
