@@ -12,7 +12,7 @@ from dg_keras.algorithms.validation import flat_scores
 from dg_keras.backend import keras_fit
 from dg_keras.backend.graph_errors import plain_errors
 from dg_keras.backend.keras_fit import Feed, Logs
-from dg_keras.backend.keras_internals import metrics_of_layers
+from dg_keras.backend.keras_internals import all_layers, metrics_of_layers
 from dg_keras.errors import UserError
 from dg_keras.networks.network import prepare_for_replicas
 from dg_keras.pipeline import users_batches
@@ -268,6 +268,8 @@ class Fitting(KerasModel):
                     keras_fit.output_spec(self, self.fit_setup.inputs)
                 prepare_for_replicas(self)  # Building may have made more layers.
                 self.build_optimizer()
+            elif all(layer.built for layer in all_layers(self)):
+                self.build_optimizer()  # Or the step would be traced twice.
         return outputs
 
     def _on_batch(self, function: Any, feed: Feed, return_dict: bool) -> Any:

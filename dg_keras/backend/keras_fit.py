@@ -191,7 +191,10 @@ class OwnStepsModel(keras.Model):
         traces: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
         def function(iterator: Any) -> Logs:
-            if isinstance(iterator, tf.data.Iterator) and not tf.config.functions_run_eagerly():
+            is_plain = isinstance(iterator, tf.data.Iterator)
+            # The first call may make variables, which only the usual way can do.
+            has_run = next_step.experimental_get_tracing_count()
+            if is_plain and has_run and not tf.config.functions_run_eagerly():
                 # Finding the trace, and checking its argument, would take a third of a small step.
                 if (trace := traces.get(iterator)) is None:
                     trace = traces[iterator] = next_step.get_concrete_function(iterator)
