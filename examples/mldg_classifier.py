@@ -42,13 +42,13 @@ def pairs(style: str) -> tf.data.Dataset:
 sources = [pairs(style) for style in ("cartoon", "neon", "painting")]
 
 with strategy.scope():
-    base = keras.applications.MobileNet(
-        (64, 64, 3), alpha=0.25, include_top=False, weights=flags.weights, pooling="avg"
-    )
-    model = keras.Sequential([base, keras.layers.Dense(len(shapes.classes), "softmax")])
+    base = keras.applications.MobileNet((64, 64, 3), 0.5, include_top=False, weights=flags.weights)
+    # Its first blocks are enough for such small pictures, and learn from scratch on a CPU.
+    features = keras.layers.GlobalAveragePooling2D()(base.get_layer("conv_pw_3_relu").output)
+    model = keras.Model(base.input, keras.layers.Dense(len(shapes.classes), "softmax")(features))
     model = dg.MLDG(model, num_domains=len(sources))
     model.compile(
-        keras.optimizers.SGD(0.01, momentum=0.9),
+        keras.optimizers.SGD(0.03, momentum=0.9),
         "sparse_categorical_crossentropy",
         metrics=["accuracy"],
     )
