@@ -14,7 +14,7 @@ import dg_keras as dg
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--out", type=Path, required=True)
-parser.add_argument("--epochs", type=int, default=5)
+parser.add_argument("--epochs", type=int, default=20)
 parser.add_argument("--steps", type=int, help="in each epoch; by default, one pass")
 parser.add_argument("--replicas", type=int, default=1, help="logical CPUs, to try MirroredStrategy")
 flags = parser.parse_args()
