@@ -205,6 +205,11 @@ def _without_learnt(
 
 
 def _require_suitable(config: Config, dataset: DomainDataset, task: Task) -> None:
+    if config.oracle and config.average == "swad":
+        raise UserError(
+            "The oracle keeps each run's last step, but average=swad chooses its steps on "
+            "validation. Use average=ema, or run SWAD without the oracle."
+        )
     if dataset.has_images and task.caches_backbone(config):
         if not config.pretrained or backbone_spec(config.backbone).checksum is None:
             cause = "" if config.pretrained else " (pretrained is false)"

@@ -36,3 +36,20 @@ def test_the_oracle_reports_the_last_step_of_the_trial_that_is_best_on_its_part(
     assert study.figures[0]["mean"] == best["splits"]["test"]["mean"]
     with pytest.raises(dg.UserError, match="oracle"):
         dg.sweep({**QUICK, "dataset": toy()}, seeds=1, out=tmp_path)
+
+
+def test_swad_under_the_oracle_stops_the_sweep_before_any_row_trains(tmp_path):
+    rows = {"algos": ["erm"], "arm": {"swad": {"average": "swad"}}, "seeds": 1, "trials": 2}
+    with pytest.raises(dg.UserError, match=r"oracle keeps.*average=ema"):
+        dg.sweep({**QUICK, "dataset": toy()}, selection="oracle", out=tmp_path, **rows)
+    assert not list(tmp_path.glob("*/config.yaml"))
+
+
+def test_an_ensemble_of_oracle_seeds_scores_no_remnant_of_their_validation_splits(tmp_path):
+    runs = [tmp_path / str(seed) for seed in range(2)]
+    for seed, out in enumerate(runs):
+        keys = {"oracle": True, "seed": seed, "export": False, "out": out}
+        dg.train({**QUICK, "dataset": toy(), **keys})
+    both = dg.combine(runs, dataset=toy(), out=tmp_path / "both")
+    assert (both["selection"], set(both["splits"])) == ("oracle", {"test", "oracle_val"})
+    assert both["splits"]["test"]["domains"]["c"]["count"] == 48

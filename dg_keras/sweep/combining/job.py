@@ -42,7 +42,8 @@ class Job:
         own = [self._splits_of(member) for member in members]
         self.splits, self.notes = own[0], []
         trained = {example for splits in own for example in splits.parts["train"]}
-        if not trained.isdisjoint(self.splits.parts.get("val", ())):
+        validation = "other_val" if self.config.oracle else "val"
+        if not trained.isdisjoint(self.splits.parts.get(validation, ())):
             # In the config, so that `evaluate` and `adapt` find no such split either.
             self.config = self.config.replace(val_fraction=0)
             self.splits = split_as_configured(self.dataset, self.config)
