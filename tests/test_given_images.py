@@ -55,6 +55,12 @@ def test_a_backup_that_was_resized_or_compressed_anew_counts_once(tmp_path):
     assert once.on_copy("sent/WA9 (1).png", found).boxes.tolist() == [[0, 0, 213, 106.5]]
 
 
+def test_beside_its_original_a_version_is_known_by_its_name_too(tmp_path):
+    for name in ("plot.jpg", "Plot_small.png", "other.png"):
+        scene(0).save(tmp_path / name, compress_level=len(name) % 9)
+    assert len(GivenImages.of(tmp_path).once().named) == 2
+
+
 def test_a_fixed_cameras_photos_of_other_days_are_no_copies(tmp_path):
     def saved(name, picture, day=None):
         exif = Image.Exif()

@@ -40,11 +40,21 @@ def resaved_sets(paths: Mapping[str, Path]) -> Iterator[dict[str, int]]:
     for names in alike.values():
         while names[1:]:
             first, *others = names
-            candidates = {name: paths[name] for name in others if kinds[name] != kinds[first]}
+            candidates = {
+                name: paths[name]
+                for name in others
+                if kinds[name] != kinds[first] and _may_be_versions(paths[first], paths[name])
+            }
             same = list(_versions_of(paths[first], candidates)) if candidates else []
             if same:
                 yield {name: max(sizes[name]) for name in (first, *same)}
             names = [name for name in others if name not in same]
+
+
+def _may_be_versions(one: Path, other: Path) -> bool:
+    """A photo that is saved again beside its original keeps that name, or adds to it."""
+    shorter, longer = sorted((one.stem.casefold(), other.stem.casefold()), key=len)
+    return one.parent != other.parent or shorter in longer
 
 
 def _photo_size(path: Path) -> tuple[int, int] | None:

@@ -320,7 +320,7 @@ def test_asking_for_a_folder_that_was_passed_over(tmp_path, folders, asked):
 
 
 def test_a_run_whose_domains_were_read_otherwise_hears_why():
-    config = Config(dataset="vlcs", unseen="east")
+    config = Config(dataset="vlcs", unseen="east", split_rule=1)  # As a released run is read.
     fields = {"dataset": "vlcs", "task": "classification", "inputs": "images", "checksums": {}}
     before, now = (
         Recorded(**fields, classes=["0"], source_domains=domains, data_fingerprint=domains[0])
