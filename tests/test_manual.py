@@ -162,7 +162,8 @@ def workspace(tmp_path_factory):
     manifest = samples.write_boxes(root)
     manifest.write_text(manifest.read_text().replace(",sketch,", ",farm_3,"))
     shutil.copy(manifest, root / "other_farms.csv")
-    (root / "theirs.csv").write_text("image_name,label,score,x1,y1,x2,y2\nsketch0.png,,,,,,\n")
+    rows = "".join(f"{path.name},,,,,,\n" for path in root.glob("sketch*.png"))
+    (root / "theirs.csv").write_text(f"image_name,label,score,x1,y1,x2,y2\n{rows}")
     for number in range(1, 7):
         exports.put_picture(root / f"new_field/IMG_{number:04}.JPG")
     return root
@@ -187,6 +188,8 @@ def test_every_other_command_runs(page, workspace, monkeypatch):
     (heads,) = [command for command in commands_of("README") if command[-1] == "runs/heads"]
     first = dict.fromkeys(["runs", "deployment", "totals", "maps", "assessing", "speed"], heads)
     first["reports"] = commands_of("studies")[0]
+    for other_pages in workspace.glob("found.*"):
+        other_pages.unlink()
     if page == "maps":
         write_field(workspace)
     for command in ([first[page]] if page in first else []) + commands_of(page):
