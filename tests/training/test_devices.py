@@ -50,7 +50,8 @@ def test_two_replicas_equal_one_on_features(algo, features, tmp_path):
 @pytest.mark.parametrize("algo", slow_but("mldg", ALGORITHMS))
 def test_two_replicas_equal_one_with_batch_norm(algo, folders, tmp_path):
     settings = {"steps": 6, "batch_size": 13, "augment": "crop,flip", "lr": 0.005, "image_size": 48}
-    assert_two_equal_one(config_for(folders, None, algo=algo, **settings), tmp_path)
+    # On a fixed split, since how far rounding grows depends on the images in the batches.
+    assert_two_equal_one(config_for(folders, None, algo=algo, split_rule=1, **settings), tmp_path)
 
 
 # Each BatchNorm adds six collectives to trace, and the test above covers those.
