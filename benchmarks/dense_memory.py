@@ -21,7 +21,7 @@ SETTINGS = {
 
 def peak_gigabytes(name: str, images: int = 6, boxes: int = 2000) -> float:
     # Before TensorFlow, whose kernels importing dg_keras chooses.
-    from dg_keras.networks.backbones.small_cnn import SmallCNN  # isort: skip
+    from dg_keras.networks.backbones.simple_cnns import SmallCNN  # isort: skip
     import tensorflow as tf
 
     from dg_keras.networks.detection.catalogue import detector_factory

@@ -21,9 +21,8 @@ from tabulate import tabulate
 
 import dg_keras as dg
 from dg_keras.data.dataset import Example, images_of
-from dg_keras.data.model_output import Prediction
-from dg_keras.inference.exports.formats import FORMATS
-from dg_keras.inference.exports.target import default_name
+from dg_keras.data.prediction import Prediction
+from dg_keras.export.formats import FORMATS, default_name
 from dg_keras.runs.run_data import dataset_of, split_as_configured
 from dg_keras.tasks import task_named
 

@@ -58,10 +58,10 @@ def mosaic(work: Path, run: Path, images: Path) -> None:
     import tensorflow as tf
 
     import dg_keras as dg
-    from dg_keras.pipeline.tiles import scaled
+    from dg_keras.pipeline.preprocessing import scaled
     from dg_keras.runs.run_folder import RunFolder
     from dg_keras.tasks import task_named
-    from dg_keras.tasks.detection.models import tiling_of
+    from dg_keras.tasks.detector_models import tiling_of
 
     singles, tiling = pixels_in(images), tiling_of(RunFolder(run).read_config()[0])
     if not tiling or any(single.shape[:2] != (tiling.span,) * 2 for single in singles):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 DIVERGED = "became NaN or infinite"
 """In the message of such a run, by which a sweep knows a bad trial from a broken one."""
 _LISTED_NAMES = 8
+_LISTED_CHOICES = 24
 Warn = Callable[[str], None]
 """Takes a warning that is to be kept, as for a page, besides being logged."""
 
@@ -19,11 +20,18 @@ class Diverged(UserError):
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UserError:
-    """The error for a name that is not among `choices`: it suggests the nearest and lists all."""
+    """Make the error for a name that is not among `choices`, which are listed if they are few."""
     valid = sorted(choices)
-    nearest = difflib.get_close_matches(name, valid, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return UserError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(valid)}.")
+    are_few = len(valid) <= _LISTED_CHOICES
+    nearest = difflib.get_close_matches(name, valid, n=1 if are_few else 3)
+    message = f"Unknown {kind} {name!r}."
+    if nearest:
+        message += f" Did you mean {' or '.join(map(repr, nearest))}?"
+    if are_few:
+        message += f" Choose from: {', '.join(valid)}."
+    elif not nearest:
+        message += f" There are {len(valid):,}, such as {', '.join(valid[:_LISTED_NAMES])}."
+    return UserError(message)
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 import dg_keras as dg
 from dg_keras.data.io import images
-from dg_keras.data.model_output import Prediction
-from dg_keras.tasks.drawing import Overlay
+from dg_keras.data.prediction import Prediction
+from dg_keras.pages.drawing import Overlay
 
 UNSEEN = "sketch"
 SIDE, GAP, LINE = 232, 12, 30

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dg_keras import cli
-from dg_keras.settings.config import Config
+from dg_keras.config.keys import Config
 
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Reference

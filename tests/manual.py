@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from dg_keras.field.checked.sheet import holds_work
+from dg_keras.assess.sheet import holds_work
 from tests.data import exports
 
 ROOT = Path(__file__).parents[1]

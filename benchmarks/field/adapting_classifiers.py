@@ -10,12 +10,11 @@ from scipy import special
 from benchmarks.field import adapting_sites
 from benchmarks.field.adapting_rivals import RIVALS
 from benchmarks.field.adapting_sites import SMALLEST_SITE, Subject, averaged, with_mean
+from dg_keras.adapt.classifier import ClassLayer, Refitter, Rows, refitted, rows_of
+from dg_keras.adapt.evidence import Site
+from dg_keras.adapt.new_run import MOST_DISPUTED
+from dg_keras.assess.survey import worth_labelling
 from dg_keras.data.dataset import Example
-from dg_keras.field.adaptation.job import MOST_DISPUTED
-from dg_keras.field.worth_labelling import worth_labelling
-from dg_keras.tasks.adapting import Site
-from dg_keras.tasks.classification.adapting import refitted, rows_of
-from dg_keras.tasks.classification.refitting import ClassLayer, Refitter, Rows
 
 SKEWED_SITES, LABEL_DRAWS = 5, 20
 LABELLED = 50

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from benchmarks.field.adapting_sites import LABELLED, Subject, Tables, averaged, with_mean
+from dg_keras.adapt import detector
+from dg_keras.adapt.detector import HeadTuner, head_variables
+from dg_keras.adapt.evidence import Site
+from dg_keras.assess.survey import uncertainty_of, worth_labelling
 from dg_keras.data.dataset import Example
-from dg_keras.data.model_output import Prediction
+from dg_keras.data.prediction import Prediction
 from dg_keras.errors import counted
-from dg_keras.field.worth_labelling import uncertainty_of, worth_labelling
-from dg_keras.tasks.adapting import Site
-from dg_keras.tasks.detection import adapting
-from dg_keras.tasks.detection.head_tuning import HeadTuner, head_variables
 
 COUNT_DRAWS = 200
 MOST_VAL = 60
@@ -32,7 +32,9 @@ class Target:
         everything = list(dict.fromkeys([*examples, *self.val]))
         seen = self.predictor.observing().predict(self.model.inputs(everything))
         self.before = dict(zip(everything, seen, strict=True))
-        self.features = np.array([self.before[e].sight.features.mean(axis=0) for e in examples])
+        self.features = np.array(
+            [self.before[e].observation.features.mean(axis=0) for e in examples]
+        )
 
     def predict(self, examples: Sequence[Example]) -> Said:
         return dict(zip(examples, self.predictor.predict(self.model.inputs(examples)), strict=True))
@@ -100,7 +102,7 @@ def with_counts(target: Target) -> dict[str, float]:
             inputs=list, config=target.model.config, recorded=target.model.recorded
         )
         site = Site(labelled, counts={example: len(example.box_labels) for example in labelled})
-        adapting.adapt(remembering, site, [], supply, seed)
+        detector.adapt(remembering, site, [], supply, seed)
         return count_error(rest, remembering.threshold)
 
     def count_error(rest: Sequence[Example], threshold: float) -> float:
@@ -127,11 +129,11 @@ def with_boxes(target: Target, draws: int) -> dict[str, float]:
     for seed in range(draws):
         labelled = target.drawn(seed)
         with target.restored():
-            change = adapting.adapt(
+            change = detector.adapt(
                 target.predictor, Site(labelled), target.replayed, target.model, seed
             )
             row = target.compared(target.rest(*labelled)) | target.compared(target.val, "val ")
-        rows.append(row | {"heads kept": float(change.kept in adapting.NEW_HEADS)})
+        rows.append(row | {"heads kept": float(change.kept in detector.NEW_HEADS)})
     return averaged(rows)
 
 

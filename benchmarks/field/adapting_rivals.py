@@ -6,7 +6,7 @@ Each takes the old layer and a site's features, and gives a new layer.
 import numpy as np
 from scipy import special
 
-from dg_keras.tasks.classification.refitting import ClassLayer, Refitter, Rows
+from dg_keras.adapt.classifier import ClassLayer, Refitter, Rows
 
 
 def t3a(old: ClassLayer, features: np.ndarray, replayed: Rows, supports: int = 100) -> ClassLayer:

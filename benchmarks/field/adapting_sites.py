@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
-from dg_keras.field.adaptation.sources import Sources
-from dg_keras.field.adaptation.supply import StoredModel
-from dg_keras.metrics.scoring import grouped
-from dg_keras.tasks.adapting import adapting_of
+from dg_keras.adapt.evidence import adapting_of
+from dg_keras.adapt.new_run import Sources
+from dg_keras.adapt.supply import StoredModel
+from dg_keras.metrics.scoring import positions_by_key
 from dg_keras.training.earlier_run import EarlierRun
 
 LABELLED = 10
@@ -25,7 +25,7 @@ class Subject:
         self.replayed = sources.to_replay(adapting_of(self.model.task).REPLAYED, 0, ())
         self.sites = {
             domain: [part[at] for at in rows]
-            for domain, rows in grouped([example.domain for example in part]).items()
+            for domain, rows in positions_by_key([example.domain for example in part]).items()
             if len(rows) >= SMALLEST_SITE
         }
         self.val = sources.parts["val"]

@@ -26,19 +26,19 @@ from PIL import Image, ImageFilter
 from tabulate import tabulate
 
 import dg_keras as dg
-from dg_keras.data import checks
+from dg_keras.assess.assessing import Assessment
+from dg_keras.assess.survey import survey
+from dg_keras.cache.features import inputs_of
+from dg_keras.cache.maps import ImageMaps
 from dg_keras.data.dataset import Example
 from dg_keras.data.io import images
+from dg_keras.data.io.image_facts import checked_images, facts_of
 from dg_keras.data.io.images import Source
-from dg_keras.data.model_output import Prediction
-from dg_keras.field.assessment import Assessment
-from dg_keras.field.survey import survey
-from dg_keras.inference.familiarity.making import observed
-from dg_keras.inference.familiarity.plain_checks import Reason
-from dg_keras.inference.frozen_backbone import inputs_of
-from dg_keras.inference.stored_model import open_model
-from dg_keras.pipeline.image_maps import ImageMaps
-from dg_keras.pipeline.map_cache import MapCache
+from dg_keras.data.prediction import Prediction
+from dg_keras.pipeline.stores import MapCache
+from dg_keras.predict.model import load_predictor
+from dg_keras.predict.reference import Reason
+from dg_keras.predict.reference_making import observed
 from dg_keras.runs.run_data import dataset_of, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
 
@@ -73,17 +73,17 @@ class Trial:
     def __init__(self, path: Path, split: str) -> None:
         self.run, self.folder = dg.load_run(path), RunFolder(path)
         self.reference, self.examples = self.run.reference(), examples_of(self.run, split)
-        self.facts, self.domains = checks.facts_of(self.examples), defaultdict(list)
+        self.facts, self.domains = facts_of(self.examples), defaultdict(list)
         for example in self.examples:
             self.domains[example.domain].append(example)
-        self.predictor, self.backbone = predictor, _ = open_model(self.folder)
+        self.predictor, self.backbone = predictor, _ = load_predictor(self.folder)
         if self.folder.read_config()[1].caches_prefix and not predictor.tiling:
             size, fit = predictor.image_size, predictor.fit
             cache = MapCache(predictor.network.prefix_of, size)
             predictor.read_from(ImageMaps(cache, self.examples, self.facts, fit, size, None))
 
     def predictions(self, examples: Sequence[Example], with_pixels: bool) -> Iterator[Prediction]:
-        sources = checks.checked_images(examples, self.facts) if with_pixels else []
+        sources = checked_images(examples, self.facts) if with_pixels else []
         return observed(self.predictor, inputs_of(examples, self.facts, self.backbone), sources)
 
     def of_photos(self, photos: list[bytes]) -> Iterator[Prediction]:
@@ -91,7 +91,9 @@ class Trial:
         return observed(self.predictor, inputs, photos)
 
     def flagged(self, what: str, predictions: Iterator[Prediction]) -> list:
-        reasons = np.array([self.reference.compare(found.sight).reasons for found in predictions])
+        reasons = np.array(
+            [self.reference.compare(found.observation).reasons for found in predictions]
+        )
         each = {str(r.name).lower(): np.count_nonzero(reasons & r) for r in Reason}
         why = ", ".join(f"{name} {count}" for name, count in each.items() if count)
         return [self.run.path.name, what, len(reasons), 100 * np.mean(reasons > 0), why]

@@ -16,11 +16,12 @@ import numpy as np
 from scipy import stats
 from tabulate import tabulate
 
-from dg_keras.field.checked import sample
-from dg_keras.field.checked.counts import Counts
-from dg_keras.field.checked.labels import Labels
-from dg_keras.field.checked.quantity import Estimates, Evidence, Quantity
-from dg_keras.metrics.scoring import grouped, paired
+from dg_keras.assess import sample
+from dg_keras.assess.classifier import Labels
+from dg_keras.assess.detector import Counts
+from dg_keras.assess.estimates import Estimates, Evidence, Quantity
+from dg_keras.metrics.pairing import pair_predictions
+from dg_keras.metrics.scoring import positions_by_key
 from dg_keras.runs.run_data import dataset_of, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import task_named
@@ -48,7 +49,7 @@ def _of_run(folder: RunFolder, split: str, draws: int) -> tuple[str, list[Row]]:
     dataset = dataset_of(config, download=False)
     examples = split_as_configured(dataset, config).parts[split]
     predictions = task_named(recorded.task).read_predictions(folder.predictions / f"{split}.csv")
-    answers, _ = paired(examples, predictions, dataset.classes)
+    answers, _ = pair_predictions(examples, predictions, dataset.classes)
     measure: Callable[[list[str], list[Any], list[Any], int], Row]
     said: list[Any]
     true: list[Any]
@@ -60,7 +61,7 @@ def _of_run(folder: RunFolder, split: str, draws: int) -> tuple[str, list[Row]]:
         measure, size, what = _of_labels, LABELS, "accuracy"
         said, true = [answer.labels[0] for answer in answers], [e.label for e in examples]
     rows = []
-    for domain, members in grouped([example.domain for example in examples]).items():
+    for domain, members in positions_by_key([example.domain for example in examples]).items():
         if domain in recorded.trained_on or len(members) < 2 * size:
             print(f"Left out {domain}: it was trained on, or has under {2 * size} images.")
             continue

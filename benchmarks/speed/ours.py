@@ -13,7 +13,7 @@ from benchmarks.speed.turns import tick
 
 
 def features(name: str, precision: str, folder: Path) -> Iterator[Any]:
-    from dg_keras.inference.frozen_backbone import FrozenBackbone
+    from dg_keras.cache.features import FrozenBackbone
     from dg_keras.networks.backbones.engine import Engine
 
     rows = FrozenBackbone(name, 224, engine=Engine.nearest(precision)).rows(sizes.pacs_files())
@@ -23,15 +23,13 @@ def features(name: str, precision: str, folder: Path) -> Iterator[Any]:
 
 def default_detector(folder: Path, pretrained: bool) -> Any:
     """As its preset makes it, with the weights of the peer's head."""
-    from dg_keras.settings import presets
-    from dg_keras.settings.config import Config
-    from dg_keras.tasks.detection import models
+    from dg_keras.config.keys import Config
+    from dg_keras.tasks import detector_models
+    from dg_keras.training.request import resolve
 
     size = sizes.PREDICTION_SIZE
-    config = presets.resolve(
-        Config(preset="detection_frozen", image_size=size, pretrained=pretrained)
-    )
-    detector, state = models.new_network(config, 1, []), np.load(folder / "weights.npz")
+    config = resolve(Config(preset="detection_frozen", image_size=size, pretrained=pretrained))
+    detector, state = detector_models.new_network(config, 1, []), np.load(folder / "weights.npz")
     pyramid = detector.pyramid
     layers = {"projection": pyramid.projection, "splitter": pyramid.splitters[0]}
     layers |= {f"reducers.{at}": layer for at, layer in enumerate(pyramid.reducers)}
@@ -53,11 +51,10 @@ def frozen(_: str, precision: str, folder: Path) -> Iterator[Any]:
 
 
 def peers_detector(name: str, folder: Path, **settings: Any) -> Any:
-    from dg_keras.networks.detection.torchvision_checkpoint import StateDict
-    from dg_keras.networks.detection.torchvision_weights import from_torchvision
+    from dg_keras.networks.torch_checkpoints import StateDict, detector_from_torchvision
 
     state = StateDict(dict(np.load(folder / "weights.npz")))
-    return from_torchvision(state, max_detections=100, **settings)
+    return detector_from_torchvision(state, max_detections=100, **settings)
 
 
 def detection(name: str, _: str, folder: Path) -> Iterator[Any]:
@@ -65,7 +62,7 @@ def detection(name: str, _: str, folder: Path) -> Iterator[Any]:
 
 
 def predictions(detector: Any, engine: Any) -> Iterator[Any]:
-    from dg_keras.tasks.detection.serving import BoxPredictor
+    from dg_keras.predict.detector import BoxPredictor
 
     predictor = BoxPredictor(detector, ["wheat_head"], sizes.PREDICTION_SIZE).computed_by(engine)
     found = predictor.attempts(sizes.wheat_files() * 1000)
@@ -75,7 +72,7 @@ def predictions(detector: Any, engine: Any) -> Iterator[Any]:
 
 def ada(split: str, _: str, folder: Path) -> Iterator[float]:
     import dg_keras as dg
-    from dg_keras.data.model_output import Prediction
+    from dg_keras.data.prediction import Prediction
     from dg_keras.tasks import task_named
 
     wheat, made_up = dg.load_dataset("gwhd"), np.load(folder / "case.npz")

@@ -24,7 +24,7 @@ def main() -> None:
         def rows(_: object, sources: list, width: int = width) -> object:
             return iter(random.random((len(sources), width), np.float32) / 4)
 
-        faked = mock.patch("dg_keras.inference.frozen_backbone.FrozenBackbone.rows", rows)
+        faked = mock.patch("dg_keras.cache.features.FrozenBackbone.rows", rows)
         with faked, tempfile.TemporaryDirectory() as out:
             fold = {"dataset": "pacs", "unseen": sizes.UNSEEN}
             dg.train({"preset": preset, **fold, "steps": 1, "export": False, "out": out})

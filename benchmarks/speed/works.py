@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks.speed import sizes
-from dg_keras.backend.processor import processor_flags
+from dg_keras.backend.startup import processor_flags
 
 PACS = f"--dataset=pacs --unseen={sizes.UNSEEN} --algo=mldg"
 ENDLESS = "--steps=1000000 --set=validate_every=1000000"

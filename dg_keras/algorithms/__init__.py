@@ -1,9 +1,8 @@
 """Algorithms know domains. Most know nothing of the task; the rest say what they need."""
 
 from dg_keras.algorithms.algorithm import Algorithm
-from dg_keras.algorithms.cdann import CDANN
 from dg_keras.algorithms.coral import CORAL
-from dg_keras.algorithms.dann import DANN
+from dg_keras.algorithms.dann import CDANN, DANN
 from dg_keras.algorithms.dmtae import DMTAE
 from dg_keras.algorithms.domain_penalisation import DomainPenalisation
 from dg_keras.algorithms.dsn import DSN
@@ -15,9 +14,7 @@ from dg_keras.algorithms.irm import IRM
 from dg_keras.algorithms.lowrank import LowRank
 from dg_keras.algorithms.miro import MIRO
 from dg_keras.algorithms.mixup import Mixup
-from dg_keras.algorithms.mldg import MLDG
-from dg_keras.algorithms.mldg_gc import MLDGGC
-from dg_keras.algorithms.mldg_gn import MLDGGN
+from dg_keras.algorithms.mldg import MLDG, MLDGGC, MLDGGN
 from dg_keras.algorithms.mmd import MMD
 from dg_keras.algorithms.rsc import RSC
 from dg_keras.algorithms.vrex import VREx

@@ -10,14 +10,13 @@ import tensorflow as tf
 from dg_keras import randomness
 from dg_keras.algorithms import updates
 from dg_keras.algorithms.fitting import CheckedBatch, Fitting
-from dg_keras.algorithms.logbook import MIXED, Logbook
-from dg_keras.algorithms.validation import box_ratios
+from dg_keras.algorithms.logbook import MIXED, Logbook, box_ratios
 from dg_keras.backend import replicas
 from dg_keras.backend.keras_internals import take_added_losses
 from dg_keras.errors import UserError
-from dg_keras.networks.wrapping import as_network
+from dg_keras.networks.own_model import as_network
 from dg_keras.pipeline.sampling import Sampling
-from dg_keras.pipeline.users_batches import require_known
+from dg_keras.pipeline.users_batches import require_known_domains
 from dg_keras.tensors import Batch, Tensor
 
 _this_step = threading.local()  # Each replica is traced in its own thread.
@@ -166,7 +165,7 @@ class Algorithm(Fitting):
         """Give each example its seed, and reseed Keras's own random layers for this step."""
         if not isinstance(batch, CheckedBatch):
             batch = self.standard_batch(batch, self.num_domains)
-            batch = {**batch, "domains": require_known(batch["domains"], self.num_domains)}
+            batch = {**batch, "domains": require_known_domains(batch["domains"], self.num_domains)}
         domains, step_seed = batch["domains"], self.step_seed()
         # On one device a user's model draws as it would under its own `fit`.
         if replicas.count() > 1 or not self.network.is_users_model:

@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from dg_keras.algorithms.keras_model import KerasModel
-from dg_keras.algorithms.validation import flat_scores
+from dg_keras.algorithms.logbook import flat_scores
 from dg_keras.backend import keras_fit
-from dg_keras.backend.graph_errors import plain_errors
-from dg_keras.backend.keras_fit import Feed, Logs
+from dg_keras.backend.failures import plain_errors
+from dg_keras.backend.keras_fit import BatchAdapter, Logs
 from dg_keras.backend.keras_internals import all_layers, metrics_of_layers
 from dg_keras.errors import UserError
-from dg_keras.networks.network import prepare_for_replicas
+from dg_keras.networks.layer_hooks import prepare_for_replicas
 from dg_keras.pipeline import users_batches
 from dg_keras.tensors import Batch
 
@@ -66,10 +66,14 @@ class Fitting(KerasModel):
             if not keras_fit.are_arrays(data):
                 raise UserError("validation_split needs arrays. Give validation_data.")
             data, validation_data = keras_fit.split_for_validation(data, validation_split)
-        feed = self._fed(Feed(data, batch_size, steps_per_epoch, shuffle), True, class_weight)
+        feed = self._fed(
+            BatchAdapter(data, batch_size, steps_per_epoch, shuffle), True, class_weight
+        )
         if validation_data is not None:
             size = validation_batch_size or batch_size
-            validation_data = self._fed(Feed(_joined(validation_data), size, validation_steps))
+            validation_data = self._fed(
+                BatchAdapter(_joined(validation_data), size, validation_steps)
+            )
         with plain_errors():
             return super().fit(
                 feed,
@@ -98,8 +102,8 @@ class Fitting(KerasModel):
         **kwargs: Any,
     ) -> Any:
         """As Keras's, on data as `fit` takes it. With `return_dict`, each domain's scores too."""
-        if not isinstance(x, Feed):
-            x = self._fed(Feed(_joined(x, y, domains, sample_weight), batch_size, steps))
+        if not isinstance(x, BatchAdapter):
+            x = self._fed(BatchAdapter(_joined(x, y, domains, sample_weight), batch_size, steps))
         with plain_errors(), self.fit_setup.by_domain.opened():
             return super().evaluate(
                 x, None, None, verbose, None, steps, callbacks, return_dict, **kwargs
@@ -215,8 +219,11 @@ class Fitting(KerasModel):
         self.logbook.clear()
 
     def _fed(
-        self, feed: Feed, training: bool = False, class_weight: Mapping[int, float] | None = None
-    ) -> Feed:
+        self,
+        feed: BatchAdapter,
+        training: bool = False,
+        class_weight: Mapping[int, float] | None = None,
+    ) -> BatchAdapter:
         """Build the model for this data, and have each batch checked before a step gets it."""
         self.require_compiled()
         sources = self.num_domains if training else 1
@@ -233,9 +240,11 @@ class Fitting(KerasModel):
             batch = standard(data)
             checks = self.network.label_checks(batch, outputs)
             if self.num_domains == 1:
-                checks = [*checks, users_batches.weights_for_domains(data)]
+                checks = [*checks, users_batches.require_no_weights_as_domains(data)]
             with tf.control_dependencies([check for check in checks if check]):
-                domains = users_batches.require_known(tf.identity(batch["domains"]), sources)
+                domains = users_batches.require_known_domains(
+                    tf.identity(batch["domains"]), sources
+                )
             return _Checked({**batch, "domains": domains})
 
         if feed.is_distributed and class_weight:
@@ -272,7 +281,7 @@ class Fitting(KerasModel):
                 self.build_optimizer()  # Or the step would be traced twice.
         return outputs
 
-    def _on_batch(self, function: Any, feed: Feed, return_dict: bool) -> Any:
+    def _on_batch(self, function: Any, feed: BatchAdapter, return_dict: bool) -> Any:
         self.reset_metrics()
         batches = self.distribute_strategy.experimental_distribute_dataset(feed.get_tf_dataset())
         with plain_errors():
@@ -301,6 +310,6 @@ def _joined(x: Any, y: Any = None, domains: Any = None, sample_weight: Any = Non
     return x
 
 
-def _whole(*parts: Any) -> Feed:
+def _whole(*parts: Any) -> BatchAdapter:
     data = _joined(*parts)
-    return Feed(data, batch_size=keras.tree.flatten(data["inputs"])[0].shape[0])
+    return BatchAdapter(data, batch_size=keras.tree.flatten(data["inputs"])[0].shape[0])

@@ -9,12 +9,13 @@ import keras
 import tensorflow as tf
 
 from dg_keras.algorithms import logbook
+from dg_keras.algorithms.logbook import BOX_SCORES, DomainScores
 from dg_keras.algorithms.updates import scales_loss
-from dg_keras.algorithms.validation import BOX_SCORES, DomainScores
-from dg_keras.backend.keras_fit import Feed, OwnStepsModel
+from dg_keras.backend.keras_fit import BatchAdapter, OwnStepsModel
 from dg_keras.backend.keras_internals import last_compile
 from dg_keras.errors import UserError
-from dg_keras.networks.network import Network, prepare_for_replicas
+from dg_keras.networks.layer_hooks import prepare_for_replicas
+from dg_keras.networks.network import Network
 from dg_keras.pipeline import users_batches
 
 SEEN_INPUTS = "seen_inputs"
@@ -163,7 +164,7 @@ class KerasModel(OwnStepsModel):
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(x, keras.utils.PyDataset):
-            x = Feed(x)
+            x = BatchAdapter(x)
         return super().predict(x, *args, **kwargs)
 
     def predict_on_batch(self, x: Any) -> Any:

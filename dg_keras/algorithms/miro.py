@@ -9,7 +9,7 @@ import tensorflow as tf
 from dg_keras.algorithms.algorithm import Algorithm
 from dg_keras.backend.keras_internals import all_layers
 from dg_keras.errors import UserError
-from dg_keras.networks.layer_outputs import recorded_outputs
+from dg_keras.networks.layer_hooks import recorded_outputs
 from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 

@@ -145,3 +145,55 @@ class MLDG(Algorithm):
         """The sum of the domains' mean losses, and how many domains there are."""
         means, present = self.domain_means(losses, batch["domains"])
         return tf.reduce_sum(means), tf.reduce_sum(tf.cast(present, means.dtype))
+
+
+# SEAM MLDG-GC: the MLDG paper's variant that aligns the directions of the two gradients.
+
+
+TINY = 1e-12
+"""Keeps the cosine and its derivative finite where a gradient vanishes."""
+
+
+@register
+class MLDGGC(MLDG):
+    """Minimises F + β·G − β·α·cos(∇F, ∇G), all at θ."""
+
+    has_first_order = False
+
+    def meta_term(self, grad_f: list[Tensor], meta_test: Batch) -> tuple[Tensor, Tensor]:
+        g, grad_g = self.loss_and_gradient_at(self.theta(), meta_test)
+        lengths = [tf.sqrt(_dot(gradient, gradient) + TINY) for gradient in (grad_f, grad_g)]
+        cosine = _dot(grad_f, grad_g) / (lengths[0] * lengths[1])
+        self.log("gradient_cosine", cosine)
+        return g, g - self.alpha * cosine
+
+
+def _dot(first: list[Tensor], second: list[Tensor]) -> Tensor:
+    return tf.add_n([tf.reduce_sum(a * b) for a, b in zip(first, second, strict=True)])
+
+
+# SEAM MLDG-GN: the MLDG paper's variant in which the inner step should leave nothing to learn.
+
+
+@register
+class MLDGGN(MLDG):
+    """Minimises F + β·‖∇G(θ − α∇F)‖², the gradient being taken at the adapted weights."""
+
+    has_first_order = False
+    # A squared norm grows with the number of weights, so β varies far more than in MLDG.
+    search_ranges = (("alpha", "around(10)"), ("beta", "around(300)"))
+
+    def run_advice(self, steps: int) -> str | None:
+        backbone: keras.Layer = getattr(self.network, "encoder", self.network)
+        if self.beta < 1 or not backbone.trainable_weights:
+            return None
+        return (
+            f"with a beta of {self.beta:g}, MLDG-GN's squared norm may outweigh the loss, so that "
+            "a network this large learns nothing. Try --set beta=0.0001."
+        )
+
+    def meta_term(self, grad_f: list[Tensor], meta_test: Batch) -> tuple[Tensor, Tensor]:
+        g, grad_g = self.loss_and_gradient_at(self.adapted(grad_f), meta_test)
+        squared_norm = tf.add_n([tf.reduce_sum(tf.square(gradient)) for gradient in grad_g])
+        self.log("squared_gradient_norm", squared_norm)
+        return g, squared_norm

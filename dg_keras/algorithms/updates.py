@@ -10,7 +10,11 @@ import tensorflow as tf
 
 from dg_keras import randomness
 from dg_keras.backend import replicas
-from dg_keras.backend.idle_terms import idle_terms
+from dg_keras.backend.gradient_checks import (
+    gradients_and_obstacles,
+    guard_second_derivative,
+    idle_terms,
+)
 from dg_keras.backend.keras_internals import (
     clipped_by,
     clips_gradients,
@@ -18,7 +22,6 @@ from dg_keras.backend.keras_internals import (
     seed_states,
     set_mask,
 )
-from dg_keras.backend.second_order import gradients_and_obstacles, guarded
 from dg_keras.errors import UserError
 from dg_keras.tensors import Batch, Tensor
 
@@ -50,7 +53,7 @@ def whole_gradient(
         # An overflow makes the outer gradient skip this step, and must not reach the logs as NaN.
         whole = [tf.where(tf.math.is_finite(part), part / scale, 0.0) for part in whole]
     return [
-        guarded(part, own, model.second_order_refusal)
+        guard_second_derivative(part, own, model.second_order_refusal)
         for part, own in zip(whole, obstacles, strict=True)
     ]
 

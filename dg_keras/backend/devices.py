@@ -1,18 +1,95 @@
 """Where a run computes: one device, several, or several workers; and in what precision."""
 
 import json
+import logging
 import os
+import shutil
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
+from pathlib import Path
 
 import keras
 import tensorflow as tf
+from tensorflow.python.data.ops.multi_device_iterator_ops import _PerDeviceGenerator
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from dg_keras.backend import gpus
-from dg_keras.backend.prefetching import dealt_to
+from dg_keras.backend.startup import processor_flags
 from dg_keras.errors import UserError, counted
 from dg_keras.tensors import Tensor
+
+# SEAM Getting GPUs ready, and saying so when one is there that TensorFlow cannot use.
+
+
+log = logging.getLogger(__name__)
+DRIVER_FILE = Path("/proc/driver/nvidia/version")
+
+
+def prepare_gpus() -> None:
+    """Call it before TensorFlow's first operation, so that memory is taken as it is needed."""
+    for gpu in tf.config.get_visible_devices("GPU"):
+        # A program that has used the GPU, or has divided it, has made its own choice.
+        with suppress(RuntimeError, ValueError):
+            tf.config.experimental.set_memory_growth(gpu, True)
+    _warn_of_an_unusable_gpu()
+
+
+@cache
+def _warn_of_an_unusable_gpu() -> None:
+    """TensorFlow's own warning is one of many lines at start-up, which the commands hide."""
+    hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    has_driver = DRIVER_FILE.exists() or shutil.which("nvidia-smi")
+    if has_driver and not hidden_on_purpose and not tf.config.list_physical_devices("GPU"):
+        log.warning(
+            "Warning: this machine has an NVIDIA driver, but TensorFlow finds no GPU, so the CPU "
+            "does the work. Install CUDA's libraries with `pip install '.[gpu]'` in dg_keras's "
+            "folder, or set CUDA_VISIBLE_DEVICES=-1 if the CPU is what you want."
+        )
+
+
+def gpu_models() -> list[str]:
+    """Such as "NVIDIA A100-SXM4-40GB", for each GPU, or each part of one that was divided."""
+    return [
+        tf.config.experimental.get_device_details(gpu).get("device_name", "unknown model")
+        for gpu in tf.config.get_visible_devices("GPU")
+        for _ in tf.config.get_logical_device_configuration(gpu) or [gpu]
+    ]
+
+
+# SEAM Copying batches to their devices while the step before them runs.
+
+
+AHEAD = 2
+"""How many shares wait on each device."""
+
+
+def dealt_to(devices: Sequence[str], shares: tf.data.Dataset) -> list[tf.data.Iterator]:
+    """An iterator on each device, among which `shares` are dealt in turn.
+
+    A distributed data set does the same, with iterators whose autotuning cannot be turned off.
+    The autotuner can miss its signal to stop, and then holds a run's end up for up to a minute.
+    """
+    host = tf.DeviceSpec.from_string(devices[0]).replace(device_type="CPU", device_index=0)
+    with tf.device(host):
+        source = tf.constant(host.to_string())
+        dealer = tf.raw_ops.AnonymousMultiDeviceIteratorV3(
+            devices=list(devices), **shares._flat_structure
+        )
+        deal = tf.raw_ops.MultiDeviceIteratorInit(
+            dataset=shares._variant_tensor, multi_device_iterator=dealer, max_buffer_size=AHEAD
+        )
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False  # None applies.
+    iterators = []
+    for number, device in enumerate(devices):
+        with tf.device(device):
+            own = _PerDeviceGenerator(number, dealer, deal, source, shares.element_spec, True)
+            own.shares = shares  # The dealer alone would not keep their Python functions alive.
+            iterators.append(iter(own.prefetch(AHEAD).with_options(options)))
+    return iterators
+
 
 POLICIES = {"float32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 
@@ -21,7 +98,7 @@ class Devices:
     """Make it before TensorFlow's first operation: the set of devices is fixed from then on."""
 
     def __init__(self, count: int | None) -> None:
-        gpus.prepare_gpus()
+        prepare_gpus()
         self.strategy, self.workers, self.is_chief = tf.distribute.get_strategy(), 1, True
         if _names_a_cluster():
             self.strategy = _across_workers()
@@ -37,7 +114,7 @@ class Devices:
 
     def description(self) -> list[str]:
         """A name for each replica: "CPU:0", "GPU:1 (its model)", or "worker 1 GPU:0"."""
-        names = [f"GPU:{at} ({model})" for at, model in enumerate(gpus.models())]
+        names = [f"GPU:{at} ({model})" for at, model in enumerate(gpu_models())]
         each = self.replicas // self.workers
         names = names[:each] or [f"CPU:{at}" for at in range(each)]
         if self.workers == 1:
@@ -100,7 +177,7 @@ def dtype_policy(precision: str) -> Iterator[None]:
 
 def prepare_for_inference() -> None:
     """What `Devices` does for training. Call it before loading a model."""
-    gpus.prepare_gpus()
+    prepare_gpus()
 
 
 # One of each for a process: a second would reuse the first one's keys for collective operations.
@@ -124,7 +201,7 @@ def _names_a_cluster() -> bool:
 
 
 def _local_devices(count: int | None) -> list[str]:
-    if found := len(gpus.models()):
+    if found := len(gpu_models()):
         if count and count > found:
             raise UserError(f"--devices is {count}, but TensorFlow finds {counted(found, 'GPU')}.")
         return [f"GPU:{number}" for number in range(count or found)]
@@ -140,3 +217,46 @@ def _local_devices(count: int | None) -> list[str]:
                 "Train with this many in a new process."
             )
     return [f"CPU:{number}" for number in range(count)]
+
+
+# SEAM What the machine computes in natively.
+
+
+def computes_in_bfloat16() -> bool:
+    """Where the hardware does not, bfloat16 is only slower."""
+    if gpus := tf.config.get_visible_devices("GPU"):
+        details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+        return all(found.get("compute_capability", (0,))[0] >= 8 for found in details)
+    return "avx512_bf16" in processor_flags()
+
+
+# SEAM Keeping float32 exact.
+
+
+_lock = threading.Lock()
+_found_on_entry: list[bool] = []
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Inside, GPUs do not multiply float32 as TF32, which keeps 10 of its 23 bits.
+
+    TensorFlow reads the switch as an operation runs, so this must enclose the computing and not
+    only the tracing. The switch is the process's: the last thread or block to leave restores it.
+    """
+    with _lock:
+        _found_on_entry.append(tf.config.experimental.tensor_float_32_execution_enabled())
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        with _lock:
+            tf.config.experimental.enable_tensor_float_32_execution(_found_on_entry.pop())
+
+
+# SEAM Whether TensorFlow has been asked for the same result from every run.
+
+
+def determinism_is_on() -> bool:
+    """By `TF_DETERMINISTIC_OPS=1` or `enable_op_determinism`. No public name tells."""
+    return bool(is_op_determinism_enabled())

@@ -23,7 +23,7 @@ output_spec = backend.compute_output_spec
 split_for_validation = array_slicing.train_validation_split
 
 
-class Feed(DataAdapter):
+class BatchAdapter(DataAdapter):
     """Any data that `fit` takes, as a `tf.data.Dataset`. A batch may have any number of parts."""
 
     def __init__(

@@ -1,12 +1,21 @@
 """What Keras's layers and optimisers offer only under private names."""
 
+import importlib
+import random
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src import backend
+from keras.src.backend.common import global_state
+from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+from keras.src.utils.rng_utils import GLOBAL_RANDOM_SEED
+from tensorflow.python.eager.context import context
 
 from dg_keras.tensors import Tensor
 
@@ -102,3 +111,41 @@ def clips_gradients(optimizer: keras.Optimizer) -> bool:
 
 def clipped_by(optimizer: keras.Optimizer, gradients: list[Tensor]) -> list[Tensor]:
     return optimizer._clip_gradients(gradients)
+
+
+# SEAM Seeding a run without reseeding the program that asked for it.
+
+
+@contextmanager
+def preserve_random_state() -> Iterator[None]:
+    """Keras's initialisers draw from the global generators, so a run must seed those."""
+    python, numpy = random.getstate(), np.random.get_state()
+    names = (GLOBAL_RANDOM_SEED, GLOBAL_SEED_GENERATOR)
+    of_keras = {name: global_state.get_global_attribute(name) for name in names}
+    tensorflow = context()
+    seed, generator = tensorflow._seed, getattr(tensorflow, "_rng", None)  # Made when first seeded.
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for name, value in of_keras.items():
+            global_state.set_global_attribute(name, value)
+        tensorflow._set_global_seed(seed)  # It also drops the kernels that hold our seed.
+        tensorflow._rng = generator
+
+
+# SEAM What KerasHub offers only under private names. It is imported when first asked for.
+
+
+_OF_TRANSFORMERS = {
+    **{"vit": "vit", "deit": "deit", "swin": "swin_transformer"},
+    **{"dinov2": "dinov2", "dinov2_with_registers": "dinov2", "dinov3_vit": "dinov3"},
+}
+
+
+def converter_of(family: str) -> ModuleType:
+    """It has `backbone_cls`, `convert_backbone_config` and `convert_weights`."""
+    origin = "transformers" if family in _OF_TRANSFORMERS else "timm"
+    name = _OF_TRANSFORMERS.get(family, family)
+    return importlib.import_module(f"keras_hub.src.utils.{origin}.convert_{name}")

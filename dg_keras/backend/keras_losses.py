@@ -18,7 +18,7 @@ from dg_keras.tensors import Tensor
 _PROBED_BATCH = 7
 
 
-class Target(NamedTuple):
+class LossTarget(NamedTuple):
     """One output of a model, with what Keras would judge it by."""
 
     name: str
@@ -50,11 +50,11 @@ class ExampleLoss:
         self._matcher = _Matcher(loss, loss_weights, output_names=output_names)
         self._is_by_example: dict[str, bool] = {}
 
-    def targets(self, labels: Any, outputs: Any, sample_weight: Any = None) -> list[Target]:
+    def targets(self, labels: Any, outputs: Any, sample_weight: Any = None) -> list[LossTarget]:
         """Matched by Keras's rules. Labels and outputs may be only their specs."""
         return self._matcher.matched(labels, outputs, sample_weight)
 
-    def weighted(self, target: Target, domains: Tensor) -> Tensor:
+    def weighted(self, target: LossTarget, domains: Tensor) -> Tensor:
         if target.name not in self._is_by_example:
             self._is_by_example[target.name] = _gives_rows(target)
         if self._is_by_example[target.name]:
@@ -77,8 +77,8 @@ class _Matcher(CompileLoss):
             entry._replace(loss=partial(self._note, entry)) for entry in self._flat_losses
         ]
 
-    def matched(self, labels: Any, outputs: Any, sample_weight: Any) -> list[Target]:
-        self._noted: list[Target] = []
+    def matched(self, labels: Any, outputs: Any, sample_weight: Any) -> list[LossTarget]:
+        self._noted: list[LossTarget] = []
         self.call(labels, outputs, sample_weight)
         noted, self._noted = self._noted, []
         return noted
@@ -86,7 +86,7 @@ class _Matcher(CompileLoss):
     def _note(self, entry: Any, truth: Tensor, output: Tensor, sample_weight: Tensor) -> float:
         weight = 1.0 if entry.loss_weights is None else float(entry.loss_weights)
         name = f"{entry.name}_loss"
-        self._noted.append(Target(name, entry.loss, weight, truth, output, sample_weight))
+        self._noted.append(LossTarget(name, entry.loss, weight, truth, output, sample_weight))
         return 0.0
 
 
@@ -95,7 +95,7 @@ def _values(loss: keras.Loss, truth: Any, output: Any) -> Tensor:
     return loss.call(*keras.tree.map_structure(as_floats, (truth, output)))
 
 
-def _gives_rows(target: Target) -> bool:
+def _gives_rows(target: LossTarget) -> bool:
     """Whether the loss keeps the batch's axis. A trace with a known batch size shows that."""
     if type(target.loss).__call__ is not keras.Loss.__call__:
         return False
@@ -111,7 +111,7 @@ def _gives_rows(target: Target) -> bool:
     return bool(shape.rank) and shape[0] == _PROBED_BATCH
 
 
-def _of_each_example(target: Target) -> Tensor:
+def _of_each_example(target: LossTarget) -> Tensor:
     values = _values(target.loss, target.truth, target.output)
     masks = [mask for mask in map(mask_of, (target.output, values)) if mask is not None]
     values = tf.cast(values, target.loss.dtype)
@@ -147,7 +147,7 @@ def _aligned(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return values, weights
 
 
-def _of_each_domain(target: Target, domains: Tensor) -> Tensor:
+def _of_each_domain(target: LossTarget, domains: Tensor) -> Tensor:
     parts = {"truth": target.truth, "output": target.output, "domains": domains}
     optional = {"weights": target.sample_weight, "mask": mask_of(target.output)}
     parts |= {name: part for name, part in optional.items() if part is not None}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dg_keras.backend.processor import processor_flags
+from dg_keras.backend.startup import processor_flags
 
 CONVERTER = "openvino.tools.ovc"
 """The one part that reports its use, which it does as it is imported."""

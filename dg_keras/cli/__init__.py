@@ -15,8 +15,8 @@ from types import ModuleType
 from absl import flags as absl_flags
 
 from dg_keras.cli import repeats
+from dg_keras.config import trust
 from dg_keras.errors import UserError, unknown
-from dg_keras.settings import trust
 
 COMMANDS = (
     "train",

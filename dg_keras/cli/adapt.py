@@ -38,7 +38,7 @@ def define(flags: FlagValues) -> None:
 def run(flags: FlagValues, arguments: list[str]) -> int:
     common.require(flags, arguments, "run", "out")
     finished = common.finished_run(flags)
-    from dg_keras.field.adaptation import adapt
+    from dg_keras.adapt.adapting import adapt
 
     given = common.given_flags(
         flags, ["images", "dataset", "out", "seed", "score", *common.BAND_FLAGS]

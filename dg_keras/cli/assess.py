@@ -59,8 +59,8 @@ def define(flags: FlagValues) -> None:
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
     common.require(flags, arguments, "run", "images", "out", *["side_csv"] * bool(flags.total_by))
-    from dg_keras.finished_run import Run
-    from dg_keras.inference.run import BrokenImages
+    from dg_keras.predict.predicting import BrokenImages
+    from dg_keras.run import Run
 
     # Images that were assessed before need no model, and so no wait for TensorFlow.
     run, broken = Run(flags.run, before_model=common.import_tensorflow), None

@@ -28,7 +28,7 @@ def define(flags: absl_flags.FlagValues) -> None:
 
 
 def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
-    from dg_keras.report.data_check import check
+    from dg_keras.checking import check
 
     if arguments or not flags.dataset:
         raise UserError("Name the data as --dataset NAME or --dataset PATH.")

@@ -30,7 +30,7 @@ def define(flags: absl_flags.FlagValues) -> None:
 def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
     common.require(flags, [], "out")
     common.import_tensorflow()
-    from dg_keras.sweep.combining.of_runs import combine
+    from dg_keras.study.combining import combine
 
     results = combine(arguments, how=flags.how, out=flags.out, dataset=flags.dataset)
     lines = [results.table(), *results["combination"]["notes"], f"The run is in {results['run']}"]

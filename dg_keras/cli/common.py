@@ -13,7 +13,7 @@ from absl.flags import FlagValues
 from dg_keras.errors import UserError
 
 if TYPE_CHECKING:
-    from dg_keras.finished_run import Run
+    from dg_keras.run import Run
 
 BAND_FLAGS = {
     "bands": "The bands of a TIFF that serve as red, green and blue, such as 3,2,1. A run "
@@ -105,7 +105,7 @@ def import_tensorflow() -> None:
 
 def finished_run(flags: FlagValues) -> "Run":
     """That of --run, checked before TensorFlow's slow import, which follows."""
-    from dg_keras.finished_run import Run
+    from dg_keras.run import Run
 
     run = Run(flags.run)
     import_tensorflow()

@@ -38,7 +38,7 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
     if out.suffix != ".keras" or out.is_dir():
         raise UserError("--out must name the file to write, ending in .keras.")
 
-    from dg_keras.networks.torch_files import read_torch_arrays
+    from dg_keras.networks.torch_checkpoints import read_torch_arrays
 
     source = Path(checkpoints[0]).expanduser()
     outputs.require_replaceable([out], inputs=[source])
@@ -56,18 +56,22 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
 
 def _converted(arrays: dict[str, Any], source: Path, epsilon: float | None) -> tuple[Any, str]:
     common.import_tensorflow()
-    from dg_keras.networks.backbones import alexnet
-    from dg_keras.networks.detection.torchvision_checkpoint import StateDict
-    from dg_keras.networks.detection.torchvision_weights import from_torchvision
+    from dg_keras.networks.torch_checkpoints import (
+        ALEXNET_SHA256_START,
+        StateDict,
+        alexnet_from_torchvision,
+        alexnet_prefix,
+        detector_from_torchvision,
+    )
 
-    if alexnet.torch_prefix(arrays) is not None:
-        published = files.sha256_of(source).startswith(alexnet.PUBLISHED_SHA256_START)
+    if alexnet_prefix(arrays) is not None:
+        published = files.sha256_of(source).startswith(ALEXNET_SHA256_START)
         origin = "is" if published else "is NOT"
-        return alexnet.from_torchvision(arrays), (
+        return alexnet_from_torchvision(arrays), (
             f"AlexNet, for --backbone. By its checksum, {source.name} {origin} torchvision's "
             "ImageNet file."
         )
-    detector = from_torchvision(StateDict(arrays), epsilon)
+    detector = detector_from_torchvision(StateDict(arrays), epsilon)
     return detector, (
         f"{type(detector).__name__} on ResNet-{detector.backbone.depth}, "
         f"{detector.num_classes} classes, BatchNorm epsilon {detector.backbone.epsilon:g}."

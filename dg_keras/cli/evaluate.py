@@ -11,8 +11,8 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from dg_keras.cli import common
+from dg_keras.config.keys import Config
 from dg_keras.errors import UserError
-from dg_keras.settings.config import Config
 
 
 def define(flags: FlagValues) -> None:
@@ -57,7 +57,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     given = common.given_flags(flags, [*common.DATA_FLAGS, "seed"])
     draw = Path(flags.draw).expanduser() if flags.draw else None
     if flags.predictions:
-        from dg_keras.inference.file_scoring import score_file
+        from dg_keras.evaluation import score_file
 
         file = Path(flags.predictions)
         outcome = score_file(Config(**given), file, flags.split, flags.count_threshold, draw)

@@ -35,7 +35,7 @@ def define(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
-    from dg_keras.finished_run import Run
+    from dg_keras.run import Run
 
     common.require(flags, arguments, "run")
     finished = Run(flags.run, before_model=common.import_tensorflow)

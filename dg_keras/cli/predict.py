@@ -48,8 +48,8 @@ def define(flags: FlagValues) -> None:
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
     common.require(flags, arguments, "run", "images", "out", *["side_csv"] * bool(flags.total_by))
-    from dg_keras.finished_run import Run
-    from dg_keras.inference.run import BrokenImages
+    from dg_keras.predict.predicting import BrokenImages
+    from dg_keras.run import Run
 
     files = ["out", "draw", "coco", "side_csv", "total_by", "geojson", "plots"]
     options = common.given_flags(flags, [*files, "threshold", "precision", *common.READING_FLAGS])

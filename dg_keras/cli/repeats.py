@@ -7,9 +7,9 @@ from typing import Any
 from absl import flags as absl_flags
 from absl.flags import Flag, FlagValues
 
+from dg_keras.config.keys import Config, nested
 from dg_keras.data.io import yaml_files
 from dg_keras.errors import UserError
-from dg_keras.settings.config import Config, nested
 
 log = logging.getLogger(__name__)
 _SEVERAL = {"dataset", "images"}

@@ -44,7 +44,7 @@ def define_contents(flags: absl_flags.FlagValues) -> None:
 def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
     if not arguments:
         raise UserError("Name one folder or more: dg-keras report DIR.")
-    from dg_keras.studies import report
+    from dg_keras.study.reporting import report
 
     found = report(arguments, out=flags.out, baseline=flags.baseline, pictures=flags.pictures)
     print(found)

@@ -71,7 +71,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         asked["algos"] = flags.algo
 
     common.import_tensorflow()
-    from dg_keras.studies import sweep
+    from dg_keras.study.sweeping import sweep
 
     found = sweep(config, **asked)
     print(found)

@@ -14,11 +14,12 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from dg_keras.cli import common
+from dg_keras.config import presets
+from dg_keras.config.keys import ALGORITHM_NAMES, RUN, Config, merged, nested
+from dg_keras.config.value_types import read_descriptions
 from dg_keras.data.io import yaml_files
 from dg_keras.errors import UserError
-from dg_keras.settings import presets
-from dg_keras.settings.config import ALGORITHM_NAMES, RUN, Config, merged, nested
-from dg_keras.settings.descriptions import read_descriptions
+from dg_keras.training.request import resolve
 
 _STRING, _INTEGER = absl_flags.DEFINE_string, absl_flags.DEFINE_integer
 _KEYS: dict[str, tuple[Any, str]] = {
@@ -63,7 +64,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     common.require(flags, arguments)
     config = config_from(flags)
     common.import_tensorflow()
-    from dg_keras.training.job import train
+    from dg_keras.training.trainer import train
 
     outcome = train(config)
     if "splits" in outcome:
@@ -84,7 +85,7 @@ def config_from(flags: FlagValues) -> Config:
     for assignment in flags.set:
         values = merged(values, _parsed(assignment))
     config = Config(**values)
-    presets.resolve(config)  # Most mistakes show here, before TensorFlow's slow import.
+    resolve(config)  # Most mistakes show here, before TensorFlow's slow import.
     return config
 
 

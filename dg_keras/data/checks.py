@@ -1,71 +1,23 @@
 """Everything that is wrong with a data set, found at once."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
-from pathlib import Path
-from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from dg_keras.data.box_checks import odd_boxes
-from dg_keras.data.dataset import DomainDataset, Example, Problem, Rendered, classes_of
+from dg_keras.data.box_faults import odd_boxes
+from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, name_key
 from dg_keras.data.domains.groups import image_key, stated_group
-from dg_keras.data.domains.spellings import spelling_key
 from dg_keras.data.io import image_facts
-from dg_keras.data.io.gdal_files import NEEDS_THE_EXTRA
-from dg_keras.data.io.image_facts import ImageFacts
-from dg_keras.data.io.images import HEIC_ADVICE, CheckedFile, Source
+from dg_keras.data.io.image_facts import Facts
+from dg_keras.data.io.images import HEIC_ADVICE
 from dg_keras.data.io.rasters import NEEDS_A_CHOICE
-from dg_keras.data.splits.copies import Copies
+from dg_keras.data.io.tiff import NEEDS_THE_EXTRA
 from dg_keras.data.splits.leaks import FEW
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import counted, listed_with_verb
 
-Facts = dict[Example, ImageFacts]
-
 _OF_A_WHOLE_CAMERA = (HEIC_ADVICE, NEEDS_A_CHOICE, NEEDS_THE_EXTRA)
 _SMALLEST_DIVISIBLE_DOMAIN = 5  # A tenth of fewer rounds to no image.
-_FACTS: WeakKeyDictionary[DomainDataset, Facts] = WeakKeyDictionary()
-_COPIES: WeakKeyDictionary[DomainDataset, Copies] = WeakKeyDictionary()
-
-
-def facts_of(examples: Sequence[Example]) -> Facts:
-    """Each example's image size and digest, or its fault. Ready-made features have none."""
-    sources = {e: e.source for e in examples if not isinstance(e.source, np.ndarray)}
-    by_source = image_facts.decode_all(list(dict.fromkeys(sources.values())))
-    return {example: by_source[source] for example, source in sources.items()}
-
-
-def facts_in(dataset: DomainDataset) -> Facts:
-    """The facts of all its examples, found once for each reading of the data."""
-    if dataset not in _FACTS:
-        _FACTS[dataset] = facts_of(_every_example(dataset))
-    return _FACTS[dataset]
-
-
-def copies_in(dataset: DomainDataset) -> Copies:
-    """The copies among its examples, found once for all seeds and folds."""
-    if dataset not in _COPIES:
-        _COPIES[dataset] = Copies(_every_example(dataset), facts_in(dataset))
-    return _COPIES[dataset]
-
-
-def _every_example(dataset: DomainDataset) -> list[Example]:
-    return list(chain(dataset.examples, *dataset.when_unseen.values()))
-
-
-def checked_images(
-    examples: Sequence[Example], facts: Mapping[Example, ImageFacts]
-) -> list[Source]:
-    """The examples' images. Reading a file that no longer fits its facts raises `DataChanged`."""
-    return [
-        CheckedFile(example.source, digest)
-        if isinstance(example.source, Path | Rendered) and (digest := facts[example].digest)
-        else example.source
-        for example in examples
-        if not isinstance(example.source, np.ndarray)
-    ]
 
 
 def find_problems(dataset: DomainDataset, splits: Splits, facts: Facts) -> list[Problem]:
@@ -144,10 +96,10 @@ def unlearnt_classes(
     parts: Mapping[str, Sequence[Example]], learnt: Sequence[str]
 ) -> Iterator[Problem]:
     """A split that can only score 0, since none of its classes is among the `learnt` ones."""
-    known = set(map(spelling_key, learnt))
+    known = set(map(name_key, learnt))
     for name, part in parts.items():
         classes = classes_of(part)
-        if known and len(part) > FEW and classes and known.isdisjoint(map(spelling_key, classes)):
+        if known and len(part) > FEW and classes and known.isdisjoint(map(name_key, classes)):
             message = (
                 f"no class of the {name} split is trained on: {listed_with_verb(classes)} "
                 f"in it, but {listed_with_verb(learnt)} learnt. Give the same classes the same "
@@ -242,3 +194,54 @@ def divided_groups(dataset: DomainDataset, splits: Splits) -> Iterator[Problem]:
             yield Problem("error", origin, message)
         else:
             yield Problem("warning", origin, message + " and ".join(examples))
+
+
+# SEAM Values that any format can hold, but that their owner is unlikely to mean.
+
+
+# What R, pandas, databases and spreadsheets write. `NA` may also be North America.
+_NO_VALUE = re.compile(r"<?NA>?|#?N/A|n/a|nan|NaN|NAN|NaT|null|NULL|#(REF!|VALUE!|NAME\?|DIV/0!)")
+_CODE = re.compile(r"(?!NAN|NULL)[A-Z]{2,4}")
+
+
+def suspicious_names(dataset: DomainDataset) -> list[Problem]:
+    return [*_missing_values(dataset), *_odd_names(dataset)]
+
+
+def _missing_values(dataset: DomainDataset) -> Iterator[Problem]:
+    """An empty cell is an error for all but a group, and so is a mark that stands for one."""
+    holders: dict[tuple[str, str], list[Example]] = defaultdict(list)
+    for example in dataset.examples:
+        values = [("class", name) for name in dict.fromkeys(example.class_names)]
+        values += [("domain", example.domain), ("split", example.split or "")]
+        for kind, value in [*values, ("group", example.group or "")]:
+            holders[kind, value].append(example)
+    for (kind, value), examples in holders.items():
+        # Splits and groups are held in lower case.
+        if not _NO_VALUE.fullmatch(value.upper() if kind in ("split", "group") else value):
+            continue
+        names = {"class": dataset.classes, "domain": dataset.domains}.get(kind, [])
+        among_codes = len(names) > 1 and all(map(_CODE.fullmatch, names))
+        message = (
+            f"{value!r} is read as the {kind} of {counted(len(examples), 'image')}. If it stands "
+            "for a missing value, fill it in or leave those images out; if not, spell it out"
+        )
+        is_harmless = kind == "group" or among_codes
+        yield Problem("warning" if is_harmless else "error", examples[0].origin, message)
+
+
+def _odd_names(dataset: DomainDataset) -> Iterator[Problem]:
+    """A slip makes a domain of its own, which `--unseen` would then leave in training."""
+    for kind, names in [("domain", dataset.domains), ("class", dataset.classes)]:
+        firsts: dict[str, str] = {}
+        for name in names:
+            key = re.sub(r"[.,;]*[\s_-]+", "_", name_key(name)).rstrip(".,;")
+            key = re.sub(r"(?<=[^\W\d_])_(?=\d)", "", key)
+            if (first := firsts.setdefault(key, name)) != name:
+                message = (
+                    f"{first!r} and {name!r} look alike, but each is read as a {kind}. "
+                    "Spell them alike if they are one, and more differently if they are two"
+                )
+                yield Problem("error", "", message)
+            if re.search(r"[\x00-\x1f\x7f]", name):
+                yield Problem("warning", "", f"the {kind} {name!r} holds a control character")

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -15,7 +16,7 @@ import numpy as np
 
 from dg_keras.errors import UserError, counted, unknown
 
-Task = Literal["classification", "detection"]
+TaskName = Literal["classification", "detection"]
 Severity = Literal["error", "warning"]
 BoxFormat = Literal["xyxy", "xywh", "center_xywh"]
 PARTLY_LABELLED = "partly labelled"
@@ -98,7 +99,7 @@ class DomainDataset:
     """Examples from several domains. Reading one opens no image unless its format needs sizes."""
 
     name: str
-    task: Task
+    task: TaskName
     examples: Sequence[Example]
     problems: Sequence[Problem] = ()
     """What the reader met. A malformed row is here, and not among the examples."""
@@ -224,3 +225,9 @@ def file_of(source: object) -> Path | None:
 
 def images_of(examples: Iterable[Example]) -> list[Path | bytes | Rendered]:
     return [example.source for example in examples if not isinstance(example.source, np.ndarray)]
+
+
+def name_key(name: str) -> str:
+    # Spreadsheets turn 3 into 3.0. In a data set of letters, "a" and "A" do differ.
+    plain = re.sub(r"^(\d+)\.0$", r"\1", unicodedata.normalize("NFKC", name))
+    return plain.casefold() if len(plain) > 1 else plain

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem
-from dg_keras.data.domains.spellings import spelling_key
+from dg_keras.data.dataset import DomainDataset, Example, Problem, name_key
 from dg_keras.data.io import layout
 from dg_keras.errors import UserError
 
@@ -19,13 +18,13 @@ FIELD = "dataset"
 
 
 @dataclass(frozen=True)
-class Part:
+class GivenDataset:
     dataset: DomainDataset
     given: str
     """What the user called it: its absolute path, or a name."""
 
 
-def join(parts: Sequence[Part]) -> tuple[DomainDataset, dict[Example, str]]:
+def join(parts: Sequence[GivenDataset]) -> tuple[DomainDataset, dict[Example, str]]:
     """The whole, and what was put before each example's name to keep it distinct."""
     if len(parts) == 1:
         return parts[0].dataset, {}
@@ -64,7 +63,7 @@ def join(parts: Sequence[Part]) -> tuple[DomainDataset, dict[Example, str]]:
     return whole, prefixes
 
 
-def _require_joinable(parts: Sequence[Part]) -> None:
+def _require_joinable(parts: Sequence[GivenDataset]) -> None:
     described = [(part, _kind(part.dataset), _images(part.dataset)) for part in parts]
     for (one, kind, images), (other, other_kind, other_images) in combinations(described, 2):
         if not (images and other_images):
@@ -93,7 +92,7 @@ def _image(example: Example) -> Hashable:
     return os.path.realpath(source) if isinstance(source, Path) else source
 
 
-def _with_named_splits(parts: Sequence[Part]) -> Sequence[Part]:
+def _with_named_splits(parts: Sequence[GivenDataset]) -> Sequence[GivenDataset]:
     """`train.csv` and `test.csv`, or the folders `train` and `valid`, are those splits."""
     paths = [Path(part.given) for part in parts]
     splits = [layout.named_by_file(path, path.parent.parent)[1] for path in paths]
@@ -107,11 +106,11 @@ def _with_named_splits(parts: Sequence[Part]) -> Sequence[Part]:
             replace(e, split=e.split or split, domain=shared if e.domain in own else e.domain)
             for e in part.dataset.examples
         ]
-        named.append(Part(replace(part.dataset, examples=examples), part.given))
+        named.append(GivenDataset(replace(part.dataset, examples=examples), part.given))
     return named
 
 
-def _titles(parts: Sequence[Part]) -> list[str]:
+def _titles(parts: Sequence[GivenDataset]) -> list[str]:
     """The data sets' names or, where two agree, as much of their paths' ends as differs."""
     choices = [[part.dataset.name for part in parts]]
     paths = [Path(part.given).as_posix().strip("/").split("/") for part in parts]
@@ -121,7 +120,7 @@ def _titles(parts: Sequence[Part]) -> list[str]:
     return next((titles for titles in choices if len(set(titles)) == len(parts)), numbered)
 
 
-def _names_clash(parts: Sequence[Part]) -> bool:
+def _names_clash(parts: Sequence[GivenDataset]) -> bool:
     names = [
         {example.name for example in chain(p.dataset.examples, *p.dataset.when_unseen.values())}
         for p in parts
@@ -141,12 +140,12 @@ def _marked(dataset: DomainDataset, title: str, prefix: str) -> DomainDataset:
 
 def _when_unseen(datasets: Sequence[DomainDataset]) -> dict[str, list[Example]]:
     """A test set that one keeps for a domain does not displace the others' images of it."""
-    spelt = {spelling_key(domain): domain for d in datasets for domain in d.when_unseen}
+    spelt = {name_key(domain): domain for d in datasets for domain in d.when_unseen}
     tests: dict[str, list[Example]] = defaultdict(list)
     for dataset in datasets:
         rest = (e for e in dataset.examples if e.domain not in dataset.when_unseen)
         for example in chain(*dataset.when_unseen.values(), rest):
-            if domain := spelt.get(spelling_key(example.domain)):
+            if domain := spelt.get(name_key(example.domain)):
                 tests[domain].append(example)
     return dict(tests)
 
@@ -156,7 +155,7 @@ def _unmatched_classes(datasets: Sequence[DomainDataset]) -> Iterator[Problem]:
     labelled = [dataset for dataset in datasets if dataset.classes]
     for one in labelled:
         others = [name for other in labelled if other is not one for name in other.classes]
-        if others and set(map(spelling_key, one.classes)).isdisjoint(map(spelling_key, others)):
+        if others and set(map(name_key, one.classes)).isdisjoint(map(name_key, others)):
             message = (
                 f"classes are matched by name, and {one.name} (with {one.classes[0]!r}) shares "
                 f"none with the other data (with {others[0]!r}). Give the same class the same "

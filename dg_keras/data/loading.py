@@ -8,25 +8,26 @@ from pathlib import Path
 
 from dg_keras import files
 from dg_keras.data import joining
-from dg_keras.data.box_repairs import with_fitting_boxes
+from dg_keras.data.box_faults import with_fitting_boxes
+from dg_keras.data.checks import suspicious_names
 from dg_keras.data.dataset import DOMAINS_GIVEN, DomainDataset, Problem
 from dg_keras.data.domains.provenance import Provenance, with_provenance
-from dg_keras.data.doubts import doubtful_values
 from dg_keras.data.io import archives, text_files
-from dg_keras.data.named import domainbed, gwhd, mldg_features, pacs, shapes, spurious, wilds
-from dg_keras.data.readers import annotated, folders, manifest, own, parsing, tfds
+from dg_keras.data.named import domainbed, generated, gwhd, pacs, wilds
+from dg_keras.data.readers import folders, hdf5_features, manifest, own, parsing, tfds
+from dg_keras.data.readers import formats as annotated
 from dg_keras.data.readers.reader import Reader
-from dg_keras.data.schemes import GAP_SCHEMES, gap_scheme_named
+from dg_keras.data.splits.schemes import GAP_SCHEMES, gap_scheme_named
 from dg_keras.errors import UserError, unknown
 
 NAMES = ("pacs", "gwhd", "shapes", "shapes_boxes")
 LOCAL_NAMES = (*domainbed.BENCHMARKS, *wilds.SETS, "spurious")
 """Of data sets added since the first release. Unlike `NAMES`, they give way to a path so named."""
-Source = str | Path | DomainDataset
+DataSource = str | Path | DomainDataset
 
 
 def load_dataset(
-    dataset: Source | Sequence[Source],
+    dataset: DataSource | Sequence[DataSource],
     data_dir: str | Path | None = None,
     split_scheme: str | None = None,
     *,
@@ -79,12 +80,12 @@ def load_dataset(
         loaded = _load(source, root, split_scheme, download, readers)
         if not loaded.examples and not loaded.problems:
             raise UserError(f"{given} holds no examples.")
-        parts.append(joining.Part(loaded, given))
+        parts.append(joining.GivenDataset(loaded, given))
     whole, prefixes = joining.join(parts)
     if gap_scheme and whole.split_scheme != gap_scheme:
         whole = replace(whole, split_scheme=gap_scheme, draws_scheme=True)
     whole = with_fitting_boxes(with_provenance(whole, provenance, prefixes))
-    doubts = [doubt for doubt in doubtful_values(whole) if doubt not in whole.problems]
+    doubts = [doubt for doubt in suspicious_names(whole) if doubt not in whole.problems]
     return replace(whole, problems=_unsettled([*whole.problems, *doubts], provenance))
 
 
@@ -109,7 +110,7 @@ def _unsettled(problems: list[Problem], given: Provenance) -> list[Problem]:
     return [problem for problem in problems if text_files.column_key(problem.unless) not in keys]
 
 
-def _described(source: Source) -> str:
+def _described(source: DataSource) -> str:
     if isinstance(source, DomainDataset):
         return source.name
     if not isinstance(source, str | os.PathLike):
@@ -119,7 +120,7 @@ def _described(source: Source) -> str:
     return str(source if is_name(source) or not os.path.exists(path) else path)  # noqa: PTH110
 
 
-def _has_schemes(source: Source) -> bool:
+def _has_schemes(source: DataSource) -> bool:
     if not isinstance(source, str | os.PathLike):
         return False
     if is_name(source):
@@ -128,7 +129,7 @@ def _has_schemes(source: Source) -> bool:
 
 
 def _load(
-    dataset: Source,
+    dataset: DataSource,
     data_dir: Path,
     split_scheme: str | None,
     download: bool,
@@ -143,7 +144,7 @@ def _load(
     if name in LOCAL_NAMES and is_name(dataset):
         if name in wilds.SETS:
             return wilds.load(name, data_dir, split_scheme)
-        return spurious.spurious() if name == "spurious" else domainbed.load(name, data_dir)
+        return generated.spurious() if name == "spurious" else domainbed.load(name, data_dir)
     if _has_schemes(dataset):
         if held := wilds.name_of(path):
             return wilds.read(held, path, split_scheme)
@@ -153,9 +154,9 @@ def _load(
     if name == "pacs":
         return pacs.load(data_dir, download=download)
     if name == "shapes":
-        return shapes.shapes()
+        return generated.shapes()
     if name == "shapes_boxes":
-        return shapes.shapes_boxes()
+        return generated.shapes_boxes()
     if own.recognises(path):
         return own.read(path, data_dir)
     if not dataset or not os.path.exists(path):  # noqa: PTH110
@@ -170,7 +171,7 @@ def _readers(provenance: Provenance, *, splits_as_domains: bool) -> list[Reader]
     """The first that recognises a path reads it. The last two take any table and any folder."""
     needs_domains = not provenance.may_give_domains
     return [
-        Reader("MLDG's HDF5 features", mldg_features.recognises, mldg_features.read),
+        Reader("MLDG's HDF5 features", hdf5_features.recognises, hdf5_features.read),
         Reader(
             ", ".join(annotated.FORMATS),
             partial(annotated.recognises, needs_domain=needs_domains),

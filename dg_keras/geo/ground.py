@@ -1,6 +1,8 @@
 """Where a file's pixels lie on the Earth, and how large they are there. It takes the extra geo."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dg_keras.data.io import gdal_files, text_files
-from dg_keras.data.io.tiff_header import header_of
+from dg_keras.data.io import text_files, tiff
+from dg_keras.data.io.tiff import header_of
 from dg_keras.errors import UserError
 
 DEGREES = "OGC:CRS84"
@@ -49,7 +51,7 @@ class Ground:
     @classmethod
     def of(cls, path: Path) -> "Ground | None":
         """None if the file has no place, no CRS, or coordinates that cannot be in its CRS."""
-        with gdal_files.described(path) as dataset, gdal_files.reading(path):
+        with tiff.described(path) as dataset, tiff.reading(path):
             crs, transform = dataset.crs or _crs_beside(path), dataset.transform
             if not crs or not (crs.is_projected or crs.is_geographic):
                 return None
@@ -61,7 +63,7 @@ class Ground:
     @classmethod
     def if_known(cls, path: Path) -> "Ground | None":
         """As `of`, for any image, and None also where the extra is missing."""
-        if (header := header_of(path)) and gdal_files.is_georeferenced(path, header):
+        if (header := header_of(path)) and tiff.is_georeferenced(path, header):
             with suppress(UserError):
                 return cls.of(path)
         return None
@@ -101,8 +103,25 @@ def _crs_beside(path: Path) -> Any:
     """A world file holds no CRS. That comes in a .prj, which GDAL does not read for a TIFF."""
     from rasterio.crs import CRS
 
-    for file in gdal_files.sidecars(path):
+    for file in tiff.sidecars(path):
         if file.suffix.lower() == ".prj":
             with suppress(ValueError):
                 return CRS.from_wkt(text_files.read_text(file).strip())
     return None
+
+
+# SEAM How much ground a pixel of the training images covers, where their files say.
+
+
+MOST_OPENED = 100
+
+
+def usual_pixel_size(files: Sequence[Path]) -> float | None:
+    """The median in metres, if most of the files have one."""
+    sample = files[:: max(math.ceil(len(files) / MOST_OPENED), 1)]
+    sizes = [math.sqrt(ground.pixel_area) for ground in map(Ground.if_known, sample) if ground]
+    return float(f"{statistics.median(sizes):.6g}") if 2 * len(sizes) > len(sample) else None
+
+
+def format_length(metres: float) -> str:
+    return f"{metres:.3g} m" if metres >= 0.1 else f"{1000 * metres:.3g} mm"

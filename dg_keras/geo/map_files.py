@@ -1,6 +1,7 @@
 """What `predict` adds for mosaics that have a place: their objects on a map, and in plots."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,52 @@ from typing import Any
 import numpy as np
 
 from dg_keras.data.io.rasters import Frame
-from dg_keras.data.model_output import Prediction
+from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError, Warn, counted
-from dg_keras.geo.geojson_output import geojson_file
-from dg_keras.geo.mosaic import Mosaic, Refused
+from dg_keras.files import atomic
+from dg_keras.geo.ground import DEGREES, Ground
+from dg_keras.geo.mosaic import Mosaic, UnusableMosaic
+
+# SEAM Boxes as GeoJSON by RFC 7946: in longitude and latitude, which any GIS opens unasked.
+
+
+AddBoxes = Callable[[Ground, np.ndarray, Iterable[Mapping[str, Any]]], None]
+DECIMALS = 10
+"""A hundredth of a millimetre."""
+_START = '{"type": "FeatureCollection", "generator": "dg_keras", "features": ['
+_END = "]}"
+_CORNERS = [0, 1, 0, 3, 2, 3, 2, 1, 0, 1]
+_AT_ONCE = 4096
+
+
+@contextmanager
+def geojson_file(path: Path) -> Iterator[AddBoxes]:
+    """A function that writes boxes in a mosaic's pixels, each with `image_name` and more."""
+    with atomic(path) as staged, staged.open("w", encoding="utf-8") as file:
+        separator = "\n"
+
+        def add(ground: Ground, boxes: np.ndarray, properties: Iterable[Mapping[str, Any]]) -> None:
+            nonlocal separator
+            for ring, own in zip(_rings(ground, boxes), properties, strict=True):
+                geometry = {"type": "Polygon", "coordinates": [ring]}
+                feature = {"type": "Feature", "properties": own, "geometry": geometry}
+                file.write(separator + json.dumps(feature))
+                separator = ",\n"
+
+        file.write(_START)
+        yield add
+        file.write(f"\n{_END}\n")
+
+
+def _rings(ground: Ground, boxes: np.ndarray) -> Iterator[list[list[float]]]:
+    """Anticlockwise, also for a file whose rows run north."""
+    way = 1 if np.linalg.det(ground.matrix) < 0 else -1
+    for start in range(0, len(boxes), _AT_ONCE):
+        corners = boxes[start : start + _AT_ONCE, _CORNERS].reshape(-1, 2)
+        yield from (
+            ground.in_crs(corners, DEGREES).round(DECIMALS).reshape(-1, 5, 2)[:, ::way].tolist()
+        )
+
 
 HOW_TO_PLACE = (
     "That takes a TIFF with its position and its CRS, in the file or in a .tfw and a .prj beside "
@@ -36,7 +79,7 @@ class MapFiles:
         self._grounds = {name: each.ground for name, each in mosaics.items() if each.ground}
         if not (geojson or plots):
             return
-        usable = (name for name, source in named.items() if not isinstance(source, Refused))
+        usable = (name for name, source in named.items() if not isinstance(source, UnusableMosaic))
         if unplaced := [name for name in usable if name not in self._grounds]:
             if not self._grounds:
                 raise UserError(f"{unplaced[0]} cannot be placed on a map. {HOW_TO_PLACE}")
@@ -50,8 +93,7 @@ class MapFiles:
                 f"Name it {geojson.stem}.geojson; QGIS or `ogr2ogr` can convert that."
             )
         if plots:
-            from dg_keras.geo.plot_counts import PlotCounts
-            from dg_keras.geo.plot_files import read_plots
+            from dg_keras.geo.plots import PlotCounts, read_plots
 
             self.counts = PlotCounts(read_plots(plots), self._grounds, classes)
             self.warnings += self.counts.plots.warnings

@@ -1,4 +1,4 @@
-"""A TIFF that is read window by window, and its patches, which `assess` takes as its images."""
+"""The overlapping windows that cover a mosaic, at the scale that a model was trained at."""
 
 import math
 import re
@@ -12,12 +12,89 @@ import numpy as np
 from PIL import Image
 
 from dg_keras.data.dataset import Rendered
-from dg_keras.data.io.rasters import Raster, raster_at
+from dg_keras.data.io.rasters import Frame, Raster, raster_at
 from dg_keras.errors import UserError
-from dg_keras.geo import pixel_sizes
+from dg_keras.geo import ground as pixel_sizes
 from dg_keras.geo.ground import Ground
-from dg_keras.geo.windows import Outlook, Windows
 from dg_keras.progress import progress_bar
+
+
+@dataclass(frozen=True)
+class WindowSize:
+    """How much a model takes in at one look."""
+
+    side: int
+    """A window's side as the network sees it."""
+    span: int
+    """Its side in the pixels of the training images."""
+    overlap: int
+    """The fewest of those that neighbours share."""
+    pixel_size: float | None
+    """The metres of ground that one of those covers, if that is known."""
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Spread evenly, as tiles are. Each pair is across and down, in the mosaic's pixels."""
+
+    size: tuple[int, int]
+    spans: tuple[int, int]
+    overlap: float
+    """As a share of the span."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Rows and columns."""
+        return len(self._ends[1]), len(self._ends[0])
+
+    def frame(self, row: int, column: int) -> Frame:
+        (left, right), (top, bottom) = self._ends[0][column].tolist(), self._ends[1][row].tolist()
+        return left, top, right, bottom
+
+    def frames(self, rows: range, columns: range) -> np.ndarray:
+        return np.array([[self.frame(row, column) for column in columns] for row in rows])
+
+    def cell(self, row: int, column: int) -> Frame:
+        """A window less half of each overlap. The cells divide the mosaic among them."""
+        left, right = self._cuts[0][column : column + 2].tolist()
+        top, bottom = self._cuts[1][row : row + 2].tolist()
+        return left, top, right, bottom
+
+    def cell_within(self, row: int, column: int) -> tuple[slice, slice]:
+        """The cell's rows and columns among the window's own."""
+        cell, frame = self.cell(row, column), self.frame(row, column)
+        left, top, right, bottom = np.subtract(cell, frame[:2] * 2).tolist()
+        return slice(top, bottom), slice(left, right)
+
+    def cells_of(self, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the column of the cell in which each box has its centre."""
+        columns, rows = (
+            np.searchsorted(cuts[1:-1], positions, side="right")
+            for cuts, positions in zip(self._cuts, centres_of(boxes).T, strict=True)
+        )
+        return rows, columns
+
+    @cached_property
+    def _ends(self) -> list[np.ndarray]:
+        ends = []
+        for length, span in zip(self.size, self.spans, strict=True):
+            travel = max(length - span, 0)
+            moves = math.ceil(travel / (span - round(span * self.overlap)))
+            starts = np.arange(moves + 1) * travel // max(moves, 1)
+            ends.append(np.column_stack([starts, starts + min(span, length)]))
+        return ends
+
+    @cached_property
+    def _cuts(self) -> list[np.ndarray]:
+        return [np.r_[0, (ends[1:, 0] + ends[:-1, 1]) // 2, ends[-1, 1]] for ends in self._ends]
+
+
+def centres_of(boxes: np.ndarray) -> np.ndarray:
+    return boxes.astype(float).reshape(-1, 2, 2).mean(axis=1)
+
+
+# SEAM A TIFF that is read window by window, and its patches, which `assess` takes as its images.
+
 
 PATCH_NAME = re.compile(r"\.tiff?/x\d+_y\d+\.png$", re.IGNORECASE)
 NO_DATA_COLOUR = (124, 116, 104)
@@ -34,7 +111,7 @@ class Mosaic(Rendered):
     stored_size: tuple[int, int]
     bands: tuple[int, ...]
     value_range: tuple[float, ...]
-    outlook: Outlook
+    window_size: WindowSize
     given_scale: float | None
     ground: Ground | None = field(repr=False)
 
@@ -53,13 +130,13 @@ class Mosaic(Rendered):
         """What it is resized by, so that its objects are as large as those of training."""
         if self.given_scale:
             return self.given_scale
-        ours, theirs = self.pixel_size, self.outlook.pixel_size
+        ours, theirs = self.pixel_size, self.window_size.pixel_size
         if ours and theirs:
             return ours / theirs
         cause = "It has no usable CRS, so the size of its pixels is not known. Give"
         if ours:
             cause = (
-                f"Its pixels cover {pixel_sizes.in_words(ours)} of ground, but those of training "
+                f"Its pixels cover {pixel_sizes.format_length(ours)} of ground, but those of training "
                 "are not known. Give --training_pixel_size in metres; or"
             )
         raise UserError(
@@ -71,7 +148,7 @@ class Mosaic(Rendered):
     def windows(self) -> Windows:
         """Square on the ground, even if the pixels are not."""
         across, down = self.ground.pixel_sides if self.ground else (1, 1)
-        span, stretch = self.outlook.span / self.scale, math.sqrt(down / across)
+        span, stretch = self.window_size.span / self.scale, math.sqrt(down / across)
         spans = round(span * stretch), round(span / stretch)
         if not SPANS[0] <= min(spans) <= max(spans) <= SPANS[1]:
             raise UserError(
@@ -79,17 +156,19 @@ class Mosaic(Rendered):
                 f"of its pixels wide, and must be from {SPANS[0]} to {SPANS[1]:,}. See that "
                 "--training_pixel_size is in metres, or give another --scale."
             )
-        return Windows(self.stored_size, spans, self.outlook.overlap / self.outlook.span)
+        return Windows(self.stored_size, spans, self.window_size.overlap / self.window_size.span)
 
     def on_scale(self) -> str:
         """The end of a sentence that says which scale is used, and why."""
-        ours, theirs = self.pixel_size, self.outlook.pixel_size
+        ours, theirs = self.pixel_size, self.window_size.pixel_size
         start = f"at scale {self.scale:.3g}"
         if self.given_scale or not (ours and theirs):
             return f"{start}, as given."
-        pixels = f"Its pixels cover {pixel_sizes.in_words(ours)} of ground"
+        pixels = f"Its pixels cover {pixel_sizes.format_length(ours)} of ground"
         loss = " Enlarging adds no detail, so expect missed objects." * (self.scale > COARSE)
-        return f"{start}. {pixels}, and those of training {pixel_sizes.in_words(theirs)}.{loss}"
+        return (
+            f"{start}. {pixels}, and those of training {pixel_sizes.format_length(theirs)}.{loss}"
+        )
 
     def shown(self, pixels: np.ndarray, side: int) -> Image.Image:
         """A window's pixels, once a whole window has become `side` square."""
@@ -178,11 +257,11 @@ class Patch(Rendered):
         with self.mosaic.raster() as raster:
             pixels, valid = raster.read(self.mosaic.windows.frame(*self.place))
         pixels[~valid] = NO_DATA_COLOUR
-        return self.mosaic.shown(pixels, self.mosaic.outlook.span)
+        return self.mosaic.shown(pixels, self.mosaic.window_size.span)
 
 
 @dataclass(frozen=True)
-class Refused(Rendered):
+class UnusableMosaic(Rendered):
     """A mosaic that cannot be used. Like a broken photo, it stops none of the other images."""
 
     path: Path
@@ -193,3 +272,25 @@ class Refused(Rendered):
 
     def picture(self) -> NoReturn:
         raise UserError(self.fault)
+
+
+# SEAM What a model is shown in place of no-data.
+# SEAM
+# SEAM A detector's scores depend on all of a window, so beside a flat colour it finds fewer objects.
+
+
+def filled_with_copies(pixels: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """No-data becomes shifted copies of the data, in pieces as large as will fit."""
+    if valid.all():
+        return pixels
+    pixels, valid = pixels.copy(), valid.copy()
+    # Each shift is half the last, so together they take any pixel to any place.
+    for power in reversed(range(max(valid.shape).bit_length())):
+        for axis in (0, 1):
+            gained = np.roll(valid, 1 << power, axis) & ~valid
+            if gained.any():
+                np.copyto(pixels, np.roll(pixels, 1 << power, axis), where=gained[..., None])
+                valid |= gained
+        if valid.all():
+            break
+    return pixels

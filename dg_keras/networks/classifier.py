@@ -5,11 +5,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from dg_keras import randomness
 from dg_keras.backend import replicas
-from dg_keras.backend.graph_errors import class_message, require_none
+from dg_keras.backend.failures import class_message, require_none
 from dg_keras.backend.keras_internals import declared_spec
 from dg_keras.backend.keras_losses import ExampleLoss
 from dg_keras.errors import UserError
@@ -198,3 +199,33 @@ class Classifier(Network):
         return cls(
             **{**config, "encoder": keras.saving.deserialize_keras_object(config["encoder"])}
         )
+
+
+# SEAM Brings a frozen backbone's features to a common scale, whichever backbone it is.
+
+
+LENGTH = 10.0
+
+
+@register
+class FeatureScaling(keras.Layer):
+    """Does nothing until `adapt`; then centres features, and scales their RMS length to 10."""
+
+    def __init__(self, width: int, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "dtype": "float32"})
+        self.width = width
+        self.centre = self.add_weight((width,), "zeros", trainable=False, name="centre")
+        self.scale = self.add_weight((), "ones", trainable=False, name="scale")
+        self.built = True
+
+    def adapt(self, features: np.ndarray) -> None:
+        self.centre.assign(features.mean(axis=0, dtype=np.float64))
+        self.scale.assign(
+            LENGTH / (np.sqrt(features.var(axis=0, dtype=np.float64).sum()) or LENGTH)
+        )
+
+    def call(self, features: Tensor) -> Tensor:
+        return (features - self.centre) * self.scale
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "width": self.width}

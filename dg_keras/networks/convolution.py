@@ -1,16 +1,89 @@
-"""A convolution, padded as PyTorch pads, in whichever form trains fastest.
+"""A convolution followed by BatchNorm, padded as PyTorch pads."""
 
-Inference always uses TensorFlow's own, so that an exported model suits any device.
-"""
+import math
+from collections.abc import Mapping
+from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from dg_keras.backend.hardware import computes_in_bfloat16
-from dg_keras.backend.processor import lacks_avx512
-from dg_keras.networks.winograd import LARGE_TILES, SMALL_TILES
+from dg_keras.backend.devices import computes_in_bfloat16
+from dg_keras.backend.startup import lacks_avx512
+from dg_keras.networks.layer_hooks import NormMode, accepts_empty_batch
 from dg_keras.tensors import Tensor
+
+# SEAM A 3×3 convolution with fewer multiplications (Lavin and Gray 2016).
+# SEAM
+# SEAM Tiles of inputs and the kernel are each moved to a basis in which convolving is multiplying.
+# SEAM It is made of slices and matrix products, so TensorFlow differentiates it to any order.
+
+
+class Winograd:
+    """`points` are where the polynomials are evaluated, besides infinity."""
+
+    def __init__(self, *points: float) -> None:
+        self.span, self.step = len(points) + 1, len(points) - 1
+
+        def evaluation(terms: int) -> np.ndarray:
+            return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+        along_one_axis = (
+            np.linalg.inv(evaluation(self.span)).T,
+            evaluation(3),
+            evaluation(self.step).T,
+        )
+        self._of_input, self._of_kernel, self._to_output = (np.kron(m, m) for m in along_one_axis)
+
+    def convolve(self, maps: Tensor, kernel: Tensor) -> Tensor:
+        """With stride 1 and "same" padding."""
+        (rows, columns), (channels, filters) = maps.shape[1:3], kernel.shape[2:]
+        step, places = self.step, self.span**2
+        down, across = math.ceil(rows / step), math.ceil(columns / step)
+        tiles = _mixed(self._of_input, self._tiles(maps, down, across))
+        kernels = tf.reshape(_mixed(self._of_kernel, kernel), (places, channels, filters))
+        outputs = _mixed(self._to_output, tf.reshape(tiles, (places, -1, channels)) @ kernels)
+        outputs = tf.reshape(outputs, (step, step, -1, across, filters))
+        outputs = tf.transpose(outputs, (2, 0, 3, 1, 4))
+        outputs = tf.reshape(outputs, (-1, down * step, across * step, filters))
+        if rows % step or columns % step:
+            return tf.slice(outputs, (0, 0, 0, 0), (-1, rows, columns, -1))
+        return outputs
+
+    def _tiles(self, maps: Tensor, down: int, across: int) -> Tensor:
+        """`[span, span, B, down, across·C]`: for each place in a tile, that pixel of every tile.
+
+        A tile is a block of `step`² pixels, and two rows and columns of the next blocks. Gathering
+        them would be shorter, but its gradient is four times as slow.
+        """
+        (_, rows, columns, channels), step = maps.shape, self.step
+        below, right = (down + 1) * step - rows - 1, (across + 1) * step - columns - 1
+        padded = tf.pad(maps, ((0, 0), (1, below), (1, right), (0, 0)))
+        blocks = tf.reshape(padded, (-1, step, across + 1, step, channels))
+        blocks = tf.transpose(blocks, (1, 3, 0, 2, 4))
+        blocks = tf.reshape(blocks, (step, step, -1, down + 1, (across + 1) * channels))
+        # `tf.slice` likewise: indexing makes a strided slice, whose gradient is slower still.
+        own = tf.slice(blocks, (0, 0, 0, 0, 0), (-1, -1, -1, -1, across * channels))
+        wide = tf.concat([own, tf.slice(blocks, (0, 0, 0, 0, channels), (-1, 2, -1, -1, -1))], 1)
+        own = tf.slice(wide, (0, 0, 0, 0, 0), (-1, -1, -1, down, -1))
+        return tf.concat([own, tf.slice(wide, (0, 0, 0, 1, 0), (2, -1, -1, -1, -1))], 0)
+
+
+def _mixed(matrix: np.ndarray, values: Tensor) -> Tensor:
+    return tf.constant(matrix, values.dtype) @ tf.reshape(values, (matrix.shape[1], -1))
+
+
+LARGE_TILES = Winograd(0, 3 / 4, -3 / 4, 4 / 3, -4 / 3)
+"""F(4×4, 3×3), with a quarter of the multiplications. In float32 it is good to about 2e-6."""
+SMALL_TILES = Winograd(0, 1, -1)
+"""F(2×2, 3×3), with four ninths. It only adds and halves, so 16 bits are enough."""
+
+
+# SEAM A convolution, padded as PyTorch pads, in whichever form trains fastest.
+# SEAM
+# SEAM Inference always uses TensorFlow's own, so that an exported model suits any device.
+
 
 WIDE = 128
 """With fewer channels, moving the pixels costs more than the other forms save."""
@@ -73,3 +146,75 @@ def _by_shifts(maps: Tensor, kernel: Tensor) -> Tensor:
         for tap, own in enumerate(tf.split(planes, 9))
     ]
     return tf.transpose(tf.reshape(tf.add_n(shifted), (filters, -1, rows, columns)), (1, 2, 3, 0))
+
+
+USUAL_BATCH_SIZE = 32
+
+
+class ConvNorm(keras.Layer):
+    """Stored statistics are folded into the kernel, unless it trains on maps smaller than it."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        size: int,
+        stride: int = 1,
+        *,
+        relu: bool = True,
+        norm: NormMode = "batch",
+        epsilon: float = 1e-5,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.size, self.stride, self.relu, self.mode = size, stride, relu, norm
+        self.kernel = self.add_weight(
+            name="kernel",
+            shape=(size, size, in_channels, out_channels),
+            initializer=keras.initializers.VarianceScaling(2.0, "fan_out", "untruncated_normal"),
+            autocast=False,
+        )
+        self.norm = keras.layers.BatchNormalization(
+            momentum=0.9, epsilon=epsilon, dtype=self.dtype_policy, name="norm"
+        )
+        self.norm.build((None, None, None, out_channels))
+        self.norm.trainable = norm != "frozen"
+        self.built = True
+
+    def call(self, maps: Tensor, training: bool = False) -> Tensor:
+        if not training:
+            return self._folded(maps)
+        if self.trainable and self.mode == "batch":
+            # The blank image that stands in for an empty batch must stay out of the statistics.
+            maps = accepts_empty_batch(ConvNorm._convolve)(self, maps, self.kernel, training)
+            return self._activated(self.norm(maps, training=True))
+        return accepts_empty_batch(ConvNorm._folded)(self, maps, training)
+
+    def _folded(self, maps: Tensor, training: bool = False) -> Tensor:
+        norm = self.norm
+        scale = norm.gamma * ops.rsqrt(norm.moving_variance + norm.epsilon)
+        shift = ops.cast(norm.beta - norm.moving_mean * scale, self.compute_dtype)
+        if training and self._has_small_maps(maps):
+            outputs = self._convolve(maps, self.kernel, training) * ops.cast(scale, shift.dtype)
+        else:
+            outputs = self._convolve(maps, self.kernel * scale, training)
+        return self._activated(ops.add(outputs, shift))
+
+    def _has_small_maps(self, maps: Tensor) -> bool:
+        """Whether a usual batch's outputs are fewer than the kernel's values."""
+        sides = maps.shape[1:3]
+        pixels = math.prod(sides) / self.stride**2 if all(sides) else math.inf
+        return USUAL_BATCH_SIZE * pixels < math.prod(self.kernel.shape[:3])
+
+    def _activated(self, maps: Tensor) -> Tensor:
+        return ops.relu(maps) if self.relu else maps
+
+    def _convolve(self, maps: Tensor, kernel: Tensor, training: bool) -> Tensor:
+        return convolve(maps, ops.cast(kernel, self.compute_dtype), self.stride, training)
+
+    def load_torch(self, state: Mapping[str, np.ndarray], conv: str, norm: str) -> None:
+        self.kernel.assign(state[f"{conv}.weight"].transpose(2, 3, 1, 0))
+        self.norm.gamma.assign(state[f"{norm}.weight"])
+        self.norm.beta.assign(state[f"{norm}.bias"])
+        self.norm.moving_mean.assign(state[f"{norm}.running_mean"])
+        self.norm.moving_variance.assign(state[f"{norm}.running_var"])

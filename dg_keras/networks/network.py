@@ -4,19 +4,13 @@ import json
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType, MethodType
+from types import MappingProxyType
 from typing import Any
 
 import keras
 
-from dg_keras.backend.keras_backend import require_tensorflow
-from dg_keras.backend.keras_internals import (
-    all_layers,
-    fails_on_empty_batch,
-    keep_added_losses_apart,
-)
+from dg_keras.backend.startup import require_tensorflow
 from dg_keras.errors import UserError
-from dg_keras.networks.empty_batches import accepts_empty_batch
 from dg_keras.tensors import Batch, Tensor
 
 require_tensorflow()
@@ -142,23 +136,6 @@ def unfrozen_stages(backbone: keras.Layer | None) -> list[keras.Layer]:
         first = max(backbone.frozen_stages, 1 if getattr(backbone, "lora", 0) else 0)
         return list(backbone.stages[first:]) or [backbone]
     return [backbone]
-
-
-def prepare_for_replicas(model: keras.Layer) -> None:
-    """Make Keras's own layers give one device's result when a batch is shared among several."""
-    for layer in all_layers(model):
-        keep_added_losses_apart(layer)
-        if isinstance(layer, keras.layers.BatchNormalization):
-            layer.synchronized = True
-        elif fails_on_empty_batch(layer) and not hasattr(layer.call, "takes_empty_batches"):
-            layer.call = MethodType(_taking_empty_batches(layer.call), layer)
-
-
-def _taking_empty_batches(call: Callable[..., Any]) -> Callable[..., Any]:
-    """`call` is bound, and may already record its outputs."""
-    padded = accepts_empty_batch(lambda _, *args, **kwargs: call(*args, **kwargs))
-    vars(padded).update(vars(call), takes_empty_batches=True)
-    return padded
 
 
 def load_keras_file(path: Path, custom_objects: Mapping[str, Any] | None = None) -> keras.Model:

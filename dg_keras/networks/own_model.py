@@ -1,4 +1,4 @@
-"""A user's whole Keras model as a network. The loss of `compile` judges each example."""
+"""Which network serves a model that a user gives an algorithm."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -9,12 +9,15 @@ import keras
 import tensorflow as tf
 
 from dg_keras.backend import keras_internals
-from dg_keras.backend.graph_errors import class_message, require_none
-from dg_keras.backend.keras_losses import ExampleLoss, Target
+from dg_keras.backend.failures import class_message, require_none
+from dg_keras.backend.keras_losses import ExampleLoss, LossTarget
 from dg_keras.errors import UserError, unknown
-from dg_keras.networks.layer_outputs import recorded_outputs
+from dg_keras.networks.layer_hooks import recorded_outputs
 from dg_keras.networks.network import BLANK_SIDE, Network, register
 from dg_keras.tensors import Batch, Tensor
+
+# SEAM A user's whole Keras model as a network. The loss of `compile` judges each example.
+
 
 _NEEDS_A_LAYER = ("features", "learning_stages")
 _last_pass = threading.local()  # Each replica is traced in its own thread.
@@ -187,7 +190,7 @@ def _refuse_own(model: keras.Model, method: str) -> None:
     )
 
 
-def _class_check(target: Target) -> Any:
+def _class_check(target: LossTarget) -> Any:
     """Under XLA or on a GPU, Keras would turn a class that the model lacks into NaN."""
     name, truth, settings = target.function_name, target.truth, target.settings
     if not name.endswith("crossentropy") or not isinstance(truth, tf.Tensor):
@@ -212,3 +215,18 @@ def _class_check(target: Target) -> Any:
     if (ignored := settings.get("ignore_class")) is not None:
         faulty &= labels != ignored
     return require_none(faulty, labels, class_message(count))
+
+
+def as_network(model: Any, feature_layer: str | None = None) -> Network:
+    if not isinstance(model, keras.Model):
+        raise UserError(f"An algorithm trains a keras.Model, not a {type(model).__name__}.")
+    is_kerascv_detector = hasattr(model, "label_encoder") and hasattr(model, "bounding_box_format")
+    if not isinstance(model, Network) and not is_kerascv_detector:
+        return OwnModel(model, feature_layer)
+    if feature_layer is not None:
+        raise UserError(f"A {type(model).__name__} has its own features: give no feature_layer.")
+    if isinstance(model, Network):
+        return model
+    from dg_keras.networks.detection.kerascv.adapter import OwnDetector
+
+    return OwnDetector(model)

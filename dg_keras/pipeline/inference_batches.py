@@ -31,7 +31,7 @@ def image_batches(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Batches of `preprocess`'s two results. A broken image's error names it."""
     for group in preprocessed_groups(sources, fit, size, batch_size):
-        yield stacked(all_sound(group))
+        yield stacked(raising_errors(group))
 
 
 def preprocessed_groups(
@@ -53,7 +53,7 @@ def stacked(pairs: Iterable[tuple[Tensor, Tensor]]) -> tuple[np.ndarray, np.ndar
     return np.stack(pixels), np.stack(originals)
 
 
-def all_sound(attempts: Iterable[Item | UserError]) -> Iterator[Item]:
+def raising_errors(attempts: Iterable[Item | UserError]) -> Iterator[Item]:
     for attempt in attempts:
         if isinstance(attempt, UserError):
             raise attempt

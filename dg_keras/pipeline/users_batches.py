@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dg_keras.backend.graph_errors import require_none
+from dg_keras.backend.failures import require_none
 from dg_keras.errors import UserError
 from dg_keras.tensors import Batch, Tensor
 
@@ -82,7 +82,7 @@ def domain_ids(batch: Batch, num_domains: int) -> Tensor:
     return ids if ids.shape.rank == 1 else tf.reshape(ids, (-1,))
 
 
-def require_known(domains: Tensor, num_domains: int) -> Tensor:
+def require_known_domains(domains: Tensor, num_domains: int) -> Tensor:
     """The same ids, once they are seen to be those of source domains."""
     if num_domains <= 1:
         return domains
@@ -92,7 +92,7 @@ def require_known(domains: Tensor, num_domains: int) -> Tensor:
         return tf.identity(domains)
 
 
-def weights_for_domains(data: Any) -> tf.Operation | None:
+def require_no_weights_as_domains(data: Any) -> tf.Operation | None:
     """For a method that was told of no domains: a check for Keras's `(x, y, sample_weight)`."""
     third = data[2] if isinstance(data, tuple) and len(data) == 3 else None
     if not isinstance(third, tf.Tensor) or not third.dtype.is_floating:

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from dg_keras import randomness
-from dg_keras.data.checks import Facts
 from dg_keras.data.dataset import Example
+from dg_keras.data.io.image_facts import Facts
 from dg_keras.pipeline.training_batches import Loader
 from dg_keras.tensors import Tensor
 

@@ -9,12 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dg_keras.data.dataset import DomainDataset, Example
-from dg_keras.data.io.csv_output import csv_rows, from_cell
-from dg_keras.data.io.text_files import read_table
-from dg_keras.data.model_output import Prediction
-from dg_keras.metrics.counting import count_above
-from dg_keras.metrics.detection_accuracy import SCORE_THRESHOLD
-from dg_keras.metrics.scoring import Judgement
+from dg_keras.data.io.text_files import csv_rows, from_cell, read_table
+from dg_keras.data.prediction import Prediction
+from dg_keras.metrics.detection import SCORE_THRESHOLD, count_above
+from dg_keras.metrics.scoring import ExampleScores
 from dg_keras.runs.run_folder import RunFolder
 
 _ABSOLUTE = re.compile(r"(^|: |/)([A-Za-z]:)?/")
@@ -42,7 +40,7 @@ def stored_names(dataset: DomainDataset) -> dict[str, str]:
     return _endings({example.name for example in _all_of(dataset)})
 
 
-def without_folders(examples: Sequence[Example], dataset: DomainDataset) -> Sequence[Example]:
+def with_stored_names(examples: Sequence[Example], dataset: DomainDataset) -> Sequence[Example]:
     """Give them their stored names. A group of tiles is named after its photo's path."""
     if not (names := stored_names(dataset)):
         return examples
@@ -69,7 +67,7 @@ def _endings(names: set[str]) -> dict[str, str]:
 
 
 def write_image_scores(
-    folder: RunFolder, split: str, examples: Sequence[Example], judgement: Judgement
+    folder: RunFolder, split: str, examples: Sequence[Example], judgement: ExampleScores
 ) -> None:
     numbers = {"value": judgement.values, "count_error": judgement.count_errors}
     if judgement.boxes is not None:

@@ -1,22 +1,202 @@
 """The shape of results.json, which `evaluate` shares. Needs no TensorFlow."""
 
 import html
-from collections.abc import Iterable, Mapping, Sequence, Set
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import yaml
+from tabulate import tabulate
 
+from dg_keras.config.presets import FORMAT
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.splits.splitting import Splits
-from dg_keras.metrics.detection_f1 import (
+from dg_keras.errors import counted
+from dg_keras.metrics.detection import (
     DETECTION_ACCURACY,
     DETECTION_F1,
+    boxes_in,
     is_wheat_benchmark,
     leading_metric,
-    led_by_f1,
+    with_f1_as_score,
 )
-from dg_keras.runs.results_text import results_table
-from dg_keras.settings.presets import FORMAT
+from dg_keras.metrics.scoring import ByClass, never_predicted, shortlist, weakest_first
+
+# SEAM Results as a table for the terminal.
+
+
+MOST_CLASSES = 20
+ADAPTED = "adapted"
+"""The `selection` of a run that `adapt` wrote."""
+_SELECTIONS = {
+    "source_validation": "selected on source validation",
+    "held_out_domains": "selected on held-out domains",
+    "test_domain": "selected on a test domain, which is therefore not unseen",
+    "last": "the last, with no validation split",
+    "oracle": "the last, for oracle selection on a fifth of the test domain",
+    ADAPTED: "then adapted: it has seen the target, so these are no scores of generalisation",
+}
+_THRESHOLD_SOURCES = {
+    "validation": "chosen on validation",
+    "sources": "chosen on validation and the training domains",
+    "given": "as given",
+    "default": "the default",
+    "members": "the mean of its members'",
+    "site": "fitted to the site",
+}
+_COUNT_COLUMNS = {
+    "count_mae": ("count MAE", "{:.1f}"),
+    "count_rmse": ("RMSE", "{:.1f}"),
+    "count_bias": ("bias", "{:+.1f}"),
+}
+
+
+_ADAPTATION_COLUMNS = {
+    "accuracy": ("accuracy", "{:.1%}"),
+    "detection_accuracy": ("detection accuracy", "{:.1%}"),
+    "detection_f1": ("detection F1", "{:.1%}"),
+    "mean_recall": ("mean recall", "{:.1%}"),
+    "log_loss": ("log loss", "{:.3f}"),
+    **_COUNT_COLUMNS,
+}
+
+
+def metric_in_words(metric: str) -> str:
+    return metric.replace("_", " ").replace("f1", "F1")
+
+
+def classes_table(classes: ByClass, title: str) -> str:
+    """Recall and precision by class. Of many classes, it shows those with the lowest recall."""
+    names = list(classes)
+    if len(names) > MOST_CLASSES:
+        names = weakest_first(classes)[:MOST_CLASSES]
+        title += f": the {MOST_CLASSES} of {len(classes):,} with the lowest recall"
+    rows = [
+        [
+            name,
+            *(f"{classes[name][key]:,.0f}" for key in ("count", "predicted")),
+            *(_percent(classes[name][key]) for key in ("recall", "precision")),
+        ]
+        for name in names
+    ]
+    parts = [title, _grid(rows, ["class", "true", "predicted", "recall", "precision"], 1)]
+    if missed := never_predicted(classes):
+        parts.append(_wrapped(f"Never predicted: {shortlist(missed, MOST_CLASSES)}."))
+    return "\n\n".join(parts)
+
+
+def results_table(results: dict[str, Any]) -> str:
+    if adaptation := results.get("adaptation"):
+        scores = [_splits_table(results)] if results["splits"] else []
+        return "\n\n".join([*scores, _adaptation_table(adaptation)])
+    return _splits_table(results)
+
+
+def _adaptation_table(adaptation: dict[str, Any]) -> str:
+    labelled = counted(adaptation["labelled"], "labelled image")
+    parts = [
+        f"Adapted from {adaptation['run']} to {labelled} and {adaptation['unlabelled']:,} without "
+        "labels."
+    ]
+    if tried := adaptation["cross_validation"]:
+        columns = {key: _ADAPTATION_COLUMNS[key] for key in next(iter(tried.values()))}
+        rows = [
+            [model, *(form.format(scores[key]) for key, (_, form) in columns.items())]
+            for model, scores in tried.items()
+        ]
+        headers = ["cross-validated on those labels", *(name for name, _ in columns.values())]
+        parts.append(_grid(rows, headers, 1))
+    if classes := adaptation.get("classes"):
+        parts.append(classes_table(classes, "Those labels by class, cross-validated, in %"))
+    kept = f"It keeps {adaptation['kept']}."
+    return "\n\n".join([*parts, "\n".join([kept, *adaptation["notes"]])])
+
+
+def _splits_table(results: dict[str, Any]) -> str:
+    title = f"{results['dataset']}, in %"
+    if results["algo"]:
+        step = results["selected_step"]  # A combination of runs has none.
+        which = "its members" if step is None else f"step {step},"
+        chosen = f"{which} {_SELECTIONS[results['selection']]}"
+        title = f"{results['algo']} on {title} ({chosen})"
+    if not results["splits"]:
+        return f"{title}\nEvery example was trained on, so there is nothing to score."
+    parts = [title, _domains_table(results), "\n".join(map(_wrapped, _notes(results)))]
+    for name, split in results["splits"].items():
+        if "classes" in split:
+            parts.append(classes_table(split["classes"], f"{name} by class, in %"))
+    return "\n\n".join(filter(None, parts))
+
+
+def _domains_table(results: dict[str, Any]) -> str:
+    counting, by_f1 = results.get("counting"), results["metric"] == DETECTION_F1
+    has_f1 = any("macro_f1" in found["metrics"] for found in results["splits"].values())
+    others = ["ap50", "ap50_95"] if counting else ["macro_f1"] * has_f1
+    counts = _COUNT_COLUMNS if counting else {}
+    headers = ["split", "domain", "images", metric_in_words(results["metric"]), *others]
+    if by_f1:
+        others.append(DETECTION_ACCURACY)
+        headers.append("det. accuracy")
+
+    def row(name: str, count: Any, value: float | None, metrics: dict[str, float]) -> list[str]:
+        shares = [_percent(metrics.get(key)) for key in others]
+        errors = [f.format(metrics[k]) if k in metrics else "" for k, (_, f) in counts.items()]
+        return [name, str(count), _percent(value) or "no objects", *shares, *errors]
+
+    rows = []
+    for split, found in results["splits"].items():
+        domains, metrics = found["domains"], found["metrics"]
+        own = [row(name, d["count"], d["value"], d["metrics"]) for name, d in domains.items()]
+        if len(domains) > 1:
+            count, pooled = sum(d["count"] for d in domains.values()), metrics["pooled_accuracy"]
+            own += [
+                row("mean of domains", "", found["mean"], {DETECTION_ACCURACY: metrics.get("ada")}),
+                row("worst domain", "", found["worst"], {}),
+                row(
+                    "all images",
+                    count,
+                    metrics.get("pooled_f1") if by_f1 else pooled,
+                    {**metrics, DETECTION_ACCURACY: pooled},
+                ),
+            ]
+        label = f"{split} (in-distribution)" if split in results["in_distribution"] else split
+        rows += [["" if at else label, *cells] for at, cells in enumerate(own)]
+    return _grid(rows, [*headers, *(header for header, _ in counts.values())], 2)
+
+
+def _notes(results: dict[str, Any]) -> Iterator[str]:
+    if scheme := results.get("drawn_scheme"):
+        yield f"The split {scheme} is drawn by dg_keras, and is not WILDS's own."
+    if results["metric"] == DETECTION_F1:
+        yield (
+            "Empty images are common here, so F1 leads: detection accuracy would reward finding "
+            "nothing. Both take the boxes that score above 0.5."
+        )
+        for name, split in results["splits"].items():
+            boxes = boxes_in(split["domains"].values())
+            if strays := int(boxes[boxes[:, 0] == 0, 1].sum()):
+                alarms = counted(strays, "false alarm")
+                charged = ", which its mean and its worst include" * (split["mean"] is not None)
+                yield f"{name} has {alarms} in domains with no objects{charged}."
+    if counting := results.get("counting"):
+        yield (
+            "Count errors are in objects per image. A box counts if it scores above "
+            f"{counting['threshold']:g} ({_THRESHOLD_SOURCES[counting['source']]})."
+        )
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{100 * share:.1f}"
+
+
+def _grid(rows: list[list[str]], headers: list[str], text_columns: int) -> str:
+    alignment = ["left"] * text_columns + ["right"] * (len(headers) - text_columns)
+    return tabulate(rows, headers, disable_numparse=True, colalign=alignment)
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 120, break_on_hyphens=False)
+
 
 Parts = dict[str, Sequence[Example]]
 
@@ -70,7 +250,7 @@ def results(
 def led_by(metric: str, scores: Mapping[str, Any]) -> dict[str, Any]:
     """The keys `metric` and `splits`, from what `by_domain` gave for each split."""
     is_f1 = metric == DETECTION_F1
-    splits = {name: led_by_f1(split) if is_f1 else split for name, split in scores.items()}
+    splits = {name: with_f1_as_score(split) if is_f1 else split for name, split in scores.items()}
     return {"metric": metric, "splits": splits}
 
 
@@ -97,7 +277,7 @@ def _metric(dataset: DomainDataset, splits: Splits | None, examples: Sequence[Ex
     return leading_metric(examples, domains_stand_alone=not keeps_own_splits)
 
 
-def novelty(
+def domain_exposure(
     trained_on: Set[str], tested: Iterable[str], scores: Mapping[str, Any]
 ) -> dict[str, list[str]]:
     """The keys of `results` that depend on which domains a model has met."""

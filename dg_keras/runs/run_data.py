@@ -5,22 +5,23 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dg_keras.data import checks
+from dg_keras.config import user_code
+from dg_keras.config.keys import Config
 from dg_keras.data.dataset import DomainDataset, Example, Problem, raise_for_errors
 from dg_keras.data.io import layout
 from dg_keras.data.io.bands import BandChoice
-from dg_keras.data.io.image_facts import ImageFacts
+from dg_keras.data.io.image_facts import Facts, ImageFacts, facts_in
 from dg_keras.data.loading import load_dataset
+from dg_keras.data.splits.copies import copies_in
 from dg_keras.data.splits.splitting import Splits, split_dataset
 from dg_keras.errors import UserError, counted, unknown
-from dg_keras.settings import user_code
-from dg_keras.settings.config import Config
 
 log = logging.getLogger(__name__)
 WARNINGS_SHOWN = 10
@@ -73,7 +74,7 @@ def split_as_configured(
             val_domains=config.val_domains,
             seed=config.seed,
             val_fraction=config.val_fraction,
-            copies=checks.copies_in(dataset) if needs_copies else None,
+            copies=copies_in(dataset) if needs_copies else None,
             rule=config.split_rule,
             oracle=config.oracle,
         )
@@ -136,3 +137,23 @@ def _digest(parts: Mapping[str, list[Example]], facts: Mapping[Example, ImageFac
                 if isinstance(numbers, np.ndarray):
                     summary.update(numbers.astype("<f8").tobytes())
     return summary.hexdigest()
+
+
+# SEAM What runs in one process can share, so that a sweep reads its data once.
+
+
+@dataclass
+class LoadedData:
+    """It holds one data set at a time, so it does not grow with the number of runs."""
+
+    feature_rows: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
+    """By backbone, then by image digest."""
+    _held: tuple[object, DomainDataset] | None = None
+
+    def dataset(self, config: Config) -> DomainDataset:
+        if self._held is None or self._held[0] != source_of(config):
+            self._held = (source_of(config), dataset_of(config))
+        return self._held[1]
+
+    def facts(self, config: Config) -> Facts:
+        return facts_in(self.dataset(config))

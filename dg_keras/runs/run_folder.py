@@ -12,11 +12,11 @@ import pydantic
 import yaml
 
 from dg_keras import files, outputs
+from dg_keras.config import private_paths, trust
+from dg_keras.config.keys import Config
+from dg_keras.config.presets import FORMAT, read_config_file
 from dg_keras.errors import UserError
 from dg_keras.runs.recorded import Recorded
-from dg_keras.settings import private_paths, trust
-from dg_keras.settings.config import Config
-from dg_keras.settings.presets import FORMAT, read_config_file
 
 _SAVED_MODEL_FILE = re.compile(
     r"(saved_model|fingerprint)\.pb|variables/variables\..*|assets/.*|assets\.extra/classes\.json"

@@ -12,14 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dg_keras import files
-from dg_keras.data import checks, likeness
-from dg_keras.data.checks import Facts
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.domains.groups import stated_group
-from dg_keras.data.io import images
-from dg_keras.data.io.csv_output import csv_rows, from_cell
-from dg_keras.data.io.text_files import read_table
-from dg_keras.data.splits.copies import Copies, digest_of_features
+from dg_keras.data.io import images, perceptual_hashes
+from dg_keras.data.io.image_facts import Facts, facts_in, facts_of
+from dg_keras.data.io.text_files import csv_rows, from_cell, read_table
+from dg_keras.data.splits.copies import Copies, copies_in, digest_of_features
 from dg_keras.data.splits.leaks import FEW
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import UserError, counted
@@ -95,13 +93,13 @@ class TrainedOn:
         hashes = sorted(reaches)  # Their order would tell the classes.
         return cls(
             np.unique(_keys([*known, *filter(None, map(_group_of, examples))])),
-            likeness.as_array(hashes),
+            perceptual_hashes.as_array(hashes),
             np.array([reaches[each] for each in hashes], np.uint8),
         )
 
     @classmethod
     def joined(cls, records: Iterable["TrainedOn"]) -> "TrainedOn":
-        records = [cls(_keys([]), likeness.as_array([]), np.zeros(0, np.uint8)), *records]
+        records = [cls(_keys([]), perceptual_hashes.as_array([]), np.zeros(0, np.uint8)), *records]
         hashes = np.concatenate([record.hashes for record in records])
         firsts = np.unique(hashes["bits"], axis=0, return_index=True)[1]
         return cls(
@@ -132,7 +130,7 @@ class TrainedOn:
 
     def strict(self) -> "TrainedOn":
         """The record that knows copies, but not other shots of the same scene."""
-        return replace(self, reaches=np.minimum(self.reaches, likeness.SAME))
+        return replace(self, reaches=np.minimum(self.reaches, perceptual_hashes.SAME))
 
     def among(self, examples: Sequence[Example], facts: Facts) -> set[Example]:
         """Find those that were trained on: as they are, saved anew, or by a part of their group."""
@@ -147,8 +145,8 @@ class TrainedOn:
         if not others:
             return found
         asked, count = list(others), len(self.hashes)
-        hashes = np.concatenate([self.hashes, likeness.as_array(list(others.values()))])
-        for ours, theirs, apart in likeness.close_pairs(hashes):
+        hashes = np.concatenate([self.hashes, perceptual_hashes.as_array(list(others.values()))])
+        for ours, theirs, apart in perceptual_hashes.close_pairs(hashes):
             across = (ours < count) & (theirs >= count)
             close = apart[across] <= self.reaches[ours[across]]
             found.update(asked[at - count] for at in theirs[across][close])
@@ -158,7 +156,7 @@ class TrainedOn:
         """Tell for each image whether it was trained on. This decodes them."""
         plain = [each.path if isinstance(each, images.CheckedFile) else each for each in sources]
         examples = [Example("", "", source) for source in plain]
-        found = self.among(examples, checks.facts_of(examples))
+        found = self.among(examples, facts_of(examples))
         return [example in found for example in examples]
 
     def left_out_of(self, splits: Splits, facts: Facts, domains: Set[str] | None = None) -> Splits:
@@ -236,15 +234,15 @@ def _from_data(folder: RunFolder, offered: DomainDataset | None) -> TrainedOn:
         own = dataset_of(config, download=False)
     for dataset in filter(None, (own, offered)):
         with suppress(UserError):
-            splits, facts = split_as_configured(dataset, config), checks.facts_in(dataset)
+            splits, facts = split_as_configured(dataset, config), facts_in(dataset)
             if fingerprint(splits, facts) == recorded.data_fingerprint:
-                return TrainedOn.of(splits.parts["train"], facts, checks.copies_in(dataset))
+                return TrainedOn.of(splits.parts["train"], facts, copies_in(dataset))
     records, sources = [], set(recorded.source_domains)
     if own:
         tables = (read_table(file, ["image_name"]) for file in folder.predictions.glob("*.csv"))
         scored = {from_cell(row["image_name"]) for table in tables for row in table.rows}
         if suspects := [e for e in own.examples if e.domain in sources and e.name not in scored]:
-            records = [TrainedOn.of(suspects, checks.facts_in(own), checks.copies_in(own))]
+            records = [TrainedOn.of(suspects, facts_in(own), copies_in(own))]
     log.warning(
         "Warning: %s has no list of its training images, and its data has changed or gone. %s",
         folder.path,

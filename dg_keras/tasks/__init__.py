@@ -1,7 +1,7 @@
 """All that differs between classification and detection. Importing this needs no TensorFlow."""
 
-from dg_keras.tasks.classification.task import Classification
-from dg_keras.tasks.detection.task import Detection
+from dg_keras.tasks.classification import Classification
+from dg_keras.tasks.detection import Detection
 from dg_keras.tasks.task import Task
 
 TASKS: dict[str, Task] = {task.name: task for task in (Classification(), Detection())}

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
-from dg_keras.data.checks import Facts
+from dg_keras.config.keys import Config
 from dg_keras.data.dataset import Example
+from dg_keras.data.io.image_facts import Facts
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.training_batches import Inputs, Loader
-from dg_keras.settings.config import Config
-from dg_keras.tasks.serving import Predictor
+from dg_keras.predict.predictor import Predictor
 
 
 class Models(Protocol):

@@ -6,14 +6,9 @@ from pathlib import Path
 from typing import Self
 
 from dg_keras.errors import UserError, unknown
+from dg_keras.predict.given_images import columns_to_total_by
 
 _OTHER_ARGUMENTS = ("threshold", "bands", "value_range", "scale", "training_pixel_size")
-
-
-def columns_to_total_by(total_by: str | Sequence[str] | None, side_csv: object) -> Sequence[str]:
-    if total_by and not side_csv:
-        raise UserError("--total_by needs --side_csv.")
-    return total_by.split(",") if isinstance(total_by, str) and total_by else total_by or ()
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from dg_keras.data.dataset import Problem
-from dg_keras.data.io import box_text
-from dg_keras.data.io.csv_output import csv_rows, from_cell
-from dg_keras.data.io.text_files import Row, Table
-from dg_keras.data.model_output import Prediction
+from dg_keras.data.io import text_files
+from dg_keras.data.io.text_files import Row, Table, csv_rows, from_cell
+from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 
 CORNERS = ("x1", "y1", "x2", "y2")
@@ -72,6 +71,6 @@ def entries_by_image(
 
 def number_in(row: Row, column: str) -> float:
     try:
-        return box_text.parse_number(row[column])
+        return text_files.parse_number(row[column])
     except UserError as error:
         raise UserError(f"{column}: {error}") from None

@@ -6,16 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from dg_keras.data.checks import Facts
+from dg_keras.config.keys import Config
 from dg_keras.data.dataset import DomainDataset, Example
-from dg_keras.data.model_output import Prediction
-from dg_keras.metrics.counting import DEFAULT_THRESHOLD
-from dg_keras.metrics.scoring import Judgement, by_domain, paired
-from dg_keras.runs.image_scores import stored_names, without_folders, write_image_scores
+from dg_keras.data.io.image_facts import Facts
+from dg_keras.data.prediction import Prediction
+from dg_keras.metrics.detection import DEFAULT_THRESHOLD
+from dg_keras.metrics.pairing import pair_predictions
+from dg_keras.metrics.scoring import ExampleScores, by_domain
+from dg_keras.pages.attempts import Mistakes
+from dg_keras.runs.image_scores import stored_names, with_stored_names, write_image_scores
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.settings.config import Config
-from dg_keras.tasks.mistakes import Mistakes
 from dg_keras.tasks.output_files import OutputFiles
 from dg_keras.tasks.predictions_csv import prediction_rows
 
@@ -34,11 +35,11 @@ class Task(ABC):
 
     @property
     def models(self) -> "Models":
-        return cast("Models", importlib.import_module(f"{__package__}.{self.name}.models"))
+        return cast("Models", importlib.import_module(f"dg_keras.tasks.{KINDS[self.name]}_models"))
 
     @property
     def mistakes(self) -> Mistakes:
-        return cast(Mistakes, importlib.import_module(f"{__package__}.{self.name}.mistakes"))
+        return cast(Mistakes, importlib.import_module(f"dg_keras.study.{KINDS[self.name]}"))
 
     def default_preset(self, own: Config) -> str:
         """The recipe for a user's own data, given what they have set."""
@@ -107,7 +108,7 @@ class Task(ABC):
         classes: Sequence[str],
         with_ap: bool,
         count_threshold: float,
-    ) -> Judgement:
+    ) -> ExampleScores:
         """Score each example's answer."""
 
     def judgement(
@@ -118,9 +119,9 @@ class Task(ABC):
         *,
         with_ap: bool = True,
         count_threshold: float = DEFAULT_THRESHOLD,
-    ) -> Judgement:
+    ) -> ExampleScores:
         """An image with no prediction scores as an empty one."""
-        answers, known = paired(examples, predictions, classes)
+        answers, known = pair_predictions(examples, predictions, classes)
         return self.judge(examples, answers, known, with_ap, count_threshold)
 
     def score_split(self, examples: Sequence[Example], *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -167,7 +168,7 @@ class Task(ABC):
         named = ((names.get(name, name), prediction) for name, prediction in found.items())
         self.write_predictions(folder.predictions / f"{split}.csv", named)
         judged = self.judgement(examples, found, dataset.classes, count_threshold=count_threshold)
-        write_image_scores(folder, split, without_folders(examples, dataset), judged)
+        write_image_scores(folder, split, with_stored_names(examples, dataset), judged)
         return by_domain(examples, judged)
 
     def stored_predictions(
@@ -177,3 +178,6 @@ class Task(ABC):
         names = {stored: name for name, stored in stored_names(dataset).items()}
         said = self.read_predictions(folder.predictions / f"{split}.csv")
         return {names.get(stored, stored): prediction for stored, prediction in said.items()}
+
+
+KINDS = {"classification": "classifier", "detection": "detector"}

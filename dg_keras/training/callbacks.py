@@ -9,7 +9,7 @@ import numpy as np
 
 from dg_keras.algorithms import Algorithm
 from dg_keras.errors import UserError
-from dg_keras.metrics.detection_f1 import DETECTION_ACCURACY
+from dg_keras.metrics.detection import DETECTION_ACCURACY
 
 
 def checked_callbacks(given: Any) -> list[keras.callbacks.Callback]:

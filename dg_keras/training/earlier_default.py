@@ -1,8 +1,9 @@
 """A run keeps the default recipe that it began under, so the same command goes on with it."""
 
+from dg_keras.config.keys import Config
+from dg_keras.config.presets import VARIANTS, Default
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.settings.config import Config
-from dg_keras.settings.presets import VARIANTS, Default, Request
+from dg_keras.training.request import Request
 
 EARLIER = {"backbone": Config().backbone}
 """What selects the recipe that was the default in the first release."""

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from dg_keras.config.keys import Config
 from dg_keras.data.dataset import DomainDataset
 from dg_keras.errors import UserError
-from dg_keras.metrics.matching import class_speller
+from dg_keras.metrics.pairing import class_name_matcher
 from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.settings.config import Config
-from dg_keras.settings.presets import Request
 from dg_keras.tasks.task import Task
+from dg_keras.training.request import Request
 
 ARCHITECTURE = ("detector", "backbone", "tapped_blocks", "hidden", "scale_features")
 """The weights depend on these."""
@@ -86,5 +86,5 @@ def kept_classes(classes: Sequence[str], earlier: Sequence[str]) -> dict[int, in
     """The earlier id of each class that stays. A lone class stays, whatever it is now called."""
     if len(classes) == len(earlier) == 1:
         return {0: 0}
-    spelt = map(class_speller(earlier), classes)
+    spelt = map(class_name_matcher(earlier), classes)
     return {at: earlier.index(name) for at, name in enumerate(spelt) if name in earlier}

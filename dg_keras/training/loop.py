@@ -18,7 +18,7 @@ from dg_keras.progress import progress_bar
 from dg_keras.tensors import Batch, Tensor
 from dg_keras.training import checkpoints
 from dg_keras.training.callbacks import Callbacks
-from dg_keras.training.interruption import Interrupted, StopRequest
+from dg_keras.training.checkpoints import Interrupted, StopRequest
 from dg_keras.training.monitor import Monitor
 from dg_keras.training.optimizers import schedule_of
 from dg_keras.training.plan import Plan

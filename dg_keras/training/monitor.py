@@ -1,20 +1,165 @@
 """The chief's view of a run in progress: validation, history.jsonl and TensorBoard."""
 
+import hashlib
 import json
+import os
+import re
+import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
+from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.plugins.custom_scalar import summary as custom_scalar
+from tensorboard.plugins.hparams import api as hparams
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from dg_keras import files
+from dg_keras.config import private_paths
+from dg_keras.config.keys import Config
 from dg_keras.data.dataset import Example
 from dg_keras.networks.network import Network
+from dg_keras.pages import drawing
 from dg_keras.pipeline.training_batches import Inputs
-from dg_keras.tasks import drawing
-from dg_keras.tasks.serving import Predictor
+from dg_keras.predict.predictor import Predictor
 from dg_keras.tensors import Batch
-from dg_keras.training.board import Board
 from dg_keras.training.plan import Plan
+
+# SEAM What TensorBoard shows of a run.
+
+
+Event, Summary = tf.compat.v1.Event, tf.compat.v1.Summary
+CHARTS = {
+    "Meta-train and meta-test loss": "compared/meta_loss",
+    "Training loss of each domain": "compared/domain_loss",
+    "Weight of each domain": "compared/domain_weight",
+    "Validation score of each domain": "compared/domain_score",
+}
+"""By title, the tags whose curves are meant to be compared."""
+LEADING_KEYS = ("algo", "seed", "unseen")
+"""HParams shows five columns at first, in ASCII order. So these get a capital, as does `Result`."""
+
+
+class Board:
+    def __init__(self, folder: Path, config: Config, metric: str, version: str = "") -> None:
+        """`version` tells the run from one that had its folder before a file was edited."""
+        for events in folder.rglob("events.out.tfevents.*"):
+            events.unlink()  # They may run past the checkpoint; the caller writes the rest again.
+        self.folder, self.metric = folder, metric
+        self._files: dict[str, Path] = {}
+        # TensorBoard averages the runs that share an id, as two studies' run names would.
+        run = folder.resolve().parent
+        place = hashlib.sha256(os.fsencode(run) + version.encode()).hexdigest()[:8]
+        settings = hparams.hparams_pb(_flat(config), trial_id=f"{run.name}-{place}")
+        for summary in (settings, self._layout()):
+            self._write(Summary.FromString(summary.SerializeToString()), step=0)
+
+    def add(self, row: dict[str, Any]) -> None:
+        val = row.get("val", {})
+        groups = {
+            "train": {**row["train"], "lr": row["lr"]},
+            "domain_loss": row["domain_loss"],
+            "domain_weight": row.get("domain_weights", {}),
+            "val": {key: val[key] for key in ("mean", "worst", "score", "loss") if key in val},
+            f"val_{val.get('metric', self.metric)}": val.get("domains", {}),
+        }
+        self._write_scalars(groups, row["step"])
+        # TensorBoard gives one colour to each folder of events, so each curve has its own.
+        for name, values in _curves(row).items():
+            self._write(_scalars(values), row["step"], _folder_name(name))
+
+    def add_results(self, results: dict[str, Any]) -> None:
+        groups = {
+            f"selected_{split}_{results['metric']}": {
+                name: d["value"] for name, d in found["domains"].items()
+            }
+            for split, found in results["splits"].items()
+        }
+        means = {f"{split}_mean": found["mean"] for split, found in results["splits"].items()}
+        worst = {f"{split}_worst": found["worst"] for split, found in results["splits"].items()}
+        groups |= {"selected": means, "Result": means | worst}
+        self._write_scalars(groups, results["selected_step"])
+
+    def add_picture(self, tag: str, picture: np.ndarray, step: int) -> None:
+        (height, width, _), png = picture.shape, tf.io.encode_png(picture).numpy()
+        image = Summary.Image(height=height, width=width, encoded_image_string=png)
+        self._write(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
+
+    def _write_scalars(self, groups: dict[str, dict[str, Any]], step: int) -> None:
+        values = {f"{group}/{name}": own[name] for group, own in groups.items() for name in own}
+        self._write(_scalars(values), step)
+
+    def _write(self, summary: Any, step: int, subfolder: str = "") -> None:
+        """Append to a plain file. TensorFlow's writer would name it after the user's computer."""
+        events = [Event(wall_time=time.time(), step=step, summary=summary)]
+        if subfolder not in self._files:
+            # A new name, so that a TensorBoard which is watching reads a resumed run's events.
+            name = f"events.out.tfevents.{time.time():.6f}"
+            self._files[subfolder] = self.folder / subfolder / name
+            events.insert(0, Event(wall_time=time.time(), file_version="brain.Event:2"))
+        with files.writing(path := self._files[subfolder]):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                for event in events:
+                    RecordWriter(file).write(event.SerializeToString())
+
+    def _layout(self) -> Any:
+        """The charts under Custom Scalars."""
+        charts = [
+            layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[tag]))
+            for title, tag in CHARTS.items()
+        ]
+        category = layout_pb2.Category(title="Domains", chart=charts)
+        return custom_scalar.pb(layout_pb2.Layout(category=[category]))
+
+
+def _scalars(values: Mapping[str, float | None]) -> Any:
+    """One summary of all that have a value. A domain with no objects has no F1."""
+    known = {tag: value for tag, value in values.items() if value is not None}
+    return Summary(value=[Summary.Value(tag=tag, simple_value=known[tag]) for tag in known])
+
+
+def _folder_name(curve: str) -> str:
+    plain = re.sub(r"[^\w-]", "_", curve)[:50]
+    digest = hashlib.sha256(ascii(curve).encode()).hexdigest()
+    return plain if plain == curve else f"{plain}.{digest[:6]}"
+
+
+def _curves(row: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """A history's row, by the name of each curve and then by the tag of its chart."""
+    meta_losses = {name: row["train"].get(f"{name}_loss") for name in ("meta_train", "meta_test")}
+    by_domain = (
+        row["domain_loss"],
+        row.get("domain_weights", {}),
+        row.get("val", {}).get("domains", {}),
+    )
+    charts = [meta_losses]
+    charts += [{f"domain_{name}": value for name, value in each.items()} for each in by_domain]
+    curves: dict[str, dict[str, float]] = {}
+    for tag, values in zip(CHARTS.values(), charts, strict=True):
+        for name, value in values.items():
+            if value is not None:
+                curves.setdefault(name, {})[tag] = value
+    return curves
+
+
+def _flat(config: Config) -> dict[str, Any]:
+    """With no folder's name, since event files are shared."""
+    values = config.model_dump(mode="json", exclude={"preset", "out"})
+    values = private_paths.in_config(
+        values | {"settings": config.settings_in_use()}, private_paths.bare
+    )
+    values |= values.pop("settings")
+    values["unseen"] = ", ".join(config.unseen) or config.split_scheme or "own_splits"
+    values |= {key.capitalize(): values.pop(key) for key in LEADING_KEYS}
+    return {
+        key: json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+        for key, value in values.items()
+        if value is not None
+    }
+
 
 PICTURED_DOMAINS = 12
 SAMPLES_PER_DOMAIN = 4

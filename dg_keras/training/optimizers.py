@@ -8,9 +8,9 @@ import tensorflow as tf
 from keras import ops
 
 from dg_keras.backend.optimizers import FusedAdam, FusedSGD
+from dg_keras.config.keys import Config
 from dg_keras.errors import UserError
 from dg_keras.networks.network import register
-from dg_keras.settings.config import Config
 from dg_keras.tensors import Tensor
 
 

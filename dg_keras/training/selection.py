@@ -1,25 +1,128 @@
 """Choosing a run's model from its validations. Only the chief does it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from dg_keras.cache.maps import MapLoader
+from dg_keras.config.keys import Config
 from dg_keras.data.dataset import classes_of
 from dg_keras.errors import UserError
-from dg_keras.metrics.detection_f1 import DETECTION_ACCURACY, DETECTION_F1, led_by_f1
-from dg_keras.metrics.scoring import selection_score, votes
+from dg_keras.metrics.detection import DETECTION_ACCURACY, DETECTION_F1, with_f1_as_score
+from dg_keras.metrics.scoring import selection_score, selection_weights
 from dg_keras.networks.network import Network
-from dg_keras.pipeline.map_batches import MapLoader
 from dg_keras.pipeline.training_batches import Loader
+from dg_keras.predict.predictor import FEATURES_PER_BATCH
 from dg_keras.runs.results import selection_metric
-from dg_keras.tasks.serving import FEATURES_PER_BATCH
 from dg_keras.tensors import Tensor
-from dg_keras.training.averaging import SWAD, Weights, averaging_for
 from dg_keras.training.checkpoints import Progress
 from dg_keras.training.monitor import Monitor
 from dg_keras.training.plan import Plan
+
+# SEAM Averages of a network's weights over training, whichever algorithm trains it.
+
+
+Weights = list[np.ndarray]
+
+
+class RunningMean:
+    """Of lists of weights. BatchNorm's running statistics are averaged with the rest."""
+
+    def __init__(self, like: Sequence[keras.Variable]) -> None:
+        self.count = tf.Variable(0.0, dtype=tf.float64)
+        self.means = [tf.Variable(tf.zeros(w.shape, w.dtype), trainable=False) for w in like]
+
+    def add(self, weights: Sequence[tf.Variable], count: float = 1, least_rate: float = 0) -> None:
+        """With a `least_rate`, the plain mean turns into a moving one once it is long enough."""
+        rate = tf.maximum(count / self.count.assign_add(count), least_rate)
+        for mean, weight in zip(self.means, weights, strict=True):
+            if mean.dtype.is_floating:
+                mean.assign_add(tf.cast(rate, mean.dtype) * (weight - mean))
+            else:
+                mean.assign(weight)
+
+    def absorb(self, other: "RunningMean") -> None:
+        if other.count > 0:
+            self.add(other.means, other.count.numpy())
+        other.clear()
+
+    def clear(self) -> None:
+        for variable in self.variables:
+            variable.assign(tf.zeros_like(variable))
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [self.count, *self.means]
+
+    def weights(self) -> Weights:
+        return [mean.numpy() for mean in self.means]
+
+
+class MovingAverage:
+    """`average=ema`. Validation scores the average, and selects among its values."""
+
+    def __init__(self, network: keras.Model, config: Config) -> None:
+        self.network, self.least_rate = network, 1 - config.average_decay
+        self.recent = RunningMean(network.weights)
+        self.variables = self.recent.variables
+
+    def after_step(self) -> None:
+        self.recent.add([weight.value for weight in self.network.weights], 1, self.least_rate)
+
+
+class Valley(NamedTuple):
+    """Positions among the validations so far."""
+
+    first: int
+    last_low: int
+    """The losses after this one are all above the threshold."""
+    closed: bool
+
+
+def find_valley(losses: Sequence[float], patience: int, overfit: int, tolerance: float) -> Valley:
+    """It opens at the first loss that the next `patience` − 1 do not undercut. It closes before
+    `overfit` losses in a row exceed `tolerance` × the mean of those first `patience`."""
+    first = next(at for at, loss in enumerate(losses) if loss <= min(losses[at : at + patience]))
+    threshold = tolerance * np.mean(losses[first : first + patience])
+    last_low = min(first + patience, len(losses)) - 1
+    for at in range(last_low + 1, len(losses)):
+        if losses[at] <= threshold:
+            last_low = at
+        elif at - last_low == overfit:
+            return Valley(first, last_low, closed=True)
+    return Valley(first, last_low, closed=False)
+
+
+class SWAD(MovingAverage):
+    """`average=swad` (Cha et al. 2021): the mean over every step in the validation loss's valley.
+
+    A validation stands for the steps since the one before it.
+    """
+
+    def __init__(self, network: keras.Model, config: Config) -> None:
+        super().__init__(network, config)
+        self.least_rate = 0
+        self.bounds = (config.swad_patience, config.swad_overfit_patience, config.swad_tolerance)
+        self.inside, self.doubtful = RunningMean(network.weights), RunningMean(network.weights)
+        self.variables = [*self.variables, *self.inside.variables, *self.doubtful.variables]
+
+    def select(self, losses: Sequence[float]) -> tuple[int, Weights]:
+        """Call it after each validation. It gives the window's last validation, and its mean."""
+        valley, latest = find_valley(losses, *self.bounds), len(losses) - 1
+        if valley.first == latest:
+            self.inside.clear()
+        self.doubtful.absorb(self.recent)
+        if valley.last_low == latest:
+            self.inside.absorb(self.doubtful)
+        return valley.last_low, self.inside.weights()
+
+
+def averaging_for(network: keras.Model, config: Config) -> MovingAverage | None:
+    kinds = {"ema": MovingAverage, "swad": SWAD}
+    return kinds[config.average](network, config) if config.average in kinds else None
 
 
 class Selector:
@@ -94,12 +197,12 @@ class Selector:
     def _summary(self, scores: dict[str, Any]) -> dict[str, Any]:
         """For the history. It has a `score` unless that is the mean of the task's own metric."""
         val: dict[str, Any] = {}
-        weights = votes([domain["count"] for domain in scores["domains"].values()])
+        weights = selection_weights([domain["count"] for domain in scores["domains"].values()])
         if self.metric == DETECTION_F1 or weights.min() < weights.max():
             val["score"] = self._score(scores)
         if self.metric == DETECTION_F1:
             val |= {"metric": self.metric, DETECTION_ACCURACY: scores["mean"]}
-            scores = led_by_f1(scores)
+            scores = with_f1_as_score(scores)
         domains = {name: found["value"] for name, found in scores["domains"].items()}
         return {"mean": scores["mean"], "worst": scores["worst"], "domains": domains, **val}
 
@@ -125,7 +228,7 @@ class Selector:
         losses = np.concatenate([self._losses_at(positions) for positions in batches])
         names, sizes = np.unique(domains, return_counts=True)
         means = [losses[domains == name].mean() for name in names]
-        return float(np.average(means, weights=votes(sizes).astype(losses.dtype)))
+        return float(np.average(means, weights=selection_weights(sizes).astype(losses.dtype)))
 
 
 def _last_val(history: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import dg_keras as dg
 from dg_keras.algorithms import ALGORITHMS
-from dg_keras.settings.config import ALGORITHM_NAMES
+from dg_keras.config.keys import ALGORITHM_NAMES
 from tests.algorithms.toys import compiled, conv_classifier, flat, image_batch, stream
 
 # Of four declared domains one is absent and one has a single example.

@@ -9,7 +9,7 @@ import tensorflow as tf
 from scipy import special, stats
 
 import dg_keras as dg
-from dg_keras.networks.backbones.small_cnn import SmallCNN
+from dg_keras.networks.backbones.simple_cnns import SmallCNN
 from tests.algorithms.test_defining_terms import (
     BATCH,
     DOMAINS,

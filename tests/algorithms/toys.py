@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 import dg_keras as dg
-from dg_keras.settings.config import ALGORITHM_NAMES
-from dg_keras.settings.namespaces import RESERVED_NAMES
+from dg_keras.config.keys import ALGORITHM_NAMES
+from dg_keras.config.namespaces import RESERVED_NAMES
 
 
 def every_method(*quick):

@@ -1,9 +1,8 @@
 import pytest
 import tensorflow as tf
 
-from dg_keras.backend import gpus
-from dg_keras.backend.devices import Devices, prepare_for_inference
-from dg_keras.backend.precision import exact_float32
+from dg_keras.backend import devices
+from dg_keras.backend.devices import Devices, exact_float32, prepare_for_inference
 from dg_keras.errors import UserError
 
 TF32_IS_ON = tf.config.experimental.tensor_float_32_execution_enabled
@@ -14,10 +13,10 @@ def machine(monkeypatch, tmp_path):
     """A folder in which a test puts signs of a driver, on a machine that shows no GPU."""
     listed = tf.config.list_physical_devices
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda k: listed(k) * (k != "GPU"))
-    monkeypatch.setattr(gpus, "DRIVER_FILE", tmp_path / "version")
+    monkeypatch.setattr(devices, "DRIVER_FILE", tmp_path / "version")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    gpus._warn_of_an_unusable_gpu.cache_clear()
+    devices._warn_of_an_unusable_gpu.cache_clear()
     return tmp_path
 
 

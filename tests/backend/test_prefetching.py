@@ -5,8 +5,7 @@ import tensorflow as tf
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from dg_keras.backend import devices
-from dg_keras.backend.devices import Devices
-from dg_keras.backend.prefetching import AHEAD, dealt_to
+from dg_keras.backend.devices import AHEAD, Devices, dealt_to
 
 
 def counting(_):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dg_keras.data.io import limits
-from dg_keras.data.io.box_text import parse_boxes, parse_number
+from dg_keras.data.io.text_files import parse_boxes, parse_number
 from dg_keras.errors import UserError
 
 coordinates = st.floats(-1e5, 1e5) | st.integers(0, 5000)

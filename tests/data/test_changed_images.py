@@ -5,9 +5,9 @@ import hashlib
 import pytest
 from PIL import Image
 
-from dg_keras.data.checks import checked_images, facts_of
 from dg_keras.data.dataset import Example
 from dg_keras.data.io import images
+from dg_keras.data.io.image_facts import checked_images, facts_of
 
 READERS = [images.read_bytes, images.upright_size, images.verify, images.digest]
 

@@ -1,9 +1,10 @@
 import pytest
 from PIL import Image
 
-from dg_keras.data.checks import facts_of, find_problems
+from dg_keras.data.checks import find_problems
 from dg_keras.data.dataset import raise_for_errors
 from dg_keras.data.io import images
+from dg_keras.data.io.image_facts import facts_of
 from dg_keras.data.loading import load_dataset
 from dg_keras.data.splits.splitting import split_dataset
 from dg_keras.errors import UserError

@@ -10,8 +10,11 @@ import pytest
 from PIL import Image, ImageDraw
 
 import dg_keras as dg
-from dg_keras.data import checks, likeness
+from dg_keras.data import checks
 from dg_keras.data.dataset import DomainDataset, Example, Problem
+from dg_keras.data.io import perceptual_hashes
+from dg_keras.data.io.image_facts import facts_of
+from dg_keras.data.splits.copies import copies_in
 from dg_keras.runs.run_data import log_warnings, split_as_configured
 from dg_keras.runs.seen_images import TrainedOn
 from tests.data.samples import load_manifest, put
@@ -67,7 +70,7 @@ def errors(examples, **keys):
 
 
 def record_of(examples):
-    return TrainedOn.joined([]).plus(examples, checks.facts_of(examples))
+    return TrainedOn.joined([]).plus(examples, facts_of(examples))
 
 
 COPIES = {
@@ -86,7 +89,7 @@ def test_training_gives_up_its_copies_of_test_images(copy):
     splits = split(sources + test, unseen="east")
     assert splits.parts["test"] == test
     assert {*splits.parts["train"], *splits.parts["val"]} == set(sources[3:])
-    assert record_of(sources).among(test, checks.facts_of(test)) == set(test[-3:])
+    assert record_of(sources).among(test, facts_of(test)) == set(test[-3:])
 
 
 def test_a_domain_made_of_copies_is_an_error_and_its_remedy_works():
@@ -176,7 +179,7 @@ def test_fixed_cameras_keep_their_training_and_validation(domains):
     assert len(splits.parts["train"]) + len(splits.parts["val"]) >= 115
     assert 6 <= len(splits.parts["val"]) <= 40
     later = [row("a", n, frame(0, n)) for n in range(60, 100)]
-    assert len(record_of(examples).among(later, checks.facts_of(later))) <= 3
+    assert len(record_of(examples).among(later, facts_of(later))) <= 3
 
 
 def test_blanks_and_gradients_are_no_copies_of_each_other():
@@ -194,14 +197,16 @@ def test_sorting_finds_the_pairs_that_comparing_all_would():
     random = np.random.default_rng(0)
     bits = random.random((3000, 256)) < 0.5
     bits[:100] = bits[100:200] ^ (random.random((100, 256)) < 0.08)
-    hashes = likeness.as_array([np.packbits(each).tobytes() + b"\0\0\0\1" for each in bits])
+    hashes = perceptual_hashes.as_array(
+        [np.packbits(each).tobytes() + b"\0\0\0\1" for each in bits]
+    )
     found = {
         (min(one, other), max(one, other), apart)
-        for batch in likeness.close_pairs(hashes)
+        for batch in perceptual_hashes.close_pairs(hashes)
         for one, other, apart in zip(*batch, strict=True)
     }
     pairs = ((a, b, np.count_nonzero(bits[a] != bits[b])) for a, b in combinations(range(200), 2))
-    assert found == {pair for pair in pairs if pair[2] <= likeness.NEAR}
+    assert found == {pair for pair in pairs if pair[2] <= perceptual_hashes.NEAR}
     assert len(found) == 100
 
 
@@ -301,7 +306,7 @@ def test_camelyons_slides_are_groups_that_only_its_own_splits_divide(tmp_path):
 @pytest.mark.parametrize(("name", "domain"), [("pacs", "sketch"), ("wheat_fields", None)])
 def test_real_images_that_differ_are_not_joined(real_data, name, domain):
     dataset = dg.load_dataset(real_data(name))
-    copies = checks.copies_in(dataset)
+    copies = copies_in(dataset)
     examples = [e for e in dataset.examples if domain in (None, e.domain)]
     assert len({copies.picture_of[e] for e in examples}) == len(examples)
 

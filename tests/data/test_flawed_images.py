@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dg_keras.data.checks import facts_of, find_problems
+from dg_keras.data.checks import find_problems
 from dg_keras.data.io import image_facts, images
+from dg_keras.data.io.image_facts import facts_of
 from dg_keras.data.loading import load_dataset
 from dg_keras.data.splits.splitting import split_dataset
 from tests.data.samples import image_folders, put
@@ -51,7 +52,7 @@ def problems_in(root):
 
 def warnings_about(sources):
     facts = image_facts.flaws_of(sources)
-    return image_facts.warnings_for(list(zip(map(images.name_of, sources), facts, strict=True)))
+    return image_facts.flaw_warnings(list(zip(map(images.name_of, sources), facts, strict=True)))
 
 
 FLAWED = {

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dg_keras.data.model_output import Prediction
+from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.tasks import task_named
 

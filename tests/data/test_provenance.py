@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dg_keras.config.keys import Config
 from dg_keras.data.checks import divided_groups
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.loading import load_dataset
 from dg_keras.data.splits.splitting import split_dataset
 from dg_keras.errors import UserError
 from dg_keras.runs.run_data import dataset_of, split_as_configured
-from dg_keras.settings.config import Config
 from tests.data import exports, formats
 from tests.data.exports import PHOTOS, photo_of
 from tests.data.formats import assert_reported

@@ -4,7 +4,7 @@ import pytest
 
 from dg_keras.data.domains.side_table import read_side_table
 from dg_keras.errors import UserError
-from dg_keras.tasks.detection.count_files import Totals
+from dg_keras.predict.output_files import Totals
 from tests.data.samples import put
 
 HASH = "c4" * 16

@@ -5,15 +5,14 @@ import pytest
 from PIL import Image
 
 import dg_keras as dg
-from dg_keras.data.checks import facts_of
+from dg_keras.config.keys import Config
 from dg_keras.data.io import images
+from dg_keras.data.io.image_facts import facts_of
 from dg_keras.errors import UserError
-from dg_keras.geo.mosaic import Refused
-from dg_keras.inference.given_images import GivenImages
-from dg_keras.inference.given_mosaics import Reader, Reading
-from dg_keras.runs.imagery import flaws_for_run
-from dg_keras.runs.recorded import Recorded
-from dg_keras.settings.config import Config
+from dg_keras.geo.mosaic import UnusableMosaic
+from dg_keras.predict.given_images import GivenImages
+from dg_keras.predict.reading import Reader, ReadingOptions
+from dg_keras.runs.recorded import Recorded, flaws_for_run
 from tests.data.test_flawed_images import PHOTO, saved, zeroed
 
 
@@ -44,7 +43,7 @@ def run_of(dataset="gone", **facts):
 
 
 def given(path, run=None, **flags):
-    return Reader(*(run or run_of()), Reading(**flags)).read(GivenImages.of(path))
+    return Reader(*(run or run_of()), ReadingOptions(**flags)).read(GivenImages.of(path))
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
@@ -78,13 +77,13 @@ def test_a_dark_photo_among_sound_ones_is_only_warned_of(tmp_path):
     root = write(tmp_path, {"lab": [16] * 5 + [11]})
     assert not errors(root)
     settled = given(root)
-    assert not any(isinstance(source, Refused) for source in settled.inputs)
+    assert not any(isinstance(source, UnusableMosaic) for source in settled.inputs)
     assert "5.png has 16-bit pixels" in settled.warnings[0]
 
 
 def test_a_twelve_bit_photo_among_others_gets_no_answer(tmp_path):
     named = given(write(tmp_path, {"lab": [0] * 5 + [12]})).named
-    assert [name for name in named if isinstance(named[name], Refused)] == ["lab/b/5.png"]
+    assert [name for name in named if isinstance(named[name], UnusableMosaic)] == ["lab/b/5.png"]
 
 
 def test_the_whole_range_says_that_a_scene_is_dark_only_when_it_is_given(tmp_path):
@@ -104,7 +103,9 @@ def test_one_range_for_two_cameras_is_refused_with_a_way_to_convert(tmp_path):
 def test_a_stored_run_that_learnt_from_such_photos_still_takes_them(tmp_path):
     root = write(tmp_path, {"lab": [12] * 6})
     facts = facts_of(dg.load_dataset(root).examples)
-    assert not any(isinstance(source, Refused) for source in given(root, run_of(root)).inputs)
+    assert not any(
+        isinstance(source, UnusableMosaic) for source in given(root, run_of(root)).inputs
+    )
     assert [problem.severity for problem in flaws_for_run(*run_of(root), facts)] == ["warning"]
     assert [problem.severity for problem in flaws_for_run(*run_of(), facts)] == ["error"]
 

@@ -6,12 +6,11 @@ from typing import Any, Literal
 import pytest
 import yaml
 
-from dg_keras.data.io.yaml_files import parse, read_mapping
-from dg_keras.data.io.yaml_values import as_wanted
+from dg_keras.config.keys import Config
+from dg_keras.data.io.yaml_files import as_wanted, parse, read_mapping
 from dg_keras.data.loading import load_dataset
 from dg_keras.errors import UserError
-from dg_keras.settings import presets
-from dg_keras.settings.config import Config
+from dg_keras.training.request import resolve
 from tests.data.samples import put
 
 NAMES = ["010", "01", "08", "1_2", "2024-06-12", "2024-13-45", "1.10", "no", "On", "true", "12:30"]
@@ -21,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 
 def configured(tmp_path, text):
     (tmp_path / "c.yaml").write_text(text)
-    return presets.resolve(Config(preset=tmp_path / "c.yaml"))
+    return resolve(Config(preset=tmp_path / "c.yaml"))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -62,7 +61,7 @@ def test_numbers_booleans_and_null_are_still_those(tmp_path):
     ],
 )
 def test_a_methods_setting_follows_its_annotation(annotation, text, expected):
-    kept = presets.resolve(Config(own=parse(text, "--set"))).settings["own"]
+    kept = resolve(Config(own=parse(text, "--set"))).settings["own"]
     value = as_wanted(kept, annotation)
     assert (value, yaml.safe_dump(value)) == (expected, yaml.safe_dump(expected))
 

@@ -4,7 +4,7 @@ from PIL import Image
 from scipy import ndimage
 
 import dg_keras as dg
-from dg_keras.data.model_output import Prediction, Sight
+from dg_keras.data.prediction import Observation, Prediction
 from tests.training import samples
 
 
@@ -28,7 +28,7 @@ def run_folder(tmp_path_factory):
 @pytest.fixture
 def windows_seen(run_folder, monkeypatch):
     """In place of the network, each bright red patch is an object. It lists the windows given."""
-    from dg_keras.tasks.detection.mosaics import MosaicPredictor
+    from dg_keras.predict.mosaics import MosaicPredictor
 
     seen, width = [], dg.load_run(run_folder).reference().features.shape[1]
 
@@ -37,8 +37,10 @@ def windows_seen(run_folder, monkeypatch):
             seen.append(canvas)
             found = ndimage.find_objects(ndimage.label(canvas[..., 0] - canvas[..., 1] > 100)[0])
             boxes = [(x.start, y.start, x.stop, y.stop) for y, x in found]
-            sight = Sight(np.ones((1, width), np.float32))
-            yield Prediction((self.classes[0],) * len(boxes), [0.9] * len(boxes), boxes, sight)
+            observation = Observation(np.ones((1, width), np.float32))
+            yield Prediction(
+                (self.classes[0],) * len(boxes), [0.9] * len(boxes), boxes, observation
+            )
 
     monkeypatch.setattr(MosaicPredictor, "of_batch", of_batch)
     return seen

@@ -11,9 +11,10 @@ import tifffile
 from PIL import Image
 
 import dg_keras as dg
-from dg_keras.data.io import gdal_files, image_facts, images
+from dg_keras.data.io import image_facts, images
+from dg_keras.data.io import tiff as gdal_files
 from dg_keras.data.io.bands import BandChoice
-from dg_keras.data.io.tiff_header import header_of
+from dg_keras.data.io.tiff import header_of
 from dg_keras.errors import UserError
 from tests.geo.files import rasterio, write_tiff
 from tests.geo.test_bands import RGB, VALID, holed, read, seen

@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 import dg_keras as dg
-from dg_keras.data.checks import checked_images, facts_of
 from dg_keras.data.dataset import Example
 from dg_keras.data.io import images
 from dg_keras.data.io.bands import BandChoice
+from dg_keras.data.io.image_facts import checked_images, facts_of
 from dg_keras.data.io.rasters import raster_at
 from dg_keras.errors import UserError
 from tests.geo.files import rasterio, write_tiff

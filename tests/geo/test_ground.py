@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from dg_keras.data.model_output import Prediction
+from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.geo.ground import Ground
 from tests.geo.files import (
@@ -70,8 +70,7 @@ def test_a_world_file_places_a_tiff_once_a_prj_gives_its_crs(tmp_path):
 
 def counted(tmp_path, features, centres=(), **options):
     """The rows and warnings for a mosaic of a square metre, whose right fifth is no-data."""
-    from dg_keras.geo.plot_counts import PlotCounts
-    from dg_keras.geo.plot_files import read_plots
+    from dg_keras.geo.plots import PlotCounts, read_plots
 
     ground = Ground.of(write_tiff(tmp_path / "a.tif", PIXELS))
     plots = read_plots(write_plots(tmp_path / "plots.geojson", features, **options))
@@ -178,14 +177,14 @@ def test_plots_that_cannot_be_right_are_refused_with_the_cause(tmp_path, feature
 
 @pytest.mark.parametrize("name", ["plots.shp", "plots.GPKG"])
 def test_other_formats_are_told_how_to_convert(tmp_path, name):
-    from dg_keras.geo.plot_files import read_plots
+    from dg_keras.geo.plots import read_plots
 
     with pytest.raises(UserError, match=f"ogr2ogr plots.geojson {name}"):
         read_plots(tmp_path / name)
 
 
 def test_esri_json_is_told_how_to_convert(tmp_path):
-    from dg_keras.geo.plot_files import read_plots
+    from dg_keras.geo.plots import read_plots
 
     features = [{"attributes": {"plot": 1}, "geometry": {"rings": [ring(SQUARE, UTM)]}}]
     document = {"spatialReference": {"wkid": 32631}, "features": features}

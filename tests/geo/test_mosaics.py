@@ -12,11 +12,10 @@ from PIL import Image
 import dg_keras as dg
 from dg_keras.cli import main
 from dg_keras.data.io import images
-from dg_keras.geo.filling import filled_with_copies
-from dg_keras.geo.windows import Windows, centres_of
-from dg_keras.inference.run import BrokenImages
+from dg_keras.geo.mosaic import Windows, centres_of, filled_with_copies
+from dg_keras.predict import mosaics
+from dg_keras.predict.predicting import BrokenImages
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.tasks.detection import mosaic_seams
 from tests.geo.files import (
     CENTIMETRE,
     UTM,
@@ -71,13 +70,13 @@ def test_blocks_merge_as_one_whole_would_and_hold_only_a_few_rows():
     random, windows = np.random.default_rng(0), Windows((700, 1500), (32, 32), 0.25)
     corners = np.mgrid[3:680:23, 3:1480:23].reshape(2, -1).T + random.uniform(0, 5, (1950, 2))
     boxes = np.hstack([corners, corners + random.uniform(3, 17, corners.shape)]).astype(np.float32)
-    seams, most = mosaic_seams.Seams(windows, 0.5), 0
+    seams, most = mosaics.Seams(windows, 0.5), 0
     for place in np.ndindex(windows.shape):
         frame = windows.frame(*place)
         cut = boxes.clip(frame[:2] * 2, frame[2:] * 2).astype(np.float32)
         cut = cut[(cut[:, 2:] > cut[:, :2]).all(axis=1)]
         ones = np.ones(len(cut), np.float32)
-        seams.add(place, mosaic_seams.Found(cut, ones, ones.astype(np.int32)))
+        seams.add(place, mosaics.Detections(cut, ones, ones.astype(np.int32)))
         most = max(most, len(seams._waiting))
     assert sorted(seams.finish().boxes.tolist()) == sorted(boxes.tolist())
     assert most <= 16 * windows.shape[1] < np.prod(windows.shape) / 3
@@ -226,7 +225,7 @@ def test_an_export_is_checked_on_the_runs_bands_and_warns_that_it_takes_rgb(
     run, run_folder, tmp_path, monkeypatch, caplog
 ):
     pytest.importorskip("tf2onnx")
-    from dg_keras.inference.exports.job import Export
+    from dg_keras.export.conversion import Export
 
     checked = []
     monkeypatch.setattr(Export, "write", lambda *given: checked.extend(given[-1].inputs))

@@ -6,13 +6,13 @@ import sys
 import numpy as np
 import pytest
 
+from dg_keras.config.keys import Config
 from dg_keras.data.io import images
 from dg_keras.errors import UserError
-from dg_keras.geo.mosaic import Mosaic, Refused
-from dg_keras.inference.given_images import GivenImages
-from dg_keras.inference.given_mosaics import Reader, Reading
+from dg_keras.geo.mosaic import Mosaic, UnusableMosaic
+from dg_keras.predict.given_images import GivenImages
+from dg_keras.predict.reading import Reader, ReadingOptions
 from dg_keras.runs.recorded import Recorded
-from dg_keras.settings.config import Config
 from tests.geo.files import CENTIMETRE, Affine, write_tiff
 
 RGB = np.random.default_rng(0).integers(1, 255, (200, 300, 3), np.uint8)
@@ -29,7 +29,7 @@ def read(given, run=None, **flags):
     facts |= {"classes": ["head"], "source_domains": [], "data_fingerprint": "", "checksums": {}}
     for key, value in (run or {}).items():
         (facts if key in Recorded.model_fields else keys)[key] = value
-    reader = Reader(Config(**keys), Recorded(**facts), Reading(**flags))
+    reader = Reader(Config(**keys), Recorded(**facts), ReadingOptions(**flags))
     settled = reader.read(GivenImages.of(given))
     return *settled.inputs, " ".join(settled.warnings)
 
@@ -61,7 +61,7 @@ def test_an_absurd_scale_is_refused_and_stops_no_other_file(mosaic, tmp_path):
         read(mosaic, training_pixel_size=10)
     satellite = write_tiff(tmp_path / "b.tif", RGB, CENTIMETRE @ Affine.scale(1000))
     refused, usable, _ = read([satellite, mosaic], KNOWN)
-    assert isinstance(refused, Refused) and isinstance(usable, Mosaic)
+    assert isinstance(refused, UnusableMosaic) and isinstance(usable, Mosaic)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,8 @@ from PIL import Image
 
 from dg_keras.errors import UserError
 from dg_keras.geo.ground import Ground
-from dg_keras.geo.mosaic import Mosaic
+from dg_keras.geo.mosaic import Mosaic, WindowSize
 from dg_keras.geo.overlaps import require_apart, same_ground
-from dg_keras.geo.windows import Outlook
 from tests.geo.files import CENTIMETRE, UTM, Affine, warp, write_tiff
 
 NOISE = np.random.default_rng(0).integers(1, 255, (20, 40, 3), np.uint8)
@@ -18,7 +17,9 @@ FIELD = np.asarray(Image.fromarray(NOISE).resize((800, 400), Image.Resampling.BI
 def mosaic(path, pixels=FIELD[:, :400], left=0, **options):
     options.setdefault("transform", CENTIMETRE @ Affine.translation(left, 0))
     write_tiff(path, pixels, **options)
-    return Mosaic(path, pixels.shape[1::-1], (), (), Outlook(64, 64, 8, None), 1, Ground.of(path))
+    return Mosaic(
+        path, pixels.shape[1::-1], (), (), WindowSize(64, 64, 8, None), 1, Ground.of(path)
+    )
 
 
 @pytest.mark.parametrize(

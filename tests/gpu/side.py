@@ -15,8 +15,7 @@ import dg_keras as dg  # isort: skip (it chooses TensorFlow's kernels)
 import numpy as np
 import tensorflow as tf
 
-from dg_keras.backend.devices import Devices
-from dg_keras.backend.precision import exact_float32
+from dg_keras.backend.devices import Devices, exact_float32
 from tests.training.samples import config_for, detection_config
 
 FLOAT32 = (

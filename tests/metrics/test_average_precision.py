@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dg_keras.metrics.average_precision import ImageBoxes, average_precisions
+from dg_keras.metrics.detection import ImageBoxes, average_precisions
 
 
 def image(truth, boxes, scores, true_classes=None, classes=None):

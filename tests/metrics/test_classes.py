@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import dg_keras as dg
 from dg_keras.data.dataset import DomainDataset
 from dg_keras.errors import UserError
-from dg_keras.metrics.scoring import coverage_warnings
+from dg_keras.metrics.pairing import coverage_warnings
 from dg_keras.runs.results import results
 from dg_keras.tasks import task_named
 from tests.metrics.test_scoring import LEFT, RIGHT, boxed, finds, labelled, says

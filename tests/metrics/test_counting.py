@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from dg_keras.data.dataset import Example
-from dg_keras.data.model_output import Prediction
-from dg_keras.metrics.counting import best_threshold, threshold_sample
+from dg_keras.data.prediction import Prediction
+from dg_keras.metrics.detection import best_threshold, threshold_sample
 from dg_keras.tasks import task_named
 
 

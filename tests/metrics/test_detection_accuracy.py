@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dg_keras.metrics.detection_accuracy import detection_accuracy
+from dg_keras.metrics.detection import detection_accuracy
 
 SQUARE = [2, 2, 10, 10]
 FAR = [50, 50, 60, 60]

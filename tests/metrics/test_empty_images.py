@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 
 from dg_keras.cli import main
 from dg_keras.data.dataset import DomainDataset, Example
-from dg_keras.data.model_output import Prediction
+from dg_keras.data.prediction import Prediction
 from dg_keras.data.splits.splitting import split_dataset
-from dg_keras.metrics.counting import best_threshold
-from dg_keras.metrics.detection_f1 import mean_f1
-from dg_keras.metrics.scoring import selection_score, votes
+from dg_keras.metrics.detection import best_threshold, mean_f1
+from dg_keras.metrics.scoring import selection_score, selection_weights
 from dg_keras.runs.results import metric_for, selection_metric
 
 BOX = [4, 4, 20, 20]
@@ -134,6 +133,6 @@ def test_a_detector_that_hits_nothing_is_not_selected_for_a_few_empty_images():
 
 
 def test_only_tiny_domains_lose_their_vote():
-    assert votes([5, 40, 400]).tolist() == [1, 1, 1]
-    assert votes([100, 300, 1, 4]).tolist() == [1, 1, 1 / 200, 4 / 200]
-    assert votes([1, 4]).tolist() == [0.25, 1]
+    assert selection_weights([5, 40, 400]).tolist() == [1, 1, 1]
+    assert selection_weights([100, 300, 1, 4]).tolist() == [1, 1, 1 / 200, 4 / 200]
+    assert selection_weights([1, 4]).tolist() == [0.25, 1]

@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dg_keras.data.dataset import Example
-from dg_keras.data.model_output import Prediction
+from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
-from dg_keras.metrics.matching import match_names
-from dg_keras.metrics.scoring import coverage_warnings
+from dg_keras.metrics.pairing import coverage_warnings, match_names
 from dg_keras.tasks import task_named
 
 LEFT, RIGHT = [0, 0, 10, 10], [20, 0, 30, 10]

@@ -5,9 +5,9 @@ import tensorflow as tf
 
 import dg_keras as dg
 from dg_keras.networks.backbones.catalogue import backbone_spec
-from dg_keras.networks.backbones.conv_norm import ConvNorm
 from dg_keras.networks.backbones.dinov2 import DINOv2
-from dg_keras.networks.feature_scaling import FeatureScaling
+from dg_keras.networks.classifier import FeatureScaling
+from dg_keras.networks.convolution import ConvNorm
 
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.uniform(0, 255, (2, 28, 28, 3)).astype("float32")

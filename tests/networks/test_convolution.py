@@ -3,8 +3,7 @@ import pytest
 import tensorflow as tf
 
 from dg_keras.networks import convolution
-from dg_keras.networks.convolution import convolve
-from dg_keras.networks.winograd import SMALL_TILES
+from dg_keras.networks.convolution import SMALL_TILES, convolve
 
 FORMS = {
     "whole tiles": (8, 12, 1, 128, 130),

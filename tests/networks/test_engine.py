@@ -11,14 +11,14 @@ import tensorflow as tf
 
 import dg_keras as dg
 from dg_keras.backend import openvino_runtime
-from dg_keras.backend.hardware import computes_in_bfloat16
+from dg_keras.backend.devices import computes_in_bfloat16
 from dg_keras.networks.backbones import engine
 from dg_keras.networks.backbones.dinov2 import DINOv2
 from dg_keras.networks.backbones.engine import Engine
-from dg_keras.networks.backbones.hub.families import architecture_of
-from dg_keras.networks.backbones.hub.plain_transformer import HubTransformer
+from dg_keras.networks.backbones.hub_families import architecture_of
+from dg_keras.networks.backbones.hub_layers import HubTransformer
 from dg_keras.networks.ensemble import Ensemble
-from dg_keras.tasks.classification.ensembling import EnsemblePredictor
+from dg_keras.predict.classifier import EnsemblePredictor
 
 pytestmark = pytest.mark.skipif(not openvino_runtime.is_usable(), reason="OpenVINO is not usable")
 

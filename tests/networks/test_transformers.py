@@ -7,13 +7,13 @@ import tensorflow as tf
 from PIL import Image
 
 import dg_keras as dg
+from dg_keras.networks.backbones.backbone import resampled
 from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.backbones.dinov2 import DINOv2
-from dg_keras.networks.backbones.embeddings import resampled
 from dg_keras.networks.classifier import Classifier
 from dg_keras.networks.detection.catalogue import detector_factory
-from dg_keras.networks.detection.token_pyramid import TokenPyramid
-from dg_keras.networks.detection.transfer import rebuilt
+from dg_keras.networks.detection.pyramid import TokenPyramid
+from dg_keras.networks.detection.transfer import rebuild_detector
 from tests.networks.detection import tiny
 from tests.networks.test_prefix import assert_same, assert_takes_its_prefix
 
@@ -129,7 +129,7 @@ def test_lora_starts_as_the_frozen_network_and_then_equals_changed_kernels():
 def test_a_trained_detector_goes_on_with_new_adapters():
     source, images = detector(), tiny.new_batch()["inputs"]
     settings = {"freeze": 3, "lora": 2, "norm": "frozen"}
-    target = rebuilt(source, tiny.CLASSES, settings, keep_classes=True)
+    target = rebuild_detector(source, tiny.CLASSES, settings, keep_classes=True)
     assert len(target.backbone.trainable_weights) == 4
     assert_same(target(images), source(images))
 

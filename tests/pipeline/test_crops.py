@@ -6,9 +6,9 @@ import tensorflow as tf
 from PIL import ExifTags, Image
 
 from dg_keras.data.dataset import Example
-from dg_keras.pipeline.crops import crop_loader, most_in_a_window
 from dg_keras.pipeline.decoding import decode, decode_window
-from dg_keras.pipeline.tiles import Tiling
+from dg_keras.pipeline.preprocessing import Tiling
+from dg_keras.pipeline.training_batches import crop_loader, most_in_a_window
 
 window_of = tf.function(decode_window, autograph=False)
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from dg_keras.pipeline import feature_cache
-from dg_keras.pipeline.feature_cache import FeatureCache
+from dg_keras.pipeline import stores
+from dg_keras.pipeline.stores import FeatureCache
 
 
 def lookup(folder, digests, fail_after=None):
@@ -28,7 +28,7 @@ def test_only_new_content_is_computed(tmp_path):
 
 
 def test_an_interrupted_extraction_keeps_its_whole_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(feature_cache, "SHARD_ROWS", 2)
+    monkeypatch.setattr(stores, "SHARD_ROWS", 2)
     with pytest.raises(KeyboardInterrupt):
         lookup(tmp_path, "abcdefg", fail_after=5)
     assert lookup(tmp_path, "abcdefg") == "efg"

@@ -10,16 +10,15 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from dg_keras.data.checks import checked_images, facts_of
+from dg_keras.cache.maps import ImageMaps, MapLoader
 from dg_keras.data.dataset import Example
+from dg_keras.data.io.image_facts import checked_images, facts_of
 from dg_keras.data.io.images import DataChanged
 from dg_keras.errors import UserError
-from dg_keras.networks.backbones.small_cnn import SmallCNN
-from dg_keras.pipeline.image_maps import ImageMaps
-from dg_keras.pipeline.map_batches import MapLoader
-from dg_keras.pipeline.map_cache import MapCache
-from dg_keras.pipeline.own_views import conduct_of
+from dg_keras.networks.backbones.simple_cnns import SmallCNN
+from dg_keras.pipeline.own_augmentation import digest_of_outputs
 from dg_keras.pipeline.preprocessing import letterboxed
+from dg_keras.pipeline.stores import MapCache
 from dg_keras.pipeline.training_batches import detection_loader
 from dg_keras.pipeline.views import Views
 
@@ -172,7 +171,9 @@ def test_own_functions_are_known_by_what_they_do():
     def dimming(amount):
         return [lambda image, seed: image * amount * tf.random.stateless_uniform((), seed)]
 
-    first, again, other = (conduct_of(dimming(amount), SIZE, True) for amount in (0.5, 0.5, 0.6))
+    first, again, other = (
+        digest_of_outputs(dimming(amount), SIZE, True) for amount in (0.5, 0.5, 0.6)
+    )
     assert first == again != other
     with pytest.raises(UserError, match="same image and seed"):
-        conduct_of([lambda image: image * tf.random.uniform(())], SIZE, False)
+        digest_of_outputs([lambda image: image * tf.random.uniform(())], SIZE, False)

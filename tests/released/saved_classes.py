@@ -43,7 +43,7 @@ def head():
 
 
 def alexnet():
-    from dg_keras.networks.backbones.alexnet import alexnet
+    from dg_keras.networks.backbones.simple_cnns import alexnet
 
     return alexnet(63)
 

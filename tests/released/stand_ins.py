@@ -9,7 +9,7 @@ import numpy as np
 
 from dg_keras.networks.backbones.catalogue import BACKBONES
 from dg_keras.networks.backbones.dinov2 import DINOv2
-from dg_keras.networks.backbones.spec import TextEmbeddings
+from dg_keras.networks.backbones.siglip import TextEmbeddings
 
 COLOURS = ("red", "green", "blue")
 

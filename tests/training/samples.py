@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 import dg_keras as dg
-from dg_keras.settings.config import ALGORITHM_NAMES
+from dg_keras.config.keys import ALGORITHM_NAMES
 from dg_keras.training import checkpoints
 
 ALGORITHMS = ALGORITHM_NAMES

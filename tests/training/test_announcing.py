@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import dg_keras as dg
-from dg_keras.runs.loaded_data import LoadedData
+from dg_keras.runs.run_data import LoadedData
 
 
 def test_train_says_its_task_and_classes_before_it_reads_an_image(tmp_path, caplog, monkeypatch):

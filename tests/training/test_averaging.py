@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 import dg_keras as dg
-from dg_keras.training.averaging import find_valley
 from dg_keras.training.monitor import Monitor
-from dg_keras.training.selection import Selector
+from dg_keras.training.selection import Selector, find_valley
 from tests.training.samples import assert_same_state, config_for, detection_config, history
 from tests.training.test_resume import assert_resumes_exactly, stop_at
 

@@ -5,7 +5,7 @@ from tensorboard.backend.event_processing.plugin_event_multiplexer import EventM
 from tensorboard.plugins.hparams import metadata
 
 import dg_keras as dg
-from dg_keras.training.board import Board
+from dg_keras.training.monitor import Board
 
 LOSSES = {"a/b": 1.0, "a_b": 2.0, "..": 3.0}
 ROW = {

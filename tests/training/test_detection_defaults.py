@@ -8,17 +8,17 @@ import yaml
 from PIL import Image, ImageDraw
 
 import dg_keras as dg
-from dg_keras.metrics.detection_accuracy import pairwise_iou
+from dg_keras.metrics.detection import pairwise_iou
 from dg_keras.networks.backbones.dinov2 import DINOv2
-from dg_keras.networks.backbones.small_cnn import SmallCNN
+from dg_keras.networks.backbones.simple_cnns import SmallCNN
 from dg_keras.networks.detection.fcos import FCOS
-from dg_keras.report.run_settings import settings_of, unlike
 from dg_keras.runs import continuation
-from dg_keras.runs.loaded_data import LoadedData
-from dg_keras.sweep.plan_file import PlannedRun
-from dg_keras.sweep.planning import keeping_its_default, plan_sweep
-from dg_keras.sweep.records import Record
-from dg_keras.training.planning import make_plan
+from dg_keras.runs.run_data import LoadedData
+from dg_keras.study.plan_file import PlannedRun
+from dg_keras.study.planner import keeping_its_default, plan_sweep
+from dg_keras.study.records import Record
+from dg_keras.study.run_settings import settings_of, unlike
+from dg_keras.training.plan import make_plan
 from tests.training.samples import TINY_FCOS, detection_config
 
 SHAPES = {"disc": "ellipse", "block": "rectangle", "ring": "ellipse"}

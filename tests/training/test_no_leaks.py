@@ -7,10 +7,10 @@ import yaml
 from PIL import Image
 
 import dg_keras as dg
-from dg_keras.runs.loaded_data import LoadedData
+from dg_keras.runs.run_data import LoadedData
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.sweep.planning import keeping_its_default, plan_sweep
-from dg_keras.training.planning import make_plan
+from dg_keras.study.planner import keeping_its_default, plan_sweep
+from dg_keras.training.plan import make_plan
 from tests.data.test_copies import photo
 from tests.training.samples import config_for
 

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from dg_keras.settings.config import Config
+from dg_keras.config.keys import Config
 from dg_keras.training.optimizers import build_optimizer
 
 

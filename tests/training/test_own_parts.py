@@ -10,8 +10,8 @@ from dg_keras.cli.train import config_from
 from dg_keras.pipeline.own_augmentation import with_own_augmentation
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.training.monitor import Monitor
-from dg_keras.training.parts import starting_network
-from dg_keras.training.planning import make_plan
+from dg_keras.training.plan import make_plan
+from dg_keras.training.trainer import starting_network
 from tests.training.samples import config_for, detection_config, history
 
 SOURCE = """

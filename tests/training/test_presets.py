@@ -5,17 +5,18 @@ import numpy as np
 import pytest
 
 import dg_keras as dg
-from dg_keras.networks.backbones.small_cnn import SmallCNN
+from dg_keras.config import presets
+from dg_keras.networks.backbones.simple_cnns import SmallCNN
 from dg_keras.networks.detection.fcos import FCOS
-from dg_keras.settings import presets
-from dg_keras.training.planning import make_plan
+from dg_keras.training.plan import make_plan
+from dg_keras.training.request import resolve
 from tests.training.samples import TINY_FCOS
 
 
 @pytest.mark.parametrize("name", presets.preset_names())
 @pytest.mark.parametrize("algo", ["mldg", "dp"])
 def test_every_preset_makes_a_complete_plan(name, algo, folders, boxes):
-    detects = presets.resolve(dg.Config(preset=name)).detector
+    detects = resolve(dg.Config(preset=name)).detector
     given = dg.Config(preset=name, algo=algo, dataset=boxes if detects else folders, unseen="neon")
     config = make_plan(given).config
     assert config.steps and isinstance(config.image_size, int)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import dg_keras as dg
-from dg_keras.training.interruption import Interrupted
+from dg_keras.training.checkpoints import Interrupted
 from dg_keras.training.monitor import Monitor
 from tests.algorithms.toys import every_method
 from tests.training.samples import (

@@ -8,7 +8,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import dg_keras as dg
-from dg_keras.inference.frozen_backbone import FrozenBackbone
+from dg_keras.cache.features import FrozenBackbone
 from dg_keras.runs.run_folder import RunFolder
 from tests.training.samples import assert_same_state, config_for, final_state, history
 

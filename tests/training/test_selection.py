@@ -9,7 +9,7 @@ import pytest
 
 import dg_keras as dg
 from dg_keras.data.dataset import DomainDataset, Example
-from dg_keras.data.model_output import Prediction
+from dg_keras.data.prediction import Prediction
 from dg_keras.training.monitor import Monitor
 from dg_keras.training.selection import Selector
 from tests.training.samples import config_for, detection_config, history

@@ -11,8 +11,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.plugins.hparams import metadata
 
 import dg_keras as dg
+from dg_keras.cache.features import FrozenBackbone
 from dg_keras.cli import main
-from dg_keras.inference.frozen_backbone import FrozenBackbone
 from dg_keras.training.monitor import Monitor
 from tests.training.samples import assert_same_state, config_for, history
 from tests.training.test_resume import stop_at
@@ -124,7 +124,7 @@ def test_images_replaced_during_extraction_stop_the_run_and_poison_no_cache(
     data, rows = shutil.copytree(folders, tmp_path / "data"), FrozenBackbone.rows
     config = config_for(data, tmp_path / "run", backbone=backbone, freeze="all", steps=1)
     monkeypatch.setenv("DG_KERAS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("dg_keras.pipeline.feature_cache.SHARD_ROWS", 8)
+    monkeypatch.setattr("dg_keras.pipeline.stores.SHARD_ROWS", 8)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(dg.UserError, match="data changed"):
         patch.setattr(FrozenBackbone, "rows", lambda *given: spoil(data) or rows(*given))
         dg.train(config)

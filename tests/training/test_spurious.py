@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import dg_keras as dg
-from dg_keras.data.named.spurious import SIDE, spurious
-from dg_keras.settings.config import ALGORITHM_NAMES
-from dg_keras.training.planning import make_plan
+from dg_keras.config.keys import ALGORITHM_NAMES
+from dg_keras.data.named.generated import SIDE, spurious
+from dg_keras.training.plan import make_plan
 
 
 @pytest.mark.parametrize(

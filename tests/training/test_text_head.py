@@ -16,13 +16,13 @@ import dg_keras as dg
 from dg_keras import cli
 from dg_keras.cli.train import config_from
 from dg_keras.networks.backbones import catalogue
-from dg_keras.networks.backbones.spec import TextEmbeddings
-from dg_keras.runs.loaded_data import LoadedData
-from dg_keras.sweep.planning import plan_sweep
-from dg_keras.tasks.classification.class_texts import phrases_of
-from dg_keras.tasks.classification.text_trust import fitted_head
-from dg_keras.training.parts import starting_network
-from dg_keras.training.planning import make_plan
+from dg_keras.networks.backbones.siglip import TextEmbeddings
+from dg_keras.runs.run_data import LoadedData
+from dg_keras.study.planner import plan_sweep
+from dg_keras.tasks.text_head import phrases_of
+from dg_keras.tasks.text_trust import fitted_head
+from dg_keras.training.plan import make_plan
+from dg_keras.training.trainer import starting_network
 from tests.training import samples
 
 COLOURS = ("red", "green", "blue")

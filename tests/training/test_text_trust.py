@@ -5,8 +5,8 @@ import pytest
 from scipy import special
 
 from dg_keras.data.dataset import Example
-from dg_keras.tasks.classification import text_trust
-from dg_keras.tasks.classification.text_trust import PULLS, choose_trust
+from dg_keras.tasks import text_trust
+from dg_keras.tasks.text_trust import PULLS, choose_trust
 
 TEXTS = 3 * np.eye(7, 4, dtype="float32")
 """Class c lies along axis c, and these texts know it."""

@@ -1,4 +1,4 @@
-"""The photo behind each image: its name before any export, and its tiles and augmented copies."""
+"""What labelling tools do to the name of an image, undone."""
 
 import re
 from collections import defaultdict
@@ -6,8 +6,55 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dg_keras.data.dataset import Example
-from dg_keras.data.domains import renaming
 from dg_keras.data.io import layout
+
+# `IMG_7.JPG` leaves Roboflow as `IMG_7_JPG.rf.HASH.jpg`.
+_ROBOFLOW = re.compile(
+    r"(?P<stem>.+?)(_(?P<suffix>jpe?g|png|bmp|webp|tiff?|avif|heic))?"
+    r"[._-]rf[._-][0-9a-z]{20,32}(?P<saved_as>\.\w+)?",
+    re.I,
+)
+# Label Studio puts eight hexadecimal digits before an upload. A date or a count is the user's own.
+_LABEL_STUDIO = re.compile(r"(?!(19|20|00)\d{6})[0-9a-f]{8}(-|__)(?=.)")
+_ANY_PREFIX = re.compile(r"[0-9a-f]{8}(-|__)(?=.)")
+
+
+def is_from_roboflow(name: str) -> bool:
+    return bool(_ROBOFLOW.fullmatch(name.rpartition("/")[2]))
+
+
+def before_roboflow(name: str) -> str:
+    """The path with the file's own name. An export that was uploaded again is renamed twice."""
+    folder, slash, file = name.rpartition("/")
+    while match := _ROBOFLOW.fullmatch(file):
+        suffix = f".{match['suffix']}" if match["suffix"] else match["saved_as"] or ""
+        file = match["stem"] + suffix
+    return folder + slash + file
+
+
+def before_label_studio(name: str, *, certain: bool = False) -> str:
+    """The path without an upload's prefix; if `certain`, even one that could be a date."""
+    folder, slash, file = name.rpartition("/")
+    match = (_ANY_PREFIX if certain else _LABEL_STUDIO).match(file)
+    return folder + slash + file[match.end() :] if match else name
+
+
+def original_name(name: str) -> str:
+    return before_label_studio(before_roboflow(name))
+
+
+def original_names(names: Sequence[str]) -> list[str]:
+    """As `original_name`, but surer: together, names show whether digits are a tool's prefix."""
+    names = [before_roboflow(name) for name in names]
+    prefixes = [_ANY_PREFIX.match(name.rpartition("/")[2]) for name in names]
+    if not any(prefix and not prefix[0][:8].isdecimal() for prefix in prefixes):
+        return names
+    certain = all(prefixes)
+    return [before_label_studio(name, certain=certain) for name in names]
+
+
+# SEAM The photo behind each image: its name before any export, and its tiles and augmented copies.
+
 
 # `row1_col2`, `patch3` and `crop4` are left alone: a field trial may so name its plots.
 _TILE = re.compile(
@@ -37,11 +84,11 @@ def originals_of(
 ) -> dict[Example, Original]:
     """`prefixes` are what joining data sets put before the names."""
     exported = {e: e.name.removeprefix((prefixes or {}).get(e, "")) for e in examples}
-    names = renaming.original_names([_stated_name(e, exported[e]) for e in examples])
+    names = original_names([_stated_name(e, exported[e]) for e in examples])
     paths = ["/".join([*layout.own_folders(n.split("/")[:-1]), n.split("/")[-1]]) for n in names]
     stems = [layout.image_id(path) for path in paths]
     tiled = _photos_of_tiles(stems)
-    copied = {s for e, s in zip(examples, stems, strict=True) if renaming.is_from_roboflow(e.name)}
+    copied = {s for e, s in zip(examples, stems, strict=True) if is_from_roboflow(e.name)}
     shared = copied | set(tiled.values())
     return {
         example: Original(

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from dg_keras.data.dataset import raise_for_errors
-from dg_keras.data.domains import renaming
-from dg_keras.data.domains.spellings import spelling_key
-from dg_keras.data.io import layout, naming, text_files
+from dg_keras.data.dataset import name_key, raise_for_errors
+from dg_keras.data.domains import originals
+from dg_keras.data.io import layout, text_files
+from dg_keras.data.io import layout as naming
 from dg_keras.errors import UserError, unknown
 
 IMAGE_COLUMNS = (
@@ -56,7 +56,7 @@ class SideTable:
                 folders and self._folders(row) and folders.isdisjoint(self._folders(row))
             ):
                 continue
-            photo = renaming.before_roboflow(name)
+            photo = originals.before_roboflow(name)
             first_photo, first = claims.setdefault(row.origin, (photo, name))
             if first_photo != photo:
                 raise fits_both(row, first, name)
@@ -116,7 +116,7 @@ class Grouping:
         spellings: dict[tuple[str, ...], tuple[str, ...]] = {}
         for name in names:
             cells = tuple(rows[name][column] if name in rows else "" for column in self.columns)
-            self.keys[name] = spellings.setdefault(tuple(map(spelling_key, cells)), cells)
+            self.keys[name] = spellings.setdefault(tuple(map(name_key, cells)), cells)
 
 
 def fits_both(row: text_files.Row, first: str, second: str) -> UserError:
@@ -138,13 +138,13 @@ def read_side_table(path: Path) -> SideTable:
 def _image_keys(name: str, original: str | None) -> Iterator[tuple[str, str]]:
     """What an image may be listed as, the most exact first."""
     file = _file(name)
-    original = _file(original or renaming.original_name(name))
+    original = _file(original or originals.original_name(name))
     yield "path", layout.folded(name)
-    for known_as in (file, renaming.before_roboflow(file), original):
+    for known_as in (file, originals.before_roboflow(file), original):
         yield from _exact_keys(known_as)
     if original != file:  # The tools also replace spaces and punctuation.
         yield "words", _words(original)
-    if renaming.is_from_roboflow(file):
+    if originals.is_from_roboflow(file):
         yield "ascii words", _words(original, re.ASCII)
     yield from _exact_keys(original, "renamed ")  # The table lists an export's names.
 
@@ -153,7 +153,7 @@ def _row_keys(name: str) -> Iterator[tuple[str, str]]:
     file = _file(name)
     yield "path", layout.folded(name)
     yield from _exact_keys(file)
-    yield from _exact_keys(renaming.original_name(file), "renamed ")
+    yield from _exact_keys(originals.original_name(file), "renamed ")
     yield "words", _words(file)
     # Roboflow drops an accent, or the letter with it.
     yield "ascii words", _words(file, re.ASCII, "NFC")

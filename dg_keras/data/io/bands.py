@@ -14,8 +14,8 @@ import numpy as np
 from PIL import Image
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, Rendered
-from dg_keras.data.io import gdal_files, images, rasters
-from dg_keras.data.io.tiff_header import header_of
+from dg_keras.data.io import images, rasters, tiff
+from dg_keras.data.io.tiff import header_of
 from dg_keras.errors import UserError
 
 UNUSED = (
@@ -48,7 +48,7 @@ class Banded(Rendered):
         self.size()  # Refuses what is too large.
         if not (header := header_of(self.path)):
             return self._of_png()
-        gdal_files.require_extra(f"Reading {self.path}, a TIFF with {header},")
+        tiff.require_extra(f"Reading {self.path}, a TIFF with {header},")
         with rasters.raster_at(self.path, self.bands, self.value_range) as raster:
             pixels, valid = raster.read((0, 0, *header.size))
         pixels[~valid] = 255
@@ -107,7 +107,7 @@ class BandChoice:
         if header := header_of(path):
             banded = self.for_file(path, header.band_count, header.value_type)
             needs_gdal = not (header.is_photographic and images.pillow_knows(path))
-            needs_gdal |= gdal_files.has_no_data_beside(path)
+            needs_gdal |= tiff.has_no_data_beside(path)
         elif band_count := _deep_png_bands(path):
             banded, needs_gdal = self.for_file(path, band_count, "uint16"), False
         else:
@@ -137,7 +137,7 @@ class BandChoice:
 
     def unused(self, sources: Iterable[Any]) -> list[str]:
         """A warning for each part that was given, and that none of `sources` took."""
-        counts, types = in_use(sources)
+        counts, types = choices_in_use(sources)
         idle = {
             "--bands": self.bands and not counts,
             "--value_range": self.value_range and not types,
@@ -145,7 +145,7 @@ class BandChoice:
         return [UNUSED.format(flag) for flag, is_idle in idle.items() if is_idle]
 
 
-def in_use(sources: Iterable[Any]) -> tuple[dict[int, list[int]], dict[str, list[float]]]:
+def choices_in_use(sources: Iterable[Any]) -> tuple[dict[int, list[int]], dict[str, list[float]]]:
     """For a run to remember: the `bands_by_count` and `ranges_by_type` of these sources."""
     banded = [source for source in sources if isinstance(source, Banded)]
     return (

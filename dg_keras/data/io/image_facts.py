@@ -7,18 +7,20 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
+import numpy as np
 from tqdm import tqdm
 
 from dg_keras import files
-from dg_keras.data import likeness
-from dg_keras.data.dataset import Example, Problem, file_of
-from dg_keras.data.io import gdal_files, images
+from dg_keras.data.dataset import DomainDataset, Example, Problem, Rendered, file_of
+from dg_keras.data.io import images, perceptual_hashes, tiff
 from dg_keras.data.io.bands import Banded
-from dg_keras.data.io.images import Flaw, Source
-from dg_keras.data.io.tiff_header import header_of
+from dg_keras.data.io.images import CheckedFile, Flaw, Source
+from dg_keras.data.io.tiff import header_of
 from dg_keras.errors import UserError
 
 # Raise the number when `_inspect` comes to find more than it did.
@@ -117,9 +119,9 @@ def flaw_problems(
     widespread = widespread_flaws(facts, lambda example: (example.domain, example.split))
     widespread = {flaw: having for flaw, having in widespread.items() if flaw not in tolerated}
     has_sound = any(found.bits and not found.flaw for found in facts.values())
-    errors = [refusal(named(having), has_sound) for having in widespread.values()]
+    errors = [flaw_error(named(having), has_sound) for having in widespread.values()]
     refused = {example for having in widespread.values() for example in having}
-    warnings = warnings_for(named([example for example in facts if example not in refused]))
+    warnings = flaw_warnings(named([example for example in facts if example not in refused]))
     return [
         *(Problem("error", "", text) for text in errors),
         *(Problem("warning", "", text) for text in warnings),
@@ -149,7 +151,7 @@ def widespread_flaws(
     return {flaw: list(having) for flaw, having in found.items()}
 
 
-def refusal(having: Sequence[tuple[str, ImageFacts]], has_sound: bool) -> str:
+def flaw_error(having: Sequence[tuple[str, ImageFacts]], has_sound: bool) -> str:
     """Why some images with one flaw cannot be used, and the remedy.
 
     Args:
@@ -166,7 +168,7 @@ def refusal(having: Sequence[tuple[str, ImageFacts]], has_sound: bool) -> str:
     return f"{text}."
 
 
-def warnings_for(named: Sequence[tuple[str, ImageFacts]]) -> list[str]:
+def flaw_warnings(named: Sequence[tuple[str, ImageFacts]]) -> list[str]:
     """One for each damaged image, by name; one in all for a flaw that a whole camera may share."""
     warnings: list[str] = []
     for flaw in _FLAWS:
@@ -198,7 +200,7 @@ def _inspect(source: Source) -> ImageFacts:
             flaw=flaw,
             revision=images.pixels_revision(encoded),
             bits=bits,
-            perceptual_hash=likeness.perceptual_hash(thumbnail),
+            perceptual_hash=perceptual_hashes.perceptual_hash(thumbnail),
         )
     except UserError as error:
         missing = isinstance(source, Path) and not os.path.exists(source)  # noqa: PTH110
@@ -220,7 +222,7 @@ def stamp_of(source: Source) -> bytes | None:
     """What is rendered from a file is known by how, too, and by that file's sidecars."""
     if path := file_of(source):
         with suppress(OSError):
-            beside = [] if path is source else gdal_files.sidecars(path)
+            beside = [] if path is source else tiff.sidecars(path)
             # A copy that keeps the modification time still changes ctime.
             times = (
                 f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
@@ -261,3 +263,40 @@ def _remember(stamps: dict[Source, bytes | None], found: dict[Source, ImageFacts
     ]
     with suppress(OSError, sqlite3.Error), _cache() as cache:
         cache.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+
+
+Facts = dict[Example, ImageFacts]
+
+
+_FACTS: WeakKeyDictionary[DomainDataset, Facts] = WeakKeyDictionary()
+
+
+def facts_of(examples: Sequence[Example]) -> Facts:
+    """Each example's image size and digest, or its fault. Ready-made features have none."""
+    sources = {e: e.source for e in examples if not isinstance(e.source, np.ndarray)}
+    by_source = decode_all(list(dict.fromkeys(sources.values())))
+    return {example: by_source[source] for example, source in sources.items()}
+
+
+def facts_in(dataset: DomainDataset) -> Facts:
+    """The facts of all its examples, found once for each reading of the data."""
+    if dataset not in _FACTS:
+        _FACTS[dataset] = facts_of(every_example(dataset))
+    return _FACTS[dataset]
+
+
+def every_example(dataset: DomainDataset) -> list[Example]:
+    return list(chain(dataset.examples, *dataset.when_unseen.values()))
+
+
+def checked_images(
+    examples: Sequence[Example], facts: Mapping[Example, ImageFacts]
+) -> list[Source]:
+    """The examples' images. Reading a file that no longer fits its facts raises `DataChanged`."""
+    return [
+        CheckedFile(example.source, digest)
+        if isinstance(example.source, Path | Rendered) and (digest := facts[example].digest)
+        else example.source
+        for example in examples
+        if not isinstance(example.source, np.ndarray)
+    ]

@@ -14,13 +14,84 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
-from dg_keras.data import likeness
 from dg_keras.data.dataset import Rendered, file_of
-from dg_keras.data.io import gdal_files, jpeg_damage, rasters
-from dg_keras.data.io.tiff_header import STARTS, header_of
+from dg_keras.data.io import perceptual_hashes, rasters, tiff
+from dg_keras.data.io.tiff import STARTS, header_of
 from dg_keras.errors import UserError
+
+# SEAM Damage in a JPEG that Pillow passes over in silence.
+
+
+JPEG_START, END = b"\xff\xd8\xff", b"\xff\xd9"
+_SEQUENTIAL_FRAMES, _HUFFMAN_TABLES, _SCAN = (0xC0, 0xC1), 0xC4, 0xDA
+_FIRST_AC_TABLE, _END_OF_BLOCK = 0x10, 0
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")
+_SEGMENT = re.compile(rb"\xff+([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
+_ZEROS = bytes(24)
+
+
+def lacks_end(jpeg: bytes) -> bool:
+    if jpeg.endswith(END):
+        return False
+    # A thumbnail in the header has an end marker of its own.
+    return jpeg.find(END, max((end for _, _, end in _header(jpeg)), default=0)) < 0
+
+
+def with_end(jpeg: bytes) -> bytes:
+    """The end marker holds no pixels, so it is put back if nothing else is missing."""
+    if _complaint(jpeg + END):
+        raise ValueError("the file is cut short")
+    return jpeg + END
+
+
+def damage_of(jpeg: bytes) -> Literal["corrupt", "overlong"] | None:
+    """Spare bytes before a marker may come of damage, but some cameras always write them."""
+    complaint = _complaint(jpeg)  # Others are of harmless oddities in the header.
+    if _has_zeroed_stretch(jpeg):
+        return "corrupt"
+    if "extraneous bytes" in complaint:
+        return "overlong"
+    return "corrupt" if "Corrupt" in complaint or "Inconsistent" in complaint else None
+
+
+def _complaint(jpeg: bytes) -> str:
+    """libjpeg's first warning. At the smallest scale it reads all the data, and renders little."""
+    try:
+        simplejpeg.decode_jpeg(jpeg, "GRAY", min_height=1, min_width=1, strict=True)
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
+def _has_zeroed_stretch(jpeg: bytes) -> bool:
+    """Zeros are valid codes, so libjpeg often falls back into step unaware.
+
+    No picture gives many in a row, unless they stand for flat blocks, or the file is progressive.
+    """
+    sequential, zeros_are_flat, scan = False, True, len(jpeg)
+    for kind, content, end in _header(jpeg):
+        sequential |= kind in _SEQUENTIAL_FRAMES
+        scan = end
+        while kind == _HUFFMAN_TABLES and len(content) > 17:
+            if content[0] == _FIRST_AC_TABLE:
+                zeros_are_flat = content[17] == _END_OF_BLOCK
+            content = content[17 + sum(content[1:17]) :]
+    zeros = jpeg.find(_ZEROS, scan)
+    return (
+        sequential and not zeros_are_flat and zeros >= 0 and not _MARKER.search(jpeg, scan, zeros)
+    )
+
+
+def _header(jpeg: bytes) -> Iterator[tuple[int, bytes, int]]:
+    """The kind, content and end of each segment, up to the first scan's data."""
+    end, kind = 2, 0
+    while kind != _SCAN and (found := _SEGMENT.match(jpeg, end)):
+        kind, end = found[1][0], found.start(2) + int.from_bytes(found[2])
+        yield kind, jpeg[found.end() : end], end
+
 
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 1 << 30
@@ -29,7 +100,7 @@ HEIC_ADVICE = (
     "is in Apple's HEIC format, which cannot be read. Convert such files to JPEG, as with "
     "ImageMagick's `magick mogrify -format jpg *.heic`, and move the originals away"
 )
-_READ_BY_TENSORFLOW = (jpeg_damage.START, b"\x89PNG", b"RIFF")
+_READ_BY_TENSORFLOW = (JPEG_START, b"\x89PNG", b"RIFF")
 _DAMAGE = (OSError, ValueError, SyntaxError, LookupError, TypeError, ArithmeticError, struct.error)
 """What Pillow raises for a damaged file."""
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
@@ -145,7 +216,7 @@ def _in_bytes(source: Source, image: Image.Image, encoded: bytes) -> Image.Image
     if not (header := header_of(encoded)):
         return image
     if header.marks_no_data:
-        gdal_files.require_extra(f"Reading {name_of(source)}, which marks pixels as no-data,")
+        tiff.require_extra(f"Reading {name_of(source)}, which marks pixels as no-data,")
         valid = Image.fromarray(rasters.valid_pixels(encoded, header))
         opaque = turned(valid, header.orientation)
     elif image.mode in ("RGBA", "LA"):
@@ -175,7 +246,9 @@ def verify(source: Source, encoded: bytes | None = None) -> Image.Image:
         orientation = orientation_of(image)
         image.load()
         shown = _on_white(_in_bytes(source, image, encoded))
-        small = shown.resize((likeness.SIDE,) * 2, Image.Resampling.BILINEAR, reducing_gap=3)
+        small = shown.resize(
+            (perceptual_hashes.SIDE,) * 2, Image.Resampling.BILINEAR, reducing_gap=3
+        )
         small.info.clear()
     with _opened(source, encoded) as image:
         image.verify()  # Pillow decodes past a PNG's bad checksum; TensorFlow does not.
@@ -184,10 +257,10 @@ def verify(source: Source, encoded: bytes | None = None) -> Image.Image:
 
 def flaw_of(source: Source, encoded: bytes) -> Flaw | None:
     """What is doubtful in an image that can be decoded, apart from its range of values."""
-    if encoded.startswith(jpeg_damage.START):
+    if encoded.startswith(JPEG_START):
         with _opened(source, encoded):  # Refuses what is too large.
-            damage = jpeg_damage.damage_of(_whole(source, encoded))
-        return damage or ("unended" if jpeg_damage.lacks_end(encoded) else None)
+            damage = damage_of(_whole(source, encoded))
+        return damage or ("unended" if lacks_end(encoded) else None)
     if header := header_of(encoded):
         with _opened(source, encoded) as image:
             is_aerial = header.has_geo_tags and (image.mode, header.value_type) == ("RGBA", "uint8")
@@ -198,7 +271,7 @@ def flaw_of(source: Source, encoded: bytes) -> Flaw | None:
 
 def bits_used(source: Source, encoded: bytes) -> int:
     """The bits, 8, 10, 12, 14 or 16, that a 16-bit image's values need; 0 for any other image."""
-    if encoded.startswith(jpeg_damage.START):
+    if encoded.startswith(JPEG_START):
         return 0
     with _opened(source, encoded) as image:
         # Of 16-bit colour, Pillow keeps the top 8 bits, and says so only in how it will unpack.
@@ -250,10 +323,10 @@ def digest(source: Source) -> str:
 
 
 def _whole(source: Source, encoded: bytes) -> bytes:
-    if not encoded.startswith(jpeg_damage.START) or not jpeg_damage.lacks_end(encoded):
+    if not encoded.startswith(JPEG_START) or not lacks_end(encoded):
         return encoded
     with _opened(source, encoded):  # Refuses what is too large, before it is decoded.
-        return jpeg_damage.with_end(encoded)
+        return with_end(encoded)
 
 
 def name_of(source: Source) -> str:

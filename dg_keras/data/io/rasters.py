@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dg_keras.data.io import gdal_files
-from dg_keras.data.io.tiff_header import TiffHeader, header_of
+from dg_keras.data.io import tiff
+from dg_keras.data.io.tiff import TiffHeader, header_of
 from dg_keras.errors import UserError, counted
 
 Frame = tuple[int, int, int, int]
@@ -75,15 +75,15 @@ def _raster(
 ) -> Iterator["Raster"]:
     with ExitStack() as stack:
         pages = [
-            stack.enter_context(gdal_files.opened_alone(path, page))
+            stack.enter_context(tiff.opened_alone(path, page))
             for page in (header.pages if header else [0])
         ]
-        masks = (file for file in gdal_files.sidecars(path) if file.suffix.lower() == ".msk")
-        mask = (file := next(masks, None)) and stack.enter_context(gdal_files.opened_alone(file))
+        masks = (file for file in tiff.sidecars(path) if file.suffix.lower() == ".msk")
+        mask = (file := next(masks, None)) and stack.enter_context(tiff.opened_alone(file))
         if mask and mask.shape != pages[0].shape:
             raise UserError(f"{file} should be the mask of {path.name}, but is of another size.")
         is_map = bool(header and header.has_geo_tags)
-        with gdal_files.described(path) as stated, gdal_files.reading(path):
+        with tiff.described(path) as stated, tiff.reading(path):
             raster = Raster(path, pages, stated, mask, is_map, bands, value_range)
         yield raster
 
@@ -152,7 +152,7 @@ class Raster:
         step = max(_PIXELS_AT_ONCE // (right - left), 1)
         for row in range(top, bottom, step):
             strip = left, row, right, min(row + step, bottom)
-            with gdal_files.reading(self.path, self._cache_bytes(frame)):
+            with tiff.reading(self.path, self._cache_bytes(frame)):
                 values, valid = self._values(strip)
             yield strip, values, valid
 
@@ -237,7 +237,7 @@ class Raster:
         if self._type != "uint8" or self._range != (0, 255):
             values = to_bytes(values, self._range)
         elif self._blended:  # What is no map lies on white, as a photo does.
-            with gdal_files.reading(self.path, self._cache_bytes(frame)):
+            with tiff.reading(self.path, self._cache_bytes(frame)):
                 opacity = self._bands_in(frame, self._blended[:1]) / np.float32(255)
             values = (255 - (255 - values) * opacity).round().astype(np.uint8)
         return np.moveaxis(values, 0, -1)
@@ -271,7 +271,7 @@ class Raster:
 
     def _sample(self) -> np.ndarray:
         """The values that hold data in those squares."""
-        with gdal_files.reading(self.path):
+        with tiff.reading(self.path):
             found = map(self._values, self._squares())
             return np.concatenate([values[:, valid].ravel() for values, valid in found])
 

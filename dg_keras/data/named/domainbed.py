@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, domains_of, images_of
-from dg_keras.data.io import image_facts, layout, naming, text_files, walking
+from dg_keras.data.io import image_facts, layout, text_files, walking
+from dg_keras.data.io import layout as naming
 from dg_keras.data.named import terra_incognita
 from dg_keras.data.named.copies import count_warnings, locate, plain
 from dg_keras.errors import UserError

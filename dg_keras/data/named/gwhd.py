@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem
-from dg_keras.data.io import archives, downloads
+from dg_keras.data.io import archives
+from dg_keras.data.named import downloads
 from dg_keras.data.readers import manifest
-from dg_keras.data.schemes import GAP_SCHEMES
+from dg_keras.data.splits.schemes import GAP_SCHEMES
 from dg_keras.errors import UserError, unknown
 
 CLASS = "wheat_head"

@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 from dg_keras.data.dataset import DomainDataset, Problem
-from dg_keras.data.io import archives, downloads
+from dg_keras.data.io import archives
+from dg_keras.data.named import downloads
 from dg_keras.data.readers import folders
 from dg_keras.errors import UserError
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from dg_keras.data.dataset import Example
 from dg_keras.data.domains.groups import DEFAULT_GROUP
-from dg_keras.data.readers import json_files
-from dg_keras.data.readers.json_files import records, text
+from dg_keras.data.readers import parsing
+from dg_keras.data.readers.parsing import json_records, json_text
 from dg_keras.errors import UserError
 
 IMAGES, ANNOTATIONS = "eccv_18_all_images_sm", "eccv_18_annotation_files"
@@ -26,7 +26,7 @@ def examples_in(folder: Path) -> list[Example]:
     """Named and ordered as in DomainBed's folders, where an image of two species lies twice."""
     examples: dict[tuple[str, ...], Example] = {}
     for file in (folder / ANNOTATIONS / f"{part}_annotations.json" for part in PARTS):
-        document = json_files.load(file)
+        document = parsing.load_json(file)
         try:
             found = _examples(document, folder / IMAGES, file)
         except UserError as error:
@@ -35,15 +35,20 @@ def examples_in(folder: Path) -> list[Example]:
     return [examples[place] for place in sorted(examples)]
 
 
-def _examples(document: json_files.Record, images: Path, file: Path) -> list[Example]:
-    names = {text(each, "id"): text(each, "name") for each in records(document, "categories")}
+def _examples(document: parsing.Record, images: Path, file: Path) -> list[Example]:
+    names = {
+        json_text(each, "id"): json_text(each, "name")
+        for each in json_records(document, "categories")
+    }
     labels = defaultdict(set)
-    for annotation in records(document, "annotations"):
-        labels[text(annotation, "image_id")].add(names.get(text(annotation, "category_id")))
+    for annotation in json_records(document, "annotations"):
+        labels[json_text(annotation, "image_id")].add(
+            names.get(json_text(annotation, "category_id"))
+        )
     examples = []
-    for image in records(document, "images"):
-        if (location := text(image, "location")) in LOCATIONS:
-            domain, name = f"location_{location}", Path(text(image, "file_name")).name
+    for image in json_records(document, "images"):
+        if (location := json_text(image, "location")) in LOCATIONS:
+            domain, name = f"location_{location}", Path(json_text(image, "file_name")).name
             sequence = str(image.get("seq_id", name))
             fields = {"sequence": sequence, DEFAULT_GROUP: f"sequence {sequence}"}
             examples += [
@@ -55,6 +60,6 @@ def _examples(document: json_files.Record, images: Path, file: Path) -> list[Exa
                     origin=str(file),
                     fields=fields,
                 )
-                for label in labels[text(image, "id")].intersection(CLASSES)
+                for label in labels[json_text(image, "id")].intersection(CLASSES)
             ]
     return examples

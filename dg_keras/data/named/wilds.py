@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem
+from dg_keras.data.dataset import DomainDataset, Example, Problem, name_key
 from dg_keras.data.domains.groups import DEFAULT_GROUP
-from dg_keras.data.domains.spellings import spelling_key
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import Row, Table
 from dg_keras.data.named.copies import count_warnings, locate, plain
-from dg_keras.data.schemes import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, gap_scheme_named
+from dg_keras.data.splits.schemes import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, gap_scheme_named
 from dg_keras.errors import UserError, unknown
 
 METADATA = "metadata.csv"
@@ -100,7 +99,7 @@ def _species(file: Path) -> dict[int, str]:
         )
     firsts: dict[str, int] = {}
     return {
-        y: name if firsts.setdefault(spelling_key(name), y) == y else f"{name} ({y})"
+        y: name if firsts.setdefault(name_key(name), y) == y else f"{name} ({y})"
         for y, name in sorted(dict(names).items())
     }
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example
-from dg_keras.data.io import layout, naming, walking
+from dg_keras.data.io import layout, walking
+from dg_keras.data.io import layout as naming
+from dg_keras.data.io.walking import ImageFinder
 from dg_keras.data.readers import unlabelled
 from dg_keras.data.readers.findings import Findings
 from dg_keras.errors import UserError
@@ -22,7 +24,7 @@ class AnnotationFile:
     per_domain: bool
     """Whether `domain` holds for all its images, whatever folders they are in."""
 
-    def finder(self) -> naming.ImageFinder:
+    def finder(self) -> ImageFinder:
         """Folders named after the file come first: other domains may reuse its images' names."""
         base = layout.root_of(self.path.parent)
         stem = self.path.stem.removeprefix("instances_")
@@ -39,7 +41,7 @@ class AnnotationFile:
             if layout.split_of([folder.name]) == self.split
         ]
         further = [*of_split, *(folder / "images" for folder in of_split), *outer]
-        return naming.ImageFinder([*filter(Path.is_dir, specific), *holders], further)
+        return ImageFinder([*filter(Path.is_dir, specific), *holders], further)
 
     def example(self, name: str, source: Path, origin: str, described: dict[str, str]) -> Example:
         """An image that has no labels yet. Its own `domain` and `split` outrank the file's."""

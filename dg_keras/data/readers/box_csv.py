@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset
-from dg_keras.data.io import naming, text_files
+from dg_keras.data.io import layout, text_files
 from dg_keras.data.readers import columns, fields, manifest, parsing
 from dg_keras.data.readers.annotation_files import AnnotationFile, read_each
 from dg_keras.data.readers.columns import CORNERS
@@ -39,7 +39,7 @@ def _read_file(file: AnnotationFile, found: Findings, taken: Sequence[str]) -> N
     rows_of = defaultdict(list)  # by file, so that two spellings of a name do not divide its boxes
     for row in table.rows:
         with parsing.reporting(row.origin, found.problems):
-            rows_of[finder.find(naming.image_name(row.filled(image_column)))].append(row)
+            rows_of[finder.find(layout.image_name(row.filled(image_column)))].append(row)
     if not class_column:
         found.problems += columns.unread_classes(file.path, rows_of.values())
     for image, rows in rows_of.items():
@@ -58,7 +58,7 @@ def _read_file(file: AnnotationFile, found: Findings, taken: Sequence[str]) -> N
             size = first.get("width"), first.get("height")
             described = fields.agreed(pair for row in rows for pair in row.others.items())
             described |= {column: first[column] for column in _OF_THE_IMAGE if first.get(column)}
-            name = naming.image_name(first[image_column])
+            name = layout.image_name(first[image_column])
             example = file.example(name, image, first.origin, described)
             example = replace(example, group=first.get("group") or None)
             found.add(example, objects, boxless=boxless, size=size)
@@ -73,7 +73,7 @@ def _object(row: text_files.Row, class_column: str | None) -> Labelled:
     corners = [parsing.number_of(row[column], repr(column)) for column in CORNERS]
     if class_column and set(corners) not in ({0}, {-1}):  # Those stand for no object.
         return row.filled(class_column), corners
-    return naming.DEFAULT_CLASS, corners
+    return layout.DEFAULT_CLASS, corners
 
 
 def _require_agreement(row: text_files.Row, first: text_files.Row, present: list[str]) -> None:

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem
-from dg_keras.data.domains import renaming
-from dg_keras.data.io import naming
-from dg_keras.data.readers import fields, json_files, label_studio, parsing
+from dg_keras.data.domains import originals
+from dg_keras.data.io import layout
+from dg_keras.data.readers import fields, label_studio, parsing
+from dg_keras.data.readers import parsing as json_files
 from dg_keras.data.readers.annotation_files import AnnotationFile, read_each
 from dg_keras.data.readers.findings import Findings, Labelled, Skipped
-from dg_keras.data.readers.json_files import Record
+from dg_keras.data.readers.parsing import Record
 from dg_keras.errors import UserError
 
 Locate = Callable[[str], tuple[str, Path]]
@@ -31,7 +32,7 @@ _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "s
 def owns(file: Path) -> bool:
     if file.name.startswith(_OTHER_TASKS) or label_studio.is_notes_file(file):
         return False
-    start = json_files.start_of(file)
+    start = json_files.json_start(file)
     return not start.startswith("[") and bool(_SECTION_START.search(start))
 
 
@@ -60,7 +61,7 @@ class _CocoFile:
     def add_to(self, found: Findings) -> None:
         content, finder = _load(self.file.path), self.file.finder()
         classes = self._by_id(
-            content, "categories", lambda record, _: json_files.text(record, "name")
+            content, "categories", lambda record, _: json_files.json_text(record, "name")
         )
         images = self._by_id(content, "images", lambda record, origin: (record, origin))
         has_boxes = any(map(_has_extent, content["annotations"]))
@@ -90,7 +91,7 @@ class _CocoFile:
         for index, record in enumerate(content[section]):
             origin = f"{self.file.path}, {section}[{index}]"
             with parsing.reporting(origin, self.problems):
-                if (id_ := json_files.text(record, "id")) in found:
+                if (id_ := json_files.json_text(record, "id")) in found:
                     raise UserError(f"the id {id_} is used twice")
                 found[id_] = value_of(record, origin)
         return found
@@ -107,9 +108,9 @@ class _CocoFile:
         for index, record in enumerate(annotations):
             image_id = ""
             try:
-                if (image_id := json_files.text(record, "image_id")) not in images:
+                if (image_id := json_files.json_text(record, "image_id")) not in images:
                     raise UserError(f"no image has the id {image_id}")
-                if (class_id := json_files.text(record, "category_id")) not in classes:
+                if (class_id := json_files.json_text(record, "category_id")) not in classes:
                     raise UserError(f"no category has the id {class_id}")
                 if _is_crowd(record):
                     crowds[image_id].append((classes[class_id], _CROWD))
@@ -128,10 +129,10 @@ class _CocoFile:
         attributes: list[tuple[str, str]],
         locate: Locate,
     ) -> Example:
-        name, source = locate(naming.image_name(json_files.text(record, "file_name")))
+        name, source = locate(layout.image_name(json_files.json_text(record, "file_name")))
         described = {key: value for key, value in record.items() if key not in _OF_THE_FILE}
-        stated = {"domain": json_files.text(record, "domain")} if "domain" in record else {}
-        stated |= {"split": json_files.text(record, "split")} if record.get("split") else {}
+        stated = {"domain": json_files.json_text(record, "domain")} if "domain" in record else {}
+        stated |= {"split": json_files.json_text(record, "split")} if record.get("split") else {}
         return replace(
             self.file.example(name, source, origin, stated),
             fields=fields.agreed(attributes) | fields.of_json(described),
@@ -151,7 +152,7 @@ def _attributes(annotations: list[Any]) -> dict[str, list[tuple[str, str]]]:
     for record in annotations:
         if isinstance(record, dict) and isinstance(own := record.get("attributes"), dict):
             with suppress(UserError):  # Reported with the boxes.
-                found[json_files.text(record, "image_id")] += fields.of_json(own).items()
+                found[json_files.json_text(record, "image_id")] += fields.of_json(own).items()
     return found
 
 
@@ -170,13 +171,15 @@ def _corners(record: Record) -> list[float]:
 def _name_before_roboflow(record: Record) -> str | None:
     extra = record.get("extra")
     name = extra.get("name") if isinstance(extra, dict) else None
-    if isinstance(name, str) and renaming.is_from_roboflow(json_files.text(record, "file_name")):
-        return naming.image_name(name).rpartition("/")[2]
+    if isinstance(name, str) and originals.is_from_roboflow(
+        json_files.json_text(record, "file_name")
+    ):
+        return layout.image_name(name).rpartition("/")[2]
     return None
 
 
 def _load(path: Path) -> Record:
-    content = json_files.load(path, _record)
+    content = json_files.load_json(path, _record)
     for section in _SECTIONS:
         if not isinstance(content, dict) or not isinstance(content.get(section), list):
             raise UserError(f"{path} is not COCO's JSON: it has no list named {section!r}.")
@@ -187,4 +190,4 @@ def _record(record: Record) -> Record:
     # Outlines are most of a large file, and nothing here reads them.
     if "segmentation" in record:
         record["segmentation"] = bool(record["segmentation"]) or None
-    return json_files.folded(record)
+    return json_files.lower_keys(record)

@@ -6,7 +6,9 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem
-from dg_keras.data.io import layout, limits, naming, text_files
+from dg_keras.data.io import layout, limits, text_files
+from dg_keras.data.io import layout as naming
+from dg_keras.data.io.walking import ImageFinder
 from dg_keras.data.readers import fields, parsing, xml_files
 from dg_keras.data.readers.annotation_files import AnnotationFile, read_each
 from dg_keras.data.readers.findings import Findings, Labelled
@@ -34,7 +36,7 @@ def _read_file(source: AnnotationFile, found: Findings) -> None:
     tasks = {task.findtext("id"): task for task in document.iterfind("meta//task")}
     only = next(iter(tasks.values())) if len(tasks) == 1 else document.find("meta/job")
     base = layout.root_of(file.parent)
-    finders: dict[str, naming.ImageFinder] = {}
+    finders: dict[str, ImageFinder] = {}
     for index, image in enumerate(document.iterfind("image"), start=1):
         origin = f"{file}, image {index}"
         with parsing.reporting(origin, problems):
@@ -44,7 +46,7 @@ def _read_file(source: AnnotationFile, found: Findings) -> None:
             subset = described.get("subset", "")
             if subset not in finders:  # A project keeps each subset's images apart.
                 roots = [base / "images" / subset, base / "images" / "default"]
-                finders[subset] = naming.ImageFinder([*roots, base, base / "images"])
+                finders[subset] = ImageFinder([*roots, base, base / "images"])
             picture = finders[subset].find(name)
             if (objects := _objects(image, origin, problems)) is None:
                 continue

@@ -4,9 +4,16 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dg_keras.data.dataset import BoxFormat, DomainDataset, Example, Problem, Task, widespread_in
-from dg_keras.data.domains.holders import past_holders
-from dg_keras.data.io import box_text, layout
+from dg_keras.data.dataset import (
+    BoxFormat,
+    DomainDataset,
+    Example,
+    Problem,
+    TaskName,
+    widespread_in,
+)
+from dg_keras.data.io import layout, text_files
+from dg_keras.data.io.layout import skip_containers
 from dg_keras.data.readers import fields, parsing
 
 Labelled = tuple[str, list[float]]
@@ -46,7 +53,7 @@ class Findings:
             box_format: how the annotation gave the boxes, which are corners by now.
             size: the width and height that the annotation states.
         """
-        boxes = box_text.box_array([corners for _, corners in objects])
+        boxes = text_files.box_array([corners for _, corners in objects])
         example = replace(
             example,
             boxes=boxes,
@@ -63,14 +70,16 @@ class Findings:
 
     def dataset(self, name: str, domains: Collection[str] = ()) -> DomainDataset:
         """`domains` are those that the annotation files' names give."""
-        task: Task
+        task: TaskName
         if self._tags and not any(example.box_labels for example in self.examples):
             task, examples = "classification", _past_classes(self._classified(), name)
         else:
             task, examples = "detection", self._boxed()
         for kind in dict.fromkeys(kind for _, (_, kind) in self._skipped):
             self.problems.append(self._skipping(kind))
-        return DomainDataset(name, task, past_holders(examples, domains), self.problems, self.notes)
+        return DomainDataset(
+            name, task, skip_containers(examples, domains), self.problems, self.notes
+        )
 
     def _skipping(self, kind: str) -> Problem:
         """Landmarks beside boxes do no harm. Objects that are left out become background."""

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, domains_of
-from dg_keras.data.domains.holders import holders_among
-from dg_keras.data.io import layout, naming, walking
+from dg_keras.data.io import layout, walking
+from dg_keras.data.io import layout as naming
+from dg_keras.data.io.layout import container_folders
 from dg_keras.data.readers import parsing, unread_labels
 from dg_keras.errors import UserError
 
@@ -105,7 +106,7 @@ def _names_that_are_no_labels(folder: Path, examples: list[Example]) -> list[Pro
     kinds = {
         "are dates": _matching(_DATES, classes),
         "are batches of photos": [n for n in _matching(_BATCHES, classes) if n not in stages],
-        "only hold images": [] if layout.without_holders(classes) else classes,
+        "only hold images": [] if layout.without_containers(classes) else classes,
     }
     for kind, names in kinds.items():
         if 2 * len(names) > len(classes):
@@ -118,7 +119,7 @@ def _names_that_are_no_labels(folder: Path, examples: list[Example]) -> list[Pro
     if 2 * len(stages) > len(classes):
         message = f"no annotations in a known format were found, so {stages[0]!r} is read as a"
         return [Problem("warning", str(folder), f"{message} class")]
-    if not layout.without_holders(domains) and domains != [folder.name]:
+    if not layout.without_containers(domains) and domains != [folder.name]:
         message = f"no annotations in a known format were found, so {domains[0]!r} is read as a"
         return [Problem("warning", str(folder), f"{message} domain")]
     return []
@@ -149,7 +150,7 @@ def _domains_like_splits(folder: Path, examples: list[Example]) -> list[Problem]
 
 def _places(paths: Collection[Folders]) -> dict[Folders, _Place]:
     """What each path of folders says, if it can be told."""
-    holders = holders_among(folders[:-1] for folders in paths)
+    holders = container_folders(folders[:-1] for folders in paths)
     levels = {folders: _without_holders(folders, holders) for folders in paths}
     # One domain among others may be called `test`, and one class `train`: a level is one of
     # splits only if all its folders are.
@@ -178,6 +179,8 @@ def _without_holders(folders: Folders, holders: Collection[str]) -> Folders:
     if len(folders) <= 2:
         return folders
     above = [folder for folder in folders[:-1] if folder not in holders]
-    kept = [f for f in (*above, folders[-1]) if layout.without_holders([f]) or layout.split_of([f])]
+    kept = [
+        f for f in (*above, folders[-1]) if layout.without_containers([f]) or layout.split_of([f])
+    ]
     # Unpacking often doubles a folder, as in `train/train/cat`.
     return (*(folder for folder, _ in groupby(kept[:-1])), *kept[-1:])

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example
-from dg_keras.data.io import box_text, layout, naming, text_files, walking
+from dg_keras.data.io import layout, text_files, walking
+from dg_keras.data.io import layout as naming
+from dg_keras.data.io import text_files as box_text
+from dg_keras.data.io.walking import ImageFinder
 from dg_keras.data.readers import columns, parsing
 from dg_keras.errors import UserError
 
@@ -28,7 +31,7 @@ def read(path: Path, files: Sequence[Path]) -> DomainDataset:
     problems = list(table.problems)
     image_folders = [file.parent / "images", file.parent / "train"]
     base = layout.root_of(file.parent)
-    finder = naming.ImageFinder([file.parent, *image_folders], [base / "images", base / "train"])
+    finder = ImageFinder([file.parent, *image_folders], [base / "images", base / "train"])
     rows_of = defaultdict(list)  # by file, so that two spellings of an id do not divide its boxes
     for row in table.rows:
         with parsing.reporting(row.origin, problems):

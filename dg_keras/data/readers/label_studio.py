@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from dg_keras.data.domains import renaming
-from dg_keras.data.io import naming, text_files
+from dg_keras.data.domains import originals
+from dg_keras.data.io import layout, text_files
+from dg_keras.data.io.walking import ImageFinder
 from dg_keras.errors import UserError
 
 _UPLOAD = re.compile(r"(?:^|/)(?:data|media)/upload/(?:\d+/)?([^/]+)$")
@@ -40,25 +41,25 @@ def noted_classes(file: Path) -> dict[int, str]:
 class Images:
     """Finds the images of a COCO export, whose `file_name` is often a place on the server."""
 
-    def __init__(self, finder: naming.ImageFinder, folder: Path) -> None:
+    def __init__(self, finder: ImageFinder, folder: Path) -> None:
         self._finder = finder
         self._claims: dict[Path, str] = {}
         self._downloaded: dict[str, list[str]] = {}
         for file in sorted(os.listdir(folder)) if folder.is_dir() else []:  # noqa: PTH208
             if file[8:10] == "__":
-                self._downloaded.setdefault(naming.image_name(file[10:]), []).append(file)
+                self._downloaded.setdefault(layout.image_name(file[10:]), []).append(file)
 
     def locate(self, written: str) -> tuple[str, Path]:
         """A name that is the same on any machine, and the image's file or where it should be."""
         name = written
         if match := _UPLOAD.search(written):
-            name = f"images/{naming.image_name(unquote(match[1]))}"
+            name = f"images/{layout.image_name(unquote(match[1]))}"
         elif match := _LOCAL_FILE.search(written) or _URL.search(written):
-            name = naming.image_name(unquote(match[1])).lstrip("/")
+            name = layout.image_name(unquote(match[1])).lstrip("/")
         file = name.rpartition("/")[2]
         downloads = self._downloaded.get(file, [])
         # Many exports hold no images, so their owners add their own, which have no prefix.
-        own = renaming.before_label_studio(file, certain=True)
+        own = originals.before_label_studio(file, certain=True)
         for candidate in (name, written, *downloads[: len(downloads) == 1], file, own):
             found = self._finder.find(candidate)
             if os.path.exists(found):  # noqa: PTH110

@@ -9,11 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Problem
-from dg_keras.data.io import images, layout, naming, walking
-from dg_keras.data.readers import fields, json_files, label_studio, parsing
+from dg_keras.data.io import images, layout, walking
+from dg_keras.data.io import layout as naming
+from dg_keras.data.readers import fields, label_studio, parsing
+from dg_keras.data.readers import parsing as json_files
 from dg_keras.data.readers.annotation_files import AnnotationFile, read_each
 from dg_keras.data.readers.findings import Findings, Labelled, Skipped
-from dg_keras.data.readers.json_files import Record
+from dg_keras.data.readers.parsing import Record
 from dg_keras.errors import UserError
 
 _ANNOTATIONS = re.compile(r'"(annotations|completions)"\s*:\s*\[', re.I)
@@ -26,7 +28,7 @@ _CLASS_CONTROLS = ("label", "class", "category", "choice")
 
 
 def owns(file: Path) -> bool:
-    start = json_files.start_of(file)
+    start = json_files.json_start(file)
     return start.startswith("[") and bool(_ANNOTATIONS.search(start) and _OF_A_TASK.search(start))
 
 
@@ -40,7 +42,7 @@ def _read_file(file: AnnotationFile, found: Findings) -> None:
         file = replace(file, domain=layout.domain_of(folders, match[1] if file.per_domain else ""))
     pictures = label_studio.Images(file.finder(), file.path.parent / "images")
     not_done = []
-    for number, task in enumerate(json_files.load(file.path), start=1):
+    for number, task in enumerate(json_files.load_json(file.path), start=1):
         origin = f"{file.path}, task {number}"
         with parsing.reporting(origin, found.problems):
             if not isinstance(task, dict) or not isinstance(task.get("data"), dict):
@@ -49,7 +51,9 @@ def _read_file(file: AnnotationFile, found: Findings) -> None:
                 not_done.append(file.path)
                 continue
             key = _image_key(task["data"])
-            name, image = pictures.locate(naming.image_name(json_files.text(task["data"], key)))
+            name, image = pictures.locate(
+                naming.image_name(json_files.json_text(task["data"], key))
+            )
             size = _size(results, image)
             objects, skipped, choices = _regions_and_choices(results, size)
             described = fields.of_json({k: v for k, v in task["data"].items() if k != key})
@@ -62,13 +66,13 @@ def _read_file(file: AnnotationFile, found: Findings) -> None:
 
 def _results(task: Record, origin: str, problems: list[Problem]) -> list[Record] | None:
     """Those of the ground truth, or else of the last annotation. Predictions are no labels."""
-    given = json_files.records(task, "completions" if "completions" in task else "annotations")
+    given = json_files.json_records(task, "completions" if "completions" in task else "annotations")
     done = [annotation for annotation in given if not _is_set(annotation.get("was_cancelled"))]
     done = [annotation for annotation in done if _is_set(annotation.get("ground_truth"))] or done
     if len(done) > 1:
         message = f"of {len(done)} annotations the last is read; mark another as the ground truth"
         problems.append(Problem("warning", origin, message + " to choose it"))
-    return json_files.records(done[-1], "result") if done else None
+    return json_files.json_records(done[-1], "result") if done else None
 
 
 def _is_set(flag: object) -> bool:
@@ -99,7 +103,7 @@ def _regions_and_choices(
     objects, skipped = [], []
     choices: dict[str, list[str]] = defaultdict(list)
     for parts in by_id.values():
-        kinds = [json_files.text(part, "type").lower() for part in parts]
+        kinds = [json_files.json_text(part, "type").lower() for part in parts]
         shapes = [p for p, kind in zip(parts, kinds, strict=True) if kind.startswith(_WITH_EXTENT)]
         for shape in shapes:
             objects.append((_label(shape, parts), _corners(shape, size)))
@@ -130,7 +134,7 @@ def _names(value: Record, key: str) -> list[str]:
         if isinstance(given, list)
         else [given]
     )
-    return [json_files.text({key: name}, key) for name in names]
+    return [json_files.json_text({key: name}, key) for name in names]
 
 
 def _label(shape: Record, parts: list[Record]) -> str:

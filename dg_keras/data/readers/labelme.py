@@ -10,10 +10,11 @@ from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io import layout, walking
-from dg_keras.data.readers import fields, json_files, parsing, unlabelled
+from dg_keras.data.readers import fields, parsing, unlabelled
+from dg_keras.data.readers import parsing as json_files
 from dg_keras.data.readers.findings import Findings, Labelled, Skipped
-from dg_keras.data.readers.json_files import Record
 from dg_keras.data.readers.pairing import Pictures
+from dg_keras.data.readers.parsing import Record
 from dg_keras.errors import UserError, unknown
 
 # Any of these may lie behind the image's own bytes, or behind a long outline.
@@ -29,7 +30,7 @@ _NO_CLASSES = ("__ignore__", "_background_")
 
 
 def owns(file: Path) -> bool:
-    start = json_files.start_of(file)
+    start = json_files.json_start(file)
     keys = {(match[1] or match[2]).lower() for match in _KEYS.finditer(start)}
     return start.startswith("{") and ("imagedata" in keys or ("shapes" in keys and len(keys) > 1))
 
@@ -52,9 +53,9 @@ def read(path: Path, files: Sequence[Path]) -> DomainDataset:
 
 
 def _read_file(file: Path, root: Path, pictures: Pictures, found: Findings) -> None:
-    content = json_files.load(file, dict)  # The keys of `flags` are classes, whose case stays.
-    content = json_files.folded(content) if isinstance(content, dict) else {}
-    shapes = [json_files.folded(shape) for shape in json_files.records(content, "shapes")]
+    content = json_files.load_json(file, dict)  # The keys of `flags` are classes, whose case stays.
+    content = json_files.lower_keys(content) if isinstance(content, dict) else {}
+    shapes = [json_files.lower_keys(shape) for shape in json_files.json_records(content, "shapes")]
     image = pictures.claim(file, str(content.get("imagepath") or ""))
     size = content.get("imagewidth"), content.get("imageheight")
     before = len(found.problems)
@@ -86,7 +87,7 @@ def _objects(
     for number, shape in enumerate(shapes, start=1):
         with parsing.reporting(f"{file}, shape {number}", found.problems):
             kind = str(shape.get("shape_type") or "polygon").strip().lower()
-            if (label := json_files.text(shape, "label")) in _NO_CLASSES:
+            if (label := json_files.json_text(shape, "label")) in _NO_CLASSES:
                 continue
             if kind in _WITHOUT_AREA:
                 skipped.append((label, "a point or line"))

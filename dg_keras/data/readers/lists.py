@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem
-from dg_keras.data.domains.holders import past_holders
-from dg_keras.data.io import layout, naming, text_files, walking
+from dg_keras.data.io import layout, text_files, walking
+from dg_keras.data.io import layout as naming
+from dg_keras.data.io.layout import skip_containers
+from dg_keras.data.io.walking import ImageFinder
 from dg_keras.data.readers import manifest, parsing
 from dg_keras.errors import UserError
 
@@ -63,7 +65,7 @@ def read(path: Path, files: Sequence[Path]) -> DomainDataset:
                 origin=entry.origin,
             )
             examples.append(example)
-    examples = past_holders(examples, [domain for domain, _ in named.values()])
+    examples = skip_containers(examples, [domain for domain, _ in named.values()])
     problems += _shared_folders(examples, {domain for domain, _ in named.values()})
     examples = layout.with_distinct_names(examples, root)
     dataset = DomainDataset(naming.dataset_name(path), "classification", examples, problems)
@@ -160,7 +162,7 @@ def _require_one_numbering(entries: Sequence[_Entry]) -> None:
             )
 
 
-def _finder(file: Path, domain: str) -> naming.ImageFinder:
+def _finder(file: Path, domain: str) -> ImageFinder:
     """Lists lie among the images, or in a folder of their own beside them."""
     bases = [file.parent, file.parent.parent]
     holders = [base / name for base in bases for name in ("", "images", "kfold")]
@@ -168,7 +170,7 @@ def _finder(file: Path, domain: str) -> naming.ImageFinder:
     # The finder says that a missing image should be in the last folder.
     likeliest = [base / "kfold" for base in bases] + [file.parent / "images", file.parent]
     folders.append(next(folder for folder in likeliest if folder.is_dir()))
-    return naming.ImageFinder([folder for folder in folders if folder.is_dir()])
+    return ImageFinder([folder for folder in folders if folder.is_dir()])
 
 
 def _in_full(name: str) -> str:

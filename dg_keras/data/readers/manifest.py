@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem, Task
-from dg_keras.data.domains.hints import ways_to_give_domains
-from dg_keras.data.io import box_text, layout, naming, text_files, walking
+from dg_keras.data.dataset import DomainDataset, Example, Problem, TaskName
+from dg_keras.data.domains.provenance import ways_to_give_domains
+from dg_keras.data.io import layout, text_files, walking
+from dg_keras.data.io import layout as naming
+from dg_keras.data.io import text_files as box_text
+from dg_keras.data.io.walking import ImageFinder
 from dg_keras.data.readers import columns
 from dg_keras.errors import UserError
 
@@ -45,7 +48,7 @@ def read(
     detection = _holds_boxes(file, table)
     has_splits = any(row.get("split") for row in table.rows)
     base = layout.root_of(file.parent)
-    finder = naming.ImageFinder(
+    finder = ImageFinder(
         [file.parent, file.parent / "images", *other_images], [base, base / "images"]
     )
     examples, problems = [], list(table.problems)
@@ -69,7 +72,7 @@ def read(
         except UserError as error:
             problems.append(Problem("error", row.origin, str(error)))
     problems += _unread_columns(file, table, detection)
-    task: Task = "detection" if detection else "classification"
+    task: TaskName = "detection" if detection else "classification"
     return DomainDataset(data_name, task, examples, problems)
 
 

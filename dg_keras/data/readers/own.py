@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem, Task
-from dg_keras.data.io import box_text, naming
+from dg_keras.data.dataset import DomainDataset, Example, Problem, TaskName
+from dg_keras.data.io import layout, text_files
 from dg_keras.data.readers import parsing
 from dg_keras.errors import UserError, unknown
 
@@ -54,7 +54,7 @@ def checked(dataset: DomainDataset, where: str) -> DomainDataset:
 
 
 def _sound(
-    given: Iterable[Example], task: Task, where: str, problems: list[Problem]
+    given: Iterable[Example], task: TaskName, where: str, problems: list[Problem]
 ) -> list[Example]:
     examples = []
     by_name: dict[str, Example] = {}
@@ -80,10 +80,10 @@ def _normalised(example: Example, origin: str) -> Example:
         raise UserError("'source' must be a path, an encoded image or a vector of features")
     return replace(
         example,
-        name=naming.image_name(_text(example.name, "name")),
+        name=layout.image_name(_text(example.name, "name")),
         domain=_text(example.domain, "domain"),
         source=source.astype(np.float32) if isinstance(source, np.ndarray) else source,
-        split=naming.split_name(str(example.split)) if example.split else None,
+        split=layout.split_name(str(example.split)) if example.split else None,
         group=None if example.group in (None, "") else str(example.group),
         fields={str(key): str(value) for key, value in example.fields.items() if value is not None},
         origin=origin,
@@ -96,7 +96,7 @@ def _with_label(example: Example) -> Example:
 
 def _with_boxes(example: Example) -> Example:
     try:
-        boxes = box_text.box_array(example.boxes)  # type: ignore[arg-type]
+        boxes = text_files.box_array(example.boxes)  # type: ignore[arg-type]
     except UserError:
         raise
     except (TypeError, ValueError):
@@ -104,7 +104,7 @@ def _with_boxes(example: Example) -> Example:
     labels = [_text(label, "box_labels") for label in example.box_labels]
     if labels and len(labels) != len(boxes):
         raise UserError(f"there are {len(boxes)} boxes, but {len(labels)} 'box_labels'")
-    labels = labels or [naming.DEFAULT_CLASS] * len(boxes)
+    labels = labels or [layout.DEFAULT_CLASS] * len(boxes)
     return replace(example, label=None, boxes=boxes, box_labels=tuple(labels))
 
 

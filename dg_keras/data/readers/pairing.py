@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from dg_keras.data.io import layout, naming, walking
+from dg_keras.data.io import layout, walking
+from dg_keras.data.io import layout as naming
 from dg_keras.errors import UserError
 
 
@@ -68,7 +69,7 @@ class Pictures:
 
     def _place(self, file: Path) -> tuple[str, ...]:
         return tuple(
-            map(layout.folded, layout.without_holders(layout.folders_of(file, self._root)))
+            map(layout.folded, layout.without_containers(layout.folders_of(file, self._root)))
         )
 
     def _expected(self, file: Path, stated: str) -> Path:

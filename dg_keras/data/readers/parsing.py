@@ -1,15 +1,19 @@
 """What the readers of other tools' annotation formats share."""
 
 import io
+import json
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from dg_keras.data.dataset import Problem
-from dg_keras.data.io import box_text, naming, text_files
+from dg_keras.data.io import layout, text_files
+from dg_keras.data.io import text_files as box_text
 from dg_keras.data.io.walking import files_in
 from dg_keras.errors import UserError
 
@@ -43,7 +47,7 @@ def first_lines(path: Path) -> list[str]:
 
 def inside(root: Path, written: str) -> Path | None:
     """Exports write `../train/images` or their author's own path; the end of it is ours."""
-    parts = [part for part in naming.image_name(written).split("/") if part not in ("", ".", "..")]
+    parts = [part for part in layout.image_name(written).split("/") if part not in ("", ".", "..")]
     ends = (root.joinpath(*parts[start:]) for start in range(max(len(parts), 1)))
     return next((path for path in ends if os.path.exists(path)), None)  # noqa: PTH110
 
@@ -123,3 +127,55 @@ def empty_annotations(path: Path) -> list[Problem]:
         if file.suffix.lower() in (".csv", ".data", ".json", ".xml", ".yaml")
         and not file.stat().st_size
     ]
+
+
+# SEAM The one reader of JSON files.
+
+
+Record = dict[str, Any]
+
+
+def json_start(file: Path) -> str:
+    """For recognising a format; "" if the file is not named as JSON."""
+    return text_files.peek_text(file).lstrip() if file.suffix.lower() == ".json" else ""
+
+
+def lower_keys(record: Record) -> Record:
+    return {key.strip().lower(): value for key, value in record.items()}
+
+
+def load_json(path: Path, adapt: Callable[[Record], Record] = lower_keys) -> Any:
+    """`adapt` is applied to every object as it is parsed."""
+
+    def record(pairs: list[tuple[str, Any]]) -> Record:
+        if len(pairs) > len(found := dict(pairs)):
+            repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+            raise ValueError(f"an object has the key {repeated!r} twice")
+        return adapt(found)
+
+    text = text_files.read_text(path)
+    try:
+        return json.loads(text, object_pairs_hook=record)
+    except RecursionError:
+        raise UserError(f"{path}: the JSON is nested far deeper than annotations are.") from None
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
+    except ValueError as error:
+        raise UserError(f"{path}: {error}.") from None
+
+
+def json_text(record: Any, key: str) -> str:
+    """A name or an id, with 7, 7.0 and "7" alike."""
+    value = record.get(key) if isinstance(record, dict) else None
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if type(value) not in (str, int) or not str(value).strip():
+        raise UserError(f"{key!r} is missing, or is neither text nor a whole number")
+    return str(value).strip()
+
+
+def json_records(record: Any, key: str) -> list[Record]:
+    value = record.get(key) if isinstance(record, dict) else None
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise UserError(f"{key!r} is missing, or is not a list of objects")
+    return value

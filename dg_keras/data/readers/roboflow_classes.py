@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset
-from dg_keras.data.io import naming, text_files
+from dg_keras.data.io import layout, text_files
 from dg_keras.data.readers import parsing
 from dg_keras.data.readers.annotation_files import AnnotationFile, read_each
 from dg_keras.data.readers.findings import Findings
@@ -32,7 +32,7 @@ def _read_file(file: AnnotationFile, found: Findings) -> None:
                 if not _is_mark(cell):
                     raise UserError(f"{label!r} is {cell!r}, not 0 or 1")
             labels = [c for c, cell in marks.items() if cell[0] == "1" and c != "Unlabeled"]
-            name = naming.image_name(row.filled("filename"))
+            name = layout.image_name(row.filled("filename"))
             described = {column: row.others[column] for column in remarks}
             example = file.example(name, finder.find(name), row.origin, described)
             found.add(example, [], boxless=labels)

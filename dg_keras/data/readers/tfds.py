@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from dg_keras import files
-from dg_keras.data.dataset import DomainDataset, Example, Problem, Task
-from dg_keras.data.io import archives, box_text, images, naming, walking
+from dg_keras.data.dataset import DomainDataset, Example, Problem, TaskName
+from dg_keras.data.io import archives, images, layout, text_files, walking
 from dg_keras.data.readers import parsing
 from dg_keras.errors import UserError, unknown
 
@@ -36,7 +36,7 @@ def load(spec: str, data_dir: Path) -> DomainDataset:
         raise UserError(f"tfds:{spec} is not of the form tfds:NAME[/CONFIG][@FEATURE].")
     examples: list[Example] = []
     problems: list[Problem] = []
-    task: Task = "classification"
+    task: TaskName = "classification"
     for config, prepared in _prepared(parsed["name"], parsed["config"], data_dir).items():
         folder = _unpacked(prepared)
         unlabelled = []
@@ -55,9 +55,9 @@ def load(spec: str, data_dir: Path) -> DomainDataset:
                     domain,
                     image,
                     label=None if "boxes" in record else values["label"],
-                    boxes=box_text.box_array(record["boxes"]) if "boxes" in record else None,
+                    boxes=text_files.box_array(record["boxes"]) if "boxes" in record else None,
                     box_labels=tuple(record.get("box_labels", ())),
-                    split=naming.split_name(record["split"]),
+                    split=layout.split_name(record["split"]),
                     origin=origin,
                 )
                 examples.append(example)
@@ -173,7 +173,7 @@ def _boxes(objects: Record, features: Any, image: Path) -> Record:
         labels = [_as_name(label, features["label"]) for label in objects["label"]]
     else:
         labels = [None] * len(corners)
-    names = [label or naming.DEFAULT_CLASS for label in labels]
+    names = [label or layout.DEFAULT_CLASS for label in labels]
     return {"boxes": corners.round(2).tolist(), "box_labels": names}
 
 

@@ -70,4 +70,4 @@ def _background_words(example: Example) -> set[str]:
 
 
 def _place(image: Path) -> tuple[str, ...]:
-    return layout.without_holders([folder.casefold() for folder in image.parts[:-1]])
+    return layout.without_containers([folder.casefold() for folder in image.parts[:-1]])

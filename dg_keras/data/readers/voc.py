@@ -171,7 +171,7 @@ def _split(image: Path, listed: dict[Path, dict[str, str]]) -> str | None:
 
 def _ids(image: Path, folder: Path) -> list[str]:
     """What a list may call an image: its path, or its name."""
-    place = layout.without_holders(layout.folders_of(image, folder))
+    place = layout.without_containers(layout.folders_of(image, folder))
     return [layout.image_id("/".join([*place, image.name])), layout.image_id(image.name)]
 
 

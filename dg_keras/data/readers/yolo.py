@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem
-from dg_keras.data.domains import renaming
-from dg_keras.data.domains.holders import past_holders
-from dg_keras.data.io import box_text, images, layout, limits, walking
+from dg_keras.data.domains import originals
+from dg_keras.data.io import images, layout, limits, text_files, walking
+from dg_keras.data.io.layout import skip_containers
 from dg_keras.data.readers import parsing, unlabelled, yolo_settings, yolo_splits
 from dg_keras.errors import UserError
 
@@ -52,7 +52,7 @@ def read(path: Path, files: Sequence[Path]) -> DomainDataset:
     for key, found in pictures.items():
         if key not in labels:
             folders = layout.folders_of(found[0], root)
-            if key[:-1] not in labelled_folders and folders == layout.without_holders(folders):
+            if key[:-1] not in labelled_folders and folders == layout.without_containers(folders):
                 strays += found
                 continue
             backgrounds += found
@@ -61,7 +61,7 @@ def read(path: Path, files: Sequence[Path]) -> DomainDataset:
                 label_file = _label_file(found, labels.get(key, []))
                 examples += _example(image, label_file, settings, problems)
     examples = _with_splits(examples, yolo_splits.load(settings, everything, problems), root)
-    examples = past_holders(examples)
+    examples = skip_containers(examples)
     problems += unlabelled.taken_as_empty(set(backgrounds), examples)
     problems += unlabelled.left_out(strays, examples, "a label file")
     problems += parsing.counted_warnings(
@@ -78,7 +78,7 @@ def _with_splits(
     for example in examples:
         image = Path(str(example.source))
         folders = layout.folders_of(image, root)
-        in_split_folders |= bool(layout.split_of(layout.without_holders(folders)))
+        in_split_folders |= bool(layout.split_of(layout.without_containers(folders)))
         unlisted = "unlisted" if listed.is_complete_for(image) else None
         splits.append(listed.split_of(image) or layout.split_of(folders) or unlisted)
     # CVAT calls all images `train` unless they were divided.
@@ -93,7 +93,7 @@ def _with_prefixes_matched(
     """Label Studio may export labels alone, under prefixes that their owner's images lack."""
     matched: dict[Key, list[Path]] = defaultdict(list)
     for key, files in labels.items():
-        plain = (*key[:-1], renaming.before_label_studio(key[-1], certain=True))
+        plain = (*key[:-1], originals.before_label_studio(key[-1], certain=True))
         matched[plain if key not in pictures and plain in pictures else key] += files
     return dict(matched)
 
@@ -138,7 +138,7 @@ def _by_key(files: Sequence[Path], root: Path) -> dict[Key, list[Path]]:
     """An image and its label file share a key, whether side by side or in parallel trees."""
     keyed = defaultdict(list)
     for file in files:
-        parts = (*layout.without_holders(layout.folders_of(file, root)), file.stem)
+        parts = (*layout.without_containers(layout.folders_of(file, root)), file.stem)
         keyed[tuple(map(layout.folded, parts))].append(file)
     return dict(keyed)
 
@@ -151,7 +151,7 @@ def _objects(
     limits.require_box_count(len(lines))
     names = settings.class_names(file.parent)
     # Roboflow writes an outline for what was drawn as one. Elsewhere it could be keypoints.
-    outlines = renaming.is_from_roboflow(file.name) and not settings.has_keypoints
+    outlines = originals.is_from_roboflow(file.name) and not settings.has_keypoints
     objects = []
     for number, line in lines:
         with parsing.reporting(f"{file}, row {number}", problems):
@@ -167,7 +167,7 @@ def _object(line: str, names: dict[int, str] | None, outlines: bool) -> tuple[st
     is_outline = outlines and len(values) > 5 and len(values) % 2 == 1
     if len(values) != 5 and not is_outline:
         raise UserError(f"{len(values)} values, not the five of: class x y width height")
-    class_id, *fractions = map(box_text.parse_number, values)
+    class_id, *fractions = map(text_files.parse_number, values)
     if not class_id.is_integer() or class_id < 0:
         raise UserError(f"the class is {values[0]}, not a whole number from 0")
     if names is not None and class_id not in names:
@@ -183,7 +183,9 @@ def _object(line: str, names: dict[int, str] | None, outlines: bool) -> tuple[st
 
 def _in_pixels(fractions: list[list[float]], image: Path) -> np.ndarray:
     if not fractions:
-        return box_text.box_array([])
+        return text_files.box_array([])
     centres, sizes = np.hsplit(np.array(fractions) * (images.upright_size(image) * 2), 2)
     # Files keep about six digits; rounding gives back the pixels that they were made from.
-    return box_text.box_array(np.hstack([centres - sizes / 2, centres + sizes / 2]).round(2) + 0.0)
+    return text_files.box_array(
+        np.hstack([centres - sizes / 2, centres + sizes / 2]).round(2) + 0.0
+    )

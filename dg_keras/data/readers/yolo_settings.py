@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dg_keras.data.io import layout, naming, text_files, walking
-from dg_keras.data.io.yaml_files import read_mapping
-from dg_keras.data.io.yaml_values import as_wanted
+from dg_keras.data.io import layout, text_files, walking
+from dg_keras.data.io import layout as naming
+from dg_keras.data.io.yaml_files import as_wanted, read_mapping
 from dg_keras.data.readers import label_studio, parsing
 from dg_keras.errors import UserError
 

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Literal
 
 from dg_keras.data.dataset import Problem
-from dg_keras.data.io import layout, naming
+from dg_keras.data.io import layout
+from dg_keras.data.io import layout as naming
+from dg_keras.data.io.walking import ImageFinder
 from dg_keras.data.readers import parsing, split_lists, yolo_settings
 
 
@@ -93,7 +95,7 @@ def _images_in(
     problems: list[Problem],
     severity: Literal["error", "warning"],
 ) -> list[Path]:
-    finder, listed = naming.ImageFinder(bases[:1], bases[1:]), []
+    finder, listed = ImageFinder(bases[:1], bases[1:]), []
     for number, line in parsing.read_lines(file):
         with parsing.reporting(f"{file}, row {number}", problems):
             path = parsing.inside(bases[0], line) or parsing.inside(bases[1], line)

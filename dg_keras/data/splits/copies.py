@@ -12,17 +12,18 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from dg_keras.data import likeness
-from dg_keras.data.dataset import Example
+from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.domains.groups import DEFAULT_GROUP, image_key, stated_links
-from dg_keras.data.io.image_facts import ImageFacts
+from dg_keras.data.io import perceptual_hashes
+from dg_keras.data.io.image_facts import ImageFacts, every_example, facts_in
 
 _FEW, _LONGEST_BURST = 3, 30
-_RADII = (likeness.NEAR, 40, 28, 20, 14, 10, 7, 5, 3, 2)
-_SIMILAR_RADII = (32, 44, 56, likeness.SIMILAR)
+_RADII = (perceptual_hashes.NEAR, 40, 28, 20, 14, 10, 7, 5, 3, 2)
+_SIMILAR_RADII = (32, 44, 56, perceptual_hashes.SIMILAR)
 _ISOLATION = 4  # In a scene, all other images are this many times as far as a copy.
 _REACH_IN_A_BURST = 12
 
@@ -47,14 +48,14 @@ class Copies:
         for example, digest in self.digest_of.items():
             self.picture_of[example] = digest
             if example in facts and (own := facts[example].perceptual_hash):
-                self.reach_of[example], hashes[digest] = likeness.NEAR, own
+                self.reach_of[example], hashes[digest] = perceptual_hashes.NEAR, own
                 rows[digest].append(example)
         self._files = list(rows.values())
         self._domain_sizes = Counter(e.domain for same in self._files for e in _per_domain(same))
         self._class_sizes = Counter(kind for same in self._files for kind in set(map(_kind, same)))
         numbers = {kind: number for number, kind in enumerate(self._class_sizes)}
         kinds = np.array([numbers[_kind(same[0])] for same in self._files])
-        if chains := _chains(likeness.as_array(list(hashes.values())), kinds):
+        if chains := _chains(perceptual_hashes.as_array(list(hashes.values())), kinds):
             self._sort_out(chains)
             self._join_similar(chains)
 
@@ -69,7 +70,7 @@ class Copies:
         return list(dict.fromkeys([*stated_links(example), *own]))
 
     def _sort_out(self, chains: Callable[[int], np.ndarray]) -> None:
-        for chain in _parts(np.arange(len(self._files)), chains(likeness.NEAR)):
+        for chain in _parts(np.arange(len(self._files)), chains(perceptual_hashes.NEAR)):
             if not self._is_burst(chain):
                 self._find_copies_in(chain, chains)
                 self._divide(chain, chains, _RADII)
@@ -82,7 +83,9 @@ class Copies:
     def _join_similar(self, chains: Callable[[int], np.ndarray]) -> None:
         """Ask for ever less likeness, while a chain is still as small as a burst."""
         for radius in _SIMILAR_RADII:
-            for chain in _parts(np.arange(len(self._files)), chains(likeness.UNPROVEN + radius)):
+            for chain in _parts(
+                np.arange(len(self._files)), chains(perceptual_hashes.UNPROVEN + radius)
+            ):
                 if len(chain) <= _LONGEST_BURST and self._share_of_classes(chain) <= 1 / 3:
                     self.scene_of |= dict.fromkeys(self._examples(chain), int(chain[0]))
 
@@ -110,7 +113,7 @@ class Copies:
     def _find_copies_in(self, scene: np.ndarray, chains: Callable[[int], np.ndarray]) -> None:
         for example in self._examples(scene):
             del self.reach_of[example]
-        for radius in sorted(r for r in _RADII if r * _ISOLATION <= likeness.NEAR):
+        for radius in sorted(r for r in _RADII if r * _ISOLATION <= perceptual_hashes.NEAR):
             tight, loose = chains(radius)[scene], chains(radius * _ISOLATION)[scene]
             sizes = _sizes(tight)
             for at in np.flatnonzero((sizes == _sizes(loose)) & (sizes <= _FEW)):
@@ -158,8 +161,8 @@ def _chains(hashes: np.ndarray, kinds: np.ndarray) -> Callable[[int], np.ndarray
     Those that are only similar are joined within their `kinds`.
     """
     forest, count = None, len(hashes)
-    for one, other, apart in likeness.close_pairs(hashes):
-        kept = (apart <= likeness.NEAR) | (kinds[one] == kinds[other])
+    for one, other, apart in perceptual_hashes.close_pairs(hashes):
+        kept = (apart <= perceptual_hashes.NEAR) | (kinds[one] == kinds[other])
         if kept.any():
             from scipy.sparse import csgraph, csr_array
 
@@ -192,3 +195,13 @@ def _parts(files: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
     files = files[_sizes(labels[files]) > 1]
     files = files[np.argsort(labels[files], kind="stable")]
     return np.split(files, np.flatnonzero(np.diff(labels[files])) + 1) if len(files) else []
+
+
+_COPIES: WeakKeyDictionary[DomainDataset, Copies] = WeakKeyDictionary()
+
+
+def copies_in(dataset: DomainDataset) -> Copies:
+    """The copies among its examples, found once for all seeds and folds."""
+    if dataset not in _COPIES:
+        _COPIES[dataset] = Copies(every_example(dataset), facts_in(dataset))
+    return _COPIES[dataset]

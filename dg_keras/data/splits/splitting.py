@@ -7,12 +7,11 @@ from typing import Literal
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, domains_of
 from dg_keras.data.domains import groups
-from dg_keras.data.domains.hints import one_domain_message
-from dg_keras.data.schemes import GAP_SCHEMES
+from dg_keras.data.domains.provenance import one_domain_message
 from dg_keras.data.splits.copies import Copies
-from dg_keras.data.splits.dividing_tests import Parts, halve_test, set_oracle_apart
 from dg_keras.data.splits.holdout import hold_out
 from dg_keras.data.splits.leaks import remove_leaks
+from dg_keras.data.splits.schemes import GAP_SCHEMES, Parts, halve_test, set_oracle_apart
 from dg_keras.errors import UserError, listed_with_verb
 
 Selection = Literal["source_validation", "held_out_domains", "test_domain", "last", "oracle"]

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import keras
+import numpy as np
 from keras import ops
 
 from dg_keras.errors import UserError
-from dg_keras.networks.empty_batches import accepts_empty_batch
+from dg_keras.networks.layer_hooks import accepts_empty_batch
 from dg_keras.tensors import IMAGENET_MEAN, Tensor
 
 Freeze = Literal["all", "none"] | int
@@ -127,3 +128,28 @@ def freeze_leading(stages: Sequence[keras.Layer], freeze: Freeze) -> int:
     for stage in stages[:count]:
         stage.trainable = False
     return count
+
+
+def resampled(maps: Tensor, rows: int, columns: int, antialias: bool) -> Tensor:
+    """Bicubically, as two products: TensorFlow's resizing has no second derivative."""
+    down = ops.cast(bicubic_matrix(maps.shape[1], rows, antialias), maps.dtype)
+    across = ops.cast(bicubic_matrix(maps.shape[2], columns, antialias), maps.dtype)
+    return ops.einsum("xw,bywc->byxc", across, ops.einsum("yh,bhwc->bywc", down, maps))
+
+
+def bicubic_matrix(before: int, after: int, antialias: bool = False) -> np.ndarray:
+    """PyTorch's bicubic resampling. Its a is -0.75, but -0.5 with `antialias`, as Pillow's is."""
+    centres = (np.arange(after) + 0.5) * before / after - 0.5
+    if antialias:
+        distance = np.abs(np.arange(before) - centres[:, None]) / max(before / after, 1)
+        weights = _cubic(distance, -0.5)
+        return weights / weights.sum(axis=1, keepdims=True)
+    taps = np.floor(centres)[:, None] + np.arange(-1, 3)
+    sources = np.eye(before)[np.clip(taps, 0, before - 1).astype(int)]
+    return np.einsum("at,atb->ab", _cubic(np.abs(taps - centres[:, None]), -0.75), sources)
+
+
+def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
+    near = np.polyval([a + 2, -a - 3, 0, 1], distance)
+    far = np.polyval([a, -5 * a, 8 * a, -4 * a], distance)
+    return np.select([distance <= 1, distance < 2], [near, far])

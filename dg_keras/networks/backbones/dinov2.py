@@ -8,9 +8,8 @@ import numpy as np
 from keras import ops
 
 from dg_keras.networks.backbones.backbone import Freeze
-from dg_keras.networks.backbones.embeddings import Embeddings
-from dg_keras.networks.backbones.openvino_graph import Linear, Norm, PlainBlock
-from dg_keras.networks.backbones.transformer import Transformer
+from dg_keras.networks.backbones.engine import Linear, Norm, PlainBlock
+from dg_keras.networks.backbones.transformer import Embeddings, Transformer
 from dg_keras.networks.network import register
 from dg_keras.tensors import Tensor
 

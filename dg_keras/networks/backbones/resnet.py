@@ -9,11 +9,9 @@ from keras import ops
 
 from dg_keras.errors import unknown
 from dg_keras.networks.backbones.backbone import ConvolutionalBackbone, Freeze, freeze_leading
-from dg_keras.networks.backbones.conv_norm import ConvNorm
-from dg_keras.networks.convolution import pad_evenly
-from dg_keras.networks.empty_batches import accepts_empty_batch
+from dg_keras.networks.convolution import ConvNorm, pad_evenly
+from dg_keras.networks.layer_hooks import NormMode, accepts_empty_batch
 from dg_keras.networks.network import register
-from dg_keras.networks.stored_statistics import NormMode
 from dg_keras.tensors import Tensor
 
 BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}

@@ -1,21 +1,85 @@
 """What vision transformers share: freezing, LoRA, and maps of tokens for detectors."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from dg_keras.backend.keras_internals import all_layers
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones import engine
-from dg_keras.networks.backbones.backbone import Backbone, Freeze, Prefix, freeze_leading
-from dg_keras.networks.backbones.embeddings import resampled
-from dg_keras.networks.backbones.lora import adapters_for
-from dg_keras.networks.backbones.openvino_graph import FrozenStages, Linear, Norm, PlainBlock
-from dg_keras.networks.empty_batches import accepts_empty_batch
+from dg_keras.networks.backbones.backbone import (
+    Backbone,
+    Freeze,
+    Prefix,
+    bicubic_matrix,
+    freeze_leading,
+    resampled,
+)
+from dg_keras.networks.backbones.engine import FrozenStages, Linear, Norm, PlainBlock
+from dg_keras.networks.layer_hooks import accepts_empty_batch
 from dg_keras.tensors import Tensor
+
+# SEAM Low-rank adaptation (Hu et al. 2021) of attention's queries and values.
+
+
+PROJECTIONS = ("query", "value", "query_dense", "value_dense", "qkv")
+"""Their names in our blocks and KerasHub's. Swin has one projection, for keys too."""
+
+
+class Adapter(keras.Layer):
+    """The changes to one frozen stage's kernels, which start at zero.
+
+    Keras's own `enable_lora` merges them when it saves, so training could not go on from a file.
+    """
+
+    def __init__(self, stage: keras.Layer, rank: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        parts = (getattr(layer, name, None) for layer in all_layers(stage) for name in PROJECTIONS)
+        kernels = [part.kernel for part in parts if isinstance(part, keras.Layer)]
+        if rank > (width := min(kernel.shape[0] for kernel in kernels)):
+            raise UserError(f"lora, a rank, cannot be {rank}: the tokens' width is {width}.")
+        self._adapted = SimpleNamespace(kernels=kernels)  # Or Keras would count them as its own.
+        start = keras.initializers.VarianceScaling
+        self.downs = [
+            self.add_weight((k.shape[0], rank), start(1 / 3, "fan_in", "uniform"), autocast=False)
+            for k in kernels
+        ]
+        self.ups = [
+            self.add_weight((rank, math.prod(k.shape[1:])), "zeros", autocast=False)
+            for k in kernels
+        ]
+        self.built = True
+
+    def applied(self) -> keras.StatelessScope:
+        """A scope in which the stage computes with the changed kernels."""
+        changed = [
+            (kernel, ops.cast(kernel, up.dtype) + ops.reshape(ops.matmul(down, up), kernel.shape))
+            for kernel, down, up in zip(self._adapted.kernels, self.downs, self.ups, strict=True)
+        ]
+        return keras.StatelessScope(changed)
+
+
+def adapters_for(
+    stages: Sequence[keras.Layer], frozen: int, rank: int, policy: keras.DTypePolicy
+) -> list[Adapter]:
+    """Freeze all stages, and adapt those after the `frozen` ones. The first has no attention."""
+    adapted = stages[max(frozen, 1) :]
+    if not adapted:
+        raise UserError(
+            f"lora adapts the blocks after the frozen stages, and none is left. "
+            f"Freeze fewer: --set freeze={len(stages) - 1} adapts the last."
+        )
+    for stage in stages:
+        stage.trainable = False
+    return [Adapter(stage, rank, dtype=policy) for stage in adapted]
+
 
 TOKEN_STRIDE = 16
 """For a detector, images are resized so that a patch covers this many of their pixels."""
@@ -191,3 +255,61 @@ class Transformer(Backbone):
         maps = (part.shape[1:3] for part in prefix.values() if len(part.shape) == 4)
         rows, columns = next(maps, (side, side))
         return rows, columns
+
+
+# SEAM A transformer's first stage, from pixels to tokens, for any number of patches.
+
+
+class Embeddings(keras.Layer):
+    """`leading` learnt tokens, then the patches row by row.
+
+    It holds positions for `grid`×`grid` patches, and resamples them for others. With a `grid` of
+    0 it adds none.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        patch: int,
+        grid: int,
+        leading: int = 1,
+        antialias: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.width, self.patch, self.grid = width, patch, grid
+        self.leading, self.antialias = leading, antialias
+        self.patches = keras.layers.Conv2D(width, patch, patch, dtype=self.dtype_policy)
+        self.patches.build((None, None, None, 3))
+        if leading:
+            self.class_token = self.add_weight(
+                (1, leading, width), "random_normal", name="class_token"
+            )
+        if grid:
+            self.positions = self.add_weight(
+                (leading + grid**2, width), "random_normal", name="positions"
+            )
+        self.built = True
+
+    def call(self, images: Tensor) -> Tensor:
+        rows, columns = (side // self.patch for side in images.shape[1:3])
+        tokens = ops.reshape(self.patches(images), (-1, rows * columns, self.width))
+        if self.leading:
+            leading = ops.zeros_like(tokens[:, :1]) + self.class_token
+            tokens = ops.concatenate([leading, tokens], axis=1)
+        return tokens + self._positions(rows, columns) if self.grid else tokens
+
+    def _positions(self, rows: int, columns: int) -> Tensor:
+        positions = ops.convert_to_tensor(self.positions)
+        if rows == columns == self.grid:
+            return positions
+        stored = ops.reshape(positions[self.leading :], (1, self.grid, self.grid, self.width))
+        wanted = ops.reshape(resampled(stored, rows, columns, self.antialias), (-1, self.width))
+        return ops.concatenate([positions[: self.leading], wanted])
+
+    def load_positions(self, positions: np.ndarray) -> None:
+        """Those of the leading tokens, then those of a square of any size."""
+        first, rest = np.split(positions, [self.leading])
+        along_one_side = bicubic_matrix(math.isqrt(len(rest)), self.grid, self.antialias)
+        resized = np.kron(along_one_side, along_one_side) @ rest
+        self.positions.assign(np.concatenate([first, resized]))

@@ -36,11 +36,11 @@ def load_detector(path: str | Path, num_classes: int | None = None, **settings: 
     backbone, if that is one of ours. Otherwise `norm` holds for the whole of a KerasCV detector.
     The copy computes under the global dtype policy.
     """
-    from dg_keras.networks.detection.transfer import rebuilt
+    from dg_keras.networks.detection.transfer import rebuild_detector
 
     saved = _open(Path(path))
     wanted = saved.num_classes if num_classes is None else num_classes
-    return rebuilt(saved, wanted, settings, keep_classes=wanted == saved.num_classes)
+    return rebuild_detector(saved, wanted, settings, keep_classes=wanted == saved.num_classes)
 
 
 def _open(path: Path) -> "Detector":

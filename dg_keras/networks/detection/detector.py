@@ -1,7 +1,8 @@
 """What all detectors share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from inspect import Parameter, signature
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
@@ -10,17 +11,57 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from dg_keras.backend.graph_errors import class_message, require_none
+from dg_keras.backend.failures import class_message, require_none
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.backbone import Prefix
 from dg_keras.networks.detection import boxes as geometry
-from dg_keras.networks.detection import constructors
-from dg_keras.networks.detection.class_outputs import interleaved
-from dg_keras.networks.detection.pyramid import check_canvas
-from dg_keras.networks.detection.token_pyramid import TokenPyramid
+from dg_keras.networks.detection.pyramid import TokenPyramid, check_canvas
 from dg_keras.networks.network import BLANK_SIDE, Network, unfrozen_stages
 from dg_keras.pipeline.users_batches import has_boxes, padded
 from dg_keras.tensors import Batch, Tensor
+
+# SEAM What a class's constructor takes, counting what it passes on through `*args` and `**kwargs`.
+
+
+def takes_any_keyword(kind: type) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in _all(kind))
+
+
+def constructor_keywords(kind: type, root: type) -> set[str]:
+    """All that can be given by name to `kind`, of the constructors down to that of `root`."""
+    names: set[str] = set()
+    for base in filter(lambda base: issubclass(base, root), kind.__mro__):
+        names.update(_own_parameters(base))
+        if not takes_any_keyword(base):
+            break
+    return names
+
+
+def arguments_by_name(kind: type, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call, and the constructor's own defaults for the rest."""
+    positional: dict[str, None] = {}
+    for base in kind.__mro__:
+        parameters = _all(base)
+        positional |= {p.name: None for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
+        if all(p.kind is not p.VAR_POSITIONAL for p in parameters):
+            break
+    defaults = {name: each.default for name, each in _own_parameters(kind).items()}
+    return {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}
+
+
+def _all(kind: Any) -> list[Parameter]:
+    return list(signature(kind.__init__).parameters.values())[1:]
+
+
+def _own_parameters(kind: type) -> dict[str, Parameter]:
+    """Those that the constructor itself names."""
+    return {p.name: p for p in _all(kind) if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+
+
+def interleaved(width: int, num_classes: int) -> np.ndarray:
+    """Each class's outputs in a layer that gives all classes' values anchor by anchor."""
+    return np.arange(width).reshape(-1, num_classes).T
+
 
 MAX_DETECTIONS = 300
 COMMON_SETTINGS = ("max_detections", "score_threshold")
@@ -71,7 +112,7 @@ class Detector(Network):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         detector = super().__new__(cls, *args, **kwargs)
         # In a namespace, because Keras would save the layers in a dictionary under its name.
-        detector._given = SimpleNamespace(**constructors.by_name(cls, args, kwargs))
+        detector._given = SimpleNamespace(**arguments_by_name(cls, args, kwargs))
         return detector
 
     def __init__(
@@ -255,7 +296,7 @@ class Detector(Network):
         own = {name: getattr(self, name, given[name]) for name in sorted(given.keys() - base)}
         if others := {name: getattr(self, name) for name in COMMON_SETTINGS if name not in given}:
             own[ASSIGNED] = others
-        if not constructors.takes_any_keyword(type(self)):
+        if not takes_any_keyword(type(self)):
             base = {name: value for name, value in base.items() if name in given}
         return {**base, **keras.saving.serialize_keras_object(own)}
 

@@ -12,27 +12,26 @@ from dg_keras import randomness
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.backbone import Backbone
 from dg_keras.networks.detection import boxes as geometry
-from dg_keras.networks.detection import losses
-from dg_keras.networks.detection.anchors import Anchors
+from dg_keras.networks.detection import targets
+from dg_keras.networks.detection.boxes import length_of, take
 from dg_keras.networks.detection.detector import (
     Detector,
     Truth,
     require_fractions,
     require_positive,
 )
-from dg_keras.networks.detection.indexing import length_of, take
-from dg_keras.networks.detection.level_table import LevelTable
-from dg_keras.networks.detection.matching import best_truth, match_anchors
-from dg_keras.networks.detection.pyramid import Grid
-from dg_keras.networks.detection.region_head import REGION_CODER, RegionHead
-from dg_keras.networks.detection.region_proposals import (
+from dg_keras.networks.detection.pyramid import Grid, pyramid_on
+from dg_keras.networks.detection.regions import (
     ANCHOR_CODER,
+    REGION_CODER,
+    STRIDES,
+    LevelTable,
     ProposalHead,
     Proposals,
+    RegionHead,
     propose,
+    roi_align,
 )
-from dg_keras.networks.detection.roi_align import STRIDES, roi_align
-from dg_keras.networks.detection.sampling import balanced_sample
 from dg_keras.networks.detection.suppression import (
     DISCARDED,
     Counting,
@@ -42,8 +41,8 @@ from dg_keras.networks.detection.suppression import (
     suppress,
     with_slots,
 )
-from dg_keras.networks.detection.token_pyramid import pyramid_on
-from dg_keras.networks.empty_batches import accepts_empty_batch
+from dg_keras.networks.detection.targets import Anchors, balanced_sample, best_truth, match_anchors
+from dg_keras.networks.layer_hooks import accepts_empty_batch
 from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
@@ -285,12 +284,12 @@ class FasterRCNN(Detector):
         slots, _ = best_truth(anchors, truth)
 
         outputs = self.precise(self.proposal_head.at(scene.table, sample.indices))
-        objectness = losses.sigmoid_cross_entropy(outputs[..., 0], self.precise(sample.positive))
+        objectness = targets.sigmoid_cross_entropy(outputs[..., 0], self.precise(sample.positive))
         errors = outputs[..., 1:] - ANCHOR_CODER.encode(take(truth.boxes, slots), anchors)
-        count = losses.count_of(sample.used, self.variable_dtype)
+        count = targets.count_of(sample.used, self.variable_dtype)
         return {
-            "objectness": losses.sum_over(objectness, sample.used) / count,
-            "proposal_box": losses.sum_over(losses.smooth_l1(errors), sample.positive) / count,
+            "objectness": targets.sum_over(objectness, sample.used) / count,
+            "proposal_box": targets.sum_over(targets.smooth_l1(errors), sample.positive) / count,
         }
 
     def _region_losses(
@@ -325,10 +324,10 @@ class FasterRCNN(Detector):
         classification = -ops.sum(ops.log_softmax(logits) * is_label, axis=-1)
         own_codes = ops.sum(codes * is_label[..., 1:, None], axis=2)
         errors = own_codes - REGION_CODER.encode(take(truth.boxes, slots), regions)
-        count = losses.count_of(sample.used, self.variable_dtype)
+        count = targets.count_of(sample.used, self.variable_dtype)
         return {
-            "classification": losses.sum_over(classification, sample.used) / count,
-            "box": losses.sum_over(losses.smooth_l1(errors), sample.positive) / count,
+            "classification": targets.sum_over(classification, sample.used) / count,
+            "box": targets.sum_over(targets.smooth_l1(errors), sample.positive) / count,
         }
 
     def _check_settings(self) -> None:

@@ -10,20 +10,18 @@ from keras import ops
 from dg_keras.errors import unknown
 from dg_keras.networks.backbones.backbone import Backbone
 from dg_keras.networks.detection import boxes as geometry
-from dg_keras.networks.detection import losses
+from dg_keras.networks.detection import targets
+from dg_keras.networks.detection.boxes import flatten_maps, length_of, take
 from dg_keras.networks.detection.detector import (
     Detector,
     Truth,
     require_fractions,
     require_positive,
 )
-from dg_keras.networks.detection.indexing import flatten_maps, length_of, take
-from dg_keras.networks.detection.layers import RARE_CLASS_BIAS, GroupNorm, conv
-from dg_keras.networks.detection.pieces import Cut, highest
-from dg_keras.networks.detection.pyramid import Grid
+from dg_keras.networks.detection.pyramid import RARE_CLASS_BIAS, Grid, GroupNorm, conv, pyramid_on
 from dg_keras.networks.detection.suppression import best_candidates, marking_divergence, suppress
-from dg_keras.networks.detection.token_pyramid import pyramid_on
-from dg_keras.networks.empty_batches import accepts_empty_batch
+from dg_keras.networks.detection.targets import Cut, highest
+from dg_keras.networks.layer_hooks import accepts_empty_batch
 from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
@@ -132,16 +130,16 @@ class FCOS(Detector):
         true_classes = ops.where(positive, take(truth.classes, slots), -1)
         is_class = true_classes[..., None] == ops.arange(self.num_classes, dtype="int32")
 
-        focal = losses.focal_loss(outputs.class_logits, self.precise(is_class))
+        focal = targets.focal_loss(outputs.class_logits, self.precise(is_class))
         box = 1 - geometry.generalised_iou(outputs.boxes, true_boxes)
-        centre = losses.sigmoid_cross_entropy(
+        centre = targets.sigmoid_cross_entropy(
             outputs.centreness_logits, centreness(outputs.points, true_boxes)
         )
-        count = losses.count_of(positive, self.variable_dtype)
+        count = targets.count_of(positive, self.variable_dtype)
         return {
             "classification": ops.sum(focal, axis=(1, 2)) / count,
-            "box": self.giou_weight * losses.sum_over(box, positive) / count,
-            "centreness": losses.sum_over(centre, positive) / count,
+            "box": self.giou_weight * targets.sum_over(box, positive) / count,
+            "centreness": targets.sum_over(centre, positive) / count,
         }
 
     @accepts_empty_batch

@@ -1,18 +1,80 @@
-"""The feature pyramid (Lin et al. 2017), and the grid of positions that each level covers."""
+"""Layers that have their weights as soon as they are made, initialised as torchvision's are."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 from keras import ops
 
 from dg_keras.errors import UserError
-from dg_keras.networks.backbones.backbone import ConvolutionalBackbone
-from dg_keras.networks.backbones.transformer import Transformer
-from dg_keras.networks.detection.layers import conv
+from dg_keras.networks.backbones.backbone import (
+    CONVOLUTIONAL_PYRAMID,
+    Backbone,
+    ConvolutionalBackbone,
+)
+from dg_keras.networks.backbones.transformer import TOKEN_STRIDE, Transformer
+from dg_keras.networks.convolution import convolve
+from dg_keras.networks.network import register
 from dg_keras.tensors import Tensor
+
+RARE_CLASS_BIAS = -math.log(99)
+"""A first probability of 0.01, so that the many background positions do not swamp early steps."""
+
+
+class Conv(keras.layers.Conv2D):
+    """Padded as PyTorch pads, whatever its stride."""
+
+    def call(self, maps: Tensor, training: bool = False) -> Tensor:
+        outputs = convolve(maps, ops.convert_to_tensor(self.kernel), self.strides[0], training)
+        return self.activation(ops.add(outputs, self.bias))
+
+
+def conv(in_channels: int, out_channels: int, size: int, **options: Any) -> Conv:
+    defaults = {"padding": "same", "kernel_initializer": keras.initializers.RandomNormal(0, 0.01)}
+    layer = Conv(out_channels, size, **{**defaults, **options})
+    layer.build((None, None, None, in_channels))
+    return layer
+
+
+def dense(in_width: int, out_width: int, **options: Any) -> keras.layers.Dense:
+    initializer = keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
+    layer = keras.layers.Dense(out_width, kernel_initializer=initializer, **options)
+    layer.build((None, in_width))
+    return layer
+
+
+class GroupNorm(keras.Layer):
+    """GroupNorm as per-channel sums and one multiply-add; Keras's broadcasts over five axes."""
+
+    def __init__(self, channels: int, groups: int, epsilon: float = 1e-5, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if groups < 1 or channels % groups:
+            raise UserError(f"norm_groups ({groups}) must divide the {channels} channels.")
+        self.channels, self.groups, self.epsilon = channels, groups, epsilon
+        self.gamma = self.add_weight((channels,), "ones", name="gamma", autocast=False)
+        self.beta = self.add_weight((channels,), "zeros", name="beta", autocast=False)
+        self.built = True
+
+    def call(self, maps: Tensor) -> Tensor:
+        maps = ops.cast(maps, self.variable_dtype)
+        mean = self._group_mean(maps)
+        variance = ops.relu(self._group_mean(ops.square(maps)) - ops.square(mean))
+        scale = ops.rsqrt(variance + self.epsilon) * self.gamma
+        return ops.cast(maps * scale + (self.beta - mean * scale), self.compute_dtype)
+
+    def _group_mean(self, maps: Tensor) -> Tensor:
+        """`[B, 1, 1, C]`: for each channel, the mean over its group."""
+        width = self.channels // self.groups
+        sums = ops.reshape(ops.sum(maps, axis=(1, 2)), (-1, self.groups, width))
+        means = ops.sum(sums, axis=2, keepdims=True) / (maps.shape[1] * maps.shape[2] * width)
+        return ops.reshape(ops.tile(means, (1, 1, width)), (-1, 1, 1, self.channels))
+
+
+# SEAM The feature pyramid (Lin et al. 2017), and the grid of positions that each level covers.
+
 
 COARSEST_STRIDE = 32
 
@@ -105,3 +167,100 @@ def _doubled(maps: Tensor) -> Tensor:
     _, rows, columns, channels = maps.shape
     wide = ops.reshape(ops.concatenate([maps, maps], -1), (-1, rows, 2 * columns * channels))
     return ops.reshape(ops.concatenate([wide, wide], -1), (-1, 2 * rows, 2 * columns, channels))
+
+
+# SEAM A light pyramid on a transformer's tokens, in the manner of ViTDet (Li et al. 2022).
+
+
+class TokenPyramid(keras.Layer):
+    """A level for each of `strides`, which start at 4 or 8, from the joined maps of tokens.
+
+    Stride 16 is a projection of each token. Stride 8 is one to four cells, so that it sees all that
+    the token knows of its corners. Finer levels split again, and coarser ones are strided.
+    """
+
+    def __init__(self, width: int, channels: int, strides: Sequence[int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        policy, uniform = self.dtype_policy, keras.initializers.LecunUniform
+        self.projection = dense(width, channels, dtype=policy)
+        self.splitters = [dense(width, 4 * channels, dtype=policy)]
+        self.splitters += [dense(channels, 4 * channels, dtype=policy) for s in strides if s < 8]
+        self.reducers = [
+            conv(channels, channels, 3, strides=2, kernel_initializer=uniform(), dtype=policy)
+            for stride in strides
+            if stride > TOKEN_STRIDE
+        ]
+        self.built = True
+
+    def call(self, maps: Sequence[Tensor], training: bool = False) -> list[Tensor]:
+        tokens = ops.concatenate(maps, axis=-1)
+        levels = [_shuffled(self.splitters[0](tokens)), self.projection(tokens)]
+        for split in self.splitters[1:]:
+            levels.insert(0, _shuffled(split(ops.relu(levels[0]))))
+        for index, reduce in enumerate(self.reducers):
+            levels.append(reduce(ops.relu(levels[-1]) if index else levels[-1], training=training))
+        return levels
+
+    def pooled(self, maps: Sequence[Tensor]) -> Tensor:
+        """The mean over the level of stride 16."""
+        return self.projection(ops.concatenate([ops.mean(x, axis=(1, 2)) for x in maps], axis=-1))
+
+
+def pyramid_on(
+    backbone: Backbone, channels: int, strides: Sequence[int], policy: keras.DTypePolicy
+) -> keras.Layer:
+    """The pyramid that suits a backbone: from its `feature_maps` to a level for each stride."""
+    if getattr(backbone, "tapped_blocks", None):
+        return TokenPyramid(sum(backbone.map_channels), channels, strides, dtype=policy)
+    depths = map_channels(backbone)[CONVOLUTIONAL_PYRAMID.index(strides[0]) :]
+    return FeaturePyramid(depths, channels, len(strides) - len(depths), dtype=policy)
+
+
+def _shuffled(maps: Tensor) -> Tensor:
+    """Pixel shuffle: each cell's channels become those of 2×2 cells."""
+    _, rows, columns, depth = maps.shape
+    halves = ops.transpose(ops.reshape(maps, (-1, columns, 2, depth // 2)), (0, 2, 1, 3))
+    return ops.reshape(halves, (-1, 2 * rows, 2 * columns, depth // 4))
+
+
+# SEAM One of our backbones in the form that KerasCV's detectors take.
+
+
+LEVELS = ("P3", "P4", "P5")
+
+
+class FeatureMaps(keras.Layer):
+    def __init__(self, backbone: ConvolutionalBackbone) -> None:
+        super().__init__(name="feature_maps", autocast=False)
+        self.backbone, self.channels = backbone, map_channels(backbone)[1:]
+        self.built = True
+
+    def call(self, images: Tensor, training: bool = False) -> list[Tensor]:
+        return self.backbone.feature_maps(images, training)[-len(LEVELS) :]
+
+    def compute_output_shape(self, shape: tuple[int | None, ...]) -> list[tuple[int | None, ...]]:
+        return [(shape[0], None, None, depth) for depth in self.channels]
+
+
+@register
+class PyramidBackbone(keras.Model):
+    """A functional model with a named layer for each level, which KerasCV looks up."""
+
+    def __init__(self, backbone: ConvolutionalBackbone, **kwargs: Any) -> None:
+        images = keras.Input((None, None, 3), dtype=backbone.variable_dtype)
+        maps = zip(LEVELS, FeatureMaps(backbone)(images), strict=True)
+        levels = [keras.layers.Identity(name=name)(level) for name, level in maps]
+        super().__init__(inputs=images, outputs=levels, **kwargs)
+        self.pyramid_level_inputs = {name: name for name in LEVELS}
+
+    @property
+    def maps(self) -> FeatureMaps:
+        return self.get_layer("feature_maps")
+
+    def get_config(self) -> dict[str, Any]:
+        backbone = self.maps.backbone
+        return {"name": self.name, "backbone": keras.saving.serialize_keras_object(backbone)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**keras.saving.deserialize_keras_object(config))

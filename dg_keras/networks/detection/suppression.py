@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from dg_keras.backend.portable import portable_forms_wanted
+from dg_keras.backend.exporting import portable_forms_wanted
 from dg_keras.networks.detection import boxes as geometry
-from dg_keras.networks.detection.indexing import take
+from dg_keras.networks.detection.boxes import take
 from dg_keras.tensors import Tensor
 
 DISCARDED = -1.0

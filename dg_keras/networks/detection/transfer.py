@@ -3,19 +3,46 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import keras
+import numpy as np
+
 from dg_keras.backend.keras_internals import all_layers
 from dg_keras.errors import UserError, unknown
-from dg_keras.networks.backbones.lora import Adapter
-from dg_keras.networks.detection import constructors
-from dg_keras.networks.detection.class_outputs import copy_classes
+from dg_keras.networks.backbones.transformer import Adapter
+from dg_keras.networks.detection import detector as constructors
 from dg_keras.networks.detection.detector import ASSIGNED, Detector
+
+# SEAM Carrying what a network knows of some classes over to one with another list of classes.
+
+
+def copy_classes(
+    new: keras.Layer,
+    old: keras.Layer,
+    new_outputs: np.ndarray,
+    old_outputs: np.ndarray,
+    kept: Mapping[int, int],
+) -> None:
+    """Copy the outputs of the `kept` classes, and those of no class, such as the background's.
+
+    Row c of `new_outputs` or `old_outputs` lists class c's. `kept` maps new ids to old ones.
+    """
+    for ours, theirs in zip(new.weights, old.weights, strict=True):
+        values, known = ours.numpy(), theirs.numpy()
+        if values.shape[:-1] != known.shape[:-1]:
+            return
+        shared = np.setdiff1d(np.arange(values.shape[-1]), new_outputs)
+        values[..., shared] = known[..., shared]
+        for new_id, old_id in kept.items():
+            values[..., new_outputs[new_id]] = known[..., old_outputs[old_id]]
+        ours.assign(values)
+
 
 BACKBONE_SETTINGS = {"freeze": "frozen_stages", "frozen_stages": "frozen_stages", "norm": "norm"}
 """Each with its key in a backbone's config."""
 NOT_SETTINGS = {"name", "trainable", "dtype", "backbone", "model", "num_classes", ASSIGNED}
 
 
-def rebuilt(
+def rebuild_detector(
     source: Detector, num_classes: int, settings: dict[str, Any], *, keep_classes: bool
 ) -> Detector:
     target = source.untrained_copy(_edited_config(source, settings), num_classes)
@@ -46,8 +73,8 @@ def with_classes(
     `settings` are as `load_detector` takes them.
     """
     if num_classes == source.num_classes and kept == {at: at for at in range(num_classes)}:
-        return rebuilt(source, num_classes, settings, keep_classes=True)
-    target = rebuilt(source, num_classes, settings, keep_classes=False)
+        return rebuild_detector(source, num_classes, settings, keep_classes=True)
+    target = rebuild_detector(source, num_classes, settings, keep_classes=False)
     for new, old in zip(target.class_layers(), source.class_layers(), strict=True):
         ours, theirs = target.class_outputs(new), source.class_outputs(old)
         if ours is not None and theirs is not None:
@@ -64,7 +91,7 @@ def _adapter_weights(detector: Detector) -> set[int]:
 
 def _edited_config(source: Detector, settings: dict[str, Any]) -> dict[str, Any]:
     config = source.get_config()
-    names = {*config, *constructors.keywords(type(source), Detector)} - NOT_SETTINGS
+    names = {*config, *constructors.constructor_keywords(type(source), Detector)} - NOT_SETTINGS
     places = {name: (config, name) for name in names}
     places |= {name: (config[ASSIGNED], name) for name in config.get(ASSIGNED, ())}
     for part in list(_dictionaries(config)):

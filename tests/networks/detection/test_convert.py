@@ -14,8 +14,7 @@ from benchmarks.detection_parity_case import differences, random_batch, random_s
 from dg_keras.cli import convert
 from dg_keras.errors import UserError
 from dg_keras.networks.detection.catalogue import load_detector
-from dg_keras.networks.detection.torchvision_checkpoint import StateDict
-from dg_keras.networks.detection.torchvision_weights import from_torchvision, usual_epsilon
+from dg_keras.networks.torch_checkpoints import StateDict, detector_from_torchvision, usual_epsilon
 from tests.networks.detection.tiny import OURS, flat
 
 REFERENCE = json.loads(Path(__file__).with_name("torchvision_reference.json").read_text())
@@ -45,7 +44,7 @@ def run_convert(*arguments):
 
 @pytest.mark.parametrize("name", OURS)
 def test_boxes_scores_and_losses_are_torchvisions(name):
-    detector = from_torchvision(StateDict(arrays_of(name)), **REFERENCE["settings"][name])
+    detector = detector_from_torchvision(StateDict(arrays_of(name)), **REFERENCE["settings"][name])
     ours = results_of(detector, random_batch(**REFERENCE["batch"]))
     assert max(differences(ours, REFERENCE[name]["images"]).values()) < 1e-3
 
@@ -80,7 +79,9 @@ def test_only_the_published_coco_faster_rcnn_gets_epsilon_zero():
 def test_other_checkpoints_are_refused(change, message):
     arrays = {**arrays_of("faster_rcnn"), **change}
     with pytest.raises(UserError, match=message):
-        from_torchvision(StateDict({k: v for k, v in arrays.items() if v is not None}), epsilon=0)
+        detector_from_torchvision(
+            StateDict({k: v for k, v in arrays.items() if v is not None}), epsilon=0
+        )
 
 
 def test_the_command_names_mistakes(tmp_path, monkeypatch):
@@ -122,7 +123,7 @@ def test_the_command_converts_a_training_checkpoint(tmp_path):
     assert run_convert(tmp_path / "model.pth", "--out", tmp_path / "out.keras", "--epsilon=0") == 0
     loaded = load_detector(tmp_path / "out.keras")
     assert loaded.backbone.epsilon == 0
-    expected = from_torchvision(StateDict(arrays))
+    expected = detector_from_torchvision(StateDict(arrays))
     np.testing.assert_array_equal(flat(loaded.weights), flat(expected.weights))
 
 

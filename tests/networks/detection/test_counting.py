@@ -5,8 +5,9 @@ import pytest
 import tensorflow as tf
 
 from dg_keras.networks.detection.suppression import best_candidates, counting, suppress
-from dg_keras.pipeline.tiles import Tiling
-from dg_keras.tasks.detection.serving import BoxPredictor, TiledPredictor
+from dg_keras.pipeline.preprocessing import Tiling
+from dg_keras.predict.detector import BoxPredictor
+from dg_keras.predict.tiled import TiledPredictor
 from tests.networks.detection import tiny
 
 LIMITS = ("max_detections", "candidates", "test_candidates", "test_proposals")

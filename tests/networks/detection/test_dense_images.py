@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dg_keras.networks.detection import pieces
+from dg_keras.networks.detection import targets
 from dg_keras.networks.detection.catalogue import DETECTORS
 from tests.networks.detection import tiny
 from tests.networks.detection.tiny import detector, flat, new_batch
@@ -12,9 +12,9 @@ from tests.networks.detection.tiny import detector, flat, new_batch
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 6, 7])
 def test_the_first_of_the_highest_wins_whatever_the_pieces(size, monkeypatch):
-    monkeypatch.setattr(pieces, "VALUES_AT_ONCE", size)
+    monkeypatch.setattr(targets, "VALUES_AT_ONCE", size)
     scores = np.random.default_rng(0).integers(0, 4, (2, 50, 7)).astype("float32")
-    slot, score = pieces.highest(lambda cut: cut(tf.constant(scores), 2), 7, 1)
+    slot, score = targets.highest(lambda cut: cut(tf.constant(scores), 2), 7, 1)
     np.testing.assert_array_equal(slot, scores.argmax(axis=-1))
     np.testing.assert_array_equal(score, scores.max(axis=-1))
 
@@ -32,7 +32,7 @@ def test_pieces_change_no_loss_and_no_gradient(name, monkeypatch):
         return flat([*terms, *tape.gradient(terms, network.trainable_variables)])
 
     whole = results()
-    monkeypatch.setattr(pieces, "VALUES_AT_ONCE", 600)
+    monkeypatch.setattr(targets, "VALUES_AT_ONCE", 600)
     # YOLOV8's powers and arctangents round by their place in the tensor, as in any other batch.
     rounding = 1e-5 * np.linalg.norm(whole) if name == "yolov8" else 0
     assert np.linalg.norm(results() - whole) <= rounding

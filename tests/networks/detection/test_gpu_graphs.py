@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dg_keras.networks.detection import pieces
+from dg_keras.networks.detection import targets
 from dg_keras.networks.detection.catalogue import DETECTORS
-from dg_keras.networks.detection.weighted_sums import weighted_sums
+from dg_keras.networks.detection.regions import weighted_sums
 from tests.networks import gpu_kernels
 from tests.networks.detection import tiny
 from tests.networks.detection.tiny import OURS, new_batch
@@ -90,7 +90,7 @@ def test_a_training_step_suits_a_deterministic_gpu(name, step, policy):
 def test_a_replicas_second_order_step_on_dense_images_is_the_plain_one(name, monkeypatch):
     network, batch = tiny.new_detector(name), new_batch()
     spec = tf.nest.map_structure(lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), batch)
-    monkeypatch.setattr(pieces, "VALUES_AT_ONCE", 600)
+    monkeypatch.setattr(targets, "VALUES_AT_ONCE", 600)
     step = tf.function(lambda batch: tiny.second_order_step(network, batch), autograph=False)
     step = step.get_concrete_function(spec)
     monkeypatch.undo()

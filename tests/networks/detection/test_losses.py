@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from dg_keras.networks.backbones.resnet import ResNet
-from dg_keras.networks.backbones.small_cnn import SmallCNN
+from dg_keras.networks.backbones.simple_cnns import SmallCNN
 from dg_keras.networks.detection.catalogue import DETECTORS
 from dg_keras.networks.detection.fcos import FCOS
 from tests.networks.detection import tiny

@@ -11,16 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dg_keras.networks.detection import boxes as geometry
-from dg_keras.networks.detection.anchors import Anchors
 from dg_keras.networks.detection.detector import Truth
-from dg_keras.networks.detection.layers import GroupNorm
-from dg_keras.networks.detection.level_table import LevelTable
-from dg_keras.networks.detection.matching import match_anchors
-from dg_keras.networks.detection.pyramid import Grid
-from dg_keras.networks.detection.region_proposals import ProposalHead
-from dg_keras.networks.detection.roi_align import roi_align
-from dg_keras.networks.detection.sampling import balanced_sample
+from dg_keras.networks.detection.pyramid import Grid, GroupNorm
+from dg_keras.networks.detection.regions import LevelTable, ProposalHead, roi_align
 from dg_keras.networks.detection.suppression import best_candidates, marking_divergence, suppress
+from dg_keras.networks.detection.targets import Anchors, balanced_sample, match_anchors
 
 corner, side = st.floats(-500, 2000), st.floats(8, 480)
 boxes = st.builds(lambda x, y, w, h: np.array([x, y, x + w, y + h]), corner, corner, side, side)

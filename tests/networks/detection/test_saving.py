@@ -9,13 +9,13 @@ import pytest
 import tensorflow as tf
 
 from dg_keras.errors import UserError
-from dg_keras.networks.backbones.small_cnn import SmallCNN
+from dg_keras.networks.backbones.simple_cnns import SmallCNN
 from dg_keras.networks.detection.catalogue import (
     DETECTORS,
     detector_factory,
     load_detector,
 )
-from dg_keras.networks.detection.transfer import rebuilt
+from dg_keras.networks.detection.transfer import rebuild_detector
 from tests.networks.detection import tiny
 from tests.networks.detection.tiny import OURS, detector, flat, new_batch
 
@@ -74,7 +74,7 @@ def test_predictions_are_one_graph_for_any_batch_with_no_python_in_it(name):
 def test_new_classes_replace_only_the_class_layers(name):
     source = detector(name)
     with tiny.off_the_kinks(source):
-        copy = rebuilt(source, 5, {"max_detections": 7}, keep_classes=False)
+        copy = rebuild_detector(source, 5, {"max_detections": 7}, keep_classes=False)
         fresh = {id(weight) for layer in copy.class_layers() for weight in layer.weights}
         for new, old in zip(copy.weights, source.weights, strict=True):
             if id(new) not in fresh:
@@ -94,7 +94,7 @@ def test_loading_takes_the_policy_and_settings_and_keeps_the_same_classes(tmp_pa
     assert not loaded.backbone.trainable_weights
     np.testing.assert_array_equal(flat(loaded.weights), flat(source.weights))
     for freeze, stages in (("all", 5), ("none", 0), (2, 2)):
-        backbone = rebuilt(loaded, 1, {"freeze": freeze}, keep_classes=False).backbone
+        backbone = rebuild_detector(loaded, 1, {"freeze": freeze}, keep_classes=False).backbone
         assert [stage.trainable for stage in backbone.stages] == [at >= stages for at in range(5)]
         assert backbone.get_config()["frozen_stages"] == stages
     with pytest.raises(UserError, match="do not fit"):

@@ -6,7 +6,7 @@ import pytest
 from keras import ops
 
 from dg_keras.errors import UserError
-from dg_keras.networks.backbones.small_cnn import SmallCNN
+from dg_keras.networks.backbones.simple_cnns import SmallCNN
 from dg_keras.networks.detection.catalogue import load_detector
 from dg_keras.networks.detection.detector import Detector
 from dg_keras.networks.detection.fcos import FCOS

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dg_keras.networks.backbones.small_cnn import SmallCNN
+from dg_keras.networks.backbones.simple_cnns import SmallCNN
 from dg_keras.networks.detection.catalogue import DETECTORS, detector_factory
 
 SIZE, CLASSES = 64, 2

@@ -15,10 +15,9 @@ import tensorflow as tf
 from keras import ops
 
 from dg_keras.backend import replicas
+from dg_keras.backend.gradient_checks import find_obstacle
 from dg_keras.backend.keras_internals import compile_arguments, metrics_kept_by
-from dg_keras.backend.second_order import find_obstacle
 from dg_keras.errors import UserError
-from dg_keras.networks.backbones.conv_norm import NormMode
 from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection.detector import (
     Detector,
@@ -26,12 +25,10 @@ from dg_keras.networks.detection.detector import (
     require_fractions,
     require_positive,
 )
-from dg_keras.networks.detection.kerascv.pyramid_backbone import PyramidBackbone
-from dg_keras.networks.detection.pyramid import check_canvas
+from dg_keras.networks.detection.pyramid import PyramidBackbone, check_canvas
 from dg_keras.networks.detection.suppression import best_candidates, marking_divergence, suppress
-from dg_keras.networks.empty_batches import accepts_empty_batch
+from dg_keras.networks.layer_hooks import NormMode, accepts_empty_batch, apply_norm
 from dg_keras.networks.network import BLANK_SIDE, register
-from dg_keras.networks.stored_statistics import apply_norm
 from dg_keras.tensors import Batch, Tensor
 
 INSPECT = "inspect"
@@ -232,3 +229,28 @@ def _family_of(model: keras.Model) -> Family:
         f"A {type(model).__name__} is not a detector that can be trained here. Use one of "
         f"dg_keras's, or KerasCV's {' or '.join(FAMILY_MODULES)}."
     )
+
+
+# SEAM A user's KerasCV detector, given straight to an algorithm. It answers as the model does.
+
+
+@register
+class OwnDetector(KerasCVDetector):
+    """Its predictions are those of the model's `prediction_decoder`, in the model's box format."""
+
+    is_users_model = True
+
+    def __init__(self, model: Any, **kwargs: Any) -> None:
+        # A gradient is inspected when it is traced, so it need not be now.
+        super().__init__(model, **{"second_order_obstacle": None, "score_threshold": 0, **kwargs})
+
+    @accepts_empty_batch
+    def predictions(self, inputs: Tensor) -> dict[str, Tensor]:
+        images = self.precise(inputs)
+        return self.model.decode_predictions(self.raw_outputs(images, training=False), images)
+
+    def found_boxes(self, inputs: Tensor) -> dict[str, Tensor]:
+        found = self.predictions(inputs)
+        boxes = self.in_pixels(found["boxes"], inputs)
+        classes = tf.cast(found["classes"], tf.int32)
+        return {"boxes": boxes, "scores": found["confidence"], "classes": classes}

@@ -10,15 +10,13 @@ from keras import ops
 from dg_keras.backend.kerascv_internals import decode_deltas_to_boxes, encode_box_to_deltas
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.backbone import ConvolutionalBackbone
-from dg_keras.networks.detection import losses
+from dg_keras.networks.detection import targets
+from dg_keras.networks.detection.boxes import flatten_maps, take
 from dg_keras.networks.detection.detector import Truth, require_positive
-from dg_keras.networks.detection.indexing import flatten_maps, take
 from dg_keras.networks.detection.kerascv import compiled_losses
 from dg_keras.networks.detection.kerascv.adapter import KerasCVDetector
-from dg_keras.networks.detection.kerascv.pyramid_backbone import LEVELS, PyramidBackbone
-from dg_keras.networks.detection.layers import RARE_CLASS_BIAS
-from dg_keras.networks.detection.matching import VALUES_PER_IOU
-from dg_keras.networks.detection.pieces import Cut, count_pieces, highest
+from dg_keras.networks.detection.pyramid import LEVELS, RARE_CLASS_BIAS, PyramidBackbone
+from dg_keras.networks.detection.targets import VALUES_PER_IOU, Cut, count_pieces, highest
 from dg_keras.tensors import Tensor
 
 STRIDES = (8, 16, 32, 64, 128)
@@ -128,15 +126,15 @@ def loss_terms(
     if class_loss:
         focal = compiled_losses.at_each_anchor(class_loss, is_class, logits)
     else:
-        focal = ops.sum(losses.focal_loss(logits, is_class), -1)
+        focal = ops.sum(targets.focal_loss(logits, is_class), -1)
     if box_loss:
         box = compiled_losses.at_each_anchor(box_loss, ops.cast(codes, dtype), outputs["box"])
     else:
-        box = losses.smooth_l1(outputs["box"] - ops.cast(codes, dtype), beta=1.0) / 4
-    count = losses.count_of(positive, dtype)
+        box = targets.smooth_l1(outputs["box"] - ops.cast(codes, dtype), beta=1.0) / 4
+    count = targets.count_of(positive, dtype)
     return {
-        "classification": losses.sum_over(focal, judged) / count,
-        "box": losses.sum_over(box, positive) / count,
+        "classification": targets.sum_over(focal, judged) / count,
+        "box": targets.sum_over(box, positive) / count,
     }
 
 

@@ -14,8 +14,8 @@ from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection.detector import Truth, require_positive
 from dg_keras.networks.detection.kerascv import compiled_losses
 from dg_keras.networks.detection.kerascv.adapter import KerasCVDetector
-from dg_keras.networks.detection.layers import RARE_CLASS_BIAS
-from dg_keras.networks.detection.pieces import count_pieces
+from dg_keras.networks.detection.pyramid import RARE_CLASS_BIAS
+from dg_keras.networks.detection.targets import count_pieces
 from dg_keras.tensors import Tensor
 
 SIZES = {

@@ -1,0 +1,119 @@
+"""A frozen backbone as a function from images to cached features."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dg_keras.backend.devices import dtype_policy
+from dg_keras.data.dataset import Example
+from dg_keras.data.io.image_facts import Facts, checked_images
+from dg_keras.data.io.images import Source, picture
+from dg_keras.files import cache_dir
+from dg_keras.networks.backbones.catalogue import backbone_spec
+from dg_keras.networks.backbones.engine import Engine
+from dg_keras.pipeline import preprocessing
+from dg_keras.pipeline.inference_batches import image_batches
+from dg_keras.pipeline.stores import FeatureCache
+from dg_keras.pipeline.training_batches import Inputs
+from dg_keras.pipeline.views import Views
+from dg_keras.tensors import Batch, Tensor
+
+BATCH_SIZE = 8
+DECODING_THREADS = 4
+
+
+class FrozenBackbone:
+    """In float32, as the SavedModel is, unless its `engine` has another precision."""
+
+    def __init__(
+        self,
+        name: str,
+        image_size: int,
+        loaded: dict[str, dict[str, np.ndarray]] | None = None,
+        engine: Engine | None = None,
+    ) -> None:
+        """`loaded` keeps the rows that have been read, for other runs in this process."""
+        self.spec, self.image_size = backbone_spec(name), image_size
+        self.loaded = {} if loaded is None else loaded
+        self.engine = engine if self.spec.takes_engine else None
+
+    @cached_property
+    def layer(self) -> keras.Layer:
+        """Built on first use: a run whose features are cached trains without it."""
+        with dtype_policy("float32"):
+            return self.spec.create(
+                self.image_size, freeze="all" if self.spec.takes_engine else "none", checked=False
+            )
+
+    def features(self, sources: Sequence[Source], digests: Sequence[str]) -> np.ndarray:
+        cache = self._cache()
+        return cache.features(digests, lambda missing: self.rows([sources[at] for at in missing]))
+
+    def view_features(
+        self, views: Views, recipe: str, loader: Callable[[], Callable[[Tensor], Batch]]
+    ) -> np.ndarray:
+        """A row for each view. `loader` makes a function from views' numbers to their batch."""
+
+        def rows(missing: list[int]) -> Iterator[np.ndarray]:
+            load, cuts = loader(), range(BATCH_SIZE, len(missing), BATCH_SIZE)
+            groups = np.split(np.array(missing, np.int64), cuts)
+            return self._encoded(load(tf.constant(group))["inputs"] for group in groups)
+
+        names = [views.name(number, recipe) for number in range(len(views))]
+        return self._cache(f"-views-{recipe[:12]}").features(names, rows)
+
+    def cache_entry(self, suffix: str = "") -> Path:
+        key = f"{self.spec.checksum}-{self.image_size}px-v{preprocessing.VERSION}{suffix}"
+        return cache_dir() / "features" / key
+
+    def pixels_of(self, sources: Sequence[Source]) -> Iterator[np.ndarray]:
+        """What it is given of a few sound images, sooner than the decoder would be compiled."""
+
+        def pixels(source: Source) -> np.ndarray:
+            return preprocessing.stretched(np.asarray(picture(source)), self.image_size).numpy()
+
+        with ThreadPoolExecutor(DECODING_THREADS) as pool:
+            yield from pool.map(pixels, sources)
+
+    def _cache(self, suffix: str = "") -> FeatureCache:
+        entry = self.cache_entry(suffix)
+        own, *also = self.engine.folders_in(entry) if self.engine else [entry]
+        return FeatureCache(own, self.loaded.setdefault(str(own), {}), also)
+
+    def rows(self, sources: Sequence[Source]) -> Iterator[np.ndarray]:
+        """Each image's features, computed anew."""
+        batches = image_batches(sources, preprocessing.stretched, self.image_size, BATCH_SIZE)
+        return self._encoded(pixels for pixels, _ in batches)
+
+    def _encoded(self, batches: Iterable[Tensor]) -> Iterator[np.ndarray]:
+        layer = self.layer
+
+        def features(pixels: Tensor) -> Tensor:
+            return tf.cast(layer(pixels, training=False), tf.float32)
+
+        encode = tf.function(
+            self.engine.applied(features) if self.engine else features, autograph=False
+        )
+        for pixels in batches:
+            # Rounding depends on a batch's size; a cached row must depend on its image alone.
+            full = tf.pad(pixels, [[0, BATCH_SIZE - len(pixels)], [0, 0], [0, 0], [0, 0]])
+            yield from encode(full).numpy()[: len(pixels)]
+
+
+def inputs_of(
+    examples: Sequence[Example],
+    facts: Facts,
+    backbone: FrozenBackbone | None,
+) -> Inputs:
+    """Ready-made features, a frozen backbone's, or else the images themselves."""
+    if isinstance(examples[0].source, np.ndarray):
+        return np.array([example.source for example in examples])
+    images = checked_images(examples, facts)
+    if backbone is None:
+        return images
+    return backbone.features(images, [facts[example].pixels_key for example in examples])

@@ -1,0 +1,199 @@
+"""The cached maps of images as `predict` sees them: whole, or tile by tile."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+import tensorflow as tf
+
+from dg_keras.backend.failures import call_python
+from dg_keras.data.dataset import Example, images_of
+from dg_keras.data.io import images
+from dg_keras.data.io.image_facts import Facts, checked_images
+from dg_keras.data.io.images import Source
+from dg_keras.pipeline.inference_batches import (
+    MOST_THREADS,
+    image_batches,
+    raising_errors,
+    whole_images,
+)
+from dg_keras.pipeline.preprocessing import Fit, Tiling
+from dg_keras.pipeline.stores import Arrays, MapCache
+from dg_keras.pipeline.training_batches import Loader
+from dg_keras.pipeline.views import Views, digest_of, view_name
+from dg_keras.tensors import Batch, Tensor
+
+
+class ImageMaps:
+    """For the images of `examples`, and for any that is given as bytes."""
+
+    def __init__(
+        self,
+        cache: MapCache,
+        examples: Sequence[Example],
+        facts: Facts,
+        fit: Fit,
+        size: int,
+        tiling: Tiling | None,
+    ) -> None:
+        self.cache, self.fit, self.size, self.tiling = cache, fit, size, tiling
+        self._known: dict[Source, tuple[Source, str, tuple[int, int]]] = {}
+        sources = zip(examples, images_of(examples), checked_images(examples, facts), strict=True)
+        for example, plain, checked in sources:
+            known = checked, facts[example].pixels_key, facts[example].size or (1, 1)
+            self._known[plain] = self._known[checked] = known
+        self._frames = functools.cache(self._frames_of)
+
+    def shape(self, source: Source) -> tuple[int, int]:
+        """The upright image's (height, width)."""
+        width, height = self._about(source)[2]
+        return height, width
+
+    def names(self, source: Source) -> list[str]:
+        """That of a whole image is also that of its view in training without augmentation."""
+        key = self._about(source)[1]
+        if not self.tiling:
+            return [view_name(key, self.fit.__name__)]
+        frames = self._frames(self.shape(source))
+        return [view_name(key, ("tile", self.tiling.span, frame)) for frame in frames]
+
+    def of(self, source: Source) -> Iterator[Arrays]:
+        """In the order of `names`. The image is read only if the cache lacks one."""
+        checked = [self._about(source)[0]]
+        whole = functools.cache(lambda: next(raising_errors(whole_images(checked))))
+
+        def pixels(at: int) -> Tensor:
+            if self.tiling:
+                return self.tiling.canvas(whole(), self._frames(self.shape(source))[at])
+            ((fitted, _),) = image_batches(checked, self.fit, self.size, 1)
+            return tf.constant(fitted[0])
+
+        for at, name in enumerate(self.names(source)):
+            yield self.cache.maps(name, functools.partial(pixels, at))
+
+    def batches(self, sources: Iterable[Source], size: int) -> Iterator[Arrays]:
+        coming = (maps for source in sources for maps in self.of(source))
+        while group := list(islice(coming, size)):
+            yield {key: np.stack([maps[key] for maps in group]) for key in group[0]}
+
+    def _about(self, source: Source) -> tuple[Source, str, tuple[int, int]]:
+        if source in self._known:
+            return self._known[source]
+        encoded = images.read_bytes(source)
+        return encoded, hashlib.sha256(encoded).hexdigest(), images.upright_size(encoded)
+
+    def _frames_of(self, shape: tuple[int, int]) -> list[list[int]]:
+        assert self.tiling
+        return self.tiling.windows(tf.constant(shape)).numpy().reshape(-1, 4).tolist()
+
+
+# SEAM Training batches that hold cached maps in place of images. They are read as they are needed.
+
+
+class MapLoader:
+    """A `Loader` over `load`, which it calls only for a view that the cache lacks.
+
+    A view's boxes are cached apart from its maps, so that corrected labels cost no maps, unless
+    `sees_boxes`: an augmentation that is given the boxes may paint by them.
+
+    If flips are the only augmentation, `plain` is the recipe without them: a view that takes none
+    then shares its maps with the image as it is scored.
+    """
+
+    own_threads = min(MOST_THREADS, os.cpu_count() or 1)
+    """It runs graphs from inside a graph, so it must not occupy the threads that they need."""
+
+    def __init__(
+        self,
+        load: Loader,
+        views: Views,
+        recipe: object,
+        classes: Sequence[str],
+        cache: MapCache,
+        sees_boxes: bool = False,
+        plain: object = None,
+    ) -> None:
+        self.plain = plain
+        self.views, self.recipe, self.cache, self.sees_boxes = views, recipe, cache, sees_boxes
+        self._classes, self._ids = classes, {name: at for at, name in enumerate(classes)}
+        self._load = views.compiled(load)
+        labels = tf.nest.map_structure(
+            lambda rows: tf.TensorSpec((None, *rows.shape[1:]), rows.dtype),
+            self._load.structured_outputs["labels"],
+        )
+        self._specs = {"inputs": cache.specs, "labels": labels}
+
+    def __call__(self, positions: Tensor, seeds: Tensor) -> Batch:
+        specs = tf.nest.flatten(self._specs)
+        numbers = self.views.drawn(positions, seeds)
+        parts = call_python(self._batch, [numbers], [spec.dtype for spec in specs])
+        shaped = [tf.ensure_shape(p, spec.shape) for p, spec in zip(parts, specs, strict=True)]
+        return tf.nest.pack_sequence_as(self._specs, shaped)
+
+    def feeding(self, function: Callable[[Batch], Tensor]) -> Callable[[Tensor], Tensor]:
+        """`function`, compiled, of the batch at some positions; which is loaded outside it."""
+        signature = [{**self._specs, "seeds": tf.TensorSpec((None,), tf.uint32)}]
+        compiled = tf.function(function, signature, autograph=False)
+
+        def at(positions: Tensor) -> Tensor:
+            seeds = tf.cast(positions, tf.uint32)
+            return compiled({**self(positions, seeds), "seeds": seeds})
+
+        return at
+
+    def name(self, number: int) -> str:
+        if self.plain and (shared := self.views.plain_name(number, self.plain)):
+            return shared
+        name = self.views.name(number, self.recipe)
+        if not self.sees_boxes or not isinstance(labels := self._specs["labels"], dict):
+            return name
+        # It sees the unused slots too.
+        return digest_of(self._with_boxes(name, number), labels["mask"].shape[1])
+
+    def example(self, number: int) -> Batch:
+        """One view's maps and labels."""
+        loaded = functools.cache(lambda: self._load(tf.constant([number], tf.int64)))
+        name = self.name(number)
+        maps = self.cache.maps(name, lambda: loaded()["inputs"][0])
+        if not isinstance(self._specs["labels"], dict):
+            label = self.views.examples[number // self.views.count].label
+            return {"inputs": maps, "labels": self._ids[str(label)]}
+        name = self._with_boxes(name, number)
+        found = self.cache.read(name)
+        if not found or found.keys() != {"boxes", "classes"}:
+            found = self._visible(
+                {key: rows[0].numpy() for key, rows in loaded()["labels"].items()}
+            )
+            self.cache.write(name, found)
+        return {"inputs": maps, "labels": self._padded(found)}
+
+    def _batch(self, numbers: np.ndarray) -> list[np.ndarray]:
+        parts = [
+            np.empty((len(numbers), *spec.shape[1:]), spec.dtype.as_numpy_dtype)
+            for spec in tf.nest.flatten(self._specs)
+        ]
+        for row, number in enumerate(numbers.tolist()):
+            for part, values in zip(parts, tf.nest.flatten(self.example(number)), strict=True):
+                part[row] = values
+        return parts
+
+    def _with_boxes(self, name: str, number: int) -> str:
+        example = self.views.examples[number // self.views.count]
+        return digest_of(name, np.asarray(example.boxes).tolist(), example.box_labels)
+
+    def _visible(self, labels: Arrays) -> Arrays:
+        """Without what depends on the fold: the number of slots, and the classes' ids."""
+        names = [self._classes[at] for at in labels["classes"][labels["mask"]]]
+        return {"boxes": labels["boxes"][labels["mask"]], "classes": np.array(names, str)}
+
+    def _padded(self, visible: Arrays) -> Arrays:
+        slots, used = self._specs["labels"]["mask"].shape[1], len(visible["boxes"])
+        ids = np.array([self._ids[name] for name in visible["classes"].tolist()], np.int32)
+        return {
+            "boxes": np.pad(visible["boxes"], [(0, slots - used), (0, 0)]),
+            "classes": np.pad(ids, (0, slots - used)),
+            "mask": np.arange(slots) < used,
+        }

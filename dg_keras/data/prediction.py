@@ -1,0 +1,56 @@
+"""What a model says of an image."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+NO_BOXES = np.zeros((0, 4), np.float32)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Observation:
+    """What a model saw of an image on the way to its prediction."""
+
+    features: np.ndarray
+    """The backbone's: a row for each tile, or one for the whole."""
+    pixels: Sequence[np.ndarray] = ()
+    """What the network was given, less any padding; of tiles, a few. No cache holds them."""
+    probabilities: np.ndarray | None = None
+    """A classifier's, of every class."""
+    object_side: float = math.nan
+    """The median side of the boxes that count, in the network's pixels, if there are any."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Prediction:
+    """For one image: a label and its score, or a label, a score and a box per detection.
+
+    Numbers are held as float32, so a file of predictions scores exactly as the originals do.
+    """
+
+    labels: tuple[str, ...]
+    scores: np.ndarray
+    boxes: np.ndarray | None = None
+    """Rows of `x1 y1 x2 y2` in the original image's pixels."""
+    observation: Observation | None = None
+    """Only from a predictor that is `observing`."""
+    complete_above: float = 0.0
+    """A detector's limits may have left out boxes that score this or less."""
+    within_limits: "Prediction | None" = None
+    """What a benchmark scores in its place, where that allows fewer boxes than were found."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scores", np.asarray(self.scores, np.float32).reshape(-1))
+        if self.boxes is not None:
+            object.__setattr__(self, "boxes", np.asarray(self.boxes, np.float32).reshape(-1, 4))
+        counts = {len(part) for part in (self.labels, self.scores, self.boxes) if part is not None}
+        if len(counts) > 1:
+            raise ValueError("A prediction needs equal numbers of labels, scores and boxes.")
+
+    def above(self, threshold: float) -> "Prediction":
+        """The detections that count. Compared in float32, as the SavedModel compares them."""
+        rows = np.flatnonzero(self.scores > np.float32(threshold))
+        boxes = None if self.boxes is None else self.boxes[rows]
+        return Prediction(tuple(self.labels[row] for row in rows), self.scores[rows], boxes)

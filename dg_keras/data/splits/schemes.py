@@ -1,0 +1,120 @@
+"""The names of the split schemes that any data set has, and of the folds that they give."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from dg_keras.data.dataset import Example, domains_of
+from dg_keras.data.splits.copies import Copies
+from dg_keras.data.splits.holdout import draws, part_of_each_domain
+from dg_keras.errors import UserError, counted
+
+ID_SCHEME, OOD_SCHEME = "mixed-to-test", "official_with_subsampled_test"
+GAP_SCHEMES = (ID_SCHEME, OOD_SCHEME)
+"""They test on the same images. The first trains on other images of the test domains too."""
+ORACLE_SPLIT = "oracle_val"
+
+
+def gap_scheme_named(name: str | None) -> str | None:
+    """Spell a scheme as `GAP_SCHEMES` does, or give None for any other."""
+    wanted = (name or "").strip().casefold().replace("-", "_")
+    return next((scheme for scheme in GAP_SCHEMES if scheme.replace("-", "_") == wanted), None)
+
+
+def fold_name(unseen: str, scheme: str) -> str:
+    """Name the fold of a study that draws a scheme for one unseen domain."""
+    return f"{unseen}, {scheme}"
+
+
+def scheme_of(fold: str) -> str:
+    """Give the scheme in a name from `fold_name`. Any other fold stands for itself."""
+    last = fold.rpartition(", ")[2]
+    return last if last in GAP_SCHEMES else fold
+
+
+# SEAM Splits that take a part of the test domains: to train on, or to choose a trial on.
+# SEAM
+# SEAM The two schemes of the gap follow WILDS's design for wheat, and the oracle follows DomainBed.
+# SEAM The part is the same for every seed, so that all runs are tested on the same images.
+
+
+ORACLE_SHARE = 0.2
+Parts = dict[str, list[Example]]
+
+
+def halve_test(parts: Parts, scheme: str, copies: Copies, notes: list[str]) -> None:
+    """Test on half of each unseen domain. `mixed-to-test` trains on the other half.
+
+    That half takes the place of as many source images, so both schemes train on equally many.
+    """
+    trained = set(domains_of(parts["train"]))
+    unseen = [example for example in parts["test"] if example.domain not in trained]
+    if not unseen:
+        raise UserError(
+            f"{scheme} needs a test domain that is not trained on, and there is none. "
+            "Name one with --unseen."
+        )
+    spare, test = _divided(unseen, 1 / 2, copies, scheme)
+    if dropped := sorted(set(domains_of(parts["test"])) - set(domains_of(test))):
+        notes.append(
+            f"{scheme} does not test on {', '.join(dropped)}: a gap needs a domain that is not "
+            "trained on, and has several groups or images."
+        )
+    parts["test"], size = test, len(parts["train"])
+    fate = "is not used"
+    if scheme == ID_SCHEME:
+        # A large test domain must not crowd out the sources.
+        mixed_in = _thinned(spare, max(size // 2, len(domains_of(spare))))
+        parts["train"] = [*_thinned(parts["train"], size - len(mixed_in)), *mixed_in]
+        fate = f"gives {counted(len(mixed_in), 'training image')}, in place of as many others"
+    notes.append(
+        f"{scheme} is drawn by dg_keras, and is not WILDS's own split. Half of each test domain "
+        f"is tested, and the other half {fate}."
+    )
+
+
+def set_oracle_apart(parts: Parts, copies: Copies, notes: list[str]) -> None:
+    """Move a fifth of each test domain to `ORACLE_SPLIT`. Nothing chooses a checkpoint."""
+    if not parts["test"]:
+        raise UserError("The oracle chooses on a test domain. Name one with --unseen.")
+    apart = set(_divided(parts["test"], ORACLE_SHARE, copies, "The oracle")[0])
+    parts[ORACLE_SPLIT] = [example for example in parts["test"] if example in apart]
+    parts["test"] = [example for example in parts["test"] if example not in apart]
+    parts["other_val"] += parts["val"]
+    parts["val"] = []
+    notes.append(
+        f"Oracle: a fifth of the test is scored apart, as {ORACLE_SPLIT}, for choosing among "
+        "trials. The last model is kept, and the validation split is only scored, as other_val."
+    )
+
+
+def _divided(
+    test: Sequence[Example], share: float, copies: Copies, purpose: str
+) -> tuple[list[Example], list[Example]]:
+    """The part that is taken and the rest, of those domains that have images in both."""
+    taken = part_of_each_domain(test, share, copies)
+    sides = [e for e in test if e in taken], [e for e in test if e not in taken]
+    divided = set(domains_of(sides[0])) & set(domains_of(sides[1]))
+    if not divided:
+        raise UserError(
+            f"{purpose} divides each test domain, but {', '.join(domains_of(test))} cannot be "
+            "divided: there are too few images, or they are one group or copies of one picture. "
+            "Test on a larger domain, or give smaller groups with --group_field or --group_pattern."
+        )
+    part, rest = ([e for e in side if e.domain in divided] for side in sides)
+    return part, rest
+
+
+def _thinned(examples: Sequence[Example], count: int) -> list[Example]:
+    """Keep `count`, and the same share of each domain's classes. Each one's first goes last."""
+    draw, kinds = draws(0, "thinning"), defaultdict(list)
+    for example in sorted(examples, key=lambda example: draw(example.name)):
+        kinds[example.domain, min(example.class_names, default="")].append(example)
+    order: dict[Example, float] = {}
+    domains = set()
+    for (domain, _), kind in kinds.items():
+        order |= {example: at / len(kind) for at, example in enumerate(kind)}
+        if domain not in domains:
+            domains.add(domain)
+            order[kind[0]] = -1
+    kept = set(sorted(order, key=order.__getitem__)[: max(count, 0)])
+    return [example for example in examples if example in kept]

@@ -1,0 +1,118 @@
+"""ONNX: converting by tf2onnx, storing weights in fewer bits, and running in ONNX Runtime."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+# ONNX Runtime reports its use over the network, unless this is set before it is loaded.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import numpy as np
+import onnx
+import onnxruntime
+import tensorflow as tf
+from onnx import helper, numpy_helper
+from tf2onnx import optimizer, tf_loader, tfonnx
+
+from dg_keras.backend.exporting import FrozenGraph
+from dg_keras.export.formats import UnsupportedOperations
+
+OPSET = 17
+# Not tf2onnx's own list. Its transpose optimiser breaks the reshapes of GroupNorm, and ONNX
+# Runtime removes those transposes itself as it opens a file.
+OPTIMISERS = {
+    "constants": optimizer.ConstFoldOptimizer,
+    "duplicates": optimizer.MergeDuplicatedNodesOptimizer,
+    "identities": optimizer.IdentityOptimizer,
+    "pairs": optimizer.BackToBackOptimizer,
+}
+FEWEST_QUANTISED = 1024
+"""Smaller kernels save next to nothing."""
+
+
+def convert(frozen: FrozenGraph, quantise: str | None) -> bytes:
+    function = frozen.function
+    inputs, outputs = ([part.name for part in end] for end in (function.inputs, function.outputs))
+    names = dict(zip(inputs + outputs, [frozen.input_name, *frozen.output_names], strict=True))
+    with tf.device("/cpu:0"), tf.Graph().as_default() as folded:
+        definition = tf_loader.tf_optimize(inputs, outputs, function.graph.as_graph_def())
+        tf.import_graph_def(definition, name="")
+        graph = tfonnx.process_tf_graph(
+            folded,
+            continue_on_error=True,
+            opset=OPSET,
+            custom_op_handlers={"Erfc": (_erfc, []), "All": (_all, [])},
+            input_names=inputs,
+            output_names=outputs,
+            tensors_to_rename=names,
+        )
+    if foreign := {node.type for node in graph.get_nodes() if not _is_standard(node)}:
+        raise UnsupportedOperations(foreign)
+    model = optimizer.optimize_graph(graph, False, OPTIMISERS).make_model("dg_keras")
+    del model.opset_import[1:]  # tf2onnx names domains that it has not used.
+    for stated, tensor in zip(model.graph.output, function.outputs, strict=True):
+        kind = stated.type.tensor_type.elem_type
+        stated.type.CopyFrom(helper.make_tensor_type_proto(kind, tensor.shape.as_list()))
+    if quantise:
+        _shrink_kernels(model.graph, quantise)
+    return model.SerializeToString()
+
+
+def runner(model: bytes, threads: int = 0) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+    onnxruntime.disable_telemetry_events()  # For a process that had loaded it already.
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    given, names = session.get_inputs()[0].name, [each.name for each in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(names, {given: inputs}), strict=True))
+
+
+def _is_standard(node: Any) -> bool:
+    return node.is_const() or node.is_graph_input() or onnx.defs.has(node.type, node.domain)
+
+
+def _erfc(graph: Any, node: Any, *_: Any) -> None:
+    """TensorFlow's exact GELU uses it, and ONNX has only Erf."""
+    one = graph.make_const(f"{node.name}/one", np.ones((), np.float32))
+    erf = graph.make_node("Erf", node.input[:1])
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
+
+
+def _all(graph: Any, node: Any, *_: Any) -> None:
+    """tf2onnx's own takes no negative axis."""
+    axes = np.atleast_1d(node.inputs[1].get_tensor_value()).tolist()
+    numbers = graph.make_node("Cast", node.input[:1], {"to": onnx.TensorProto.FLOAT})
+    options = {"axes": axes, "keepdims": node.get_attr_value("keep_dims", 0)}
+    least = graph.make_node("ReduceMin", numbers.output, options)
+    node.type = "Cast"
+    node.set_attr("to", onnx.TensorProto.BOOL)
+    graph.replace_inputs(node, least.output)
+
+
+def _shrink_kernels(graph: onnx.GraphProto, quantise: str) -> None:
+    """Nodes restore each to float32, which a runtime does once, as it opens the file."""
+    output_axes = {
+        node.input[1]: 0 if node.op_type == "Conv" else -1
+        for node in graph.node
+        if node.op_type in ("Conv", "MatMul", "Gemm", "Einsum") and len(node.input) > 1
+    }
+    restoring, scales = [], []
+    for stored in graph.initializer:
+        name, is_float = stored.name, stored.data_type == onnx.TensorProto.FLOAT
+        if not is_float or name not in output_axes or np.prod(stored.dims) < FEWEST_QUANTISED:
+            continue
+        kernel, widened = numpy_helper.to_array(stored), name
+        if quantise == "int8":
+            others = tuple(np.delete(np.arange(kernel.ndim), output_axes[name]))
+            scale = np.maximum(np.abs(kernel).max(others, keepdims=True), 1e-30) / 127
+            kernel, widened = np.round(kernel / scale), f"{name}/steps"
+            scales.append(numpy_helper.from_array(scale, f"{name}/scale"))
+            restoring.append(helper.make_node("Mul", [widened, scales[-1].name], [name]))
+        stored.CopyFrom(numpy_helper.from_array(kernel.astype(quantise), f"{name}/{quantise}"))
+        cast = helper.make_node("Cast", [stored.name], [widened], to=onnx.TensorProto.FLOAT)
+        restoring.insert(0, cast)
+    graph.initializer.extend(scales)
+    nodes = [*restoring, *graph.node]
+    del graph.node[:]
+    graph.node.extend(nodes)

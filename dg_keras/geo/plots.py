@@ -1,0 +1,373 @@
+"""Reading plots from GeoJSON, in longitude and latitude or in the CRS that the file names."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rasterio
+import rasterio.features
+import shapely
+from rasterio.crs import CRS
+
+from dg_keras.data.io import text_files
+from dg_keras.data.io.image_facts import FEW, ODD_SHARE
+from dg_keras.data.io.rasters import Frame
+from dg_keras.data.io.text_files import csv_rows
+from dg_keras.data.prediction import Prediction
+from dg_keras.data.readers import parsing
+from dg_keras.errors import UserError, counted
+from dg_keras.geo.ground import DEGREES, Ground, are_degrees, metres_around, transformed
+from dg_keras.geo.mosaic import centres_of
+
+NAME_PROPERTIES = ("plot", "plot_id", "plot_name", "plot_no", "plot_number", "name", "id", "label")
+"""The first of these that a file has names its plots."""
+_OTHER_FORMATS = {
+    **dict.fromkeys((".shp", ".shx", ".dbf", ".prj"), "part of a shapefile"),
+    **{".gpkg": "a GeoPackage", ".kml": "KML", ".kmz": "KML", ".zip": "a zip archive"},
+    **{".fgb": "FlatGeobuf", ".gml": "GML", ".dxf": "DXF", ".gdb": "a geodatabase"},
+}
+# A code alone is taken from it: GDAL would follow a name that is an address or a file.
+# Of a compound CRS it is the first, as the second is that of heights.
+_CRS_CODE = re.compile(r"\b(EPSG|ESRI|IGNF|OGC)(?:[:/][\d.]*)?[:/](\w+?)h?(?=$|[,+&])", re.I)
+_OVERLAP = 0.01
+"""The share of a plot that may lie in another from careless drawing."""
+
+
+@dataclass(frozen=True, eq=False)
+class Plot:
+    name: str
+    properties: dict[str, str]
+    """Besides the one that names it."""
+    outline: Any
+    """Valid polygons in the file's CRS; empty if it has none."""
+    area: float
+    """In square metres of ground."""
+
+
+@dataclass(eq=False)
+class Plots:
+    path: Path
+    crs: CRS
+    each: list[Plot] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def warn(self, names: list[str], fact: str) -> None:
+        if names:
+            count = counted(len(names), "plot")
+            self.warnings.append(f"In {self.path.name}, {fact}: {count}, such as {names[0]}.")
+
+
+def read_plots(path: Path) -> Plots:
+    if kind := _OTHER_FORMATS.get(path.suffix.lower()):
+        raise UserError(
+            f"{path} is {kind}, and --plots takes GeoJSON. In QGIS, choose Export, Save Features "
+            f"As, GeoJSON; or run `ogr2ogr plots.geojson {path.name}`."
+        )
+    document = parsing.load_json(path, adapt=dict)
+    features = _features_in(document, path)
+    plots = Plots(path, _crs_of(document, path))
+    properties = [_as_text(feature.get("properties")) for feature in features]
+    key, centre, mended = _name_key(properties), None, []
+    for number, (feature, own) in enumerate(zip(features, properties, strict=True), start=1):
+        fallback = _text(feature.get("id")) or str(number)
+        name = own.pop(key, "") if key else fallback
+        name = name or f"feature {number}"
+        try:
+            parts = _polygons(feature.get("geometry"))
+        except UserError as error:
+            raise UserError(f"{path}: the plot {name} {error}.") from None
+        except (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError):
+            raise UserError(f"{path}: the coordinates of the plot {name} are malformed.") from None
+        mended += [name] * (not shapely.is_valid(parts).all())
+        outline, area = _valid(parts), 0.0
+        if not outline.is_empty:
+            degrees = _in_degrees(outline, plots, name, is_stated=bool(document.get("crs")))
+            centre = centre or CRS.from_string(metres_around(*shapely.get_coordinates(degrees)[0]))
+            area = shapely.transform(
+                degrees, lambda xy, to=centre: transformed(xy, DEGREES, to)
+            ).area
+        plots.each.append(Plot(name, own, outline, area))
+    if centre is None:
+        raise UserError(f"{path} holds no polygon with an area.")
+    if len(mended) > max(FEW, ODD_SHARE * len(features)) or len(mended) == len(features):
+        raise UserError(
+            f"In {path}, the outline crosses itself in {counted(len(mended), 'plot')}, such as "
+            f"{mended[0]}, so areas and counts would be of a part of each. List the corners in "
+            "order around the plot; or, in QGIS, use Convex Hull or Fix Geometries."
+        )
+    plots.warn(mended, "an outline that crosses itself was mended")
+    plots.warn([plot.name for plot in plots.each if not plot.area], "there is no outline")
+    plots.warn(_overlapping(plots.each), "plots overlap, so an object may count in two")
+    times = Counter(plot.name for plot in plots.each)
+    plots.warn(
+        [plot.name for plot in plots.each if times[plot.name] > 1],
+        f"plots have the same {key or 'id'!r}, yet each gets a row of its own",
+    )
+    return plots
+
+
+def _features_in(document: Any, path: Path) -> list[dict[str, Any]]:
+    kind = document.get("type") if isinstance(document, dict) else None
+    if kind in ("Polygon", "MultiPolygon"):
+        return [{"geometry": document}]
+    if isinstance(document, dict) and not kind and "spatialReference" in document:
+        raise UserError(
+            f"{path} is Esri JSON. In ArcGIS's Features To JSON, tick Output to GeoJSON; or run "
+            f"`ogr2ogr converted.geojson {path.name}`."
+        )
+    features = [document] if kind == "Feature" else kind and document.get("features")
+    if not isinstance(features, list) or not all(isinstance(each, dict) for each in features):
+        raise UserError(f"{path} is not GeoJSON: it should be a FeatureCollection of polygons.")
+    return features
+
+
+def _crs_of(document: dict[str, Any], path: Path) -> CRS:
+    if not (stated := document.get("crs")):
+        return CRS.from_string(DEGREES)
+    details = _as_text(stated.get("properties")) if isinstance(stated, dict) else {"name": stated}
+    name = f"EPSG:{details['code']}" if "code" in details else str(details.get("name", stated))
+    if code := _CRS_CODE.search(name.strip()):
+        try:
+            with rasterio.Env():
+                return CRS.from_string(f"{code[1]}:{code[2]}".upper())
+        except ValueError:
+            pass
+    raise UserError(
+        f"{path}: the CRS {name!r:.100} is not known. Save the plots in one that has an EPSG code."
+    )
+
+
+def _as_text(properties: Any) -> dict[str, str]:
+    pairs = properties.items() if isinstance(properties, dict) else ()
+    return {key: _text(value) for key, value in pairs}
+
+
+def _text(value: Any) -> str:
+    """A GIS often stores plot 7 as 7.0, and pandas an empty cell as NaN."""
+    if isinstance(value, float) and math.isnan(value):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if value is None or isinstance(value, str):
+        return (value or "").strip()
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _name_key(properties: list[dict[str, str]]) -> str | None:
+    keys = {text_files.column_key(k): k for own in properties for k, text in own.items() if text}
+    wanted = map(text_files.column_key, NAME_PROPERTIES)
+    return next((keys[key] for key in wanted if key in keys), None)
+
+
+def _polygons(geometry: Any) -> list[Any]:
+    if not geometry:
+        return []
+    if (kind := geometry["type"]) == "GeometryCollection":
+        return [part for member in geometry["geometries"] for part in _polygons(member)]
+    if kind not in ("Polygon", "MultiPolygon"):
+        raise UserError(f"is a {kind}, and has no area. Draw plots as polygons, or buffer it")
+    polygons = []
+    for rings in filter(
+        None, [geometry["coordinates"]] if kind == "Polygon" else geometry["coordinates"]
+    ):
+        shell, *holes = (np.array([point[:2] for point in ring], float) for ring in rings)
+        if not all(np.isfinite(ring).all() for ring in (shell, *holes)):
+            raise ValueError
+        polygons.append(shapely.Polygon(shell, holes))
+    return polygons
+
+
+def _valid(parts: list[Any]) -> Any:
+    """Part by part, or the ground that two of them share would cancel out."""
+
+    def inside(ring: Any) -> Any:
+        pieces = shapely.get_parts(shapely.make_valid(shapely.Polygon(ring)))
+        return shapely.union_all([piece for piece in pieces if piece.area])
+
+    solid = (
+        inside(part.exterior).difference(shapely.union_all(list(map(inside, part.interiors))))
+        for part in parts
+    )
+    return shapely.union_all(list(solid))
+
+
+def _in_degrees(outline: Any, plots: Plots, name: str, is_stated: bool) -> Any:
+    points = shapely.get_coordinates(outline)
+    degrees = transformed(points, plots.crs, DEGREES)
+    # Far outside its zone, a projection gives an answer that does not lead back.
+    back = transformed(degrees, DEGREES, plots.crs)
+    if are_degrees(degrees) and (plots.crs.is_geographic or math.dist(back[0], points[0]) < 1):
+        return shapely.set_coordinates(outline, degrees)
+    claim = f"cannot be in {plots.crs}, as the file says"
+    if not is_stated:
+        claim = "is no longitude and latitude, which GeoJSON without a `crs` member must hold"
+    raise UserError(
+        f"{plots.path}: the plot {name} is at {points[0, 0]:.10g}, {points[0, 1]:.10g}, which "
+        f"{claim}. Give the layer its true CRS in QGIS and export it in EPSG:4326; or run "
+        f"`ogr2ogr -a_srs EPSG:CODE placed.geojson {plots.path.name}`."
+    )
+
+
+def _overlapping(plots: list[Plot]) -> list[str]:
+    outlines = np.array([plot.outline for plot in plots], object)
+    pairs = shapely.STRtree(outlines).query(outlines, "intersects")
+    ours, theirs = pairs[:, pairs[0] != pairs[1]]
+    shared = shapely.area(shapely.intersection(outlines[ours], outlines[theirs]))
+    much = shared > _OVERLAP * shapely.area(outlines[ours])
+    return [plots[at].name for at in np.unique(ours[much])]
+
+
+# SEAM Each plot's count, and how much of it a mosaic shows. What is not shown is never a zero.
+
+
+NUMBERS = ("count", "area_m2", "imaged_m2", "coverage", "count_per_m2")
+WHOLE = 0.99
+_NUDGE = np.array([1.3e-3, 0.7e-3])
+"""Pixels. A centre that lies just on the edge between two plots then falls in one of them."""
+
+
+class PlotsOnMosaic:
+    """The plots that touch one mosaic, in its pixels."""
+
+    def __init__(self, plots: Plots, ground: Ground) -> None:
+        def in_pixels(outline: Any) -> Any:
+            points = ground.in_pixels(shapely.get_coordinates(outline), plots.crs)
+            near = len(points) and np.isfinite(points).all()
+            moved = shapely.set_coordinates(outline, points) if near else shapely.Polygon()
+            return shapely.make_valid(moved)
+
+        outlines = np.array([in_pixels(plot.outline) for plot in plots.each], object)
+        self.numbers = np.flatnonzero(shapely.intersects(outlines, shapely.box(0, 0, *ground.size)))
+        self._outlines = outlines[self.numbers]
+        self._tree = shapely.STRtree(self._outlines)
+        self._imaged = np.zeros(len(self.numbers))
+
+    def add_cell(self, cell: Frame, valid: np.ndarray) -> None:
+        """Take in which pixels of a part of the mosaic hold data."""
+        box = shapely.box(*cell)
+        for at in self._tree.query(box) if valid.any() else ():
+            if not (part := self._outlines[at].intersection(box)).area:
+                continue
+            share = 1.0
+            if not valid.all():
+                origin = rasterio.Affine.translation(*cell[:2])
+                inside = rasterio.features.geometry_mask([part], valid.shape, origin, invert=True)
+                share = valid[inside].mean() if inside.any() else 0.0
+            self._imaged[at] += share * part.area
+
+    def has_plot_near(self, cell: Frame) -> bool:
+        """Whether a plot comes within the cell's own length of it."""
+        reach = max(cell[2] - cell[0], cell[3] - cell[1])
+        return bool(len(self._tree.query(shapely.box(*cell), "dwithin", reach)))
+
+    def coverage(self) -> dict[int, float]:
+        shares = np.minimum(self._imaged / shapely.area(self._outlines), 1)
+        return dict(zip(self.numbers.tolist(), shares.tolist(), strict=True))
+
+    def members(self, boxes: np.ndarray) -> list[tuple[int, int]]:
+        """Pairs of a box and a plot that holds its centre."""
+        rows, plots = self._tree.query(shapely.points(centres_of(boxes) + _NUDGE), "within")
+        return list(zip(rows.tolist(), self.numbers[plots].tolist(), strict=True))
+
+
+class PlotCounts:
+    """Each mosaic's counts by plot. They are not added up, since they may be of two days."""
+
+    def __init__(self, plots: Plots, grounds: Mapping[str, Ground], classes: Sequence[str]) -> None:
+        self.plots = plots
+        self.on = {name: PlotsOnMosaic(plots, ground) for name, ground in grounds.items()}
+        if not any(len(placed.numbers) for placed in self.on.values()):
+            raise _nowhere(plots, *next(iter(grounds.items())))
+        self._by_class = {f"count_{name}": name for name in classes if len(classes) > 1}
+        self._numbers = [*NUMBERS, *self._by_class]
+        taken = {"plot", "image_name", *self._numbers}
+        keys = dict.fromkeys(key for plot in plots.each for key in plot.properties)
+        self._columns = {key: f"{key} (given)" if key.lower() in taken else key for key in keys}
+        self._found: list[list[tuple[str, float, Counter[str]]]] = [[] for _ in plots.each]
+
+    def add(self, name: str, counted: Prediction) -> list[list[str]]:
+        """Take in a mosaic's objects, and give the plots of each."""
+        assert counted.boxes is not None
+        coverage = {at: share for at, share in self.on[name].coverage().items() if share > 0}
+        counts = {at: Counter[str]() for at in coverage}
+        names: list[list[str]] = [[] for _ in counted.labels]
+        for row, at in self.on[name].members(counted.boxes):
+            if at in counts:
+                counts[at][counted.labels[row]] += 1
+                names[row].append(self.plots.each[at].name)
+        for at, share in coverage.items():
+            self._found[at].append((name, share, counts[at]))
+        return names
+
+    def rows(self) -> list[dict[str, Any]]:
+        """For each plot and each mosaic that shows it; or one without a count, if none does."""
+        return [
+            self._row(plot, *sighting)
+            for plot, found in zip(self.plots.each, self._found, strict=True)
+            for sighting in found or [("", 0.0, Counter())]
+        ]
+
+    def warnings(self) -> list[str]:
+        plots, found = self.plots, list(zip(self.plots.each, self._found, strict=True))
+        notes = Plots(plots.path, plots.crs)
+        notes.warn(
+            [plot.name for plot, own in found if plot.area and not own],
+            "the count is left empty where no image has data",
+        )
+        notes.warn(
+            [plot.name for plot, own in found if any(share < WHOLE for _, share, _ in own)],
+            "the count and the count per m² are of the imaged part alone where coverage is under 1",
+        )
+        return notes.warnings
+
+    def write(self, path: Path) -> None:
+        words = ["plot", *self._columns.values(), "image_name"]
+        with csv_rows(path, [*words, *self._numbers]) as write:
+            for row in self.rows():
+                write([row[key] for key in words], [row[key] for key in self._numbers])
+
+    def _row(self, plot: Plot, image: str, share: float, counts: Counter[str]) -> dict[str, Any]:
+        def rounded(value: float) -> float:
+            return round(value, 6)
+
+        imaged = share * plot.area
+        return {
+            "plot": plot.name,
+            **{column: plot.properties.get(key, "") for key, column in self._columns.items()},
+            "image_name": image,
+            "count": counts.total() if imaged else None,
+            "area_m2": rounded(plot.area),
+            "imaged_m2": rounded(imaged),
+            "coverage": round(share, 4),
+            "count_per_m2": float(f"{counts.total() / imaged:.6g}") if imaged else None,
+            **{key: counts[name] if imaged else None for key, name in self._by_class.items()},
+        }
+
+
+def _nowhere(plots: Plots, name: str, ground: Ground) -> UserError:
+    points = shapely.get_coordinates([plot.outline for plot in plots.each])
+    longitude, latitude = transformed(points[:1], plots.crs, DEGREES)[0]
+
+    def would_fit(others: np.ndarray, crs: Any) -> bool:
+        offsets = np.abs(transformed(others[:1], crs, DEGREES)[0] - ground.centre)
+        return bool((offsets < 0.01).all())
+
+    hint = "See that they are this field's, and that the file names their true CRS."
+    if not would_fit(points, plots.crs):
+        if would_fit(points[:, ::-1], plots.crs):
+            hint = "Their x and y seem to be swapped: longitude, or easting, comes first."
+        elif are_degrees(points) and would_fit(points, DEGREES):
+            hint = (
+                f"They seem to be in degrees, though the file says {plots.crs}. Remove its `crs`."
+            )
+    return UserError(
+        f"No plot of {plots.path} lies on an image. The first is at longitude {longitude:.5f}, "
+        f"latitude {latitude:.5f}; {name} is at {ground.centre[0]:.5f}, {ground.centre[1]:.5f}. "
+        f"{hint}"
+    )

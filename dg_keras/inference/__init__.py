@@ -1,1 +1,0 @@
-"""A finished run at work: predicting, scoring and exporting."""

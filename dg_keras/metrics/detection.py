@@ -1,0 +1,296 @@
+"""The detection accuracy of one image, as WILDS defines it for the wheat benchmark."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+from faster_coco_eval import COCO, COCOeval_faster
+
+from dg_keras.data.dataset import Example
+from dg_keras.data.named import gwhd
+from dg_keras.data.prediction import Prediction
+
+SCORE_THRESHOLD = 0.5
+IOU_THRESHOLD = 0.5
+_BOXES_AT_ONCE = 512  # A large photo holds thousands, and each meets every true box.
+
+
+def detection_accuracy(
+    true_boxes: np.ndarray,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    true_classes: np.ndarray | None = None,
+    classes: np.ndarray | None = None,
+) -> float:
+    """TP / (TP + FP + FN). Without classes, any prediction may take any true box."""
+    hits = found_boxes(true_boxes, boxes, scores, true_classes, classes).sum()
+    return accuracy_of(len(true_boxes), int((scores > SCORE_THRESHOLD).sum()), int(hits))
+
+
+def accuracy_of(true: int, predicted: int, hits: int) -> float:
+    """From an image's numbers of boxes. An empty image in which nothing is found scores 1."""
+    return hits / (predicted + true - hits) if true or predicted else 1.0
+
+
+def found_boxes(
+    true_boxes: np.ndarray,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    true_classes: np.ndarray | None = None,
+    classes: np.ndarray | None = None,
+    threshold: float = SCORE_THRESHOLD,
+) -> np.ndarray:
+    """Whether each true box is taken by a prediction that scores above `threshold`.
+
+    Each takes its highest-IoU true box, with no score order and no second choice, so two
+    predictions on one object are one hit and one false alarm.
+    """
+    confident = np.flatnonzero(scores > np.float32(threshold))
+    taken = np.zeros(len(true_boxes), bool)
+    for start in range(0, len(confident) if len(true_boxes) else 0, _BOXES_AT_ONCE):
+        rows = confident[start : start + _BOXES_AT_ONCE]
+        overlaps = pairwise_iou(boxes[rows], true_boxes)
+        if true_classes is not None and classes is not None:
+            overlaps[classes[rows, None] != true_classes] = 0
+        taken[overlaps.argmax(axis=1)[overlaps.max(axis=1) >= IOU_THRESHOLD]] = True
+    return taken
+
+
+def pairwise_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """IoU of every pair, in float32 like WILDS so that values at the threshold fall alike."""
+    ax1, ay1, ax2, ay2 = first.astype(np.float32).T[:, :, None]
+    bx1, by1, bx2, by2 = second.astype(np.float32).T[:, None, :]
+    # A diverged network's infinite or NaN boxes overlap nothing.
+    with np.errstate(invalid="ignore", over="ignore"):
+        widths = np.maximum(np.minimum(ax2, bx2) - np.maximum(ax1, bx1), 0)
+        heights = np.maximum(np.minimum(ay2, by2) - np.maximum(ay1, by1), 0)
+        shared = widths * heights
+        union = (ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - shared
+        return np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)
+
+
+# SEAM The score of detectors where empty images are common, and the rule for when they are.
+# SEAM
+# SEAM Detection accuracy gives an empty image full marks if nothing is found in it, so a detector that
+# SEAM finds nothing anywhere can lead. F1 counts boxes: such an image adds nothing, but false alarms cost.
+
+
+DETECTION_ACCURACY, DETECTION_F1 = "detection_accuracy", "detection_f1"
+BOX_COUNTS = ("true", "predicted", "hits")
+"""The last axis of every array of counts here."""
+COMMON_SHARE, FEWEST_EMPTY = 0.25, 5
+_WHEAT_FILES = {stem for files in gwhd.SCHEMES.values() for stem in files.values()}
+
+Emptiness = tuple[int, int]
+"""Of a domain: its empty images, and all its images."""
+
+
+def f1_of(boxes: np.ndarray) -> float:
+    """From counts of true boxes, predicted ones and hits. NaN if there is no true box."""
+    true, predicted, hits = boxes
+    return float(2 * hits / (true + predicted)) if true else math.nan
+
+
+def domain_f1s(boxes: np.ndarray) -> np.ndarray:
+    """Each domain's F1, from counts of the shape (..., domains, 3).
+
+    A domain without objects has NaN. Its false alarms are shared among the others, in proportion
+    to their objects.
+    """
+    true, predicted, hits = np.moveaxis(np.asarray(boxes, float), -1, 0)
+    strays = np.where(true > 0, 0, predicted).sum(axis=-1, keepdims=True)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        shares = strays * true / true.sum(axis=-1, keepdims=True)
+        return np.where(true > 0, 2 * hits / (true + predicted + shares), np.nan)
+
+
+def mean_f1(boxes: np.ndarray) -> np.ndarray:
+    """The mean of `charged_f1` over the domains that have objects; NaN if none has."""
+    scores = domain_f1s(boxes)
+    with np.errstate(invalid="ignore"):
+        return np.nansum(scores, axis=-1) / np.isfinite(scores).sum(axis=-1)
+
+
+def boxes_in(domains: Iterable[Mapping[str, Any]]) -> np.ndarray:
+    """The counts in some domains' entries of `results.json`."""
+    return np.array([[domain["boxes"][key] for key in BOX_COUNTS] for domain in domains])
+
+
+def with_f1_as_score(split: Mapping[str, Any]) -> dict[str, Any]:
+    """A split's entry in `results.json`, with its detection accuracies moved to `metrics`."""
+    boxes = boxes_in(split["domains"].values())
+    domains = {
+        name: {
+            **domain,
+            "value": f1_of(own) if own[0] else None,
+            "metrics": {DETECTION_ACCURACY: domain["value"], **domain["metrics"]},
+        }
+        for (name, domain), own in zip(split["domains"].items(), boxes, strict=True)
+    }
+    scores = [score for score in domain_f1s(boxes).tolist() if not math.isnan(score)]
+    pooled = {"pooled_f1": f1_of(boxes.sum(axis=0))} if scores else {}
+    return {
+        **split,
+        "mean": fmean(scores) if scores else None,
+        "worst": min(scores, default=None),
+        "metrics": {**pooled, "ada": split["mean"], **split["metrics"]},
+        "domains": domains,
+    }
+
+
+def is_wheat_benchmark(dataset_name: str) -> bool:
+    """It keeps WILDS's own score, also when one of its files is read alone."""
+    return dataset_name == "gwhd" or dataset_name in _WHEAT_FILES
+
+
+def leading_metric(examples: Sequence[Example], *, domains_stand_alone: bool = False) -> str:
+    """The score for these images, as a whole and in each of the splits that the data gives them.
+
+    With `domains_stand_alone`, any one domain may be a whole test or validation split.
+    """
+    if not any(example.box_labels for example in examples):
+        return DETECTION_ACCURACY  # Then there is nothing to score but false alarms.
+    by_split = defaultdict(list)
+    for example in examples:
+        by_split[example.split].append(example)
+    parts = [_emptiness(part) for part in (examples, *by_split.values())]
+    if domains_stand_alone:
+        parts += [[domain] for domain in parts[0]]
+    return DETECTION_F1 if any(map(often_empty, parts)) else DETECTION_ACCURACY
+
+
+def often_empty(domains: Collection[Emptiness], fewest: int = FEWEST_EMPTY) -> bool:
+    """Whether finding nothing would earn a quarter of the marks, or most of one domain's."""
+    empty, images = np.array(list(domains)).T
+    share = max((empty / images).mean(), empty.sum() / images.sum())
+    mostly_empty = (2 * empty > images) & (empty >= FEWEST_EMPTY)
+    return bool((share >= COMMON_SHARE and empty.sum() >= fewest) or mostly_empty.any())
+
+
+def _emptiness(examples: Iterable[Example]) -> list[Emptiness]:
+    by_domain = defaultdict(list)
+    for example in examples:
+        by_domain[example.domain].append(not example.box_labels)
+    return [(sum(empty), len(empty)) for empty in by_domain.values()]
+
+
+# SEAM How far counts are from the truth, and the score threshold that brings them nearest.
+
+
+DEFAULT_THRESHOLD = 0.5
+THRESHOLDS = tuple(percent / 100 for percent in range(1, 100))
+ENOUGH_DOMAINS = 3
+SAMPLE_SIZE, MOST_OF_A_DOMAIN = 256, 32
+
+
+def count_above(scores: np.ndarray, threshold: float) -> int:
+    return int(np.count_nonzero(scores > np.float32(threshold)))
+
+
+def count_errors(excess: Sequence[int]) -> dict[str, float]:
+    """From each image's predicted count less its true one."""
+    errors = np.asarray(excess, float)
+    return {
+        "count_mae": float(np.abs(errors).mean()),
+        "count_rmse": float(np.sqrt(np.square(errors).mean())),
+        "count_bias": float(errors.mean()),
+    }
+
+
+def threshold_sample(train: Sequence[Example], val: Sequence[Example]) -> list[Example]:
+    """Images of the domains that validation lacks, if it has too few of its own to go by.
+
+    The best threshold differs more between domains than between seen and unseen images.
+    """
+    known, others = {example.domain for example in val}, defaultdict(list)
+    if len(known) >= ENOUGH_DOMAINS or not any(example.box_labels for example in val):
+        return []
+    for example in dict.fromkeys(train):
+        if example.domain not in known:
+            others[example.domain].append(example)
+    # A tiled image is listed once for each tile that it holds, and costs as much.
+    size = SAMPLE_SIZE * len(set(train)) // len(train)
+    each = int(np.clip(size // max(len(others), 1), 1, MOST_OF_A_DOMAIN))
+    spread = (own[:: math.ceil(len(own) / each)] for own in others.values())
+    return [example for own in spread for example in own][:SAMPLE_SIZE]
+
+
+def best_threshold(
+    examples: Sequence[Example], predictions: Mapping[str, Prediction], lowest: float = 0.0
+) -> float:
+    """The one with the least count MAE, each domain weighing the same; of equals, the middle one.
+
+    Where empty images are common, counting nothing may have the least. The MAE is then taken as a
+    share of the true and the predicted count together, by which counting nothing is the worst.
+    `lowest` is the score below which the detector returns nothing.
+    """
+    candidates = [threshold for threshold in THRESHOLDS if threshold >= lowest] or [lowest]
+    errors, totals = defaultdict(list), defaultdict(list)
+    for example in examples:
+        counts = [count_above(predictions[example.name].scores, at) for at in candidates]
+        errors[example.domain].append(np.abs(np.subtract(counts, len(example.box_labels))))
+        totals[example.domain].append(np.add(counts, len(example.box_labels)))
+    maes = np.mean([np.mean(own, axis=0) for own in errors.values()], axis=0)
+    if leading_metric(examples) == DETECTION_F1:
+        maes /= np.mean([np.mean(own, axis=0) for own in totals.values()], axis=0)
+    best = np.flatnonzero(maes <= maes.min() + 1e-9)
+    return candidates[best[len(best) // 2]]
+
+
+# SEAM COCO's average precision, from faster-coco-eval.
+
+
+class ImageBoxes(NamedTuple):
+    """One image's truth and detections, with classes as ids from 0; -1 is no class."""
+
+    true_boxes: np.ndarray
+    boxes: np.ndarray
+    scores: np.ndarray
+    true_classes: np.ndarray
+    classes: np.ndarray
+
+
+def average_precisions(images: Sequence[ImageBoxes]) -> dict[str, float]:
+    """`ap50` and `ap50_95` over the classes that have a true box; empty if none has."""
+    truth = _as_coco(
+        (image.true_boxes, image.true_classes, np.ones(len(image.true_boxes))) for image in images
+    )
+    if not truth.anns:
+        return {}
+    found = _as_coco((image.boxes, image.classes, image.scores) for image in images)
+    evaluator = COCOeval_faster(truth, found, "bbox", print_function=lambda *_: None)
+    evaluator.params.areaRng = [[0, np.inf]]
+    evaluator.params.areaRngLbl = ["all"]
+    # COCO's cap of 100 detections an image would cut the recall of crowded ones.
+    evaluator.params.maxDets = [max(1, *(len(image.scores) for image in images))]
+    evaluator.evaluate()
+    evaluator.accumulate()
+    precision = evaluator.eval["precision"]  # IoU threshold, recall, class, area range, cap
+    return {"ap50": float(precision[0].mean()), "ap50_95": float(precision.mean())}
+
+
+def _as_coco(images: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> COCO:
+    image_records: list[dict] = []
+    annotations: list[dict] = []
+    for image_id, (boxes, classes, scores) in enumerate(images, start=1):
+        image_records.append({"id": image_id})
+        usable = (classes >= 0) & np.isfinite(scores) & np.isfinite(boxes).all(axis=1)
+        rows = zip(*(column[usable].tolist() for column in (boxes, classes, scores)), strict=True)
+        for (x1, y1, x2, y2), class_id, score in rows:
+            width, height = max(x2 - x1, 0.0), max(y2 - y1, 0.0)
+            annotations.append(
+                {
+                    "id": len(annotations) + 1,  # the evaluator reads id 0 as "unmatched"
+                    "image_id": image_id,
+                    "category_id": class_id,
+                    "bbox": [x1, y1, width, height],
+                    "area": width * height,
+                    "iscrowd": 0,
+                    "score": score,
+                }
+            )
+    categories = [{"id": id_} for id_ in {record["category_id"] for record in annotations}]
+    return COCO({"images": image_records, "annotations": annotations, "categories": categories})

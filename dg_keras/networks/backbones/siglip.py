@@ -1,0 +1,165 @@
+"""SigLIP (Zhai et al. 2023): a converter like KerasHub's, which has only its layers."""
+
+import string
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from dg_keras.backend.devices import dtype_policy
+from dg_keras.errors import UserError
+from dg_keras.networks.backbones.engine import Linear, Norm, PlainBlock
+from dg_keras.networks.backbones.hub_files import Arrays
+from dg_keras.progress import progress_bar
+
+
+def backbone_cls(**settings: Any) -> keras.Model:
+    import keras_hub
+
+    return keras_hub.models.SigLIPVisionEncoder(**settings)
+
+
+def convert_backbone_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    side = config["image_size"]
+    return {**_sizes(config), "patch_size": config["patch_size"], "image_shape": (side, side, 3)}
+
+
+def convert_weights(tower: keras.Model, arrays: Any, config: Mapping[str, Any]) -> None:
+    patches, name = tower.embedding.patch_embedding, "vision_model.embeddings.patch_embedding"
+    arrays.port_weight(patches.kernel, f"{name}.weight", lambda x, _: x.transpose(2, 3, 1, 0))
+    arrays.port_weight(patches.bias, f"{name}.bias")
+    _port_tower(tower, arrays, "vision_model", "post_layernorm")
+
+    head, name = tower.head, "vision_model.head"
+    arrays.port_weight(head.probe, f"{name}.probe")
+    for index, layer in enumerate(_projections(head.attention)[:3]):
+        for part, weight in zip(("weight", "bias"), layer.weights, strict=True):
+            third = np.split(arrays.get_tensor(f"{name}.attention.in_proj_{part}"), 3)[index]
+            weight.assign(third.T.reshape(weight.shape))
+    layers = {"attention.out_proj": head.attention.output_dense, "layernorm": head.layer_norm}
+    _port(arrays, name, {**layers, "mlp.fc1": head.mlp.fc1, "mlp.fc2": head.mlp.fc2})
+
+
+def text_tower(config: Mapping[str, Any], arrays: Any) -> keras.Model:
+    import keras_hub
+
+    tower = keras_hub.models.SigLIPTextEncoder(
+        vocabulary_size=config["vocab_size"],
+        embedding_dim=config["hidden_size"],
+        max_sequence_length=config["max_position_embeddings"],
+        projection_dim=config.get("projection_size"),
+        dtype="float32",
+        **_sizes(config),
+    )
+    words = tower.embedding.token_embedding.embeddings
+    arrays.port_weight(words, "text_model.embeddings.token_embedding.weight")
+    _port_tower(tower, arrays, "text_model", "final_layer_norm")
+    _port(arrays, "text_model", {"head": tower.head})
+    return tower
+
+
+def plain_block(block: keras.Layer) -> PlainBlock:
+    query, key, value, mix = map(Linear.of, _projections(block.self_attn))
+    return PlainBlock(
+        *(Norm.of(block.layer_norm1), query, key, value, mix),
+        mlp_norm=Norm.of(block.layer_norm2),
+        expand=Linear.of(block.mlp.fc1),
+        contract=Linear.of(block.mlp.fc2),
+        heads=block.num_heads,
+        gelu="tanh",
+    )
+
+
+def _sizes(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "hidden_dim": config["hidden_size"],
+        "num_layers": config["num_hidden_layers"],
+        "num_heads": config["num_attention_heads"],
+        "intermediate_dim": config["intermediate_size"],
+        "layer_norm_epsilon": config["layer_norm_eps"],
+    }
+
+
+def _port_tower(tower: keras.Model, arrays: Any, name: str, last_norm: str) -> None:
+    positions = tower.embedding.position_embedding.embeddings
+    arrays.port_weight(positions, f"{name}.embeddings.position_embedding.weight")
+    for index, block in enumerate(tower.encoder_layers):
+        names = (f"self_attn.{part}_proj" for part in ("q", "k", "v", "out"))
+        layers = dict(zip(names, _projections(block.self_attn), strict=True))
+        layers |= {"layer_norm1": block.layer_norm1, "layer_norm2": block.layer_norm2}
+        layers |= {"mlp.fc1": block.mlp.fc1, "mlp.fc2": block.mlp.fc2}
+        _port(arrays, f"{name}.encoder.layers.{index}", layers)
+    _port(arrays, name, {last_norm: tower.post_layer_norm})
+
+
+def _projections(attention: keras.Layer) -> list[keras.Layer]:
+    return [getattr(attention, f"{part}_dense") for part in ("query", "key", "value", "output")]
+
+
+def _port(arrays: Any, prefix: str, layers: Mapping[str, keras.Layer]) -> None:
+    """Norms and linear layers, whose weights PyTorch keeps transposed and with heads joined."""
+    for name, layer in layers.items():
+        for part, weight in zip(("weight", "bias"), layer.weights, strict=True):
+            arrays.port_weight(weight, f"{prefix}.{name}.{part}", lambda x, to: x.T.reshape(to))
+
+
+SIGLIP_TOWER = {
+    **{"hidden_size": 768, "intermediate_size": 3072, "layer_norm_eps": 1e-6},
+    **{"num_hidden_layers": 12, "num_attention_heads": 12, "hidden_act": "gelu_pytorch_tanh"},
+}
+"""transformers' defaults, which it leaves out of a tower's config."""
+
+
+class TextEmbeddings(NamedTuple):
+    """For an image's features scaled to length 1, a text's logit is scale·(vector·them) + bias."""
+
+    vectors: np.ndarray
+    """A row of length 1 for each text."""
+    scale: float
+    bias: float
+
+
+# SEAM SigLIP's embeddings of texts, in the space of its features of images.
+
+
+VOCABULARY = "spiece.model"
+DEFAULTS = {**SIGLIP_TOWER, "vocab_size": 32_000, "max_position_embeddings": 64}
+BATCH_SIZE = 8
+
+
+def embedded(
+    texts: Sequence[str],
+    config: Mapping[str, Any],
+    vocabulary: Path,
+    state: Mapping[str, np.ndarray],
+) -> TextEmbeddings:
+    if isinstance(texts, str) or not len(texts):
+        raise UserError("Give a list of one or more texts.")
+    config, arrays = {**DEFAULTS, **config}, Arrays(state)
+    ids = token_ids(texts, vocabulary, config["max_position_embeddings"])
+    with dtype_policy("float32"):
+        tower = text_tower(config, arrays)
+    # Rounding depends on a batch's size; a cached vector must depend on its text alone.
+    full = np.pad(ids, [(0, -len(ids) % BATCH_SIZE), (0, 0)]).reshape(-1, BATCH_SIZE, ids.shape[1])
+    batches = progress_bar("Embedding texts", "batch", full)
+    vectors = np.concatenate([tower({"token_ids": batch}) for batch in batches])[: len(ids)]
+    return TextEmbeddings(
+        vectors / np.linalg.norm(vectors, axis=1, keepdims=True),
+        scale=float(np.exp(arrays.get_tensor("logit_scale").item())),
+        bias=float(arrays.get_tensor("logit_bias").item()),
+    )
+
+
+def token_ids(texts: Sequence[str], vocabulary: Path, length: int) -> np.ndarray:
+    """As in pretraining: lower case, no punctuation, and cut or padded with the end mark."""
+    import sentencepiece
+
+    tokenizer = sentencepiece.SentencePieceProcessor(model_file=str(vocabulary))
+    ids = np.full((len(texts), length), tokenizer.eos_id(), "int32")
+    for row, text in zip(ids, texts, strict=True):
+        words = text.lower().translate(str.maketrans("", "", string.punctuation)).split()
+        pieces = tokenizer.encode(" ".join(words))[: length - 1]
+        row[: len(pieces)] = pieces
+    return ids

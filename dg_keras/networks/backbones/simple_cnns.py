@@ -1,0 +1,95 @@
+"""A network small enough to train from scratch on a laptop in seconds."""
+
+import logging
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import keras
+import numpy as np
+
+from dg_keras.errors import UserError
+from dg_keras.networks.backbones.backbone import (
+    IMAGENET,
+    ConvolutionalBackbone,
+    Freeze,
+    freeze_leading,
+)
+from dg_keras.networks.convolution import ConvNorm
+from dg_keras.networks.layer_hooks import NormMode
+from dg_keras.networks.network import register
+
+
+@register
+class SmallCNN(ConvolutionalBackbone):
+    """Five 3×3 convolutions of stride 2, each with BatchNorm and a ReLU."""
+
+    stem_stride = 2
+
+    def __init__(
+        self,
+        widths: Sequence[int] = (16, 32, 64, 64, 128),
+        frozen_stages: Freeze = 0,
+        norm: NormMode = "batch",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.widths, self.norm = tuple(widths), norm
+        self.stages = [
+            ConvNorm(before, after, 3, 2, norm=norm, dtype=self.dtype_policy)
+            for before, after in pairwise((3, *widths))
+        ]
+        self.frozen_stages = freeze_leading(self.stages, frozen_stages)
+        self.built = True
+
+    def get_config(self) -> dict[str, Any]:
+        own = ("widths", "frozen_stages", "norm")
+        return {**super().get_config(), **{name: getattr(self, name) for name in own}}
+
+
+# SEAM torchvision's AlexNet, less its class layer, in stock Keras layers.
+
+
+log = logging.getLogger(__name__)
+ALEXNET_IMAGE_SIZE = 224
+HOW_TO_PRETRAIN = (
+    "AlexNet's ImageNet weights come from torchvision's file: run `dg-keras convert "
+    "alexnet-owt-7be5be79.pth --out alexnet.keras`, then train with --backbone "
+    "alexnet.keras. For random weights, which are not the paper's, --set pretrained=false."
+)
+
+
+def alexnet(image_size: int = ALEXNET_IMAGE_SIZE) -> keras.Model:
+    """With random weights. It takes RGB images with values 0-255, and gives 4,096 features."""
+    if image_size < 63:
+        raise UserError(f"AlexNet needs an image_size of at least 63, not {image_size}.")
+    layers, scale = keras.layers, 1 / np.array(IMAGENET.std)
+    return keras.Sequential(
+        [
+            keras.Input((image_size, image_size, 3)),
+            layers.Rescaling(scale.tolist(), (-scale * IMAGENET.mean).tolist()),
+            layers.ZeroPadding2D(2),
+            layers.Conv2D(64, 11, strides=4, activation="relu"),
+            layers.MaxPooling2D(3, 2),
+            layers.Conv2D(192, 5, padding="same", activation="relu"),
+            layers.MaxPooling2D(3, 2),
+            layers.Conv2D(384, 3, padding="same", activation="relu"),
+            layers.Conv2D(256, 3, padding="same", activation="relu"),
+            layers.Conv2D(256, 3, padding="same", activation="relu"),
+            layers.MaxPooling2D(3, 2),
+            layers.Permute((3, 1, 2)),  # PyTorch flattens channel by channel.
+            layers.Flatten(),
+            layers.Dropout(0.5),
+            layers.Dense(4096, "relu"),
+            layers.Dropout(0.5),
+            layers.Dense(4096, "relu"),
+        ],
+        name="alexnet",
+    )
+
+
+def untrained_alexnet(image_size: int, freeze: Freeze) -> keras.Model:
+    log.warning("Warning: this AlexNet is untrained, so results are not comparable to the paper's.")
+    model = alexnet(image_size)
+    freeze_leading([layer for layer in model.layers if layer.weights], freeze)
+    return model

@@ -1,0 +1,163 @@
+"""Running convolutions on a batch with no images, as a replica may have to."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any, Literal, Self, TypeVar, cast
+
+import keras
+import tensorflow as tf
+
+from dg_keras.backend.keras_internals import (
+    all_layers,
+    fails_on_empty_batch,
+    keep_added_losses_apart,
+)
+from dg_keras.networks.network import register
+from dg_keras.tensors import Tensor
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def accepts_empty_batch(method: Method) -> Method:
+    """Give an empty batch one blank image, and drop its results.
+
+    On an empty batch, TensorFlow's CPU convolution returns the wrong shape and max-pooling's
+    gradient aborts the process. A conditional would not do: every replica must run the same
+    reductions, and give gradients for the same weights.
+    """
+
+    @functools.wraps(method)
+    def padded(self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = batch.get("inputs", batch) if isinstance(batch, dict) else batch
+        images = tf.nest.flatten(inputs)[0]
+        if images.shape[0]:
+            return method(self, batch, *args, **kwargs)
+        size = tf.shape(images)[0]
+        filled = tf.nest.map_structure(lambda part: _with_blanks(part, size), batch)
+        results = method(self, filled, *args, **kwargs)
+        return tf.nest.map_structure(lambda part: part[:size], results)
+
+    return cast(Method, padded)
+
+
+def _with_blanks(part: Tensor, size: Tensor) -> Tensor:
+    part = tf.convert_to_tensor(part)
+    if part.shape.rank == 0:
+        return part
+    # With nothing to add, padding passes its input on without a copy.
+    filled = tf.pad(part, [[0, tf.maximum(1 - size, 0)], *[[0, 0]] * (part.shape.rank - 1)])
+    return tf.ensure_shape(filled, (None, *part.shape[1:]))
+
+
+# SEAM Seeing what some of a network's layers give, during a pass that is made for another purpose.
+
+
+# Each replica is traced in its own thread, and they take turns in the middle of a pass.
+_this_thread = threading.local()
+
+
+@contextmanager
+def recorded_outputs(layers: Sequence[keras.Layer]) -> Iterator[list[Tensor]]:
+    """A list that gains the first output of each call of one of `layers`."""
+    for layer in layers:
+        if not hasattr(layer.call, "records"):
+            layer.call = _recording(layer.call, id(layer))
+    outputs: list[Tensor] = []
+    listeners = vars(_this_thread).setdefault("listeners", [])
+    listeners.append((set(map(id, layers)), outputs))
+    try:
+        yield outputs
+    finally:
+        listeners.pop()
+
+
+def _recording(call: Any, layer: int) -> Any:
+    @functools.wraps(call)
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        found = call(*args, **kwargs)
+        for wanted, outputs in getattr(_this_thread, "listeners", ()):
+            if layer in wanted:
+                outputs.append(keras.tree.flatten(found)[0])
+        return found
+
+    recorded.records = True  # type: ignore[attr-defined]
+    return recorded
+
+
+# SEAM The setting `norm`, for a model that is made of Keras's own BatchNorm layers.
+
+
+NormMode = Literal["batch", "fixed_statistics", "frozen"]
+"""Ordinary BatchNorm; stored statistics with a trained scale and shift; or nothing trained."""
+
+
+def learning_norms(model: keras.Layer) -> list[keras.layers.BatchNormalization]:
+    """The model's BatchNorm layers, at any depth, that are not frozen."""
+    norms = (x for x in all_layers(model) if isinstance(x, keras.layers.BatchNormalization))
+    return [layer for layer in norms if layer.trainable]
+
+
+def apply_norm(model: keras.Layer, norm: NormMode) -> None:
+    """Make a built model's BatchNorm layers train as `norm` says. Dropout stays as it is.
+
+    Keras saves none of this, so the model's owner must apply it again when it is loaded.
+    """
+    if norm == "batch":
+        return
+    for layer in learning_norms(model):
+        layer.call = MethodType(_with_stored_statistics, layer)
+        if norm == "frozen":
+            for weight in layer.weights:
+                weight.trainable = False
+
+
+def _with_stored_statistics(
+    layer: keras.Layer, inputs: Tensor, training: bool | None = None, **kwargs: Any
+) -> Tensor:
+    return type(layer).call(layer, inputs, training=False, **kwargs)
+
+
+@register
+class StoredStatistics(keras.Layer):
+    """Wraps a model so that it keeps its `norm` when it is saved and loaded."""
+
+    def __init__(self, model: keras.Model, norm: NormMode, **kwargs: Any) -> None:
+        # The model decides the precision of its own inputs.
+        super().__init__(**{**kwargs, "autocast": False})
+        self.model, self.norm = model, norm
+        apply_norm(model, norm)
+        self.built = True
+
+    def call(self, images: Tensor, training: bool = False) -> Tensor:
+        return self.model(images, training=training)
+
+    def compute_output_spec(self, images: Tensor, training: bool = False) -> Tensor:
+        return self.model(images, training=training)
+
+    def get_config(self) -> dict[str, Any]:
+        model = keras.saving.serialize_keras_object(self.model)
+        return {**super().get_config(), "model": model, "norm": self.norm}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**{**config, "model": keras.saving.deserialize_keras_object(config["model"])})
+
+
+def prepare_for_replicas(model: keras.Layer) -> None:
+    """Make Keras's own layers give one device's result when a batch is shared among several."""
+    for layer in all_layers(model):
+        keep_added_losses_apart(layer)
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.synchronized = True
+        elif fails_on_empty_batch(layer) and not hasattr(layer.call, "takes_empty_batches"):
+            layer.call = MethodType(_taking_empty_batches(layer.call), layer)
+
+
+def _taking_empty_batches(call: Callable[..., Any]) -> Callable[..., Any]:
+    """`call` is bound, and may already record its outputs."""
+    padded = accepts_empty_batch(lambda _, *args, **kwargs: call(*args, **kwargs))
+    vars(padded).update(vars(call), takes_empty_batches=True)
+    return padded

@@ -1,0 +1,191 @@
+"""Features of a frozen backbone, computed once and found again by each image's content."""
+
+import hashlib
+import logging
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from dg_keras import files
+from dg_keras.errors import UserError
+from dg_keras.files import atomic, read_arrays
+from dg_keras.pipeline import preprocessing
+from dg_keras.progress import progress_bar
+from dg_keras.tensors import Tensor
+
+SHARD_ROWS = 512
+"""An interrupted extraction loses at most this many images' work."""
+
+
+class FeatureCache:
+    """A folder of shards that are written whole and never changed, so that runs may share it."""
+
+    def __init__(
+        self, folder: Path, loaded: dict[str, np.ndarray] | None = None, also: Sequence[Path] = ()
+    ) -> None:
+        """It reads from `also` what its own folder lacks."""
+        self.folder, self.also, self.loaded = folder, also, {} if loaded is None else loaded
+
+    def features(
+        self, digests: Sequence[str], extract: Callable[[list[int]], Iterable[np.ndarray]]
+    ) -> np.ndarray:
+        """A row per digest. `extract` gets the positions not cached, and yields their rows."""
+        rows = self.loaded
+        for folder in (self.folder, *self.also):
+            if wanted := set(digests) - rows.keys():
+                rows |= self._read(folder, wanted) | rows
+        missing = {digest: at for at, digest in enumerate(digests) if digest not in rows}
+        if missing:
+            extracted = extract(list(missing.values()))
+            progress = progress_bar("Computing features", "image", extracted, total=len(missing))
+            shard: dict[str, np.ndarray] = {}
+            for done, (digest, row) in enumerate(zip(missing, progress, strict=True), start=1):
+                shard[digest] = rows[digest] = row
+                if len(shard) == SHARD_ROWS or done == len(missing):
+                    self._write(shard)
+                    shard = {}
+        return np.stack([rows[digest] for digest in digests])
+
+    def _read(self, folder: Path, wanted: set[str]) -> dict[str, np.ndarray]:
+        rows: dict[str, np.ndarray] = {}
+        for path in sorted(folder.glob("*.npz")):
+            shard = read_arrays(path) or {}
+            if shard.keys() == {"digests", "features"}:  # Otherwise they are computed again.
+                digests = shard["digests"].astype(str).tolist()
+                if not wanted.isdisjoint(digests):
+                    rows.update(zip(digests, shard["features"], strict=True))
+        return rows
+
+    def _write(self, shard: dict[str, np.ndarray]) -> None:
+        name = hashlib.sha256("".join(shard).encode()).hexdigest()[:24]
+        with atomic(self.folder / f"{name}.npz") as path:
+            np.savez(path, digests=np.array(list(shard), "S"), features=list(shard.values()))
+
+
+# SEAM A frozen prefix's maps on disk, a file for each view of an image.
+
+
+log = logging.getLogger(__name__)
+Arrays = dict[str, np.ndarray]
+
+
+class PrefixEngine(Protocol):
+    """Another way to compute a prefix, whose maps are kept apart."""
+
+    def applied(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
+
+    def folders_in(self, entry: Path) -> list[Path]: ...
+
+
+class MapCache:
+    """Files are written whole and never changed, so runs may share them. Only `writes` adds any.
+
+    A map is the same, to the bit, whether it is read or computed: it is always computed for its
+    image alone, and rounded to float16.
+    """
+
+    def __init__(
+        self,
+        prefix: Callable[[Tensor], Mapping[str, Tensor]],
+        size: int,
+        engine: PrefixEngine | None = None,
+    ) -> None:
+        def rounded(image: Tensor) -> dict[str, Tensor]:
+            return {key: tf.cast(maps[0], tf.float16) for key, maps in prefix(image[None]).items()}
+
+        def traced(function: Callable[[Tensor], Any]) -> Any:
+            image = tf.TensorSpec((size, size, 3))
+            return tf.function(function, autograph=False).get_concrete_function(image)
+
+        self._prefix = traced(rounded)
+        self.shapes = {key: tuple(t.shape) for key, t in self._prefix.structured_outputs.items()}
+        self.bytes_each = 2 * sum(int(np.prod(shape)) for shape in self.shapes.values())
+        self.channels = sum(shape[-1] for shape in self.shapes.values())
+        name = f"{_digest(self._prefix)}-{size}px-v{preprocessing.VERSION}"
+        self.folder, self.writes = files.cache_dir() / "maps" / name, False
+        self._places = engine.folders_in(self.folder) if engine else [self.folder]
+        if engine:
+            self._prefix = traced(engine.applied(rounded))
+        self._computing = threading.Lock()  # One image's activations at a time.
+
+    @property
+    def specs(self) -> dict[str, tf.TensorSpec]:
+        """Of a batch."""
+        return {key: tf.TensorSpec((None, *own), tf.float16) for key, own in self.shapes.items()}
+
+    def maps(self, name: str, pixels: Callable[[], Tensor]) -> Arrays:
+        """`pixels` is called only if the file is absent or damaged."""
+        found = self.read(name)
+        if found and {key: maps.shape for key, maps in found.items()} == self.shapes:
+            return found
+        image = pixels()
+        with self._computing:
+            found = {key: maps.numpy() for key, maps in self._prefix(image).items()}
+        if not all(np.isfinite(maps).all() for maps in found.values()):
+            raise UserError(
+                "The frozen stages give values that float16 cannot hold, so they cannot be "
+                "cached. Add --set cache_prefix=false."
+            )
+        self.write(name, found)
+        return found
+
+    def has(self, name: str) -> bool:
+        return any(path.exists() for path in self._paths(name))
+
+    def read(self, name: str) -> Arrays | None:
+        for path in self._paths(name):
+            with suppress(PermissionError):  # Another user's, in a shared folder.
+                if found := files.read_arrays(path):
+                    return found
+        return None
+
+    def write(self, name: str, arrays: Arrays) -> None:
+        if not self.writes:
+            return
+        try:
+            with files.atomic(self._paths(name)[0]) as path:
+                np.savez(path, allow_pickle=False, **arrays)
+        except OSError as error:
+            self._stop_writing(error)
+
+    def begin_writing(self, note: str) -> None:
+        """`note` tells people what the folder holds."""
+        self.writes = True
+        try:
+            files.write_text(self.folder / files.NOTE_NAME, note)
+        except OSError as error:
+            self._stop_writing(error)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(next(filter(os.path.exists, self.folder.parents))).free
+
+    def _stop_writing(self, error: OSError) -> None:
+        self.writes = False
+        log.warning(
+            "Warning: %s cannot be written (%s), so maps are computed when they are needed.",
+            *(self.folder, error.strerror),
+        )
+
+    def _paths(self, name: str) -> list[Path]:
+        return [place / f"{name}.npz" for place in self._places]
+
+
+def _digest(function: tf.types.experimental.ConcreteFunction) -> str:
+    """Of the weights that it reads and what it does with them, whatever its layers are called."""
+    digest = hashlib.sha256(ascii(sorted(function.structured_outputs)).encode())
+    variables = {id(variable.handle): variable for variable in function.variables}
+    for captured in function.captured_inputs:  # In the order of use, unlike `variables`.
+        digest.update(variables.get(id(captured), captured).numpy().tobytes())
+    for node in function.graph.as_graph_def().node:
+        digest.update(node.op.encode())
+        for key, value in sorted(node.attr.items()):
+            if not key.startswith("_") and not value.HasField("func"):
+                digest.update(value.SerializeToString(deterministic=True))
+    return digest.hexdigest()[:24]

@@ -1,1 +1,0 @@
-"""Ensembles and weight averages of finished runs."""

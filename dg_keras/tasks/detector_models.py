@@ -1,0 +1,108 @@
+"""Making and feeding a detector."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dg_keras.config import user_code
+from dg_keras.config.keys import Config
+from dg_keras.config.namespaces import takes_backbone
+from dg_keras.data.dataset import Example
+from dg_keras.data.io.image_facts import Facts
+from dg_keras.errors import UserError
+from dg_keras.metrics.detection import DEFAULT_THRESHOLD
+from dg_keras.networks.backbones.catalogue import backbone_spec
+from dg_keras.networks.detection.catalogue import detector_factory, load_detector
+from dg_keras.networks.detection.detector import Detector
+from dg_keras.networks.detection.kerascv.adapter import KerasCVDetector
+from dg_keras.networks.detection.transfer import rebuild_detector, with_classes
+from dg_keras.networks.network import Network
+from dg_keras.pipeline.preprocessing import Tiling
+from dg_keras.pipeline.training_batches import Inputs, Loader, crop_loader, detection_loader
+from dg_keras.predict.detector import BoxPredictor
+from dg_keras.predict.predictor import Predictor
+from dg_keras.predict.tiled import TiledPredictor
+from dg_keras.tasks import object_scale
+
+NETWORK = Detector
+
+
+def setting_owners(config: Config) -> dict[str, Callable[..., Any]]:
+    if user_code.is_users(name := str(config.detector)):
+        kind = "subclass of dg_keras.Detector"
+        return {config.detector_name: user_code.load(name, kind, user_code.subclass_of(Detector))}
+    return {name: detector_factory(name)}
+
+
+def new_network(config: Config, num_classes: int, inputs: Inputs) -> Network:
+    ((name, factory),) = setting_owners(config).items()
+    settings = dict(config.settings[name])
+    if path := config.detector_weights:
+        settings |= {"freeze": config.freeze, "norm": config.norm}
+        settings |= {"lora": config.lora} if config.lora else {}
+        detector = load_detector(Path(path), num_classes, **settings)
+        if not isinstance(detector, factory if inspect.isclass(factory) else KerasCVDetector):
+            raise UserError(f"{path} holds a {type(detector).__name__}, but --detector is {name}.")
+        return detector
+    if takes_backbone(factory):
+        spec = backbone_spec(config.backbone)
+        if not spec.pyramid:
+            raise UserError(
+                f"{name} takes a backbone with feature maps, such as resnet18 or dinov2_small, "
+                f"not {config.backbone}."
+            )
+        keys = {"freeze", "norm", "pretrained", "lora", "tapped_blocks"}
+        options = config.model_dump(include=keys)
+        settings["backbone"] = spec.create(
+            int(config.image_size), for_detector=True, checked=False, **options
+        )
+    detector, size = factory(num_classes=num_classes, **settings), int(config.image_size)
+    if not detector.built:
+        detector.build((None, size, size, 3))
+    if config.detector == "yolov8" and config.norm != "batch":  # It has no backbone of ours.
+        return rebuild_detector(detector, num_classes, {"norm": config.norm}, keep_classes=True)
+    return detector
+
+
+def continued_network(
+    config: Config,
+    num_classes: int,
+    inputs: Inputs,
+    source: Network,
+    earlier: Config,
+    kept: Mapping[int, int],
+) -> Network:
+    now, before = config.settings[config.detector_name], earlier.settings[earlier.detector_name]
+    settings = {key: value for key, value in now.items() if value != before.get(key)}
+    # The earlier threshold suited the earlier weights.
+    settings["score_threshold"] = now.get("score_threshold", DEFAULT_THRESHOLD)
+    settings |= {"freeze": config.freeze, "norm": config.norm}
+    settings |= {"lora": config.lora} if config.lora != earlier.lora else {}
+    return with_classes(source, num_classes, kept, settings)
+
+
+def loader(
+    config: Config,
+    examples: Sequence[Example],
+    inputs: Inputs,
+    classes: Sequence[str],
+    facts: Facts,
+    augment: Collection[str],
+) -> Loader:
+    if tiling := tiling_of(config):
+        sizes = object_scale.sizes_of(examples, facts)
+        return crop_loader(list(inputs), examples, sizes, classes, tiling, augment)
+    return detection_loader(list(inputs), examples, classes, int(config.image_size), augment)
+
+
+def predictor(config: Config, network: Network, classes: Sequence[str]) -> Predictor:
+    if tiling := tiling_of(config):
+        return TiledPredictor(network, classes, tiling)
+    return BoxPredictor(network, classes, int(config.image_size))
+
+
+def tiling_of(config: Config) -> Tiling | None:
+    if not config.tile:
+        return None
+    return Tiling(int(config.image_size), object_scale.span_of(config), int(config.tile_overlap))

@@ -1,0 +1,242 @@
+"""A linear head that starts from its classes' texts, and is pulled towards them as it trains.
+
+The texts only set the weights and add a penalty, so the stored model is an ordinary classifier.
+"""
+
+import hashlib
+import logging
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from dg_keras.algorithms import LowRank
+from dg_keras.config.keys import Config
+from dg_keras.config.namespaces import algorithm_class
+from dg_keras.data.dataset import DomainDataset, Example
+from dg_keras.data.io.image_facts import Facts
+from dg_keras.data.prediction import Prediction
+from dg_keras.errors import UserError, counted, unknown
+from dg_keras.files import cache_dir
+from dg_keras.metrics.pairing import class_name_matcher
+from dg_keras.networks.backbones.catalogue import BackboneSpec, backbone_spec
+from dg_keras.networks.network import Network
+from dg_keras.pipeline.stores import FeatureCache
+from dg_keras.predict.classifier import LabelPredictor
+from dg_keras.tasks import text_trust
+from dg_keras.tasks.text_trust import TextTrust
+
+# SEAM From classes' names, or their users' descriptions, to a vector for each class.
+
+
+TEMPLATES = ("an image of {}.", "a photo of {}.", "a bad photo of {}.", "art of {}.")
+_SERIAL_NUMBER = re.compile(r"n?\d+[\W_]+(?=[^\W\d_])")
+_DETERMINERS = ("a", "an", "the", "some", "no")
+
+
+def phrases_of(
+    classes: Sequence[str], descriptions: Mapping[str, Sequence[str]]
+) -> dict[str, Sequence[str]]:
+    """By class, its descriptions or else its name in words."""
+    spelt = class_name_matcher(classes)
+    described = {spelt(name): texts for name, texts in descriptions.items()}
+    names = zip(classes, _unnumbered(classes), strict=True)
+    return {name: described.get(name) or [_in_words(rest)] for name, rest in names}
+
+
+def require_known(described: Collection[str], classes: Collection[str]) -> None:
+    spelt, seen = class_name_matcher(classes), dict[str, str]()
+    for name in described:
+        if spelt(name) not in classes:
+            raise unknown("class in descriptions:", name, classes)
+        if (other := seen.setdefault(spelt(name), name)) != name:
+            raise UserError(f"descriptions gives one class as {other} and {name}. Remove one.")
+
+
+def class_vectors(spec: BackboneSpec, phrases: Collection[Sequence[str]]) -> np.ndarray:
+    """A row for each class. Its product with an image's features of length 1 is a logit."""
+    prompts = [[t.format(_with_article(p)) for p in own for t in TEMPLATES] for own in phrases]
+    rows = _embedded(spec, [prompt for own in prompts for prompt in own])
+    starts = np.cumsum([0, *map(len, prompts)])[:-1]
+    sums = np.add.reduceat(rows, starts)
+    return sums * (np.linalg.norm(rows[0]) / np.linalg.norm(sums, axis=1, keepdims=True))
+
+
+def _embedded(spec: BackboneSpec, texts: Sequence[str]) -> np.ndarray:
+    """Times the model's scale. The text tower is loaded only for texts that are not cached."""
+
+    def embed(missing: list[int]) -> np.ndarray:
+        assert spec.embed_texts
+        log.info("Embedding %s, which later runs will reuse.", counted(len(missing), "text"))
+        found = spec.embed_texts([texts[at] for at in missing])
+        return found.scale * found.vectors
+
+    digests = [hashlib.sha256(ascii(text).encode()).hexdigest() for text in texts]
+    cache = FeatureCache(cache_dir() / "features" / f"{spec.checksum}-texts-v1")
+    return cache.features(digests, embed)
+
+
+def _unnumbered(names: Sequence[str]) -> Sequence[str]:
+    """`001.ak47` loses its number, but `3_leaf` and `4_leaf` need theirs."""
+    rests = [name[found.end() :] for name in names if (found := _SERIAL_NUMBER.match(name))]
+    return rests if len(set(rests)) == len(names) else names
+
+
+def _in_words(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name)
+    return " ".join(re.sub(r"[-_.,+/()\[\]]", " ", spaced).lower().split()) or name
+
+
+def _with_article(phrase: str) -> str:
+    if phrase.lower().partition(" ")[0] in _DETERMINERS and " " in phrase:
+        return phrase
+    return f"an {phrase}" if phrase.lower().startswith(tuple("aeiou")) else f"a {phrase}"
+
+
+log = logging.getLogger(__name__)
+MOST_NAMED = 10
+
+
+def require_suitable(config: Config, dataset: DomainDataset) -> None:
+    if not dataset.has_images:
+        obstacle = f"{dataset.name} holds ready-made features"
+    elif not backbone_spec(config.backbone).embed_texts:
+        obstacle = f"{config.backbone} reads no text"
+    elif config.freeze != "all":
+        obstacle = f"freeze is {config.freeze}"
+    elif config.hidden:
+        obstacle = "hidden gives it more layers"
+    elif not suits(algorithm_class(config)):
+        obstacle = f"{config.algo_name} needs a head of another kind"
+    else:
+        return require_known(config.descriptions, dataset.classes)
+    raise UserError(
+        "A head that starts from the classes' texts is one linear layer on a frozen SigLIP, such "
+        f"as siglip_base, but {obstacle}. For a head without texts, add --set text_pull=none."
+    )
+
+
+def suits(algorithm: Any) -> bool:
+    """LowRank trains factors in place of the layer's kernel, which no pull would reach."""
+    return not (algorithm.shapes_features or issubclass(algorithm, LowRank))
+
+
+@dataclass(frozen=True)
+class TextReport:
+    """What a run made of its classes' texts."""
+
+    phrases: Mapping[str, Sequence[str]]
+    trust: TextTrust
+    text_accuracy: float
+    is_given: bool
+
+    @property
+    def misfits(self) -> list[str]:
+        return [name for name, fits in zip(self.phrases, self.trust.fits, strict=True) if not fits]
+
+    def as_results(self) -> dict[str, Any]:
+        trust = self.trust
+        return {
+            "used": trust.pull is not None,
+            "pull": trust.pull,
+            "source": "given" if self.is_given else "chosen",
+            "misfits": self.misfits,
+            "text_accuracy": self.text_accuracy,
+            "left_out": trust.left_out,
+            "accuracy_by_pull": {
+                f"{pull:g}" if pull else "plain": value for pull, value in trust.accuracies.items()
+            },
+            "texts": {name: list(texts) for name, texts in self.phrases.items()},
+        }
+
+    def announce(self) -> None:
+        trust, misfits = self.trust, self.misfits
+        alone = f"The classes' texts alone label {self.text_accuracy:.1%} of the training images."
+        evidence = ""
+        if scores := trust.accuracies:
+            best = trust.pull or max(text_trust.PULLS, key=scores.__getitem__)
+            evidence = (
+                f" On {'source domains' if trust.left_out == 'domains' else 'training images'} "
+                f"left out in turn, a head with the texts scores {scores[best]:.1%}, and a plain "
+                f"one {scores[None]:.1%}."
+            )
+        if trust.pull:
+            log.info("%s%s The pull towards them is %g.", alone, evidence, trust.pull)
+        else:
+            log.warning("Warning: the head is a plain one, without texts. %s%s", alone, evidence)
+        if misfits:
+            log.warning(
+                "Warning: the texts of %s of %s classes do not fit their images%s: %s. Check the "
+                "labels, or say what these classes show with --descriptions.",
+                *(len(misfits), len(self.phrases)),
+                ", and are not used" * (trust.pull is not None and not self.is_given),
+                ", ".join(misfits[:MOST_NAMED]) + ", ..." * (len(misfits) > MOST_NAMED),
+            )
+
+
+class ClassTexts:
+    def __init__(self, config: Config, classes: Sequence[str]) -> None:
+        """This may build the text tower, which draws from the global seed."""
+        self.config, self.phrases = config, phrases_of(classes, config.descriptions)
+        spec = backbone_spec(config.backbone)
+        self.vectors = class_vectors(spec, self.phrases.values())
+
+    def anchor(
+        self, network: Network, train: Sequence[Example], inputs: np.ndarray, kept: Collection[int]
+    ) -> None:
+        """Start and pull the head's classes, as far as `train` bears their texts out.
+
+        The `kept` classes go on from the weights that an earlier run gave them.
+        """
+        config, ids = self.config, {name: at for at, name in enumerate(self.phrases)}
+        labels = np.array([ids[str(example.label)] for example in train])
+        features = inputs[:: len(inputs) // len(train)]  # One view of each image.
+        centre, scale = network.encoder.get_weights()
+        rows = np.hstack([(features - centre) * scale, np.ones_like(features[:, :1])])
+        # One length for all images keeps the head linear, and changes no image's best text.
+        kernel = self.vectors.T / np.linalg.norm(features, axis=1).mean()
+        texts = np.vstack([kernel / scale, centre @ kernel]).astype(rows.dtype)
+        logits = rows @ texts
+        if is_given := config.text_pull != "auto":
+            trust = TextTrust(text_trust.fitting_texts(logits, labels), float(config.text_pull), {})
+        else:
+            trust = text_trust.choose_trust(rows, labels, train, texts, config.l2)
+        accuracy = float(np.mean(logits.argmax(1) == labels))
+        network.text_verdict = TextReport(self.phrases, trust, accuracy, is_given)
+        if trust.pull:
+            trusted = trust.fits | is_given
+            anchor = text_trust.anchor_of(texts, trusted)
+            fresh = trusted & ~np.isin(np.arange(len(ids)), list(kept))
+            parts = (anchor[:-1], anchor[-1])
+            for weight, own in zip(network.class_layer.weights, parts, strict=True):
+                weight.assign(np.where(fresh, own, weight.numpy()))
+                weight.regularizer = Pull(own, trust.pull * trusted, config.l2)
+
+
+class Pull(keras.regularizers.Regularizer):
+    """With the algorithm's `l2` × weights, the gradient is (pull + l2) × (weights − anchor)."""
+
+    def __init__(self, anchor: np.ndarray, pulls: np.ndarray, l2: float) -> None:
+        self.anchor, self.pulls, self.l2 = anchor, pulls.astype(anchor.dtype), l2
+
+    def __call__(self, weights: Any) -> Any:
+        change = ops.subtract(weights, self.anchor)
+        return ops.sum(change * (change * self.pulls / 2 - self.l2 * self.anchor))
+
+
+class TextHeadPredictor(LabelPredictor):
+    """Of a run in training, which has yet to say what it made of the texts."""
+
+    def announce(self, train: Sequence[Example], facts: Facts) -> None:
+        super().announce(train, facts)
+        self.network.text_verdict.announce()
+
+    def calibrate(
+        self, config: Config, val: Sequence[Example], predictions: Mapping[str, Prediction]
+    ) -> dict[str, Any]:
+        found = super().calibrate(config, val, predictions)
+        return found | {"class_texts": self.network.text_verdict.as_results()}

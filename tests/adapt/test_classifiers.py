@@ -1,0 +1,340 @@
+"""`adapt` from end to end, on the run that the first release stored and on ready-made features."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import dg_keras as dg
+from dg_keras import cli
+from dg_keras.adapt import adapting, new_run
+from dg_keras.adapt.adapting import adapt
+from dg_keras.adapt.evidence import OLD_MODEL, Evidence
+from dg_keras.errors import UserError
+from dg_keras.files import sha256_of
+from dg_keras.predict.reference import Reference
+from tests.training import samples
+
+FORMAT_1 = Path(__file__).parents[2] / "fixtures/format_1"
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+
+
+def contents(folder):
+    return {path: sha256_of(path) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def sheet(path, rows, header="image_name,label"):
+    Path(path).write_text("\n".join([header, *map(",".join, rows)]))
+    return path
+
+
+def sketches():
+    return [
+        (f"{p.parent.name}/{p.name}", p.parent.name)
+        for p in sorted(Path("data/sketch").glob("*/*"))
+    ]
+
+
+@pytest.fixture(scope="module")
+def on_features(tmp_path_factory):
+    """A run, and a site at which each class looks like the next."""
+    root = tmp_path_factory.mktemp("features")
+    dg.train(
+        samples.config_for(
+            samples.write_features(root / "data"),
+            root / "runs/erm",
+            steps=40,
+            validate_every=40,
+            lr=0.1,
+        )
+    )
+    rows = 2 * np.eye(3, 6)[np.arange(90) % 3] + 8 * np.eye(3, 6, k=3)[np.arange(90) % 3]
+    rows = (rows + np.random.default_rng(0).normal(0, 0.3, rows.shape)).astype(np.float32)
+    run = dg.load_run(root / "runs/erm")
+    site = [
+        dg.Example(str(at), "north", row, run.classes[(at + 1) % 3]) for at, row in enumerate(rows)
+    ]
+    return run, dg.DomainDataset("north", "classification", site[:60]), site[60:]
+
+
+def test_an_adapted_run_is_an_ordinary_one_with_scores_of_its_own(on_features, tmp_path):
+    run, labelled, rest = on_features
+    before, out = contents(run.path), tmp_path / "north"
+    results = adapt(run, dataset=labelled, out=out)
+    assert contents(run.path) == before
+    rows, truth = np.array([e.source for e in rest]), [e.label for e in rest]
+    adapted = dg.load_run(results["run"])
+    assert [item.label for item in adapted.predict(rows)] == truth
+    assert not any(
+        item.label == label for item, label in zip(run.predict(rows), truth, strict=True)
+    )
+
+    assert set(Reference.read(out / "reference.npz").domains) == {"a", "b", "c", "north"}
+
+    again = adapted.evaluate()
+    assert results["splits"] == again["splits"] != run.results["splits"]
+    assert "it has seen the target" in again.table() and "cross-validated" in results.table()
+    record = results["adaptation"]
+    assert (record["run"], record["domains"], record["labelled"]) == ("erm", ["north"], 60)
+
+    config = samples.config_for(run.config.dataset, tmp_path / "on", steps=1, init_from=out)
+    dg.train(config)
+    assert "north" in (tmp_path / "on/config.yaml").read_text()
+    stored = contents(out)
+    for steps in (40, 80):
+        with pytest.raises(UserError, match="it is adapted from"):
+            dg.train(run.config.replace(out=str(out), steps=steps))
+    assert adapt(run, dataset=labelled, out=out) == results
+    with pytest.raises(UserError, match="holds another run"):
+        adapt(run, dataset=labelled, out=out, seed=1)
+    assert contents(out) == stored
+    with pytest.raises(UserError, match="takes 6 features, not 4"):
+        adapt(run, rows[:, :4], out=tmp_path / "narrow")
+
+
+def test_reports_mark_adapted_runs_and_never_call_them_best(on_features, tmp_path):
+    run = on_features[0]
+    shutil.copytree(run.path, tmp_path / "erm")
+    target = [e for e in dg.load_dataset(run.config.dataset).examples if e.domain == "sketch"]
+    alone = adapt(run, np.array([e.source for e in target]), out=tmp_path / "a_alone")
+    assert alone["unseen"] == [] and run.results["unseen"] == ["sketch"]
+    for name, some in {"first": target[:6], "second": target[6:14]}.items():
+        results = adapt(
+            run, dataset=dg.DomainDataset("site", "classification", some), out=tmp_path / name
+        )
+        assert results["splits"]["test"]["domains"]["sketch"]["count"] == len(target) - len(some)
+    report = dg.report(tmp_path)
+    assert {figure["method"] for figure in report.figures} == {
+        "erm",
+        "erm [adapted without labels]",
+        *(f"erm [adapted with labels] in {name}" for name in ("first", "second")),
+    }
+    assert {figure["baseline"] for figure in report.figures} - {None, ""} == {"erm"}
+    assert [
+        note for note in report.notes if "Warning" in note and "seen the target" not in note
+    ] == []
+    assert any("seen the target" in note for note in report.notes)
+    assert "bfseries" not in (tmp_path / "report.tex").read_text()
+
+
+def test_evaluate_leaves_out_the_images_whose_labels_it_was_given(on_features, tmp_path, caplog):
+    run = on_features[0]
+    target = [e for e in dg.load_dataset(run.config.dataset).examples if e.domain == "sketch"]
+    some = [dg.Example(e.name, "north", e.source, e.label) for e in target[:6]]
+    labelled = dg.DomainDataset("site", "classification", some)
+    adapted = dg.load_run(adapt(run, dataset=labelled, out=tmp_path / "new")["run"])
+    scores = adapted.evaluate()["splits"]
+    assert scores["test"]["domains"]["sketch"]["count"] == len(target) - 6
+    assert "leave out 6 of 24 images" in caplog.text
+    with pytest.raises(UserError, match="adapted on all these test images"):
+        adapted.evaluate(labelled)
+
+
+def test_the_hand_check_that_it_learnt_from_does_not_vouch_for_it(on_features, tmp_path):
+    run, labelled, rest = on_features
+    site = [*labelled.examples, *rest]
+    rows = np.array([example.source for example in site])
+
+    def filled(folder):
+        names = [line.split(",")[0] for line in (folder / "to_check.csv").read_text().split()[1:]]
+        return sheet(folder / "to_check.csv", [(name, site[int(name)].label) for name in names])
+
+    run.assess(rows, out=tmp_path / "old")
+    used = filled(tmp_path / "old")
+    adapted = dg.load_run(adapt(run, rows, dataset=used, out=tmp_path / "new")["run"])
+    assert "another --seed" in str(adapted.assess(rows, out=tmp_path / "same"))
+    found = adapted.assess(rows, checked=used)
+    assert (found["verdict"], found["checked"]["learnt"]) == ("doubtful", 50)
+
+    assert "flatter" not in str(adapted.assess(rows, out=tmp_path / "fresh", seed=1))
+    found = adapted.assess(rows, checked=filled(tmp_path / "fresh"), seed=1)
+    assert "learnt" not in found["checked"]
+
+
+def test_a_released_run_adapts_without_its_data_and_then_again(released, capsys):
+    rows = sketches()
+    shutil.move("data/sketch", "site")
+    shutil.rmtree("data")
+    sheet("to_check.csv", [*[(name, label.upper()) for name, label in rows[1:]], (rows[0][0], "")])
+    flags = ["--run=run", "--images=site", "--dataset=to_check.csv", "--out=new", "--json"]
+    assert cli.main(["adapt", *flags]) == 0
+    results = json.loads(capsys.readouterr().out)
+    assert results["splits"] == {} and "gone or has changed" in str(results["adaptation"]["notes"])
+    assert (results["adaptation"]["labelled"], results["adaptation"]["unlabelled"]) == (
+        len(rows) - 1,
+        1,
+    )
+    assert not {"checkpoint", "history.jsonl", "predictions"} & {
+        p.name for p in Path("new").iterdir()
+    }
+
+    shutil.rmtree("run")
+    adapt("new", dataset="site", out="newer")  # As class/image.
+    assert len(dg.load_run("newer").predict("site")) == len(rows)
+    with Path("newer/adapted_to.csv").open() as file:
+        seen = list(csv.DictReader(file))
+    assert len(seen) == 2 * len(rows)
+    assert all(sha256_of(Path("site", row["image_name"])) == row["sha256"] for row in seen)
+
+
+def test_too_few_images_without_labels_leave_the_model_and_say_so(released):
+    Path("data/sketch/broken.png").write_text("no picture")
+    before = contents("run")
+    found = adapt("run", "data/sketch", out="new")["adaptation"]
+    assert contents("run") == before and Path("new/reference.npz").exists()
+    assert found["kept"] == OLD_MODEL and "at least 50" in found["notes"][0]
+    assert found["unlabelled"] == len(sketches())
+    assert sha256_of(Path("new/model.keras")) == sha256_of(Path("run/model.keras"))
+
+
+def test_bad_input_is_named_and_writes_nothing(released, monkeypatch):
+    rows, site = sketches(), {"images": "data/sketch"}
+    shutil.copy(Path("data/sketch", rows[0][0]), "data/sketch/copy.png")
+    cases = [
+        ({}, "Give the site's --images"),
+        (
+            {**site, "dataset": sheet("few.csv", [*rows[:4], ("copy.png", rows[0][1])])},
+            "4 different",
+        ),
+        (
+            {**site, "dataset": sheet("two.csv", [*rows, ("copy.png", rows[-1][1])])},
+            "labels differ",
+        ),
+        ({**site, "dataset": sheet("new.csv", [*rows[1:], (rows[0][0], "yak")])}, "not know 'yak'"),
+        ({**site, "dataset": sheet("blank.csv", [(rows[0][0], "")])}, "has its label filled in"),
+        ({"dataset": sheet("alone.csv", rows)}, "Give their folder as --images"),
+        ({"dataset": "absent.csv"}, "no such file"),
+        (
+            {"dataset": sheet("boxes.csv", [("a.png", "0 0 4 4")], "image_name,BoxesString")},
+            "is for detection",
+        ),
+        ({"images": np.zeros((30, 6))}, "takes images, not features"),
+        ({**site, "out": "run"}, "never changes a run"),
+        ({**site, "out": "run/inside"}, "never changes a run"),
+        ({**site, "out": "data"}, "is not an empty folder"),
+    ]
+    before = contents("."), set(Path().iterdir())
+    for given, message in cases:
+        with pytest.raises(UserError, match=message):
+            adapt("run", **{"out": "new", **given})
+    monkeypatch.setattr(new_run.seen_images, "write", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        adapt("run", out="new", **site)
+    assert (contents("."), set(Path().iterdir())) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{}, {"algo": "dsn", "hidden": 8, "freeze": 1}])
+def test_a_fine_tuned_classifier_changes_only_its_class_layer_and_exports(
+    tmp_path, monkeypatch, changes
+):
+    data = samples.write_folders(tmp_path / "data", per_class=18)
+    run = dg.load_run(
+        dg.train(samples.config_for(data, tmp_path / "run", export=True, **changes))["run"]
+    )
+    monkeypatch.setattr(Evidence, "suffices", True)  # Twelve steps leave nothing to build on.
+    new = dg.load_run(adapt(run, dataset=data / "sketch", out=tmp_path / "new")["run"])
+    pairs = zip(run.network.get_weights(), new.network.get_weights(), strict=True)
+    assert sum(not np.array_equal(*pair) for pair in pairs) == 2
+    assert (new.path / "saved_model/saved_model.pb").exists()
+    assert new.evaluate()["splits"] == new.results["splits"]
+
+
+def test_without_labels_the_model_stays_and_a_sheet_asks_for_the_labels_that_decide(
+    on_features, tmp_path
+):
+    run = on_features[0]
+    classes = np.arange(300) % 3
+    noise = np.random.default_rng(1).normal(0, 1, (300, 6)) * [1, 1, 1, 0.2, 0.2, 0.2]
+    rows = (1.5 * np.eye(3, 6)[classes] + 4 * np.eye(3, 6, k=3)[classes] + noise).astype("f4")
+
+    def accuracy(folder):
+        labels = [item.label for item in dg.load_run(folder).predict(rows)]
+        return np.mean(np.array(labels) == np.array(run.classes)[classes])
+
+    results = adapt(run, rows, out=tmp_path / "alone")
+    assert sha256_of(tmp_path / "alone/model.keras") == sha256_of(run.path / "model.keras")
+    assert "It keeps the old model.\nWithout labels, nothing can show" in results.table()
+    header, *lines = (asked := tmp_path / "alone/to_label.csv").read_text().splitlines()
+    filled = [
+        (name, run.classes[classes[int(name)]], checksum)
+        for name, _, checksum in (line.split(",") for line in lines)
+    ]
+    results = adapt(run, rows, dataset=sheet(asked, filled, header), out=tmp_path / "tested")
+    assert accuracy(tmp_path / "tested") > accuracy(run.path) + 0.05
+    assert "Noise alone gives such a gain" in results.table() and "precision" in results.table()
+
+    with pytest.raises(UserError, match="another site's"):
+        adapt(run, rows[::-1].copy(), dataset=asked, out=tmp_path / "other")
+    sheet(asked, [(*row, "north") for row in filled], f"{header},domain")
+    with pytest.raises(UserError, match="another site's"):
+        adapt(run, rows[::-1].copy(), dataset=asked, out=tmp_path / "other")
+
+
+def test_images_that_the_run_trained_on_are_no_evidence(on_features, tmp_path):
+    run, labelled, _ = on_features
+    own = [e for e in dg.load_dataset(run.config.dataset).examples if e.domain == "b"]
+    validated = (run.path / "predictions/val.csv").read_text()
+    trained = [e for e in own if f"{e.name}," not in validated][:20]
+    renamed = [dg.Example(f"copy{e.name}", "north", e.source, e.label) for e in trained]
+    for fresh, scored in ((4, []), (9, [9])):
+        site = dg.DomainDataset("north", "classification", [*renamed, *labelled.examples[:fresh]])
+        found = adapt(run, dataset=site, out=tmp_path / str(fresh))["adaptation"]
+        assert [each["images"] for each in found["evidence"].values()] == scored
+        assert "trained on 20 of the labelled images" in str(found["notes"])
+        assert sum(each["count"] for each in found["classes"].values()) == sum(scored)
+
+
+def test_a_second_adaptation_into_one_folder_fails_whenever_it_starts(
+    on_features, tmp_path, monkeypatch
+):
+    run, labelled, rest = on_features
+    other, out = dg.DomainDataset("north", "classification", rest), tmp_path / "out"
+    store, is_finished = new_run.Job.store, adapting._is_finished
+
+    def with_a_rival(*arguments):
+        monkeypatch.setattr(new_run.Job, "store", store)
+        with pytest.raises(UserError, match="Another command is writing"):
+            adapt(run, dataset=other, out=out)
+        store(*arguments)
+
+    monkeypatch.setattr(new_run.Job, "store", with_a_rival)
+    assert adapt(run, dataset=labelled, out=out)["adaptation"]["labelled"] == 60
+    stored = contents(out)
+    with pytest.raises(UserError, match="holds another run"):
+        adapt(run, dataset=other, out=out)
+    # As if the first had finished just after the second looked at the folder.
+    monkeypatch.setattr(adapting, "_is_finished", lambda *_: False)
+    with pytest.raises(UserError, match="filled meanwhile"):
+        adapt(run, dataset=other, out=out)
+    assert contents(out) == stored
+
+    monkeypatch.setattr(adapting, "_is_finished", is_finished)
+    (out / "notes.txt").write_text("mine")
+    assert adapt(run, dataset=labelled, out=out)["adaptation"]["labelled"] == 60
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_an_adapted_run_holds_no_folders_name_stale_export_or_stray_code(released, tmp_path):
+    for name in ("model.onnx", "detector_code.py"):
+        Path("run", name).write_text("stale")
+    paths = [path.absolute() for path in sorted(Path("data/sketch").glob("*/*"))]
+    adapt(Path("run").absolute(), paths, dataset=sheet(tmp_path / "a.csv", sketches()), out="new")
+    assert not {"model.onnx", "detector_code.py"} & {path.name for path in Path("new").iterdir()}
+    assert [path for path in contents("new") if tmp_path.name.encode() in path.read_bytes()] == []
+    assert "\ncircle/0.png," in Path("new/adapted_to.csv").read_text()
+
+
+def test_twelve_bit_photos_stop_it(released):
+    for path in Path("data/sketch").glob("*/*"):
+        Image.fromarray(16 * np.asarray(Image.open(path).convert("L"), np.uint16)).save(path)
+    with pytest.raises(UserError, match="--value_range"):
+        adapt("run", dataset="data/sketch", out="new")

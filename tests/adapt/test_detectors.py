@@ -1,0 +1,204 @@
+"""`adapt` from end to end, on tiny detectors."""
+
+import csv
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+import dg_keras as dg
+from dg_keras.adapt import detector
+from dg_keras.adapt.adapting import adapt
+from dg_keras.adapt.evidence import OLD_MODEL
+from dg_keras.data.io.image_facts import facts_of
+from dg_keras.errors import UserError
+from dg_keras.tasks import task_named
+from tests.geo import files
+from tests.training import samples
+
+KINDS = {
+    "cached": {"freeze": "all", "augment": "flip", "views": 2},
+    "tiled": {"tile": True, "freeze": 2, "views": 2},
+    "faster_rcnn": {"detector": "faster_rcnn"},
+    "retinanet": {"detector": "retinanet"},
+    "yolov8": {"detector": "yolov8"},
+}
+
+
+def trained(root, **changes):
+    data = samples.write_boxes(root / "data", per_domain=6)
+    config = samples.detection_config(data, root / "run", steps=2, **{"augment": "flip", **changes})
+    site = [example for example in dg.load_dataset(data).examples if example.domain == "sketch"]
+    return dg.load_run(dg.train(config)["run"]), site
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("boxes"), **KINDS["cached"])
+
+
+def test_counts_alone_move_the_threshold_to_where_they_were_made(tiny, tmp_path):
+    run, site = tiny
+    paths = [example.source for example in site]
+    wanted = round(float(np.median(run.predict(paths[0], threshold=0.0)[0].scores)), 2)
+    wanted += 0.01 * (wanted == run.network.score_threshold)
+    counts = [item.count for item in run.predict(paths, threshold=wanted)]
+    rows = [f"{path.name};{count}" for path, count in zip(paths, counts, strict=True)]
+    (tmp_path / "to_check.csv").write_text("\r\n".join(["image_name;count", *rows, "neon0.png;"]))
+    results = adapt(run, paths[0].parent, dataset=tmp_path / "to_check.csv", out=tmp_path / "new")
+    new = dg.load_run(results["run"])
+    assert [item.count for item in new.predict(paths)] == counts
+    assert results["counting"] == {"threshold": new.network.score_threshold, "source": "site"}
+    assert results["adaptation"]["kept"] == detector.NEW_THRESHOLD
+    assert all(map(np.array_equal, new.network.get_weights(), run.network.get_weights()))
+    assert "fitted to the site" in results.table() and "test" not in results["splits"]
+
+
+def test_the_sheet_of_an_assessment_mends_the_counts_of_its_own_site_only(tiny, tmp_path):
+    run, sketches = (
+        tiny[0],
+        [e for e in dg.load_dataset("shapes_boxes").examples if e.domain == "sketch"],
+    )
+    for folder, part in {"field": sketches[10:40], "other": sketches[40:70]}.items():
+        (tmp_path / folder).mkdir()
+        for at, example in enumerate(part):
+            (tmp_path / folder / f"{at}.png").write_bytes(example.source)
+    field = tmp_path / "field"
+    wanted = round(float(np.median(run.predict(field / "0.png", threshold=0.0)[0].scores)), 2)
+    wanted += 0.01 * (wanted == run.network.score_threshold)
+    truth = {item.image_name: item.count for item in run.predict(field, threshold=wanted)}
+    run.assess(field, out=tmp_path / "site")
+    with (tmp_path / "site/to_check.csv").open() as file:
+        rows = [
+            f"{r['image_name']},{truth[r['image_name']]},{r['checksum']}"
+            for r in csv.DictReader(file)
+        ]
+    (emailed := tmp_path / "emailed.csv").write_text(
+        "\n".join(["image_name,count,checksum", *rows])
+    )
+    assert len(rows) == 20
+    with pytest.raises(UserError, match="another site's"):
+        adapt(run, tmp_path / "other", dataset=emailed, out=tmp_path / "new")
+    cells = [row.split(",") for row in rows]
+    boxed = [f"{name},2 2 30 30,{run.classes[0]},{checksum}" for name, _, checksum in cells]
+    header = "image_name,BoxesString,LabelsString,checksum"
+    (tmp_path / "boxed.csv").write_text("\n".join([header, *boxed]))
+    with pytest.raises(UserError, match="another site's"):
+        adapt(run, tmp_path / "other", dataset=tmp_path / "boxed.csv", out=tmp_path / "new")
+    new = dg.load_run(adapt(run, field, dataset=emailed, out=tmp_path / "new")["run"])
+    assert {item.image_name: item.count for item in new.predict(field)} == truth
+
+
+def test_counts_with_no_checksums_must_fit_a_model_that_works(tiny, tmp_path, monkeypatch):
+    run, data = dg.load_run(tiny[0].path), tiny[1][0].source.parent
+    paths = sorted(path for path in data.glob("*.png") if "sketch" not in path.name)
+    run._predictor.threshold = float(np.median(run.predict(paths[0], threshold=0.0)[0].scores))
+    counts = {path.name: item.count for path, item in zip(paths, run.predict(paths), strict=True)}
+    rows = [f"{name},{5 * max(counts.values()) - count}" for name, count in counts.items()]
+    (sheet := tmp_path / "sent.csv").write_text("\n".join(["image_name,count", *rows]))
+    monkeypatch.setattr("dg_keras.adapt.adapting.weakness_of", lambda *_, **__: None)
+    with pytest.raises(UserError, match="holds no checksums, and seems to be another site's"):
+        adapt(run, data, dataset=sheet, out=tmp_path / "new")
+
+
+def test_copies_that_were_saved_anew_are_one_images_evidence(tiny, tmp_path):
+    run, site = tiny
+    rows = ["image_name,count"]
+    for at, example in enumerate(site[:3]):
+        for quality in (98, 95, 92):
+            Image.open(example.source).convert("RGB").save(
+                tmp_path / f"{at}_{quality}.jpg", quality=quality
+            )
+            rows.append(f"{at}_{quality}.jpg,50")
+    (tmp_path / "counts.csv").write_text("\n".join(rows))
+    found = adapt(run, dataset=tmp_path / "counts.csv", out=tmp_path / "new")["adaptation"]
+    assert found["kept"] == OLD_MODEL and found["notes"][0].startswith("No change can be tested")
+
+
+def test_the_count_of_a_whole_mosaic_is_refused(tiny, tmp_path):
+    files.write_tiff(
+        tmp_path / "map.tif", np.tile(np.asarray(Image.open(tiny[1][0].source)), (8, 8, 1))
+    )
+    (tmp_path / "counts.csv").write_text("image_name,count\nmap.tif,100")
+    with pytest.raises(UserError, match=r"scale of .*map\.tif|map\.tif is a mosaic"):
+        adapt(tiny[0], dataset=tmp_path / "counts.csv", out=tmp_path / "new")
+
+
+def test_photos_that_it_would_shrink_to_nothing_stop_it(tiny, tmp_path):
+    run, site = tiny
+    large = []
+    for example in site:
+        canvas = Image.new("RGB", (2048, 2048), "white")
+        canvas.paste(Image.open(example.source))
+        canvas.save(path := tmp_path / example.source.name)
+        large.append(replace(example, source=path))
+    with pytest.raises(UserError, match="until they cannot be detected"):
+        adapt(run, dataset=dg.DomainDataset("site", "detection", large), out=tmp_path / "new")
+    rows = [f"{example.source.name},3" for example in large]
+    (tmp_path / "counts.csv").write_text("\n".join(["image_name,count", *rows]))
+    with pytest.raises(UserError, match="adapt takes no --scale"):
+        adapt(run, dataset=tmp_path / "counts.csv", out=tmp_path / "new")
+
+
+def test_without_labels_it_asks_for_them(tiny, tmp_path):
+    with pytest.raises(UserError, match="boxes or counts for 5 images"):
+        adapt(tiny[0], tiny[1][0].source.parent, out=tmp_path / "new")
+
+
+def loss_on(run, site):
+    models, paths = task_named("detection").models, [e.source for e in site]
+    facts = facts_of(site)
+    load = models.loader(run.config, site, paths, run.classes, facts, ())
+    seeds = tf.zeros(len(site), tf.uint32)
+    batch = {**load(tf.range(len(site), dtype=tf.int64), seeds), "seeds": seeds}
+    return float(np.mean(tf.function(lambda: run.network.example_losses(batch), autograph=False)()))
+
+
+def assert_only_the_head_learns(run, site, out, monkeypatch):
+    """Two steps of training find no object, so the choice is made here."""
+    monkeypatch.setattr(detector, "STEPS", (6, 6))
+    monkeypatch.setattr(detector, "choose", lambda *_: detector.NEW_BOTH)
+    tuned, tune = [], detector.HeadTuner.tune
+    monkeypatch.setattr(
+        detector.HeadTuner,
+        "tune",
+        lambda self, own, *rest: tuned.append(own) or tune(self, own, *rest),
+    )
+    results = adapt(run, dataset=dg.DomainDataset("site", "detection", site), out=out)
+    assert [len(own) for own in tuned] == [4, 4, 4, 6]
+    new = dg.load_run(results["run"])
+    head = set(map(id, detector.head_variables(run.network)))
+    pairs = zip(run.network.weights, new.network.weights, strict=True)
+    changed = {id(old) for old, ours in pairs if not np.array_equal(old, ours)}
+    assert changed and changed <= head
+    assert loss_on(new, site) < loss_on(run, site)
+    return new
+
+
+@pytest.mark.slow
+def test_boxes_refit_the_head_on_cached_maps(tiny, tmp_path, monkeypatch):
+    assert_only_the_head_learns(*tiny, tmp_path / "new", monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", list(KINDS)[1:])
+def test_every_kind_of_detector_adapts(kind, tmp_path, monkeypatch):
+    run, site = trained(tmp_path, **KINDS[kind])
+    assert len(detector.head_variables(run.network)) < len(run.network.trainable_weights)
+    new = assert_only_the_head_learns(run, site, tmp_path / "new", monkeypatch)
+    assert (
+        new.evaluate(split="val")["splits"]["val"]["mean"] == new.results["splits"]["val"]["mean"]
+    )
+
+
+@pytest.mark.slow
+def test_a_head_that_diverges_is_dropped(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(detector, "RATES", (np.inf, np.inf))
+    run, site = tiny
+    results = adapt(run, dataset=dg.DomainDataset("site", "detection", site), out=tmp_path / "new")
+    assert detector.NEW_HEAD not in results["adaptation"]["cross_validation"]
+    assert all(
+        map(np.array_equal, dg.load_model(results["run"]).get_weights(), run.network.get_weights())
+    )
