@@ -6,22 +6,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from absl.flags import FlagValues
 from PIL import ExifTags, Image
 
 import dg_keras as dg
 from dg_keras import cli
-from dg_keras.cli import check
 from dg_keras.data.io import images
 from dg_keras.errors import UserError
+from tests.cli.calling import call
 from tests.data import exports
 from tests.data.samples import image_folders, put
 
 
 def run_check(arguments):
-    flags = FlagValues()
-    check.define(flags)
-    return check.run(flags, flags(["check", *arguments])[1:])
+    return call("check", *arguments)
 
 
 def check_json(capsys, *arguments):

@@ -65,8 +65,11 @@ def test_train_prints_a_table_and_how_to_open_tensorboard(tmp_path, capsys):
     [
         ("trian", "Did you mean 'train'"),
         ("train --unsen sketch", "Did you mean '--unseen'"),
-        ("train --steps many", "--steps"),
-        ("train --steps 0", "steps cannot be 0"),
+        ("train --steps many", "steps cannot be 'many'"),
+        ("train --dropout 0.1", "Give dropout as --set dropout=VALUE"),
+        ("sweep --out a --seeds many", "--seeds"),
+        ("evaluate --dataset a --predictions b --count_threshold 5", "from 0 to 1"),
+        ("train --steps 0", "steps cannot be '0'"),
         ("train --unseen a b", "Unexpected argument 'b'"),
         ("train --set lr", "key=value"),
         ("train --config absent.yaml", "absent.yaml"),

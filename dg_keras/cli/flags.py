@@ -1,0 +1,202 @@
+"""Flags: how they are parsed, what it means to repeat one, and those that commands share.
+
+A flag that is named after a config key takes its help and its type from `Config`.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from absl import flags as absl
+
+from dg_keras.config.keys import ALGORITHM_NAMES as METHODS
+from dg_keras.config.keys import Config
+from dg_keras.config.presets import preset_names
+from dg_keras.errors import UserError, unknown
+
+_PARSERS = {
+    str: absl.ArgumentParser(),
+    int: absl.IntegerParser(),
+    float: absl.FloatParser(),
+    list: absl.ListParser(),
+}
+INPUT_KEYS = {"data_dir", "side_csv", "init_from", "domain_pattern", "group_pattern"}
+"""Config keys that name an input. A second value is refused, since the user may mean both."""
+
+
+def last(values: list[Any]) -> Any:
+    return values[-1]
+
+
+def one_or_several(values: list[str]) -> str | list[str]:
+    different = list(dict.fromkeys(values))
+    return different if len(different) > 1 else different[0]
+
+
+def joined_by_commas(values: list[str]) -> str:
+    return ",".join(dict.fromkeys(values))
+
+
+def joined_lists(lists: list[list[str]]) -> list[str]:
+    if len(lists) == 1:
+        return lists[0]
+    return list(dict.fromkeys(item for items in lists for item in items))
+
+
+def given_twice(name: str, first: object, second: object) -> UserError:
+    return UserError(f"{name} is given twice, as {first} and as {second}. It takes one value.")
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A flag's help, the type of its value, and how the values of a repeated flag are combined.
+
+    Without `combine`, lists are joined, the last number wins, and a second text is refused.
+    """
+
+    help: str
+    kind: type = str
+    combine: Callable[[list[Any]], Any] | None = None
+
+    def value_of(self, name: str, values: list[Any]) -> Any:
+        if self.combine:
+            return self.combine(values)
+        if self.kind is list:
+            return joined_lists(values)
+        different = list(dict.fromkeys(values))
+        if self.kind is str and len(different) > 1:
+            raise given_twice(f"--{name}", different[0], different[1])
+        return values[-1]
+
+
+@dataclass(frozen=True)
+class Command:
+    """A function whose keywords are flags, and whose docstring is the command's help.
+
+    Its parameters without a default are required. One called `arguments` takes the bare words.
+    """
+
+    function: Callable[..., int | None]
+    flags: dict[str, Flag]
+
+    @property
+    def description(self) -> str:
+        return inspect.getdoc(self.function) or ""
+
+    def parse(self, words: Sequence[str]) -> dict[str, Any]:
+        """Turn the words after the command's name into keywords. Absent flags are left out."""
+        given, arguments = self._values_in(words)
+        parameters = inspect.signature(self.function).parameters
+        if "arguments" in parameters:
+            given["arguments"] = arguments
+        elif arguments:
+            raise UserError(
+                f"Unexpected argument {arguments[0]!r}. Each value follows its flag, and lists are "
+                "separated by commas."
+            )
+        required = [name for name, p in parameters.items() if p.default is p.empty]
+        absent = [f"--{name}" for name in required if name in self.flags and not given.get(name)]
+        if absent:
+            raise UserError(f"This command needs {' and '.join(absent)}.")
+        return given
+
+    def _values_in(self, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+        parsed = absl.FlagValues()
+        for name, flag in self.flags.items():
+            if flag.kind is bool:
+                parsed[name] = absl.BooleanFlag(name, None, flag.help)
+            else:
+                serializer = absl.ArgumentSerializer()
+                parsed[name] = absl.MultiFlag(
+                    _PARSERS[flag.kind], serializer, name, None, flag.help
+                )
+        try:
+            _, *arguments = parsed(["dg-keras", *words])
+        except absl.UnrecognizedFlagError as error:
+            refusal = unknown("flag", f"--{error.flagname}", (f"--{name}" for name in self.flags))
+            if "set" in self.flags and error.flagname in Config.model_fields:
+                refusal = UserError(f"Give {error.flagname} as --set {error.flagname}=VALUE.")
+            raise refusal from None
+        except absl.Error as error:
+            raise UserError(str(error)) from None
+        given = {}
+        for name, flag in self.flags.items():
+            if (value := parsed[name].value) is not None:
+                given[name] = value if flag.kind is bool else flag.value_of(name, value)
+        return given, arguments
+
+
+def key_flags(*keys: str) -> dict[str, Flag]:
+    """Make flags of config keys. Their values stay as they were typed, for `Config` to check."""
+    return {key: _key_flag(key) for key in keys}
+
+
+def _key_flag(key: str) -> Flag:
+    field = Config.model_fields[key]
+    text = " ".join(str(field.description).split())
+    match key:
+        case "algo":
+            return Flag(f"{text} Built in: {', '.join(METHODS)}.", combine=last)
+        case "dataset":
+            return Flag(text, combine=one_or_several)
+        case "domain_field" | "group_field":
+            return Flag(text, combine=joined_by_commas)
+        case "unseen" | "val_domains":
+            return Flag(text, list)
+    if field.annotation is bool:
+        return Flag(text, bool)
+    return Flag(text) if key in INPUT_KEYS else Flag(text, combine=last)
+
+
+BANDS = key_flags("bands", "value_range")
+DATA = {
+    **key_flags("dataset", "data_dir", "split_scheme", "unseen", "val_domains", "side_csv"),
+    **key_flags("domain_pattern", "domain_field", "group_pattern", "group_field"),
+    **BANDS,
+}
+TRUST = {
+    "trust_code": Flag(
+        "Run the Python files that a run names, though you did not train it on this machine.", bool
+    )
+}
+TRAINING = {
+    **DATA,
+    "config": Flag(f"A YAML file, or a preset: {', '.join(preset_names())}."),
+    **key_flags("algo", "backbone", "descriptions", "detector", "tile", "init_from"),
+    **key_flags("steps", "epochs", "batch_size", "lr", "image_size", "seed", "devices", "out"),
+    "set": Flag(
+        "key=value for any config key, or any setting of the algorithm or detector, such as "
+        "precision=bf16 or alpha=0.1. Repeat the flag for more.",
+        combine=list,
+    ),
+    **TRUST,
+}
+RUN = {"run": Flag("A finished run's folder."), **TRUST}
+JSON = {"json": Flag("Print the result as JSON.", bool)}
+SITE = {
+    "images": Flag(
+        "An image or orthomosaic, or a folder that is searched to any depth. Repeat the flag for "
+        "more.",
+        combine=one_or_several,
+    ),
+    **key_flags("side_csv"),
+    "total_by": Flag(
+        "Columns of --side_csv, comma-separated. Each group gets its own total.", list
+    ),
+    "threshold": Flag("Boxes that score above it are counted. Default: the run's own.", float),
+    "scale": Flag(
+        "Resize images by this factor, and read them by windows. With auto, GeoTIFFs are resized "
+        "by their pixel size over that of training."
+    ),
+    **key_flags("training_pixel_size"),
+    **BANDS,
+}
+REPORT = {
+    "baseline": Flag("The row that the others are compared with. Default: erm, or else the first."),
+    "pictures": Flag(
+        "Show the worst mistakes as pictures, as is the default. With --nopictures the page holds "
+        "no image of the data, so that it can be shared where the data cannot.",
+        bool,
+    ),
+}
