@@ -1,56 +1,49 @@
-"""Lets Keras open the models that dg_keras saves, whichever of the two was imported first."""
+"""Let Keras open the models that dg_keras saves, whichever of the two was imported first.
 
-import functools
-import importlib
-import sys
+A saved model names a class `dg_keras>Name`, which Keras looks up among its registered classes.
+Importing ours along with Keras would be slow, and circular if one of ours is importing Keras. So
+each name first gets a stand-in, which imports the real classes when a model needs one.
+"""
+
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
-SAVED_CLASSES = {
-    "algorithms": (
-        *("CORAL", "DMTAE", "DSN", "DomainPenalisation", "ERM", "GroupDRO", "IRM", "LowRank"),
-        *("MLDG", "MLDGGC", "MLDGGN"),
-        *("CDANN", "DANN", "Fish", "Fishr", "MIRO", "MMD", "Mixup", "RSC", "VREx"),
-    ),
-    "backend.optimizers": ("FusedAdam", "FusedSGD"),
-    "networks.backbones.dinov2": ("DINOv2",),
-    "networks.backbones.hub_layers": ("HubTransformer", "Swin", "TimmNetwork"),
-    "networks.backbones.resnet": ("ResNet",),
-    "networks.backbones.simple_cnns": ("SmallCNN",),
-    "networks.classifier": ("Classifier", "FeatureScaling"),
-    "networks.detection.faster_rcnn": ("FasterRCNN",),
-    "networks.detection.fcos": ("FCOS",),
-    "networks.detection.kerascv.adapter": ("KerasCVDetector", "OwnDetector"),
-    "networks.detection.pyramid": ("PyramidBackbone",),
-    "networks.ensemble": ("Ensemble",),
-    "networks.layer_hooks": ("StoredStatistics",),
-    "networks.own_model": ("OwnModel",),
-    "training.optimizers": ("Schedule",),
-}
-"""By module. Saved models name a class `dg_keras>Name`."""
+SAVED_CLASSES = """
+    CDANN CORAL DANN DMTAE DSN DomainPenalisation ERM Fish Fishr GroupDRO IRM LowRank MIRO MLDG
+    MLDGGC MLDGGN MMD Mixup RSC VREx
+    Classifier Ensemble FeatureScaling OwnModel StoredStatistics
+    DINOv2 HubTransformer ResNet SmallCNN Swin TimmNetwork
+    FCOS FasterRCNN KerasCVDetector OwnDetector PyramidBackbone
+    FusedAdam FusedSGD Schedule
+""".split()  # noqa: SIM905
 
 
 def register_when_keras_is_imported() -> None:
-    wrapt.register_post_import_hook(_add_stand_ins, "keras")
+    """Register the stand-ins now, or as soon as anything imports Keras."""
+    wrapt.register_post_import_hook(_register_stand_ins, "keras")
 
 
 def register_all() -> None:
-    """The classes themselves, in place of their stand-ins."""
-    if "keras" in sys.modules:
-        for module in SAVED_CLASSES:
-            importlib.import_module(f"{__package__}.{module}")
+    """Import every saved class. Each then takes the place of its stand-in."""
+    import dg_keras.algorithms
+    import dg_keras.networks.backbones.catalogue
+    import dg_keras.networks.detection.faster_rcnn
+    import dg_keras.networks.detection.fcos
+    import dg_keras.networks.detection.kerascv.adapter
+    import dg_keras.networks.ensemble
+    import dg_keras.training.optimizers  # noqa: F401
 
 
-def _add_stand_ins(keras: ModuleType) -> None:
-    """Nothing is imported yet, since it may be one of these modules that is importing Keras."""
-    for module, names in SAVED_CLASSES.items():
-        for name in names:
-            made = staticmethod(functools.partial(_from_config, module, name))
-            stand_in = type(name, (), {"from_config": made})
-            keras.saving.get_custom_objects().setdefault(f"dg_keras>{name}", stand_in)
+def _register_stand_ins(keras: ModuleType) -> None:
+    registered = keras.saving.get_custom_objects()
 
+    def from_config(name: str, config: dict[str, Any]) -> Any:
+        register_all()
+        return registered[f"dg_keras>{name}"].from_config(config)
 
-def _from_config(module: str, name: str, config: dict[str, Any]) -> Any:
-    return getattr(importlib.import_module(f"{__package__}.{module}"), name).from_config(config)
+    for name in SAVED_CLASSES:
+        stand_in = type(name, (), {"from_config": staticmethod(partial(from_config, name))})
+        registered.setdefault(f"dg_keras>{name}", stand_in)
