@@ -1,7 +1,7 @@
 """From what a user calls a data set, a name or a path, to a `DomainDataset`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,9 @@ from dg_keras.data.box_faults import with_fitting_boxes
 from dg_keras.data.checks import suspicious_names
 from dg_keras.data.dataset import DOMAINS_GIVEN, DomainDataset, Problem
 from dg_keras.data.domains.provenance import Provenance, with_provenance
-from dg_keras.data.io import archives, text_files
+from dg_keras.data.io import text_files
 from dg_keras.data.named import domainbed, generated, gwhd, pacs, wilds
-from dg_keras.data.readers import folders, hdf5_features, manifest, own, parsing, tfds
-from dg_keras.data.readers import formats as annotated
-from dg_keras.data.readers.reader import Reader
+from dg_keras.data.readers import formats, own, tfds
 from dg_keras.data.splits.schemes import GAP_SCHEMES, gap_scheme_named
 from dg_keras.errors import UserError, unknown
 
@@ -61,7 +59,12 @@ def load_dataset(
     root = _absolute(data_dir or os.environ.get("DG_KERAS_DATA") or files.cache_dir())
     table = _absolute(side_csv) if side_csv else None
     provenance = Provenance(table, domain_pattern, domain_field, group_pattern, group_field)
-    readers = _readers(provenance, splits_as_domains=splits_as_domains)
+    read_path = partial(
+        formats.read_path,
+        needs_domain=not provenance.may_give_domains,
+        fields_in_use=_named_fields(provenance),
+        splits_as_domains=splits_as_domains,
+    )
     sources = (
         [dataset] if isinstance(dataset, str) or not isinstance(dataset, Sequence) else dataset
     )
@@ -77,7 +80,7 @@ def load_dataset(
     parts = []
     for source in sources:
         given = _described(source)
-        loaded = _load(source, root, split_scheme, download, readers)
+        loaded = _load(source, root, split_scheme, download, read_path)
         if not loaded.examples and not loaded.problems:
             raise UserError(f"{given} holds no examples.")
         parts.append(joining.GivenDataset(loaded, given))
@@ -133,7 +136,7 @@ def _load(
     data_dir: Path,
     split_scheme: str | None,
     download: bool,
-    readers: list[Reader],
+    read_path: Callable[[Path], DomainDataset],
 ) -> DomainDataset:
     if isinstance(dataset, DomainDataset):
         return own.checked(dataset, dataset.name)
@@ -164,53 +167,7 @@ def _load(
             choices = unknown("data set", str(dataset), [*NAMES, *LOCAL_NAMES, "tfds:NAME"])
             raise UserError(f"{choices} Or give the path of a folder, a zip or an annotation file.")
         raise UserError(f"{dataset}: no such file or folder.")
-    return _read_archive(path, readers) if archives.is_archive(path) else _read(path, readers)
-
-
-def _readers(provenance: Provenance, *, splits_as_domains: bool) -> list[Reader]:
-    """The first that recognises a path reads it. The last two take any table and any folder."""
-    needs_domains = not provenance.may_give_domains
-    return [
-        Reader("MLDG's HDF5 features", hdf5_features.recognises, hdf5_features.read),
-        Reader(
-            ", ".join(annotated.FORMATS),
-            partial(annotated.recognises, needs_domain=needs_domains),
-            partial(annotated.read, taken=_named_fields(provenance)),
-        ),
-        Reader(
-            "a manifest",
-            partial(manifest.recognises, needs_domain=needs_domains),
-            partial(manifest.read, needs_domain=needs_domains),
-        ),
-        Reader(
-            "domain/class/image folders",
-            folders.recognises,
-            partial(folders.read_whole, splits_as_domains=splits_as_domains),
-        ),
-    ]
-
-
-def _read_archive(archive: Path, readers: list[Reader]) -> DomainDataset:
-    """As if it were unpacked into a folder of its own name, so that no name shows the cache's."""
-    folder = archives.unpacked(archive)
-    dataset = _read(archives.without_wrapper(folder), readers)
-    examples = [
-        replace(example, domain=archive.stem) if example.domain == folder.name else example
-        for example in dataset.examples
-    ]
-    return replace(dataset, name=archive.stem, examples=examples)
-
-
-def _read(path: Path, readers: list[Reader]) -> DomainDataset:
-    if path.is_dir() or path.is_file():
-        for reader in readers:
-            if reader.recognises(path):
-                dataset = reader.read(path)
-                return replace(
-                    dataset, problems=[*dataset.problems, *parsing.empty_annotations(path)]
-                )
-    formats = "; ".join(reader.description for reader in readers)
-    raise UserError(f"{path} is in none of the known formats: {formats}.")
+    return read_path(path)
 
 
 def _absolute(path: str | Path) -> Path:

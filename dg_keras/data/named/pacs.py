@@ -6,11 +6,10 @@ from pathlib import Path, PureWindowsPath
 from dg_keras.data.dataset import DomainDataset, Problem
 from dg_keras.data.io import archives
 from dg_keras.data.named import downloads
-from dg_keras.data.readers import folders
+from dg_keras.data.readers import folders, hdf5_features
 from dg_keras.errors import UserError
 
-DOMAINS = ("art_painting", "cartoon", "photo", "sketch")
-CLASSES = ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person")
+DOMAINS, CLASSES = hdf5_features.PACS_DOMAINS, hdf5_features.PACS_CLASSES
 IMAGE_COUNT = 9991
 REMOTE = downloads.HubFile(
     "https://huggingface.co/datasets/flwrlabs/pacs/resolve/"

@@ -1,1 +1,1 @@
-"""One reader per format, all giving a `DomainDataset`. `loading` chooses among them."""
+"""Readers of users' own data: a file for each format. `formats.py` says how to add one."""

@@ -1,29 +1,33 @@
 """COCO's JSON: lists of images, categories, and annotations that tie the two together."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem
+from dg_keras.data.dataset import DomainDataset, Problem
 from dg_keras.data.domains import originals
 from dg_keras.data.io import layout
-from dg_keras.data.readers import fields, label_studio, parsing
-from dg_keras.data.readers import parsing as json_files
-from dg_keras.data.readers.annotation_files import AnnotationFile, read_each
-from dg_keras.data.readers.findings import Findings, Labelled, Skipped
-from dg_keras.data.readers.parsing import Record
+from dg_keras.data.readers import label_studio, parsing
+from dg_keras.data.readers.annotation_files import (
+    AnnotatedPath,
+    AnnotationFile,
+    read_annotation_files,
+)
+from dg_keras.data.readers.builder import (
+    DatasetBuilder,
+    LabelledBox,
+    SkippedShape,
+    agreed_fields,
+    json_fields,
+)
+from dg_keras.data.readers.parsing import Record, json_text
 from dg_keras.errors import UserError
 
-Locate = Callable[[str], tuple[str, Path]]
-"""From a `file_name` to the image's name and file."""
-_OF_THE_FILE = ("id", "file_name", "width", "height", "license", "coco_url", "flickr_url")
+_NO_FIELDS = ("id", "file_name", "width", "height", "license", "coco_url", "flickr_url")
 _SECTIONS = ("images", "annotations", "categories")
 _SECTION_START = re.compile(rf'"({"|".join(_SECTIONS)})"\s*:\s*\[', re.I)
-_CROWD = "a region marked iscrowd"
 _NOTE = "Each COCO file's name gives its images' domain."
 # COCO's own download keeps these beside `instances_*.json`.
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
@@ -32,162 +36,125 @@ _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "s
 def owns(file: Path) -> bool:
     if file.name.startswith(_OTHER_TASKS) or label_studio.is_notes_file(file):
         return False
-    start = json_files.json_start(file)
+    start = parsing.json_start(file)
     return not start.startswith("[") and bool(_SECTION_START.search(start))
 
 
-def read(path: Path, files: Sequence[Path]) -> DomainDataset:
-    owned = [file for file in files if owns(file)] or [path]
-    return read_each(path, files, owned, _read_file, may_overlap=True)
-
-
-def _read_file(file: AnnotationFile, found: Findings) -> None:
-    _CocoFile(file, found.problems).add_to(found)
-    if file.per_domain and _NOTE not in found.notes:
-        found.notes.append(_NOTE)
-
-
-def _is_crowd(record: Record) -> bool:
-    """CVAT marks each mask and ellipse so, though it is one object. Its attributes tell."""
-    from_cvat = isinstance(record.get("attributes"), dict) and "occluded" in record["attributes"]
-    return record.get("iscrowd") in (1, "1", "true") and not from_cvat
+def read(given: AnnotatedPath) -> DomainDataset:
+    return read_annotation_files(given, _read_file, may_overlap=True)
 
 
 @dataclass
-class _CocoFile:
-    file: AnnotationFile
-    problems: list[Problem]
+class _Image:
+    """An image's record, and what the annotations say of it."""
 
-    def add_to(self, found: Findings) -> None:
-        content, finder = _load(self.file.path), self.file.finder()
-        classes = self._by_id(
-            content, "categories", lambda record, _: json_files.json_text(record, "name")
-        )
-        images = self._by_id(content, "images", lambda record, origin: (record, origin))
-        has_boxes = any(map(_has_extent, content["annotations"]))
-        objects, crowds, spoilt = self._objects(content["annotations"], images, classes, has_boxes)
-        attributes = _attributes(content["annotations"])
-        locate: Locate = lambda name: (name, finder.find(name))  # noqa: E731
-        if label_studio.wrote(content):
-            locate = label_studio.Images(finder, self.file.path.parent / "images").locate
-        for image_id, (record, origin) in images.items():
-            with parsing.reporting(origin, self.problems):
-                example = self._example(record, origin, attributes[image_id], locate)
-                if image_id not in spoilt:
-                    boxless = [label for label, corners in objects[image_id] if not corners]
-                    found.add(
-                        example,
-                        objects[image_id] if has_boxes else [],
-                        boxless=boxless,
-                        skipped=crowds[image_id],
-                        box_format="xywh",
-                        size=(record.get("width"), record.get("height")),
-                    )
+    record: Record
+    origin: str
+    objects: list[LabelledBox] = field(default_factory=list)
+    crowds: list[SkippedShape] = field(default_factory=list)
+    attributes: list[tuple[str, str]] = field(default_factory=list)
+    is_sound: bool = True
 
-    def _by_id(
-        self, content: Record, section: str, value_of: Callable[[Record, str], Any]
-    ) -> dict[str, Any]:
+
+def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
+    content, finder = _load(file.path), file.finder()
+    uploads = None
+    if label_studio.wrote(content):
+        uploads = label_studio.UploadFinder(finder, file.path.parent / "images")
+    for image in _annotated_images(content, file.path, builder.problems):
+        record = image.record
+        with parsing.reporting(image.origin, builder.problems):
+            name = layout.image_name(json_text(record, "file_name"))
+            name, source = uploads.locate(name) if uploads else (name, finder.find(name))
+            stated = {"domain": json_text(record, "domain")} if "domain" in record else {}
+            if record.get("split"):
+                stated["split"] = json_text(record, "split")
+            others = {key: value for key, value in record.items() if key not in _NO_FIELDS}
+            example = replace(
+                file.example(name, source, image.origin, stated),
+                fields=agreed_fields(image.attributes) | json_fields(others),
+                original_name=_name_before_roboflow(record),
+            )
+            size = record.get("width"), record.get("height")
+            if image.is_sound:
+                builder.add(
+                    example, image.objects, skipped=image.crowds, box_format="xywh", size=size
+                )
+    if file.per_domain and _NOTE not in builder.notes:
+        builder.notes.append(_NOTE)
+
+
+def _annotated_images(content: Record, file: Path, problems: list[Problem]) -> list[_Image]:
+    def by_id(section: str, value_of: Callable[[Record, str], Any]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for index, record in enumerate(content[section]):
-            origin = f"{self.file.path}, {section}[{index}]"
-            with parsing.reporting(origin, self.problems):
-                if (id_ := json_files.json_text(record, "id")) in found:
+            origin = f"{file}, {section}[{index}]"
+            with parsing.reporting(origin, problems):
+                if (id_ := json_text(record, "id")) in found:
                     raise UserError(f"the id {id_} is used twice")
                 found[id_] = value_of(record, origin)
         return found
 
-    def _objects(
-        self,
-        annotations: list[Any],
-        images: dict[str, Any],
-        classes: dict[str, str],
-        has_boxes: bool,
-    ) -> tuple[dict[str, list[Labelled]], dict[str, list[Skipped]], set[str]]:
-        """Each image's labelled boxes and crowds, and the images that have a malformed one."""
-        boxes, crowds, spoilt = defaultdict(list), defaultdict(list), set()
-        for index, record in enumerate(annotations):
-            image_id = ""
-            try:
-                if (image_id := json_files.json_text(record, "image_id")) not in images:
-                    raise UserError(f"no image has the id {image_id}")
-                if (class_id := json_files.json_text(record, "category_id")) not in classes:
-                    raise UserError(f"no category has the id {class_id}")
-                if _is_crowd(record):
-                    crowds[image_id].append((classes[class_id], _CROWD))
-                    continue
-                boxes[image_id].append((classes[class_id], _corners(record) if has_boxes else []))
-            except UserError as error:
-                spoilt.add(image_id)
-                origin = f"{self.file.path}, annotations[{index}]"
-                self.problems.append(Problem("error", origin, str(error)))
-        return boxes, crowds, spoilt
-
-    def _example(
-        self,
-        record: Record,
-        origin: str,
-        attributes: list[tuple[str, str]],
-        locate: Locate,
-    ) -> Example:
-        name, source = locate(layout.image_name(json_files.json_text(record, "file_name")))
-        described = {key: value for key, value in record.items() if key not in _OF_THE_FILE}
-        stated = {"domain": json_files.json_text(record, "domain")} if "domain" in record else {}
-        stated |= {"split": json_files.json_text(record, "split")} if record.get("split") else {}
-        return replace(
-            self.file.example(name, source, origin, stated),
-            fields=fields.agreed(attributes) | fields.of_json(described),
-            original_name=_name_before_roboflow(record),
-        )
+    classes = by_id("categories", lambda record, _: json_text(record, "name"))
+    images = by_id("images", _Image)
+    has_boxes = any(map(_is_drawn, content["annotations"]))
+    for index, record in enumerate(content["annotations"]):
+        image = None
+        try:
+            image_id = json_text(record, "image_id")
+            if not (image := images.get(image_id)):
+                raise UserError(f"no image has the id {image_id}")
+            if (class_id := json_text(record, "category_id")) not in classes:
+                raise UserError(f"no category has the id {class_id}")
+            _add_annotation(image, record, classes[class_id], has_boxes)
+        except UserError as error:
+            problems.append(Problem("error", f"{file}, annotations[{index}]", str(error)))
+            if image:
+                image.is_sound = False
+    return list(images.values())
 
 
-def _has_extent(record: Any) -> bool:
-    return not isinstance(record, dict) or any(
-        map(record.get, ("bbox", "segmentation", "keypoints"))
-    )
+def _is_drawn(record: Any) -> bool:
+    if not isinstance(record, dict):
+        return True
+    return any(map(record.get, ("bbox", "segmentation", "keypoints")))
 
 
-def _attributes(annotations: list[Any]) -> dict[str, list[tuple[str, str]]]:
-    """By image, what CVAT records of each box."""
-    found: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    for record in annotations:
-        if isinstance(record, dict) and isinstance(own := record.get("attributes"), dict):
-            with suppress(UserError):  # Reported with the boxes.
-                found[json_files.json_text(record, "image_id")] += fields.of_json(own).items()
-    return found
-
-
-def _corners(record: Record) -> list[float]:
-    corners = parsing.corners_from_size(record.get("bbox"))
-    if record.get("segmentation") and not any(corners):
+def _add_annotation(image: _Image, record: Record, label: str, has_boxes: bool) -> None:
+    attributes = record["attributes"] if isinstance(record.get("attributes"), dict) else {}
+    if attributes:  # CVAT writes these.
+        image.attributes += json_fields(attributes).items()
+    # CVAT marks each mask and ellipse as a crowd, though it is one object.
+    if record.get("iscrowd") in (1, "1", "true") and "occluded" not in attributes:
+        image.crowds.append((label, "a region marked iscrowd"))
+        return
+    box = parsing.box_from_size(record.get("bbox")) if has_boxes else []
+    if box and record.get("segmentation") and not any(box):
         raise UserError("'bbox' is all zeros, though there is an outline; give the box around it")
-    attributes = record.get("attributes")
     # CVAT gives a turned box as it was before turning.
-    degrees = attributes.get("rotation") if isinstance(attributes, dict) else None
-    if type(degrees) not in (int, float):
-        return corners
-    return parsing.around_turned(corners, parsing.number_of(degrees, "'rotation'"))
+    if box and type(attributes.get("rotation")) in (int, float):
+        degrees = parsing.number_of(attributes["rotation"], "'rotation'")
+        box = parsing.box_around_turned(box, degrees)
+    image.objects.append((label, box))
 
 
 def _name_before_roboflow(record: Record) -> str | None:
     extra = record.get("extra")
     name = extra.get("name") if isinstance(extra, dict) else None
-    if isinstance(name, str) and originals.is_from_roboflow(
-        json_files.json_text(record, "file_name")
-    ):
+    if isinstance(name, str) and originals.is_from_roboflow(json_text(record, "file_name")):
         return layout.image_name(name).rpartition("/")[2]
     return None
 
 
 def _load(path: Path) -> Record:
-    content = json_files.load_json(path, _record)
+    def without_outline(record: Record) -> Record:
+        # Outlines are most of a large file, and nothing here reads them.
+        if "segmentation" in record:
+            record["segmentation"] = bool(record["segmentation"]) or None
+        return parsing.lower_keys(record)
+
+    content = parsing.load_json(path, without_outline)
     for section in _SECTIONS:
         if not isinstance(content, dict) or not isinstance(content.get(section), list):
             raise UserError(f"{path} is not COCO's JSON: it has no list named {section!r}.")
     return content
-
-
-def _record(record: Record) -> Record:
-    # Outlines are most of a large file, and nothing here reads them.
-    if "segmentation" in record:
-        record["segmentation"] = bool(record["segmentation"]) or None
-    return json_files.lower_keys(record)

@@ -3,16 +3,13 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, domains_of
 from dg_keras.data.io import layout, walking
-from dg_keras.data.io import layout as naming
-from dg_keras.data.io.layout import container_folders
-from dg_keras.data.readers import parsing, unread_labels
+from dg_keras.data.readers import parsing
 from dg_keras.errors import UserError
 
 Folders = tuple[str, ...]
@@ -21,7 +18,7 @@ _MONTH_NAME = (
     r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
     r"|oct(ober)?|nov(ember)?|dec(ember)?)"
 )
-# Of names in lower case, with spaces for their punctuation.
+# These match names in lower case, with spaces for their punctuation.
 _DATES = [
     rf"(?<!\d){_YEAR}({_MONTH}{_DAY}| {_MONTH}(?!\d)| \d\d? \d)",
     rf"(?<!\d)\d\d? \d\d? {_YEAR}",
@@ -35,7 +32,7 @@ _BATCHES = [
     r"^\d{3} ?(media|gopro|canon|nikon|apple|andro|msdcf|olymp|pana|fuji|reco?nx|ek113)$",
 ]
 _STAGES = [r"^(day|week|part) ?\d+$"]
-"""Batches, unless domains or splits share each of them, as they do ages or a machine's parts."""
+"""Batches that are classes, such as ages, if several domains or splits share each of them."""
 
 
 class _Place(NamedTuple):
@@ -44,18 +41,8 @@ class _Place(NamedTuple):
     split: str | None
 
 
-def recognises(path: Path) -> bool:
-    return path.is_dir()
-
-
-def read_whole(folder: Path, *, splits_as_domains: bool = False) -> DomainDataset:
-    """As `read`, with an error for any labels that lie among the images."""
-    dataset = read(folder, splits_as_domains=splits_as_domains)
-    unread = unread_labels.among(walking.all_files(folder), dataset.examples)
-    return replace(dataset, problems=[*unread, *dataset.problems])
-
-
 def read(folder: Path, *, splits_as_domains: bool = False) -> DomainDataset:
+    """Read a folder's images. With `splits_as_domains`, `train/cat/a.jpg` is in a domain."""
     images = {path: layout.folders_of(path, folder) for path in walking.image_files(folder)}
     places = _places(set(images.values()))
     if splits_as_domains:
@@ -76,12 +63,10 @@ def read(folder: Path, *, splits_as_domains: bool = False) -> DomainDataset:
         elif place.domain in divided and not place.split:
             copies.append(path)  # VLCS's `full` is its `train` and `crossval` again.
         else:
-            name, domain = (
-                naming.image_name("/".join([*folders, path.name])),
-                place.domain or folder.name,
-            )
+            name = layout.image_name("/".join([*folders, path.name]))
+            domain = place.domain or folder.name
             examples.append(
-                Example(name, domain, path, label=place.label, split=place.split, origin=str(path))
+                Example(name, domain, path, place.label, split=place.split, origin=str(path))
             )
     if not examples:
         found = f"{problems[0].origin} is at another depth" if problems else "it has no images"
@@ -91,14 +76,15 @@ def read(folder: Path, *, splits_as_domains: bool = False) -> DomainDataset:
         )
     problems += parsing.counted_warnings(copies, "an image beside its domain's splits is left out")
     problems += _names_that_are_no_labels(folder, examples)
-    problems += [] if splits_as_domains else _domains_like_splits(folder, examples)
+    if not splits_as_domains:
+        problems += _domains_like_splits(folder, examples)
     has_splits = any(example.split for example in examples)
-    name = naming.dataset_name(folder)
+    name = layout.dataset_name(folder)
     return DomainDataset(name, "classification", examples, problems, whole_groups=has_splits)
 
 
 def _names_that_are_no_labels(folder: Path, examples: list[Example]) -> list[Problem]:
-    """`north/2024-06-12/a.jpg` has the depth of `domain/class/image`, but is not meant so."""
+    """Report folders such as `north/2024-06-12`, which only have the depth of `domain/class`."""
     classes, domains = classes_of(examples), domains_of(examples)
     places = {(example.domain, example.split, example.label) for example in examples}
     all_recur = min(Counter(label for *_, label in places).values()) > 1
@@ -117,12 +103,13 @@ def _names_that_are_no_labels(folder: Path, examples: list[Example]) -> list[Pro
             )
             return [Problem("error", str(folder), message)]
     if 2 * len(stages) > len(classes):
-        message = f"no annotations in a known format were found, so {stages[0]!r} is read as a"
-        return [Problem("warning", str(folder), f"{message} class")]
-    if not layout.without_containers(domains) and domains != [folder.name]:
-        message = f"no annotations in a known format were found, so {domains[0]!r} is read as a"
-        return [Problem("warning", str(folder), f"{message} domain")]
-    return []
+        reading = f"{stages[0]!r} is read as a class"
+    elif not layout.without_containers(domains) and domains != [folder.name]:
+        reading = f"{domains[0]!r} is read as a domain"
+    else:
+        return []
+    message = f"no annotations in a known format were found, so {reading}"
+    return [Problem("warning", str(folder), message)]
 
 
 def _matching(forms: list[str], names: list[str]) -> list[str]:
@@ -132,13 +119,13 @@ def _matching(forms: list[str], names: list[str]) -> list[str]:
 
 
 def _domains_like_splits(folder: Path, examples: list[Example]) -> list[Problem]:
-    """`seg_train` beside `seg_test`, or `train` and `test` beside `field`."""
-    like_splits = {
-        split: domain
-        for domain in domains_of(examples)
-        for word in re.split(r"[-_ ]", domain.casefold())
-        if (split := "val" if word in ("eval", "evaluation") else layout.split_of([word]))
-    }
+    """Warn of `seg_train` beside `seg_test`, or of `train` and `test` beside `field`."""
+    like_splits = {}
+    for domain in domains_of(examples):
+        for word in re.split(r"[-_ ]", domain.casefold()):
+            split = "val" if word in ("eval", "evaluation") else layout.split_of([word])
+            if split:
+                like_splits[split] = domain
     if len(set(like_splits.values())) < 2:
         return []
     message = (
@@ -149,9 +136,9 @@ def _domains_like_splits(folder: Path, examples: list[Example]) -> list[Problem]
 
 
 def _places(paths: Collection[Folders]) -> dict[Folders, _Place]:
-    """What each path of folders says, if it can be told."""
-    holders = container_folders(folders[:-1] for folders in paths)
-    levels = {folders: _without_holders(folders, holders) for folders in paths}
+    """Work out the domain, class and split of each path of folders, where they can be told."""
+    containers = layout.container_folders(folders[:-1] for folders in paths)
+    levels = {folders: _without_containers(folders, containers) for folders in paths}
     # One domain among others may be called `test`, and one class `train`: a level is one of
     # splits only if all its folders are.
     splits_at: dict[tuple[int, int], set[str | None]] = defaultdict(set)
@@ -174,11 +161,11 @@ def _places(paths: Collection[Folders]) -> dict[Folders, _Place]:
     return places
 
 
-def _without_holders(folders: Folders, holders: Collection[str]) -> Folders:
-    """Two levels are taken as they are named, so a class may be `images`."""
+def _without_containers(folders: Folders, containers: Collection[str]) -> Folders:
+    """Drop folders such as `images`. Two levels stand as they are, so a class may be so named."""
     if len(folders) <= 2:
         return folders
-    above = [folder for folder in folders[:-1] if folder not in holders]
+    above = [folder for folder in folders[:-1] if folder not in containers]
     kept = [
         f for f in (*above, folders[-1]) if layout.without_containers([f]) or layout.split_of([f])
     ]

@@ -10,9 +10,11 @@ import numpy as np
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem
 from dg_keras.data.io import layout, limits, walking
-from dg_keras.data.named import pacs
 from dg_keras.errors import UserError
 
+PACS_DOMAINS = ("art_painting", "cartoon", "photo", "sketch")
+PACS_CLASSES = ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person")
+"""In the order in which PACS's files number them."""
 _FILE_NAME = re.compile(r"(?P<domain>.+?)(_(?P<part>train|val|test))?_features\.(hdf5|h5)", re.I)
 
 
@@ -25,7 +27,7 @@ def read(path: Path) -> DomainDataset:
     if not path.is_dir():
         raise UserError(f"{path} holds one domain. Give the folder that holds them all.")
     files = _files_by_domain(path)
-    class_names = dict(enumerate(pacs.CLASSES)) if set(files) <= set(pacs.DOMAINS) else {}
+    class_names = dict(enumerate(PACS_CLASSES)) if files.keys() <= set(PACS_DOMAINS) else {}
     examples: list[Example] = []
     problems: list[Problem] = []
     when_unseen = {}

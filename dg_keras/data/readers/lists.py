@@ -8,13 +8,12 @@ from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem
 from dg_keras.data.io import layout, text_files, walking
-from dg_keras.data.io import layout as naming
-from dg_keras.data.io.layout import skip_containers
-from dg_keras.data.io.walking import ImageFinder
 from dg_keras.data.readers import manifest, parsing
+from dg_keras.data.readers.annotation_files import AnnotatedPath
 from dg_keras.errors import UserError
 
 _LINE = re.compile(r"(?P<path>.*[^\s,;])[\s,;]+(?P<label>\d{1,9})(\.0*)?")
+_VLCS_SPLIT = re.compile(r"(?<![^/])(train|crossval)/")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,69 +35,62 @@ def owns(file: Path) -> bool:
     return names_images and not text_files.has_columns(file, manifest.REQUIRED)
 
 
-def read(path: Path, files: Sequence[Path]) -> DomainDataset:
+def read(given: AnnotatedPath) -> DomainDataset:
+    path = given.path
     root = path if path.is_dir() else path.parent
     problems: list[Problem] = []
-    list_files = [file for file in files if owns(file)]
+    list_files = list(filter(owns, given.files))
     entries = [entry for file in list_files for entry in _entries(file, problems)]
     entries = _with_split_words_as_classes(entries)
     by_folder = _folders_are_classes(entries, problems)
     if not by_folder:
         _require_one_numbering(entries)
     named = layout.named_by_files(list_files, root)
-    file_per_domain = len({domain for domain, _ in named.values()}) > 1
+    listed = {domain for domain, _ in named.values()}
     finders = {file: _finder(file, domain) for file, (domain, _) in named.items()}
     examples = []
     for entry in entries:
         domain, split = named[entry.file]
         if len(entry.folders) > 1:
             domain = entry.folders[-2]
-        elif entry.folders and not by_folder and not file_per_domain:
+        elif entry.folders and not by_folder and len(listed) == 1:
             domain = entry.folders[-1]
         with parsing.reporting(entry.origin, problems):
-            example = Example(
-                entry.name,
-                domain or root.name,
-                finders[entry.file].find(entry.name),
-                label=entry.folders[-1] if by_folder else str(entry.label),
-                split=split,
-                origin=entry.origin,
+            source = finders[entry.file].find(entry.name)
+            label = entry.folders[-1] if by_folder else str(entry.label)
+            domain = domain or root.name
+            examples.append(
+                Example(entry.name, domain, source, label, split=split, origin=entry.origin)
             )
-            examples.append(example)
-    examples = skip_containers(examples, [domain for domain, _ in named.values()])
-    problems += _shared_folders(examples, {domain for domain, _ in named.values()})
+    examples = layout.skip_containers(examples, listed)
+    problems += _ambiguous_domain(examples, listed)
     examples = layout.with_distinct_names(examples, root)
-    dataset = DomainDataset(naming.dataset_name(path), "classification", examples, problems)
+    dataset = DomainDataset(layout.dataset_name(path), "classification", examples, problems)
     if any(example.split for example in examples):
-        return _with_splits(dataset)
+        return _with_whole_domains_apart(dataset)
     return replace(dataset, examples=[replace(e, split=_split_in_path(e)) for e in examples])
 
 
-def _shared_folders(examples: Sequence[Example], listed: set[str]) -> list[Problem]:
-    """With `east/2023/cat` in `east.txt`, and so for `west`, either level may be meant."""
-    above: dict[str, set[str]] = defaultdict(set)
-    for example in examples:
-        if example.domain not in listed:
-            above[example.domain] |= listed.intersection(example.name.split("/"))
-    return [
-        Problem(
-            "warning",
-            "",
-            f"the folder {domain!r} is read as a domain, though the lists are named after "
-            f"{min(names)!r} and {max(names)!r} above it; to choose those, pass --domain_pattern",
-        )
-        for domain, names in above.items()
-        if len(names) > 1
-    ][:1]
+def _parse(line: str) -> tuple[str, int] | None:
+    match = _LINE.fullmatch(line) if len(line) < 5000 else None
+    return (layout.image_name(match["path"].strip('"')), int(match["label"])) if match else None
 
 
-def _split_in_path(example: Example) -> str | None:
-    folders = example.name.split("/")[:-1]
-    return layout.split_of(folders[:-1] if folders[-1:] == [example.label] else folders)
+def _entries(file: Path, problems: list[Problem]) -> list[_Entry]:
+    entries = []
+    for index, (origin, line) in enumerate(parsing.read_lines(file)):
+        if parsed := _parse(line):
+            name, label = parsed
+            folders = layout.own_folders(name.split("/")[:-1])
+            entries.append(_Entry(file, origin, name, label, folders))
+        elif index > 0 or re.search(r"[./\\]\w", line):  # a first line with no path is a heading
+            message = "not an image's path followed by its label, a whole number"
+            problems.append(Problem("error", origin, message))
+    return entries
 
 
 def _with_split_words_as_classes(entries: list[_Entry]) -> list[_Entry]:
-    """Among DomainNet's classes is `train`, which its neighbours show to be no split."""
+    """Keep a folder such as DomainNet's `train`, whose neighbours show it to be a class."""
     paths = [entry.name.split("/")[:-1] for entry in entries]
     with_classes = {tuple(path[:-1]) for path in paths if layout.own_folders(path[-1:])}
     kept = [
@@ -110,28 +102,8 @@ def _with_split_words_as_classes(entries: list[_Entry]) -> list[_Entry]:
     return kept if kept != entries and _folders_are_classes(kept, []) else entries
 
 
-def _parse(line: str) -> tuple[str, int] | None:
-    match = _LINE.fullmatch(line) if len(line) < 5000 else None
-    return (naming.image_name(match["path"].strip('"')), int(match["label"])) if match else None
-
-
-def _entries(file: Path, problems: list[Problem]) -> list[_Entry]:
-    entries = []
-    for index, (number, line) in enumerate(parsing.read_lines(file)):
-        origin = f"{file}, row {number}"
-        if parsed := _parse(line):
-            name, label = parsed
-            entries.append(
-                _Entry(file, origin, name, label, layout.own_folders(name.split("/")[:-1]))
-            )
-        elif index > 0 or re.search(r"[./\\]\w", line):  # a first line with no path is a heading
-            message = "not an image's path followed by its label, a whole number"
-            problems.append(Problem("error", origin, message))
-    return entries
-
-
 def _folders_are_classes(entries: Sequence[_Entry], problems: list[Problem]) -> bool:
-    """Whether labels and parent folders pair up in each file, wherever its numbers start."""
+    """Say whether labels and parent folders pair up in each file, wherever its numbers start."""
     labels: dict[tuple[Path, str], int] = {}
     folders: dict[tuple[Path, int], str] = {}
     for entry in entries:
@@ -162,30 +134,48 @@ def _require_one_numbering(entries: Sequence[_Entry]) -> None:
             )
 
 
-def _finder(file: Path, domain: str) -> ImageFinder:
-    """Lists lie among the images, or in a folder of their own beside them."""
+def _finder(file: Path, domain: str) -> walking.ImageFinder:
+    """Look for a list's images beside it, and beside its folder."""
     bases = [file.parent, file.parent.parent]
-    holders = [base / name for base in bases for name in ("", "images", "kfold")]
-    folders = [*(holder / domain for holder in holders if domain), *holders]
+    parents = [base / name for base in bases for name in ("", "images", "kfold")]
+    folders = [*(parent / domain for parent in parents if domain), *parents]
     # The finder says that a missing image should be in the last folder.
     likeliest = [base / "kfold" for base in bases] + [file.parent / "images", file.parent]
     folders.append(next(folder for folder in likeliest if folder.is_dir()))
-    return ImageFinder([folder for folder in folders if folder.is_dir()])
+    return walking.ImageFinder([folder for folder in folders if folder.is_dir()])
 
 
-def _in_full(name: str) -> str:
-    """VLCS has a copy of each image of `train` and `crossval` in `full`."""
-    return re.sub(r"(?<![^/])(train|crossval)/", "full/", name, count=1)
+def _ambiguous_domain(examples: Sequence[Example], listed: set[str]) -> list[Problem]:
+    """Warn of `east/2023/cat` in `east.txt` and `west/2023/cat` in `west.txt`: which is meant?"""
+    above: dict[str, set[str]] = defaultdict(set)
+    for example in examples:
+        if example.domain not in listed:
+            above[example.domain] |= listed.intersection(example.name.split("/"))
+    for domain, names in above.items():
+        if len(names) > 1:
+            message = (
+                f"the folder {domain!r} is read as a domain, though the lists are named after "
+                f"{min(names)!r} and {max(names)!r} above it; for those, pass --domain_pattern"
+            )
+            return [Problem("warning", "", message)]
+    return []
 
 
-def _with_splits(dataset: DomainDataset) -> DomainDataset:
-    """PACS's `test` list is the whole domain again, for use only when that domain is unseen."""
+def _split_in_path(example: Example) -> str | None:
+    folders = example.name.split("/")[:-1]
+    return layout.split_of(folders[:-1] if folders[-1:] == [example.label] else folders)
+
+
+def _with_whole_domains_apart(dataset: DomainDataset) -> DomainDataset:
+    """Keep `test` lists that repeat a whole domain, as PACS's do, for when that is unseen."""
     sources = [example for example in dataset.examples if example.split != "test"]
     tests = [example for example in dataset.examples if example.split == "test"]
     trained = {example.domain for example in sources if example.split == "train"}
     if not trained or any(e.split == "val" and e.domain not in trained for e in sources):
         return dataset
-    source_names = {name for e in sources for name in (e.name, _in_full(e.name))}
+    source_names = {example.name for example in sources}
+    # VLCS has a copy of each image of `train` and `crossval` in `full`.
+    source_names |= {_VLCS_SPLIT.sub("full/", name, count=1) for name in source_names}
     repeated = sum(example.name in source_names for example in tests)
     if tests and 2 * repeated <= len(tests):
         return dataset

@@ -7,6 +7,7 @@ import runpy
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
@@ -15,15 +16,13 @@ from dg_keras.data.io import layout, text_files
 from dg_keras.data.readers import parsing
 from dg_keras.errors import UserError, unknown
 
-_SPEC = re.compile(r"(.+\.py):(\w+)", re.S)
-
 
 def recognises(path: Path) -> bool:
-    return bool(_SPEC.fullmatch(path.name))
+    return bool(re.fullmatch(r".+\.py:\w+", path.name, re.S))
 
 
 def read(path: Path, data_dir: Path) -> DomainDataset:
-    """Runs the file. A mistake in its code keeps its traceback."""
+    """Run the file and call its function. A mistake in that code keeps its traceback."""
     file_name, _, name = path.name.rpartition(":")
     file = path.with_name(file_name)
     if not file.is_file():
@@ -39,13 +38,13 @@ def read(path: Path, data_dir: Path) -> DomainDataset:
 
 
 def checked(dataset: DomainDataset, where: str) -> DomainDataset:
-    """With each faulty example moved to `problems`."""
-    if dataset.task not in _LABELLINGS:
-        raise unknown("task", str(dataset.task), _LABELLINGS)
+    """Check a data set that a user's code made, and move each faulty example to its `problems`."""
+    if dataset.task not in get_args(TaskName):
+        raise unknown("task", str(dataset.task), get_args(TaskName))
     problems = list(dataset.problems)
-    examples = _sound(dataset.examples, dataset.task, where, problems)
+    examples = _sound_examples(dataset.examples, dataset.task, where, problems)
     when_unseen = {
-        domain: _sound(tests, dataset.task, f"{where}, unseen {domain}", problems)
+        domain: _sound_examples(tests, dataset.task, f"{where}, unseen {domain}", problems)
         for domain, tests in dataset.when_unseen.items()
     }
     return replace(
@@ -53,7 +52,7 @@ def checked(dataset: DomainDataset, where: str) -> DomainDataset:
     )
 
 
-def _sound(
+def _sound_examples(
     given: Iterable[Example], task: TaskName, where: str, problems: list[Problem]
 ) -> list[Example]:
     examples = []
@@ -61,7 +60,12 @@ def _sound(
     for number, example in enumerate(given, start=1):
         origin = getattr(example, "origin", "") or f"{where}, example {number}"
         with parsing.reporting(origin, problems):
-            example = _LABELLINGS[task](_normalised(example, origin))
+            example = _normalised(example, origin)
+            if task == "detection":
+                example = _with_boxes(example)
+            else:
+                label = _text(example.label, "label")
+                example = replace(example, label=label, boxes=None, box_labels=())
             first = by_name.setdefault(example.name, example)
             if first is not example and not np.array_equal(first.source, example.source):  # type: ignore[arg-type]
                 raise UserError(f"another image is named {example.name} too: {first.origin}")
@@ -70,7 +74,7 @@ def _sound(
 
 
 def _normalised(example: Example, origin: str) -> Example:
-    """With the types that the built-in readers give, so that lists and text will do."""
+    """Convert lists and text to the types that the built-in readers give."""
     if not isinstance(example, Example):
         raise UserError(f"this is a {type(example).__name__}, not a dg_keras.Example")
     source = example.source
@@ -90,10 +94,6 @@ def _normalised(example: Example, origin: str) -> Example:
     )
 
 
-def _with_label(example: Example) -> Example:
-    return replace(example, label=_text(example.label, "label"), boxes=None, box_labels=())
-
-
 def _with_boxes(example: Example) -> Example:
     try:
         boxes = text_files.box_array(example.boxes)  # type: ignore[arg-type]
@@ -106,9 +106,6 @@ def _with_boxes(example: Example) -> Example:
         raise UserError(f"there are {len(boxes)} boxes, but {len(labels)} 'box_labels'")
     labels = labels or [layout.DEFAULT_CLASS] * len(boxes)
     return replace(example, label=None, boxes=boxes, box_labels=tuple(labels))
-
-
-_LABELLINGS = {"classification": _with_label, "detection": _with_boxes}
 
 
 def _text(value: object, what: str) -> str:

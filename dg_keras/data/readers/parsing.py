@@ -1,4 +1,4 @@
-"""What the readers of other tools' annotation formats share."""
+"""Parse lines, JSON, XML, numbers and shapes, and turn what is malformed into problems."""
 
 import io
 import json
@@ -6,16 +6,25 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from xml.etree.ElementTree import Element
+
+from defusedxml import DefusedXmlException, ElementTree
 
 from dg_keras.data.dataset import Problem
 from dg_keras.data.io import layout, text_files
-from dg_keras.data.io import text_files as box_text
-from dg_keras.data.io.walking import files_in
 from dg_keras.errors import UserError
+
+Record = dict[str, Any]
+Part = TypeVar("Part")
+Parsed = TypeVar("Parsed")
+
+
+class _AlreadyReportedError(UserError):
+    """Leaves out an image whose faults are among the problems already."""
 
 
 @contextmanager
@@ -23,120 +32,88 @@ def reporting(origin: str, problems: list[Problem]) -> Iterator[None]:
     """Turn a `UserError` into a problem, so that reading goes on and finds the others."""
     try:
         yield
+    except _AlreadyReportedError:
+        pass
     except UserError as error:
-        names_it = str(error).startswith((f"{origin},", f"{origin}:"))
-        problems.append(Problem("error", "" if names_it else origin, str(error)))
+        names_origin = str(error).startswith((f"{origin},", f"{origin}:"))
+        problems.append(Problem("error", "" if names_origin else origin, str(error)))
+
+
+def parse_all(
+    parse: Callable[[Part], Parsed], parts: Sequence[tuple[str, Part]], problems: list[Problem]
+) -> list[Parsed]:
+    """Parse the parts of one image's annotation, each of which comes with its origin.
+
+    Every malformed part is reported, and then the enclosing `reporting` block is left.
+    """
+    parsed = []
+    for origin, part in parts:
+        with reporting(origin, problems):
+            parsed.append(parse(part))
+    if len(parsed) < len(parts):
+        raise _AlreadyReportedError
+    return parsed
+
+
+def parse_rows(
+    parse: Callable[[text_files.Row], Parsed], table: text_files.Table
+) -> tuple[list[Parsed], list[Problem]]:
+    """Parse a table's rows. Those that are malformed become problems."""
+    parsed, problems = [], list(table.problems)
+    for row in table.rows:
+        try:
+            parsed.append(parse(row))
+        except UserError as error:
+            problems.append(Problem("error", row.origin, str(error)))
+    return parsed, problems
+
+
+def numbered(where: str, parts: Iterable[Part]) -> list[tuple[str, Part]]:
+    """Give each part an origin for messages: `where` and its number, from 1."""
+    return [(f"{where} {number}", part) for number, part in enumerate(parts, start=1)]
+
+
+def counted_warnings(places: Sequence[Path | str], message: str) -> list[Problem]:
+    """Make one warning for all of `places`, if there are any."""
+    if not places:
+        return []
+    return [Problem("warning", str(places[0]), f"{message} ({len(places)} such in all)")]
+
+
+# Lines of text
 
 
 def content_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Each line that is neither empty nor a comment, trimmed, with its number."""
+    """Yield each line that is neither empty nor a comment, trimmed, with its number."""
     for number, line in enumerate(io.StringIO(text, newline=None), start=1):
         line = line.strip().strip("\ufeff\x1a").rstrip(",; \t")
         if line and not re.match(r"#(\s|$)", line):
             yield number, line
 
 
-def read_lines(path: Path) -> list[tuple[int, str]]:
-    return list(content_lines(text_files.read_text(path)))
+def read_lines(file: Path) -> list[tuple[str, str]]:
+    """Read a file's `content_lines`, each with its origin for messages."""
+    lines = content_lines(text_files.read_text(file))
+    return [(f"{file}, row {number}", line) for number, line in lines]
 
 
-def first_lines(path: Path) -> list[str]:
-    """A few lines of any file, for recognising its format."""
-    return [line for _, line in content_lines(text_files.peek_text(path)[:4096])][:10]
+def first_lines(file: Path) -> list[str]:
+    """Read a few lines of any file, to recognise its format."""
+    return [line for _, line in content_lines(text_files.peek_text(file)[:4096])][:10]
 
 
-def inside(root: Path, written: str) -> Path | None:
-    """Exports write `../train/images` or their author's own path; the end of it is ours."""
+def find_under(root: Path, written: str) -> Path | None:
+    """Find the longest end of a path under `root`: exports hold paths of their authors' disks."""
     parts = [part for part in layout.image_name(written).split("/") if part not in ("", ".", "..")]
     ends = (root.joinpath(*parts[start:]) for start in range(max(len(parts), 1)))
-    return next((path for path in ends if os.path.exists(path)), None)  # noqa: PTH110
+    return next(filter(os.path.exists, ends), None)
 
 
-def number_of(value: object, what: str) -> float:
-    """A finite number from a value of JSON or a piece of text."""
-    if not isinstance(value, str | int | float) or value == "":
-        raise UserError(f"{what} is missing or not a number")
-    try:
-        return box_text.parse_number(str(value))
-    except UserError as error:
-        raise UserError(f"{what}: {error}") from None
-
-
-def corners_from_size(values: object) -> list[float]:
-    """`x1 y1 x2 y2` from `[x, y, width, height]`."""
-    if not isinstance(values, list) or len(values) != 4:
-        raise UserError("'bbox' must be the four numbers [x, y, width, height]")
-    x, y, width, height = (number_of(value, "'bbox'") for value in values)
-    # Rounding undoes the error of the sum, so that 0.1 + 0.2 is the 0.3 of other formats.
-    return [x, y, round(x + width, 9), round(y + height, 9)]
-
-
-def around(points: Sequence[float]) -> list[float]:
-    """The box around `x y x y ...`."""
-    xs, ys = points[::2], points[1::2]
-    return [min(xs), min(ys), max(xs), max(ys)]
-
-
-def around_turned(corners: list[float], degrees: float) -> list[float]:
-    """The upright box around one that is turned about its centre."""
-    if not degrees:
-        return corners
-    left, top, right, bottom = corners
-    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
-    x, y, a, b = (left + right) / 2, (top + bottom) / 2, (right - left) / 2, (bottom - top) / 2
-    across, down = a * cos + b * sin, a * sin + b * cos
-    return [round(value, 2) for value in (x - across, y - down, x + across, y + down)]
-
-
-def around_ellipse(x: float, y: float, a: float, b: float, degrees: float) -> list[float]:
-    """The upright box around an ellipse with this centre and these radii."""
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    across, down = math.hypot(a * cos, b * sin), math.hypot(a * sin, b * cos)
-    return [round(value, 2) for value in (x - across, y - down, x + across, y + down)]
-
-
-def points_of(points: object) -> list[tuple[float, float]]:
-    """From JSON's `[[x, y], ...]`."""
-    pairs = points if isinstance(points, list) else []
-    if len(pairs) < 2 or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise UserError("'points' must be two or more pairs [x, y]")
-    return [(number_of(x, "'points'"), number_of(y, "'points'")) for x, y in pairs]
-
-
-def stated_size(width: object, height: object) -> tuple[float, float] | None:
-    """None where it is left out or is 0, as some tools leave it."""
-    try:
-        size = number_of(width, "width"), number_of(height, "height")
-    except UserError:
-        return None
-    return size if min(size) > 0 else None
-
-
-def counted_warnings(paths: Sequence[Path], message: str) -> list[Problem]:
-    """One warning for all of `paths`, if there are any."""
-    if not paths:
-        return []
-    return [Problem("warning", str(paths[0]), f"{message} ({len(paths)} such in all)")]
-
-
-def empty_annotations(path: Path) -> list[Problem]:
-    """A failed export leaves these. With no content to go by, no reader claims them."""
-    return [
-        Problem("warning", str(file), "is empty, so the folder was read without it")
-        for file in (files_in(path) if path.is_dir() else [])
-        if file.suffix.lower() in (".csv", ".data", ".json", ".xml", ".yaml")
-        and not file.stat().st_size
-    ]
-
-
-# SEAM The one reader of JSON files.
-
-
-Record = dict[str, Any]
+# JSON and XML
 
 
 def json_start(file: Path) -> str:
-    """For recognising a format; "" if the file is not named as JSON."""
+    """Read the start of a `.json` file, to recognise its format. Any other file gives ""."""
     return text_files.peek_text(file).lstrip() if file.suffix.lower() == ".json" else ""
 
 
@@ -145,10 +122,11 @@ def lower_keys(record: Record) -> Record:
 
 
 def load_json(path: Path, adapt: Callable[[Record], Record] = lower_keys) -> Any:
-    """`adapt` is applied to every object as it is parsed."""
+    """Read a JSON file, and apply `adapt` to every object as it is parsed."""
 
     def record(pairs: list[tuple[str, Any]]) -> Record:
-        if len(pairs) > len(found := dict(pairs)):
+        found = dict(pairs)
+        if len(found) < len(pairs):
             repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]
             raise ValueError(f"an object has the key {repeated!r} twice")
         return adapt(found)
@@ -165,7 +143,7 @@ def load_json(path: Path, adapt: Callable[[Record], Record] = lower_keys) -> Any
 
 
 def json_text(record: Any, key: str) -> str:
-    """A name or an id, with 7, 7.0 and "7" alike."""
+    """Get a name or an id from an object. 7, 7.0 and "7" are alike."""
     value = record.get(key) if isinstance(record, dict) else None
     if isinstance(value, float) and value.is_integer():
         value = int(value)
@@ -175,7 +153,82 @@ def json_text(record: Any, key: str) -> str:
 
 
 def json_records(record: Any, key: str) -> list[Record]:
+    """Get a list of objects from an object."""
     value = record.get(key) if isinstance(record, dict) else None
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise UserError(f"{key!r} is missing, or is not a list of objects")
     return value
+
+
+def is_true(flag: object) -> bool:
+    return str(flag).lower() in ("true", "1")
+
+
+def load_xml(file: Path, most_bytes: int) -> Element:
+    """Read an XML file's outer element, with every tag in lower case and without its namespace."""
+    try:
+        if file.stat().st_size > most_bytes:
+            raise UserError(f"the file is over the limit of {most_bytes:,} bytes")
+        root = ElementTree.fromstring(file.read_bytes().lstrip())
+    except UserError:
+        raise
+    except DefusedXmlException:
+        raise UserError("XML entities are not loaded; write the values in place") from None
+    except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
+        raise UserError(f"not readable as XML: {error}") from None
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    return root
+
+
+# Numbers and shapes. A box is `x1 y1 x2 y2`.
+
+
+def number_of(value: object, what: str) -> float:
+    """Get a finite number from a value of JSON or a piece of text. `what` names it in errors."""
+    if not isinstance(value, str | int | float) or value == "":
+        raise UserError(f"{what} is missing or not a number")
+    try:
+        return text_files.parse_number(str(value))
+    except UserError as error:
+        raise UserError(f"{what}: {error}") from None
+
+
+def points_of(points: object) -> list[tuple[float, float]]:
+    """Get an outline from JSON's `[[x, y], ...]`."""
+    pairs = points if isinstance(points, list) else []
+    if len(pairs) < 2 or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UserError("'points' must be two or more pairs [x, y]")
+    return [(number_of(x, "'points'"), number_of(y, "'points'")) for x, y in pairs]
+
+
+def box_from_size(values: object) -> list[float]:
+    """Get a box from `[x, y, width, height]`."""
+    if not isinstance(values, list) or len(values) != 4:
+        raise UserError("'bbox' must be the four numbers [x, y, width, height]")
+    x, y, width, height = (number_of(value, "'bbox'") for value in values)
+    # Rounding undoes the error of the sum, so that 0.1 + 0.2 is the 0.3 of other formats.
+    return [x, y, round(x + width, 9), round(y + height, 9)]
+
+
+def box_around(points: Iterable[Sequence[float]]) -> list[float]:
+    xs, ys = zip(*points, strict=True)
+    return [min(xs), min(ys), max(xs), max(ys)]
+
+
+def box_around_turned(box: list[float], degrees: float) -> list[float]:
+    """Find the upright box around one that is turned about its centre."""
+    if not degrees:
+        return box
+    left, top, right, bottom = box
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    x, y, a, b = (left + right) / 2, (top + bottom) / 2, (right - left) / 2, (bottom - top) / 2
+    across, down = a * cos + b * sin, a * sin + b * cos
+    return [round(value, 2) for value in (x - across, y - down, x + across, y + down)]
+
+
+def box_around_ellipse(x: float, y: float, a: float, b: float, degrees: float) -> list[float]:
+    """Find the upright box around an ellipse with the centre `x y` and the radii `a b`."""
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    across, down = math.hypot(a * cos, b * sin), math.hypot(a * sin, b * cos)
+    return [round(value, 2) for value in (x - across, y - down, x + across, y + down)]

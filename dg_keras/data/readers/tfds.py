@@ -20,17 +20,17 @@ from dg_keras import files
 from dg_keras.data.dataset import DomainDataset, Example, Problem, TaskName
 from dg_keras.data.io import archives, images, layout, text_files, walking
 from dg_keras.data.readers import parsing
+from dg_keras.data.readers.parsing import Record
 from dg_keras.errors import UserError, unknown
 
 PREFIX = "tfds:"
 _SPEC = re.compile(r"(?P<name>\w+)(/(?P<config>\w[\w.-]*))?(@(?P<feature>[\w/-]+))?")
 _INFO = "dataset_info.json"
 _INDEX = "index-1.json"
-Record = dict[str, Any]
 
 
 def load(spec: str, data_dir: Path) -> DomainDataset:
-    """The domain is the feature after `@`, else one called `domain`, else the config."""
+    """Read a prepared data set. The domain is the feature after `@`, `domain`, or the config."""
     parsed = _SPEC.fullmatch(spec)
     if not parsed:
         raise UserError(f"tfds:{spec} is not of the form tfds:NAME[/CONFIG][@FEATURE].")
@@ -66,7 +66,7 @@ def load(spec: str, data_dir: Path) -> DomainDataset:
 
 
 def _prepared(name: str, config: str | None, data_dir: Path) -> dict[str, Path]:
-    """The folder of each config's newest version; "" stands for a data set without configs."""
+    """Find the newest version of each config. A data set without configs has the config ""."""
     default = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
     for folder in (data_dir / name, default / name):
         found = {}
@@ -118,7 +118,7 @@ def import_offline() -> Any:
 
 
 def _builder(prepared: Path) -> Any:
-    """Unlike `tfds.load`, this runs none of the data set's code and consults no registry."""
+    """Open prepared data without running its code or consulting a registry, unlike `tfds.load`."""
     tfds = import_offline()
     from unittest import mock
 
@@ -167,13 +167,13 @@ def _unpack(prepared: Path, folder: Path) -> Iterator[Record]:
 
 
 def _boxes(objects: Record, features: Any, image: Path) -> Record:
-    """tfds keeps boxes as fractions, in the order y1 x1 y2 x2."""
-    corners = objects["bbox"][:, [1, 0, 3, 2]].astype(float) * (images.upright_size(image) * 2)
+    """Convert tfds's boxes, which are fractions in the order y1 x1 y2 x2, to pixels."""
+    corners = objects["bbox"][:, [1, 0, 3, 2]] * np.tile(images.upright_size(image), 2).astype(
+        float
+    )
+    names = [layout.DEFAULT_CLASS] * len(corners)
     if "label" in objects:
-        labels = [_as_name(label, features["label"]) for label in objects["label"]]
-    else:
-        labels = [None] * len(corners)
-    names = [label or layout.DEFAULT_CLASS for label in labels]
+        names = [_as_name(n, features["label"]) or layout.DEFAULT_CLASS for n in objects["label"]]
     return {"boxes": corners.round(2).tolist(), "box_labels": names}
 
 
@@ -186,7 +186,7 @@ def _scalars(example: Record, features: Any, prefix: str = "") -> Iterator[tuple
 
 
 def _as_name(value: Any, feature: Any) -> str | None:
-    """A value as text; None for the -1 with which tfds marks a withheld label."""
+    """Turn a value into text, or into None for the -1 that marks a withheld label."""
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if hasattr(feature, "int2str"):

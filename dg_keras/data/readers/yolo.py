@@ -1,54 +1,59 @@
-"""YOLO: a text file per image with `class x y width height` lines, as fractions of the image."""
+"""YOLO: a text file per image with `class x y width height` lines, as fractions of the image.
 
+Its classes and splits come from Ultralytics's `data.yaml`, Darknet's `obj.data`, or lists alone.
+"""
+
+import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem
+from dg_keras.data.dataset import DomainDataset, Example, Problem, Severity, widespread_in
 from dg_keras.data.domains import originals
 from dg_keras.data.io import images, layout, limits, text_files, walking
-from dg_keras.data.io.layout import skip_containers
-from dg_keras.data.readers import parsing, unlabelled, yolo_settings, yolo_splits
+from dg_keras.data.io.yaml_files import as_wanted, read_mapping
+from dg_keras.data.readers import annotation_files, label_studio, parsing
+from dg_keras.data.readers.annotation_files import UNLISTED, AnnotatedPath
 from dg_keras.errors import UserError
 
 _LABEL_LINE = re.compile(r"\d[\d.]*([\s,;]+[-+\d.eE]+){4,}")
-Key = tuple[str, ...]
+_NAMES_KEY = re.compile(r"""(^|[{,\r])\s*["']?names["']?\s*:""", re.I | re.M)
+_BACKGROUND = re.compile(r"(?<![a-z])(backgrounds?|bg|negatives?|neg|empty)(?![a-z])")
+_YAML_SUFFIXES = (".yaml", ".yml")
+_SPLIT_KEYS = ("train", "val", "valid", "test")
+_FilesByKey = dict[tuple[str, ...], list[Path]]
 
 
 def owns(file: Path) -> bool:
-    return (
-        _is_label_file(file)
-        or yolo_settings.is_settings_file(file)
-        or yolo_settings.is_darknet_file(file)
-    )
+    return _is_label_file(file) or _is_data_yaml(file) or is_darknet_file(file)
 
 
-def read(path: Path, files: Sequence[Path]) -> DomainDataset:
-    if _is_label_file(path):
-        raise UserError(f"{path} describes one image. Give the data set's folder.")
-    problems: list[Problem] = []
-    settings = yolo_settings.load(path)
+def read(given: AnnotatedPath) -> DomainDataset:
+    if _is_label_file(given.path):
+        raise UserError(f"{given.path} describes one image. Give the data set's folder.")
+    settings = _load_settings(given.path)
     root = settings.root
-    # `path` may name the images' own folder, with their labels beside it.
-    top = settings.base if layout.own_folders([settings.base.name]) else root
-    everything = files if top == path else walking.all_files(top)
-    settings.take_darknet_names(everything)
-    pictures = _by_key([f for f in everything if f.suffix.lower() in walking.IMAGE_SUFFIXES], root)
-    labels = _by_key([file for file in everything if file.suffix.lower() == ".txt"], root)
-    labels = _with_prefixes_matched(labels, pictures)
-    for key, (file, *_) in labels.items():
-        if key not in pictures and _describes_an_image(file, root):
-            message = "its image is missing, and YOLO's boxes need the image's size"
-            problems.append(Problem("error", str(file), message))
+    # The path may name the images' own folder, with their labels beside it.
+    files = given.files_under(settings.base if layout.own_folders([settings.base.name]) else root)
+    settings.take_darknet_names(files)
+    pictures = _by_key(annotation_files.images_among(files), root)
+    labels = _label_files(files, pictures, root)
+    problems = [
+        Problem(
+            "error", str(found[0]), "its image is missing, and YOLO's boxes need the image's size"
+        )
+        for key, found in labels.items()
+        if key not in pictures and _describes_an_image(found[0], root)
+    ]
     labelled_folders = {key[:-1] for key in labels if key in pictures}
-    if not labelled_folders and not any(problem.severity == "error" for problem in problems):
+    if not labelled_folders and not problems:
         raise UserError(f"{root}: no image has a label file, beside it or under labels/.")
-    examples: list[Example] = []
-    backgrounds, strays = [], []
+    examples, backgrounds, strays = [], [], []
     for key, found in pictures.items():
         if key not in labels:
             folders = layout.folders_of(found[0], root)
@@ -58,112 +63,82 @@ def read(path: Path, files: Sequence[Path]) -> DomainDataset:
             backgrounds += found
         for image in found:
             with parsing.reporting(str(image), problems):
-                label_file = _label_file(found, labels.get(key, []))
-                examples += _example(image, label_file, settings, problems)
-    examples = _with_splits(examples, yolo_splits.load(settings, everything, problems), root)
-    examples = skip_containers(examples)
-    problems += unlabelled.taken_as_empty(set(backgrounds), examples)
-    problems += unlabelled.left_out(strays, examples, "a label file")
+                label_file = _only_label_file(found, labels.get(key, []))
+                examples.append(_example(image, label_file, settings, problems))
+    examples = layout.skip_containers(_ListedSplits(settings, files, problems).assign(examples))
+    problems += _taken_as_empty(set(backgrounds), examples)
+    problems += annotation_files.unlabelled_images(strays, examples, "a label file")
     problems += parsing.counted_warnings(
-        [Path(str(example.source)) for example in examples if example.split == "unlisted"],
-        "an image that no split lists is in the split 'unlisted'",
+        [str(example.source) for example in examples if example.split == UNLISTED],
+        f"an image that no split lists is in the split {UNLISTED!r}",
     )
     return DomainDataset(root.name, "detection", examples, problems)
 
 
-def _with_splits(
-    examples: list[Example], listed: yolo_splits.ListedSplits, root: Path
-) -> list[Example]:
-    splits, in_split_folders = [], False
-    for example in examples:
-        image = Path(str(example.source))
-        folders = layout.folders_of(image, root)
-        in_split_folders |= bool(layout.split_of(layout.without_containers(folders)))
-        unlisted = "unlisted" if listed.is_complete_for(image) else None
-        splits.append(listed.split_of(image) or layout.split_of(folders) or unlisted)
-    # CVAT calls all images `train` unless they were divided.
-    if set(splits) == {"train"} and not (listed.from_yaml or in_split_folders):
-        return examples
-    return [replace(e, split=split) for e, split in zip(examples, splits, strict=True)]
+# Images and their label files
 
 
-def _with_prefixes_matched(
-    labels: dict[Key, list[Path]], pictures: dict[Key, list[Path]]
-) -> dict[Key, list[Path]]:
-    """Label Studio may export labels alone, under prefixes that their owner's images lack."""
-    matched: dict[Key, list[Path]] = defaultdict(list)
-    for key, files in labels.items():
+def _is_label_file(file: Path) -> bool:
+    lines = parsing.first_lines(file) if file.suffix.lower() == ".txt" else []
+    return any(map(_LABEL_LINE.fullmatch, lines))
+
+
+def _describes_an_image(file: Path, root: Path) -> bool:
+    in_labels = "labels" in map(str.casefold, layout.folders_of(file, root))
+    return _is_label_file(file) or (in_labels and not _is_names_file(file))
+
+
+def _by_key(files: Sequence[Path], root: Path) -> _FilesByKey:
+    """Group files by a key that an image shares with its label file."""
+    keyed = defaultdict(list)
+    for file in files:
+        keyed[(*annotation_files.folder_key(file, root), layout.folded(file.stem))].append(file)
+    return dict(keyed)
+
+
+def _label_files(files: Sequence[Path], pictures: _FilesByKey, root: Path) -> _FilesByKey:
+    matched: _FilesByKey = defaultdict(list)
+    for key, found in _by_key([f for f in files if f.suffix.lower() == ".txt"], root).items():
+        # Label Studio may export labels alone, under prefixes that their owner's images lack.
         plain = (*key[:-1], originals.before_label_studio(key[-1], certain=True))
-        matched[plain if key not in pictures and plain in pictures else key] += files
+        matched[plain if key not in pictures and plain in pictures else key] += found
     return dict(matched)
 
 
-def _label_file(pictures: list[Path], label_files: list[Path]) -> Path | None:
+def _only_label_file(pictures: list[Path], label_files: list[Path]) -> Path | None:
     if label_files and len(pictures) + len(label_files) > 2:
-        listed = ", ".join(map(str, [*pictures, *label_files]))
+        listed = ", ".join(map(str, pictures + label_files))
         raise UserError(f"it is unclear which labels belong to which image among {listed}")
     return label_files[0] if label_files else None
 
 
 def _example(
-    image: Path, label_file: Path | None, settings: yolo_settings.Settings, problems: list[Problem]
-) -> Iterator[Example]:
-    """The image's example, unless a line of its label file is malformed."""
-    objects = _objects(label_file, settings, problems) if label_file else []
-    folders = layout.folders_of(image, settings.root)
-    if objects is not None:
-        yield Example(
-            layout.relative_name(image, settings.root),
-            layout.domain_of(folders, settings.root.name),
-            image,
-            boxes=_in_pixels([fractions for _, fractions in objects], image),
-            box_labels=tuple(label for label, _ in objects),
-            origin=str(label_file or image),
-            box_format="center_xywh",
-        )
-
-
-def _is_label_file(file: Path) -> bool:
-    return file.suffix.lower() == ".txt" and any(
-        _LABEL_LINE.fullmatch(line) for line in parsing.first_lines(file)
-    )
-
-
-def _describes_an_image(file: Path, root: Path) -> bool:
-    in_labels = "labels" in map(str.casefold, layout.folders_of(file, root))
-    return _is_label_file(file) or (in_labels and not yolo_settings.is_names_file(file))
-
-
-def _by_key(files: Sequence[Path], root: Path) -> dict[Key, list[Path]]:
-    """An image and its label file share a key, whether side by side or in parallel trees."""
-    keyed = defaultdict(list)
-    for file in files:
-        parts = (*layout.without_containers(layout.folders_of(file, root)), file.stem)
-        keyed[tuple(map(layout.folded, parts))].append(file)
-    return dict(keyed)
-
-
-def _objects(
-    file: Path, settings: yolo_settings.Settings, problems: list[Problem]
-) -> list[tuple[str, list[float]]] | None:
-    """The class and fractions of each line, or None if any is malformed."""
-    lines = parsing.read_lines(file)
-    limits.require_box_count(len(lines))
-    names = settings.class_names(file.parent)
-    # Roboflow writes an outline for what was drawn as one. Elsewhere it could be keypoints.
-    outlines = originals.is_from_roboflow(file.name) and not settings.has_keypoints
+    image: Path, label_file: Path | None, settings: "_Settings", problems: list[Problem]
+) -> Example:
     objects = []
-    for number, line in lines:
-        with parsing.reporting(f"{file}, row {number}", problems):
-            objects.append(_object(line, names, outlines))
-    return objects if len(objects) == len(lines) else None
-
-
-def _object(line: str, names: dict[int, str] | None, outlines: bool) -> tuple[str, list[float]]:
-    # Among spaces a comma is a decimal comma, unless it ends a value.
-    values = (
-        re.split(r"\s*;\s*|\s*,\s+|\s+", line) if re.search(r"[\s;]", line) else line.split(",")
+    if label_file:
+        lines = parsing.read_lines(label_file)
+        limits.require_box_count(len(lines))
+        names = settings.class_names(label_file.parent)
+        # Roboflow writes an outline for what was drawn as one. Elsewhere it could be keypoints.
+        outlines = originals.is_from_roboflow(label_file.name) and not settings.has_keypoints
+        objects = parsing.parse_all(
+            lambda line: _parse_line(line, names, outlines), lines, problems
+        )
+    return Example(
+        layout.relative_name(image, settings.root),
+        layout.domain_of(layout.folders_of(image, settings.root), settings.root.name),
+        image,
+        boxes=_in_pixels([fractions for _, fractions in objects], image),
+        box_labels=tuple(label for label, _ in objects),
+        origin=str(label_file or image),
+        box_format="center_xywh",
     )
+
+
+def _parse_line(line: str, names: dict[int, str] | None, outlines: bool) -> tuple[str, list[float]]:
+    # Among spaces a comma is a decimal comma, unless it ends a value.
+    values = re.split(r"\s*;\s*|\s*,\s+|\s+" if re.search(r"[\s;]", line) else ",", line)
     is_outline = outlines and len(values) > 5 and len(values) % 2 == 1
     if len(values) != 5 and not is_outline:
         raise UserError(f"{len(values)} values, not the five of: class x y width height")
@@ -176,7 +151,8 @@ def _object(line: str, names: dict[int, str] | None, outlines: bool) -> tuple[st
     if max(map(abs, fractions)) > 2:
         raise UserError("these look like pixels; YOLO's values are fractions of the image's size")
     if is_outline:
-        left, top, right, bottom = parsing.around(fractions)
+        points = zip(fractions[::2], fractions[1::2], strict=True)
+        left, top, right, bottom = parsing.box_around(points)
         fractions = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
     return (f"{class_id:.0f}" if names is None else names[int(class_id)]), fractions
 
@@ -184,8 +160,285 @@ def _object(line: str, names: dict[int, str] | None, outlines: bool) -> tuple[st
 def _in_pixels(fractions: list[list[float]], image: Path) -> np.ndarray:
     if not fractions:
         return text_files.box_array([])
-    centres, sizes = np.hsplit(np.array(fractions) * (images.upright_size(image) * 2), 2)
+    centres, sizes = np.hsplit(np.array(fractions) * np.tile(images.upright_size(image), 2), 2)
     # Files keep about six digits; rounding gives back the pixels that they were made from.
-    return text_files.box_array(
-        np.hstack([centres - sizes / 2, centres + sizes / 2]).round(2) + 0.0
+    boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]).round(2)
+    return text_files.box_array(boxes + 0.0)  # No -0.0.
+
+
+def _taken_as_empty(pictures: Collection[Path], examples: Sequence[Example]) -> list[Problem]:
+    """Report the images without a label file, which YOLO's own tools take to show nothing."""
+
+    def background_words(example: Example) -> set[str]:
+        return set(_BACKGROUND.findall(example.name.casefold()))
+
+    if not pictures:
+        return []
+    # Each is counted with the images beside it, wherever their label files lie.
+    examples = [replace(example, origin=str(example.file)) for example in examples]
+    # A word in their names may say that they are empty, unless images with boxes have it too.
+    idle_words = {word for e in examples if e.box_labels for word in background_words(e)}
+    unexplained = [e for e in examples if e.file in pictures and background_words(e) <= idle_words]
+    if not (found := widespread_in(unexplained, examples)):
+        message = "an image without a label file has no boxes"
+        return parsing.counted_warnings(sorted(pictures), message)
+    first, share = found
+    message = (
+        f"this image has no label file, like {share}, so any objects in them would count as "
+        "background. Restore the files, or move those images out of the data. If they show "
+        "nothing, give each an empty .txt file of its name, beside it or among the other labels"
     )
+    return [Problem("error", first.origin, message)]
+
+
+# The data set's folder and the names of its classes
+
+
+@dataclass
+class _Settings:
+    root: Path
+    """The folder from which images are named."""
+    base: Path
+    """The folder that the settings' paths start from, outside which nothing is read."""
+    file: Path | None = None
+    names: dict[Path, dict[int, str] | None] = field(default_factory=dict)
+    """The class names that hold in each folder."""
+    has_keypoints: bool = False
+    _darknet_names: dict[int, str] | None = None
+
+    def darknet_files(self, files: Sequence[Path]) -> list[Path]:
+        """List Darknet's settings files. One that the user gave is the only one."""
+        if self.file and is_darknet_file(self.file):
+            return [self.file]
+        return list(filter(is_darknet_file, files))
+
+    def darknet_path(self, file: Path, written: str) -> Path | None:
+        """Find a file that Darknet's settings name, by a path from wherever it was run."""
+        path = parsing.find_under(file.parent, written) or parsing.find_under(self.root, written)
+        return path if path and path.is_file() else None
+
+    def take_darknet_names(self, files: Sequence[Path]) -> None:
+        """Read the names from the file that `obj.data` says, which may lie apart."""
+        named = [
+            self.darknet_path(file, _darknet_entries(file).get("names", ""))
+            for file in self.darknet_files(files)
+        ]
+        listed = [file for file in named if file]
+        if len(listed) == 1 and not self.names:
+            self._darknet_names = dict(enumerate(name for _, name in parsing.read_lines(listed[0])))
+            self.names[listed[0].parent] = self._darknet_names
+
+    def class_names(self, folder: Path) -> dict[int, str] | None:
+        """Find the nearest names at or above `folder`: each domain may number them its own way."""
+        if folder not in self.names:
+            files = walking.files_in(folder)
+            if data_yaml := _only(filter(_is_data_yaml, files)):
+                self.names[folder] = _yaml_names(data_yaml, _load_yaml(data_yaml))
+            elif listed := _listed_names(files):
+                self.names[folder] = listed
+            elif folder == self.root:
+                self.names[folder] = self._darknet_names
+            else:
+                self.names[folder] = self.class_names(folder.parent)
+        return self.names[folder]
+
+
+def _load_settings(path: Path) -> _Settings:
+    """Read the settings of a YAML file, of Darknet's file, or of a data set's folder."""
+    if path.is_file() and is_darknet_file(path):
+        root = path.parent.parent if path.parent.name.casefold() == "cfg" else path.parent
+        return _Settings(root, root, path)
+    root = layout.root_of(path) if path.is_dir() else path.parent
+    file = _only(filter(_is_data_yaml, walking.files_in(root))) if path.is_dir() else path
+    if file is None:
+        return _Settings(root, root)
+    content = _load_yaml(file)
+    stated = None
+    # `path` often names the folder on its author's machine, so a given folder outranks it.
+    if file == path and isinstance(content.get("path"), str):
+        stated = Path(os.path.normpath(root / layout.image_name(content["path"])))
+    if stated and os.path.isdir(stated):  # noqa: PTH112
+        root = base = stated
+    else:
+        outer = [root.parent, root.parent / "datasets"] if file == path else []
+        base = _base_of(file, [root, root / "datasets", *outer])
+        root = root if base.is_relative_to(root) else base
+    return _Settings(root, base, file, {root: _yaml_names(file, content)}, "kpt_shape" in content)
+
+
+def _base_of(file: Path, folders: Sequence[Path]) -> Path:
+    """Choose a YAML file's own folder, unless more of its splits lie where its `path` ends."""
+    written = _load_yaml(file).get("path")
+    ends = [parsing.find_under(folder, written) for folder in folders if isinstance(written, str)]
+    moved = [end for end in ends if end and end.is_dir() and end not in folders]
+    entries = [entry for _, entry in _split_entries(file)]
+
+    def parts_found(base: Path) -> int:
+        found = [parsing.find_under(base, entry) for entry in entries]
+        return sum(len(path.parts) - len(base.parts) for path in found if path)
+
+    return max([file.parent, *moved], key=parts_found)
+
+
+def _is_data_yaml(file: Path) -> bool:
+    is_yaml = file.suffix.lower() in _YAML_SUFFIXES
+    return is_yaml and bool(_NAMES_KEY.search(text_files.peek_text(file)))
+
+
+def _load_yaml(file: Path) -> dict[str, Any]:
+    content = {key.lower(): value for key, value in read_mapping(file).items()}
+    # `test: false` names no folder.
+    stated = {key: value for key, value in content.items() if value or key not in _SPLIT_KEYS}
+    return as_wanted(stated, dict[str, str | dict[str, str]])
+
+
+def _yaml_names(file: Path, content: dict[str, Any]) -> dict[int, str]:
+    names = content.get("names")
+    names = dict(enumerate(names)) if isinstance(names, list) else names
+    if not isinstance(names, dict) or not all(str(key).isdecimal() for key in names):
+        raise UserError(f"{file}: 'names' must list the classes, or map their numbers to names.")
+    for key, name in names.items():
+        if not isinstance(name, str) or not name.strip():
+            raise UserError(f"{file}: the name of class {key} is not text; put it in quotes.")
+    return {int(key): name.strip() for key, name in names.items()}
+
+
+def is_darknet_file(file: Path) -> bool:
+    entries = _darknet_entries(file) if file.suffix.lower() == ".data" else {}
+    return "train" in entries or "names" in entries
+
+
+def _darknet_entries(file: Path) -> dict[str, str]:
+    """Read the `key = value` lines of a file such as `obj.data`."""
+    pairs = (line.partition("=") for _, line in parsing.content_lines(text_files.peek_text(file)))
+    return {
+        key.strip().casefold(): value.partition(" #")[0].strip()
+        for key, _, value in pairs
+        if value.strip()
+    }
+
+
+def _is_names_file(file: Path) -> bool:
+    is_so_named = file.name.casefold() in ("classes.txt", "_darknet.labels")
+    return is_so_named or file.suffix.lower() == ".names"
+
+
+def _listed_names(files: list[Path]) -> dict[int, str]:
+    """Read a list of names. Label Studio's notes hold their numbers, which need not be 0, 1, 2."""
+    names_file = _only(filter(_is_names_file, files))
+    names = [name for _, name in parsing.read_lines(names_file)] if names_file else []
+    notes_file = next(filter(label_studio.is_notes_file, files), None)
+    noted = label_studio.noted_classes(notes_file) if notes_file else {}
+    if not names or sorted(names) == sorted(noted.values()):
+        return noted
+    numbers = sorted(noted) if len(noted) == len(names) else range(len(names))
+    return dict(zip(numbers, names, strict=True))
+
+
+def _only(files: Iterator[Path]) -> Path | None:
+    first, second = next(files, None), next(files, None)
+    if second:
+        raise UserError(f"{first} and {second.name} both name the classes. Remove one.")
+    return first
+
+
+# Splits
+
+
+class _ListedSplits:
+    """The splits that a data set's own YAML file gives, or else its parts', or else Darknet's."""
+
+    def __init__(self, settings: _Settings, files: Sequence[Path], problems: list[Problem]) -> None:
+        self._settings, self._problems = settings, problems
+        self._splits: dict[Path, str] = {}  # Of each image or folder that is listed.
+        self._complete: set[Path] = set()  # Folders in which only what is listed may train.
+        if settings.file and settings.file.suffix.lower() in _YAML_SUFFIXES:
+            self._add_yaml(settings.file, settings.base, settings.root)
+        if not self._splits:
+            for file in filter(_is_data_yaml, files):
+                # Training leaves copies among its results, where no labels lie below.
+                if file.parent != settings.root and file.parent in settings.names:
+                    self._add_yaml(file, _base_of(file, [file.parent]), file.parent)
+        self._from_yaml = bool(self._splits)
+        if not self._splits:
+            self._add_darknet(files)
+
+    def assign(self, examples: list[Example]) -> list[Example]:
+        """Give each example the split that lists it, or else that of its folder."""
+        splits, in_split_folders = [], False
+        for example in examples:
+            image = Path(str(example.source))
+            folders = layout.folders_of(image, self._settings.root)
+            in_split_folders |= bool(layout.split_of(layout.without_containers(folders)))
+            listed = next(filter(None, map(self._splits.get, (image, *image.parents))), None)
+            unlisted = None if self._complete.isdisjoint(image.parents) else UNLISTED
+            splits.append(listed or layout.split_of(folders) or unlisted)
+        # CVAT calls all images `train` unless they were divided.
+        if set(splits) == {"train"} and not (self._from_yaml or in_split_folders):
+            return examples
+        return [replace(e, split=split) for e, split in zip(examples, splits, strict=True)]
+
+    def _add(self, split: str, places: Sequence[Path], folder: Path) -> None:
+        for place in places:
+            self._splits.setdefault(place, split)
+        if places and split == "train":
+            self._complete.add(folder)
+
+    def _add_yaml(self, file: Path, base: Path, folder: Path) -> None:
+        for key, entry in _split_entries(file):
+            target = parsing.find_under(base, entry)
+            listed = [target] if target else []
+            if target and target.is_file():
+                listed = self._images_in(target, base, target.parent, "error")
+            if not listed:
+                self._warn_of_missing(file, key, entry)
+            self._add(layout.split_name(key), listed, folder)
+
+    def _add_darknet(self, files: Sequence[Path]) -> None:
+        root = self._settings.root
+        # What `obj.data` calls a list outranks its name: `valid = test.txt` is usual.
+        lists: dict[Path, str] = {}
+        for file in self._settings.darknet_files(files):
+            for key, entry in _darknet_entries(file).items():
+                if split := layout.split_of([key]):
+                    target = self._settings.darknet_path(file, entry)
+                    if target and parsing.first_lines(target):
+                        lists.setdefault(target, split)
+                    else:
+                        self._warn_of_missing(file, key, entry)
+        suffixes = tuple(walking.IMAGE_SUFFIXES)
+        for file, split in annotation_files.split_lists(files).items():
+            if any(line.lower().endswith(suffixes) for line in parsing.first_lines(file)):
+                lists.setdefault(file, split)
+        for file, split in lists.items():
+            listed = self._images_in(file, file.parent, root, "warning")
+            are_inside = all(image.is_relative_to(file.parent) for image in listed)
+            self._add(split, listed, file.parent if are_inside else root)
+
+    def _images_in(self, file: Path, base: Path, other: Path, if_missing: Severity) -> list[Path]:
+        """Find the images that a list names, under `base` or else under `other`."""
+        finder, listed = walking.ImageFinder([base], [other]), []
+        for origin, line in parsing.read_lines(file):
+            with parsing.reporting(origin, self._problems):
+                path = parsing.find_under(base, line) or parsing.find_under(other, line)
+                path = path or finder.find(layout.image_name(line))
+                if os.path.exists(path):  # noqa: PTH110
+                    listed.append(path)
+                else:
+                    self._problems.append(Problem(if_missing, origin, f"{line} is missing"))
+        return listed
+
+    def _warn_of_missing(self, file: Path, key: str, entry: str) -> None:
+        message = f"{key!r} names {entry}, which is missing or empty"
+        self._problems.append(Problem("warning", str(file), message))
+
+
+def _split_entries(file: Path) -> Iterator[tuple[str, str]]:
+    """Yield each split's key in a YAML file, with each folder or list that it names."""
+    content = _load_yaml(file)
+    for key in _SPLIT_KEYS:
+        entries = content.get(key) or []
+        for entry in entries if isinstance(entries, list) else [entries]:
+            if not isinstance(entry, str):
+                raise UserError(f"{file}: {key!r} must be a path or a list of paths.")
+            yield key, entry
