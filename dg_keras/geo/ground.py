@@ -1,4 +1,4 @@
-"""Where a file's pixels lie on the Earth, and how large they are there. It takes the extra geo."""
+"""Where a file's pixels lie on the Earth, and how large they are there. It needs the extra geo."""
 
 import math
 import statistics
@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from dg_keras.data.io import text_files, tiff
-from dg_keras.data.io.tiff import header_of
 from dg_keras.errors import UserError
 
 DEGREES = "OGC:CRS84"
 """Longitude and latitude on WGS 84."""
+_MOST_OPENED = 100
 
 
 def transformed(points: np.ndarray, source: Any, target: Any) -> np.ndarray:
-    """Rows of x and y, east first, in another CRS. All are NaN if any cannot be in both."""
+    """Move rows of x and y, east first, to another CRS. All are NaN if any cannot be moved."""
     import rasterio.warp
 
     if source == target or not len(points):
@@ -33,7 +33,7 @@ def transformed(points: np.ndarray, source: Any, target: Any) -> np.ndarray:
 
 
 def metres_around(longitude: float, latitude: float) -> str:
-    """A CRS whose areas are true everywhere, and whose lengths are true near that point."""
+    """Give a CRS whose areas are true everywhere, and whose lengths are true near that point."""
     return f"+proj=laea +lon_0={longitude:.9f} +lat_0={latitude:.9f} +datum=WGS84 +units=m"
 
 
@@ -43,15 +43,17 @@ def are_degrees(points: np.ndarray) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Ground:
+    """The place of a file's pixels."""
+
     crs: Any
     matrix: np.ndarray
-    """`[3, 3]`, from a pixel's column, row and 1 to the CRS."""
+    """The `[3, 3]` map from a pixel's column, row and 1 to the CRS."""
     size: tuple[int, int]
 
     @classmethod
     def of(cls, path: Path) -> "Ground | None":
-        """None if the file has no place, no CRS, or coordinates that cannot be in its CRS."""
-        with tiff.described(path) as dataset, tiff.reading(path):
+        """Read a TIFF's place, or give None if it has no CRS or no place that can be in it."""
+        with tiff.open_metadata(path) as dataset, tiff.reading(path):
             crs, transform = dataset.crs or _crs_beside(path), dataset.transform
             if not crs or not (crs.is_projected or crs.is_geographic):
                 return None
@@ -62,8 +64,9 @@ class Ground:
 
     @classmethod
     def if_known(cls, path: Path) -> "Ground | None":
-        """As `of`, for any image, and None also where the extra is missing."""
-        if (header := header_of(path)) and tiff.is_georeferenced(path, header):
+        """Read any image's place, or give None if it has none or the extra geo is missing."""
+        header = tiff.header_of(path)
+        if header and tiff.is_georeferenced(path, header):
             with suppress(UserError):
                 return cls.of(path)
         return None
@@ -78,7 +81,7 @@ class Ground:
 
     @cached_property
     def centre(self) -> np.ndarray:
-        """Its longitude and latitude."""
+        """The longitude and latitude of the file's centre."""
         return self.in_crs(np.array([self.size]) / 2, DEGREES)[0]
 
     @property
@@ -100,7 +103,7 @@ class Ground:
 
 
 def _crs_beside(path: Path) -> Any:
-    """A world file holds no CRS. That comes in a .prj, which GDAL does not read for a TIFF."""
+    """Read the CRS of a world file from its .prj, which GDAL does not do for a TIFF."""
     from rasterio.crs import CRS
 
     for file in tiff.sidecars(path):
@@ -110,15 +113,9 @@ def _crs_beside(path: Path) -> Any:
     return None
 
 
-# SEAM How much ground a pixel of the training images covers, where their files say.
-
-
-MOST_OPENED = 100
-
-
 def usual_pixel_size(files: Sequence[Path]) -> float | None:
-    """The median in metres, if most of the files have one."""
-    sample = files[:: max(math.ceil(len(files) / MOST_OPENED), 1)]
+    """Give the median metres of ground that a pixel covers, if most of the files say."""
+    sample = files[:: max(math.ceil(len(files) / _MOST_OPENED), 1)]
     sizes = [math.sqrt(ground.pixel_area) for ground in map(Ground.if_known, sample) if ground]
     return float(f"{statistics.median(sizes):.6g}") if 2 * len(sizes) > len(sample) else None
 

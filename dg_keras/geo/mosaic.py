@@ -1,10 +1,14 @@
-"""The overlapping windows that cover a mosaic, at the scale that a model was trained at."""
+"""A TIFF that is read in overlapping windows, at the scale that a model was trained at.
+
+`predict` counts the whole `Mosaic`. `assess` takes each window as an image, a `Patch`.
+"""
 
 import math
 import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,37 +18,44 @@ from PIL import Image
 from dg_keras.data.dataset import Rendered
 from dg_keras.data.io.rasters import Frame, Raster, raster_at
 from dg_keras.errors import UserError
-from dg_keras.geo import ground as pixel_sizes
-from dg_keras.geo.ground import Ground
+from dg_keras.geo.ground import Ground, format_length
 from dg_keras.progress import progress_bar
+
+PATCH_NAME = re.compile(r"\.tiff?/x\d+_y\d+\.png$", re.IGNORECASE)
+SPANS = (16, 8192)
+"""The fewest and the most of a mosaic's pixels across a window."""
+COARSE = 2
+"""The scale above which a mosaic has too little detail for its count to be trusted."""
+_NO_DATA_COLOUR = (124, 116, 104)  # A canvas's padding, which a detector has learnt to be nothing.
+_OVERVIEW_SIDE = 4096
 
 
 @dataclass(frozen=True)
 class WindowSize:
-    """How much a model takes in at one look."""
+    """The size of the window that a model takes in."""
 
     side: int
-    """A window's side as the network sees it."""
+    """Its side as the network sees it."""
     span: int
     """Its side in the pixels of the training images."""
     overlap: int
-    """The fewest of those that neighbours share."""
+    """The fewest training pixels that neighbouring windows share."""
     pixel_size: float | None
-    """The metres of ground that one of those covers, if that is known."""
+    """The metres of ground that a training pixel covers, if that is known."""
 
 
 @dataclass(frozen=True)
 class Windows:
-    """Spread evenly, as tiles are. Each pair is across and down, in the mosaic's pixels."""
+    """Windows spread evenly over a mosaic. Each pair is across and down, in its pixels."""
 
     size: tuple[int, int]
     spans: tuple[int, int]
     overlap: float
-    """As a share of the span."""
+    """The share of its span that a window has in common with the next."""
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Rows and columns."""
+        """The numbers of rows and columns."""
         return len(self._ends[1]), len(self._ends[0])
 
     def frame(self, row: int, column: int) -> Frame:
@@ -55,19 +66,19 @@ class Windows:
         return np.array([[self.frame(row, column) for column in columns] for row in rows])
 
     def cell(self, row: int, column: int) -> Frame:
-        """A window less half of each overlap. The cells divide the mosaic among them."""
+        """Give a window less half of each overlap. The cells divide the mosaic among them."""
         left, right = self._cuts[0][column : column + 2].tolist()
         top, bottom = self._cuts[1][row : row + 2].tolist()
         return left, top, right, bottom
 
     def cell_within(self, row: int, column: int) -> tuple[slice, slice]:
-        """The cell's rows and columns among the window's own."""
+        """Give a cell's rows and columns among the window's own."""
         cell, frame = self.cell(row, column), self.frame(row, column)
         left, top, right, bottom = np.subtract(cell, frame[:2] * 2).tolist()
         return slice(top, bottom), slice(left, right)
 
     def cells_of(self, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The row and the column of the cell in which each box has its centre."""
+        """Find the row and the column of the cell in which each box has its centre."""
         columns, rows = (
             np.searchsorted(cuts[1:-1], positions, side="right")
             for cuts, positions in zip(self._cuts, centres_of(boxes).T, strict=True)
@@ -93,20 +104,10 @@ def centres_of(boxes: np.ndarray) -> np.ndarray:
     return boxes.astype(float).reshape(-1, 2, 2).mean(axis=1)
 
 
-# SEAM A TIFF that is read window by window, and its patches, which `assess` takes as its images.
-
-
-PATCH_NAME = re.compile(r"\.tiff?/x\d+_y\d+\.png$", re.IGNORECASE)
-NO_DATA_COLOUR = (124, 116, 104)
-"""That of a canvas's padding, which a detector has learnt to be nothing."""
-SPANS = (16, 8192)
-"""The fewest and the most of a mosaic's pixels across a window."""
-COARSE = 2
-OVERVIEW_SIDE = 4096
-
-
 @dataclass(frozen=True, eq=False)
 class Mosaic(Rendered):
+    """A TIFF that is read window by window, because of its size or its scale."""
+
     path: Path
     stored_size: tuple[int, int]
     bands: tuple[int, ...]
@@ -127,7 +128,7 @@ class Mosaic(Rendered):
 
     @property
     def scale(self) -> float:
-        """What it is resized by, so that its objects are as large as those of training."""
+        """The factor that resizes it, so that its objects are as large as those of training."""
         if self.given_scale:
             return self.given_scale
         ours, theirs = self.pixel_size, self.window_size.pixel_size
@@ -136,7 +137,7 @@ class Mosaic(Rendered):
         cause = "It has no usable CRS, so the size of its pixels is not known. Give"
         if ours:
             cause = (
-                f"Its pixels cover {pixel_sizes.format_length(ours)} of ground, but those of training "
+                f"Its pixels cover {format_length(ours)} of ground, but those of training "
                 "are not known. Give --training_pixel_size in metres; or"
             )
         raise UserError(
@@ -146,7 +147,7 @@ class Mosaic(Rendered):
 
     @cached_property
     def windows(self) -> Windows:
-        """Square on the ground, even if the pixels are not."""
+        """Its windows, which are square on the ground even if its pixels are not."""
         across, down = self.ground.pixel_sides if self.ground else (1, 1)
         span, stretch = self.window_size.span / self.scale, math.sqrt(down / across)
         spans = round(span * stretch), round(span / stretch)
@@ -159,19 +160,20 @@ class Mosaic(Rendered):
         return Windows(self.stored_size, spans, self.window_size.overlap / self.window_size.span)
 
     def on_scale(self) -> str:
-        """The end of a sentence that says which scale is used, and why."""
+        """Say which scale is used, and why, as the end of a sentence."""
         ours, theirs = self.pixel_size, self.window_size.pixel_size
-        start = f"at scale {self.scale:.3g}"
         if self.given_scale or not (ours and theirs):
-            return f"{start}, as given."
-        pixels = f"Its pixels cover {pixel_sizes.format_length(ours)} of ground"
-        loss = " Enlarging adds no detail, so expect missed objects." * (self.scale > COARSE)
-        return (
-            f"{start}. {pixels}, and those of training {pixel_sizes.format_length(theirs)}.{loss}"
+            return f"at scale {self.scale:.3g}, as given."
+        text = (
+            f"at scale {self.scale:.3g}. Its pixels cover {format_length(ours)} of ground, and "
+            f"those of training {format_length(theirs)}."
         )
+        if self.scale > COARSE:
+            text += " Enlarging adds no detail, so expect missed objects."
+        return text
 
     def shown(self, pixels: np.ndarray, side: int) -> Image.Image:
-        """A window's pixels, once a whole window has become `side` square."""
+        """Resize pixels by the factors that make a whole window `side` square."""
         width, height = (
             max(round(length * side / span), 1)
             for length, span in zip(pixels.shape[1::-1], self.windows.spans, strict=True)
@@ -179,25 +181,23 @@ class Mosaic(Rendered):
         return Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
 
     def picture(self) -> Image.Image:
-        """Reduced, if it is large."""
-        (width, height), step = self.stored_size, math.ceil(max(self.stored_size) / OVERVIEW_SIDE)
+        """Make an overview of the whole, which is reduced if the mosaic is large."""
+        width, height = self.stored_size
+        step = math.ceil(max(width, height) / _OVERVIEW_SIDE)
         overview = Image.new("RGB", (math.ceil(width / step), math.ceil(height / step)))
         side = step * math.ceil(512 / step)
         with self.raster() as raster:
-            for top in range(0, height, side):
-                for left in range(0, width, side):
-                    far = min(left + side, width), min(top + side, height)
-                    pixels, valid = raster.read((left, top, *far))
-                    pixels[~valid] = 255
-                    overview.paste(
-                        Image.fromarray(pixels).reduce(step), (left // step, top // step)
-                    )
+            for top, left in product(range(0, height, side), range(0, width, side)):
+                frame = left, top, min(left + side, width), min(top + side, height)
+                pixels, valid = raster.read(frame)
+                pixels[~valid] = 255
+                overview.paste(Image.fromarray(pixels).reduce(step), (left // step, top // step))
         return overview
 
     def border_at(
         self, raster: Raster, place: tuple[int, ...], pixels: np.ndarray, valid: np.ndarray
     ) -> str | None:
-        """What to do, if a window is all of one black or white that is not marked as no-data.
+        """Say what to do, if a window is all of one black or white that is not marked as no-data.
 
         `pixels` and `valid` are of any part of the window.
         """
@@ -213,7 +213,7 @@ class Mosaic(Rendered):
         )
 
     def patches(self, name: str) -> dict[str, "Patch"]:
-        """By name, those that hold any data."""
+        """Find the windows that hold any data, and name each by its place."""
         windows, found = self.windows, {}
         places = np.ndindex(windows.shape)
         bar = progress_bar("Scanning", "window", places, total=math.prod(windows.shape), delay=2)
@@ -221,10 +221,12 @@ class Mosaic(Rendered):
             for place in bar:
                 cell = windows.cell(*place)
                 pixels, valid = raster.read(cell)
-                if filled := int(valid.sum()):
-                    if self.ground and (border := self.border_at(raster, place, pixels, valid)):
-                        raise UserError(f"The area of {name} would be wrong. {border}")
-                    found[f"{name}/x{cell[0]}_y{cell[1]}.png"] = Patch(self, name, place, filled)
+                if not valid.any():
+                    continue
+                if self.ground and (border := self.border_at(raster, place, pixels, valid)):
+                    raise UserError(f"The area of {name} would be wrong. {border}")
+                patch = Patch(self, name, place, filled=int(valid.sum()))
+                found[f"{name}/x{cell[0]}_y{cell[1]}.png"] = patch
         if not found:
             raise UserError(f"{self.path} holds nothing but no-data.")
         return found
@@ -238,7 +240,7 @@ class Patch(Rendered):
     mosaic_name: str
     place: tuple[int, int]
     filled: int
-    """How many pixels of its cell hold data."""
+    """The number of pixels in its cell that hold data."""
     encoding = ("PNG", {"compress_level": 1})
 
     @property
@@ -247,7 +249,7 @@ class Patch(Rendered):
 
     @property
     def area(self) -> float | None:
-        """Of those pixels, in square metres."""
+        """The square metres of ground that its cell has data for."""
         return self.filled * self.mosaic.ground.pixel_area if self.mosaic.ground else None
 
     def size(self) -> tuple[int, int]:
@@ -256,7 +258,7 @@ class Patch(Rendered):
     def picture(self) -> Image.Image:
         with self.mosaic.raster() as raster:
             pixels, valid = raster.read(self.mosaic.windows.frame(*self.place))
-        pixels[~valid] = NO_DATA_COLOUR
+        pixels[~valid] = _NO_DATA_COLOUR
         return self.mosaic.shown(pixels, self.mosaic.window_size.span)
 
 
@@ -274,13 +276,11 @@ class UnusableMosaic(Rendered):
         raise UserError(self.fault)
 
 
-# SEAM What a model is shown in place of no-data.
-# SEAM
-# SEAM A detector's scores depend on all of a window, so beside a flat colour it finds fewer objects.
-
-
 def filled_with_copies(pixels: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    """No-data becomes shifted copies of the data, in pieces as large as will fit."""
+    """Fill no-data with shifted copies of the data, in pieces as large as will fit.
+
+    A detector's scores depend on all of a window, so beside a flat colour it finds fewer objects.
+    """
     if valid.all():
         return pixels
     pixels, valid = pixels.copy(), valid.copy()

@@ -17,11 +17,9 @@ from dg_keras.errors import UserError
 from dg_keras.geo.ground import DEGREES, Ground
 from dg_keras.geo.mosaic import Mosaic
 
-LEAST_SHARED = 0.005
-"""Of the smaller file's ground. Tiles that were cut to adjoin may share a row of pixels."""
-ALIKE = 0.7
-"""Photos are often given one nominal place, so their pixels must correlate by this much too."""
-MOST_PHOTO_PAIRS = 100
+_LEAST_SHARED = 0.005  # Of the smaller file. Tiles that were cut to adjoin may share a row.
+_ALIKE = 0.7  # Photos are often given one nominal place, so their pixels must correlate too.
+_MOST_PHOTO_PAIRS = 100
 _POINTS_ACROSS = 16
 
 
@@ -33,14 +31,14 @@ class _Placed:
 
     @cached_property
     def outline(self) -> Any:
-        """In longitude and latitude."""
+        """The file's edge, in longitude and latitude."""
         import shapely
 
         frame = shapely.box(0, 0, *self.ground.size).segmentize(max(self.ground.size) / 8)
         return shapely.transform(frame, lambda pixels: self.ground.in_crs(pixels, DEGREES))
 
     def brightness_at(self, points: np.ndarray) -> np.ndarray:
-        """For each longitude and latitude; NaN where the file has no data."""
+        """Read the pixel at each longitude and latitude, or NaN where there is no data."""
         found, source = np.full(len(points), np.nan), self.source
         places = np.floor(self.ground.in_pixels(points, DEGREES))
         inside = ((places >= 0) & (places < self.ground.size)).all(axis=1)
@@ -53,7 +51,7 @@ class _Placed:
 
 
 def same_ground(named: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The names of two of these images that have data on the same ground, if any do."""
+    """Name two of these images that have data on the same ground, if any do."""
     placed = list(_placed(named)) if len(named) > 1 else []
     if len(placed) < 2:
         return None
@@ -61,15 +59,15 @@ def same_ground(named: Mapping[str, Any]) -> tuple[str, str] | None:
 
     tree, photo_pairs = shapely.STRtree([each.outline for each in placed]), 0
     for at, first in enumerate(placed):
-        if photo_pairs >= MOST_PHOTO_PAIRS and not isinstance(first.source, Mosaic):
+        if photo_pairs >= _MOST_PHOTO_PAIRS and not isinstance(first.source, Mosaic):
             continue
         for other in np.sort(tree.query(first.outline, "intersects")):
             second = placed[other]
-            if other <= at or _share(first, second) <= LEAST_SHARED:
+            if other <= at or _share(first, second) <= _LEAST_SHARED:
                 continue
             has_photo = not all(isinstance(each.source, Mosaic) for each in (first, second))
             photo_pairs += has_photo
-            if has_photo and photo_pairs > MOST_PHOTO_PAIRS:
+            if has_photo and photo_pairs > _MOST_PHOTO_PAIRS:
                 continue
             with suppress(UserError):  # A damaged file is reported when it is counted.
                 if _share_data(first, second, must_look_alike=has_photo):
@@ -83,16 +81,16 @@ def require_apart(
     total_by: str | Sequence[str] | None = None,
 ) -> None:
     """Refuse files of the same ground, unless `total_by` puts them in different totals."""
-    if not (pair := same_ground(named)):
-        return
-    if side_csv and total_by:
+    pair = same_ground(named)
+    if pair and side_csv and total_by:
         columns = total_by.split(",") if isinstance(total_by, str) else total_by
         keys = Grouping(read_side_table(Path(side_csv).expanduser()), columns, named).keys
         groups: dict[tuple[str, ...], dict[str, Any]] = defaultdict(dict)
         for name, source in named.items():
             groups[keys[name]][name] = source
-        if not (pair := next(filter(None, map(same_ground, groups.values())), None)):
-            return
+        pair = next(filter(None, map(same_ground, groups.values())), None)
+    if not pair:
+        return
     first, second = pair
     raise UserError(
         f"{first} and {second} show some of the same ground, so the objects there would count "
@@ -120,7 +118,7 @@ def _share(first: _Placed, second: _Placed) -> float:
 
 
 def _share_data(first: _Placed, second: _Placed, must_look_alike: bool) -> bool:
-    """Judged on a grid of points, since outlines may overlap only where there is no data."""
+    """Compare two files on a grid of points, since they may overlap only in their no-data."""
     import shapely
 
     shared = first.outline.intersection(second.outline)
@@ -130,9 +128,9 @@ def _share_data(first: _Placed, second: _Placed, must_look_alike: bool) -> bool:
     points = origin + steps @ np.array([across - origin, down - origin])
     values = np.array([each.brightness_at(points) for each in (first, second)])
     in_both = np.isfinite(values).all(axis=0)
-    if in_both.mean() * envelope.area / shared.area * _share(first, second) <= LEAST_SHARED:
+    if in_both.mean() * envelope.area / shared.area * _share(first, second) <= _LEAST_SHARED:
         return False
     values = values[:, in_both]
-    return not must_look_alike or bool(
-        values.std(axis=1).all() and np.corrcoef(values)[0, 1] > ALIKE
-    )
+    if not must_look_alike:
+        return True
+    return bool(values.std(axis=1).all() and np.corrcoef(values)[0, 1] > _ALIKE)

@@ -1,11 +1,15 @@
-"""Reading plots from GeoJSON, in longitude and latitude or in the CRS that the file names."""
+"""Plots: reading them from GeoJSON, and each one's count and the share that a mosaic shows.
+
+What no mosaic shows is never counted as a zero.
+"""
 
 import json
 import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +22,14 @@ from rasterio.crs import CRS
 from dg_keras.data.io import text_files
 from dg_keras.data.io.image_facts import FEW, ODD_SHARE
 from dg_keras.data.io.rasters import Frame
-from dg_keras.data.io.text_files import csv_rows
 from dg_keras.data.prediction import Prediction
 from dg_keras.data.readers import parsing
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.ground import DEGREES, Ground, are_degrees, metres_around, transformed
 from dg_keras.geo.mosaic import centres_of
 
-NAME_PROPERTIES = ("plot", "plot_id", "plot_name", "plot_no", "plot_number", "name", "id", "label")
-"""The first of these that a file has names its plots."""
+_NAMES = ("plot", "plot_id", "plot_name", "plot_no", "plot_number", "name", "id", "label")
+"""The properties that may name a plot. The first that a file has is the one."""
 _OTHER_FORMATS = {
     **dict.fromkeys((".shp", ".shx", ".dbf", ".prj"), "part of a shapefile"),
     **{".gpkg": "a GeoPackage", ".kml": "KML", ".kmz": "KML", ".zip": "a zip archive"},
@@ -35,81 +38,88 @@ _OTHER_FORMATS = {
 # A code alone is taken from it: GDAL would follow a name that is an address or a file.
 # Of a compound CRS it is the first, as the second is that of heights.
 _CRS_CODE = re.compile(r"\b(EPSG|ESRI|IGNF|OGC)(?:[:/][\d.]*)?[:/](\w+?)h?(?=$|[,+&])", re.I)
-_OVERLAP = 0.01
-"""The share of a plot that may lie in another from careless drawing."""
+_OVERLAP = 0.01  # The share of a plot that may lie in another from careless drawing.
+_NUMBERS = ("count", "area_m2", "imaged_m2", "coverage", "count_per_m2")
+_FULL_COVERAGE = 0.99
+# Pixels. A centre that lies just on the edge between two plots then falls in one of them.
+_NUDGE = np.array([1.3e-3, 0.7e-3])
 
 
 @dataclass(frozen=True, eq=False)
 class Plot:
     name: str
     properties: dict[str, str]
-    """Besides the one that names it."""
+    """Its properties, besides the one that names it."""
     outline: Any
     """Valid polygons in the file's CRS; empty if it has none."""
     area: float
-    """In square metres of ground."""
+    """Its square metres of ground."""
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Plots:
     path: Path
     crs: CRS
-    each: list[Plot] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-    def warn(self, names: list[str], fact: str) -> None:
-        if names:
-            count = counted(len(names), "plot")
-            self.warnings.append(f"In {self.path.name}, {fact}: {count}, such as {names[0]}.")
+    each: list[Plot]
+    warnings: list[str]
 
 
 def read_plots(path: Path) -> Plots:
+    """Read GeoJSON in longitude and latitude, or in the CRS that it names."""
     if kind := _OTHER_FORMATS.get(path.suffix.lower()):
         raise UserError(
             f"{path} is {kind}, and --plots takes GeoJSON. In QGIS, choose Export, Save Features "
             f"As, GeoJSON; or run `ogr2ogr plots.geojson {path.name}`."
         )
     document = parsing.load_json(path, adapt=dict)
-    features = _features_in(document, path)
-    plots = Plots(path, _crs_of(document, path))
+    features, crs = _features_in(document, path), _crs_of(document, path)
     properties = [_as_text(feature.get("properties")) for feature in features]
-    key, centre, mended = _name_key(properties), None, []
+    key, metres, plots, mended = _name_property(properties), None, [], []
     for number, (feature, own) in enumerate(zip(features, properties, strict=True), start=1):
-        fallback = _text(feature.get("id")) or str(number)
-        name = own.pop(key, "") if key else fallback
-        name = name or f"feature {number}"
+        if key:
+            name = own.pop(key, "") or f"feature {number}"
+        else:
+            name = _text(feature.get("id")) or str(number)
         try:
             parts = _polygons(feature.get("geometry"))
+            outline, area = _valid(parts), 0.0
+            degrees = _in_degrees(outline, crs, path, is_stated=bool(document.get("crs")))
         except UserError as error:
             raise UserError(f"{path}: the plot {name} {error}.") from None
         except (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError):
             raise UserError(f"{path}: the coordinates of the plot {name} are malformed.") from None
-        mended += [name] * (not shapely.is_valid(parts).all())
-        outline, area = _valid(parts), 0.0
-        if not outline.is_empty:
-            degrees = _in_degrees(outline, plots, name, is_stated=bool(document.get("crs")))
-            centre = centre or CRS.from_string(metres_around(*shapely.get_coordinates(degrees)[0]))
-            area = shapely.transform(
-                degrees, lambda xy, to=centre: transformed(xy, DEGREES, to)
-            ).area
-        plots.each.append(Plot(name, own, outline, area))
-    if centre is None:
+        if not shapely.is_valid(parts).all():
+            mended.append(name)
+        if len(degrees):
+            metres = metres or CRS.from_string(metres_around(*degrees[0]))
+            area = shapely.set_coordinates(outline, transformed(degrees, DEGREES, metres)).area
+        plots.append(Plot(name, own, outline, area))
+    if metres is None:
         raise UserError(f"{path} holds no polygon with an area.")
-    if len(mended) > max(FEW, ODD_SHARE * len(features)) or len(mended) == len(features):
+    if len(mended) > max(FEW, ODD_SHARE * len(plots)) or len(mended) == len(plots):
         raise UserError(
             f"In {path}, the outline crosses itself in {counted(len(mended), 'plot')}, such as "
             f"{mended[0]}, so areas and counts would be of a part of each. List the corners in "
             "order around the plot; or, in QGIS, use Convex Hull or Fix Geometries."
         )
-    plots.warn(mended, "an outline that crosses itself was mended")
-    plots.warn([plot.name for plot in plots.each if not plot.area], "there is no outline")
-    plots.warn(_overlapping(plots.each), "plots overlap, so an object may count in two")
-    times = Counter(plot.name for plot in plots.each)
-    plots.warn(
-        [plot.name for plot in plots.each if times[plot.name] > 1],
-        f"plots have the same {key or 'id'!r}, yet each gets a row of its own",
-    )
-    return plots
+    uses = Counter(plot.name for plot in plots)
+    repeated = [plot.name for plot in plots if uses[plot.name] > 1]
+    faults = {
+        "an outline that crosses itself was mended": mended,
+        "there is no outline": [plot.name for plot in plots if not plot.area],
+        "plots overlap, so an object may count in two": _overlapping(plots),
+        f"plots have the same {key or 'id'!r}, yet each gets a row of its own": repeated,
+    }
+    return Plots(path, crs, plots, _warnings(path, faults))
+
+
+def _warnings(path: Path, faults: Mapping[str, list[str]]) -> list[str]:
+    """Word each fault, given with the names of the plots that have it."""
+    return [
+        f"In {path.name}, {fault}: {counted(len(names), 'plot')}, such as {names[0]}."
+        for fault, names in faults.items()
+        if names
+    ]
 
 
 def _features_in(document: Any, path: Path) -> list[dict[str, Any]]:
@@ -133,11 +143,8 @@ def _crs_of(document: dict[str, Any], path: Path) -> CRS:
     details = _as_text(stated.get("properties")) if isinstance(stated, dict) else {"name": stated}
     name = f"EPSG:{details['code']}" if "code" in details else str(details.get("name", stated))
     if code := _CRS_CODE.search(name.strip()):
-        try:
-            with rasterio.Env():
-                return CRS.from_string(f"{code[1]}:{code[2]}".upper())
-        except ValueError:
-            pass
+        with suppress(ValueError), rasterio.Env():
+            return CRS.from_string(f"{code[1]}:{code[2]}".upper())
     raise UserError(
         f"{path}: the CRS {name!r:.100} is not known. Save the plots in one that has an EPSG code."
     )
@@ -149,7 +156,7 @@ def _as_text(properties: Any) -> dict[str, str]:
 
 
 def _text(value: Any) -> str:
-    """A GIS often stores plot 7 as 7.0, and pandas an empty cell as NaN."""
+    """Write a property as text. A GIS often stores plot 7 as 7.0, and pandas a gap as NaN."""
     if isinstance(value, float) and math.isnan(value):
         return ""
     if isinstance(value, float) and value.is_integer():
@@ -159,9 +166,9 @@ def _text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _name_key(properties: list[dict[str, str]]) -> str | None:
+def _name_property(properties: list[dict[str, str]]) -> str | None:
     keys = {text_files.column_key(k): k for own in properties for k, text in own.items() if text}
-    wanted = map(text_files.column_key, NAME_PROPERTIES)
+    wanted = map(text_files.column_key, _NAMES)
     return next((keys[key] for key in wanted if key in keys), None)
 
 
@@ -172,10 +179,9 @@ def _polygons(geometry: Any) -> list[Any]:
         return [part for member in geometry["geometries"] for part in _polygons(member)]
     if kind not in ("Polygon", "MultiPolygon"):
         raise UserError(f"is a {kind}, and has no area. Draw plots as polygons, or buffer it")
+    members = [geometry["coordinates"]] if kind == "Polygon" else geometry["coordinates"]
     polygons = []
-    for rings in filter(
-        None, [geometry["coordinates"]] if kind == "Polygon" else geometry["coordinates"]
-    ):
+    for rings in filter(None, members):
         shell, *holes = (np.array([point[:2] for point in ring], float) for ring in rings)
         if not all(np.isfinite(ring).all() for ring in (shell, *holes)):
             raise ValueError
@@ -184,7 +190,7 @@ def _polygons(geometry: Any) -> list[Any]:
 
 
 def _valid(parts: list[Any]) -> Any:
-    """Part by part, or the ground that two of them share would cancel out."""
+    """Mend and join polygons, one by one so that the ground which two share is kept."""
 
     def inside(ring: Any) -> Any:
         pieces = shapely.get_parts(shapely.make_valid(shapely.Polygon(ring)))
@@ -197,20 +203,23 @@ def _valid(parts: list[Any]) -> Any:
     return shapely.union_all(list(solid))
 
 
-def _in_degrees(outline: Any, plots: Plots, name: str, is_stated: bool) -> Any:
+def _in_degrees(outline: Any, crs: CRS, path: Path, is_stated: bool) -> np.ndarray:
+    """Give an outline's points in longitude and latitude, or refuse those that have none."""
     points = shapely.get_coordinates(outline)
-    degrees = transformed(points, plots.crs, DEGREES)
+    if not len(points):
+        return points
+    degrees = transformed(points, crs, DEGREES)
     # Far outside its zone, a projection gives an answer that does not lead back.
-    back = transformed(degrees, DEGREES, plots.crs)
-    if are_degrees(degrees) and (plots.crs.is_geographic or math.dist(back[0], points[0]) < 1):
-        return shapely.set_coordinates(outline, degrees)
-    claim = f"cannot be in {plots.crs}, as the file says"
+    back = transformed(degrees, DEGREES, crs)
+    if are_degrees(degrees) and (crs.is_geographic or math.dist(back[0], points[0]) < 1):
+        return degrees
+    claim = f"cannot be in {crs}, as the file says"
     if not is_stated:
         claim = "is no longitude and latitude, which GeoJSON without a `crs` member must hold"
     raise UserError(
-        f"{plots.path}: the plot {name} is at {points[0, 0]:.10g}, {points[0, 1]:.10g}, which "
-        f"{claim}. Give the layer its true CRS in QGIS and export it in EPSG:4326; or run "
-        f"`ogr2ogr -a_srs EPSG:CODE placed.geojson {plots.path.name}`."
+        f"is at {points[0, 0]:.10g}, {points[0, 1]:.10g}, which {claim}. Give the layer its true "
+        "CRS in QGIS and export it in EPSG:4326; or run `ogr2ogr -a_srs EPSG:CODE placed.geojson "
+        f"{path.name}`"
     )
 
 
@@ -221,15 +230,6 @@ def _overlapping(plots: list[Plot]) -> list[str]:
     shared = shapely.area(shapely.intersection(outlines[ours], outlines[theirs]))
     much = shared > _OVERLAP * shapely.area(outlines[ours])
     return [plots[at].name for at in np.unique(ours[much])]
-
-
-# SEAM Each plot's count, and how much of it a mosaic shows. What is not shown is never a zero.
-
-
-NUMBERS = ("count", "area_m2", "imaged_m2", "coverage", "count_per_m2")
-WHOLE = 0.99
-_NUDGE = np.array([1.3e-3, 0.7e-3])
-"""Pixels. A centre that lies just on the edge between two plots then falls in one of them."""
 
 
 class PlotsOnMosaic:
@@ -250,28 +250,29 @@ class PlotsOnMosaic:
 
     def add_cell(self, cell: Frame, valid: np.ndarray) -> None:
         """Take in which pixels of a part of the mosaic hold data."""
+        if not valid.any():
+            return
         box = shapely.box(*cell)
-        for at in self._tree.query(box) if valid.any() else ():
-            if not (part := self._outlines[at].intersection(box)).area:
-                continue
-            share = 1.0
-            if not valid.all():
+        for at in self._tree.query(box):
+            part, share = self._outlines[at].intersection(box), 1.0
+            if part.area and not valid.all():
                 origin = rasterio.Affine.translation(*cell[:2])
                 inside = rasterio.features.geometry_mask([part], valid.shape, origin, invert=True)
                 share = valid[inside].mean() if inside.any() else 0.0
             self._imaged[at] += share * part.area
 
     def has_plot_near(self, cell: Frame) -> bool:
-        """Whether a plot comes within the cell's own length of it."""
+        """Tell whether a plot comes within the cell's own length of it."""
         reach = max(cell[2] - cell[0], cell[3] - cell[1])
         return bool(len(self._tree.query(shapely.box(*cell), "dwithin", reach)))
 
     def coverage(self) -> dict[int, float]:
+        """Give the share of each plot that has data, by the plot's place in its file."""
         shares = np.minimum(self._imaged / shapely.area(self._outlines), 1)
         return dict(zip(self.numbers.tolist(), shares.tolist(), strict=True))
 
     def members(self, boxes: np.ndarray) -> list[tuple[int, int]]:
-        """Pairs of a box and a plot that holds its centre."""
+        """Pair each box with the plots that hold its centre."""
         rows, plots = self._tree.query(shapely.points(centres_of(boxes) + _NUDGE), "within")
         return list(zip(rows.tolist(), self.numbers[plots].tolist(), strict=True))
 
@@ -285,7 +286,7 @@ class PlotCounts:
         if not any(len(placed.numbers) for placed in self.on.values()):
             raise _nowhere(plots, *next(iter(grounds.items())))
         self._by_class = {f"count_{name}": name for name in classes if len(classes) > 1}
-        self._numbers = [*NUMBERS, *self._by_class]
+        self._numbers = [*_NUMBERS, *self._by_class]
         taken = {"plot", "image_name", *self._numbers}
         keys = dict.fromkeys(key for plot in plots.each for key in plot.properties)
         self._columns = {key: f"{key} (given)" if key.lower() in taken else key for key in keys}
@@ -306,44 +307,42 @@ class PlotCounts:
         return names
 
     def rows(self) -> list[dict[str, Any]]:
-        """For each plot and each mosaic that shows it; or one without a count, if none does."""
+        """Give a row for each plot and each mosaic that shows it, or one without a count."""
         return [
-            self._row(plot, *sighting)
+            self._row(plot, image, share, counts)
             for plot, found in zip(self.plots.each, self._found, strict=True)
-            for sighting in found or [("", 0.0, Counter())]
+            for image, share, counts in found or [("", 0.0, Counter())]
         ]
 
     def warnings(self) -> list[str]:
-        plots, found = self.plots, list(zip(self.plots.each, self._found, strict=True))
-        notes = Plots(plots.path, plots.crs)
-        notes.warn(
-            [plot.name for plot, own in found if plot.area and not own],
-            "the count is left empty where no image has data",
-        )
-        notes.warn(
-            [plot.name for plot, own in found if any(share < WHOLE for _, share, _ in own)],
-            "the count and the count per m² are of the imaged part alone where coverage is under 1",
-        )
-        return notes.warnings
+        unseen, partial = [], []
+        for plot, found in zip(self.plots.each, self._found, strict=True):
+            if plot.area and not found:
+                unseen.append(plot.name)
+            if any(share < _FULL_COVERAGE for _, share, _ in found):
+                partial.append(plot.name)
+        in_part = "the count and the count per m² are of the imaged part alone"
+        faults = {
+            "the count is left empty where no image has data": unseen,
+            f"{in_part} where coverage is under 1": partial,
+        }
+        return _warnings(self.plots.path, faults)
 
     def write(self, path: Path) -> None:
         words = ["plot", *self._columns.values(), "image_name"]
-        with csv_rows(path, [*words, *self._numbers]) as write:
+        with text_files.csv_rows(path, [*words, *self._numbers]) as write:
             for row in self.rows():
                 write([row[key] for key in words], [row[key] for key in self._numbers])
 
     def _row(self, plot: Plot, image: str, share: float, counts: Counter[str]) -> dict[str, Any]:
-        def rounded(value: float) -> float:
-            return round(value, 6)
-
         imaged = share * plot.area
         return {
             "plot": plot.name,
             **{column: plot.properties.get(key, "") for key, column in self._columns.items()},
             "image_name": image,
             "count": counts.total() if imaged else None,
-            "area_m2": rounded(plot.area),
-            "imaged_m2": rounded(imaged),
+            "area_m2": round(plot.area, 6),
+            "imaged_m2": round(imaged, 6),
             "coverage": round(share, 4),
             "count_per_m2": float(f"{counts.total() / imaged:.6g}") if imaged else None,
             **{key: counts[name] if imaged else None for key, name in self._by_class.items()},
@@ -351,6 +350,7 @@ class PlotCounts:
 
 
 def _nowhere(plots: Plots, name: str, ground: Ground) -> UserError:
+    """Make the error for plots that all miss the images, with the likely cause."""
     points = shapely.get_coordinates([plot.outline for plot in plots.each])
     longitude, latitude = transformed(points[:1], plots.crs, DEGREES)[0]
 
