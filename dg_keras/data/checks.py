@@ -1,4 +1,4 @@
-"""Everything that is wrong with a data set, found at once."""
+"""The checks of a data set and its splits, which find everything that is wrong at once."""
 
 import re
 from collections import Counter, defaultdict
@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dg_keras.data.box_faults import odd_boxes
 from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, name_key
 from dg_keras.data.domains.groups import image_key, stated_group
-from dg_keras.data.io import image_facts
-from dg_keras.data.io.image_facts import Facts
+from dg_keras.data.io.image_facts import Facts, flaw_problems
 from dg_keras.data.io.images import HEIC_ADVICE
 from dg_keras.data.io.rasters import NEEDS_A_CHOICE
 from dg_keras.data.io.tiff import NEEDS_THE_EXTRA
@@ -16,19 +15,22 @@ from dg_keras.data.splits.leaks import FEW
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import counted, listed_with_verb
 
-_OF_A_WHOLE_CAMERA = (HEIC_ADVICE, NEEDS_A_CHOICE, NEEDS_THE_EXTRA)
+_FAULTS_OF_A_CAMERA = (HEIC_ADVICE, NEEDS_A_CHOICE, NEEDS_THE_EXTRA)
 _SMALLEST_DIVISIBLE_DOMAIN = 5  # A tenth of fewer rounds to no image.
+# What R, pandas, databases and spreadsheets write. `NA` may also be North America.
+_NO_VALUE = re.compile(r"<?NA>?|#?N/A|n/a|nan|NaN|NAN|NaT|null|NULL|#(REF!|VALUE!|NAME\?|DIV/0!)")
+_CODE = re.compile(r"(?!NAN|NULL)[A-Z]{2,4}")
 
 
 def find_problems(dataset: DomainDataset, splits: Splits, facts: Facts) -> list[Problem]:
-    """Every problem: errors first, and last the warnings that cannot make a score wrong."""
+    """List every problem: errors first, and last the warnings that cannot make a score wrong."""
     problems = [
         *dict.fromkeys(splits.problems),
         *_selection_on_test_domains(splits),
         *divided_groups(dataset, splits),
         *dataset.problems,
         *unreadable_images(facts),
-        *flawed_images(facts),
+        *flaw_problems(facts),
         *contradictions(facts),
         *_nothing_to_learn(dataset, splits),
         *unlearnt_classes(splits.parts, classes_of(splits.parts["train"])),
@@ -40,141 +42,19 @@ def find_problems(dataset: DomainDataset, splits: Splits, facts: Facts) -> list[
     return sorted(problems, key=lambda problem: problem.severity != "error")
 
 
-def unreadable_images(facts: Facts) -> Iterator[Problem]:
-    if len(facts) > 1 and all(found.missing for found in facts.values()):
-        first = next(iter(facts))
-        message = (
-            f"all {len(facts):,} images are missing; this first one should be {first.source!s}"
-        )
-        yield Problem("error", first.origin, message)
-        return
-    for fault in _OF_A_WHOLE_CAMERA:
-        if alike := [found.error for found in facts.values() if fault in (found.error or "")]:
-            more = f" So too for {counted(len(alike) - 1, 'other image')}." if alike[1:] else ""
-            yield Problem("error", "", f"{alike[0]}{more}")
-    for example, found in facts.items():
-        if found.error and not any(fault in found.error for fault in _OF_A_WHOLE_CAMERA):
-            # In a folder data set the origin is the image itself, which the message names.
-            origin = "" if example.origin in found.error else example.origin
-            yield Problem("error", origin, found.error)
-
-
-def flawed_images(facts: Facts) -> list[Problem]:
-    return image_facts.flaw_problems(facts)
-
-
 def _selection_on_test_domains(splits: Splits) -> Iterator[Problem]:
     for split, domains in splits.selected_on.items():
         names = listed_with_verb([repr(name) for name in domains])
         message = (
-            f"{names} in both val and {split}, and not in "
-            f"train. The test domain's own labels then choose the model, so the {split} score is "
-            "not that of an unseen domain. Give --val_domains other domains"
+            f"{names} in both val and {split}, and not in train. The test domain's own labels "
+            f"then choose the model, so the {split} score is not that of an unseen domain. Give "
+            "--val_domains other domains"
         )
         yield Problem("warning", "", message)
 
 
-def _nothing_to_learn(dataset: DomainDataset, splits: Splits) -> Iterator[Problem]:
-    classes = classes_of(splits.parts["train"])
-    if not splits.parts["train"]:
-        all_malformed = not dataset.examples and any(
-            problem.severity == "error" for problem in dataset.problems
-        )
-        if not all_malformed:  # That is reported already.
-            yield Problem("error", "", "no example is in the train split")
-    elif not classes:
-        yield Problem("error", "", "no training image has a box")
-    elif len(classes) == 1 and splits.parts["train"][0].label is not None:
-        message = (
-            f"every training image is of one class, {classes[0]!r}, so a classifier could give no "
-            "other answer. Add images of another class to the domains that train"
-        )
-        yield Problem("error" if len(splits.parts["train"]) > FEW else "warning", "", message)
-
-
-def unlearnt_classes(
-    parts: Mapping[str, Sequence[Example]], learnt: Sequence[str]
-) -> Iterator[Problem]:
-    """A split that can only score 0, since none of its classes is among the `learnt` ones."""
-    known = set(map(name_key, learnt))
-    for name, part in parts.items():
-        classes = classes_of(part)
-        if known and len(part) > FEW and classes and known.isdisjoint(map(name_key, classes)):
-            message = (
-                f"no class of the {name} split is trained on: {listed_with_verb(classes)} "
-                f"in it, but {listed_with_verb(learnt)} learnt. Give the same classes the same "
-                "names in every domain"
-            )
-            yield Problem("error", "", message)
-
-
-def _missing_classes(dataset: DomainDataset) -> Iterator[Problem]:
-    present: dict[str, set[str]] = defaultdict(set)
-    for example in dataset.examples:
-        present[example.domain].update(example.class_names)
-    for domain in dataset.domains:
-        if absent := [name for name in dataset.classes if name not in present[domain]]:
-            noun = "class" if len(absent) == 1 else "classes"
-            message = f"the {noun} {listed_with_verb(absent)} missing from the domain {domain!r}"
-            yield Problem("warning", "", message)
-
-
-def _small_domains(splits: Splits) -> Iterator[Problem]:
-    if "val" in splits.parts and "val" not in splits.in_distribution:
-        return
-    sizes = Counter(e.domain for name in ("train", "val") for e in splits.parts.get(name, []))
-    for domain, size in sorted(sizes.items()):
-        if size < _SMALLEST_DIVISIBLE_DOMAIN:
-            message = f"the domain {domain!r} is too small to split: {counted(size, 'image')}"
-            yield Problem("warning", "", message)
-
-
-def _repeated_images(facts: Facts, splits: Splits) -> Iterator[Problem]:
-    split_of = {example: name for name, part in splits.parts.items() for example in part}
-    firsts: dict[str, Example] = {}
-    for example, found in facts.items():
-        if example not in split_of:  # It was left out, which a note says.
-            continue
-        first = firsts.setdefault(found.digest or image_key(example), example)
-        if first is example:
-            continue
-        message = f"{example.name} is the same image as {first.name} ({first.origin})"
-        if split_of[example] != split_of[first]:
-            message += f", on both sides of a split: {split_of[example]} and {split_of[first]}"
-        elif example.domain != first.domain:
-            message += f", in two domains: {example.domain} and {first.domain}"
-        elif _labelling(example) != _labelling(first):
-            message += ", but is labelled otherwise"
-        yield Problem("warning", example.origin, message)
-
-
-def contradictions(facts: Facts) -> Iterator[Problem]:
-    """A domain most of whose images are listed several times, with labels that differ."""
-    rows: dict[tuple[str, str], list[Example]] = defaultdict(list)
-    for example, found in facts.items():
-        rows[example.domain, found.digest or image_key(example)].append(example)
-    images = Counter(domain for domain, _ in rows)
-    disputed: dict[str, list[list[Example]]] = defaultdict(list)
-    for (domain, _), same in rows.items():
-        if len(same) > 1 and len(set(map(_labelling, same))) > 1:
-            disputed[domain].append(same)
-    for domain, cases in disputed.items():
-        if len(cases) > max(FEW, images[domain] / 2):
-            first = cases[0][0]
-            other = next(e for e in cases[0] if _labelling(e) != _labelling(first))
-            message = (
-                f"{len(cases):,} of the {images[domain]:,} images of {domain!r} are listed more "
-                f"than once with different labels, as are {first.name} and {other.name}, so no "
-                "model can be right. List each image once, with its one class or all its boxes"
-            )
-            yield Problem("error", other.origin, message)
-
-
-def _labelling(example: Example) -> tuple[object, ...]:
-    return example.class_names, None if example.boxes is None else example.boxes.tobytes()
-
-
 def divided_groups(dataset: DomainDataset, splits: Splits) -> Iterator[Problem]:
+    """Report each group that has images in several splits."""
     sides: dict[str, dict[str, Example]] = defaultdict(dict)
     for split, part in splits.parts.items():
         for example in part:
@@ -196,27 +76,131 @@ def divided_groups(dataset: DomainDataset, splits: Splits) -> Iterator[Problem]:
             yield Problem("warning", origin, message + " and ".join(examples))
 
 
-# SEAM Values that any format can hold, but that their owner is unlikely to mean.
+def unreadable_images(facts: Facts) -> Iterator[Problem]:
+    """Report each image that is missing or broken; only once, if a whole camera has the fault."""
+    if len(facts) > 1 and all(found.missing for found in facts.values()):
+        first = next(iter(facts))
+        message = f"all {len(facts):,} images are missing; this first one should be {first.source}"
+        yield Problem("error", first.origin, message)
+        return
+    errors = {example: found.error for example, found in facts.items() if found.error}
+    for fault in _FAULTS_OF_A_CAMERA:
+        if alike := [error for error in errors.values() if fault in error]:
+            more = f" So too for {counted(len(alike) - 1, 'other image')}." if alike[1:] else ""
+            yield Problem("error", "", alike[0] + more)
+    for example, error in errors.items():
+        if not any(fault in error for fault in _FAULTS_OF_A_CAMERA):
+            # In a folder data set the origin is the image itself, which the message names.
+            yield Problem("error", "" if example.origin in error else example.origin, error)
 
 
-# What R, pandas, databases and spreadsheets write. `NA` may also be North America.
-_NO_VALUE = re.compile(r"<?NA>?|#?N/A|n/a|nan|NaN|NAN|NaT|null|NULL|#(REF!|VALUE!|NAME\?|DIV/0!)")
-_CODE = re.compile(r"(?!NAN|NULL)[A-Z]{2,4}")
+def contradictions(facts: Facts) -> Iterator[Problem]:
+    """Report a domain most of whose images are listed several times, with labels that differ."""
+    domains: dict[str, dict[str, list[Example]]] = defaultdict(lambda: defaultdict(list))
+    for example, found in facts.items():
+        domains[example.domain][found.digest or image_key(example)].append(example)
+    for domain, images in domains.items():
+        cases = [rows for rows in images.values() if rows[1:] and len(set(map(_labels, rows))) > 1]
+        if len(cases) > max(FEW, len(images) / 2):
+            first = cases[0][0]
+            other = next(row for row in cases[0] if _labels(row) != _labels(first))
+            message = (
+                f"{len(cases):,} of the {len(images):,} images of {domain!r} are listed more "
+                f"than once with different labels, as are {first.name} and {other.name}, so no "
+                "model can be right. List each image once, with its one class or all its boxes"
+            )
+            yield Problem("error", other.origin, message)
+
+
+def _labels(example: Example) -> tuple[object, ...]:
+    return example.class_names, None if example.boxes is None else example.boxes.tobytes()
+
+
+def _nothing_to_learn(dataset: DomainDataset, splits: Splits) -> Iterator[Problem]:
+    train = splits.parts["train"]
+    classes = classes_of(train)
+    if not dataset.examples and any(problem.severity == "error" for problem in dataset.problems):
+        return  # Every row is malformed, which is reported already.
+    if not train:
+        yield Problem("error", "", "no example is in the train split")
+    elif not classes:
+        yield Problem("error", "", "no training image has a box")
+    elif len(classes) == 1 and train[0].label is not None:
+        message = (
+            f"every training image is of one class, {classes[0]!r}, so a classifier could give no "
+            "other answer. Add images of another class to the domains that train"
+        )
+        yield Problem("error" if len(train) > FEW else "warning", "", message)
+
+
+def unlearnt_classes(
+    parts: Mapping[str, Sequence[Example]], learnt: Sequence[str]
+) -> Iterator[Problem]:
+    """Report a split that can only score 0, since none of its classes is among the `learnt`."""
+    known = set(map(name_key, learnt))
+    for name, part in parts.items():
+        classes = classes_of(part)
+        if known and len(part) > FEW and classes and known.isdisjoint(map(name_key, classes)):
+            message = (
+                f"no class of the {name} split is trained on: {listed_with_verb(classes)} "
+                f"in it, but {listed_with_verb(learnt)} learnt. Give the same classes the same "
+                "names in every domain"
+            )
+            yield Problem("error", "", message)
+
+
+def _repeated_images(facts: Facts, splits: Splits) -> Iterator[Problem]:
+    split_of = {example: name for name, part in splits.parts.items() for example in part}
+    firsts: dict[str, Example] = {}
+    for example, found in facts.items():
+        if example not in split_of:  # It was left out, which a note says.
+            continue
+        first = firsts.setdefault(found.digest or image_key(example), example)
+        if first is example:
+            continue
+        message = f"{example.name} is the same image as {first.name} ({first.origin})"
+        if split_of[example] != split_of[first]:
+            message += f", on both sides of a split: {split_of[example]} and {split_of[first]}"
+        elif example.domain != first.domain:
+            message += f", in two domains: {example.domain} and {first.domain}"
+        elif _labels(example) != _labels(first):
+            message += ", but is labelled otherwise"
+        yield Problem("warning", example.origin, message)
+
+
+def _missing_classes(dataset: DomainDataset) -> Iterator[Problem]:
+    present = {(e.domain, name) for e in dataset.examples for name in e.class_names}
+    for domain in dataset.domains:
+        if absent := [name for name in dataset.classes if (domain, name) not in present]:
+            noun = "class" if len(absent) == 1 else "classes"
+            message = f"the {noun} {listed_with_verb(absent)} missing from the domain {domain!r}"
+            yield Problem("warning", "", message)
+
+
+def _small_domains(splits: Splits) -> Iterator[Problem]:
+    if "val" in splits.parts and "val" not in splits.in_distribution:
+        return
+    sizes = Counter(e.domain for name in ("train", "val") for e in splits.parts.get(name, []))
+    for domain, size in sorted(sizes.items()):
+        if size < _SMALLEST_DIVISIBLE_DOMAIN:
+            message = f"the domain {domain!r} is too small to split: {counted(size, 'image')}"
+            yield Problem("warning", "", message)
 
 
 def suspicious_names(dataset: DomainDataset) -> list[Problem]:
-    return [*_missing_values(dataset), *_odd_names(dataset)]
+    """Find names that any format can hold, but that their owner is unlikely to mean."""
+    return [*_missing_values(dataset), *_misspelt_names(dataset)]
 
 
 def _missing_values(dataset: DomainDataset) -> Iterator[Problem]:
-    """An empty cell is an error for all but a group, and so is a mark that stands for one."""
-    holders: dict[tuple[str, str], list[Example]] = defaultdict(list)
+    """Treat a mark such as `NA` as an empty cell, which is an error for all but a group."""
+    users: dict[tuple[str, str], list[Example]] = defaultdict(list)
     for example in dataset.examples:
-        values = [("class", name) for name in dict.fromkeys(example.class_names)]
-        values += [("domain", example.domain), ("split", example.split or "")]
-        for kind, value in [*values, ("group", example.group or "")]:
-            holders[kind, value].append(example)
-    for (kind, value), examples in holders.items():
+        for name in dict.fromkeys(example.class_names):
+            users["class", name].append(example)
+        for kind in ("domain", "split", "group"):
+            users[kind, getattr(example, kind) or ""].append(example)
+    for (kind, value), examples in users.items():
         # Splits and groups are held in lower case.
         if not _NO_VALUE.fullmatch(value.upper() if kind in ("split", "group") else value):
             continue
@@ -230,8 +214,8 @@ def _missing_values(dataset: DomainDataset) -> Iterator[Problem]:
         yield Problem("warning" if is_harmless else "error", examples[0].origin, message)
 
 
-def _odd_names(dataset: DomainDataset) -> Iterator[Problem]:
-    """A slip makes a domain of its own, which `--unseen` would then leave in training."""
+def _misspelt_names(dataset: DomainDataset) -> Iterator[Problem]:
+    """Find slips that make a domain of their own, which `--unseen` would leave in training."""
     for kind, names in [("domain", dataset.domains), ("class", dataset.classes)]:
         firsts: dict[str, str] = {}
         for name in names:

@@ -1,26 +1,28 @@
 """From what a user calls a data set, a name or a path, to a `DomainDataset`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from dg_keras import files
-from dg_keras.data import joining
 from dg_keras.data.box_faults import with_fitting_boxes
 from dg_keras.data.checks import suspicious_names
-from dg_keras.data.dataset import DOMAINS_GIVEN, DomainDataset, Problem
+from dg_keras.data.dataset import DOMAINS_GIVEN, DomainDataset, Problem, with_problems
 from dg_keras.data.domains.provenance import Provenance, with_provenance
-from dg_keras.data.io import text_files
+from dg_keras.data.io.text_files import column_key
+from dg_keras.data.joining import join
 from dg_keras.data.named import domainbed, generated, gwhd, pacs, wilds
 from dg_keras.data.readers import formats, own, tfds
 from dg_keras.data.splits.schemes import GAP_SCHEMES, gap_scheme_named
 from dg_keras.errors import UserError, unknown
 
-NAMES = ("pacs", "gwhd", "shapes", "shapes_boxes")
-LOCAL_NAMES = (*domainbed.BENCHMARKS, *wilds.SETS, "spurious")
-"""Of data sets added since the first release. Unlike `NAMES`, they give way to a path so named."""
+_GENERATED = {
+    "shapes": generated.shapes,
+    "shapes_boxes": generated.shapes_boxes,
+    "spurious": generated.spurious,
+}
+NAMES = ("pacs", "gwhd", *domainbed.BENCHMARKS, *wilds.SETS, *_GENERATED)
 DataSource = str | Path | DomainDataset
 
 
@@ -37,14 +39,15 @@ def load_dataset(
     download: bool = True,
     splits_as_domains: bool = False,
 ) -> DomainDataset:
-    """Read a data set. Bad rows become its `problems`; an unreadable file raises `UserError`.
+    """Read a data set, by its name or from files in any known format.
+
+    Bad rows become its `problems`. A file that cannot be read at all raises `UserError`.
 
     Args:
-        dataset: `pacs`, `gwhd`, `shapes`, `shapes_boxes`, `tfds:NAME`, `FILE.py:function`, or the
-            path of a folder, a zip or an annotation file. A name wins over a folder so named:
-            write `./pacs` for that. Or a `DomainDataset`; or a list of any of these, to join.
-            `vlcs`, `office_home`, `terra_incognita`, `domain_net`, `office_caltech`, `camelyon17`
-            and `iwildcam` are names too, unless the working folder has a path so named.
+        dataset: a name such as `pacs`, `gwhd`, `vlcs` or `shapes`; `tfds:NAME`;
+            `FILE.py:function`; the path of a folder, a zip or an annotation file; a
+            `DomainDataset`; or a list of these, to join. For a folder that has a data set's
+            name, write `./pacs`.
         data_dir: holds the named data sets; by default `$DG_KERAS_DATA`, then the cache folder.
         split_scheme: one of the data set's own schemes. Only WILDS's data sets have any, but
             `mixed-to-test` and `official_with_subsampled_test` can be drawn for all.
@@ -55,65 +58,119 @@ def load_dataset(
         group_field: as `domain_field`, for those groups.
         download: whether a named data set that is absent may be fetched.
         splits_as_domains: whether folders of `split/class/image` are `domain/class/image`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> import dg_keras as dg
+        >>> for name in ["north/rust/may_1.png", "south/healthy/june_1.png"]:
+        ...     Path("leaves", name).parent.mkdir(parents=True)
+        ...     Image.new("RGB", (32, 32)).save(Path("leaves", name))
+        >>> leaves = dg.load_dataset("leaves")
+        >>> leaves.task, leaves.domains, leaves.classes
+        ('classification', ['north', 'south'], ['healthy', 'rust'])
+        >>> dg.load_dataset("leaves", domain_pattern="^([a-z]+)_").domains
+        ['june', 'may']
     """
     root = _absolute(data_dir or os.environ.get("DG_KERAS_DATA") or files.cache_dir())
     table = _absolute(side_csv) if side_csv else None
     provenance = Provenance(table, domain_pattern, domain_field, group_pattern, group_field)
-    read_path = partial(
-        formats.read_path,
-        needs_domain=not provenance.may_give_domains,
-        fields_in_use=_named_fields(provenance),
-        splits_as_domains=splits_as_domains,
-    )
-    sources = (
-        [dataset] if isinstance(dataset, str) or not isinstance(dataset, Sequence) else dataset
-    )
+    if isinstance(dataset, Sequence) and not isinstance(dataset, str):
+        sources = list(dataset)
+    else:
+        sources = [dataset]
     if not sources:
         raise UserError("The list of data sets is empty.")
-    gap_scheme = gap_scheme_named(split_scheme)
+    given, gap_scheme = [_described(source) for source in sources], gap_scheme_named(split_scheme)
     if split_scheme and not gap_scheme and not any(map(_has_schemes, sources)):
-        listed = " + ".join(map(_described, sources))
         raise UserError(
-            f"{listed} has no split schemes of its own. Leave out --split_scheme, or give one that "
-            f"can be drawn for any data: {' or '.join(GAP_SCHEMES)}."
+            f"{' + '.join(given)} has no split schemes of its own. Leave out --split_scheme, or "
+            f"give one that can be drawn for any data: {' or '.join(GAP_SCHEMES)}."
         )
     parts = []
-    for source in sources:
-        given = _described(source)
-        loaded = _load(source, root, split_scheme, download, read_path)
-        if not loaded.examples and not loaded.problems:
-            raise UserError(f"{given} holds no examples.")
-        parts.append(joining.GivenDataset(loaded, given))
-    whole, prefixes = joining.join(parts)
+    for source, called in zip(sources, given, strict=True):
+        if isinstance(source, DomainDataset):
+            part = own.checked(source, source.name)
+        elif is_name(source):
+            part = _load_named(called, root, split_scheme, download)
+        else:
+            part = _read(source, root, split_scheme, provenance, splits_as_domains)
+        if not part.examples and not part.problems:
+            raise UserError(f"{called} holds no examples.")
+        parts.append(part)
+    whole, prefixes = join(parts, given)
     if gap_scheme and whole.split_scheme != gap_scheme:
         whole = replace(whole, split_scheme=gap_scheme, draws_scheme=True)
     whole = with_fitting_boxes(with_provenance(whole, provenance, prefixes))
-    doubts = [doubt for doubt in suspicious_names(whole) if doubt not in whole.problems]
-    return replace(whole, problems=_unsettled([*whole.problems, *doubts], provenance))
+    whole = with_problems(whole, suspicious_names(whole))
+    return replace(whole, problems=_unsettled(whole.problems, provenance))
 
 
 def is_name(source: object) -> bool:
-    """Whether it stands for a named data set, and not for a path."""
-    if not isinstance(source, str):
-        return False
-    name = source.casefold()
-    return name in NAMES or (name in LOCAL_NAMES and not Path(source).exists())
+    """Tell a data set's name from a path. What the working folder holds makes no difference."""
+    return isinstance(source, str) and source.casefold() in NAMES
 
 
-def _named_fields(given: Provenance) -> list[str]:
-    return f"{given.domain_field or ''},{given.group_field or ''}".split(",")
+def _load_named(called: str, data_dir: Path, scheme: str | None, download: bool) -> DomainDataset:
+    name, hints = called.casefold(), []
+    if Path(called).exists() and _absolute(".") != data_dir:
+        hints = [f"{called} is the name of a data set. For the folder here, write ./{called}."]
+    try:
+        if name == "pacs":
+            dataset = pacs.load(data_dir, download=download)
+        elif name == "gwhd":
+            dataset = gwhd.load(data_dir, scheme, download=download)
+        elif name in wilds.SETS:
+            dataset = wilds.load(name, data_dir, scheme)
+        elif name in domainbed.BENCHMARKS:
+            dataset = domainbed.load(name, data_dir)
+        else:
+            dataset = _GENERATED[name]()
+    except UserError as error:
+        raise UserError(" ".join([*hints, str(error)])) from None
+    return replace(dataset, notes=[*dataset.notes, *hints])
 
 
-def _unsettled(problems: list[Problem], given: Provenance) -> list[Problem]:
-    """A column or a table that the flags put to use holds no labels that were overlooked."""
-    named = [*_named_fields(given), str(given.side_csv or "")]
+def _read(
+    source: str | Path,
+    data_dir: Path,
+    scheme: str | None,
+    provenance: Provenance,
+    splits_as_domains: bool,
+) -> DomainDataset:
+    path, text = _absolute(source), source if isinstance(source, str) else ""
+    if name := wilds.name_of(path):
+        return wilds.read(name, path, scheme)
+    if gwhd.recognises(path):
+        return gwhd.read(path, scheme)
+    if text.casefold().startswith(tfds.PREFIX):
+        return tfds.load(text[len(tfds.PREFIX) :], data_dir)
+    if own.recognises(path):
+        return own.read(path, data_dir)
+    if source and os.path.exists(path):  # noqa: PTH110
+        return formats.read_path(
+            path,
+            needs_domain=not provenance.may_give_domains,
+            fields_in_use=provenance.named_fields,
+            splits_as_domains=splits_as_domains,
+        )
+    if len(Path(text).parts) == 1 and not Path(text).suffix:
+        choices = unknown("data set", text, [*NAMES, "tfds:NAME"])
+        raise UserError(f"{choices} Or give the path of a folder, a zip or an annotation file.")
+    raise UserError(f"{source}: no such file or folder.")
+
+
+def _unsettled(problems: Sequence[Problem], given: Provenance) -> list[Problem]:
+    """Drop the problems that the flags settle, such as an unread column that they put to use."""
+    named = [*given.named_fields, str(given.side_csv or "")]
     if given.may_give_domains:
         named.append(DOMAINS_GIVEN)
-    keys = set(map(text_files.column_key, named)) - {""}
-    return [problem for problem in problems if text_files.column_key(problem.unless) not in keys]
+    keys = set(map(column_key, named)) - {""}
+    return [problem for problem in problems if column_key(problem.unless) not in keys]
 
 
-def _described(source: DataSource) -> str:
+def _described(source: object) -> str:
+    """Give what messages call a data set: its name, or its absolute path."""
     if isinstance(source, DomainDataset):
         return source.name
     if not isinstance(source, str | os.PathLike):
@@ -124,52 +181,13 @@ def _described(source: DataSource) -> str:
 
 
 def _has_schemes(source: DataSource) -> bool:
-    if not isinstance(source, str | os.PathLike):
+    if isinstance(source, DomainDataset):
         return False
     if is_name(source):
         return str(source).casefold() in ("gwhd", *wilds.SETS)
     return gwhd.recognises(_absolute(source)) or bool(wilds.name_of(_absolute(source)))
 
 
-def _load(
-    dataset: DataSource,
-    data_dir: Path,
-    split_scheme: str | None,
-    download: bool,
-    read_path: Callable[[Path], DomainDataset],
-) -> DomainDataset:
-    if isinstance(dataset, DomainDataset):
-        return own.checked(dataset, dataset.name)
-    name = dataset.casefold() if isinstance(dataset, str) else ""
-    path = _absolute(dataset)
-    if name == "gwhd":
-        return gwhd.load(data_dir, split_scheme, download=download)
-    if name in LOCAL_NAMES and is_name(dataset):
-        if name in wilds.SETS:
-            return wilds.load(name, data_dir, split_scheme)
-        return generated.spurious() if name == "spurious" else domainbed.load(name, data_dir)
-    if _has_schemes(dataset):
-        if held := wilds.name_of(path):
-            return wilds.read(held, path, split_scheme)
-        return gwhd.read(path, split_scheme)
-    if name.startswith(tfds.PREFIX):
-        return tfds.load(str(dataset)[len(tfds.PREFIX) :], data_dir)
-    if name == "pacs":
-        return pacs.load(data_dir, download=download)
-    if name == "shapes":
-        return generated.shapes()
-    if name == "shapes_boxes":
-        return generated.shapes_boxes()
-    if own.recognises(path):
-        return own.read(path, data_dir)
-    if not dataset or not os.path.exists(path):  # noqa: PTH110
-        if name and not Path(name).suffix and len(Path(name).parts) == 1:
-            choices = unknown("data set", str(dataset), [*NAMES, *LOCAL_NAMES, "tfds:NAME"])
-            raise UserError(f"{choices} Or give the path of a folder, a zip or an annotation file.")
-        raise UserError(f"{dataset}: no such file or folder.")
-    return read_path(path)
-
-
-def _absolute(path: str | Path) -> Path:
-    """Links stay unresolved: images lie beside the path that the user gave."""
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    """Make a path absolute. Links stay unresolved: images lie beside the path that was given."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111

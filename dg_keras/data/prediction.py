@@ -14,18 +14,18 @@ class Observation:
     """What a model saw of an image on the way to its prediction."""
 
     features: np.ndarray
-    """The backbone's: a row for each tile, or one for the whole."""
+    """The backbone's features: a row for each tile, or one for the whole."""
     pixels: Sequence[np.ndarray] = ()
     """What the network was given, less any padding; of tiles, a few. No cache holds them."""
     probabilities: np.ndarray | None = None
-    """A classifier's, of every class."""
+    """A classifier's probability of every class."""
     object_side: float = math.nan
     """The median side of the boxes that count, in the network's pixels, if there are any."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Prediction:
-    """For one image: a label and its score, or a label, a score and a box per detection.
+    """One image's label and its score, or a label, a score and a box for each detection.
 
     Numbers are held as float32, so a file of predictions scores exactly as the originals do.
     """
@@ -35,7 +35,7 @@ class Prediction:
     boxes: np.ndarray | None = None
     """Rows of `x1 y1 x2 y2` in the original image's pixels."""
     observation: Observation | None = None
-    """Only from a predictor that is `observing`."""
+    """What the model saw, if the predictor was asked to keep that."""
     complete_above: float = 0.0
     """A detector's limits may have left out boxes that score this or less."""
     within_limits: "Prediction | None" = None
@@ -50,7 +50,7 @@ class Prediction:
             raise ValueError("A prediction needs equal numbers of labels, scores and boxes.")
 
     def above(self, threshold: float) -> "Prediction":
-        """The detections that count. Compared in float32, as the SavedModel compares them."""
+        """Keep the detections that count. Scores are compared in float32, as in the SavedModel."""
         rows = np.flatnonzero(self.scores > np.float32(threshold))
         boxes = None if self.boxes is None else self.boxes[rows]
         return Prediction(tuple(self.labels[row] for row in rows), self.scores[rows], boxes)

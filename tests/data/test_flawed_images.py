@@ -80,7 +80,7 @@ def test_a_flaw_is_a_warning_that_names_the_file(tmp_path, flaw):
 def test_zeros_are_found_wherever_they_fall():
     sound = saved(PHOTO)
     damaged = [zeroed(sound, at, 32) for at in range(700, len(sound) - 100, 53)]
-    assert {images.flaw_of(jpeg, jpeg) for jpeg in damaged} == {"corrupt"}
+    assert {images.flaw_and_bits(jpeg, jpeg)[0] for jpeg in damaged} == {"corrupt"}
 
 
 def test_sound_images_get_no_warning():

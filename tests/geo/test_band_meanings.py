@@ -12,9 +12,8 @@ from PIL import Image
 
 import dg_keras as dg
 from dg_keras.data.io import image_facts, images
-from dg_keras.data.io import tiff as gdal_files
 from dg_keras.data.io.bands import BandChoice
-from dg_keras.data.io.tiff import header_of
+from dg_keras.data.io.tiff import header_of, open_metadata
 from dg_keras.errors import UserError
 from tests.geo.files import rasterio, write_tiff
 from tests.geo.test_bands import RGB, VALID, holed, read, seen
@@ -157,5 +156,5 @@ def test_threads_that_open_unplaced_files_let_no_warning_through(tmp_path, recwa
     tifffile.imwrite(path := tmp_path / "plain.tif", DEEP, photometric="rgb")
     filters = list(warnings.filters)
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda _: gdal_files.described(path).close(), range(200)))
+        list(pool.map(lambda _: open_metadata(path).close(), range(200)))
     assert (recwarn.list, warnings.filters) == ([], filters)

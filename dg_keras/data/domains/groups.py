@@ -15,19 +15,19 @@ Such a group stays whole in a split that is drawn here. The data's own splits ma
 
 
 def stated_group(example: Example) -> str | None:
-    """Its group, unless that is only the default."""
+    """Give an example's group, unless that is only the default."""
     return None if example.group == example.fields.get(DEFAULT_GROUP) else example.group
 
 
 def image_key(example: Example) -> str:
-    """Equal for rows that show the same image."""
+    """Give a key that is equal for rows that name the same image."""
     return str(example.file or f"{example.domain}/{example.name}")
 
 
 def connected(
     examples: Sequence[Example], links_of: Callable[[Example], Iterable[Hashable]]
 ) -> Iterator[Unit]:
-    """Connected components, where any shared link joins two examples."""
+    """Yield the connected components, where any shared link joins two examples."""
     sharing: dict[Hashable, list[Example]] = defaultdict(list)
     for example in examples:
         for link in links_of(example):
@@ -47,7 +47,7 @@ def connected(
 
 
 def stated_links(example: Example) -> list[Hashable]:
-    """For `connected`: its file, and the group that the data or the user gave it."""
+    """List an example's file and its stated group, for `connected`."""
     image, group = ("image", image_key(example)), stated_group(example)
     return [image] if group is None else [image, ("group", group)]
 
@@ -57,7 +57,7 @@ def own_split(example: Example) -> str:
 
 
 def moves_that_unite(examples: Sequence[Example]) -> dict[Example, str]:
-    """New splits that make whole each group that the data's own splits divide.
+    """Choose new splits that make whole each group that the data's own splits divide.
 
     A group goes to one of the splits that hold a part of it, so that all keep about their size.
     No split gains a domain: a group that cannot be united without that stays divided. No seed
@@ -69,10 +69,12 @@ def moves_that_unite(examples: Sequence[Example]) -> dict[Example, str]:
     sizes = Counter(map(own_split, examples))
     owed: Counter[str] = Counter()
     choices = []
-    for unit in sorted(_divided(examples), key=lambda u: min((e.domain, e.name) for e in u)):
+    grouped = [example for example in examples if stated_group(example) is not None]
+    units = connected(grouped, stated_links)
+    for unit in sorted(units, key=lambda u: min((e.domain, e.name) for e in u)):
         parts = Counter(map(own_split, unit))
         homes = [split for split in sorted(parts) if domains_in[split] >= {e.domain for e in unit}]
-        if homes:
+        if homes and len(parts) > 1:
             owed.update(parts)
             home = max(homes, key=owed.__getitem__)
             owed[home] -= len(unit)
@@ -86,9 +88,3 @@ def moves_that_unite(examples: Sequence[Example]) -> dict[Example, str]:
                 sizes.update({emptied: len(unit), home: -len(unit)})
                 choices[at] = (unit, homes, emptied)
     return {e: home for unit, _, home in choices for e in unit if own_split(e) != home}
-
-
-def _divided(examples: Sequence[Example]) -> Iterator[Unit]:
-    grouped = [example for example in examples if stated_group(example) is not None]
-    units = connected(grouped, stated_links)
-    return (unit for unit in units if len(set(map(own_split, unit))) > 1)

@@ -1,4 +1,4 @@
-"""What labelling tools do to the name of an image, undone."""
+"""The photo behind each image: its name before a tool changed it, and its tiles and copies."""
 
 import re
 from collections import defaultdict
@@ -17,45 +17,6 @@ _ROBOFLOW = re.compile(
 # Label Studio puts eight hexadecimal digits before an upload. A date or a count is the user's own.
 _LABEL_STUDIO = re.compile(r"(?!(19|20|00)\d{6})[0-9a-f]{8}(-|__)(?=.)")
 _ANY_PREFIX = re.compile(r"[0-9a-f]{8}(-|__)(?=.)")
-
-
-def is_from_roboflow(name: str) -> bool:
-    return bool(_ROBOFLOW.fullmatch(name.rpartition("/")[2]))
-
-
-def before_roboflow(name: str) -> str:
-    """The path with the file's own name. An export that was uploaded again is renamed twice."""
-    folder, slash, file = name.rpartition("/")
-    while match := _ROBOFLOW.fullmatch(file):
-        suffix = f".{match['suffix']}" if match["suffix"] else match["saved_as"] or ""
-        file = match["stem"] + suffix
-    return folder + slash + file
-
-
-def before_label_studio(name: str, *, certain: bool = False) -> str:
-    """The path without an upload's prefix; if `certain`, even one that could be a date."""
-    folder, slash, file = name.rpartition("/")
-    match = (_ANY_PREFIX if certain else _LABEL_STUDIO).match(file)
-    return folder + slash + file[match.end() :] if match else name
-
-
-def original_name(name: str) -> str:
-    return before_label_studio(before_roboflow(name))
-
-
-def original_names(names: Sequence[str]) -> list[str]:
-    """As `original_name`, but surer: together, names show whether digits are a tool's prefix."""
-    names = [before_roboflow(name) for name in names]
-    prefixes = [_ANY_PREFIX.match(name.rpartition("/")[2]) for name in names]
-    if not any(prefix and not prefix[0][:8].isdecimal() for prefix in prefixes):
-        return names
-    certain = all(prefixes)
-    return [before_label_studio(name, certain=certain) for name in names]
-
-
-# SEAM The photo behind each image: its name before any export, and its tiles and augmented copies.
-
-
 # `row1_col2`, `patch3` and `crop4` are left alone: a field trial may so name its plots.
 _TILE = re.compile(
     r"""(?P<photo>.+?)(
@@ -71,8 +32,10 @@ _SMALLEST_WINDOW = 64  # The parts of a date or a time differ by less.
 
 @dataclass(frozen=True, slots=True)
 class Original:
+    """The names by which an image was known before it was exported and joined."""
+
     path: str
-    """As its owner knows it: without renaming, or an export's folders such as `train/images`."""
+    """Its path without renaming, or an export's folders such as `train/images`."""
     photo: str | None
     """The path, without an extension, that a photo shares with its tiles and copies, if any."""
     exported: str
@@ -82,20 +45,53 @@ class Original:
 def originals_of(
     examples: Sequence[Example], prefixes: Mapping[Example, str] | None = None
 ) -> dict[Example, Original]:
-    """`prefixes` are what joining data sets put before the names."""
-    exported = {e: e.name.removeprefix((prefixes or {}).get(e, "")) for e in examples}
-    names = original_names([_stated_name(e, exported[e]) for e in examples])
-    paths = ["/".join([*layout.own_folders(n.split("/")[:-1]), n.split("/")[-1]]) for n in names]
+    """Find each image's original. `prefixes` are what joining data sets put before the names."""
+    exported = [e.name.removeprefix((prefixes or {}).get(e, "")) for e in examples]
+    paths = []
+    for name in _before_any_tool(list(map(_stated_name, examples, exported))):
+        *folders, file = name.split("/")
+        paths.append("/".join([*layout.own_folders(folders), file]))
     stems = [layout.image_id(path) for path in paths]
-    tiled = _photos_of_tiles(stems)
-    copied = {s for e, s in zip(examples, stems, strict=True) if is_from_roboflow(e.name)}
-    shared = copied | set(tiled.values())
-    return {
-        example: Original(
-            path, tiled.get(stem) or (stem if stem in shared else None), exported[example]
-        )
-        for example, path, stem in zip(examples, paths, stems, strict=True)
-    }
+    photos = _photos_of_tiles(stems)
+    copied = [stem for e, stem in zip(examples, stems, strict=True) if is_from_roboflow(e.name)]
+    for stem in [*copied, *photos.values()]:
+        photos.setdefault(stem, stem)
+    originals = map(Original, paths, map(photos.get, stems), exported)
+    return dict(zip(examples, originals, strict=True))
+
+
+def is_from_roboflow(name: str) -> bool:
+    return bool(_ROBOFLOW.fullmatch(name.rpartition("/")[2]))
+
+
+def before_roboflow(name: str) -> str:
+    """Undo Roboflow's renaming of a path; twice, for an export that was uploaded again."""
+    folder, slash, file = name.rpartition("/")
+    while match := _ROBOFLOW.fullmatch(file):
+        suffix = f".{match['suffix']}" if match["suffix"] else match["saved_as"] or ""
+        file = match["stem"] + suffix
+    return folder + slash + file
+
+
+def before_label_studio(name: str, *, certain: bool = False) -> str:
+    """Remove an upload's prefix from a path; if `certain`, even one that could be a date."""
+    folder, slash, file = name.rpartition("/")
+    match = (_ANY_PREFIX if certain else _LABEL_STUDIO).match(file)
+    return folder + slash + file[match.end() :] if match else name
+
+
+def original_name(name: str) -> str:
+    return before_label_studio(before_roboflow(name))
+
+
+def _before_any_tool(names: Sequence[str]) -> list[str]:
+    """Undo the renaming of many paths, which together show whether digits are a tool's prefix."""
+    names = [before_roboflow(name) for name in names]
+    prefixes = [_ANY_PREFIX.match(name.rpartition("/")[2]) for name in names]
+    if not any(prefix and not prefix[0][:8].isdecimal() for prefix in prefixes):
+        return names
+    certain = all(prefixes)
+    return [before_label_studio(name, certain=certain) for name in names]
 
 
 def _stated_name(example: Example, exported: str) -> str:

@@ -1,4 +1,4 @@
-"""Domains and groups from what a user has: names, fields of the annotation, or a side CSV."""
+"""Giving each image its domain and group, from its path, its annotation or a side CSV."""
 
 import re
 import unicodedata
@@ -8,166 +8,17 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem, field_names, name_key
+from dg_keras.data.dataset import DomainDataset, Example, Problem, name_key
 from dg_keras.data.domains import groups
-from dg_keras.data.domains import originals as renaming
-from dg_keras.data.domains.originals import Original, originals_of
-from dg_keras.data.domains.side_table import SideTable, fits_both, read_side_table
-from dg_keras.data.io import text_files
+from dg_keras.data.domains.originals import Original, before_roboflow, originals_of
+from dg_keras.data.domains.side_table import Claims, columns_named, read_side_table
 from dg_keras.errors import UserError, unknown
 
-# SEAM A value for each image, from a pattern on its path or from fields of its annotation or row.
-
-
 Lookup = Callable[[Example], list[str]]
-"""It raises `UserError` for an image that it does not cover."""
-
-
-def by_pattern(flag: str, pattern: str, originals: Mapping[Example, Original]) -> Lookup:
-    """What the pattern's parentheses capture, or else all that it matches."""
-    try:
-        compiled = re.compile(pattern)
-    except (re.error, OverflowError) as error:
-        raise UserError(
-            f"--{flag} is a regular expression, such as '^([a-z]+)_', and '{pattern}' is not one: "
-            f"{error}."
-        ) from None
-
-    def search(path: str) -> re.Match[str] | None:
-        whole, in_name = compiled.search(path), compiled.search(path.rpartition("/")[2])
-        # `^([^_]+)_` is meant for the name, though it also matches `june/north_` in a path.
-        ran_over = whole and "/" in whole[0] and "/" not in pattern
-        return (in_name or whole) if ran_over else (whole or in_name)
-
-    def in_original(example: Example) -> re.Match[str] | None:
-        return search(originals[example].path)
-
-    # One kind of name for all, or what an export adds would cover for an original that is amiss.
-    as_exported = not any(map(in_original, originals))
-
-    def lookup(example: Example) -> list[str]:
-        match = search(originals[example].exported) if as_exported else in_original(example)
-        parts = [part.strip() for part in (match.groups() or [match[0]]) if part] if match else []
-        if not any(parts):
-            raise UserError(f"--{flag} '{pattern}' finds nothing in {originals[example].path}")
-        return parts
-
-    return lookup
-
-
-class Fields:
-    """The columns of a side table, and behind them the fields of the annotation."""
-
-    def __init__(self, originals: Mapping[Example, Original], table: SideTable | None) -> None:
-        self._originals = originals
-        self._table = table
-        self._annotated = field_names(originals)
-        self._claims: dict[str, tuple[str, Example]] = {}
-
-    def column(self, name: str) -> str | None:
-        return next(iter(_alike(name, self._table.columns if self._table else [])), None)
-
-    def lookup(self, flag: str, names: str) -> Lookup:
-        """The values of comma-separated fields."""
-        readers = [self._reader(flag, name.strip()) for name in names.split(",")]
-        return lambda example: [read(example) for read in readers]
-
-    def _reader(self, flag: str, name: str) -> Callable[[Example], str]:
-        if column := self.column(name):
-            return lambda example: self._cell(example, column)
-        if spellings := _alike(name, self._annotated):
-            return lambda example: _field(example, spellings)
-        if _alike(name, ["domain"]):
-            return lambda example: example.domain
-        choices = {"domain", *self._annotated, *(self._table.columns if self._table else [])}
-        hint = "" if self._table else " For a column of your own table, add --side_csv FILE.csv."
-        raise UserError(f"{unknown(f'--{flag}', name, choices)}{hint}")
-
-    def _cell(self, example: Example, column: str) -> str:
-        assert self._table
-        original = self._originals[example]
-        row = self._table.find(example.name, original.path)
-        if row is None and original.photo:
-            row = self._table.find(original.photo)
-        if row is None:
-            raise UserError(f"{self._table.path.name} has no row for {original.path}")
-        photo = original.photo or renaming.before_roboflow(example.name)
-        first_photo, first = self._claims.setdefault(row.origin, (photo, example))
-        if first_photo != photo:
-            raise fits_both(row, first.name, example.name)
-        if not row.others[column]:
-            raise UserError(f"{column!r} is empty in {row.origin}")
-        return row.others[column]
-
-
-def _alike(name: str, choices: Sequence[str]) -> list[str]:
-    return [
-        choice for choice in choices if text_files.column_key(choice) == text_files.column_key(name)
-    ]
-
-
-def _field(example: Example, spellings: list[str]) -> str:
-    if value := next(filter(None, map(example.fields.get, spellings)), None):
-        return value
-    raise UserError(f"{example.name} has no {spellings[0]!r}, or its boxes differ in it")
-
-
-# SEAM One spelling for each domain and class, so that `Sketch` cannot leak past `--unseen sketch`.
-
-
-def merge_name_variants(dataset: DomainDataset) -> DomainDataset:
-    """Merge names that differ only in case or in how they are stored, with a warning."""
-    domains = _respellings(example.domain for example in dataset.examples)
-    classes = _respellings(name for example in dataset.examples for name in example.class_names)
-    if not domains and not classes:
-        return dataset
-
-    def respelt(examples: Iterable[Example]) -> list[Example]:
-        return [
-            replace(
-                example,
-                domain=domains.get(example.domain, example.domain),
-                label=example.label and classes.get(example.label, example.label),
-                box_labels=tuple(classes.get(name, name) for name in example.box_labels),
-            )
-            for example in examples
-        ]
-
-    when_unseen: dict[str, list[Example]] = {}
-    for domain, tests in dataset.when_unseen.items():
-        when_unseen.setdefault(domains.get(domain, domain), []).extend(respelt(tests))
-    warnings = [
-        Problem("warning", "", f"the {kind} {old!r} is read as {new!r}")
-        for kind, respellings in [("domain", domains), ("class", classes)]
-        for old, new in respellings.items()
-        if _composed(old) != new
-    ]
-    return replace(
-        dataset,
-        examples=respelt(dataset.examples),
-        when_unseen=when_unseen,
-        problems=[*dataset.problems, *warnings],
-    )
-
-
-def _respellings(names: Iterable[str]) -> dict[str, str]:
-    """From each name that must change to the commonest spelling of it."""
-    chosen: dict[str, str] = {}
-    changes = {}
-    for name, _ in Counter(names).most_common():
-        composed = _composed(name)
-        key = name_key(name)
-        if chosen.setdefault(key, composed) != name:
-            changes[name] = chosen[key]
-    return changes
-
-
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
-
-
+"""Gives the parts of an image's domain or group, or raises `UserError` if it has none."""
 Link = tuple[str, str]
 """What says that images belong together, and the name that it gives them."""
+_LISTED_FIELDS = 12
 
 
 @dataclass(frozen=True)
@@ -181,99 +32,176 @@ class Provenance:
     group_field: str | None = None
 
     @property
-    def is_given(self) -> bool:
-        return any(astuple(self))
-
-    @property
     def may_give_domains(self) -> bool:
         return bool(self.side_csv or self.domain_pattern or self.domain_field)
+
+    @property
+    def named_fields(self) -> list[str]:
+        return f"{self.domain_field or ''},{self.group_field or ''}".split(",")
 
 
 def with_provenance(
     dataset: DomainDataset, given: Provenance, prefixes: Mapping[Example, str]
 ) -> DomainDataset:
-    """The data set with its domains and groups. An image that lacks either becomes an error."""
+    """Set a data set's domains and groups. An image that lacks either becomes an error."""
     originals = originals_of(dataset.examples, prefixes)
-    if not dataset.examples or not (given.is_given or dataset.whole_groups):
-        shown = [originals[example].photo for example in dataset.examples]
-        return _with_default_groups(merge_name_variants(dataset), shown)
-    of_domain, of_groups, of_plot = _lookups(given, originals)
-    if of_domain and dataset.when_unseen:
+    if not dataset.examples or not (any(astuple(given)) or dataset.whole_groups):
+        photos = [originals[example].photo for example in dataset.examples]
+        return _with_default_groups(_merge_name_variants(dataset), photos)
+    lookups = _Lookups(given, originals)
+    if lookups.of_domain and dataset.when_unseen:
         raise UserError(f"{dataset.name} has a test set for each domain, so its domains are fixed.")
-    examples, links, photos, plots, problems = [], [], [], [], []
-    domains: dict[str, list[str]] = {}
+    examples, links, photos, plots, problems = [], [], [], [], list(dataset.problems)
     for example, original in originals.items():
         try:
-            if of_domain:
-                parts = [part for lookup in of_domain for part in lookup(example)]
-                domain = _joined(parts, domains)
-            else:
-                domain = example.domain
-            found = [(way, "_".join(map(name_key, of(example)))) for way, of in of_groups]
+            domain, own_links = lookups.domain(example), lookups.links(example)
         except UserError as error:
             problems.append(Problem("error", example.origin, str(error)))
             continue
         examples.append(replace(example, domain=domain))
-        group = groups.stated_group(example)
-        links.append(found if group is None else [*found, ("own", group)])
+        links.append(own_links)
         photos.append(original.photo)
-        plots.append(of_plot and _plot_of(example, of_plot))
-    if of_plot and dataset.has_splits:
-        message = "the data's own splits may divide its plots; if so, --group_field site,plot"
+        plots.append(lookups.plot(example))
+    if lookups.of_plot and dataset.has_splits:
+        message = "the data's own splits may divide its plots; if so, give --group_field site,plot"
         problems.append(Problem("warning", str(given.side_csv), message))
-    dataset = merge_name_variants(
-        replace(dataset, examples=examples, problems=[*dataset.problems, *problems])
-    )
-    for example, own, photo in zip(dataset.examples, links, photos, strict=True):
+    dataset = _merge_name_variants(replace(dataset, examples=examples, problems=problems))
+    for example, own_links, photo in zip(dataset.examples, links, photos, strict=True):
         if photo:  # Two sites may each have an IMG_0001.
-            own.append(("photo", f"{example.domain}/{photo}"))
+            own_links.append(("photo", f"{example.domain}/{photo}"))
     grouped = _grouped(dict(zip(dataset.examples, links, strict=True)))
     return _with_default_groups(replace(dataset, examples=grouped, whole_groups=True), plots)
 
 
-def _lookups(
-    given: Provenance, originals: Mapping[Example, Original]
-) -> tuple[list[Lookup], list[tuple[str, Lookup]], Lookup | None]:
-    """The parts of a domain's name, each source of groups, and a column of plots left unused."""
-    table = read_side_table(given.side_csv) if given.side_csv else None
-    fields = Fields(originals, table)
-    domain_field = given.domain_field or (None if given.domain_pattern else fields.column("domain"))
-    group_field = given.group_field or fields.column("group")
-    if table and not (domain_field or group_field):
-        raise UserError(
-            f"Say which columns of {table.path.name} to use, with --domain_field or "
-            f"--group_field. Choose from: {', '.join(table.columns)}."
-        )
-    of_domain, of_groups, of_plot = [], [], None
-    if given.domain_pattern:
-        of_domain.append(by_pattern("domain_pattern", given.domain_pattern, originals))
-    if domain_field:
-        of_domain.append(fields.lookup("domain_field", domain_field))
-    if group_field:
-        of_groups.append(("field", fields.lookup("group_field", group_field)))
-    if pattern := given.group_pattern:
-        of_groups.append(("pattern", by_pattern("group_pattern", pattern, originals)))
-    if not of_groups and (plot := fields.column("plot")):
-        names = ",".join(filter(None, [fields.column("site"), plot]))
-        of_plot = fields.lookup("group_field", names)
-    return of_domain, of_groups, of_plot
+class _Lookups:
+    """Finds an image's domain and groups. A side table's column hides a field of that name."""
+
+    def __init__(self, given: Provenance, originals: Mapping[Example, Original]) -> None:
+        self._originals, self._fields = originals, _field_names(originals)
+        self._table = read_side_table(given.side_csv) if given.side_csv else None
+        self._columns = self._table.columns if self._table else []
+        self._claims = Claims()
+        self._domain_parts: dict[str, list[str]] = {}
+        domain_field, group_field = given.domain_field, given.group_field or self._column("group")
+        if not (domain_field or given.domain_pattern):
+            domain_field = self._column("domain")
+        if self._table and not (domain_field or group_field):
+            raise UserError(
+                f"Say which columns of {self._table.path.name} to use, with --domain_field or "
+                f"--group_field. Choose from: {', '.join(self._columns)}."
+            )
+        self.of_domain: list[Lookup] = []
+        if given.domain_pattern:
+            self.of_domain.append(self._by_pattern("--domain_pattern", given.domain_pattern))
+        if domain_field:
+            self.of_domain.append(self._by_fields("--domain_field", domain_field))
+        self.of_groups: dict[str, Lookup] = {}
+        if group_field:
+            self.of_groups["field"] = self._by_fields("--group_field", group_field)
+        if given.group_pattern:
+            self.of_groups["pattern"] = self._by_pattern("--group_pattern", given.group_pattern)
+        self.of_plot: Lookup | None = None
+        if self._column("plot") and not self.of_groups:
+            names = "site,plot" if self._column("site") else "plot"
+            self.of_plot = self._by_fields("--group_field", names)
+
+    def domain(self, example: Example) -> str:
+        if not self.of_domain:
+            return example.domain
+        parts = [part for lookup in self.of_domain for part in lookup(example)]
+        name = "_".join(parts).replace(",", "")  # A comma would divide the name in --unseen.
+        if (earlier := self._domain_parts.setdefault(name, parts)) != parts:
+            raise UserError(f"both {earlier} and {parts} would be the domain {name!r}; rename one")
+        return name
+
+    def links(self, example: Example) -> list[Link]:
+        links = [(way, _group_name(lookup(example))) for way, lookup in self.of_groups.items()]
+        own = groups.stated_group(example)
+        return links if own is None else [*links, ("own", own)]
+
+    def plot(self, example: Example) -> str | None:
+        """Read a table's column of plots. Nobody asked for that, so it may have gaps."""
+        with suppress(UserError):
+            if self.of_plot:
+                return f"plot {_group_name(self.of_plot(example))}"
+        return None
+
+    def _by_pattern(self, flag: str, pattern: str) -> Lookup:
+        """Look up what a pattern's parentheses capture, or else all that it matches."""
+        try:
+            compiled = re.compile(pattern)
+        except (re.error, OverflowError) as error:
+            raise UserError(
+                f"{flag} is a regular expression, such as '^([a-z]+)_', and '{pattern}' is not "
+                f"one: {error}."
+            ) from None
+
+        def search(path: str) -> re.Match[str] | None:
+            whole, in_name = compiled.search(path), compiled.search(path.rpartition("/")[2])
+            # `^([^_]+)_` is meant for the name, though it also matches `june/north_` in a path.
+            ran_over = whole and "/" in whole[0] and "/" not in pattern
+            return (in_name or whole) if ran_over else (whole or in_name)
+
+        # One kind of name for all, or what an export adds would cover for an original at fault.
+        in_originals = any(search(original.path) for original in self._originals.values())
+
+        def lookup(example: Example) -> list[str]:
+            original = self._originals[example]
+            if match := search(original.path if in_originals else original.exported):
+                parts = [part.strip() for part in match.groups() or [match[0]] if part]
+                if any(parts):
+                    return parts
+            raise UserError(f"{flag} '{pattern}' finds nothing in {original.path}")
+
+        return lookup
+
+    def _by_fields(self, flag: str, names: str) -> Lookup:
+        readers = [self._reader(flag, name.strip()) for name in names.split(",")]
+        return lambda example: [read(example) for read in readers]
+
+    def _reader(self, flag: str, name: str) -> Callable[[Example], str]:
+        if column := self._column(name):
+            return lambda example: self._cell(example, column)
+        if variants := columns_named(name, self._fields):
+            return lambda example: _field(example, variants)
+        if columns_named(name, ["domain"]):
+            return lambda example: example.domain
+        hint = "" if self._table else " For a column of your own table, add --side_csv FILE.csv."
+        raise UserError(f"{unknown(flag, name, {'domain', *self._fields, *self._columns})}{hint}")
+
+    def _column(self, name: str) -> str | None:
+        return next(iter(columns_named(name, self._columns)), None)
+
+    def _cell(self, example: Example, column: str) -> str:
+        assert self._table
+        original = self._originals[example]
+        row = self._table.find(example.name, original.path)
+        if row is None and original.photo:
+            row = self._table.find(original.photo)
+        if row is None:
+            raise UserError(f"{self._table.path.name} has no row for {original.path}")
+        self._claims.add(row, original.photo or before_roboflow(example.name), example.name)
+        if not row.others[column]:
+            raise UserError(f"{column!r} is empty in {row.origin}")
+        return row.others[column]
 
 
-def _plot_of(example: Example, lookup: Lookup) -> str | None:
-    with suppress(UserError):  # Nobody asked for the column, so it may have gaps.
-        return "plot " + "_".join(map(name_key, lookup(example)))
-    return None
+def _field(example: Example, variants: list[str]) -> str:
+    if value := next(filter(None, map(example.fields.get, variants)), None):
+        return value
+    raise UserError(f"{example.name} has no {variants[0]!r}, or its boxes differ in it")
 
 
-def _joined(parts: list[str], seen: dict[str, list[str]]) -> str:
-    name = "_".join(parts).replace(",", "")  # A comma would divide the name in --unseen.
-    if seen.setdefault(name, parts) != parts:
-        raise UserError(f"both {seen[name]} and {parts} would be the domain {name!r}; rename one")
-    return name
+def _field_names(examples: Iterable[Example]) -> list[str]:
+    return sorted({name for example in examples for name in example.fields})
+
+
+def _group_name(parts: list[str]) -> str:
+    return "_".join(map(name_key, parts))
 
 
 def _grouped(links: Mapping[Example, Sequence[Link]]) -> list[Example]:
-    """Images that share any link, even through others, get the first name among their links."""
+    """Group the images that share any link, even through others, under their first link's name."""
     names: dict[Example, str] = {}
     for unit in groups.connected(list(links), links.__getitem__):
         if firsts := [links[example][0] for example in unit if links[example]]:
@@ -286,7 +214,8 @@ def _grouped(links: Mapping[Example, Sequence[Link]]) -> list[Example]:
 def _with_default_groups(dataset: DomainDataset, wholes: Sequence[str | None]) -> DomainDataset:
     """Give an ungrouped image the group that its reader proposes, or else its plot or photo.
 
-    One of those that makes up most of a domain, as a mosaic does, must validate itself.
+    A plot or photo that makes up most of a domain, as a mosaic does, is no group: it must be
+    divided, to validate on.
     """
     examples = list(dataset.examples)
     sizes = Counter(example.domain for example in examples)
@@ -302,14 +231,46 @@ def _with_default_groups(dataset: DomainDataset, wholes: Sequence[str | None]) -
     return replace(dataset, examples=examples)
 
 
-# SEAM What to tell the owner of data that is all in one domain.
+def _merge_name_variants(dataset: DomainDataset) -> DomainDataset:
+    """Merge names that differ only in case, so that `Sketch` cannot leak past `--unseen sketch`."""
+    domains = _renamings(example.domain for example in dataset.examples)
+    classes = _renamings(name for example in dataset.examples for name in example.class_names)
+    if not domains and not classes:
+        return dataset
+
+    def renamed(example: Example) -> Example:
+        return replace(
+            example,
+            domain=domains.get(example.domain, example.domain),
+            label=example.label and classes.get(example.label, example.label),
+            box_labels=tuple(classes.get(name, name) for name in example.box_labels),
+        )
+
+    when_unseen: dict[str, list[Example]] = {}
+    for domain, tests in dataset.when_unseen.items():
+        when_unseen.setdefault(domains.get(domain, domain), []).extend(map(renamed, tests))
+    problems = list(dataset.problems)
+    for kind, renamings in [("domain", domains), ("class", classes)]:
+        for old, new in renamings.items():
+            if unicodedata.normalize("NFC", old) != new:
+                problems.append(Problem("warning", "", f"the {kind} {old!r} is read as {new!r}"))
+    examples = list(map(renamed, dataset.examples))
+    return replace(dataset, examples=examples, when_unseen=when_unseen, problems=problems)
 
 
-_LISTED_FIELDS = 12
+def _renamings(names: Iterable[str]) -> dict[str, str]:
+    """Map each name that must change to its commonest variant."""
+    commonest: dict[str, str] = {}
+    changes = {}
+    for name, _ in Counter(names).most_common():
+        chosen = commonest.setdefault(name_key(name), unicodedata.normalize("NFC", name))
+        if chosen != name:
+            changes[name] = chosen
+    return changes
 
 
 def ways_to_give_domains(name: str = "", fields: list[str] | None = None) -> str:
-    """`name` and `fields` are examples from the user's own data."""
+    """Tell a user how to give domains, with a `name` and `fields` from their own data."""
     named = f" (yours are like {name})" if name else ""
     listed = f" (yours has {', '.join(fields[:_LISTED_FIELDS])})" if fields else ""
     return (
@@ -321,7 +282,6 @@ def ways_to_give_domains(name: str = "", fields: list[str] | None = None) -> str
 
 
 def one_domain_message(dataset: DomainDataset) -> str:
-    first = dataset.examples[0]
-    name = originals_of(dataset.examples)[first].path
-    ways = ways_to_give_domains(name, field_names(dataset.examples))
+    name = originals_of(dataset.examples)[dataset.examples[0]].path
+    ways = ways_to_give_domains(name, _field_names(dataset.examples))
     return f"{dataset.name} has only one domain, so none can be kept unseen. {ways}"

@@ -10,14 +10,24 @@ from typing import Literal
 from dg_keras.data.dataset import name_key, raise_for_errors
 from dg_keras.data.domains import originals
 from dg_keras.data.io import layout, text_files
-from dg_keras.data.io import layout as naming
 from dg_keras.errors import UserError, unknown
 
 IMAGE_COLUMNS = (
-    *("image_name", "image", "file_name", "image_file", "image_path", "file_path", "photo"),
-    *("photo_name", "file", "path", "picture", "img", "image_id", "name"),
-)
+    "image_name", "image", "file_name", "image_file", "image_path", "file_path", "photo",
+    "photo_name", "file", "path", "picture", "img", "image_id", "name",
+)  # fmt: skip
 """What the column of images may be called. The first that a table has is the one."""
+
+
+def read_side_table(path: Path) -> "SideTable":
+    """Read a table that has a column of images, and any others."""
+    column = text_files.key_column(path, IMAGE_COLUMNS)
+    table = text_files.read_table(path, [column])
+    raise_for_errors(str(path), table.problems)
+    for row in table.rows:
+        if not row[column]:
+            raise UserError(f"{row.origin}: {column!r} is empty.")
+    return SideTable(path, table)
 
 
 class SideTable:
@@ -34,10 +44,9 @@ class SideTable:
         self._known_folders = {folder for row in rows for folder in self._folders(row)}
 
     def column_named(self, name: str) -> str:
-        """The table's own spelling of a column."""
-        for column in self.columns:
-            if text_files.column_key(column) == text_files.column_key(name):
-                return column
+        """Find a column's name as the table writes it."""
+        if columns := columns_named(name, self.columns):
+            return columns[0]
         raise unknown(f"column of {self.path.name}", name, self.columns)
 
     def nothing_to_total_by(self) -> UserError:
@@ -47,43 +56,38 @@ class SideTable:
         )
 
     def rows_for(self, image_names: Iterable[str]) -> dict[str, dict[str, str]]:
-        """The cells under `columns`, for those of a folder's images that the table lists."""
-        cells, claims = {}, dict[str, tuple[str, str]]()
+        """Give the cells under `columns`, for those of a folder's images that the table lists."""
+        cells, claims = {}, Claims()
         for name in image_names:
-            row, folders = self.find(name), set(_own_folders(name))
-            # Cameras repeat their names, so `north/1.jpg` says nothing of `east/1.jpg`.
-            if row is None or (
-                folders and self._folders(row) and folders.isdisjoint(self._folders(row))
-            ):
+            if (row := self.find(name)) is None:
                 continue
-            photo = originals.before_roboflow(name)
-            first_photo, first = claims.setdefault(row.origin, (photo, name))
-            if first_photo != photo:
-                raise fits_both(row, first, name)
-            cells[name] = row.others
+            ours, theirs = set(_own_folders(name)), self._folders(row)
+            # Cameras repeat their names, so `north/1.jpg` says nothing of `east/1.jpg`.
+            if not (ours and theirs and ours.isdisjoint(theirs)):
+                claims.add(row, originals.before_roboflow(name), name)
+                cells[name] = row.others
         return cells
 
     def find(self, image_name: str, original: str | None = None) -> text_files.Row | None:
-        """`original` is its name before its export. Rows that differ and fit alike are an error."""
-        folders = _own_folders(image_name)
+        """Find an image's row. `original` is its name before its export, if that is known."""
+        folders, column = _own_folders(image_name), self._image_column
         for key in _image_keys(image_name, original):
-            if rows := self._nearest(self._rows.get(key, []), image_name, folders):
-                first = rows[0]
-                for other in rows:
-                    if other.others != first.others:
-                        raise UserError(
-                            f"{image_name} fits two rows that differ: {first.origin} "
-                            f"({first[self._image_column]}) and row "
-                            f"{other.origin.rpartition(' ')[2]} ({other[self._image_column]}). "
-                            "Remove one, or name the images by their paths."
-                        )
-                return first
+            rows = self._nearest(self._rows.get(key, []), image_name, folders)
+            for other in rows:
+                if other.others != rows[0].others:
+                    raise UserError(
+                        f"{image_name} fits two rows that differ: {rows[0].origin} "
+                        f"({rows[0][column]}) and row {other.origin.rpartition(' ')[2]} "
+                        f"({other[column]}). Remove one, or name the images by their paths."
+                    )
+            if rows:
+                return rows[0]
         return None
 
     def _nearest(
         self, rows: list[text_files.Row], name: str, folders: list[str]
     ) -> list[text_files.Row]:
-        """Those of `rows` whose path ends most like the image's."""
+        """Keep the rows whose path ends most like the image's."""
         path = layout.folded(name).split("/")[:-1]
         known = self._known_folders.intersection(folders)
         ranked = defaultdict(list)
@@ -93,12 +97,28 @@ class SideTable:
             if own and not known.issubset(own):
                 continue
             written = layout.folded(row[self._image_column]).split("/")[:-1]
-            rank = (written == path != [], _shared_end(own, folders), _shared_end(written, path))
-            ranked[*rank, written == path].append(row)
+            is_exact = written == path
+            shared = _shared_end(own, folders), _shared_end(written, path)
+            ranked[is_exact and bool(path), shared, is_exact].append(row)
         return ranked[max(ranked)] if ranked else []
 
     def _folders(self, row: text_files.Row) -> list[str]:
         return _own_folders(row[self._image_column])
+
+
+class Claims:
+    """The photo that each row was found for. No row may stand for two."""
+
+    def __init__(self) -> None:
+        self._firsts: dict[str, tuple[str, str]] = {}
+
+    def add(self, row: text_files.Row, photo: str, image_name: str) -> None:
+        first_photo, first = self._firsts.setdefault(row.origin, (photo, image_name))
+        if first_photo != photo:
+            raise UserError(
+                f"{row.origin} fits both {first} and {image_name}; give each a row, under that "
+                "whole name"
+            )
 
 
 class Grouping:
@@ -112,31 +132,21 @@ class Grouping:
         if not rows and self.unlisted:
             raise UserError(f"{table.path} lists none of the images, such as {self.unlisted[0]}.")
         self.keys: dict[str, tuple[str, ...]] = {}
-        """Each image's cells, in one spelling."""
-        spellings: dict[tuple[str, ...], tuple[str, ...]] = {}
+        """Each image's cells, as the first image of its group has them."""
+        firsts: dict[tuple[str, ...], tuple[str, ...]] = {}
         for name in names:
             cells = tuple(rows[name][column] if name in rows else "" for column in self.columns)
-            self.keys[name] = spellings.setdefault(tuple(map(name_key, cells)), cells)
+            self.keys[name] = firsts.setdefault(tuple(map(name_key, cells)), cells)
 
 
-def fits_both(row: text_files.Row, first: str, second: str) -> UserError:
-    return UserError(
-        f"{row.origin} fits both {first} and {second}; give each a row, under that whole name"
-    )
-
-
-def read_side_table(path: Path) -> SideTable:
-    """Read a table that has a column of images, and any others."""
-    column = text_files.key_column(path, IMAGE_COLUMNS)
-    table = text_files.read_table(path, [column])
-    raise_for_errors(str(path), table.problems)
-    if unnamed := next((row for row in table.rows if not row[column]), None):
-        raise UserError(f"{unnamed.origin}: {column!r} is empty.")
-    return SideTable(path, table)
+def columns_named(name: str, columns: Iterable[str]) -> list[str]:
+    """Find the columns that have a name, whatever its case and spacing."""
+    key = text_files.column_key(name)
+    return [column for column in columns if text_files.column_key(column) == key]
 
 
 def _image_keys(name: str, original: str | None) -> Iterator[tuple[str, str]]:
-    """What an image may be listed as, the most exact first."""
+    """Yield what an image may be listed as, the most exact first."""
     file = _file(name)
     original = _file(original or originals.original_name(name))
     yield "path", layout.folded(name)
@@ -170,7 +180,7 @@ def _words(file: str, flags: int = 0, form: Literal["NFC", "NFD"] = "NFC") -> st
 
 
 def _file(name: str) -> str:
-    return naming.image_name(name).rpartition("/")[2]
+    return layout.image_name(name).rpartition("/")[2]
 
 
 def _own_folders(name: str) -> list[str]:

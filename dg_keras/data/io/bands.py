@@ -13,20 +13,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem, Rendered
+from dg_keras.data.dataset import DomainDataset, Example, Problem, Rendered, with_problems
 from dg_keras.data.io import images, rasters, tiff
 from dg_keras.data.io.tiff import header_of
 from dg_keras.errors import UserError
 
-UNUSED = (
-    "{} applies to none of the images. --bands is for TIFFs and 16-bit PNGs, and --value_range "
-    "for those with more than 8 bits"
-)
 WHOLE_RANGE = (0, 65535)
-"""To give it is to say that dark pictures are truly dark."""
+"""The range by which a user says that dark pictures are truly dark."""
 _NEVER_DEEP = frozenset({".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp"})
 _PNG_COLOUR_BANDS = {b"\x10\x00": 1, b"\x10\x02": 3, b"\x10\x04": 1, b"\x10\x06": 3}
-"""By the header's bit depth and colour type."""
+"""The bands of a 16-bit PNG, by its header's bit depth and colour type."""
 
 
 @dataclass(frozen=True)
@@ -39,23 +35,27 @@ class Banded(Rendered):
     bands: tuple[int, ...]
     value_range: tuple[float, ...]
     is_range_given: bool = False
-    """By the user now, and not by what a run remembers."""
+    """True if the user gives the range now, and False if a run remembers it."""
 
     def size(self) -> tuple[int, int]:
         return images.upright_size(self.path)
 
     def picture(self) -> Image.Image:
         self.size()  # Refuses what is too large.
-        if not (header := header_of(self.path)):
-            return self._of_png()
-        tiff.require_extra(f"Reading {self.path}, a TIFF with {header},")
-        with rasters.raster_at(self.path, self.bands, self.value_range) as raster:
-            pixels, valid = raster.read((0, 0, *header.size))
+        if header := header_of(self.path):
+            tiff.require_extra(f"Reading {self.path}, a TIFF with {header},")
+            with rasters.raster_at(self.path, self.bands, self.value_range) as raster:
+                pixels, valid = raster.read((0, 0, *header.size))
+            orientation = header.orientation
+        else:
+            values, valid, orientation = self._png_values()
+            pixels = rasters.to_bytes(values, self.value_range) if self.value_range else values >> 8
+            pixels = np.broadcast_to(pixels, (*valid.shape, 3)).astype(np.uint8)
         pixels[~valid] = 255
-        return images.turned(Image.fromarray(pixels), header.orientation)
+        return images.turned(Image.fromarray(pixels), orientation)
 
     def misfit(self) -> rasters.Misfit | None:
-        """What its range makes of it, if that leaves it nearly blank."""
+        """Give `black` or `white`, if its range leaves it nearly blank."""
         if not self.value_range or (self.is_range_given and self.value_range == WHOLE_RANGE):
             return None
         if header_of(self.path):
@@ -64,15 +64,8 @@ class Banded(Rendered):
         values, valid, _ = self._png_values()
         return rasters.misfit_of(values[valid], self.value_range)
 
-    def _of_png(self) -> Image.Image:
-        values, valid, orientation = self._png_values()
-        pixels = rasters.to_bytes(values, self.value_range) if self.value_range else values >> 8
-        pixels = np.broadcast_to(pixels, (*valid.shape, 3)).astype(np.uint8)
-        pixels[~valid] = 255
-        return images.turned(Image.fromarray(pixels), orientation)
-
     def _png_values(self) -> tuple[np.ndarray, np.ndarray, int]:
-        """The chosen bands, which pixels hold data, and the orientation."""
+        """Read the chosen bands, which pixels hold data, and the orientation."""
         values, orientation = _sixteen_bits(self.path)
         if max(self.bands, default=0) > self.band_count:
             raise UserError(f"There is no band {max(self.bands)} in {self.path}.")
@@ -83,7 +76,7 @@ class Banded(Rendered):
 
 @dataclass(frozen=True)
 class BandChoice:
-    """What a user gives holds for every file. What a run remembers, for files like its own."""
+    """The bands and range that a user gives for all files, or a run keeps for some kinds."""
 
     bands: tuple[int, ...] = ()
     value_range: tuple[float, ...] = ()
@@ -91,14 +84,14 @@ class BandChoice:
     ranges_by_type: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
     def for_file(self, path: Path, band_count: int, value_type: str) -> Banded:
-        bands = self.bands or self.bands_by_count.get(band_count, ())
-        value_range = self.value_range or self.ranges_by_type.get(value_type, ())
-        value_range = () if value_type == "uint8" else value_range
-        shown = tuple(bands), tuple(value_range)
-        return Banded(path, band_count, value_type, *shown, is_range_given=bool(self.value_range))
+        bands = tuple(self.bands or self.bands_by_count.get(band_count, ()))
+        value_range = tuple(self.value_range or self.ranges_by_type.get(value_type, ()))
+        if value_type == "uint8":
+            value_range = ()
+        return Banded(path, band_count, value_type, bands, value_range, bool(self.value_range))
 
     def applied(self, source: Any) -> Any:
-        """`source` itself, unless the choice changes it or it cannot be read without GDAL."""
+        """Make an image a `Banded`, if the choice changes it or only GDAL can read it."""
         path = source.path if isinstance(source, Banded) else source
         if not isinstance(path, Path) or (suffix := path.suffix.lower()) in _NEVER_DEEP:
             return source
@@ -106,8 +99,7 @@ class BandChoice:
             return path  # This spares opening each file of a large data set.
         if header := header_of(path):
             banded = self.for_file(path, header.band_count, header.value_type)
-            needs_gdal = not (header.is_photographic and images.pillow_knows(path))
-            needs_gdal |= tiff.has_no_data_beside(path)
+            needs_gdal = not images.pillow_reads(path, header) or tiff.has_no_data_beside(path)
         elif band_count := _deep_png_bands(path):
             banded, needs_gdal = self.for_file(path, band_count, "uint16"), False
         else:
@@ -129,24 +121,25 @@ class BandChoice:
     def on_dataset(self, dataset: DomainDataset) -> DomainDataset:
         examples = self.on_examples(dataset.examples)
         unused = [Problem("warning", "", text) for text in self.unused(e.source for e in examples)]
-        problems = [*dataset.problems, *(p for p in unused if p not in dataset.problems)]
         if examples == list(dataset.examples) and not unused:
             return dataset
         apart = {domain: self.on_examples(own) for domain, own in dataset.when_unseen.items()}
-        return replace(dataset, examples=examples, problems=problems, when_unseen=apart)
+        return with_problems(replace(dataset, examples=examples, when_unseen=apart), unused)
 
     def unused(self, sources: Iterable[Any]) -> list[str]:
-        """A warning for each part that was given, and that none of `sources` took."""
+        """Warn of each flag that was given, and that none of `sources` took."""
         counts, types = choices_in_use(sources)
-        idle = {
-            "--bands": self.bands and not counts,
-            "--value_range": self.value_range and not types,
-        }
-        return [UNUSED.format(flag) for flag, is_idle in idle.items() if is_idle]
+        flags = [("--bands", self.bands, counts), ("--value_range", self.value_range, types)]
+        return [
+            f"{flag} applies to none of the images. --bands is for TIFFs and 16-bit PNGs, and "
+            "--value_range for those with more than 8 bits"
+            for flag, given, used in flags
+            if given and not used
+        ]
 
 
 def choices_in_use(sources: Iterable[Any]) -> tuple[dict[int, list[int]], dict[str, list[float]]]:
-    """For a run to remember: the `bands_by_count` and `ranges_by_type` of these sources."""
+    """Give the `bands_by_count` and `ranges_by_type` of these sources, for a run to keep."""
     banded = [source for source in sources if isinstance(source, Banded)]
     return (
         {each.band_count: list(each.bands) for each in banded if each.bands},
@@ -155,6 +148,7 @@ def choices_in_use(sources: Iterable[Any]) -> tuple[dict[int, list[int]], dict[s
 
 
 def as_flags(bands: Sequence[int] = (), value_range: Sequence[float] = ()) -> str:
+    """Write a choice as a user types it."""
     given = {"--bands": bands, "--value_range": value_range}
     typed = {flag: ",".join(f"{number:.10g}" for number in own) for flag, own in given.items()}
     return " ".join(f"{flag} {text}" for flag, text in typed.items() if text)
@@ -171,7 +165,7 @@ def _deep_png_bands(source: Path | bytes) -> int:
 
 
 def _sixteen_bits(path: Path) -> tuple[np.ndarray, int]:
-    """A PNG's `[height, width, bands]`, alpha last, and its orientation."""
+    """Read a 16-bit PNG's `[height, width, bands]`, alpha last, and its orientation."""
     encoded = images.contents(path)
     images.verify(path, encoded)
 

@@ -17,17 +17,17 @@ from tqdm import tqdm
 
 from dg_keras import files
 from dg_keras.data.dataset import DomainDataset, Example, Problem, Rendered, file_of
-from dg_keras.data.io import images, perceptual_hashes, tiff
+from dg_keras.data.io import images, tiff
 from dg_keras.data.io.bands import Banded
 from dg_keras.data.io.images import CheckedFile, Flaw, Source
-from dg_keras.data.io.tiff import header_of
+from dg_keras.data.io.perceptual_hashes import perceptual_hash
 from dg_keras.errors import UserError
 
 # Raise the number when `_inspect` comes to find more than it did.
 _CACHE_NAME = "checked_images_3.sqlite"
-_KEPT = ("digest", "flaw", "revision", "bits", "perceptual_hash")
+_CACHED = ("digest", "flaw", "revision", "bits", "perceptual_hash")
 _CHUNK = 256
-_THREADS = 4  # Each may hold a decoded image of hundreds of megabytes.
+_THREADS = min(4, os.cpu_count() or 1)  # Each may hold an image of hundreds of megabytes.
 _LISTED = 5
 FEW, ODD_SHARE = 2, 0.25
 """A flaw runs through a group of images if it is in more than so many, and than this share."""
@@ -38,15 +38,14 @@ _DAMAGED = (
     "damaged JPEG data, so part of the picture may be garbled. Look at it, and replace it or save "
     "it again"
 )
-_BLANK = "values that the range leaves nearly all {}. Give another --value_range"
 _FLAWS: dict[Flaw, str] = {
     "dim": "16-bit pixels that use only {bits} bits, and so look nearly black. Give their range, "
     "--value_range 0,{top}; or 0,65535 if the scene is truly so dark",
     "narrow": "16-bit pixels whose values lie close together, and so look nearly one grey. Give "
     "the values for black and white as --value_range LOW,HIGH (`gdalinfo -mm FILE` shows a "
     "file's); or 0,65535 if the scene is truly so flat",
-    "black": _BLANK.format("black"),
-    "white": _BLANK.format("white"),
+    "black": "values that the range leaves nearly all black. Give another --value_range",
+    "white": "values that the range leaves nearly all white. Give another --value_range",
     "translucent": "a band that is marked as transparency, but looks like a measurement such as "
     "near-infrared. Give the bands to show, as in --bands 1,2,3; or, if it is transparency, "
     "convert to PNG",
@@ -54,11 +53,12 @@ _FLAWS: dict[Flaw, str] = {
     "corrupt": _DAMAGED,
     "overlong": _DAMAGED,
 }
-Key = TypeVar("Key")
 
 
 @dataclass(frozen=True, slots=True)
 class ImageFacts:
+    """An image's size, digest and flaw; or the `error` that keeps it from being read."""
+
     size: tuple[int, int] | None = None
     digest: str | None = None
     error: str | None = None
@@ -66,20 +66,57 @@ class ImageFacts:
     flaw: Flaw | None = None
     revision: int = 0
     bits: int = 0
-    """How many its values use, if its file holds more than 8. With a range, 16."""
+    """The bits that its values use, if its file holds more than 8. With a range, 16."""
     perceptual_hash: bytes | None = None
 
     @property
     def pixels_key(self) -> str:
-        """What to store a result under, if it was computed from the pixels."""
+        """The key under which to store a result that was computed from the pixels."""
         return f"{self.digest}-{self.revision}" if self.revision else str(self.digest)
 
 
+Facts = dict[Example, ImageFacts]
+Key = TypeVar("Key")
+_FACTS: WeakKeyDictionary[DomainDataset, Facts] = WeakKeyDictionary()
+
+
+def facts_in(dataset: DomainDataset) -> Facts:
+    """Give the facts of all a data set's images, found once for each reading of the data."""
+    if dataset not in _FACTS:
+        _FACTS[dataset] = facts_of(every_example(dataset))
+    return _FACTS[dataset]
+
+
+def every_example(dataset: DomainDataset) -> list[Example]:
+    """List a data set's examples, with those that it keeps for when a domain is unseen."""
+    return list(chain(dataset.examples, *dataset.when_unseen.values()))
+
+
+def facts_of(examples: Sequence[Example]) -> Facts:
+    """Find the facts of each example's image. Ready-made features have none."""
+    sources = {e: e.source for e in examples if not isinstance(e.source, np.ndarray)}
+    by_source = decode_all(list(dict.fromkeys(sources.values())))
+    return {example: by_source[source] for example, source in sources.items()}
+
+
+def checked_images(
+    examples: Sequence[Example], facts: Mapping[Example, ImageFacts]
+) -> list[Source]:
+    """List the examples' images, such that reading one which has changed raises `DataChanged`."""
+    checked: list[Source] = []
+    for example in examples:
+        if isinstance(example.source, Path | Rendered) and (digest := facts[example].digest):
+            checked.append(CheckedFile(example.source, digest))
+        elif not isinstance(example.source, np.ndarray):
+            checked.append(example.source)
+    return checked
+
+
 def decode_all(sources: Sequence[Source]) -> dict[Source, ImageFacts]:
-    """Sound files are remembered by path, size and time, so a second check is quick."""
+    """Find each image's facts. Sound files are cached by path, size and time."""
     facts: dict[Source, ImageFacts] = {}
     with (
-        ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool,
+        ThreadPoolExecutor(_THREADS) as pool,
         tqdm(desc="Decoding", total=len(sources), unit="image", disable=None, leave=False) as bar,
     ):
         for start in range(0, len(sources), _CHUNK):
@@ -94,7 +131,7 @@ def decode_all(sources: Sequence[Source]) -> dict[Source, ImageFacts]:
 
 
 def flaws_of(sources: Sequence[Source]) -> list[ImageFacts]:
-    """Each one's `flaw` and `bits`, with no needless decoding. A broken image has neither."""
+    """Find only each image's `flaw` and `bits`, which is quicker. A broken image has neither."""
 
     def inspect(source: Source) -> ImageFacts:
         with suppress(UserError):
@@ -102,36 +139,103 @@ def flaws_of(sources: Sequence[Source]) -> list[ImageFacts]:
             return ImageFacts(flaw=flaw, bits=bits)
         return ImageFacts()
 
-    with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(inspect, sources))
+
+
+def _inspect(source: Source) -> ImageFacts:
+    try:
+        encoded = images.contents(source)  # Once, so that all the facts are of the same bytes.
+        thumbnail = images.verify(source, encoded)
+        flaw, bits = _flaw_and_bits(source, encoded)
+        return ImageFacts(
+            size=images.upright_size(source, encoded),
+            digest=images.digest(encoded),
+            flaw=flaw,
+            revision=images.pixels_revision(encoded),
+            bits=bits,
+            perceptual_hash=perceptual_hash(thumbnail),
+        )
+    except UserError as error:
+        missing = isinstance(source, Path) and not os.path.exists(source)  # noqa: PTH110
+        return ImageFacts(error=str(error), missing=missing)
+
+
+def _flaw_and_bits(source: Source, encoded: bytes) -> tuple[Flaw | None, int]:
+    if isinstance(source, Banded) and source.value_range:
+        return source.misfit(), 16
+    if isinstance(source, Banded) and not tiff.header_of(source.path):
+        encoded = images.contents(source.path)  # A rendered PNG has only its top 8 bits.
+    return images.flaw_and_bits(source, encoded)
+
+
+def stamp_of(source: Source) -> bytes | None:
+    """Identify a file by its path, size and times; and a rendering by its sidecars too."""
+    if path := file_of(source):
+        with suppress(OSError):
+            beside = [] if path is source else tiff.sidecars(path)
+            # A copy that keeps the modification time still changes ctime.
+            times = (
+                f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+                for status in map(Path.stat, [path, *beside])
+            )
+            return os.fsencode(f"{' '.join(times)} {source!s}")
+    return None
+
+
+@contextmanager
+def _cache() -> Iterator[sqlite3.Connection]:
+    files.cache_dir().mkdir(parents=True, exist_ok=True)
+    with closing(sqlite3.connect(files.cache_dir() / _CACHE_NAME)) as connection, connection:
+        columns = f"stamp BLOB PRIMARY KEY, width, height, {', '.join(_CACHED)}"
+        connection.execute(f"CREATE TABLE IF NOT EXISTS sound ({columns})")
+        yield connection
+
+
+def _recall(stamps: dict[Source, bytes | None]) -> dict[Source, ImageFacts]:
+    known = {}
+    # A cache that is damaged or cannot be written costs only time.
+    with suppress(OSError, sqlite3.Error), _cache() as cache:
+        for source, stamp in stamps.items():
+            for row in cache.execute("SELECT * FROM sound WHERE stamp = ?", [stamp]):
+                known[source] = ImageFacts(row[1:3], **dict(zip(_CACHED, row[3:], strict=True)))
+    return known
+
+
+def _remember(stamps: dict[Source, bytes | None], found: dict[Source, ImageFacts]) -> None:
+    rows = [
+        (stamps[source], *facts.size, *(getattr(facts, key) for key in _CACHED))
+        for source, facts in found.items()
+        if facts.size and stamps[source] and stamps[source] == stamp_of(source)
+    ]
+    with suppress(OSError, sqlite3.Error), _cache() as cache:
+        cache.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
 
 def flaw_problems(
     facts: Mapping[Example, ImageFacts], tolerated: Collection[Flaw] = ()
 ) -> list[Problem]:
-    """An error for a flaw that runs through a domain or a split, and warnings for odd images."""
+    """Give an error for a flaw that runs through a domain or a split, and warn of odd images."""
     if not any(found.flaw for found in facts.values()):
         return []
 
     def named(examples: Sequence[Example]) -> list[tuple[str, ImageFacts]]:
         return list({str(e.file or e.name): facts[e] for e in examples}.items())
 
-    widespread = widespread_flaws(facts, lambda example: (example.domain, example.split))
-    widespread = {flaw: having for flaw, having in widespread.items() if flaw not in tolerated}
     has_sound = any(found.bits and not found.flaw for found in facts.values())
-    errors = [flaw_error(named(having), has_sound) for having in widespread.values()]
-    refused = {example for having in widespread.values() for example in having}
+    problems, refused = [], set()
+    for flaw, having in widespread_flaws(facts, lambda e: (e.domain, e.split)).items():
+        if flaw not in tolerated:
+            problems.append(Problem("error", "", flaw_error(named(having), has_sound)))
+            refused.update(having)
     warnings = flaw_warnings(named([example for example in facts if example not in refused]))
-    return [
-        *(Problem("error", "", text) for text in errors),
-        *(Problem("warning", "", text) for text in warnings),
-    ]
+    return problems + [Problem("warning", "", text) for text in warnings]
 
 
 def widespread_flaws(
     facts: Mapping[Key, ImageFacts], group_of: Callable[[Key], Hashable]
 ) -> dict[Flaw, list[Key]]:
-    """The harmful flaws that run through all the images or through a group, with who has them.
+    """Find the harmful flaws that run through all the images or a group, and who has them.
 
     One dark photo may be of a dark scene. Many are of another camera.
     """
@@ -152,33 +256,35 @@ def widespread_flaws(
 
 
 def flaw_error(having: Sequence[tuple[str, ImageFacts]], has_sound: bool) -> str:
-    """Why some images with one flaw cannot be used, and the remedy.
+    """Say why some images with one flaw cannot be used, and the remedy.
 
     Args:
         having: their names and facts.
         has_sound: whether other 16-bit images with them have no flaw.
     """
-    text, first = _in_words(having), having[0][1]
-    if first.flaw in _OF_THE_RANGE and has_sound:
-        return (
-            f"{text}. But one range holds for all 16-bit files, and others here are sound. So "
-            "bring them to one scale: `magick mogrify -evaluate multiply 16 FILE...` makes 16 "
-            "bits of 12, and 4 of 14."
+    text = f"{_describe(having)}."
+    if having[0][1].flaw in _OF_THE_RANGE and has_sound:
+        text += (
+            " But one range holds for all 16-bit files, and others here are sound. So bring them "
+            "to one scale: `magick mogrify -evaluate multiply 16 FILE...` makes 16 bits of 12, "
+            "and 4 of 14."
         )
-    return f"{text}."
+    return text
 
 
 def flaw_warnings(named: Sequence[tuple[str, ImageFacts]]) -> list[str]:
-    """One for each damaged image, by name; one in all for a flaw that a whole camera may share."""
+    """Warn of each damaged image by name, and once of a flaw that a whole camera may share."""
     warnings: list[str] = []
     for flaw in _FLAWS:
-        if having := [(name, found) for name, found in named if found.flaw == flaw]:
-            parts = [[each] for each in having] if flaw == "corrupt" else [having]
-            warnings += map(_in_words, parts)
+        having = [(name, found) for name, found in named if found.flaw == flaw]
+        if flaw == "corrupt":
+            warnings += [_describe([one]) for one in having]
+        elif having:
+            warnings.append(_describe(having))
     return warnings
 
 
-def _in_words(having: Sequence[tuple[str, ImageFacts]]) -> str:
+def _describe(having: Sequence[tuple[str, ImageFacts]]) -> str:
     names, bits = [name for name, _ in having], max(found.bits for _, found in having)
     flaw = having[0][1].flaw
     assert flaw
@@ -187,116 +293,3 @@ def _in_words(having: Sequence[tuple[str, ImageFacts]]) -> str:
         return f"{names[0]} has {text}"
     listed = ", ".join(names[:_LISTED]) + (", ..." if names[_LISTED:] else "")
     return f"{len(names):,} images ({listed}) have {text}"
-
-
-def _inspect(source: Source) -> ImageFacts:
-    try:
-        encoded = images.contents(source)  # Once, so that all the facts are of the same bytes.
-        thumbnail = images.verify(source, encoded)
-        flaw, bits = _flaw_and_bits(source, encoded)
-        return ImageFacts(
-            images.upright_size(source, encoded),
-            images.digest(encoded),
-            flaw=flaw,
-            revision=images.pixels_revision(encoded),
-            bits=bits,
-            perceptual_hash=perceptual_hashes.perceptual_hash(thumbnail),
-        )
-    except UserError as error:
-        missing = isinstance(source, Path) and not os.path.exists(source)  # noqa: PTH110
-        return ImageFacts(error=str(error), missing=missing)
-
-
-def _flaw_and_bits(source: Source, encoded: bytes) -> tuple[Flaw | None, int]:
-    if isinstance(source, Banded) and source.value_range:
-        return source.misfit(), 16
-    if isinstance(source, Banded) and not header_of(source.path):  # A PNG keeps its top 8 bits.
-        encoded = images.contents(source.path)
-    bits = images.bits_used(source, encoded)
-    if bits and images.is_narrow(source, encoded, bits):
-        return "narrow", bits
-    return "dim" if 0 < bits < 16 else images.flaw_of(source, encoded), bits
-
-
-def stamp_of(source: Source) -> bytes | None:
-    """What is rendered from a file is known by how, too, and by that file's sidecars."""
-    if path := file_of(source):
-        with suppress(OSError):
-            beside = [] if path is source else tiff.sidecars(path)
-            # A copy that keeps the modification time still changes ctime.
-            times = (
-                f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-                for status in map(Path.stat, [path, *beside])
-            )
-            return os.fsencode(f"{' '.join(times)} {source!s}")
-    return None
-
-
-@contextmanager
-def _cache() -> Iterator[sqlite3.Connection]:
-    files.cache_dir().mkdir(parents=True, exist_ok=True)
-    with closing(sqlite3.connect(files.cache_dir() / _CACHE_NAME)) as connection, connection:
-        connection.execute(
-            "CREATE TABLE IF NOT EXISTS sound "
-            f"(stamp BLOB PRIMARY KEY, width, height, {', '.join(_KEPT)})"
-        )
-        yield connection
-
-
-def _recall(stamps: dict[Source, bytes | None]) -> dict[Source, ImageFacts]:
-    known = {}
-    # A cache that is damaged or cannot be written costs only time.
-    with suppress(OSError, sqlite3.Error), _cache() as cache:
-        for source, stamp in stamps.items():
-            query = cache.execute("SELECT * FROM sound WHERE stamp = ?", [stamp])
-            if row := query.fetchone():
-                _, width, height, *rest = row
-                known[source] = ImageFacts((width, height), **dict(zip(_KEPT, rest, strict=True)))
-    return known
-
-
-def _remember(stamps: dict[Source, bytes | None], found: dict[Source, ImageFacts]) -> None:
-    rows = [
-        (stamps[source], *facts.size, *(getattr(facts, key) for key in _KEPT))
-        for source, facts in found.items()
-        if facts.size and stamps[source] and stamps[source] == stamp_of(source)
-    ]
-    with suppress(OSError, sqlite3.Error), _cache() as cache:
-        cache.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
-
-
-Facts = dict[Example, ImageFacts]
-
-
-_FACTS: WeakKeyDictionary[DomainDataset, Facts] = WeakKeyDictionary()
-
-
-def facts_of(examples: Sequence[Example]) -> Facts:
-    """Each example's image size and digest, or its fault. Ready-made features have none."""
-    sources = {e: e.source for e in examples if not isinstance(e.source, np.ndarray)}
-    by_source = decode_all(list(dict.fromkeys(sources.values())))
-    return {example: by_source[source] for example, source in sources.items()}
-
-
-def facts_in(dataset: DomainDataset) -> Facts:
-    """The facts of all its examples, found once for each reading of the data."""
-    if dataset not in _FACTS:
-        _FACTS[dataset] = facts_of(every_example(dataset))
-    return _FACTS[dataset]
-
-
-def every_example(dataset: DomainDataset) -> list[Example]:
-    return list(chain(dataset.examples, *dataset.when_unseen.values()))
-
-
-def checked_images(
-    examples: Sequence[Example], facts: Mapping[Example, ImageFacts]
-) -> list[Source]:
-    """The examples' images. Reading a file that no longer fits its facts raises `DataChanged`."""
-    return [
-        CheckedFile(example.source, digest)
-        if isinstance(example.source, Path | Rendered) and (digest := facts[example].digest)
-        else example.source
-        for example in examples
-        if not isinstance(example.source, np.ndarray)
-    ]

@@ -3,8 +3,6 @@
 The limits on a single image are in `images.py`.
 """
 
-from pathlib import Path
-
 from dg_keras.errors import UserError
 
 MAX_ANNOTATION_BYTES = 1 << 30
@@ -15,18 +13,6 @@ MAX_COORDINATE = 1_000_000
 MAX_CELL_CHARACTERS = 2_000_000
 MAX_FOLDER_DEPTH = 32
 MAX_FOLDER_ENTRIES = 5_000_000
-
-
-def require_readable_size(path: Path) -> None:
-    """Refuse an annotation file that is missing or too large, before reading any of it."""
-    if not path.is_file():
-        raise UserError(f"{path}: no such file.")
-    size = path.stat().st_size
-    if size > MAX_ANNOTATION_BYTES:
-        raise UserError(
-            f"{path}: {size:,} bytes is over the limit of {MAX_ANNOTATION_BYTES:,} "
-            "for an annotation file."
-        )
 
 
 def require_box_count(count: int) -> None:

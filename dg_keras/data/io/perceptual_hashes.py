@@ -6,21 +6,20 @@ import numpy as np
 from PIL import Image
 
 SIDE = 64
-"""Of the thumbnail that is hashed."""
+"""The side of the thumbnail that is hashed."""
 NEAR, SAME = 56, 22
-"""Of 256 bits, how many may differ between shots of one scene, and between copies of one image.
+"""The bits, of 256, by which shots of one scene may differ; and copies of one image.
 
 Different objects on a plain background can come within `NEAR`, so only `SAME` holds for those.
 """
 SIMILAR = 70
-"""Between shots from a moving camera, on any background. It is too weak to prove a copy."""
+"""The bits by which shots from a moving camera may differ. It is too weak to prove a copy."""
 UNPROVEN = 256
-HASH = np.dtype([("bits", "<u8", 4), ("colour", "u1", 3), ("is_busy", "?")])
+_HASH = np.dtype([("bits", "<u8", 4), ("colour", "u1", 3), ("is_busy", "?")])
 _FLAT, _BUSY = 1, 3  # Standard deviations of grey within a sixty-fourth of the picture.
 _COLOUR_SHIFT_BUSY, _COLOUR_SHIFT_PLAIN = 32, 12
 _FEWEST_SET_BITS = 120
-_MIRROR = np.packbits(np.arange(256) % 2).view("<u8")
-"""Mirroring an image turns the signs of its odd frequencies."""
+_MIRROR = np.packbits(np.arange(256) % 2).view("<u8")  # Mirroring negates the odd frequencies.
 _MIRRORED = 32
 _ORDERS, _NEIGHBOURS = 24, 8
 
@@ -43,7 +42,7 @@ def perceptual_hash(thumbnail: Image.Image) -> bytes | None:
 
 
 def as_array(hashes: Sequence[bytes]) -> np.ndarray:
-    return np.frombuffer(b"".join(hashes), HASH)
+    return np.frombuffer(b"".join(hashes), _HASH)
 
 
 def close_pairs(hashes: np.ndarray) -> Iterator[Pairs]:

@@ -1,5 +1,6 @@
-"""Any part of any TIFF as 8-bit RGB, with the pixels that hold data. It takes the extra geo."""
+"""Reading any part of any TIFF as 8-bit RGB, with its no-data. It needs the extra geo."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import product
@@ -15,7 +16,7 @@ from dg_keras.errors import UserError, counted
 Frame = tuple[int, int, int, int]
 """`x1 y1 x2 y2` in a file's pixels."""
 NEEDS_A_CHOICE = "is sound, but does not say how to show it."
-MOST_CACHE_BYTES = 512 << 20
+_MOST_CACHE_BYTES = 512 << 20
 _PIXELS_AT_ONCE = 1 << 20
 _COLOURS = ("red", "green", "blue")
 _SAMPLE_SIDE, _SAMPLES_ACROSS = 32, 6
@@ -25,7 +26,7 @@ Misfit = Literal["black", "white"]
 
 
 def to_bytes(values: np.ndarray, value_range: Sequence[float]) -> np.ndarray:
-    """The range's ends become 0 and 255."""
+    """Scale values to 8 bits, so that the range's ends become 0 and 255."""
     low, high = value_range
     with np.errstate(over="ignore", invalid="ignore"):  # No-data is often the lowest float.
         scaled = (values.astype(np.float32) - low) * (255 / (high - low))
@@ -33,8 +34,9 @@ def to_bytes(values: np.ndarray, value_range: Sequence[float]) -> np.ndarray:
 
 
 def misfit_of(values: np.ndarray, value_range: Sequence[float]) -> Misfit | None:
-    """Whether the range, perhaps that of another camera, leaves these values nearly blank."""
-    if not (values := values[values != 0]).size:  # Zeros may be an unmarked border.
+    """Give `black` or `white`, if a range such as another camera's leaves values nearly blank."""
+    values = values[values != 0]  # Zeros may be an unmarked border.
+    if not values.size:
         return None
     over = values > value_range[1]
     if values.dtype.kind in "iu":  # So may the highest number.
@@ -45,7 +47,7 @@ def misfit_of(values: np.ndarray, value_range: Sequence[float]) -> Misfit | None
 
 
 def is_mask(band: np.ndarray) -> bool:
-    """Whether a band that is marked as alpha holds transparency, and no measurement.
+    """Tell whether a band that is marked as alpha holds transparency, and no measurement.
 
     GDAL marks any fourth band so, near-infrared too. Where a mask is not clear it is mostly full.
     """
@@ -55,14 +57,14 @@ def is_mask(band: np.ndarray) -> bool:
 
 @contextmanager
 def raster_at(path: Path, bands: Sequence[int], value_range: Sequence[float]) -> Iterator["Raster"]:
-    """Where the file leaves the bands or the range open and none is given, it asks for them."""
+    """Open a TIFF. Raise a `UserError` if neither it nor the caller settles bands and range."""
     with _raster(path, header_of(path), bands, value_range) as raster:
         raster.require_choice()
         yield raster
 
 
 def valid_pixels(encoded: bytes, header: TiffHeader) -> np.ndarray:
-    """Which pixels of a TIFF hold data, by the rule that holds for its windows."""
+    """Mark the pixels of a TIFF that hold data, by the rule that holds for its windows."""
     import rasterio
 
     with rasterio.MemoryFile(encoded) as file, _raster(Path(file.name), header, (), ()) as raster:
@@ -74,22 +76,30 @@ def _raster(
     path: Path, header: TiffHeader | None, bands: Sequence[int], value_range: Sequence[float]
 ) -> Iterator["Raster"]:
     with ExitStack() as stack:
-        pages = [
-            stack.enter_context(tiff.opened_alone(path, page))
-            for page in (header.pages if header else [0])
-        ]
-        masks = (file for file in tiff.sidecars(path) if file.suffix.lower() == ".msk")
-        mask = (file := next(masks, None)) and stack.enter_context(tiff.opened_alone(file))
-        if mask and mask.shape != pages[0].shape:
-            raise UserError(f"{file} should be the mask of {path.name}, but is of another size.")
+        numbers, mask = header.pages if header else [0], None
+        pages = [stack.enter_context(tiff.open_pixels(path, page)) for page in numbers]
+        if masks := [file for file in tiff.sidecars(path) if file.suffix.lower() == ".msk"]:
+            mask = stack.enter_context(tiff.open_pixels(masks[0]))
+            if mask.shape != pages[0].shape:
+                raise UserError(f"{masks[0]} is the mask of {path.name}, but has another size.")
         is_map = bool(header and header.has_geo_tags)
-        with tiff.described(path) as stated, tiff.reading(path):
+        with tiff.open_metadata(path) as stated, tiff.reading(path):
             raster = Raster(path, pages, stated, mask, is_map, bands, value_range)
         yield raster
 
 
 class Raster:
-    """An open TIFF, with what each of its bands means."""
+    """An open TIFF, with what each of its bands means. `raster_at` makes one.
+
+    Args:
+        path: the file.
+        pages: a rasterio data set for each of its pages.
+        stated: the first page, as its sidecars describe it.
+        mask: the sidecar that holds its mask, or None.
+        is_map: whether it has a place on the ground.
+        bands: those to show. By default, the file's own colours.
+        value_range: the values for black and white. By default, those that the file implies.
+    """
 
     def __init__(
         self,
@@ -101,7 +111,6 @@ class Raster:
         bands: Sequence[int],
         value_range: Sequence[float],
     ) -> None:
-        """`stated` is the first page as its sidecars describe it, and `mask` one of those."""
         self.path, self._pages, self._range = path, pages, tuple(value_range)
         self._dataset = dataset = pages[0]
         self._mask, self._no_data, self._names = mask, stated.nodata, stated.descriptions
@@ -135,7 +144,7 @@ class Raster:
                 self._range = self._range[::-1]
 
     def read(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
-        """Uint8 `[height, width, 3]`, and which of those pixels hold data."""
+        """Read a frame as uint8 `[height, width, 3]`, and mark the pixels that hold data."""
         left, top, right, bottom = frame
         pixels = np.zeros((bottom - top, right - left, 3), np.uint8)
         valid = np.zeros(pixels.shape[:2], bool)
@@ -147,7 +156,7 @@ class Raster:
         return pixels, valid
 
     def strips(self, frame: Frame) -> Iterator[tuple[Frame, np.ndarray, np.ndarray]]:
-        """A frame in parts of a bounded size, each with its values and where they hold data."""
+        """Yield a frame in parts of a bounded size, with their values and where they hold data."""
         left, top, right, bottom = frame
         step = max(_PIXELS_AT_ONCE // (right - left), 1)
         for row in range(top, bottom, step):
@@ -157,14 +166,14 @@ class Raster:
             yield strip, values, valid
 
     def unmarked_value(self, frame: Frame) -> float | None:
-        """The one value that fills a frame, if the file has no mask to say that it is ground."""
+        """Give the one value that fills a frame, if no mask says that it is ground."""
         if self._alphas or self._has_mask or self._mask:
             return None
         values = np.concatenate([found[:, own].ravel() for _, found, own in self.strips(frame)])
         return values[0].item() if values.min() == values.max() else None
 
     def misfit(self) -> Misfit | None:
-        """What the range makes of the whole file, if it leaves it nearly blank."""
+        """Give `black` or `white`, if the range leaves the whole file nearly blank."""
         if self._type == "uint8" or self._palette is not None:
             return None
         if (found := misfit_of(self._sample(), self._range)) != "black":
@@ -181,7 +190,7 @@ class Raster:
             raise UserError(
                 f"{self.path.name} is nearly all {misfit} in the range {self._range[0]:.10g} to "
                 f"{self._range[1]:.10g}, so its count would be wrong. Its values are "
-                f"{self._type}{_usual(self._sample())}: give another --value_range."
+                f"{self._describe_values()}: give another --value_range."
             )
 
     def require_choice(self) -> None:
@@ -189,15 +198,18 @@ class Raster:
         requests = []
         if not self._bands:
             names = dict(enumerate(self._names, start=1))
-            named = ", ".join(f"{n} {names[n]}" for n in self._roles if names.get(n))
-            paged = f" in {len(self._pages)} pages" if self._pages[1:] else ""
+            has = f"{len(self._roles)} bands"
+            if len(self._pages) > 1:
+                has += f" in {len(self._pages)} pages"
+            if named := ", ".join(f"{n} {names[n]}" for n in self._roles if names.get(n)):
+                has += f" ({named})"
             requests.append(
-                f"It has {len(self._roles)} bands{paged}{named and f' ({named})'}: give those for "
-                "red, green and blue, as in --bands 3,2,1; or one for grey."
+                f"It has {has}: give those for red, green and blue, as in --bands 3,2,1; or one "
+                "for grey."
             )
         if not self._range and self._palette is None:
             requests.append(
-                f"Its values are {self._type}{_usual(self._sample())}: give those for black and "
+                f"Its values are {self._describe_values()}: give those for black and "
                 f"white, as in --value_range 0,{1 if 'float' in self._type else 10000}."
             )
         if requests:
@@ -243,13 +255,14 @@ class Raster:
         return np.moveaxis(values, 0, -1)
 
     def _cache_bytes(self, frame: Frame) -> int:
-        """Room for the blocks under a frame. A strip spans the file, and serves a row of them."""
+        """Count the bytes of the blocks under a frame, which GDAL should keep decoded."""
         dataset, (rows, columns) = self._dataset, self._dataset.block_shapes[0]
         width = min(frame[2] - frame[0] + 2 * columns, max(dataset.width, columns))
         depth = len(self._pages) * dataset.count * np.dtype(self._type).itemsize + self._has_mask
-        return min(int(1.2 * width * (frame[3] - frame[1] + 2 * rows) * depth), MOST_CACHE_BYTES)
+        return min(int(1.2 * width * (frame[3] - frame[1] + 2 * rows) * depth), _MOST_CACHE_BYTES)
 
     def _stated_bands(self, is_map: bool) -> list[int]:
+        """Give the bands to show, or none if the file leaves that in doubt."""
         if len(self._roles) == 1:
             return list(self._roles)
         by_role = {role: number for number, role in self._roles.items()}
@@ -260,23 +273,24 @@ class Raster:
         return [by_role[c] for c in _COLOURS] if is_plain and by_role.keys() >= {*_COLOURS} else []
 
     def _squares(self) -> Iterator[Frame]:
-        """Small ones, all over the file."""
+        """Yield small frames from all over the file."""
         height, width = self._dataset.shape
         tops, lefts = (
-            range(0, length, max(-(-length // _SAMPLES_ACROSS), _SAMPLE_SIDE))
+            range(0, length, max(math.ceil(length / _SAMPLES_ACROSS), _SAMPLE_SIDE))
             for length in (height, width)
         )
         for top, left in product(tops, lefts):
             yield left, top, min(left + _SAMPLE_SIDE, width), min(top + _SAMPLE_SIDE, height)
 
     def _sample(self) -> np.ndarray:
-        """The values that hold data in those squares."""
+        """Read the values that hold data in `_squares`."""
         with tiff.reading(self.path):
             found = map(self._values, self._squares())
             return np.concatenate([values[:, valid].ravel() for values, valid in found])
 
-
-def _usual(sample: np.ndarray) -> str:
-    if not sample.size:
-        return ""
-    return ", in a sample mostly from {:.5g} to {:.5g}".format(*np.percentile(sample, [1, 99]))
+    def _describe_values(self) -> str:
+        sample = self._sample()
+        if not sample.size:
+            return self._type
+        low, high = np.percentile(sample, [1, 99])
+        return f"{self._type}, in a sample mostly from {low:.5g} to {high:.5g}"

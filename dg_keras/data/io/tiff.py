@@ -1,4 +1,7 @@
-"""What a TIFF says of itself, whatever its size and its bands. Needs no GDAL."""
+"""What a TIFF and its sidecars say of it, and opening it so that GDAL reads nothing else.
+
+`header_of` takes a file of any size and bands, and needs no GDAL.
+"""
 
 import io
 import logging
@@ -6,7 +9,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
@@ -19,15 +22,17 @@ from dg_keras.data.io import text_files
 from dg_keras.errors import UserError, counted
 
 STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_ORIENTATION, _NO_DATA = 274, 42113
-_GEO_TAGS = (33550, 33922, 34264)
-_GREY, _RGB = (0, 1), 2
-_PREMULTIPLIED = 1
-_ALPHA = (_PREMULTIPLIED, 2)
-_UNCOMPRESSED, _BY_BAND = 1, 2
+SIDEWAYS = (5, 6, 7, 8)
+"""The orientations that swap width and height."""
+NEEDS_THE_EXTRA = (
+    "needs the extra geo. Install dg_keras with it, or run: pip install rasterio shapely"
+)
+_GEO_TAGS = ("ModelPixelScaleTag", "ModelTiepointTag", "ModelTransformationTag")
 _NUMBER_FORMATS = {1: "uint", 2: "int", 3: "float"}
-_ONLY_GDAL_UNPACKS = (34887, 50001, 50002, 52546)
-"""LERC, WebP and JPEG XL."""
+_ONLY_GDAL_UNPACKS = (34887, 50001, 50002, 52546)  # LERC, WebP and JPEG XL.
+_WORLD_FILES = (".tfw", ".tifw", ".tiffw", ".wld")
+_LEAST_CACHE_BYTES = 32 << 20  # Left alone, GDAL takes a twentieth of the machine's memory.
+_OPENING = threading.Lock()  # Threads share the warnings' filters.
 
 # tifffile logs each oddity of a sound file. A caller's own use of it stays as it was.
 _is_reading = ContextVar("is_reading", default=False)
@@ -36,32 +41,33 @@ logging.getLogger("tifffile").addFilter(lambda _: not _is_reading.get())
 
 @dataclass(frozen=True, slots=True)
 class TiffHeader:
+    """What decides how a TIFF is read."""
+
     size: tuple[int, int]
     """Width and height as stored."""
     orientation: int
     pages: tuple[int, ...]
     """The directories, from 0, that are like the first. Their bands are numbered in a row."""
     band_count: int
-    """Of all those pages, without alpha."""
+    """The bands of all those pages, without alpha."""
     value_type: str
-    """Such as `uint16`."""
     is_photographic: bool
-    """Whether it has colours or one grey band, stored in a way that Pillow reads rightly."""
+    """True for colours or one grey band, stored in a way that Pillow reads rightly."""
     has_geo_tags: bool
     has_alpha: bool
     marks_no_data: bool
-    """In a way that only GDAL reads: by a value, a mask, or a map's alpha of 16 bits."""
+    """True for marks that only GDAL reads: a value, a mask, or a map's alpha of 16 bits."""
 
     @property
     def upright_size(self) -> tuple[int, int]:
-        return self.size[::-1] if self.orientation in (5, 6, 7, 8) else self.size
+        return self.size[::-1] if self.orientation in SIDEWAYS else self.size
 
     def __str__(self) -> str:
         return f"{counted(self.band_count, 'band')} of {self.value_type}"
 
 
 def header_of(source: Path | bytes) -> TiffHeader | None:
-    """The header of a TIFF, or None for any other file and for a header that cannot be read."""
+    """Read a TIFF's header. Give None for any other file, and for a header that is damaged."""
     token = _is_reading.set(True)
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
@@ -71,8 +77,8 @@ def header_of(source: Path | bytes) -> TiffHeader | None:
 
             file.seek(0)
             # For these formats it would give later pages without their tags.
-            with tifffile.TiffFile(file, is_scanimage=False, is_lsm=False) as tiff:
-                return _summary(list(tiff.pages))
+            with tifffile.TiffFile(file, is_scanimage=False, is_lsm=False) as opened:
+                return _summary(list(opened.pages))
     except Exception:  # On a damaged file, tifffile raises errors of any kind.
         return None
     finally:
@@ -80,6 +86,8 @@ def header_of(source: Path | bytes) -> TiffHeader | None:
 
 
 def _summary(directories: list[Any]) -> TiffHeader:
+    from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
+
     first = directories[0]
     pages = [0] + [
         at
@@ -87,54 +95,108 @@ def _summary(directories: list[Any]) -> TiffHeader:
         if (page.shape, page.dtype) == (first.shape, first.dtype)
         and not (page.is_mask or page.is_reduced)
     ]
-    alphas = sum(kind in _ALPHA for kind in first.extrasamples)
-    band_count = int(first.samplesperpixel) - alphas
-    bits = int(np.max(first.bitspersample))
+    is_premultiplied = EXTRASAMPLE.ASSOCALPHA in first.extrasamples
+    alphas = sum(e in (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA) for e in first.extrasamples)
+    band_count, bits = int(first.samplesperpixel) - alphas, int(np.max(first.bitspersample))
     has_geo_tags = any(tag in first.tags for tag in _GEO_TAGS)
-    has_colours = first.photometric not in _GREY
-    is_premultiplied = _PREMULTIPLIED in first.extrasamples
-    # Multispectral files are often marked as RGB, whatever their first three bands are.
-    is_multispectral = first.photometric == _RGB and band_count > (4 if bits == 8 else 3)
-    # Of such files that are stored band by band, Pillow makes noise or an error.
-    is_misread = first.planarconfig == _BY_BAND and (
-        (first.compression == _UNCOMPRESSED and (bits > 8 or is_premultiplied))
-        or (alphas > 0 and not has_colours)
-    )
-    # Pillow would divide a map's colours by its near-infrared, and leave 12 bits nearly black.
-    is_misread |= (has_geo_tags and is_premultiplied) or 8 < bits < 16
-    orientation = first.tags.valueof(_ORIENTATION)
+    is_grey = first.photometric in (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK)
+    by_band = first.planarconfig == PLANARCONFIG.SEPARATE
+    misread_by_pillow = [
+        len(pages) > 1 or (is_grey and band_count != 1),
+        first.compression in _ONLY_GDAL_UNPACKS,
+        # Multispectral files are often marked as RGB, whatever their first three bands are.
+        first.photometric == PHOTOMETRIC.RGB and band_count > (4 if bits == 8 else 3),
+        # Of these it makes noise or an error.
+        by_band and first.compression == COMPRESSION.NONE and (bits > 8 or is_premultiplied),
+        by_band and is_grey and alphas > 0,
+        has_geo_tags and is_premultiplied,  # It would divide the colours by the near-infrared.
+        8 < bits < 16,  # It would leave them nearly black.
+    ]
+    has_mask = any(page.is_mask for page in directories) or (has_geo_tags and alphas and bits > 8)
+    orientation = first.tags.valueof("Orientation")
+    stored_bits = max(8, 1 << (bits - 1).bit_length())
     return TiffHeader(
         size=(int(first.imagewidth), int(first.imagelength)),
         orientation=int(orientation) if orientation in range(1, 9) else 1,
         pages=tuple(pages),
         band_count=band_count * len(pages),
-        value_type=_NUMBER_FORMATS.get(first.sampleformat, "complex")
-        + str(max(8, 1 << (bits - 1).bit_length())),
-        is_photographic=(has_colours or band_count == 1)
-        and len(pages) == 1
-        and not (is_multispectral or is_misread or first.compression in _ONLY_GDAL_UNPACKS),
+        value_type=f"{_NUMBER_FORMATS.get(first.sampleformat, 'complex')}{stored_bits}",
+        is_photographic=not any(misread_by_pillow),
         has_geo_tags=has_geo_tags,
         has_alpha=alphas > 0,
-        marks_no_data=_NO_DATA in first.tags
-        or any(page.is_mask for page in directories)
-        or (has_geo_tags and alphas > 0 and bits > 8),
+        marks_no_data=bool(has_mask) or "GDAL_NODATA" in first.tags,
     )
 
 
-# SEAM Opening a TIFF with GDAL, which may then read that file and its sidecars and nothing else.
+def sidecars(path: Path) -> list[Path]:
+    """List the files beside a TIFF that may hold its place or its mask."""
+    names = [(path.stem, end) for end in (*_WORLD_FILES, ".prj")]
+    names += [(path.name, end) for end in (".aux.xml", ".msk")]
+    files = (path.with_name(stem + way) for stem, end in names for way in (end, end.upper()))
+    return [file for file in files if file.is_file()]
 
 
-NEEDS_THE_EXTRA = (
-    "needs the extra geo. Install dg_keras with it, or run: pip install rasterio shapely"
-)
-LEAST_CACHE_BYTES = 32 << 20
-"""Left alone, GDAL keeps decoded blocks up to a twentieth of the machine's memory."""
-_WORLD_FILES = (".tfw", ".tifw", ".tiffw", ".wld")
-_PROJ_VARIABLES = ("PROJ_DATA", "PROJ_LIB")
-_OPENING = threading.Lock()  # Threads share the warnings' filters.
+def is_georeferenced(path: Path, header: TiffHeader) -> bool:
+    return header.has_geo_tags or any(
+        file.suffix.lower() in _WORLD_FILES or "<GeoTransform>" in text_files.peek_text(file)
+        for file in sidecars(path)
+    )
+
+
+def has_no_data_beside(path: Path) -> bool:
+    """Tell whether a sidecar marks some of a TIFF's pixels as no-data."""
+    return any(
+        file.suffix.lower() == ".msk"
+        or (file.suffix.lower() == ".xml" and "<NoDataValue" in text_files.peek_text(file))
+        for file in sidecars(path)
+    )
+
+
+def open_metadata(path: Path) -> Any:
+    """Open a rasterio data set with what its sidecars add. Read no pixel or mask from it."""
+    return _open(path, listing="TRUE")
+
+
+def open_pixels(path: Path, page: int = 0) -> Any:
+    """Open a rasterio data set without its sidecars, which GDAL would read with any driver."""
+    dataset = _open(path, listing="EMPTY_DIR", page=page)
+    if dataset.tags(ns="OVERVIEWS"):
+        dataset.close()
+        raise UserError(
+            f"{path} names another file as its overviews, which is not followed. Copy it with "
+            "`gdal_translate`."
+        )
+    return dataset
+
+
+def _open(path: Path, listing: str, page: int = 0) -> Any:
+    require_extra(f"Reading {path}")
+    import rasterio
+
+    with reading(path, GDAL_DISABLE_READDIR_ON_OPEN=listing), _OPENING, warnings.catch_warnings():
+        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+        name = f"GTIFF_DIR:{page + 1}:{path.absolute()}" if page else path.absolute()
+        # Other formats, such as VRT, may name further files and addresses.
+        return rasterio.open(name, driver="GTiff")
+
+
+@contextmanager
+def reading(path: Path, cache_bytes: int = 0, **settings: str) -> Iterator[None]:
+    """Set GDAL's options, which are the whole process's, for a call; and explain its errors."""
+    import rasterio
+
+    try:
+        with rasterio.Env(GDAL_CACHEMAX=max(cache_bytes, _LEAST_CACHE_BYTES), **settings):
+            yield
+    except (rasterio.errors.RasterioError, UnicodeError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise UserError(f"Broken image {path}: {cause}") from None
 
 
 def require_extra(purpose: str) -> None:
+    """Raise a `UserError` that starts with `purpose`, unless the extra geo is installed."""
     try:
         import rasterio  # noqa: F401
         import shapely  # noqa: F401
@@ -148,91 +210,19 @@ def _require_proj_database() -> None:
     """Pass over the database of another program's PROJ, with which no CRS would be known."""
     import rasterio
 
-    for variable in _PROJ_VARIABLES:
-        if variable in os.environ and not _knows_a_crs():
+    def knows_a_crs() -> bool:
+        with suppress(rasterio.errors.CRSError), rasterio.Env():
+            return rasterio.CRS.from_epsg(4326).is_geographic
+        return False
+
+    for variable in ("PROJ_DATA", "PROJ_LIB"):
+        if variable in os.environ and not knows_a_crs():
             # rasterio reads the variable anew for each call, so it cannot be left as it is.
             del os.environ[variable]
             if own := rasterio.env.PROJDataFinder().search():
                 rasterio.env.set_proj_data_search_path(own)
-    if not _knows_a_crs():
+    if not knows_a_crs():
         raise UserError(
             "rasterio cannot read its database of coordinate systems, proj.db. Unset PROJ_DATA "
             "and PROJ_LIB, or install it again: pip install --force-reinstall --no-deps rasterio"
         )
-
-
-def _knows_a_crs() -> bool:
-    import rasterio
-
-    try:
-        with rasterio.Env():
-            return rasterio.CRS.from_epsg(4326).is_geographic
-    except rasterio.errors.CRSError:
-        return False
-
-
-def sidecars(path: Path) -> list[Path]:
-    """The files beside a TIFF that may hold its place or its mask."""
-    names = [(path.stem, end) for end in (*_WORLD_FILES, ".prj")]
-    names += [(path.name, end) for end in (".aux.xml", ".msk")]
-    spelt = (path.with_name(stem + way) for stem, end in names for way in (end, end.upper()))
-    return [file for file in spelt if file.is_file()]
-
-
-def is_georeferenced(path: Path, header: TiffHeader) -> bool:
-    return header.has_geo_tags or any(
-        file.suffix.lower() in _WORLD_FILES or "<GeoTransform>" in text_files.peek_text(file)
-        for file in sidecars(path)
-    )
-
-
-def has_no_data_beside(path: Path) -> bool:
-    """Whether a sidecar marks some of a TIFF's pixels as no-data."""
-    return any(
-        file.suffix.lower() == ".msk"
-        or (file.suffix.lower() == ".xml" and "<NoDataValue" in text_files.peek_text(file))
-        for file in sidecars(path)
-    )
-
-
-@contextmanager
-def reading(path: Path, cache_bytes: int = 0, **settings: str) -> Iterator[None]:
-    """Around each call of GDAL, whose settings are the whole process's."""
-    import rasterio
-
-    try:
-        with rasterio.Env(GDAL_CACHEMAX=max(cache_bytes, LEAST_CACHE_BYTES), **settings):
-            yield
-    except (rasterio.errors.RasterioError, UnicodeError) as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise UserError(f"Broken image {path}: {cause}") from None
-
-
-def described(path: Path) -> Any:
-    """A rasterio data set, with what its sidecars add. Read no pixel or mask from it."""
-    return _opened(path, listing="TRUE")
-
-
-def opened_alone(path: Path, page: int = 0) -> Any:
-    """One for pixels. GDAL would open a mask or overviews beside it with any driver at all."""
-    dataset = _opened(path, listing="EMPTY_DIR", page=page)
-    if dataset.tags(ns="OVERVIEWS"):
-        dataset.close()
-        raise UserError(
-            f"{path} names another file as its overviews, which is not followed. Copy it with "
-            "`gdal_translate`."
-        )
-    return dataset
-
-
-def _opened(path: Path, listing: str, page: int = 0) -> Any:
-    """As a GeoTIFF and nothing else: formats such as VRT name further files, and addresses."""
-    require_extra(f"Reading {path}")
-    import rasterio
-
-    with reading(path, GDAL_DISABLE_READDIR_ON_OPEN=listing), _OPENING, warnings.catch_warnings():
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        name = f"GTIFF_DIR:{page + 1}:{path.absolute()}" if page else path.absolute()
-        return rasterio.open(name, driver="GTiff")

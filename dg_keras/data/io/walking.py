@@ -1,10 +1,11 @@
-"""Listing the files and images under a folder, in the same order on every machine."""
+"""Finding files: those under a folder, in one order on every machine, and a named image."""
 
 import os
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image
@@ -19,10 +20,11 @@ IMAGE_SUFFIXES = frozenset(
 )
 _STRAY_FILES = frozenset({".ds_store", "thumbs.db", "desktop.ini"})
 _STRAY_FOLDERS = frozenset({"__macosx", "@eadir", "$recycle.bin", "system volume information"})
+_ELSEWHERE = re.compile(r"/|[A-Za-z]:/|\.\./")
 
 
 def all_files(folder: Path) -> list[Path]:
-    """Every file under `folder`, sorted, without the litter of operating systems.
+    """List every file under `folder`, sorted, without the litter of operating systems.
 
     Links are followed, except back into a folder above. Hidden folders are left out.
     """
@@ -36,17 +38,17 @@ def all_files(folder: Path) -> list[Path]:
 
 
 def image_files(folder: Path) -> list[Path]:
-    """Those of `all_files` that are images, or are named as such."""
+    """List the files under `folder` that are images, or are named as such."""
     return [path for path in all_files(folder) if is_image(path)]
 
 
 def files_in(folder: Path) -> list[Path]:
-    """The files directly in `folder`, by the rules of `all_files`."""
+    """List the files directly in `folder`, by the rules of `all_files`."""
     return [folder / entry.name for entry in _entries(folder) if _is_file(entry)]
 
 
 def folders_in(folder: Path) -> list[Path]:
-    """The folders directly in `folder`, by the rules of `all_files`."""
+    """List the folders directly in `folder`, by the rules of `all_files`."""
     return [folder / entry.name for entry in _entries(folder) if _is_folder(entry)]
 
 
@@ -87,9 +89,9 @@ def _is_dangling(entry: os.DirEntry[str]) -> bool:
 
 
 def _is_file(entry: os.DirEntry[str]) -> bool:
-    """A dangling link counts, so that it is reported as a missing image."""
     name = entry.name.casefold()
     stray = name in _STRAY_FILES or name.startswith("._")
+    # A dangling link counts, so that it is reported as a missing image.
     return not stray and (_is_dangling(entry) or entry.is_file())
 
 
@@ -99,24 +101,25 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return not stray and not _is_dangling(entry) and entry.is_dir()
 
 
-_ELSEWHERE = re.compile(r"/|[A-Za-z]:/|\.\./")
-
-
 class ImageFinder:
-    """Finds the files that an annotation names, listing each folder only once."""
+    """Finds the files that an annotation names, listing each folder only once.
+
+    Args:
+        roots: the folders to search, in order.
+        further: folders that are searched last, and never named as a missing image's place.
+    """
 
     def __init__(self, roots: Sequence[Path], further: Sequence[Path] = ()) -> None:
-        """`further` folders are searched last, and never named as a missing image's place."""
         self._roots = list(dict.fromkeys([*roots, *further]))
         self._fallback = next((root for root in reversed(roots) if root.is_dir()), roots[0])
         self._listings: dict[str, dict[str, list[str]]] = {}
         self._moved: dict[Path, str] = {}
 
     def find(self, name: str) -> Path:
-        """The file for an `image_name`, or where it should be; the checks report its absence.
+        """Give an image's file, or where it should be; the checks report its absence.
 
         The name may lack its extension or differ in case, and may lead to where the image
-        once lay. Raises `UserError` if it fits several files.
+        once lay. One that fits several files is a `UserError`.
         """
         if "\0" in name:
             raise UserError(f"the image name {name!r} holds a null character")
@@ -137,7 +140,9 @@ class ImageFinder:
         parent, slash, file = name.rpartition("/")
         for root in self._roots:
             folder = os.path.normpath(os.path.join(root, parent + slash))  # noqa: PTH118
-            matches = self._listing(folder).get(_folded(file), [])
+            if folder not in self._listings:
+                self._listings[folder] = _files_by_name(folder)
+            matches = self._listings[folder].get(_folded(file), [])
             if file in matches:
                 return Path(folder, file)
             if len(matches) > 1:
@@ -146,20 +151,17 @@ class ImageFinder:
                 return Path(folder, matches[0])
         return None
 
-    def _listing(self, folder: str) -> dict[str, list[str]]:
-        if folder not in self._listings:
-            listing = defaultdict(list)
-            try:
-                files = sorted(entry.name for entry in os.scandir(folder) if not entry.is_dir())
-            except OSError:
-                files = []
-            for file in files:
-                listing[_folded(file)].append(file)
-                stem, dot, suffix = file.rpartition(".")
-                if dot + suffix.lower() in IMAGE_SUFFIXES:
-                    listing[_folded(stem)].append(file)
-            self._listings[folder] = listing
-        return self._listings[folder]
+
+def _files_by_name(folder: str) -> dict[str, list[str]]:
+    """List a folder's files under their folded names, and images under their stems too."""
+    listing = defaultdict(list)
+    with suppress(OSError):
+        for file in sorted(entry.name for entry in os.scandir(folder) if not entry.is_dir()):
+            listing[_folded(file)].append(file)
+            stem, dot, suffix = file.rpartition(".")
+            if dot + suffix.lower() in IMAGE_SUFFIXES:
+                listing[_folded(stem)].append(file)
+    return listing
 
 
 def _folded(name: str) -> str:

@@ -16,16 +16,26 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from dg_keras.data.dataset import DomainDataset, Example
+from dg_keras.data.dataset import DomainDataset, Example, domains_of
 from dg_keras.data.domains.groups import DEFAULT_GROUP, image_key, stated_links
-from dg_keras.data.io import perceptual_hashes
 from dg_keras.data.io.image_facts import ImageFacts, every_example, facts_in
+from dg_keras.data.io.perceptual_hashes import NEAR, SIMILAR, UNPROVEN, as_array, close_pairs
 
 _FEW, _LONGEST_BURST = 3, 30
-_RADII = (perceptual_hashes.NEAR, 40, 28, 20, 14, 10, 7, 5, 3, 2)
-_SIMILAR_RADII = (32, 44, 56, perceptual_hashes.SIMILAR)
+_RADII = (NEAR, 40, 28, 20, 14, 10, 7, 5, 3, 2)
+_SIMILAR_RADII = (32, 44, 56, SIMILAR)
 _ISOLATION = 4  # In a scene, all other images are this many times as far as a copy.
 _REACH_IN_A_BURST = 12
+_COPIES: "WeakKeyDictionary[DomainDataset, Copies]" = WeakKeyDictionary()
+Chains = Callable[[int], np.ndarray]
+"""Gives each file's chain, when files that are within a radius are joined."""
+
+
+def copies_in(dataset: DomainDataset) -> "Copies":
+    """Give the copies among a data set's examples, found once for all seeds and folds."""
+    if dataset not in _COPIES:
+        _COPIES[dataset] = Copies(every_example(dataset), facts_in(dataset))
+    return _COPIES[dataset]
 
 
 def digest_of_features(features: np.ndarray) -> str:
@@ -37,30 +47,30 @@ class Copies:
 
     def __init__(self, examples: Iterable[Example], facts: Mapping[Example, ImageFacts]) -> None:
         self.picture_of: dict[Example, Hashable] = {}
-        """Equal for copies, and for the shots of a burst."""
+        """A key that is equal for copies, and for the shots of a burst."""
         self.scene_of: dict[Example, Hashable] = {}
-        """Equal for the images of a scene, or of a part of it that a split can spare."""
+        """A key that is equal within a scene, or a part of it that a split can spare."""
         self.reach_of: dict[Example, int] = {}
-        """In how many bits a hash may differ from an image's, and be of a copy of that image."""
+        """The bits by which a copy's hash may differ from an image's."""
         self.digest_of = _telling_digests(examples, facts)
         hashes: dict[str, bytes] = {}
         rows: dict[str, list[Example]] = defaultdict(list)
         for example, digest in self.digest_of.items():
             self.picture_of[example] = digest
             if example in facts and (own := facts[example].perceptual_hash):
-                self.reach_of[example], hashes[digest] = perceptual_hashes.NEAR, own
+                self.reach_of[example], hashes[digest] = NEAR, own
                 rows[digest].append(example)
         self._files = list(rows.values())
-        self._domain_sizes = Counter(e.domain for same in self._files for e in _per_domain(same))
+        self._domain_sizes = Counter(name for same in self._files for name in domains_of(same))
         self._class_sizes = Counter(kind for same in self._files for kind in set(map(_kind, same)))
         numbers = {kind: number for number, kind in enumerate(self._class_sizes)}
         kinds = np.array([numbers[_kind(same[0])] for same in self._files])
-        if chains := _chains(perceptual_hashes.as_array(list(hashes.values())), kinds):
+        if chains := _chains(as_array(list(hashes.values())), kinds):
             self._sort_out(chains)
             self._join_similar(chains)
 
     def links(self, example: Example) -> list[Hashable]:
-        """For `connected`: all that it shares with examples that must stay on its side."""
+        """List what an example shares with those that must stay on its side, for `connected`."""
         ways = {
             "default group": example.fields.get(DEFAULT_GROUP),
             "picture": self.picture_of.get(example),
@@ -69,8 +79,9 @@ class Copies:
         own = [(way, name) for way, name in ways.items() if name is not None]
         return list(dict.fromkeys([*stated_links(example), *own]))
 
-    def _sort_out(self, chains: Callable[[int], np.ndarray]) -> None:
-        for chain in _parts(np.arange(len(self._files)), chains(perceptual_hashes.NEAR)):
+    def _sort_out(self, chains: Chains) -> None:
+        """Take each chain for a burst, or else for a scene."""
+        for chain in _parts(np.arange(len(self._files)), chains(NEAR)):
             if not self._is_burst(chain):
                 self._find_copies_in(chain, chains)
                 self._divide(chain, chains, _RADII)
@@ -80,12 +91,10 @@ class Copies:
                 if len(chain) > _FEW:
                     self.reach_of[example] = _REACH_IN_A_BURST
 
-    def _join_similar(self, chains: Callable[[int], np.ndarray]) -> None:
+    def _join_similar(self, chains: Chains) -> None:
         """Ask for ever less likeness, while a chain is still as small as a burst."""
         for radius in _SIMILAR_RADII:
-            for chain in _parts(
-                np.arange(len(self._files)), chains(perceptual_hashes.UNPROVEN + radius)
-            ):
+            for chain in _parts(np.arange(len(self._files)), chains(UNPROVEN + radius)):
                 if len(chain) <= _LONGEST_BURST and self._share_of_classes(chain) <= 1 / 3:
                     self.scene_of |= dict.fromkeys(self._examples(chain), int(chain[0]))
 
@@ -93,14 +102,14 @@ class Copies:
         return [example for file in files for example in self._files[file]]
 
     def _share(self, files: np.ndarray) -> float:
-        """Of their domain. What most of a class looks like in several is no single picture."""
+        """Give the files' share of their domain; or of their classes, if they are in several."""
         domains = {example.domain for example in self._examples(files)}
-        if len(domains) > 1:
+        if len(domains) > 1:  # What most of a class looks like everywhere is no single picture.
             return self._share_of_classes(files)
         return len(files) / self._domain_sizes[domains.pop()]
 
     def _share_of_classes(self, files: np.ndarray) -> float:
-        """Within the domains that have the files."""
+        """Give the files' share of their classes, within the domains that have them."""
         kinds = set(map(_kind, self._examples(files)))
         return len(files) / sum(self._class_sizes[kind] for kind in kinds)
 
@@ -110,10 +119,10 @@ class Copies:
         kinds = Counter(frozenset(self._files[file][0].class_names) for file in files)
         return max(kinds.values()) > 3 / 4 * len(files)
 
-    def _find_copies_in(self, scene: np.ndarray, chains: Callable[[int], np.ndarray]) -> None:
+    def _find_copies_in(self, scene: np.ndarray, chains: Chains) -> None:
         for example in self._examples(scene):
             del self.reach_of[example]
-        for radius in sorted(r for r in _RADII if r * _ISOLATION <= perceptual_hashes.NEAR):
+        for radius in sorted(r for r in _RADII if r * _ISOLATION <= NEAR):
             tight, loose = chains(radius)[scene], chains(radius * _ISOLATION)[scene]
             sizes = _sizes(tight)
             for at in np.flatnonzero((sizes == _sizes(loose)) & (sizes <= _FEW)):
@@ -121,9 +130,7 @@ class Copies:
                     self.picture_of[example] = (radius, int(tight[at]))
                     self.reach_of[example] = radius
 
-    def _divide(
-        self, scene: np.ndarray, chains: Callable[[int], np.ndarray], radii: tuple[int, ...]
-    ) -> None:
+    def _divide(self, scene: np.ndarray, chains: Chains, radii: tuple[int, ...]) -> None:
         """Ask for ever more likeness, until no part would take up a domain's validation split."""
         if self._share(scene) <= 1 / 3:
             self.scene_of |= dict.fromkeys(self._examples(scene), int(scene[0]))
@@ -135,7 +142,7 @@ class Copies:
 def _telling_digests(
     examples: Iterable[Example], facts: Mapping[Example, ImageFacts]
 ) -> dict[Example, str]:
-    """A blank that fills many places, as at the edge of a mosaic, is no copy of anything."""
+    """Give each example's digest, except for a blank that recurs, as at a mosaic's edge."""
     digests = {}
     for example in examples:
         if not isinstance(example.source, np.ndarray):
@@ -151,18 +158,14 @@ def _kind(example: Example) -> tuple[str, str | None]:
     return example.domain, example.label
 
 
-def _per_domain(examples: list[Example]) -> Iterable[Example]:
-    return {example.domain: example for example in examples}.values()
-
-
-def _chains(hashes: np.ndarray, kinds: np.ndarray) -> Callable[[int], np.ndarray] | None:
-    """A function from a radius to each hash's chain. None if no two hashes are alike.
+def _chains(hashes: np.ndarray, kinds: np.ndarray) -> Chains | None:
+    """Join the hashes that are alike, or give None if no two are.
 
     Those that are only similar are joined within their `kinds`.
     """
     forest, count = None, len(hashes)
-    for one, other, apart in perceptual_hashes.close_pairs(hashes):
-        kept = (apart <= perceptual_hashes.NEAR) | (kinds[one] == kinds[other])
+    for one, other, apart in close_pairs(hashes):
+        kept = (apart <= NEAR) | (kinds[one] == kinds[other])
         if kept.any():
             from scipy.sparse import csgraph, csr_array
 
@@ -171,12 +174,12 @@ def _chains(hashes: np.ndarray, kinds: np.ndarray) -> Callable[[int], np.ndarray
             forest = csgraph.minimum_spanning_tree(
                 graph if forest is None else graph.maximum(forest)
             )
-    if (links := forest) is None:
+    if forest is None:
         return None
 
     @cache
     def chains(radius: int) -> np.ndarray:
-        within = links.copy()
+        within = forest.copy()
         within.data = within.data <= radius + 1
         within.eliminate_zeros()
         return csgraph.connected_components(within, directed=False)[1]
@@ -185,23 +188,13 @@ def _chains(hashes: np.ndarray, kinds: np.ndarray) -> Callable[[int], np.ndarray
 
 
 def _sizes(labels: np.ndarray) -> np.ndarray:
-    """For each item, how many have its label."""
+    """Count, for each item, the items that have its label."""
     _, members, counts = np.unique(labels, return_inverse=True, return_counts=True)
     return counts[members]
 
 
 def _parts(files: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
-    """The files that share a label, but for those that stand alone."""
+    """Group the files by label, and leave out those that stand alone."""
     files = files[_sizes(labels[files]) > 1]
     files = files[np.argsort(labels[files], kind="stable")]
     return np.split(files, np.flatnonzero(np.diff(labels[files])) + 1) if len(files) else []
-
-
-_COPIES: WeakKeyDictionary[DomainDataset, Copies] = WeakKeyDictionary()
-
-
-def copies_in(dataset: DomainDataset) -> Copies:
-    """The copies among its examples, found once for all seeds and folds."""
-    if dataset not in _COPIES:
-        _COPIES[dataset] = Copies(every_example(dataset), facts_in(dataset))
-    return _COPIES[dataset]

@@ -11,24 +11,24 @@ from dg_keras.data.splits.copies import Copies
 
 Draw = Callable[[str], float]
 
-FEWEST_IMAGES = 16
-"""Below this, a validation score is noise and every image is needed for training."""
+_FEWEST_IMAGES = 16
+"""With fewer images, a validation score is noise and all are needed for training."""
 _LARGEST_SHARE = 0.4
 
 
 def hold_out(
     examples: Sequence[Example], seed: int, fraction: float, copies: Copies | None
 ) -> set[Example]:
-    """Choose about `fraction` of each domain. Without `copies`, do so by the first rule.
+    """Choose about `fraction` of each domain. Without `copies`, do so by `split_rule` 1.
 
     A domain's choice ignores the order of its rows. Other domains bear on it only through a group
     or a picture that they share, or a class that is too rare to get a place otherwise.
     """
-    if len(examples) < FEWEST_IMAGES or fraction == 0:
+    if len(examples) < _FEWEST_IMAGES or fraction == 0:
         return set()
-    every_unit = list(groups.connected(examples, copies.links if copies else groups.stated_links))
-    held = _of_each_domain(every_unit, seed, fraction)
-    return _with_every_class(every_unit, held, draws(seed, "")) if copies else held
+    all_units = list(groups.connected(examples, copies.links if copies else groups.stated_links))
+    held = _of_each_domain(all_units, seed, fraction)
+    return _with_every_class(all_units, held, draws(seed, "")) if copies else held
 
 
 def part_of_each_domain(
@@ -38,9 +38,9 @@ def part_of_each_domain(
     return _of_each_domain(list(groups.connected(examples, copies.links)), 0, fraction)
 
 
-def _of_each_domain(every_unit: list[Unit], seed: int, fraction: float) -> set[Example]:
+def _of_each_domain(all_units: list[Unit], seed: int, fraction: float) -> set[Example]:
     by_domain: dict[str, list[Unit]] = defaultdict(list)
-    for unit in every_unit:
+    for unit in all_units:
         by_domain[min(example.domain for example in unit)].append(unit)
     return {
         example
@@ -52,23 +52,23 @@ def _of_each_domain(every_unit: list[Unit], seed: int, fraction: float) -> set[E
 
 def _with_every_class(units: list[Unit], held: set[Example], draw: Draw) -> set[Example]:
     """Move the smallest units that put each class in training and, if it can, in validation."""
-    holders: dict[str, list[Unit]] = defaultdict(list)
+    units_with: dict[str, list[Unit]] = defaultdict(list)
     for unit in units:
         for name in _classes(unit):
-            holders[name].append(unit)
+            units_with[name].append(unit)
 
     def smallest(choices: list[Unit]) -> Unit:
         return min(choices, key=lambda unit: (len(unit), draw(_name(unit))))
 
-    for name in sorted(holders):
-        if all(unit[0] in held for unit in holders[name]):
-            held.difference_update(smallest(holders[name]))
+    for name in sorted(units_with):
+        if all(unit[0] in held for unit in units_with[name]):
+            held.difference_update(smallest(units_with[name]))
     trained = Counter(name for unit in units if unit[0] not in held for name in _classes(unit))
     largest = _LARGEST_SHARE * sum(map(len, units))
-    for name in sorted(holders):
-        if any(unit[0] in held for unit in holders[name]):
+    for name in sorted(units_with):
+        if any(unit[0] in held for unit in units_with[name]):
             continue
-        small = (unit for unit in holders[name] if len(unit) <= largest)
+        small = (unit for unit in units_with[name] if len(unit) <= largest)
         if spare := [unit for unit in small if all(trained[each] > 1 for each in _classes(unit))]:
             held.update(chosen := smallest(spare))
             trained.subtract(_classes(chosen))
@@ -84,7 +84,7 @@ def _name(unit: Unit) -> str:
 
 
 def draws(seed: int, domain: str) -> Draw:
-    """A number in [0, 1) for any text. Hashing, unlike a generator, never changes with version."""
+    """Give a function from any text to a number in [0, 1). It hashes, so no version changes it."""
 
     def draw(text: str) -> float:
         key = f"{seed}\0{domain}\0{text}".encode(errors="surrogatepass")
@@ -94,6 +94,7 @@ def draws(seed: int, domain: str) -> Draw:
 
 
 def _choose(units: list[Unit], fraction: float, draw: Draw) -> list[Unit]:
+    """Choose about `fraction` of one domain's images, class by class."""
     by_class: dict[str, list[Unit]] = defaultdict(list)
     for unit in sorted(units, key=lambda unit: draw(_name(unit))):
         by_class[_main_class(unit)].append(unit)

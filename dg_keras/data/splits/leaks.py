@@ -14,10 +14,11 @@ FEW = 4
 
 
 class _Leak(NamedTuple):
+    """Two examples on either side of a split that show one picture, or share a group."""
+
     learnt: Example
     scored: Example
     group: str | None = None
-    """The group that they share, if they do not show one picture."""
 
     def __str__(self) -> str:
         if self.group:
@@ -40,13 +41,13 @@ def remove_leaks(
     for split in ("val", "train"):
         others = [e for name, part in parts.items() if name not in (split, "train") for e in part]
         # Where groups must be whole they were moved, and `checks` reports those that could not be.
-        by_group = not dataset.whole_groups
-        if not (leaks := list(_leaks(parts[split], others, copies, by_group=by_group))):
+        leaks = list(_leaks(parts[split], others, copies, by_group=not dataset.whole_groups))
+        if not leaks:
             continue
         leaked = {leak.learnt for leak in leaks}
         kept = [example for example in parts[split] if example not in leaked]
-        if errors := list(_too_large(leaks, split, parts[split], kept, others)):
-            problems += errors
+        if error := _too_large(leaks, split, parts[split], kept, others):
+            problems.append(error)
             continue
         notes.append(
             f"Left out of {split}: {counted(len(leaked), 'image')} with a copy, or a part of its "
@@ -59,7 +60,7 @@ def remove_leaks(
 def _leaks(
     learnt: Sequence[Example], scored: Sequence[Example], copies: Copies, *, by_group: bool
 ) -> Iterator[_Leak]:
-    """Enough pairs to name each example that has a copy or a group-mate on the other side."""
+    """Yield enough pairs to name each example that has a copy or a group-mate on the other side."""
     for mine, theirs in _shared(learnt, scored, copies.digest_of.get):
         yield from (_Leak(example, theirs[0]) for example in mine)
         yield from (_Leak(mine[0], example) for example in theirs[1:])
@@ -67,13 +68,15 @@ def _leaks(
         files = [{copies.digest_of[e]: e for e in side}.values() for side in (mine, theirs)]
         yield from (_Leak(a, b) for a in mine for b in files[1] if not _told_apart(a, b))
         yield from (_Leak(a, b) for a in files[0] for b in theirs if not _told_apart(a, b))
-    for mine, theirs in _shared(learnt, scored, stated_group) if by_group else ():
-        yield from (_Leak(example, theirs[0], example.group) for example in mine)
+    if by_group:
+        for mine, theirs in _shared(learnt, scored, stated_group):
+            yield from (_Leak(example, theirs[0], example.group) for example in mine)
 
 
 def _shared(
     learnt: Sequence[Example], scored: Sequence[Example], key: Callable[[Example], Hashable]
 ) -> Iterator[tuple[list[Example], list[Example]]]:
+    """Yield the examples of both sides that have one key, for each key that both have."""
     sides: dict[Hashable, tuple[list[Example], list[Example]]] = defaultdict(lambda: ([], []))
     for example in scored:
         if (name := key(example)) is not None:
@@ -85,7 +88,7 @@ def _shared(
 
 
 def _told_apart(one: Example, other: Example) -> bool:
-    """Within a domain, the data's own groups outweigh a mere likeness."""
+    """Tell whether two images are in different groups of one domain, which outweighs likeness."""
     has_groups = one.group is not None and other.group is not None
     return one.domain == other.domain and has_groups and one.group != other.group
 
@@ -96,7 +99,10 @@ def _too_large(
     learnt: Sequence[Example],
     kept: Sequence[Example],
     scored: Sequence[Example],
-) -> Iterator[Problem]:
+) -> Problem | None:
+    """Give an error if the leaks take up most of a domain, or half of the classes."""
+    classes = set(classes_of(learnt))
+    lost = classes.difference(classes_of(kept))
     foreign = [leak for leak in leaks if leak.learnt.domain != leak.scored.domain]
     if found := _most_of_a_domain({leak.scored: leak for leak in foreign}, scored):
         leak, share = found
@@ -104,21 +110,18 @@ def _too_large(
     elif found := _most_of_a_domain({leak.learnt: leak for leak in leaks[::-1]}, learnt):
         leak, share = found
         fault = f"{share} images of {leak.learnt.domain!r} in {split} are also scored"
-    elif split == "train" and (lost := set(classes_of(learnt)) - set(classes_of(kept))):
+    elif split == "train" and lost and 2 * len(lost) >= len(classes):
         leak = next(leak for leak in leaks if min(lost) in leak.learnt.class_names)
-        if len(lost) * 2 < len(classes_of(learnt)):  # A rare class is no reason to stop.
-            return
         fault = f"every training image of the class {min(lost)!r} is also scored"
     else:
-        return
-    message = f"{fault}, as copies or by their group: {leak}. {_remedy(leak)}"
-    yield Problem("error", "", message)
+        return None
+    return Problem("error", "", f"{fault}, as copies or by their group: {leak}. {_remedy(leak)}")
 
 
 def _most_of_a_domain(
     leaked: dict[Example, _Leak], among: Sequence[Example]
 ) -> tuple[_Leak, str] | None:
-    """One leak of a domain that is mostly leaked, and its share in words."""
+    """Find a domain that is mostly leaked. Give one of its leaks, and its share in words."""
     sizes, counts = (Counter(example.domain for example in side) for side in (among, leaked))
     for example, leak in leaked.items():
         count, size = counts[example.domain], sizes[example.domain]
@@ -130,8 +133,9 @@ def _most_of_a_domain(
 def _remedy(leak: _Leak) -> str:
     ours, theirs = leak.learnt.domain, leak.scored.domain
     if ours != theirs:
-        mend = "If only the groups' names are shared, make the site a part of each"
-        mend = mend if leak.group else "Remove the copies from one domain"
+        mend = "Remove the copies from one domain"
+        if leak.group:
+            mend = "If only the groups' names are shared, make the site a part of each"
         return f"{mend}, or hold out both domains, as in --unseen {theirs},{ours}"
     redraw = "To have splits drawn that do not leak, pass --unseen with a domain, or with none"
     if leak.group:

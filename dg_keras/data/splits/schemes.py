@@ -1,4 +1,8 @@
-"""The names of the split schemes that any data set has, and of the folds that they give."""
+"""Split schemes that any data set has, which take a part of its test domains.
+
+The two schemes of the gap follow WILDS's design for wheat, and the oracle follows DomainBed.
+The part is the same for every seed, so that all runs are tested on the same images.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,8 +14,10 @@ from dg_keras.errors import UserError, counted
 
 ID_SCHEME, OOD_SCHEME = "mixed-to-test", "official_with_subsampled_test"
 GAP_SCHEMES = (ID_SCHEME, OOD_SCHEME)
-"""They test on the same images. The first trains on other images of the test domains too."""
+"""Both test on the same images. The first trains on other images of the test domains too."""
 ORACLE_SPLIT = "oracle_val"
+_ORACLE_SHARE = 0.2
+Parts = dict[str, list[Example]]
 
 
 def gap_scheme_named(name: str | None) -> str | None:
@@ -29,16 +35,6 @@ def scheme_of(fold: str) -> str:
     """Give the scheme in a name from `fold_name`. Any other fold stands for itself."""
     last = fold.rpartition(", ")[2]
     return last if last in GAP_SCHEMES else fold
-
-
-# SEAM Splits that take a part of the test domains: to train on, or to choose a trial on.
-# SEAM
-# SEAM The two schemes of the gap follow WILDS's design for wheat, and the oracle follows DomainBed.
-# SEAM The part is the same for every seed, so that all runs are tested on the same images.
-
-
-ORACLE_SHARE = 0.2
-Parts = dict[str, list[Example]]
 
 
 def halve_test(parts: Parts, scheme: str, copies: Copies, notes: list[str]) -> None:
@@ -76,7 +72,7 @@ def set_oracle_apart(parts: Parts, copies: Copies, notes: list[str]) -> None:
     """Move a fifth of each test domain to `ORACLE_SPLIT`. Nothing chooses a checkpoint."""
     if not parts["test"]:
         raise UserError("The oracle chooses on a test domain. Name one with --unseen.")
-    apart = set(_divided(parts["test"], ORACLE_SHARE, copies, "The oracle")[0])
+    apart = set(_divided(parts["test"], _ORACLE_SHARE, copies, "The oracle")[0])
     parts[ORACLE_SPLIT] = [example for example in parts["test"] if example in apart]
     parts["test"] = [example for example in parts["test"] if example not in apart]
     parts["other_val"] += parts["val"]
@@ -90,22 +86,21 @@ def set_oracle_apart(parts: Parts, copies: Copies, notes: list[str]) -> None:
 def _divided(
     test: Sequence[Example], share: float, copies: Copies, purpose: str
 ) -> tuple[list[Example], list[Example]]:
-    """The part that is taken and the rest, of those domains that have images in both."""
+    """Give the part that is taken and the rest, of those domains that have images in both."""
     taken = part_of_each_domain(test, share, copies)
-    sides = [e for e in test if e in taken], [e for e in test if e not in taken]
-    divided = set(domains_of(sides[0])) & set(domains_of(sides[1]))
+    divided = {e.domain for e in taken} & {e.domain for e in test if e not in taken}
     if not divided:
         raise UserError(
             f"{purpose} divides each test domain, but {', '.join(domains_of(test))} cannot be "
             "divided: there are too few images, or they are one group or copies of one picture. "
             "Test on a larger domain, or give smaller groups with --group_field or --group_pattern."
         )
-    part, rest = ([e for e in side if e.domain in divided] for side in sides)
-    return part, rest
+    test = [example for example in test if example.domain in divided]
+    return [e for e in test if e in taken], [e for e in test if e not in taken]
 
 
 def _thinned(examples: Sequence[Example], count: int) -> list[Example]:
-    """Keep `count`, and the same share of each domain's classes. Each one's first goes last."""
+    """Keep `count` examples: the same share of each domain's classes, and one of each domain."""
     draw, kinds = draws(0, "thinning"), defaultdict(list)
     for example in sorted(examples, key=lambda example: draw(example.name)):
         kinds[example.domain, min(example.class_names, default="")].append(example)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, domains_of
@@ -19,18 +19,20 @@ Selection = Literal["source_validation", "held_out_domains", "test_domain", "las
 
 @dataclass(frozen=True)
 class Splits:
+    """A data set as a run divides it."""
+
     parts: Parts
-    """`train` always; `val`, `test` and further ones only if they hold examples."""
+    """The examples of `train`; and of `val`, `test` and further splits, if they have any."""
     unseen: list[str]
-    """Test domains that are absent from training."""
+    """The test domains that are absent from training."""
     selection: Selection
     in_distribution: list[str]
     """The splits that share a domain with `train`."""
     notes: list[str]
     selected_on: dict[str, list[str]] = field(default_factory=dict)
-    """By scored split, its domains that `val` has too and `train` has not: they are not unseen."""
+    """Each scored split's domains that are in `val` and not in `train`, and so are not unseen."""
     problems: list[Problem] = field(default_factory=list)
-    """Leaks that are too large to mend."""
+    """The leaks that are too large to mend."""
     drawn_scheme: str | None = None
     """The scheme, if it was drawn here and is not the data's own."""
 
@@ -49,6 +51,7 @@ def split_dataset(
     """Divide a data set. Every split keeps the data set's order.
 
     Args:
+        dataset: the data.
         unseen: domains to test on, replacing the data's own splits; `["none"]` trains on all.
         val_domains: whole domains to validate on, in place of a part of each source domain.
         seed: chooses that part.
@@ -57,37 +60,31 @@ def split_dataset(
         rule: 1 divides as the runs that were stored with it did, heeding only stated groups.
         oracle: whether to set a part of the test apart, for choosing among trials.
     """
+    unseen, val_domains = _names(unseen), _names(val_domains)
     drawn = dataset.split_scheme if dataset.draws_scheme else None
-    copies = (copies or Copies(dataset.examples, {})) if rule > 1 or drawn or oracle else None
-    if copies and _names(unseen) and dataset.split_scheme in GAP_SCHEMES and not drawn:
+    heeds_copies = rule > 1 or drawn or oracle
+    copies = (copies or Copies(dataset.examples, {})) if heeds_copies else None
+    if copies and unseen and dataset.split_scheme in GAP_SCHEMES and not drawn:
         raise UserError(
             f"{dataset.split_scheme} is WILDS's own split of {dataset.name}, which --unseen would "
             "replace. Leave out one of the two."
         )
     if not 0 <= val_fraction < 1:
         raise UserError(f"val_fraction must be at least 0 and under 1, not {val_fraction}.")
-    notes: list[str] = []
     if len(dataset.domains) == 1:
-        _require_no_second_domain(dataset, _names(unseen), _names(val_domains))
-    if _names(unseen):
-        parts = _leave_out(dataset, _unseen_domains(dataset, _names(unseen)))
-        if dataset.has_splits:
-            notes.append("--unseen replaces the splits that the data brings.")
-    elif dataset.has_splits:
-        parts = _own_splits(dataset, notes)
-    else:
-        raise UserError(
-            f"{dataset.name} brings no splits. Choose a test domain with --unseen, from: "
-            f"{', '.join(dataset.domains)}. To train on them all, pass --unseen none."
-        )
-    if _names(val_domains):
-        held = {dataset.domain_named(name) for name in _names(val_domains)}
-        _validate_on_domains(dataset, parts, held, notes)
+        _require_no_second_domain(dataset, unseen, val_domains)
+    notes: list[str] = []
+    parts = _first_parts(dataset, unseen, notes)
+    if val_domains:
+        _validate_on_domains(dataset, parts, set(map(dataset.domain_named, val_domains)), notes)
     elif copies and parts["train"]:
         _keep_test_domains_out_of_val(parts, notes)
     problems = remove_leaks(dataset, parts, copies, notes) if copies else []
-    if not parts["val"] and not _names(val_domains):
-        _validate_on_sources(dataset, parts, seed, val_fraction, copies, notes)
+    if not parts["val"] and not val_domains:
+        sources = parts["train"]
+        held = _source_validation(dataset, sources, seed, val_fraction, copies, notes)
+        parts["train"] = [example for example in sources if example not in held]
+        parts["val"] = [example for example in sources if example in held]
         if copies and dataset.splits_per_domain:  # The domains' own lists may divide copies.
             problems += remove_leaks(dataset, parts, copies, notes)
         if parts["train"] and not parts["val"]:
@@ -97,27 +94,46 @@ def split_dataset(
         halve_test(parts, drawn, copies, notes)
     if copies and oracle:
         set_oracle_apart(parts, copies, notes)
-    splits = _described(parts, notes)
-    selection = "oracle" if oracle else splits.selection
-    splits = replace(splits, selection=selection, drawn_scheme=drawn)
-    splits.problems.extend(problems)
+    splits = _as_splits(parts, notes, problems, drawn, oracle)
     if len(dataset.domains) == 1:
         splits.notes.append(one_domain_message(dataset))
     return splits
+
+
+def _names(given: Sequence[str]) -> list[str]:
+    return [name.strip() for name in ([given] if isinstance(given, str) else given) if name.strip()]
 
 
 def _require_no_second_domain(dataset: DomainDataset, unseen: list[str], held: list[str]) -> None:
     trains_on_all = [name.casefold() for name in unseen] == ["none"]
     if held or not (trains_on_all or (dataset.has_splits and not unseen)):
         way_out = "leave out --val_domains" if held else "pass --unseen none"
-        cause = next(filter(None, map(dataset.why_no_domain, [*unseen, *held])), "")
+        raise UserError(f"{one_domain_message(dataset)}\nTo train on the one domain, {way_out}.")
+
+
+def _first_parts(dataset: DomainDataset, unseen: list[str], notes: list[str]) -> Parts:
+    """Leave the unseen domains out for testing or, if none is named, follow the data's splits."""
+    parts: Parts = defaultdict(list, train=[], val=[], test=[])
+    if unseen:
+        tested = _unseen_domains(dataset, unseen)
+        for example in dataset.examples:
+            if example.domain not in tested:
+                parts["train"].append(example)
+            elif example.domain not in dataset.when_unseen:
+                parts["test"].append(example)
+        for domain in sorted(tested):
+            parts["test"] += dataset.when_unseen.get(domain, [])
+        if dataset.has_splits:
+            notes.append("--unseen replaces the splits that the data brings.")
+    elif dataset.has_splits:
+        for example, split in _own_splits(dataset, dataset.examples, notes).items():
+            parts[split].append(example)
+    else:
         raise UserError(
-            f"{one_domain_message(dataset)}\nTo train on the one domain, {way_out}.{cause}"
+            f"{dataset.name} brings no splits. Choose a test domain with --unseen, from: "
+            f"{', '.join(dataset.domains)}. To train on them all, pass --unseen none."
         )
-
-
-def _names(given: Sequence[str]) -> list[str]:
-    return [name.strip() for name in ([given] if isinstance(given, str) else given) if name.strip()]
+    return parts
 
 
 def _unseen_domains(dataset: DomainDataset, names: list[str]) -> set[str]:
@@ -131,45 +147,36 @@ def _unseen_domains(dataset: DomainDataset, names: list[str]) -> set[str]:
     return unseen
 
 
-def _no_parts() -> Parts:
-    return defaultdict(list, train=[], val=[], test=[])
-
-
-def _leave_out(dataset: DomainDataset, unseen: set[str]) -> Parts:
-    parts = _no_parts()
-    for example in dataset.examples:
-        if example.domain not in unseen:
-            parts["train"].append(example)
-        elif example.domain not in dataset.when_unseen:
-            parts["test"].append(example)
-    for domain in sorted(unseen):
-        parts["test"] += dataset.when_unseen.get(domain, [])
-    return parts
-
-
-def _own_splits(dataset: DomainDataset, notes: list[str]) -> Parts:
-    parts = _no_parts()
-    for example, split in _mended(dataset, dataset.examples, notes).items():
-        parts[split].append(example)
-    return parts
-
-
-def _mended(
+def _own_splits(
     dataset: DomainDataset, examples: Sequence[Example], notes: list[str]
 ) -> dict[Example, str]:
-    """Each example's own split, or the one that it moves to with its group."""
+    """Give each example's own split, or the one that it moves to with its group."""
     moves = groups.moves_that_unite(examples) if dataset.whole_groups else {}
     splits = {example: moves.get(example, groups.own_split(example)) for example in examples}
     if moves:
         before, after = Counter(map(groups.own_split, examples)), Counter(splits.values())
-        sizes = ", ".join(
-            f"{name} from {size:,} to {after[name]:,}" for name, size in before.items()
-        )
+        sizes = ", ".join(f"{name} from {before[name]:,} to {after[name]:,}" for name in before)
         notes.append(
             f"The data's own splits divide {len({e.group for e in moves}):,} of its groups, which "
             f"would leak. Moving {len(moves):,} of its images unites them, and takes {sizes}."
         )
     return splits
+
+
+def _source_validation(
+    dataset: DomainDataset,
+    sources: list[Example],
+    seed: int,
+    fraction: float,
+    copies: Copies | None,
+    notes: list[str],
+) -> set[Example]:
+    """Choose what to validate on: a domain's own list if it has one, and else a drawn part."""
+    own = _own_splits(dataset, sources, notes) if dataset.splits_per_domain else {}
+    listed = {example for example, split in own.items() if split == "val"}
+    divided = {example.domain for example in listed}
+    rest = [example for example in sources if example.domain not in divided]
+    return listed | hold_out(rest, seed, fraction, copies)
 
 
 def _validate_on_domains(
@@ -191,7 +198,7 @@ def _validate_on_domains(
 
 
 def _keep_test_domains_out_of_val(parts: Parts, notes: list[str]) -> None:
-    """Their labels would choose the model, and they would be unseen no more."""
+    """Move the test domains' rows from `val`, where their labels would choose the model."""
     tested = {e.domain for name, part in parts.items() if name != "val" for e in part}
     tested -= {example.domain for example in parts["train"]}
     if moved := [example for example in parts["val"] if example.domain in tested]:
@@ -204,43 +211,31 @@ def _keep_test_domains_out_of_val(parts: Parts, notes: list[str]) -> None:
         )
 
 
-def _validate_on_sources(
-    dataset: DomainDataset,
-    parts: Parts,
-    seed: int,
-    fraction: float,
-    copies: Copies | None,
-    notes: list[str],
-) -> None:
-    sources = parts["train"]
-    own = _mended(dataset, sources, notes) if dataset.splits_per_domain else {}
-    given = {example for example, split in own.items() if split == "val"}
-    divided = {example.domain for example in given}
-    rest = [example for example in sources if example.domain not in divided]
-    held = given | hold_out(rest, seed, fraction, copies)
-    parts["train"] = [example for example in sources if example not in held]
-    parts["val"] = [example for example in sources if example in held]
-
-
-def _described(parts: Parts, notes: list[str]) -> Splits:
+def _as_splits(
+    parts: Parts, notes: list[str], problems: list[Problem], drawn: str | None, oracle: bool
+) -> Splits:
     domains = {name: set(domains_of(examples)) for name, examples in parts.items()}
     shared = [name for name in parts if name != "train" and domains[name] & domains["train"]]
     if "test" in shared:
         notes.append("The test split shares domains with training: its score is in-distribution.")
-    selection: Selection = "source_validation" if "val" in shared else "held_out_domains"
     only_validated = domains["val"] - domains["train"]
     selected_on = {
         name: sorted(own & only_validated)
         for name, own in domains.items()
         if name != "val" and own & only_validated
     }
-    if selected_on:
+    selection: Selection = "source_validation" if "val" in shared else "held_out_domains"
+    if not parts["val"]:
+        selection = "oracle" if oracle else "last"
+    elif selected_on:
         selection = "test_domain"
     return Splits(
         parts={name: examples for name, examples in parts.items() if examples or name == "train"},
         unseen=sorted(domains["test"] - domains["train"]),
-        selection=selection if parts["val"] else "last",
+        selection=selection,
         in_distribution=shared,
         notes=notes,
         selected_on=selected_on,
+        problems=problems,
+        drawn_scheme=drawn,
     )
