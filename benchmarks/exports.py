@@ -22,7 +22,7 @@ from tabulate import tabulate
 import dg_keras as dg
 from dg_keras.data.dataset import Example, images_of
 from dg_keras.data.prediction import Prediction
-from dg_keras.export.formats import FORMATS, default_name
+from dg_keras.export.formats import FORMATS
 from dg_keras.runs.run_data import dataset_of, split_as_configured
 from dg_keras.tasks import task_named
 
@@ -40,7 +40,7 @@ def sample(run: dg.Run, split: str, limit: int | None) -> tuple[str, list[Exampl
 
 def exported(run: dg.Run, folder: Path, file: str) -> Path:
     name, _, quantise = file.partition(":")
-    path = folder / default_name(FORMATS[name], quantise)
+    path = folder / FORMATS[name].default_name(quantise)
     return path if path.exists() else run.export(name, path, quantise=quantise or None)
 
 
@@ -78,21 +78,23 @@ def main(arguments: list[str] | None = None) -> list[dict]:
 
     import tensorflow as tf
 
+    from dg_keras.export.conversion import Conversion, converter_for
     from dg_keras.pipeline.inference_batches import image_batches
 
     if __name__ == "__main__":  # Within another program, it is too late.
         tf.config.threading.set_intra_op_parallelism_threads(options.threads)
     task_name, examples = sample(run, options.split, options.limit)
     task, side = task_named(task_name), run.config.image_size
-    predictor = task.models.predictor(run.config, run.network, run.classes)
+    predictor = run.model.whole_predictor
     if predictor.tiling or predictor.feature_width:
         sys.exit("This takes only runs on whole images.")
-    graph = tf.function(lambda x: predictor.outputs(x, tf.constant([[side] * 2])), autograph=False)
+    graph = tf.function(Conversion(predictor, FORMATS["onnx"]).outputs, autograph=False)
     models: dict[str, Model] = {OURS: lambda x: {k: v.numpy() for k, v in graph(x).items()}}
     sizes = {OURS: 4 * run.network.count_params()}
     for file in options.files:
         contents = exported(run, options.folder, file).read_bytes()
-        models[file] = FORMATS[file.partition(":")[0]].converter.runner(contents, options.threads)
+        converter = converter_for(FORMATS[file.partition(":")[0]])
+        models[file] = converter.runner(contents, options.threads)
         sizes[file] = len(contents)
 
     outputs, seconds, predictions = defaultdict(list), defaultdict(list), defaultdict(dict)

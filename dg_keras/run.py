@@ -1,15 +1,14 @@
 """A finished run, as Python programs use it. Opening one needs no TensorFlow."""
 
 import logging
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dg_keras.config import trust
-from dg_keras.predict.model import Location, Model
-from dg_keras.predict.predicting import BrokenImages
-from dg_keras.predict.reading import ReadingOptions
+from dg_keras.errors import counted
+from dg_keras.export.exporting import export_model
+from dg_keras.predict.model import Model
+from dg_keras.predict.predicting import BrokenImages, PredictionSummary, predict_each
 from dg_keras.runs.results import Results
 
 if TYPE_CHECKING:
@@ -17,20 +16,172 @@ if TYPE_CHECKING:
     from dg_keras.networks.network import Network
 
 log = logging.getLogger(__name__)
+Location = str | Path | None
 
 
-class Run(Model):
-    """A finished run. Each of its methods does what the command of that name does.
+class Run:
+    """A finished run, whose methods do what the commands of the same names do.
+
+    Args:
+        path: the folder that `train`, `adapt` or `combine` wrote.
+        trust_code: run the Python files that the run names, though someone else trained it.
+        before_model: called just before TensorFlow is first needed.
 
     Attributes:
         path: its folder.
         classes: the names of its classes, in the network's order.
         config: every setting, as a `Config`.
         results: its results.json.
-        unfamiliar: how many images of the latest `predict` were unlike the training images; None
-            if the run has nothing to compare them with until it is first assessed.
-        plots: the rows of FILE.plots.csv as dictionaries, after a `predict` with `plots`.
+
+    Example:
+        >>> import dg_keras as dg
+        >>> run = dg.Run(run_folder)
+        >>> run.config.dataset
+        'shapes'
     """
+
+    def __init__(
+        self,
+        path: str | Path,
+        *,
+        trust_code: bool = False,
+        before_model: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.model = model = Model(path, trust_code=trust_code, before_model=before_model)
+        self.path, self.classes = model.path, model.classes
+        self.config, self.results = model.config, model.results
+        self.latest = PredictionSummary()
+
+    def __repr__(self) -> str:
+        what = f"{self.config.algo_name} on {self.model.recorded.dataset}"
+        return f"<Run {self.path}: {what}, {counted(len(self.classes), 'class', 'classes')}>"
+
+    def _repr_html_(self) -> str:
+        return self.results.as_html()
+
+    @property
+    def network(self) -> "Network":
+        """The selected Keras network, a frozen backbone included. It knows no tiles or names."""
+        return self.model.whole_predictor.network
+
+    @property
+    def copies(self) -> dict[str, str]:
+        """The name of each copy's original, among the images of the latest `predict`."""
+        return self.latest.copies
+
+    @property
+    def unfamiliar(self) -> int | None:
+        """The number of images in the latest `predict` that were unlike the training images.
+
+        It is None for a run that has nothing to compare them with until it is first assessed.
+        """
+        return self.latest.unfamiliar
+
+    @property
+    def plots(self) -> list[dict[str, Any]]:
+        """The rows of FILE.plots.csv as dictionaries, after a `predict` with `plots`."""
+        return self.latest.plots
+
+    def predict(
+        self,
+        images: Any,
+        *,
+        threshold: float | None = None,
+        precision: str = "float32",
+        **flags: Any,
+    ) -> list[Any]:
+        """Label each image, or find and count its objects.
+
+        Args:
+            images: a folder, a path, a uint8 RGB array or a Pillow image, or a list of these.
+            threshold: a box counts if it scores above it. By default, the run's own.
+            precision: `float32`; or `bf16`, which halves the wait for a frozen DINOv2 or SigLIP.
+            **flags: the command's other flags. `out`, `draw`, `coco`, `side_csv`, `total_by`,
+                `geojson` and `plots` ask for files. `bands`, `value_range`, `scale` and
+                `training_pixel_size` say how to read the images.
+
+        Returns:
+            An item for each image, with its `image_name`. A classifier's has a `label` and its
+            `score`. A detector's has the `count`, `boxes`, `labels` and `scores` of its objects.
+
+        Raises:
+            BrokenImages: after all the other images; it holds their `predictions`.
+
+        Example:
+            >>> import numpy as np
+            >>> import dg_keras as dg
+            >>> run = dg.load_run(run_folder)
+            >>> (item,) = run.predict(np.zeros((40, 60, 3), "uint8"), out="found.csv")
+            >>> item.label in run.classes
+            True
+        """
+        answers = self.predict_each(images, threshold=threshold, precision=precision, **flags)
+        items: list[Any] = []
+        try:
+            items.extend(answers)
+        except BrokenImages as error:
+            error.predictions = items
+            raise
+        finally:
+            if self.unfamiliar:
+                log.warning(
+                    "Warning: the model is unfamiliar with %s of %s. `assess` says which, and why.",
+                    f"{self.unfamiliar:,}",
+                    counted(len(items), "image"),
+                )
+        return items
+
+    def predict_each(
+        self,
+        images: Any,
+        *,
+        threshold: float | None = None,
+        precision: str = "float32",
+        **flags: Any,
+    ) -> Iterator[Any]:
+        """Predict one image at a time, so that memory does not grow with their number.
+
+        Files are whole by the time of the last item. If you stop before that, the rows so far are
+        kept, with the counts in FILE.partial.counts.csv, and nothing is totalled.
+
+        Args:
+            images, threshold, precision, **flags: as `predict` takes them.
+
+        Example:
+            >>> import numpy as np
+            >>> import dg_keras as dg
+            >>> frames = np.zeros((2, 40, 60, 3), "uint8")
+            >>> [item.image_name for item in dg.load_run(run_folder).predict_each(frames)]
+            ['0', '1']
+        """
+        self.latest = PredictionSummary()  # A refused call leaves nothing of the one before.
+        answers, self.latest = predict_each(
+            self.model, images, threshold=threshold, precision=precision, **flags
+        )
+        return answers
+
+    def evaluate(self, dataset: Any = None, split: str | None = None, **keys: Any) -> Results:
+        """Score the model on labelled data, domain by domain.
+
+        Args:
+            dataset: as `load_dataset` takes it. By default, the run's own.
+            split: the one to score. By default, all but train.
+            **keys: how to read and divide the data, such as `unseen` and `domain_pattern`; and
+                `draw`, a folder for a gallery of truth against prediction.
+
+        Returns:
+            The scores, in the shape of results.json.
+
+        Example:
+            >>> import dg_keras as dg
+            >>> scores = dg.load_run(run_folder).evaluate(split="val")
+            >>> 0 <= scores["splits"]["val"]["mean"] <= 1
+            True
+        """
+        from dg_keras.evaluation import changes_to_data, evaluate_run  # INTERIM
+
+        changes = changes_to_data(keys if dataset is None else {"dataset": dataset, **keys})
+        return evaluate_run(self.model.folder, lambda: self.model._loaded, changes, split)
 
     def assess(
         self,
@@ -50,74 +201,144 @@ class Run(Model):
         scale: float | str | None = None,
         training_pixel_size: float | None = None,
     ) -> "Assessment":
-        """Whether to trust the model on `images`, which are given as to `predict`.
+        """Say whether to trust the model at a new site, and correct its totals by a hand check.
 
-        The other arguments are the command's flags. Without `out`, no file is written.
+        Args:
+            images: the site's, as `predict` takes them. They need no labels.
+            out: a folder for the page and the sheet to fill in. Without it, no file is written.
+            checked: that sheet, to_check.csv, with counts or labels filled in.
+            side_csv: a table with a row for each image, and columns such as site, date and plot.
+            total_by: the columns of `side_csv` to total by.
+            margin: the precision wanted of a total, such as 0.1, which sizes the hand check.
+            seed: decides which images are drawn for the hand check.
+            threshold: a box counts if it scores above it. By default, the run's own.
+            dataset: where the run's training data is now, if it has moved and is needed.
+            neighbours: show the nearest training images on the page.
+            bands, value_range, scale, training_pixel_size: as `predict` takes them.
 
         Returns:
             The command's JSON as a dictionary, with `each_image()` for the rows of images.csv.
 
         Raises:
-            BrokenImages: after all the others have been assessed; it holds their `assessment`.
-        """
-        from dg_keras.assess.assessing import assess, assessment_page
+            BrokenImages: after all the other images; it holds their `assessment`.
 
-        with trust.granted(self.trust_code):
-            nearest_to = self.neighbour_finder(dataset) if neighbours else None
-            assessment = assess(
-                self,
-                images,
-                reading=ReadingOptions(bands, value_range, scale, training_pixel_size),
-                out=out,
-                threshold=threshold,
-                dataset=dataset,
-                page_of=partial(assessment_page, run=self.path, site=images, nearest_to=nearest_to),
-                checked=checked,
-                side_csv=side_csv,
-                total_by=total_by,
-                margin=margin,
-                seed=seed,
-            )
-        if assessment["broken"]:
-            error = BrokenImages.naming(assessment["broken"])
-            error.assessment = assessment
-            raise error
-        return assessment
+        Example:
+            >>> import numpy as np
+            >>> import dg_keras as dg
+            >>> night = np.random.default_rng(0).integers(0, 9, (12, 32, 32, 3), "uint8")
+            >>> dg.load_run(run_folder).assess(night)["verdict"]
+            'unfamiliar'
+        """
+        from dg_keras.assess.assessing import assess
+
+        return assess(
+            self.model,
+            images,
+            out=out,
+            checked=checked,
+            side_csv=side_csv,
+            total_by=total_by,
+            margin=margin,
+            seed=seed,
+            threshold=threshold,
+            dataset=dataset,
+            neighbours=neighbours,
+            bands=bands,
+            value_range=value_range,
+            scale=scale,
+            training_pixel_size=training_pixel_size,
+        )
 
     def adapt(
         self, images: Any = None, *, out: str | Path, dataset: Any = None, **flags: Any
     ) -> Results:
-        """Fit a copy of the model to a new site, and write it to `out` as a run of its own.
+        """Fit a copy of the model to a new site, and write it as a run of its own.
+
+        A change is kept only if cross-validation on the labelled images shows a gain.
 
         Args:
             images: the site's, as `predict` takes them. They need no labels.
+            out: a new folder. This run is never changed.
             dataset: five or more labelled images, or a table of counts or labels of some `images`.
             **flags: `seed`, `score`, `bands` and `value_range`, as the command has them.
 
         Returns:
             The new run's results.json, with its folder under `"run"`. `"adaptation"` says what was
             kept, and holds the scores before and after.
+
+        Example:
+            >>> import dg_keras as dg
+            >>> site = dg.DomainDataset(
+            ...     "site", "classification", dg.load_dataset("shapes").examples[-20:]
+            ... )
+            >>> results = dg.load_run(run_folder).adapt(dataset=site, out="adapted", score=False)
+            >>> dg.load_run(results["run"])
+            <Run adapted: ...>
         """
         from dg_keras.adapt.adapting import adapt
 
-        with trust.granted(self.trust_code):
-            return adapt(self, images, dataset=dataset, out=out, **flags)
+        return adapt(self.model, images, dataset=dataset, out=out, **flags)
+
+    def export(
+        self,
+        format: str = "saved_model",
+        out: Location = None,
+        *,
+        quantise: str | None = None,
+        images: Any = None,
+        max_detections: int | None = None,
+    ) -> Path:
+        """Write a model that needs no dg_keras, and return its path.
+
+        Args:
+            format: `saved_model`; or `onnx` or `litert`, one file that needs no TensorFlow and is
+                checked against the run before it is written.
+            out: where to write it. By default, a place in the run's folder.
+            quantise: `int8` or `float16`, to store that file's weights in fewer bits.
+            images: what to check that file on, as `predict` takes them. By default, the run's data.
+            max_detections: the most objects that a detector's file can count in one input.
+
+        Example:
+            >>> import dg_keras as dg
+            >>> path = dg.load_run(run_folder).export(out="served")
+            >>> (path / "saved_model.pb").exists()
+            True
+        """
+        return export_model(self.model, format, out, quantise, images, max_detections)
 
 
 def load_run(run_folder: str | Path, *, trust_code: bool = False) -> Run:
-    """Open a finished run, to predict, assess, adapt, evaluate or export with it.
+    """Open a finished run, to predict, evaluate, assess, adapt or export with it.
 
-    `trust_code` runs the Python files that the run names, though you did not train it here.
+    Args:
+        run_folder: the folder that `train`, `adapt` or `combine` wrote.
+        trust_code: run the Python files that the run names, though someone else trained it.
+
+    Example:
+        >>> import dg_keras as dg
+        >>> dg.load_run(run_folder)
+        <Run ...: erm on shapes, ... classes>
     """
     return Run(run_folder, trust_code=trust_code)
 
 
 def load_model(run_folder: str | Path, *, trust_code: bool = False) -> "Network":
-    """A finished run's selected network, whole: a frozen backbone is joined to its head.
+    """Load a finished run's bare Keras network, with any frozen backbone joined to its head.
 
     It takes RGB images of the run's `image_size` with values 0-255, or feature vectors if the
-    run's data was such. For photos, use `load_run(run_folder).predict`. `trust_code` is as in
-    `load_run`.
+    run's data was such. For photos, use `load_run(run_folder).predict`.
+
+    Args:
+        run_folder: the folder that `train`, `adapt` or `combine` wrote.
+        trust_code: run the Python files that the run names, though someone else trained it.
+
+    Example:
+        >>> import numpy as np
+        >>> import dg_keras as dg
+        >>> side = dg.load_run(run_folder).config.image_size
+        >>> network = dg.load_model(run_folder)
+        >>> len(network(np.zeros((2, side, side, 3), "float32")))
+        2
     """
     run = Run(run_folder, trust_code=trust_code)
     if run.config.tile:

@@ -195,7 +195,7 @@ def test_keras_opens_a_model_though_it_was_imported_second(run):
 def test_every_saved_class_has_a_stand_in():
     keras_registry.register_all()
     ours = {n: c for n, c in keras.saving.get_custom_objects().items() if n.startswith("dg_keras>")}
-    listed = {name for names in keras_registry.SAVED_CLASSES.values() for name in names}
+    listed = set(keras_registry.SAVED_CLASSES)
     assert {name.partition(">")[2] for name in ours} == listed
     assert not any(own.__module__ == keras_registry.__name__ for own in ours.values())
 

@@ -340,10 +340,10 @@ def predict(run: str, images: Any, out: str, **options: Any) -> None:
     except BrokenImages as error:  # The other images' result comes first.
         broken = error
     summary = f"Predicted {counted(predicted, 'image')}"
-    if "counts" in finished.files and not finished.same_ground:
+    if "counts" in finished.latest.files and not finished.latest.same_ground:
         summary += f": {counted(objects, 'object')}"
     print(f"{summary}.")
-    _print_files(finished.files)
+    _print_files(finished.latest.files)
     print(_familiarity(finished.unfamiliar, predicted))
     if broken:
         raise broken

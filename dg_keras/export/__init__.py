@@ -1,1 +1,1 @@
-"""One file that runs without TensorFlow, checked against its run, and the JSON beside it."""
+"""Writing a run's model as a SavedModel, ONNX or LiteRT file. Start at `exporting.py`."""

@@ -1,33 +1,23 @@
 """Describing a classifier's portable file, and comparing it with its run."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from dg_keras.export.formats import Agreement, Outputs
+from dg_keras.export.formats import Agreement, Arrays
 from dg_keras.predict.predictor import Predictor
 
 CHECKED_INPUTS = 6
 FAINTEST = 1e-30
 """Runtimes differ in where they round a probability to 0."""
-
-
-class Tolerance(NamedTuple):
-    probability: float
-    logits: float
-    """As a share of their spread. It shows a fault where all probabilities are near 0 or 1."""
-
-
-TOLERANCES = {
-    None: Tolerance(1e-3, 0.005),
-    "float16": Tolerance(0.02, 0.03),
-    "int8": Tolerance(0.2, 0.25),
-}
+TOLERANCES = {None: (1e-3, 0.005), "float16": (0.02, 0.03), "int8": (0.2, 0.25)}
+"""How far probabilities may differ; and logits, as a share of their spread. The logits show a
+fault where all probabilities are near 0 or 1."""
 
 
 def description(predictor: Predictor) -> dict[str, Any]:
+    """Say how to fit a photo, for the JSON beside the file."""
     if predictor.feature_width:
         return {"threshold": None}
     return {
@@ -38,28 +28,22 @@ def description(predictor: Predictor) -> dict[str, Any]:
 
 
 def agreement(
-    predictor: Predictor,
-    expected: Sequence[Outputs],
-    found: Sequence[Outputs],
-    quantise: str | None,
+    predictor: Predictor, expected: Sequence[Arrays], found: Sequence[Arrays], quantise: str | None
 ) -> Agreement:
-    ours, theirs = (
-        np.concatenate([one["probabilities"] for one in side]) for side in (expected, found)
-    )
-    allowed, gap = TOLERANCES[quantise], np.abs(ours - theirs).max()
+    """Compare a file's probabilities with those of the run."""
+    ours = np.concatenate([one["probabilities"] for one in expected])
+    theirs = np.concatenate([one["probabilities"] for one in found])
+    most_gap, most_drift = TOLERANCES[quantise]
+    gap, same = np.abs(ours - theirs).max(), np.sum(ours.argmax(1) == theirs.argmax(1))
     spread = max(float(np.sqrt(np.mean(_logits(ours) ** 2))), 0.01)
     drift = np.sqrt(np.mean((_logits(ours) - _logits(theirs)) ** 2)) / spread
-    same = np.sum(ours.argmax(1) == theirs.argmax(1))
-    return Agreement(
-        gap <= allowed.probability and drift <= allowed.logits,
-        f"{same} of {len(ours)} labels are the same; probabilities differ by up to {gap:.2g} "
-        f"({allowed.probability:g} is allowed), and logits by {drift:.2%} of their spread "
-        f"({allowed.logits:.1%} is allowed)",
+    summary = (
+        f"{same} of {len(ours)} labels are the same, and probabilities differ by at most "
+        f"{gap:.2g} ({most_gap:g} is allowed)"
     )
-
-
-def saying_more(predictor: Predictor) -> AbstractContextManager[None]:
-    return nullcontext()
+    if drift > most_drift:
+        summary += f". The logits differ by {drift:.1%} ({most_drift:.1%} is allowed)"
+    return Agreement(gap <= most_gap and drift <= most_drift, summary)
 
 
 def _logits(probabilities: np.ndarray) -> np.ndarray:

@@ -1,12 +1,15 @@
 """Describing a detector's portable file, and comparing it with its run."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dg_keras.export.formats import Agreement, Outputs
+from dg_keras.errors import counted
+from dg_keras.export.formats import Agreement, Arrays
+from dg_keras.networks.network import Network
 from dg_keras.predict.detector import UNCOUNTED
 from dg_keras.predict.predictor import Predictor
 from dg_keras.tensors import IMAGENET_MEAN
@@ -14,11 +17,11 @@ from dg_keras.tensors import IMAGENET_MEAN
 CHECKED_INPUTS = 3
 ENOUGH_BOXES = 12
 SPARED = 2
-"""One tie that falls the other way leaves a box without a partner on each side."""
+"""One tie that falls the other way leaves a box without a match on each side."""
 
 
 class Tolerance(NamedTuple):
-    """How far partners may differ, and how many boxes may lack one."""
+    """How far matching boxes may differ, and the share of boxes that may lack a match."""
 
     score: float
     pixels: float
@@ -53,6 +56,7 @@ _TILE_STEPS = (
 
 
 def description(predictor: Predictor) -> dict[str, Any]:
+    """Say how to fit a photo and read the outputs, for the JSON beside the file."""
     tiling = predictor.tiling
     return {
         "fit": "tiles" if tiling else "letterbox",
@@ -71,51 +75,45 @@ def description(predictor: Predictor) -> dict[str, Any]:
 
 
 def agreement(
-    predictor: Predictor,
-    expected: Sequence[Outputs],
-    found: Sequence[Outputs],
-    quantise: str | None,
+    predictor: Predictor, expected: Sequence[Arrays], found: Sequence[Arrays], quantise: str | None
 ) -> Agreement:
+    """Look for each of the run's boxes among the file's, and the reverse."""
     allowed, threshold = TOLERANCES[quantise], np.float32(predictor.threshold)
     if not all(_is_consistent(one, threshold) for one in found):
         return Agreement(False, "its count or num_detections does not fit its own scores")
-    matched, counted = [], []
-    for pair in zip(map(_in_use, expected), map(_in_use, found), strict=True):
-        for own, other in (pair, pair[::-1]):
-            counts = own["scores"] > threshold
+    matches, are_sure = [], []
+    for of_run, of_file in zip(map(_in_use, expected), map(_in_use, found), strict=True):
+        for own, other in ((of_run, of_file), (of_file, of_run)):
+            is_sure = own["scores"] > threshold
             # Coarser weights move faint boxes past the lowest score, or out of the last slot.
-            judged = max(counts.sum(), -(-len(counts) // 2)) if quantise else len(counts)
-            matched.append(_has_partner(own, other, allowed)[:judged])
-            counted.append(counts[:judged])
-    partnered, counts = np.concatenate(matched), np.concatenate(counted)
+            judged = max(is_sure.sum(), math.ceil(len(is_sure) / 2)) if quantise else len(is_sure)
+            matches.append(_has_match(own, other, allowed)[:judged])
+            are_sure.append(is_sure[:judged])
+    matched = np.concatenate(matches)
     # Those that count are also judged apart, or a crowd of faint boxes would hide their loss.
-    spared = min(SPARED, len(partnered) // 6)
-    holds = all(
-        np.sum(~group) <= max(spared, allowed.unmatched * len(group))
-        for group in (partnered, partnered[counts])
-    )
-    ours, theirs = (
-        sum(int(np.sum(one["scores"] > threshold)) for one in side) for side in (expected, found)
+    groups = matched, matched[np.concatenate(are_sure)]
+    spared = min(SPARED, len(matched) // 6)
+    holds = all(np.sum(~group) <= max(spared, allowed.unmatched * len(group)) for group in groups)
+
+    def total(outputs: Sequence[Arrays]) -> str:
+        return counted(sum(int(np.sum(one["scores"] > threshold)) for one in outputs), "object")
+
+    summary = (
+        f"the file counts {total(found)} and the run {total(expected)}, and {matched.sum():,} of "
+        f"the {len(matched):,} boxes compared match in place, class and score"
     )
     if any(one["count"][0] == UNCOUNTED for one in expected):
-        remark = (
-            f". Some hold too many objects, so that `count` is {UNCOUNTED}: raise --max_detections"
+        summary += (
+            f". Some images hold more objects than the file can return, so its `count` is "
+            f"{UNCOUNTED} for them: raise --max_detections"
         )
-    else:
-        remark = ""
-    return Agreement(
-        holds,
-        f"it counts {theirs:,} and the run {ours:,}; of their {len(partnered):,} "
-        f"{'best ' if quantise else ''}boxes, {np.sum(~partnered):,} lack a partner within "
-        f"{allowed.score:g} in score and {allowed.pixels:g} px plus {allowed.of_side:.1%} of the "
-        f"side ({allowed.unmatched:.0%} may){remark}",
-        evidence=sum(int(one["num_detections"][0]) for one in expected) / ENOUGH_BOXES,
-    )
+    boxes = sum(int(one["num_detections"][0]) for one in expected)
+    return Agreement(holds, summary, evidence=boxes / ENOUGH_BOXES)
 
 
 @contextmanager
-def saying_more(predictor: Predictor) -> Iterator[None]:
-    network = predictor.network
+def keeping_faint_boxes(network: Network) -> Iterator[None]:
+    """Make a detector return boxes of any score, for a check on images where it finds little."""
     lowest = getattr(network, "min_score", None)  # A user's detector may have none.
     if lowest:
         network.min_score = 0.0
@@ -126,7 +124,7 @@ def saying_more(predictor: Predictor) -> Iterator[None]:
             network.min_score = lowest
 
 
-def _is_consistent(outputs: Outputs, threshold: np.float32) -> bool:
+def _is_consistent(outputs: Arrays, threshold: np.float32) -> bool:
     scores, used = outputs["scores"][0], outputs["num_detections"][0]
     return (
         outputs["count"][0] in (np.sum(scores > threshold), UNCOUNTED)
@@ -135,12 +133,12 @@ def _is_consistent(outputs: Outputs, threshold: np.float32) -> bool:
     )
 
 
-def _in_use(outputs: Outputs) -> Outputs:
+def _in_use(outputs: Arrays) -> Arrays:
     used = outputs["num_detections"][0]
     return {name: outputs[name][0, :used] for name in ("boxes", "scores", "classes")}
 
 
-def _has_partner(own: Outputs, other: Outputs, allowed: Tolerance) -> np.ndarray:
+def _has_match(own: Arrays, other: Arrays, allowed: Tolerance) -> np.ndarray:
     boxes = own["boxes"][:, None]
     reach = allowed.pixels + allowed.of_side * (boxes[..., 2:] - boxes[..., :2]).max(axis=-1)
     near = np.abs(boxes - other["boxes"]).max(axis=-1) <= reach

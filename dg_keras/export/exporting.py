@@ -1,113 +1,146 @@
-"""What `Run.export` does. Every mistake that it can see comes before TensorFlow's slow import."""
+"""The verb `export`: its arguments and its target, checked before TensorFlow's slow import."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dg_keras import outputs
+from dg_keras import files, outputs
 from dg_keras.errors import UserError, unknown
-from dg_keras.export import formats as targets
-from dg_keras.export.formats import FORMATS, QUANTISED, Format
+from dg_keras.export.formats import FORMATS, QUANTISED, Format, description_path
 from dg_keras.predict.given_images import GivenImages
-from dg_keras.runs.recorded import band_choice
+from dg_keras.predict.model import Model
+from dg_keras.runs.recorded import band_choice, warn_of_exported_inputs
 from dg_keras.runs.run_data import data_files
-from dg_keras.runs.run_folder import RunFolder, added_to_saved_model
-from dg_keras.tasks.task import Task
-
-if TYPE_CHECKING:
-    from dg_keras.predict.predictor import Predictor
+from dg_keras.runs.run_folder import added_to_saved_model
 
 SAVED_MODEL = "saved_model"
+LARGEST_DESCRIPTION = 1 << 24
 
 
-@dataclass(frozen=True)
-class Exporter:
-    folder: RunFolder
-    task: Task
-    open_predictor: Callable[[], "Predictor"]
-    opened: Mapping[str, Any]
-    """The run's results when it was opened."""
-
-    def export(
-        self, format: str, out: str | Path | None, quantise: str | None, images: Any
-    ) -> Path:
-        target = Path(out).expanduser() if out else None
-        if format == SAVED_MODEL:
-            if quantise or images is not None:
-                raise UserError("--quantise and --images need --format onnx or litert.")
-            return self._saved_model(target)
-        if format not in FORMATS:
-            raise unknown("export format", format, (SAVED_MODEL, *FORMATS))
+def export_model(
+    model: Model,
+    format: str,
+    out: str | Path | None,
+    quantise: str | None,
+    images: Any,
+    max_detections: int | None,
+) -> Path:
+    """Write a model that needs no dg_keras, and return its path. `Run.export` has the arguments."""
+    if format not in (SAVED_MODEL, *FORMATS):
+        raise unknown("export format", format, (SAVED_MODEL, *FORMATS))
+    if max_detections is not None:
+        if format == SAVED_MODEL or not model.task.counts_objects:
+            raise UserError("--max_detections is for a detector's ONNX or LiteRT file.")
+        if max_detections < 2:
+            raise UserError(f"--max_detections must be 2 or more, not {max_detections}.")
+    target = Path(out).expanduser() if out else None
+    if format == SAVED_MODEL:
+        if quantise or images is not None:
+            raise UserError("--quantise and --images need --format onnx or litert.")
+        target = target or model.folder.saved_model
+        _export_saved_model(model, target)
+    else:
         if quantise is not None and quantise not in QUANTISED:
             raise unknown("--quantise", str(quantise), QUANTISED)
-        return self._portable(FORMATS[format], target, quantise, images)
+        target = target or model.path / FORMATS[format].default_name(quantise)
+        _export_file(model, FORMATS[format], target, quantise, images, max_detections)
+    warn_of_exported_inputs(model.recorded)
+    return target
 
-    def _saved_model(self, out: Path | None) -> Path:
-        target = out or self.folder.saved_model
-        targets.require_suitable_name(target, None)
-        is_the_runs = target.resolve() == self.folder.saved_model.resolve()
-        with self._room_for(target, [] if is_the_runs else [target]):
-            # The folder is replaced whole, so other commands' unchanged files would go too.
-            if not outputs.is_ours(target) and (added := added_to_saved_model(target)):
-                raise UserError(
-                    f"Will not overwrite {target}, which holds {added[0].relative_to(target)}, no "
-                    "part of a SavedModel. Move that, or give another --out."
-                )
-            predictor = self.open_predictor()
-            from dg_keras.backend.failures import explained_failures
-            from dg_keras.export.saved_model import write_saved_model
 
-            with explained_failures():
-                write_saved_model(predictor, target, self.folder.read_config()[1])
-        return target
+def _export_saved_model(model: Model, target: Path) -> None:
+    if target.is_file():
+        raise UserError(f"{target} is a file, not a SavedModel. Choose another --out.")
+    _require_no_other_formats_name(target, None)
+    is_the_runs = target.resolve() == model.folder.saved_model.resolve()
+    with _claimed(model, target, [] if is_the_runs else [target]):
+        # The folder is replaced whole, so other commands' unchanged files would go too.
+        if not outputs.is_ours(target) and (added := added_to_saved_model(target)):
+            raise UserError(
+                f"Will not overwrite {target}, which holds {added[0].relative_to(target)}, no "
+                "part of a SavedModel. Move that, or give another --out."
+            )
+        predictor = model.whole_predictor
+        from dg_keras.backend.failures import explained_failures
+        from dg_keras.export.saved_model import write_saved_model
 
-    def _portable(
-        self, format: Format, out: Path | None, quantise: str | None, images: Any
-    ) -> Path:
-        format.require_installed()
-        given = None if images is None else self._given(images)
-        target = out or self.folder.path / targets.default_name(format, quantise)
-        targets.require_suitable_name(target, format)
-        with self._room_for(target, [target, targets.description_of(target)]):
-            predictor = self.open_predictor()
-            from dg_keras.backend.failures import explained_failures
-            from dg_keras.export.conversion import Export, exporting_of
+        with explained_failures():
+            write_saved_model(predictor, target, model.folder.read_config()[1])
 
-            with explained_failures():
-                job = Export(predictor, exporting_of(self.task), format, quantise)
-                job.write(target, self.folder, given)
-        return target
 
-    @contextmanager
-    def _room_for(self, target: Path, written: list[Path]) -> Iterator[None]:
-        folder = self.folder
-        for path in filter(folder.holds, written):
-            raise UserError(f"{path} is part of the run in {folder.path}. Choose another --out.")
-        is_in_the_run = target.resolve().is_relative_to(folder.path.resolve())
-        with folder.locked() if is_in_the_run else nullcontext():
-            (config, recorded), results = folder.read_config(), folder.read_results()
-            if self.opened.get("steps") != results.get("steps"):
-                raise UserError(
-                    f"The run in {folder.path} has trained on since it was opened, and this would "
-                    "export its old model. Open it again with load_run."
-                )
-            # Unlike the fingerprint, the digest is the same for every seed.
-            data = [results.get("data_digest") or recorded.data_fingerprint, *config.unseen]
-            data += [adaptation.data_fingerprint for adaptation in recorded.adaptations or ()]
-            with outputs.claimed(
-                written,
-                inputs=data_files(config),
-                made_from=[" ".join(data)],
-                set_aside=targets.lacks_only_a_receipt(target),
-            ):
-                yield
-
-    def _given(self, images: Any) -> GivenImages:
-        """With the bands and the range of values that the run remembers."""
-        choice = band_choice(self.folder.read_config()[1])
-        named = {name: choice.applied(one) for name, one in GivenImages.of(images).named.items()}
-        if not named:
+def _export_file(
+    model: Model,
+    format: Format,
+    target: Path,
+    quantise: str | None,
+    images: Any,
+    max_detections: int | None,
+) -> None:
+    format.require_installed()
+    sources = None
+    if images is not None:
+        choice = band_choice(model.recorded)
+        sources = [choice.applied(source) for source in GivenImages.of(images).named.values()]
+        if not sources:
             raise UserError("No image was given to check the file on.")
-        return GivenImages(named, list(named.values()))
+    if target.is_dir():
+        example = target / format.default_name(None)
+        raise UserError(f"{target} is a folder. Name the file, as in --out {example}.")
+    _require_no_other_formats_name(target, format)
+    with _claimed(model, target, [target, description_path(target)]):
+        predictor = model.whole_predictor
+        from dg_keras.backend.failures import explained_failures
+        from dg_keras.export.conversion import Conversion
+
+        with explained_failures():
+            conversion = Conversion(predictor, format, quantise, max_detections)
+            conversion.write(target, model.config, sources)
+
+
+def _require_no_other_formats_name(target: Path, format: Format | None) -> None:
+    for other in FORMATS.values():
+        if other != format and target.suffix.lower() == other.suffix:
+            raise UserError(
+                f"{target.name} is a name for {other.title}. Add --format {other.name}, or choose "
+                "another --out."
+            )
+
+
+@contextmanager
+def _claimed(model: Model, target: Path, written: list[Path]) -> Iterator[None]:
+    """Keep the paths to be `written`, unless that would lose someone's file or a newer model."""
+    folder = model.folder
+    for path in written:
+        if folder.holds(path):
+            raise UserError(f"{path} is part of the run in {folder.path}. Choose another --out.")
+    is_in_the_run = target.resolve().is_relative_to(folder.path.resolve())
+    with folder.locked() if is_in_the_run else nullcontext():
+        (config, recorded), results = folder.read_config(), folder.read_results()
+        if model.results.get("steps") != results.get("steps"):
+            raise UserError(
+                f"The run in {folder.path} has trained on since it was opened, and this would "
+                "export its old model. Open it again with load_run."
+            )
+        # Unlike the fingerprint, the digest is the same for every seed.
+        data = [results.get("data_digest") or recorded.data_fingerprint, *config.unseen]
+        data += [adaptation.data_fingerprint for adaptation in recorded.adaptations or ()]
+        with outputs.claimed(
+            written,
+            inputs=data_files(config),
+            made_from=[" ".join(data)],
+            set_aside=_is_an_unrecorded_export(target),
+        ):
+            yield
+
+
+def _is_an_unrecorded_export(target: Path) -> bool:
+    """Tell whether a file that has no receipt, as after a move, is what its JSON describes."""
+    described = description_path(target)
+    if not (target.is_file() and described.is_file()) or outputs.is_ours(target):
+        return False
+    if described.stat().st_size < LARGEST_DESCRIPTION:
+        with suppress(ValueError, AttributeError):
+            return json.loads(described.read_bytes()).get("sha256") == files.sha256_of(target)
+    return False

@@ -17,6 +17,7 @@ SIGNATURE = "serving_default"
 
 
 def convert(frozen: FrozenGraph, quantise: str | None) -> bytes:
+    """Return the contents of the LiteRT file."""
     converter = tf.lite.TFLiteConverter.from_concrete_functions([frozen.function])
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
     if quantise:
@@ -32,6 +33,7 @@ def convert(frozen: FrozenGraph, quantise: str | None) -> bytes:
 
 
 def runner(model: bytes, threads: int = 0) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+    """Open a file's contents in LiteRT's interpreter; by default, on all cores."""
     interpreter = Interpreter(model_content=model, num_threads=threads or os.cpu_count())
     signature = interpreter.get_signature_runner(SIGNATURE)
     (given,) = signature.get_input_details()

@@ -31,6 +31,7 @@ FEWEST_QUANTISED = 1024
 
 
 def convert(frozen: FrozenGraph, quantise: str | None) -> bytes:
+    """Return the contents of the ONNX file."""
     function = frozen.function
     inputs, outputs = ([part.name for part in end] for end in (function.inputs, function.outputs))
     names = dict(zip(inputs + outputs, [frozen.input_name, *frozen.output_names], strict=True))
@@ -59,6 +60,7 @@ def convert(frozen: FrozenGraph, quantise: str | None) -> bytes:
 
 
 def runner(model: bytes, threads: int = 0) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+    """Open a file's contents in ONNX Runtime; by default, on all cores."""
     onnxruntime.disable_telemetry_events()  # For a process that had loaded it already.
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -72,7 +74,7 @@ def _is_standard(node: Any) -> bool:
 
 
 def _erfc(graph: Any, node: Any, *_: Any) -> None:
-    """TensorFlow's exact GELU uses it, and ONNX has only Erf."""
+    """Convert Erfc, which TensorFlow's exact GELU uses. ONNX has only Erf."""
     one = graph.make_const(f"{node.name}/one", np.ones((), np.float32))
     erf = graph.make_node("Erf", node.input[:1])
     node.type = "Sub"
@@ -80,7 +82,7 @@ def _erfc(graph: Any, node: Any, *_: Any) -> None:
 
 
 def _all(graph: Any, node: Any, *_: Any) -> None:
-    """tf2onnx's own takes no negative axis."""
+    """Convert All, for which tf2onnx's own handler takes no negative axis."""
     axes = np.atleast_1d(node.inputs[1].get_tensor_value()).tolist()
     numbers = graph.make_node("Cast", node.input[:1], {"to": onnx.TensorProto.FLOAT})
     options = {"axes": axes, "keepdims": node.get_attr_value("keep_dims", 0)}
@@ -91,7 +93,7 @@ def _all(graph: Any, node: Any, *_: Any) -> None:
 
 
 def _shrink_kernels(graph: onnx.GraphProto, quantise: str) -> None:
-    """Nodes restore each to float32, which a runtime does once, as it opens the file."""
+    """Store kernels in fewer bits. A runtime restores each to float32 as it opens the file."""
     output_axes = {
         node.input[1]: 0 if node.op_type == "Conv" else -1
         for node in graph.node

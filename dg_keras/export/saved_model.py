@@ -1,4 +1,8 @@
-"""The SavedModel: encoded images in, answers out, with no need of dg_keras."""
+"""The SavedModel: encoded images in, answers out, with no need of dg_keras.
+
+Building and tracing a frozen backbone take several times as long as training a head on it. So all
+of such a model but the head's weights is kept in the cache, and put together again for later heads.
+"""
 
 import hashlib
 import json
@@ -6,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -14,32 +19,47 @@ import tensorflow as tf
 from dg_keras import files
 from dg_keras.backend.exporting import OBJECT_GRAPH, write_fingerprint
 from dg_keras.cache.features import FrozenBackbone
-from dg_keras.files import atomic
-from dg_keras.pipeline.decoding import in_eight_bits
-from dg_keras.predict.predictor import Predictor, for_each_image
+from dg_keras.pipeline.decoding import decode, in_eight_bits
+from dg_keras.pipeline.preprocessing import preprocess
+from dg_keras.predict.classifier import with_backbone
+from dg_keras.predict.predictor import Outputs, Predictor
+from dg_keras.predict.tiled import PER_BOX, TiledPredictor
 from dg_keras.runs.recorded import Recorded
 from dg_keras.tensors import Tensor
 
-Serve = Callable[[Tensor], dict[str, Tensor]]
+COPIED = ("saved_model.pb", "assets.extra/classes.json")
+VARIABLES, BACKBONE = "variables/variables", "backbone"
 
 
-def write_saved_model(predictor: Predictor, target: Path, recorded: Recorded | None = None) -> None:
-    """Write it, to show 16-bit PNGs by the bands and the range that the run has `recorded`."""
-    serve, spec = predictor.signature()
-    if spec.dtype == tf.string and any(choice := png_choice(recorded)):
-        serve = _showing(serve, *choice)
-    module = tf.Module()
-    module.weights = [variable.value for variable in predictor.network.variables]
-    module.serve = tf.function(serve, [spec], autograph=False)
-    with atomic(target) as path:
-        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(module, str(path), module.serve.get_concrete_function(), options)
-        (path / "assets.extra").mkdir()
-        (path / "assets.extra" / "classes.json").write_text(json.dumps(predictor.classes))
+def write_saved_model(
+    predictor: Predictor,
+    target: Path,
+    recorded: Recorded | None = None,
+    backbone: FrozenBackbone | None = None,
+) -> None:
+    """Write a predictor's SavedModel.
+
+    Args:
+        recorded: the run's, whose bands and range of values then apply to 16-bit PNGs.
+        backbone: the frozen backbone to join to `predictor`, if that is a head alone.
+    """
+    bands, value_range = _png_choice(recorded)
+    if not backbone:
+        _trace_and_save(predictor, target, bands, value_range)
+    elif backbone.spec.file or bands or value_range:
+        # No key of the cache covers these, or a user's layers, which may be code.
+        _trace_and_save(with_backbone(predictor, backbone.layer), target, bands, value_range)
+    else:
+        _save_through_cache(predictor, backbone, target)
 
 
-def png_choice(recorded: Recorded | None) -> tuple[dict[int, list[int]], list[float]]:
-    """The bands, by how many a file has, and the range of values that apply to a 16-bit PNG."""
+def exported(found: Outputs) -> Outputs:
+    """Leave out the outputs that only dg_keras reads."""
+    return {key: rows for key, rows in found.items() if key not in ("features", "complete_above")}
+
+
+def _png_choice(recorded: Recorded | None) -> tuple[dict[int, list[int]], list[float]]:
+    """Return the bands, by how many a file has, and the range of values for a 16-bit PNG."""
     if recorded is None:
         return {}, []
     by_count = (recorded.bands_by_count or {}).items()
@@ -47,43 +67,85 @@ def png_choice(recorded: Recorded | None) -> tuple[dict[int, list[int]], list[fl
     return bands, (recorded.ranges_by_type or {}).get("uint16", [])
 
 
-def _showing(serve: Serve, bands: dict[int, list[int]], value_range: list[float]) -> Serve:
-    def serve_shown(image_bytes: Tensor) -> dict[str, Tensor]:
-        with tf.device("CPU"):  # A GPU holds no strings.
-            shown = for_each_image(
-                lambda encoded: in_eight_bits(encoded, bands, value_range),
-                image_bytes,
-                fn_output_signature=tf.string,
-            )
-        return serve(shown)
-
-    return serve_shown
-
-
-# SEAM A frozen classifier's SavedModel, of which all but the head's weights is kept in the cache.
-# SEAM
-# SEAM Building the backbone and tracing it take several times as long as training a head.
-
-
-COPIED = ("saved_model.pb", "assets.extra/classes.json")
-VARIABLES, BACKBONE = "variables/variables", "backbone"
-
-
-def export_with_backbone(
-    head: Predictor, backbone: FrozenBackbone, target: Path, recorded: Recorded | None = None
+def _trace_and_save(
+    predictor: Predictor, target: Path, bands: dict[int, list[int]], value_range: list[float]
 ) -> None:
-    # No key covers a user's layers, which may be code, or a choice of bands and values.
-    if backbone.spec.file or any(png_choice(recorded)):
-        write_saved_model(head.on_top_of(backbone.layer), target, recorded)
-        return
+    def serve_features(features: Tensor) -> Outputs:
+        return exported(predictor.outputs(features, None, predictor.threshold))
+
+    def serve_images(image_bytes: Tensor) -> Outputs:
+        if bands or value_range:
+            with tf.device("CPU"):  # A GPU holds no strings.
+                image_bytes = _for_each_image(
+                    lambda encoded: in_eight_bits(encoded, bands, value_range),
+                    image_bytes,
+                    fn_output_signature=tf.string,
+                )
+        if isinstance(predictor, TiledPredictor):
+            return exported(_by_tiles(predictor, image_bytes))
+        return exported(_whole(predictor, image_bytes))
+
+    module = tf.Module()
+    module.weights = [variable.value for variable in predictor.network.variables]
+    if predictor.feature_width:
+        spec = tf.TensorSpec((None, predictor.feature_width), name="features")
+        module.serve = tf.function(serve_features, [spec], autograph=False)
+    else:
+        spec = tf.TensorSpec((None,), tf.string, name="image_bytes")
+        module.serve = tf.function(serve_images, [spec], autograph=False)
+    with files.atomic(target) as path:
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(module, str(path), module.serve.get_concrete_function(), options)
+        (path / "assets.extra").mkdir()
+        (path / "assets.extra" / "classes.json").write_text(json.dumps(predictor.classes))
+
+
+def _whole(predictor: Predictor, image_bytes: Tensor) -> Outputs:
+    side = predictor.image_size
+    pixels, originals = _for_each_image(
+        lambda encoded: preprocess(encoded, predictor.fit, side),
+        image_bytes,
+        fn_output_signature=(tf.TensorSpec((side, side, 3)), tf.TensorSpec((2,), tf.int32)),
+    )
+    pixels = tf.ensure_shape(pixels, (None, side, side, 3))
+    return predictor.outputs(pixels, originals, predictor.complete_above)
+
+
+def _by_tiles(predictor: TiledPredictor, image_bytes: Tensor) -> Outputs:
+    """Detect on one image at a time, then pad all to the most detections among them."""
+
+    def of_one(encoded: Tensor) -> tuple[Outputs, Tensor]:
+        found = predictor.image_outputs(decode(encoded), predictor.complete_above)
+        return {key: found[key] for key in PER_BOX}, tf.reduce_max(found["complete_above"])
+
+    specs = {
+        "boxes": tf.RaggedTensorSpec((None, 4), tf.float32, ragged_rank=0),
+        "scores": tf.RaggedTensorSpec((None,), tf.float32, ragged_rank=0),
+        "classes": tf.RaggedTensorSpec((None,), tf.int32, ragged_rank=0),
+    }
+    ragged, cut = _for_each_image(
+        of_one, image_bytes, fn_output_signature=(specs, tf.float32), parallel_iterations=1
+    )
+    found = {key: rows.to_tensor() for key, rows in ragged.items()}
+    found["num_detections"] = tf.cast(ragged["scores"].row_lengths(), tf.int32)
+    return predictor.with_labels_and_count(found | {"complete_above": cut})
+
+
+def _for_each_image(one: Callable[[Tensor], Any], image_bytes: Tensor, **options: Any) -> Any:
+    """Map over positions, since a loop's list of strings cannot be copied to a GPU."""
+    at = tf.autograph.experimental.do_not_convert(lambda position: one(image_bytes[position]))
+    return tf.map_fn(at, tf.range(tf.size(image_bytes)), **options)
+
+
+def _save_through_cache(head: Predictor, backbone: FrozenBackbone, target: Path) -> None:
     kept = backbone.cache_entry() / "exports" / f"{_key(head)}.npz"
     own = [variable.numpy() for variable in head.network.variables]
     parts = _read(kept)
     if parts and (frozen := _read(kept.with_stem(parts[BACKBONE].tobytes().decode()))):
         _assemble(parts, [*frozen.values(), *own], target)
         return
-    whole = head.on_top_of(backbone.layer)
-    write_saved_model(whole, target)
+    whole = with_backbone(head, backbone.layer)
+    _trace_and_save(whole, target, {}, [])
     values = [variable.numpy() for variable in whole.network.variables]
     if all(map(np.array_equal, values[-len(own) :], own)):
         # The run needs no cache. TensorFlow finds nothing at a path with a `[`, as in a pattern.
@@ -91,10 +153,10 @@ def export_with_backbone(
             _keep(target, values[: -len(own)], kept)
 
 
-def _keep(exported: Path, frozen: list[np.ndarray], kept: Path) -> None:
-    """The backbone's weights lie in a file of their own, which all heads share."""
-    parts = {name: (exported / name).read_bytes() for name in COPIED}
-    parts[OBJECT_GRAPH] = tf.train.load_variable(str(exported / VARIABLES), OBJECT_GRAPH)
+def _keep(saved_model: Path, frozen: list[np.ndarray], kept: Path) -> None:
+    """Cache a SavedModel's graph, and its backbone's weights in a file that all heads share."""
+    parts = {name: (saved_model / name).read_bytes() for name in COPIED}
+    parts[OBJECT_GRAPH] = tf.train.load_variable(str(saved_model / VARIABLES), OBJECT_GRAPH)
     digest = hashlib.sha256()
     for values in frozen:
         digest.update(values.tobytes())
@@ -103,12 +165,9 @@ def _keep(exported: Path, frozen: list[np.ndarray], kept: Path) -> None:
         with files.atomic(shared) as path:
             np.savez(path, *frozen)
     parts[BACKBONE] = shared.stem.encode()
+    arrays = {name: np.frombuffer(part, np.uint8) for name, part in parts.items()}
     with files.atomic(kept) as path:
-        np.savez(
-            path,
-            allow_pickle=False,
-            **{name: np.frombuffer(part, np.uint8) for name, part in parts.items()},
-        )
+        np.savez(path, allow_pickle=False, **arrays)
 
 
 def _read(path: Path) -> dict[str, np.ndarray] | None:
@@ -118,7 +177,7 @@ def _read(path: Path) -> dict[str, np.ndarray] | None:
 
 
 def _assemble(parts: dict[str, np.ndarray], weights: list[np.ndarray], target: Path) -> None:
-    """What `export` would write."""
+    """Write what `_trace_and_save` would, from a cached graph and these weights."""
     names = [f"weights/{at}/.ATTRIBUTES/VARIABLE_VALUE" for at in range(len(weights))]
     with files.atomic(target) as path:
         for folder in ("assets", "assets.extra", "variables"):
@@ -135,7 +194,7 @@ def _assemble(parts: dict[str, np.ndarray], weights: list[np.ndarray], target: P
 
 
 def _key(head: Predictor) -> str:
-    """All that decides the graph, but for the backbone and the image size."""
+    """Digest all that decides the graph, but for the backbone and the image size."""
     shapes = [(tuple(variable.shape), variable.dtype) for variable in head.network.variables]
     makers = (_source_digest(), tf.__version__, keras.__version__)
     return hashlib.sha256(ascii((makers, shapes, head.classes)).encode()).hexdigest()[:24]
@@ -147,3 +206,7 @@ def _source_digest() -> str:
     for path in sorted(Path(files.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def export_with_backbone(head, backbone, target, recorded=None):  # INTERIM
+    write_saved_model(head, target, recorded, backbone)

@@ -1,4 +1,1 @@
-"""A finished run at work: predicting, scoring and exporting."""
-
-
-# SEAM Whether an image is like those that a run trained on.
+"""From a finished run and a user's images to answers. Start at `predicting.py`."""

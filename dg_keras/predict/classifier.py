@@ -1,6 +1,6 @@
-"""A classifier's answers."""
+"""A classifier's answers: a label and its probability."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import keras
 import numpy as np
@@ -10,54 +10,59 @@ from dg_keras.backend.devices import dtype_policy
 from dg_keras.data.prediction import Observation, Prediction
 from dg_keras.networks.classifier import Classifier, FeatureScaling
 from dg_keras.networks.ensemble import Ensemble
+from dg_keras.networks.network import Network
 from dg_keras.pipeline.preprocessing import stretched
-from dg_keras.predict.predictor import Predictor, tapped
+from dg_keras.predict.predictor import Outputs, Predictor, tapped
 from dg_keras.tensors import Tensor
 
 
 class LabelPredictor(Predictor):
+    """Predicts with a `Classifier`, or an `Ensemble` of them."""
+
     fit = staticmethod(stretched)
 
-    @property
-    def feature_width(self) -> int | None:
-        encoder = self.network.encoder
-        return encoder.width if isinstance(encoder, FeatureScaling) else None
+    def __init__(self, network: Network, classes: Sequence[str], image_size: int) -> None:
+        shares_backbone = isinstance(network, Ensemble) and network.backbone is not None
+        if isinstance(network.encoder, FeatureScaling) and not shares_backbone:
+            self.feature_width = network.encoder.width
+        super().__init__(network, classes, image_size)
 
-    def outputs_and_features(self, inputs: Tensor, originals: Tensor) -> dict[str, Tensor]:
+    def outputs(
+        self, inputs: Tensor, originals: Tensor, threshold: Tensor, room: float | None = None
+    ) -> Outputs:
         network = self.network
         found, features = tapped(lambda: network.predictions(inputs), network.encoder, "call")
-        features = network.encoder(inputs, training=False) if features is None else features
+        if features is None:
+            features = network.encoder(inputs, training=False)
         label = tf.gather(self.classes, tf.argmax(found, axis=1))
         return {"probabilities": found, "label": label, "features": features}
 
-    def observation(
-        self, prediction: Prediction, found: dict[str, np.ndarray], shape: Tensor
-    ) -> Observation:
-        return Observation(found["features"][None], probabilities=found["probabilities"])
+    def _prediction(self, found: dict[str, np.ndarray], shape: Tensor) -> Prediction:
+        probabilities, observation = found["probabilities"], None
+        if self.observes:
+            observation = Observation(found["features"][None], probabilities=probabilities)
+        return Prediction((found["label"].decode(),), probabilities.max(), observation=observation)
 
-    def unbatched(self, found: dict[str, np.ndarray]) -> Iterator[Prediction]:
-        for label, score in zip(found["label"], found["probabilities"].max(1), strict=True):
-            yield Prediction((label.decode(),), score)
 
-    def on_top_of(self, backbone: keras.Layer) -> Predictor:
-        head = self.network
+def with_backbone(head: Predictor, backbone: keras.Layer) -> Predictor:
+    """Join a head, or an ensemble of heads, to its frozen backbone, so that it takes images."""
+    network, side = head.network, head.image_size
+    if isinstance(network, Ensemble):
+        whole = Ensemble(network.members, backbone)
+    else:
         with dtype_policy("float32"):
-            images = keras.Input((self.image_size, self.image_size, 3))
-            encoder = keras.Sequential([images, backbone, head.encoder])
+            encoder = keras.Sequential([keras.Input((side, side, 3)), backbone, network.encoder])
             encoder.trainable = False
             whole = Classifier(
-                encoder, head.num_classes, head.hidden, head.dropout, head.label_smoothing
+                encoder,
+                network.num_classes,
+                network.hidden,
+                network.dropout,
+                network.label_smoothing,
             )
-        for ours, theirs in zip(whole.layers[1:], head.layers[1:], strict=True):
+        for ours, theirs in zip(whole.layers[1:], network.layers[1:], strict=True):
             ours.set_weights(theirs.get_weights())
-        return LabelPredictor(whole, self.classes, self.image_size).computed_by(self.engine)
+    return LabelPredictor(whole, head.classes, side).computed_by(head.engine)
 
 
-class EnsemblePredictor(LabelPredictor):
-    @property
-    def feature_width(self) -> int | None:
-        return super().feature_width if self.network.backbone is None else None
-
-    def on_top_of(self, backbone: keras.Layer) -> Predictor:
-        whole = Ensemble(self.network.members, backbone)
-        return EnsemblePredictor(whole, self.classes, self.image_size).computed_by(self.engine)
+EnsemblePredictor = LabelPredictor  # INTERIM

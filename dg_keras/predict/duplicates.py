@@ -1,23 +1,27 @@
-"""Finding the photos that were saved again, smaller or compressed anew, beside their originals.
+"""Finding the copies among a user's images, so that nothing is counted twice.
 
-A perceptual hash proposes them. A mistake would lose a photo's objects, so their pixels must then
-agree everywhere: a fixed camera's frames look alike, but differ in just what is counted.
+A copy is exact, or a photo that was saved again, smaller or compressed anew. A perceptual hash
+proposes the second kind. A mistake would lose a photo's objects, so their pixels must then agree
+everywhere: a fixed camera's frames look alike, but differ in just what is counted.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from dg_keras.data.dataset import Example
+from dg_keras import files
+from dg_keras.data.dataset import Example, name_key
+from dg_keras.data.domains.side_table import Grouping, SideTable, read_side_table
 from dg_keras.data.io import images, tiff
 from dg_keras.data.io.image_facts import facts_of
-from dg_keras.data.io.tiff import header_of
 from dg_keras.data.splits.copies import Copies
-from dg_keras.errors import UserError
+from dg_keras.errors import UserError, counted
+from dg_keras.predict.given_images import GivenImages, columns_to_total_by, short_hash
 
 BLOCK = 4
 """Pixels are compared as means of squares of this side, in the smaller photo."""
@@ -25,20 +29,108 @@ MOST_DIFFERENCE = 16
 """In grey levels. Resizing smoothly, or a JPEG quality of 25, changes no block by as much."""
 
 
-def resaved_sets(paths: Mapping[str, Path]) -> Iterator[dict[str, int]]:
-    """Each set of one photo's versions, as their longer sides by name. The largest is first."""
-    sizes = {name: size for name, path in paths.items() if (size := _photo_size(path))}
+def without_copies(
+    given: GivenImages,
+    side_csv: str | Path | None = None,
+    total_by: str | Sequence[str] | None = None,
+) -> GivenImages:
+    """Leave out the files that are copies of others, and warn of them.
+
+    Of a photo that `side_csv` puts in several groups, each group keeps one. Pictures in memory
+    are never copies: frames of a video may well be equal.
+    """
+    table = read_side_table(Path(side_csv).expanduser()) if side_csv else None
+    columns = columns_to_total_by(total_by, side_csv)
+    paths = {name: source for name, source in given.named.items() if isinstance(source, Path)}
+    sets, sides = _exact_copies(paths, given), dict[str, int]()
+    repeats = {name for names in sets.values() for name in names[1:]}
+    distinct = {name: path for name, path in paths.items() if name not in repeats}
+    # A listed photo that was saved again gets its own answer.
+    for versions in _resaved({} if given.are_listed else distinct):
+        own = {name: side for one, side in versions.items() for name in sets.get(one, [one])}
+        # Likeness is no proof against a table that says they are of different places or days.
+        if len(_first_of_each_group(list(own), table, columns)) <= 1:
+            for version in versions:
+                sets.pop(version, None)
+            sets[next(iter(own))] = list(own)
+            sides |= own
+    if not sets:
+        return given
+
+    copies, left_out = dict[str, str](), set[str]()
+    for names in sets.values():
+        kept = _first_of_each_group(names, table, columns) or names[:1]
+        if given.are_listed:  # An answer cannot wait for a later image's.
+            kept = [names[0], *kept]
+        copies |= {name: kept[0] for name in names if name != kept[0]}
+        left_out |= set(names) - set(kept)
+    copy, original = next(iter(copies.items()))
+    in_groups = ", though in each group that lists it" if copies.keys() - left_out else ""
+    given.warn(
+        f"there are copies among the images: {counted(len(copies), 'file')}, such as {copy}, "
+        f"which repeats {original}. Each image is counted once{in_groups}."
+    )
+    named = {name: source for name, source in given.named.items() if name not in left_out}
+    scales = {name: sides[name] / sides[copies[name]] for name in copies.keys() & sides.keys()}
+    return replace(given, named=named, copies=copies, copy_scales=scales)
+
+
+def _first_of_each_group(
+    names: list[str], table: SideTable | None, columns: Sequence[str]
+) -> list[str]:
+    firsts: dict[tuple[str, ...], str] = {}
+    for name in names:
+        if table and table.rows_for([name]):
+            cells = Grouping(table, columns, [name]).keys[name]
+            firsts.setdefault(tuple(map(name_key, cells)), name)
+    return list(firsts.values())
+
+
+def _exact_copies(paths: Mapping[str, Path], given: GivenImages) -> dict[str, list[str]]:
+    """Find the sets of equal pictures, each under its first name.
+
+    Only files whose fingerprints begin alike are read whole.
+    """
+    alike, sets = defaultdict(list), {}
+    for name in paths:
+        alike[given.fingerprints[name].partition("-")[0]].append(name)
+    for names in alike.values():
+        if len(names) == 1:
+            continue
+        if not given.are_listed:
+            names.sort(key=lambda name: (name.count("/"), len(name)))
+        metadata_differs = len({given.fingerprints[name] for name in names}) > 1
+        same = defaultdict(list)
+        for name in names:
+            with suppress(UserError, OSError):  # It is reported when it is predicted.
+                same[_content(paths[name], by_pixels=metadata_differs)].append(name)
+        sets |= {equal[0]: equal for equal in same.values() if len(equal) > 1}
+    return sets
+
+
+def _content(path: Path, *, by_pixels: bool) -> object:
+    if by_pixels:
+        picture = images.picture(path)
+        return picture.size, short_hash(picture.tobytes())
+    # Equal TIFFs are of different ground if the files beside them say so.
+    beside = tiff.sidecars(path) if path.suffix.lower() in (".tif", ".tiff") else []
+    return tuple(map(files.sha256_of, [path, *beside]))
+
+
+def _resaved(paths: Mapping[str, Path]) -> Iterator[dict[str, int]]:
+    """Yield each set of one photo's versions, as their longer sides by name, largest first."""
+    sides = {name: side for name, path in paths.items() if (side := _longer_side(path))}
     # Files of one folder, format and size came from the camera together.
-    kinds = {name: (paths[name].parent, paths[name].suffix, max(sizes[name])) for name in sizes}
+    kinds = {name: (paths[name].parent, paths[name].suffix, sides[name]) for name in sides}
     if len(set(kinds.values())) < 2:
         return
-    order = sorted(sizes, key=lambda name: (-max(sizes[name]), name.count("/"), len(name)))
+    order = sorted(sides, key=lambda name: (-sides[name], name.count("/"), len(name)))
     examples = [Example(name, "site", paths[name]) for name in order]
     alike = defaultdict(list)
     for example, picture in Copies(examples, facts_of(examples)).picture_of.items():
         alike[picture].append(example.name)
     for names in alike.values():
-        while names[1:]:
+        while len(names) > 1:
             first, *others = names
             candidates = {
                 name: paths[name]
@@ -47,22 +139,22 @@ def resaved_sets(paths: Mapping[str, Path]) -> Iterator[dict[str, int]]:
             }
             same = list(_versions_of(paths[first], candidates)) if candidates else []
             if same:
-                yield {name: max(sizes[name]) for name in (first, *same)}
+                yield {name: sides[name] for name in (first, *same)}
             names = [name for name in others if name not in same]
 
 
 def _may_be_versions(one: Path, other: Path) -> bool:
-    """A photo that is saved again beside its original keeps that name, or adds to it."""
+    # A photo that is saved again beside its original keeps that name, or adds to it.
     shorter, longer = sorted((one.stem.casefold(), other.stem.casefold()), key=len)
     return one.parent != other.parent or shorter in longer
 
 
-def _photo_size(path: Path) -> tuple[int, int] | None:
-    """None for a map, whose ground tells its copies; and for a file that cannot be read."""
+def _longer_side(path: Path) -> int | None:
+    """Measure a readable photo. A map is left out, since its ground tells its copies."""
     with suppress(UserError, OSError):
-        header = header_of(path)
+        header = tiff.header_of(path)
         if not (header and tiff.is_georeferenced(path, header)):
-            return images.upright_size(path)
+            return max(images.upright_size(path))
     return None
 
 

@@ -1,13 +1,14 @@
-"""The files that `predict` writes as its answers come. Needs no TensorFlow."""
+"""The files that `predict` writes as its answers come: rows, counts, totals, COCO and maps."""
 
 import json
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Self
 
 from dg_keras import files, outputs
 from dg_keras.data.dataset import file_of
@@ -16,242 +17,149 @@ from dg_keras.data.io import images
 from dg_keras.data.io.text_files import csv_rows
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError, counted
-from dg_keras.files import atomic
 from dg_keras.geo.map_files import MapFiles
 from dg_keras.pages import gallery
-from dg_keras.predict.given_images import GivenImages
-from dg_keras.tasks.output_files import OutputFiles
+from dg_keras.predict.given_images import GivenImages, columns_to_total_by
+from dg_keras.predict.model import Model
+from dg_keras.runs.run_data import data_files
 from dg_keras.tasks.predictions_csv import prediction_rows
-from dg_keras.tasks.task import Task
-
-# SEAM Predictions as a COCO data set, which a labelling tool can import for correction.
-
-
-class CocoWriter:
-    """Boxes go to the file as they come; only the short list of images waits for the end."""
-
-    def __init__(self, file: TextIO, classes: Sequence[str]) -> None:
-        self._file, self._boxes_written = file, 0
-        self._ids = {name: number for number, name in enumerate(classes, start=1)}
-        self._images: list[dict[str, Any]] = []
-        categories = [{"id": number, "name": name} for name, number in self._ids.items()]
-        file.write(f'{{"categories": {json.dumps(categories)},\n"annotations": [')
-
-    def add(self, name: str, size: tuple[int, int], prediction: Prediction) -> None:
-        image_id = len(self._images) + 1
-        self._images.append(
-            {"id": image_id, "file_name": name, "width": size[0], "height": size[1]}
-        )
-        boxes = [] if prediction.boxes is None else prediction.boxes.astype(float).round(2).tolist()
-        for label, score, box in zip(prediction.labels, prediction.scores, boxes, strict=True):
-            width, height = round(box[2] - box[0], 2), round(box[3] - box[1], 2)
-            annotation = {
-                "id": self._boxes_written + 1,
-                "image_id": image_id,
-                "category_id": self._ids[label],
-                "bbox": [*box[:2], width, height],
-                "area": round(width * height, 2),
-                "segmentation": [],
-                "iscrowd": 0,
-                "score": round(float(score), 4),
-            }
-            self._file.write(f"{',' * bool(self._boxes_written)}\n{json.dumps(annotation)}")
-            self._boxes_written += 1
-
-    def finish(self) -> None:
-        self._file.write(f'\n],\n"images": {json.dumps(self._images)}}}\n')
-
-
-@contextmanager
-def coco_file(path: Path, classes: Sequence[str]) -> Iterator[CocoWriter]:
-    with atomic(path) as staged, staged.open("w", encoding="utf-8") as file:
-        writer = CocoWriter(file, classes)
-        yield writer
-        writer.finish()
-
-
-# SEAM The files of counts that `predict` writes for a detector: by image, and totals by a side CSV.
-
-
-Tally = Callable[[str, Prediction], None]
-"""Takes an image's name and its counted boxes."""
-
-
-@contextmanager
-def count_rows(path: Path, classes: Sequence[str]) -> Iterator[Tally]:
-    with csv_rows(path, ["image_name", *_columns(classes)]) as write:
-        yield lambda name, sure: write([name], _cells(Counter(sure.labels), classes))
-
-
-@contextmanager
-def coco_boxes(
-    path: Path, classes: Sequence[str], named: Mapping[str, images.Source]
-) -> Iterator[Tally]:
-    with coco_file(path, classes) as coco:
-        yield lambda name, sure: coco.add(name, images.upright_size(named[name]), sure)
-
-
-class Totals:
-    """Counts summed over the images that agree in some columns of a side table."""
-
-    def __init__(self, table: SideTable, columns: Sequence[str], names: Collection[str]) -> None:
-        """Every image is looked up at once, so that a fault shows before the slow work."""
-        if not columns:
-            raise table.nothing_to_total_by()
-        grouping = Grouping(table, columns, names)
-        self.unlisted = grouping.unlisted
-        if unlisted := self.unlisted:
-            log.warning(
-                "Warning: %s has no row for %s, such as %s. They are totalled under empty cells.",
-                *(table.path, counted(len(unlisted), "image"), unlisted[0]),
-            )
-        self._columns, self._keys = grouping.columns, grouping.keys
-        self._counts: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
-        self._images: Counter[tuple[str, ...]] = Counter()
-
-    @contextmanager
-    def tally(self, path: Path, classes: Sequence[str]) -> Iterator[Tally]:
-        yield lambda name, sure: self.add(name, Counter(sure.labels))
-        self.write(path, classes)
-
-    def add(self, name: str, counts: Counter[str]) -> None:
-        self._counts[self._keys[name]] += counts
-        self._images[self._keys[name]] += 1
-
-    def write(self, path: Path, classes: Sequence[str]) -> None:
-        """An image that was never added is a broken one, which its total lacks."""
-        header = [*self._columns, "images", "broken_images", "mean_count", *_columns(classes)]
-        with csv_rows(path, header) as write:
-            for key, expected in sorted(Counter(self._keys.values()).items()):
-                read, counts = self._images[key], self._counts[key]
-                # A plot none of whose images could be read has no count, not one of zero.
-                numbers = [round(counts.total() / (read or 1), 2), *_cells(counts, classes)]
-                write(key, [read, expected - read, *(n if read else "" for n in numbers)])
-
-
-def _columns(classes: Sequence[str]) -> list[str]:
-    return ["count", *(f"count_{name}" for name in classes if len(classes) > 1)]
-
-
-def _cells(counts: Counter[str], classes: Sequence[str]) -> list[int]:
-    return [counts.total(), *(counts[name] for name in classes if len(classes) > 1)]
-
 
 log = logging.getLogger(__name__)
+AddImage = Callable[[str, Prediction], None]
+"""Adds an image to a file, given its name and its prediction."""
 
 
-class PredictionFiles:
-    """Made before the model is opened, so that a user's mistakes show at once.
+@dataclass(frozen=True)
+class OutputFiles:
+    """The flags that ask `predict` for files."""
+
+    out: Path | None = None
+    draw: Path | None = None
+    coco: Path | None = None
+    side_csv: Path | None = None
+    total_by: Sequence[str] = ()
+    geojson: Path | None = None
+    plots: Path | None = None
+
+    @classmethod
+    def of(cls, total_by: str | Sequence[str] | None = (), **paths: str | Path | None) -> Self:
+        given = {name: Path(path).expanduser() for name, path in paths.items() if path}
+        columns = columns_to_total_by(total_by, given.get("side_csv"))
+        if "side_csv" in given and "out" not in given:
+            raise UserError("Totals are written beside the predictions, so --side_csv needs --out.")
+        return cls(total_by=columns, **given)
+
+    def beside(self, kind: str) -> Path:
+        """Name the table of this kind that goes with `out`, such as found.counts.csv."""
+        assert self.out
+        return self.out.with_name(f"{self.out.stem}.{kind}.csv")
+
+
+class PredictionWriter:
+    """Writes the wanted files. It checks them as it is made, before the network is loaded.
 
     Attributes:
-        targets: by kind, the files that it will write, the gallery's aside.
+        targets: the files that it will write, by kind, but for the gallery's.
     """
 
-    def __init__(
-        self,
-        wanted: OutputFiles,
-        given: GivenImages,
-        task: Task,
-        classes: Sequence[str],
-        other_inputs: Sequence[Path],
-    ) -> None:
-        self._wanted, self._given, self._task, self._classes = wanted, given, task, classes
-        self.targets = {"predictions": wanted.out} if wanted.out else {}
-        self.targets |= task.further_files(wanted)
-        if wanted.out and given.copies:
-            self.targets["list of copies"] = wanted.beside("copies")
-        _require_distinct_files(self.targets, wanted.side_csv)
+    def __init__(self, model: Model, given: GivenImages, wanted: OutputFiles) -> None:
+        self._model, self._given, self._wanted = model, given, wanted
+        self.targets = _targets(model, wanted, has_copies=bool(given.copies))
         sources = wanted.side_csv, wanted.plots, *given.named.values()
-        self._inputs = [*other_inputs, *filter(None, map(file_of, sources))]
+        self._inputs = [*data_files(model.config), *filter(None, map(file_of, sources))]
         self._made_from = list(given.fingerprints.values())
         outputs.require_replaceable(
             self.targets.values(), inputs=self._inputs, made_from=self._made_from
         )
         if wanted.draw:
+            if model.recorded.inputs == "features":
+                raise UserError("This run's model takes features, so there is no image to draw on.")
             gallery.require_room(wanted.draw, list(given.named), self._made_from)
         table = self.targets.get("plots' counts")
-        self.maps = MapFiles(given.named, classes, wanted.geojson, wanted.plots, table)
-        side_table = wanted.side_csv and read_side_table(wanted.side_csv)
-        self._totals = side_table and Totals(side_table, wanted.total_by, given.named)
+        self.maps = MapFiles(given.named, model.classes, wanted.geojson, wanted.plots, table)
+        self._totals = None
+        if wanted.side_csv:
+            self._totals = Totals(read_side_table(wanted.side_csv), wanted.total_by, given.named)
 
     @contextmanager
     def writing(self, threshold: float) -> Iterator[Callable[[str, Prediction | UserError], None]]:
-        """A function that takes each image's prediction or fault. Files are whole at the end."""
-        wanted, given, copies_of = self._wanted, self._given, defaultdict(list)
-        for copy, original in given.copies.items():
-            if copy not in given.named:
-                copies_of[original].append(copy)
-        with ExitStack() as stack:
-            stack.enter_context(
-                outputs.claimed(
-                    self.targets.values(), inputs=self._inputs, made_from=self._made_from
-                )
-            )
+        """Give a function that takes each image's prediction or fault. Files are whole after."""
+        wanted, given, made_from = self._wanted, self._given, self._made_from
+        claim = outputs.claimed(self.targets.values(), inputs=self._inputs, made_from=made_from)
+        with claim, ExitStack() as stack:
             draw = wanted.draw and stack.enter_context(
                 gallery.gallery_of_predictions(
-                    wanted.draw, given.named, self._classes, threshold, self._made_from
+                    wanted.draw, given.named, self._model.classes, threshold, made_from
                 )
             )
-            tallies = [stack.enter_context(tally) for tally in self._tallies()]
-            write = wanted.out and stack.enter_context(self._prediction_rows(wanted.out))
+            counters = [stack.enter_context(file) for file in self._files_of_counts()]
+            add_rows = wanted.out and stack.enter_context(self._rows(wanted.out))
 
             def add(name: str, attempt: Prediction | UserError) -> None:
                 if draw:
                     draw(name, attempt)
                 if isinstance(attempt, UserError):
                     return
-                if write:
-                    write(name, attempt)
-                    for copy in copies_of.get(name, ()):
-                        write(copy, given.on_copy(copy, attempt))
-                for tally in tallies:
-                    tally(name, attempt.above(threshold))
+                if add_rows:
+                    add_rows(name, attempt)
+                for count in counters:
+                    count(name, attempt.above(threshold))
 
             yield add
             if wanted.out:
                 self._finish_beside()
 
-    def _tallies(self) -> Iterator[AbstractContextManager[Tally]]:
-        wanted, classes = self._wanted, self._classes
+    def _files_of_counts(self) -> Iterator[AbstractContextManager[AddImage]]:
+        """Open each file that takes only the boxes that count."""
+        wanted, classes = self._wanted, self._model.classes
         yield self.maps.tally(self._given.warn)
         if self._totals:
-            yield self._totals.tally(self.targets["totals"], classes)
+            yield self._totals.writing(self.targets["totals"], classes)
         if wanted.coco:
-            yield coco_boxes(wanted.coco, classes, self._given.named)
+            yield _coco_file(wanted.coco, classes, self._given.named)
         if counts := self.targets.get("counts"):
-            rows = partial(count_rows, classes=classes)
-            yield self._kept_if_left(rows, counts, wanted.beside("partial.counts"))
-
-    def _prediction_rows(self, out: Path) -> AbstractContextManager[Tally]:
-        """The rows so far are all true, but must not replace those of a finished run."""
-        rows = partial(prediction_rows, number_columns=self._task.number_columns)
-        return self._kept_if_left(
-            rows, out, self._wanted.beside("partial") if out.exists() else out
-        )
+            rows = partial(_count_rows, classes=classes)
+            yield self._kept_if_stopped(rows, counts, wanted.beside("partial.counts"))
 
     @contextmanager
-    def _kept_if_left(
-        self, rows: Callable[[Path], AbstractContextManager[Tally]], target: Path, if_left: Path
-    ) -> Iterator[Tally]:
-        """Write `target`; or, if the caller stops taking answers, its rows so far at `if_left`."""
-        left = None
+    def _rows(self, out: Path) -> Iterator[AddImage]:
+        """Open the predictions file, in which each copy gets its original's rows."""
+        given, copies_of = self._given, defaultdict(list)
+        for copy, original in given.copies.items():
+            if copy not in given.named:
+                copies_of[original].append(copy)
+
+        def add(name: str, prediction: Prediction) -> None:
+            write(name, prediction)
+            for copy in copies_of.get(name, ()):
+                assert prediction.boxes is not None
+                boxes = prediction.boxes * given.copy_scales.get(copy, 1)
+                write(copy, replace(prediction, boxes=boxes))
+
+        rows = partial(prediction_rows, number_columns=self._model.task.number_columns)
+        # A stopped run's rows are all true, but must not replace those of a finished one.
+        if_stopped = self._wanted.beside("partial") if out.exists() else out
+        with self._kept_if_stopped(rows, out, if_stopped) as write:
+            yield add
+
+    @contextmanager
+    def _kept_if_stopped(
+        self, rows: Callable[[Path], AbstractContextManager[AddImage]], target: Path, kept: Path
+    ) -> Iterator[AddImage]:
+        """Write `target`; or, if the caller stops taking answers, the rows so far to `kept`."""
+        stop = None
         with files.atomic(target) as staged:
             with rows(staged) as write:
                 try:
                     yield write
-                except GeneratorExit as leaving:
-                    left = leaving
-            if left:
-                unclaimed = [if_left] if if_left != target else []
-                with (
-                    outputs.claimed(unclaimed, made_from=self._made_from),
-                    files.atomic(if_left) as kept,
-                ):
-                    staged.replace(kept)
-                log.warning(
-                    "Warning: not all images were predicted. %s has those that were.", if_left
-                )
-                raise left
+                except GeneratorExit as error:
+                    stop = error
+            if stop:
+                claim = outputs.claimed({kept} - {target}, made_from=self._made_from)
+                with claim, files.atomic(kept) as path:
+                    staged.replace(path)
+                log.warning("Warning: not all images were predicted. %s has those that were.", kept)
+                raise stop
 
     def _finish_beside(self) -> None:
         """List the copies, and remove earlier files that the new ones would contradict."""
@@ -264,10 +172,117 @@ class PredictionFiles:
                     write(names, ())
 
 
-def _require_distinct_files(targets: dict[str, Path], side_csv: Path | None) -> None:
-    taken = {side_csv.resolve(): "side CSV"} if side_csv else {}
+def _targets(model: Model, wanted: OutputFiles, *, has_copies: bool) -> dict[str, Path]:
+    """Name the files to write, and refuse any that would replace another or a part of the run."""
+    out, is_detector = wanted.out, model.task.counts_objects
+    if (wanted.coco or wanted.side_csv) and not is_detector:
+        raise UserError("--coco and --side_csv need a detector, but this run is a classifier.")
+    asked = {
+        "predictions": out,
+        "counts": wanted.beside("counts") if out and is_detector else None,
+        "totals": wanted.beside("totals") if wanted.side_csv else None,
+        "COCO JSON": wanted.coco,
+        "GeoJSON": wanted.geojson,
+        "plots' counts": wanted.beside("plots") if out and wanted.plots else None,
+        "list of copies": wanted.beside("copies") if out and has_copies else None,
+    }
+    targets = {kind: path for kind, path in asked.items() if path}
+    taken = {wanted.side_csv.resolve(): "side CSV"} if wanted.side_csv else {}
     for kind, path in targets.items():
+        if path in (out, wanted.coco, wanted.geojson) and model.folder.owns(path):
+            raise UserError(f"{path} is part of the run in {model.path}. Choose another name.")
         if path.is_dir():
             raise UserError(f"The {kind} cannot be written to {path}, which is a folder.")
         if (other := taken.setdefault(path.resolve(), kind)) != kind:
             raise UserError(f"The {kind} would overwrite the {other}, {path}. Choose another name.")
+    return targets
+
+
+class Totals:
+    """Counts summed over the images that agree in some columns of a side table."""
+
+    def __init__(self, table: SideTable, columns: Sequence[str], names: Collection[str]) -> None:
+        if not columns:
+            raise table.nothing_to_total_by()
+        self._grouping = Grouping(table, columns, names)
+        if unlisted := self._grouping.unlisted:
+            log.warning(
+                "Warning: %s has no row for %s, such as %s. They are totalled under empty cells.",
+                table.path,
+                counted(len(unlisted), "image"),
+                unlisted[0],
+            )
+
+    @contextmanager
+    def writing(self, path: Path, classes: Sequence[str]) -> Iterator[AddImage]:
+        """Sum the images that are added, and write the totals. Any other image counts as broken."""
+        keys, read = self._grouping.keys, Counter[tuple[str, ...]]()
+        counts = defaultdict[tuple[str, ...], Counter[str]](Counter)
+
+        def add(name: str, sure: Prediction) -> None:
+            counts[keys[name]].update(sure.labels)
+            read[keys[name]] += 1
+
+        yield add
+        figures = ["mean_count", *_count_columns(classes)]
+        with csv_rows(
+            path, [*self._grouping.columns, "images", "broken_images", *figures]
+        ) as write:
+            for key, expected in sorted(Counter(keys.values()).items()):
+                if read[key]:
+                    mean = round(counts[key].total() / read[key], 2)
+                    cells: list[Any] = [mean, *_count_cells(counts[key], classes)]
+                else:  # A plot none of whose images could be read has no count, not one of zero.
+                    cells = [""] * len(figures)
+                write(key, [read[key], expected - read[key], *cells])
+
+
+@contextmanager
+def _count_rows(path: Path, classes: Sequence[str]) -> Iterator[AddImage]:
+    with csv_rows(path, ["image_name", *_count_columns(classes)]) as write:
+        yield lambda name, sure: write([name], _count_cells(Counter(sure.labels), classes))
+
+
+def _count_columns(classes: Sequence[str]) -> list[str]:
+    return ["count", *(f"count_{name}" for name in classes if len(classes) > 1)]
+
+
+def _count_cells(counts: Counter[str], classes: Sequence[str]) -> list[int]:
+    return [counts.total(), *(counts[name] for name in classes if len(classes) > 1)]
+
+
+@contextmanager
+def _coco_file(
+    path: Path, classes: Sequence[str], named: Mapping[str, images.Source]
+) -> Iterator[AddImage]:
+    """Open a COCO data set. Boxes go to the file as they come; only the images wait for the end."""
+    ids = {name: number for number, name in enumerate(classes, start=1)}
+    listed: list[dict[str, Any]] = []
+    written = 0
+
+    def add(name: str, sure: Prediction) -> None:
+        nonlocal written
+        assert sure.boxes is not None
+        width, height = images.upright_size(named[name])
+        listed.append({"id": len(listed) + 1, "file_name": name, "width": width, "height": height})
+        boxes = sure.boxes.astype(float).round(2).tolist()
+        for label, score, box in zip(sure.labels, sure.scores, boxes, strict=True):
+            across, down = round(box[2] - box[0], 2), round(box[3] - box[1], 2)
+            annotation = {
+                "id": written + 1,
+                "image_id": len(listed),
+                "category_id": ids[label],
+                "bbox": [*box[:2], across, down],
+                "area": round(across * down, 2),
+                "segmentation": [],
+                "iscrowd": 0,
+                "score": round(float(score), 4),
+            }
+            file.write((",\n" if written else "\n") + json.dumps(annotation))
+            written += 1
+
+    with files.atomic(path) as staged, staged.open("w", encoding="utf-8") as file:
+        categories = [{"id": number, "name": name} for name, number in ids.items()]
+        file.write(f'{{"categories": {json.dumps(categories)},\n"annotations": [')
+        yield add
+        file.write(f'\n],\n"images": {json.dumps(listed)}}}\n')

@@ -1,13 +1,12 @@
-"""Which of a user's files are mosaics, to be read by windows, and at what scale."""
+"""How each of a user's files is read: as a photo, as a mosaic by windows, or not at all."""
 
 import logging
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,31 +14,28 @@ from dg_keras.config.keys import Config
 from dg_keras.data.dataset import file_of
 from dg_keras.data.io import image_facts, images, tiff
 from dg_keras.data.io.bands import BandChoice, Banded, as_flags
-from dg_keras.data.io.tiff import TiffHeader, header_of
+from dg_keras.data.io.image_facts import ImageFacts
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.ground import Ground
-from dg_keras.geo.mosaic import COARSE, Mosaic, UnusableMosaic, WindowSize
+from dg_keras.geo.mosaic import COARSE, Mosaic, UnusableMosaic
 from dg_keras.predict.given_images import GivenImages
-from dg_keras.predict.reference import BRIGHTNESS, Reference
-from dg_keras.runs import recorded as imagery
-from dg_keras.runs.recorded import Recorded
-from dg_keras.tasks import task_named
+from dg_keras.predict.model import Model
+from dg_keras.predict.reference import BRIGHTNESS
+from dg_keras.predict.scale import TrainingScale
+from dg_keras.runs.recorded import band_choice, learnt_flaws
 
 log = logging.getLogger(__name__)
 LARGE = 2
-"""In windows. What is no longer than this passes for a photo."""
-SAME_SCALE = 0.05
-BOXES_IN_OVERLAP = 3
-"""An untiled run's windows overlap by so many of its boxes' usual shorter sides."""
+"""A GeoTIFF that is no longer than this many windows may pass for a photo."""
 FEWEST_PIXELS = 4
-"""Across an object in a mosaic. Enlarging brings back none that is smaller."""
+"""The narrowest object that a mosaic may show. Enlarging brings back none that is smaller."""
 OTHER_MAPS = (".vrt", ".ecw", ".sid", ".gpkg", ".mbtiles")
 SIDE_UNKNOWN = "This run does not record how large its training images were, and they are gone."
 
 
 @dataclass(frozen=True)
 class ReadingOptions:
-    """Each field is the flag of that name."""
+    """The flags that say how to read images, as the user gave them."""
 
     bands: Any = None
     value_range: Any = None
@@ -47,222 +43,226 @@ class ReadingOptions:
     training_pixel_size: float | None = None
 
 
-class Reader:
-    """Settles how each file is read, before the model is opened."""
+@dataclass(frozen=True)
+class _Rules:
+    """The same flags, parsed and joined with what the run remembers."""
 
-    def __init__(
-        self,
-        config: Config,
-        recorded: Recorded,
-        reading: ReadingOptions,
-        reference: Reference | None = None,
-    ) -> None:
-        self._config, self._recorded, self._reference = config, recorded, reference
-        self._counts = task_named(recorded.task).counts_objects
-        self._choice: BandChoice = imagery.band_choice(recorded, reading.bands, reading.value_range)
-        self._given_size = Config(
-            training_pixel_size=reading.training_pixel_size
-        ).training_pixel_size
-        self._scale = _as_scale(reading.scale)
-        self._is_asked = bool(reading.scale or self._given_size)
+    choice: BandChoice
+    scale: float | None
+    training: TrainingScale
+    is_detector: bool
+    needs_ground: bool
+    """True if a flag asks for places on a map, or for a scale worked out from them."""
 
-    def read(self, given: GivenImages, *, for_maps: bool = False) -> GivenImages:
-        """`given`, with its bands chosen, its mosaics known, and what cannot be used `UnusableMosaic`.
 
-        Args:
-            for_maps: whether places are wanted, as for --geojson.
-        """
-        self._is_asked |= for_maps
-        if self._is_asked and not self._counts:
-            raise UserError(
-                "--geojson, --plots, --scale and --training_pixel_size are for detectors. This "
-                "run is a classifier, which gives one label to a whole image."
-            )
-        needs_mosaic = for_maps or (self._is_asked and not self._scale)
-        if needs_mosaic:
-            tiff.require_extra("Reading an orthomosaic")
-        if not isinstance(given.inputs, list):
-            return given
-        named = {}
-        for name, source in given.named.items():
-            try:
-                named[name] = self._source(source)
-            except UserError as error:
-                named[name] = UnusableMosaic(source, str(error))
-        photos = {
-            name: each for name, each in named.items() if isinstance(each, Path | bytes | Banded)
-        }
-        facts = dict(zip(photos, image_facts.flaws_of(list(photos.values())), strict=True))
-        for name, fault in self._faults(facts):
-            named[name] = UnusableMosaic(given.named[name], fault)
-        mosaics = {name: source for name, source in named.items() if isinstance(source, Mosaic)}
-        if faults := [
-            source.fault for source in named.values() if isinstance(source, UnusableMosaic)
-        ]:
-            if len(faults) == len(named) or (needs_mosaic and not mosaics):
-                raise UserError(faults[0])
-            log.warning("Warning: %s will get no row. %s", counted(len(faults), "file"), faults[0])
-        settled = replace(given, named=named, inputs=list(named.values()))
-        if self._scale:
-            settled = replace(settled, scale=self._scale, window_size=self._window_size)
-        usable = [pair for pair in facts.items() if not isinstance(named[pair[0]], UnusableMosaic)]
-        for text in image_facts.flaw_warnings(usable):
-            settled.warn(text)
-        if self._choice.bands or self._choice.value_range:
-            chosen = (self._choice.applied(file_of(source)) for source in named.values())
-            for text in self._choice.unused(chosen):
-                settled.warn(f"{text}.")
-        if needs_mosaic and not mosaics and not for_maps:
-            settled.warn("--scale auto and --training_pixel_size apply to none of the images.")
-        if self._scale and not self._span:
-            settled.warn(
-                f"{SIDE_UNKNOWN} --scale is taken as if they were {self._window_size.span} px."
-            )
-        self._tell_remembered(named)
-        _tell_scales(mosaics, settled)
-        return settled
+def read_images(
+    model: Model, given: GivenImages, options: ReadingOptions, *, for_maps: bool = False
+) -> GivenImages:
+    """Settle how each file is read, refuse those that would give wrong answers, and warn.
 
-    def _source(self, given: Any) -> Any:
-        if isinstance(given, bytes):
-            self._choice.require_no_need(given)
-        if isinstance(given, Path) and given.suffix.lower() in OTHER_MAPS:
-            raise UserError(
-                f"{given} is a map in another format than GeoTIFF. Convert it: `gdal_translate "
-                f"-co TILED=YES {given.name} {given.stem}.tif`."
-            )
-        source = self._choice.applied(given)
-        if not isinstance(given, Path) or not (header := header_of(given)):
-            return source
-        too_large = images.is_too_large(given, header.size)
-        if not self._counts:
-            if too_large:
-                raise UserError(
-                    f"{given} is an orthomosaic, which only a detector reads. This run is a "
-                    "classifier: cut out each plot, as with `gdalwarp -cutline`, and give those."
-                )
-            return source
-        placed = tiff.is_georeferenced(given, header)
-        if too_large or self._scale or (placed and self._is_asked):
-            return self._mosaic(given, header)
-        if not placed:
-            return source
-        is_large = max(header.size) > LARGE * self._window_size.span
-        return (
-            self._mosaic(given, header) if is_large or self._is_off_scale(given, header) else source
+    A refused file stops no other: it becomes a source that raises its fault when it is read.
+    `for_maps` says that places are wanted, as for --geojson. The network is not loaded.
+    """
+    rules = _rules(model, options, for_maps)
+    if not isinstance(given.inputs, list):  # Ready-made features.
+        return given
+
+    named, faults = dict(given.named), {}
+    for name, source in given.named.items():
+        try:
+            named[name] = _photo_or_mosaic(source, rules)
+        except UserError as error:
+            faults[name] = str(error)
+    photos = {
+        name: source
+        for name, source in named.items()
+        if name not in faults and isinstance(source, Path | bytes | Banded)
+    }
+    facts = dict(zip(photos, image_facts.flaws_of(list(photos.values())), strict=True))
+    faults |= _flawed_photos(model, facts)
+    named |= {name: UnusableMosaic(given.named[name], fault) for name, fault in faults.items()}
+
+    mosaics = {name: source for name, source in named.items() if isinstance(source, Mosaic)}
+    lacks_ground = rules.needs_ground and not mosaics
+    if faults:
+        first = next(faults[name] for name in named if name in faults)
+        if len(faults) == len(named) or lacks_ground:
+            raise UserError(first)
+        log.warning("Warning: %s will get no row. %s", counted(len(faults), "file"), first)
+
+    for text in image_facts.flaw_warnings([(n, f) for n, f in facts.items() if n not in faults]):
+        given.warn(text)
+    for text in _idle_flag_warnings(named, rules):
+        given.warn(text)
+    if lacks_ground and not for_maps:
+        given.warn("--scale auto and --training_pixel_size apply to none of the images.")
+    _tell_remembered_bands(named, rules.choice)
+    _tell_scales(mosaics, given)
+    window_size = rules.training.window_size if rules.scale else None
+    return replace(given, named=named, scale=rules.scale, window_size=window_size)
+
+
+def _rules(model: Model, options: ReadingOptions, for_maps: bool) -> _Rules:
+    choice = band_choice(model.recorded, options.bands, options.value_range)
+    pixel_size = Config(training_pixel_size=options.training_pixel_size).training_pixel_size
+    scale, asks_scale = _as_scale(options.scale), bool(options.scale or pixel_size)
+    if (asks_scale or for_maps) and not model.task.counts_objects:
+        raise UserError(
+            "--geojson, --plots, --scale and --training_pixel_size are for detectors. This "
+            "run is a classifier, which gives one label to a whole image."
         )
-
-    def _faults(self, facts: dict[str, image_facts.ImageFacts]) -> Iterator[tuple[str, str]]:
-        """The photos that would give wrong answers, such as a 12-bit camera's, each with why."""
-        if not any(found.flaw for found in facts.values()):
-            return
-        widespread = image_facts.widespread_flaws(facts, os.path.dirname)
-        # With no sound 16-bit photo beside it, nothing says that a dark one is of a dark scene.
-        deep = {name: found for name, found in facts.items() if found.bits}
-        for flaw, names in image_facts.widespread_flaws(deep, os.path.dirname).items():
-            widespread[flaw] = list(dict.fromkeys([*widespread.get(flaw, ()), *names]))
-        learnt = imagery.learnt_flaws(self._config, self._recorded) if widespread else set()
-        has_sound = any(not found.flaw for found in deep.values())
-        for flaw, names in widespread.items():
-            bits = max(facts[name].bits for name in names)
-            if flaw in learnt or (flaw == "dim" and self._highlights < 2 ** (bits - 8)):
-                continue
-            for name in names:
-                yield (
-                    name,
-                    image_facts.flaw_error([(name, replace(facts[name], bits=bits))], has_sound),
-                )
-
-    @property
-    def _highlights(self) -> float:
-        """How bright the brightest training images were, from 0 to 255, if the run keeps that."""
-        return self._reference.ranges[1, BRIGHTNESS] if self._reference else math.nan
-
-    def _is_off_scale(self, path: Path, header: TiffHeader) -> bool:
-        """Whether, read as a photo is, it would show objects at another size than training did."""
-        if not (self._pixel_size and (ground := Ground.of(path))):
-            return False
-        fitted = 1 if self._config.tile else self._window_size.span / max(header.size)
-        ratios = (side / self._pixel_size / fitted for side in ground.pixel_sides)
-        return any(abs(math.log(ratio)) > SAME_SCALE for ratio in ratios)
-
-    def _mosaic(self, path: Path, header: TiffHeader) -> Mosaic:
-        tiff.require_extra(f"Reading {path}, an orthomosaic,")
-        chosen = self._choice.for_file(path, header.band_count, header.value_type)
-        shown = chosen.bands, chosen.value_range
-        mosaic = Mosaic(path, header.size, *shown, self._window_size, self._scale, Ground.of(path))
-        with mosaic.raster() as raster:  # It asks for whatever the file leaves open.
-            raster.require_fitting_range()
-        if header.orientation != 1 and not mosaic.ground:
-            raise UserError(
-                f"{path} is stored turned, and its windows would be too. Save it upright, as with "
-                "`magick mogrify -auto-orient`."
-            )
-        if not (self._span or self._scale):
-            raise UserError(
-                f"The scale of {path} is unknown. {SIDE_UNKNOWN} Put them back; or add their "
-                "longer side in pixels to the run's config.yaml, as `image_side` under `recorded`."
-            )
-        _ = mosaic.windows  # They refuse an unknown or absurd scale.
-        box_side = (self._recorded.box_side or math.inf) / mosaic.scale
-        if not self._scale and mosaic.scale > COARSE and box_side < FEWEST_PIXELS:
-            raise UserError(
-                f"{path} is too coarse to count: at scale {mosaic.scale:.3g}, an object as in "
-                f"training is {box_side:.1f} of its pixels wide. See that --training_pixel_size "
-                "is in metres; or, if its objects are larger, give --scale."
-            )
-        return mosaic
-
-    @cached_property
-    def _pixel_size(self) -> float | None:
-        return self._given_size or imagery.training_pixel_size(self._config, self._recorded)
-
-    @cached_property
-    def _span(self) -> int | None:
-        """A window's side in the pixels of the training images, if that is known."""
-        if self._config.tile:
-            return round(int(self._config.image_size) / self._config.tile_scale)
-        return imagery.training_side(self._config, self._recorded)
-
-    @cached_property
-    def _window_size(self) -> WindowSize:
-        config, side = self._config, int(self._config.image_size)
-        span = self._span or side
-        if config.tile:
-            return WindowSize(side, span, int(config.tile_overlap), self._pixel_size)
-        overlap = math.ceil(BOXES_IN_OVERLAP * (self._recorded.box_side or span / 12))
-        return WindowSize(side, span, min(max(overlap, span // 8), span // 2), self._pixel_size)
-
-    def _tell_remembered(self, named: dict[str, Any]) -> None:
-        """Another camera may have as many bands, in another order."""
-        alike = defaultdict(list)
-        for name, source in named.items():
-            if isinstance(source, Banded | Mosaic):
-                bands = () if self._choice.bands else source.bands
-                ends = () if self._choice.value_range else source.value_range
-                alike[as_flags(bands, ends)].append(name)
-        for flags in filter(None, alike):
-            log.info("%s read with %s, as the run remembers.", _subject(alike[flags]), flags)
-
-
-def _tell_scales(mosaics: dict[str, Mosaic], settled: GivenImages) -> None:
-    alike = defaultdict(list)
-    for name, mosaic in mosaics.items():
-        is_coarse = not mosaic.given_scale and mosaic.scale > COARSE
-        alike[mosaic.windows.spans, mosaic.on_scale(), is_coarse].append(name)
-    for ((width, height), words, is_coarse), names in alike.items():
-        text = f"{_subject(names)} read in windows of {width:,} × {height:,} px, {words}"
-        (settled.warn if is_coarse else log.info)(text)
+    needs_ground = for_maps or (asks_scale and not scale)
+    if needs_ground:
+        tiff.require_extra("Reading an orthomosaic")
+    training = TrainingScale(model.config, model.recorded, pixel_size)
+    return _Rules(choice, scale, training, model.task.counts_objects, needs_ground)
 
 
 def _as_scale(scale: float | str | None) -> float | None:
     if scale in (None, "auto"):
         return None
     with suppress(ValueError, TypeError):
-        if 0 < (number := float(str(scale))) < math.inf:
+        number = float(str(scale))
+        if 0 < number < math.inf:
             return number
     raise UserError(f"The scale is a number above 0, or auto; not {scale!r}.")
 
 
-def _subject(names: Iterable[str]) -> str:
-    first, *others = names
-    return f"{first} and {len(others):,} more are" if others else f"{first} is"
+def _photo_or_mosaic(source: Any, rules: _Rules) -> Any:
+    """Return the source to read in place of one that was given, or raise `UserError`."""
+    if isinstance(source, bytes):
+        rules.choice.require_no_need(source)
+    if not isinstance(source, Path):
+        return rules.choice.applied(source)
+    if source.suffix.lower() in OTHER_MAPS:
+        raise UserError(
+            f"{source} is a map in another format than GeoTIFF. Convert it: `gdal_translate "
+            f"-co TILED=YES {source.name} {source.stem}.tif`."
+        )
+    photo, header = rules.choice.applied(source), tiff.header_of(source)
+    if not header or not _needs_windows(source, header, rules):
+        return photo
+    if not rules.is_detector:
+        raise UserError(
+            f"{source} is an orthomosaic, which only a detector reads. This run is a "
+            "classifier: cut out each plot, as with `gdalwarp -cutline`, and give those."
+        )
+    return _mosaic(source, header, rules)
+
+
+def _needs_windows(path: Path, header: tiff.TiffHeader, rules: _Rules) -> bool:
+    """Tell whether a TIFF must be read as a mosaic."""
+    if rules.scale or images.is_too_large(path, header.size):
+        return True
+    if not (rules.is_detector and tiff.is_georeferenced(path, header)):
+        return False
+    if rules.needs_ground or max(header.size) > LARGE * rules.training.window_size.span:
+        return True
+    return rules.training.differs_from(path, header.size)
+
+
+def _mosaic(path: Path, header: tiff.TiffHeader, rules: _Rules) -> Mosaic:
+    """Open a TIFF as a mosaic, unless its values, orientation or scale would spoil the count."""
+    tiff.require_extra(f"Reading {path}, an orthomosaic,")
+    chosen, training = (
+        rules.choice.for_file(path, header.band_count, header.value_type),
+        rules.training,
+    )
+    mosaic = Mosaic(
+        path,
+        header.size,
+        chosen.bands,
+        chosen.value_range,
+        training.window_size,
+        rules.scale,
+        Ground.of(path),
+    )
+    with mosaic.raster() as raster:  # It asks for whatever the file leaves open.
+        raster.require_fitting_range()
+    if header.orientation != 1 and not mosaic.ground:
+        raise UserError(
+            f"{path} is stored turned, and its windows would be too. Save it upright, as with "
+            "`magick mogrify -auto-orient`."
+        )
+    if not (training.span or rules.scale):
+        raise UserError(
+            f"The scale of {path} is unknown. {SIDE_UNKNOWN} Put them back; or add their "
+            "longer side in pixels to the run's config.yaml, as `image_side` under `recorded`."
+        )
+    _ = mosaic.windows  # They refuse an unknown or absurd scale.
+    box_side = (training.recorded.box_side or math.inf) / mosaic.scale
+    if _is_coarse(mosaic) and box_side < FEWEST_PIXELS:
+        raise UserError(
+            f"{path} is too coarse to count: at scale {mosaic.scale:.3g}, an object as in "
+            f"training is {box_side:.1f} of its pixels wide. See that --training_pixel_size "
+            "is in metres; or, if its objects are larger, give --scale."
+        )
+    return mosaic
+
+
+def _is_coarse(mosaic: Mosaic) -> bool:
+    return not mosaic.given_scale and mosaic.scale > COARSE
+
+
+def _flawed_photos(model: Model, facts: Mapping[str, ImageFacts]) -> dict[str, str]:
+    """Name the photos that would give wrong answers, such as a 12-bit camera's, and say why."""
+    if not any(found.flaw for found in facts.values()):
+        return {}
+    widespread = image_facts.widespread_flaws(facts, os.path.dirname)
+    # With no sound 16-bit photo beside it, nothing says that a dark one is of a dark scene.
+    deep = {name: found for name, found in facts.items() if found.bits}
+    for flaw, names in image_facts.widespread_flaws(deep, os.path.dirname).items():
+        widespread[flaw] = [*widespread.get(flaw, ()), *names]
+    learnt = learnt_flaws(model.config, model.recorded) if widespread else set()
+    has_sound = any(not found.flaw for found in deep.values())
+    highlights = model.reference.ranges[1, BRIGHTNESS] if model.reference else math.nan
+    faults = {}
+    for flaw, names in widespread.items():
+        bits = max(facts[name].bits for name in names)
+        was_as_dim = flaw == "dim" and highlights < 2 ** (bits - 8)
+        if flaw not in learnt and not was_as_dim:
+            for name in names:
+                found = replace(facts[name], bits=bits)
+                faults[name] = image_facts.flaw_error([(name, found)], has_sound)
+    return faults
+
+
+def _idle_flag_warnings(named: Mapping[str, Any], rules: _Rules) -> Iterator[str]:
+    """Warn of flags that apply to no file, or that cannot be applied as they were meant."""
+    if rules.choice.bands or rules.choice.value_range:
+        chosen = (rules.choice.applied(file_of(source)) for source in named.values())
+        yield from (f"{text}." for text in rules.choice.unused(chosen))
+    if rules.scale and not rules.training.span:
+        span = rules.training.window_size.span
+        yield f"{SIDE_UNKNOWN} --scale is taken as if they were {span} px."
+
+
+def _tell_remembered_bands(named: Mapping[str, Any], choice: BandChoice) -> None:
+    # Another camera may have as many bands, in another order.
+    alike = defaultdict(list)
+    for name, source in named.items():
+        if isinstance(source, Banded | Mosaic):
+            bands = () if choice.bands else source.bands
+            ends = () if choice.value_range else source.value_range
+            alike[as_flags(bands, ends)].append(name)
+    for flags in filter(None, alike):
+        log.info("%s read with %s, as the run remembers.", _subject(alike[flags]), flags)
+
+
+def _tell_scales(mosaics: Mapping[str, Mosaic], given: GivenImages) -> None:
+    alike = defaultdict(list)
+    for name, mosaic in mosaics.items():
+        alike[mosaic.windows.spans, mosaic.on_scale(), _is_coarse(mosaic)].append(name)
+    for ((width, height), words, is_coarse), names in alike.items():
+        text = f"{_subject(names)} read in windows of {width:,} × {height:,} px, {words}"
+        if is_coarse:
+            given.warn(text)
+        else:
+            log.info(text)
+
+
+def _subject(names: list[str]) -> str:
+    return f"{names[0]} and {len(names) - 1:,} more are" if len(names) > 1 else f"{names[0]} is"
+
+
+Reader = None  # INTERIM

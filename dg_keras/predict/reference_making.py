@@ -1,34 +1,33 @@
 """Making a run's reference: at the end of training, later from its data, or for an adapted run."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from dg_keras.backend.devices import exact_float32
-from dg_keras.cache.features import FrozenBackbone, inputs_of
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import Example
 from dg_keras.data.io.image_facts import Facts, checked_images, facts_of
 from dg_keras.data.io.images import Source
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
-from dg_keras.predict import reference as distances
-from dg_keras.predict import reference as plain_checks
-from dg_keras.predict.model import load_predictor
-from dg_keras.predict.predictor import Predictor
-from dg_keras.predict.reference import MOST_ROWS, Reference, round_robin
+from dg_keras.predict.given_images import as_png
+from dg_keras.predict.model import LoadedPredictor, Model, load_predictor
+from dg_keras.predict.reference import MOST_ROWS, Reference, measures_of, round_robin
 from dg_keras.progress import progress_bar
 from dg_keras.runs.run_data import dataset_of, fingerprint, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.runs.seen_images import TrainedOn
 
-log = logging.getLogger(__name__)
-LoadedPredictor = tuple[Predictor, FrozenBackbone | None]
-"""As `open_model` gives it."""
+if TYPE_CHECKING:
+    from dg_keras.cache.features import FrozenBackbone
+    from dg_keras.pipeline.preprocessing import Tiling
+    from dg_keras.predict.predictor import Predictor
 
+log = logging.getLogger(__name__)
 FEWEST_COMPUTED, MOST_COMPUTED = 64, 512
 SITE_ROWS = 128
 MOST_MEASURED = 256
@@ -41,7 +40,7 @@ class TrainingData(NamedTuple):
     is_unchanged: bool
 
 
-class Sample(NamedTuple):
+class ReferenceSample(NamedTuple):
     """A reference, and for each of its rows the example and the image or tile."""
 
     reference: Reference
@@ -49,100 +48,79 @@ class Sample(NamedTuple):
     sources: Sequence[Any]
 
 
-def affordable_count(config: Config, train_size: int, takes_features: bool) -> int:
-    """How many rows add little to the run's time: all that fit, if its features are at hand."""
-    if takes_features and not config.views:
-        return MOST_ROWS
-    count = (config.steps or 0) * config.batch_size // 16
-    if config.views:  # The frozen stages ran only once for each view.
-        count = min(count, train_size * config.views // 8)
-    return int(np.clip(count, FEWEST_COMPUTED, MOST_COMPUTED))
+def reference_of(model: Model, dataset: Any = None) -> Reference:
+    """Return a run's reference. A run that lacks one makes it from its data, and keeps it.
+
+    `dataset` says where that data is now, if it has moved.
+    """
+    path = model.folder.reference
+    model.reference = model.reference or Reference.read(path) or _make_missing(model, dataset)
+    return model.reference
 
 
-def make_reference(
-    predictor: Predictor,
-    backbone: FrozenBackbone | None,
-    examples: Sequence[Example],
-    facts: Facts,
-    count: int,
-) -> Reference:
-    """Of up to `count` rows, spread evenly over the examples' domains and labels."""
-    return _sample(predictor, backbone, examples, facts, count).reference
+def _make_missing(model: Model, dataset: Any) -> Reference:
+    path = model.folder.reference
+    lack = f"The run in {model.path} has no usable {path.name}"
+    try:
+        data = training_data(model, dataset)
+    except UserError as error:
+        raise UserError(f"{lack} to compare new images with, so one is made. {error}") from None
+    log.info("%s yet, so it is made from the training data.", lack)
+    reference = sample_of(model, data).reference
+    if not data.is_unchanged:
+        log.warning(
+            "Warning: the data has changed since the run, so images may be judged against other "
+            "ones than it trained on. This reference is not kept."
+        )
+        return reference
+    try:
+        reference.write(path)
+    except OSError as error:
+        log.warning("Warning: %s cannot be kept (%s).", path, error.strerror)
+    return Reference.read(path) or reference
 
 
-def sample_of(data: TrainingData, config: Config, model: LoadedPredictor) -> Sample:
-    """A run's reference made anew, while its training images are at hand."""
-    count = affordable_count(config, len(data.examples), bool(model[0].feature_width))
-    return _sample(*model, data.examples, data.facts, count)
+def extend_reference(
+    earlier: Model,
+    new: RunFolder,
+    named: Mapping[str, Any],
+    domain: str,
+    loaded: LoadedPredictor | None = None,
+) -> None:
+    """Write an adapted run's reference: that of `earlier`, and a sample of a site's images.
+
+    The two runs must have the same backbone, or nearly, since the earlier rows are kept.
+
+    Args:
+        named: the site's images, as in `GivenImages.named`. Broken ones are passed over.
+        domain: what to call the site.
+        loaded: the new run's predictor and frozen backbone. By default they are read from `new`.
+    """
+    known = reference_of(earlier)
+    examples = [Example(name, domain, source) for name, source in named.items()]
+    drawn = np.random.default_rng(0).permutation(len(examples))[: 2 * SITE_ROWS]
+    examples = [examples[at] for at in sorted(drawn)]
+    if facts := facts_of(examples):
+        examples = [example for example in examples if not facts[example].error]
+    if examples:
+        predictor, backbone = loaded or load_predictor(new)
+        known = known.joined(make_reference(predictor, backbone, examples, facts, SITE_ROWS))
+    known.write(new.reference)
 
 
-def _sample(
-    predictor: Predictor,
-    backbone: FrozenBackbone | None,
-    examples: Sequence[Example],
-    facts: Facts,
-    count: int,
-) -> Sample:
-    random, distinct = np.random.default_rng(0), list(dict.fromkeys(examples))
-    kinds = np.array([f"{example.domain}\n{example.label}" for example in distinct])
-    chosen = [distinct[at] for at in round_robin(kinds, random.permutation(len(distinct)))[:count]]
-    with exact_float32():
-        inputs = inputs_of(chosen, facts, backbone)
-        sources = checked_images(chosen, facts)
-        if not isinstance(inputs, np.ndarray):
-            each = -(-count // len(chosen))
-            parts = [predictor.samples(source, each, random) for source in sources]
-            turns = [(at, own[n]) for n in range(each) for at, own in enumerate(parts) if own[n:]]
-            chosen = [chosen[at] for at, _ in turns[:count]]
-            inputs = sources = [part for _, part in turns[:count]]
-        found = observed(predictor, inputs, sources[:MOST_MEASURED], backbone)
-        bar = progress_bar("Making the reference", "image", found, total=len(inputs), delay=5)
-        rows = [
-            (one.observation.features[0], plain_checks.measures_of(one.observation)) for one in bar
-        ]
-    features, measures = map(np.stack, zip(*rows, strict=True))
-    domains = np.array([example.domain for example in chosen])
-    groups = np.array([example.group or example.name for example in chosen])
-    reference = Reference(
-        features=features,
-        domains=domains,
-        labels=np.array([example.label or "" for example in chosen]),
-        cut=distances.calibrated_cut(features, domains, groups),
-        source_count=len(set(domains)),
-        ranges=plain_checks.ranges_of(measures),
-        expects_objects=plain_checks.always_has_objects(measures),
-    )
-    return Sample(reference, chosen, sources)
-
-
-def observed(
-    predictor: Predictor,
-    inputs: Any,
-    sources: Sequence[Source],
-    backbone: FrozenBackbone | None = None,
-) -> Iterator[Prediction]:
-    """Predictions with their observations. Those of the first inputs, `sources`, always have pixels."""
-    pixels = (backbone or predictor).pixels_of(sources)
-    for at, prediction in enumerate(predictor.observing().predict(inputs)):
-        if (observation := prediction.observation) and not observation.pixels and at < len(sources):
-            prediction = replace(
-                prediction, observation=replace(observation, pixels=[next(pixels)])
-            )
-        yield prediction
-
-
-def training_data(folder: RunFolder, dataset: Any = None) -> TrainingData:
+def training_data(model: Model, dataset: Any = None) -> TrainingData:
     """Read a finished run's training images, from `dataset` if they have moved."""
-    config, recorded = folder.read_config()
-    config = config if dataset is None else config.replace(dataset=dataset)
+    config, recorded = model.config, model.recorded
+    if dataset is not None:
+        config = config.replace(dataset=dataset)
     try:
         splits = split_as_configured(dataset_of(config, download=False), config)
         facts = facts_of([example for part in splits.parts.values() for example in part])
         sources = [e for e in splits.parts["train"] if e.domain in recorded.source_domains]
         train = [e for e in sources if e not in facts or not facts[e].error]
         is_unchanged = fingerprint(splits, facts) == recorded.data_fingerprint
-        if not is_unchanged and folder.trained_on.exists():
-            learnt = TrainedOn.of_run(folder).among(train, facts)
+        if not is_unchanged and model.folder.trained_on.exists():
+            learnt = TrainedOn.of_run(model.folder).among(train, facts)
             train = [example for example in train if example in learnt]
         if not train:
             raise UserError("None of its training images can be read there.")
@@ -154,63 +132,108 @@ def training_data(folder: RunFolder, dataset: Any = None) -> TrainingData:
     return TrainingData(train, facts, is_unchanged)
 
 
-def reference_of(
-    folder: RunFolder, model: Callable[[], LoadedPredictor], dataset: Any = None
+def affordable_count(config: Config, train_size: int, takes_features: bool) -> int:
+    """Return how many rows add little to a run's time: all that fit, if features are at hand."""
+    if takes_features and not config.views:
+        return MOST_ROWS
+    count = (config.steps or 0) * config.batch_size // 16
+    if config.views:  # The frozen stages ran only once for each view.
+        count = min(count, train_size * config.views // 8)
+    return int(np.clip(count, FEWEST_COMPUTED, MOST_COMPUTED))
+
+
+def make_reference(
+    predictor: "Predictor",
+    backbone: "FrozenBackbone | None",
+    examples: Sequence[Example],
+    facts: Facts,
+    count: int,
 ) -> Reference:
-    """A finished run's reference. One that lacks it makes it from its data set, and keeps it.
-
-    `dataset` says where that is now, if it has moved.
-    """
-    if stored := Reference.read(folder.reference):
-        return stored
-    lack = f"The run in {folder.path} has no usable {folder.reference.name}"
-    try:
-        data = training_data(folder, dataset)
-    except UserError as error:
-        raise UserError(f"{lack} to compare new images with, so one is made. {error}") from None
-    log.info("%s yet, so it is made from the training data.", lack)
-    reference = sample_of(data, folder.read_config()[0], model()).reference
-    if not data.is_unchanged:
-        log.warning(
-            "Warning: the data has changed since the run, so images may be judged against other "
-            "ones than it trained on. This reference is not kept."
-        )
-        return reference
-    try:
-        reference.write(folder.reference)
-    except OSError as error:
-        log.warning("Warning: %s cannot be kept (%s).", folder.reference, error.strerror)
-    return Reference.read(folder.reference) or reference
+    """Make a reference of up to `count` rows, spread evenly over domains and labels."""
+    return _sample(predictor, backbone, examples, facts, count).reference
 
 
-def extend_reference(
-    earlier: RunFolder,
-    new: RunFolder,
-    named: Mapping[str, Any],
-    domain: str,
-    model: LoadedPredictor | None = None,
-) -> None:
-    """Write the reference of the run in `new`: that of `earlier`, and a site's images besides.
+def sample_of(model: Model, data: TrainingData) -> ReferenceSample:
+    """Make a run's reference anew, keeping the training image of each row."""
+    predictor = model.predictor
+    count = affordable_count(model.config, len(data.examples), bool(predictor.feature_width))
+    return _sample(predictor, model.backbone, data.examples, data.facts, count)
 
-    The two runs must have the same backbone, or nearly: the earlier rows are kept as they are.
-    At most `SITE_ROWS` of the images go through the model, and broken ones are passed over.
 
-    Args:
-        named: each image's path, bytes or row of features by its name, as in `GivenImages.named`.
-        domain: what to call the site.
-        model: the new run's predictor and frozen backbone, if they are open already. By default
-            they are read from `new`, which then needs its config and its model.
+def _sample(
+    predictor: "Predictor",
+    backbone: "FrozenBackbone | None",
+    examples: Sequence[Example],
+    facts: Facts,
+    count: int,
+) -> ReferenceSample:
+    from dg_keras.backend.devices import exact_float32
+    from dg_keras.cache.features import inputs_of
 
-    Raises:
-        UserError: if `earlier` has no reference, and its training data is gone.
-    """
-    known = reference_of(earlier, lambda: load_predictor(earlier))
-    examples = [Example(name, domain, source) for name, source in named.items()]
-    drawn = np.random.default_rng(0).permutation(len(examples))[: 2 * SITE_ROWS]
-    examples = [examples[at] for at in sorted(drawn)]
-    if facts := facts_of(examples):
-        examples = [example for example in examples if not facts[example].error]
-    if examples:
-        site = make_reference(*(model or load_predictor(new)), examples, facts, SITE_ROWS)
-        known = known.joined(site)
-    known.write(new.reference)
+    random, distinct = np.random.default_rng(0), list(dict.fromkeys(examples))
+    kinds = np.array([f"{example.domain}\n{example.label}" for example in distinct])
+    chosen = [distinct[at] for at in round_robin(kinds, random.permutation(len(distinct)))[:count]]
+    with exact_float32():
+        inputs, sources = inputs_of(chosen, facts, backbone), checked_images(chosen, facts)
+        if tiling := predictor.tiling:
+            each = -(-count // len(chosen))
+            tiles = [random_tiles(source, tiling, each, random) for source in sources]
+            picks = [(at, n) for n in range(each) for at, own in enumerate(tiles) if n < len(own)]
+            chosen = [chosen[at] for at, _ in picks[:count]]
+            inputs = sources = [tiles[at][n] for at, n in picks[:count]]
+        found = observed(predictor, inputs, sources[:MOST_MEASURED], backbone)
+        bar = progress_bar("Making the reference", "image", found, total=len(inputs), delay=5)
+        rows = [(one.observation.features[0], measures_of(one.observation)) for one in bar]
+    reference = Reference.of(
+        features=np.stack([features for features, _ in rows]),
+        measures=np.stack([measures for _, measures in rows]),
+        domains=np.array([example.domain for example in chosen]),
+        groups=np.array([example.group or example.name for example in chosen]),
+        labels=np.array([example.label or "" for example in chosen]),
+    )
+    return ReferenceSample(reference, chosen, sources)
+
+
+def random_tiles(
+    source: Source, tiling: "Tiling", count: int, random: np.random.Generator
+) -> list[Source]:
+    """Cut up to `count` of an image's tiles out of it."""
+    from dg_keras.pipeline.inference_batches import raising_errors, whole_images
+
+    (image,) = raising_errors(whole_images([source]))
+    frames = tiling.windows(np.array(image.shape, np.int32)).numpy().reshape(-1, 4)
+    return [
+        as_png(Image.fromarray(image[top:bottom, left:right].numpy()), compress_level=1)
+        for left, top, right, bottom in random.permutation(frames)[:count]
+    ]
+
+
+def observed(
+    predictor: "Predictor",
+    inputs: Any,
+    sources: Sequence[Source],
+    backbone: "FrozenBackbone | None" = None,
+) -> Iterator[Prediction]:
+    """Predict with observations. The first inputs, whose images are `sources`, get pixels too."""
+    pixels = backbone.pixels_of(sources) if backbone else _pixels_seen(predictor, sources)
+    for at, prediction in enumerate(predictor.observing().predict(inputs)):
+        observation = prediction.observation
+        if observation and not observation.pixels and at < len(sources):  # It came from a cache.
+            prediction = replace(
+                prediction, observation=replace(observation, pixels=[next(pixels)])
+            )
+        yield prediction
+
+
+def _pixels_seen(predictor: "Predictor", sources: Sequence[Source]) -> Iterator[np.ndarray]:
+    """Yield what the network is given of each image, or of each tile."""
+    from dg_keras.pipeline.inference_batches import image_batches, raising_errors, whole_images
+    from dg_keras.predict.tiled import TiledPredictor
+
+    if isinstance(predictor, TiledPredictor):
+        for tile in raising_errors(whole_images(sources)):
+            yield predictor.tile_pixels(tile)[0]
+        return
+    size, batch_size = predictor.image_size, predictor.batch_size
+    for canvases, shapes in image_batches(sources, predictor.fit, size, batch_size):
+        yield from map(predictor.without_padding, canvases, shapes)

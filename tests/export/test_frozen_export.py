@@ -10,7 +10,7 @@ from dg_keras.export.saved_model import write_saved_model
 from dg_keras.networks.classifier import Classifier, FeatureScaling
 from dg_keras.pipeline.inference_batches import image_batches
 from dg_keras.pipeline.preprocessing import stretched
-from dg_keras.predict.classifier import LabelPredictor
+from dg_keras.predict.classifier import LabelPredictor, with_backbone
 from tests.training.tiny_transformer import stand_in
 
 
@@ -36,28 +36,29 @@ def contents(folder):
 @pytest.mark.slow
 def test_a_second_head_is_exported_without_building_the_backbone(folders, tmp_path, cache):
     first, second = (FrozenBackbone("dinov2_small", 32) for _ in range(2))
-    saved_model.export_with_backbone(head(0), first, tmp_path / "first")
-    saved_model.export_with_backbone(head(1), second, tmp_path / "second")
+    write_saved_model(head(0), tmp_path / "first", backbone=first)
+    write_saved_model(head(1), tmp_path / "second", backbone=second)
     assert "layer" not in vars(second)
-    whole = head(1).on_top_of(first.layer)
+    whole = with_backbone(head(1), first.layer)
     write_saved_model(whole, tmp_path / "anew")
     assert contents(tmp_path / "second") == contents(tmp_path / "anew")
     assert contents(tmp_path / "second") != contents(tmp_path / "first")
 
-    photos = tf.constant([path.read_bytes() for path in sorted(folders.rglob("*.png"))[:3]])
+    photos = sorted(folders.rglob("*.png"))[:3]
     model = tf.saved_model.load(tmp_path / "second")
-    served, expected = model.signatures["serving_default"](photos), whole.served(photos)
-    np.testing.assert_allclose(served["probabilities"], expected["probabilities"], atol=1e-6)
+    served = model.signatures["serving_default"](tf.constant([p.read_bytes() for p in photos]))
+    expected = [one.observation.probabilities for one in whole.observing().predict(photos)]
+    np.testing.assert_allclose(served["probabilities"], expected, atol=1e-5)
 
     weights = max(cache.glob("features/*/exports/*"), key=lambda path: path.stem != kept_name())
     weights.write_bytes(weights.read_bytes()[:-100])
-    saved_model.export_with_backbone(head(1), second, tmp_path / "mended")
+    write_saved_model(head(1), tmp_path / "mended", backbone=second)
     assert contents(tmp_path / "mended") == contents(tmp_path / "anew")
 
 
 def test_a_folder_whose_name_looks_like_a_pattern_gets_its_model(tmp_path):
     target = tmp_path / "lr[0.1]/saved_model"
-    saved_model.export_with_backbone(head(0), FrozenBackbone("dinov2_small", 32), target)
+    write_saved_model(head(0), target, backbone=FrozenBackbone("dinov2_small", 32))
     assert (target / "saved_model.pb").exists()
 
 

@@ -13,7 +13,7 @@ from dg_keras.backend.exporting import freeze_graph
 from dg_keras.export import classifier as labels
 from dg_keras.export import detector as boxes
 from dg_keras.export import onnx_file
-from dg_keras.export.conversion import Export
+from dg_keras.export.conversion import Conversion
 from dg_keras.export.formats import FORMATS
 from dg_keras.networks.backbones.backbone import IMAGENET
 from dg_keras.networks.backbones.catalogue import backbone_spec
@@ -88,11 +88,9 @@ def classifier_on(encoder):
 @pytest.fixture
 def export(photos, tmp_path):
     def checked(network, format, quantise=None):
-        kind, task = (LabelPredictor, labels)
-        if isinstance(network, dg.Detector):
-            kind, task = BoxPredictor, boxes
-        job = Export(kind(network, ["a", "b", "c"], SIDE), task, FORMATS[format], quantise)
-        job.write(tmp_path / "model", None, GivenImages.of(photos[:3]))
+        kind = BoxPredictor if isinstance(network, dg.Detector) else LabelPredictor
+        conversion = Conversion(kind(network, ["a", "b", "c"], SIDE), FORMATS[format], quantise)
+        conversion.write(tmp_path / "model", None, photos[:3])
         return json.loads((tmp_path / "model.json").read_text())["checked"]
 
     return checked
@@ -126,7 +124,7 @@ def test_another_detector(name, format, export):
 def test_a_detector_that_finds_nothing_is_checked_on_faint_boxes(export, monkeypatch):
     network, sound = tiny.new_detector("fcos"), onnx_file.convert
     network.min_score, network.distance_activation = 0.9, "softplus"
-    assert "keeps faint boxes" in export(network, "onnx")
+    assert "faint boxes were compared" in export(network, "onnx")
 
     def with_tanh_for_relu(*arguments):
         file = onnx.load_from_string(sound(*arguments))

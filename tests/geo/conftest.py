@@ -28,19 +28,20 @@ def run_folder(tmp_path_factory):
 @pytest.fixture
 def windows_seen(run_folder, monkeypatch):
     """In place of the network, each bright red patch is an object. It lists the windows given."""
-    from dg_keras.predict.mosaics import MosaicPredictor
+    from dg_keras.predict import mosaics
 
-    seen, width = [], dg.load_run(run_folder).reference().features.shape[1]
+    seen, width = [], dg.load_run(run_folder).model.reference.features.shape[1]
 
-    def of_batch(self, canvases, shapes):
-        for canvas in canvases:
-            seen.append(canvas)
-            found = ndimage.find_objects(ndimage.label(canvas[..., 0] - canvas[..., 1] > 100)[0])
-            boxes = [(x.start, y.start, x.stop, y.stop) for y, x in found]
-            observation = Observation(np.ones((1, width), np.float32))
-            yield Prediction(
-                (self.classes[0],) * len(boxes), [0.9] * len(boxes), boxes, observation
-            )
+    class Finder(mosaics.BoxPredictor):
+        def of_batch(self, canvases, shapes):
+            for canvas in canvases:
+                seen.append(canvas)
+                found = ndimage.find_objects(ndimage.label(canvas[..., 0] - canvas[..., 1] > 100)[0])
+                boxes = [(x.start, y.start, x.stop, y.stop) for y, x in found]
+                observation = Observation(np.ones((1, width), np.float32))
+                yield Prediction(
+                    (self.classes[0],) * len(boxes), [0.9] * len(boxes), boxes, observation
+                )
 
-    monkeypatch.setattr(MosaicPredictor, "of_batch", of_batch)
+    monkeypatch.setattr(mosaics, "BoxPredictor", Finder)
     return seen

@@ -225,10 +225,10 @@ def test_an_export_is_checked_on_the_runs_bands_and_warns_that_it_takes_rgb(
     run, run_folder, tmp_path, monkeypatch, caplog
 ):
     pytest.importorskip("tf2onnx")
-    from dg_keras.export.conversion import Export
+    from dg_keras.export.conversion import Conversion
 
     checked = []
-    monkeypatch.setattr(Export, "write", lambda *given: checked.extend(given[-1].inputs))
+    monkeypatch.setattr(Conversion, "write", lambda *given: checked.extend(given[-1]))
     with caplog.at_level(logging.WARNING, "dg_keras"):
         run.export("onnx", tmp_path / "a.onnx", images=run_folder.parent / "data/cartoon0.tif")
     assert images.picture(*checked) == images.picture(run_folder.parent / "cartoon0.png")

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from dg_keras.data.io import images
 from dg_keras.errors import UserError
 from dg_keras.geo.mosaic import Mosaic, UnusableMosaic
 from dg_keras.predict.given_images import GivenImages
-from dg_keras.predict.reading import Reader, ReadingOptions
+from dg_keras.predict.reading import ReadingOptions, read_images
 from dg_keras.runs.recorded import Recorded
+from dg_keras.tasks import task_named
 from tests.geo.files import CENTIMETRE, Affine, write_tiff
 
 RGB = np.random.default_rng(0).integers(1, 255, (200, 300, 3), np.uint8)
@@ -29,8 +31,10 @@ def read(given, run=None, **flags):
     facts |= {"classes": ["head"], "source_domains": [], "data_fingerprint": "", "checksums": {}}
     for key, value in (run or {}).items():
         (facts if key in Recorded.model_fields else keys)[key] = value
-    reader = Reader(Config(**keys), Recorded(**facts), ReadingOptions(**flags))
-    settled = reader.read(GivenImages.of(given))
+    model = SimpleNamespace(
+        config=Config(**keys), recorded=Recorded(**facts), task=task_named(facts["task"])
+    )
+    settled = read_images(model, GivenImages.of(given), ReadingOptions(**flags))
     return *settled.inputs, " ".join(settled.warnings)
 
 

@@ -14,6 +14,7 @@ from dg_keras.cli import main
 from dg_keras.data.prediction import Prediction
 from dg_keras.predict.detector import BoxPredictor
 from dg_keras.tasks import task_named
+from dg_keras.training.threshold import choose_threshold
 from tests.training.samples import TINY_FCOS, detection_config
 
 THRESHOLD = 0.03
@@ -72,7 +73,7 @@ def test_a_threshold_below_min_score_gives_its_own_count(run, site, unlimited):
 
 def test_a_benchmarks_limit_holds_for_its_scores_but_not_for_its_counts(run, boxes):
     examples = [e for e in dg.load_dataset(boxes).examples if e.domain == "sketch"]
-    found = run._predictor.by_name(examples, [example.source for example in examples])
+    found = run.model.predictor.by_name(examples, [example.source for example in examples])
     assert {len(each.within_limits.labels) for each in found.values()} == {3}
     excess = [len(found[e.name].above(THRESHOLD).labels) - len(e.boxes) for e in examples]
     limited = {name: each.within_limits for name, each in found.items()}
@@ -88,14 +89,14 @@ def test_the_threshold_is_not_chosen_on_capped_counts(run):
     predictor = BoxPredictor(network, run.classes, 64)
     example = dg.Example("a", "north", b"", boxes=np.ones((20, 4)), box_labels=("x",) * 20)
 
-    def predict():
+    def predict(examples):
         """Ten slots, and more only for boxes that count."""
         kept = scores[: max(10, np.sum(scores > predictor.complete_above))]
         cut = min(scores[9], predictor.complete_above)
         return {"a": Prediction(("x",) * len(kept), kept, [[0, 0, 1, 1]] * len(kept), None, cut)}
 
     config = run.config.replace(settings={"fcos": {}}, choose_threshold=True)
-    keys, found = predictor.calibrated(config, [example], predict)
+    keys, found = choose_threshold(predictor, config, [], [example], predict)
     assert keys["counting"]["threshold"] == 0.3
     assert len(found["a"].labels) == 20
 
@@ -185,3 +186,19 @@ def test_a_wide_photo_is_refused_until_its_scale_is_given(run, site, tmp_path):
     assert tiled.count == pytest.approx(8 * one.count, rel=0.25) and tiled.boxes.max() > 1000
     Image.fromarray(pixels).resize((1024, 1024)).save(sharp := tmp_path / "sharp.png")
     assert run.predict(sharp, scale=0.125)[0].count == pytest.approx(one.count, rel=0.1)
+
+
+def test_a_smaller_copy_gets_its_originals_rows_in_its_own_pixels(run, tmp_path):
+    coarse = np.random.default_rng(0).integers(0, 256, (6, 6, 3), "uint8")
+    photo = Image.fromarray(coarse).resize((128, 128), Image.Resampling.BICUBIC)
+    (site := tmp_path / "site").mkdir()
+    photo.save(site / "a.png")
+    photo.resize((96, 96)).save(site / "a small.png")
+    run.predict(site, out=tmp_path / "found.csv")
+    assert run.copies == {"a small.png": "a.png"}
+    rows = rows_of(tmp_path / "found.csv")
+    original, copy = (
+        np.array([float(row["x2"]) for row in rows if row["image_name"] == name])
+        for name in ("a.png", "a small.png")
+    )
+    np.testing.assert_allclose(copy, 0.75 * original, rtol=1e-5)

@@ -15,6 +15,8 @@ from dg_keras.pipeline.preprocessing import Tiling, letterboxed
 from dg_keras.predict.classifier import LabelPredictor
 from dg_keras.predict.detector import BoxPredictor
 from dg_keras.predict.tiled import TiledPredictor
+from dg_keras.export.saved_model import exported
+from dg_keras.predict.reference_making import random_tiles
 from tests.networks.detection import tiny
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (64, 112, 3), np.uint8)
@@ -44,8 +46,8 @@ def test_a_classifiers_are_its_encoders_and_are_not_served():
     np.testing.assert_allclose(observation.features, network.encoder(SQUARE), atol=1e-5)
     np.testing.assert_allclose(observation.probabilities, network.predictions(SQUARE)[0], atol=1e-5)
     assert next(predictor.predict([png(PIXELS)])).observation is None
-    assert predictor.outputs(SQUARE, None).keys() == {"probabilities", "label"}
-    assert convolutions(predictor.outputs_and_features, SQUARE, None) == 5
+    assert exported(predictor.outputs(SQUARE, None, 0.0)).keys() == {"probabilities", "label"}
+    assert convolutions(predictor.outputs, SQUARE, None, 0.0) == 5
 
 
 @pytest.mark.parametrize("name", tiny.slow_except("fcos"))
@@ -56,7 +58,7 @@ def test_a_detectors_cost_no_second_pass(name):
     np.testing.assert_allclose(observation.features, network.features(SQUARE), rtol=1e-4, atol=1e-6)
     images, shapes = tf.constant(SQUARE), tf.constant([[64, 64]])
     plain = convolutions(network.predictions, images)
-    assert convolutions(predictor.outputs_and_features, images, shapes) == plain > 0
+    assert convolutions(predictor.outputs, images, shapes, 0.5) == plain > 0
 
 
 class Plain(Detector):
@@ -86,7 +88,7 @@ def test_a_tiled_image_has_a_row_for_each_tile():
     observation, tiles = sight_of(predictor, PIXELS[:40]), [PIXELS[:40, :64], PIXELS[:40, 48:]]
     np.testing.assert_allclose(observation.features[:, :3], np.mean(tiles, axis=(1, 2)), rtol=1e-4)
     np.testing.assert_allclose(observation.pixels, tiles, atol=1e-3)
-    samples = predictor.samples(png(PIXELS[:40]), 5, np.random.default_rng(0))
+    samples = random_tiles(png(PIXELS[:40]), predictor.tiling, 5, np.random.default_rng(0))
     drawn = {np.asarray(Image.open(io.BytesIO(sample))).tobytes() for sample in samples}
     assert drawn == {tile.tobytes() for tile in tiles}
 

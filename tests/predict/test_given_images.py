@@ -10,6 +10,7 @@ from PIL import ExifTags, Image
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.pages import gallery
+from dg_keras.predict.duplicates import without_copies
 from dg_keras.predict.given_images import GivenImages
 
 
@@ -26,10 +27,10 @@ def test_copies_links_and_retagged_photos_are_one_image(tmp_path):
     photo(tmp_path / "0 backup/b.png", 2)
     photo(tmp_path / "a tagged.jpg", 0, comment="north field")
     (tmp_path / "link.png").symlink_to(tmp_path / "b.png")
-    once = GivenImages.of(tmp_path).once()
+    once = without_copies(GivenImages.of(tmp_path))
     assert list(once.named) == ["0 backup/b.png", "a.jpg", "b.png"]
     assert once.copies == {"0 backup/a.jpg": "a.jpg", "a tagged.jpg": "a.jpg", "link.png": "b.png"}
-    assert list(GivenImages.of([tmp_path, first]).once().inputs) == once.inputs
+    assert list(without_copies(GivenImages.of([tmp_path, first])).inputs) == once.inputs
 
 
 def scene(seed, insects=()):
@@ -48,17 +49,16 @@ def test_a_backup_that_was_resized_or_compressed_anew_counts_once(tmp_path):
         scene(at).save(tmp_path / f"backup/{at}.jpg", quality=40)
         scene(at).resize((213, 160)).save(tmp_path / f"sent/WA{9 - at}.png")
     shutil.copy(tmp_path / "sent/WA9.png", tmp_path / "sent/WA9 (1).png")
-    once = GivenImages.of(tmp_path).once()
+    once = without_copies(GivenImages.of(tmp_path))
     assert list(once.named) == ["0.jpg", "1.jpg", "2.jpg", "3.jpg"]
     assert once.copies["backup/2.jpg"] == once.copies["sent/WA7.png"] == "2.jpg"
-    found = Prediction(("ear",), [0.9], [[0, 0, 640, 320]])
-    assert once.on_copy("sent/WA9 (1).png", found).boxes.tolist() == [[0, 0, 213, 106.5]]
+    assert once.copy_scales["sent/WA9 (1).png"] == 213 / 640
 
 
 def test_beside_its_original_a_version_is_known_by_its_name_too(tmp_path):
     for name in ("plot.jpg", "Plot_small.png", "other.png"):
         scene(0).save(tmp_path / name, compress_level=len(name) % 9)
-    assert len(GivenImages.of(tmp_path).once().named) == 2
+    assert len(without_copies(GivenImages.of(tmp_path)).named) == 2
 
 
 def test_a_fixed_cameras_photos_of_other_days_are_no_copies(tmp_path):
@@ -74,8 +74,8 @@ def test_a_fixed_cameras_photos_of_other_days_are_no_copies(tmp_path):
     saved("a/listed.jpg", scene(2)), saved("b/listed.jpg", scene(2))
     (side := tmp_path / "side.csv").write_text("image,day\na/listed.jpg,1\nb/listed.jpg,2\n")
     given = GivenImages.of(tmp_path / "site")
-    assert given.once().copies == {"b/listed.jpg": "a/listed.jpg"}
-    assert not given.once(side, "day").copies
+    assert without_copies(given).copies == {"b/listed.jpg": "a/listed.jpg"}
+    assert not without_copies(given, side, "day").copies
 
 
 def test_files_that_differ_only_where_they_are_not_sampled_are_no_copies(tmp_path):
@@ -85,22 +85,22 @@ def test_files_that_differ_only_where_they_are_not_sampled_are_no_copies(tmp_pat
         picture.save(tmp_path / name)
     given = GivenImages.of(tmp_path)
     assert len(set(given.fingerprints.values())) == 1
-    assert list(given.once().named) == ["a.bmp", "b.bmp"]
+    assert list(without_copies(given).named) == ["a.bmp", "b.bmp"]
 
 
 def test_equal_tiffs_in_different_places_and_equal_arrays_are_no_copies(tmp_path):
     for name, east in (("a", 0), ("b", 500)):
         photo(tmp_path / f"{name}.tif", 0)
         (tmp_path / f"{name}.tfw").write_text(f"1\n0\n0\n-1\n{east}\n0\n")
-    assert not GivenImages.of(tmp_path).once().copies
-    assert not GivenImages.of(np.zeros((2, 8, 8, 3), "uint8")).once().copies
+    assert not without_copies(GivenImages.of(tmp_path)).copies
+    assert not without_copies(GivenImages.of(np.zeros((2, 8, 8, 3), "uint8"))).copies
 
 
 def test_a_copy_stays_in_each_group_that_lists_it(tmp_path):
     for name in ("0.png", "east/1.png", "east/2.png", "west/3.png"):
         photo(tmp_path / "site" / name, 0)
     (side := tmp_path / "side.csv").write_text("image,plot\n1.png,A\n2.png,A\n3.png,B\n")
-    once = GivenImages.of(tmp_path / "site").once(side, "plot")
+    once = without_copies(GivenImages.of(tmp_path / "site"), side, "plot")
     assert list(once.named) == ["east/1.png", "west/3.png"]
     assert once.copies["west/3.png"] == "east/1.png"
 
@@ -108,7 +108,7 @@ def test_a_copy_stays_in_each_group_that_lists_it(tmp_path):
 def test_equal_names_in_two_folders_stay_apart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     photo(tmp_path / "A/1.png", 0), photo(tmp_path / "B/1.png", 1)
-    assert list(GivenImages.of(["A", "B"]).once().named) == ["A/1.png", "B/1.png"]
+    assert list(without_copies(GivenImages.of(["A", "B"])).named) == ["A/1.png", "B/1.png"]
 
 
 def test_pictures_that_dg_keras_made_are_left_out_under_any_name(tmp_path):

@@ -9,9 +9,7 @@ from scipy import ndimage
 from scipy.spatial.distance import cdist
 
 from dg_keras.data.prediction import Observation
-from dg_keras.predict import reference as distances
-from dg_keras.predict import reference as plain_checks
-from dg_keras.predict.reference import MOST_ROWS, Reason, Reference
+from dg_keras.predict.reference import MOST_ROWS, Reason, Reference, calibrated_cut, measures_of, reasons_in_words
 
 WIDTH = 64
 
@@ -37,15 +35,10 @@ def reference_of(*sites, names="abcdefgh"):
     observations = [
         Observation(features, [texture(random)], object_side=side) for side in range(20, 30)
     ]
-    measures = np.stack(list(map(plain_checks.measures_of, observations)))
+    measures = np.stack(list(map(measures_of, observations)))
     numbers = np.arange(len(features)).astype(str)
-    return Reference(
-        *(features.astype(np.float32), domains, np.full(len(features), "")),
-        cut=distances.calibrated_cut(features, domains, numbers),
-        source_count=len(sites),
-        ranges=plain_checks.ranges_of(measures),
-        expects_objects=plain_checks.always_has_objects(measures),
-    )
+    labels = np.full(len(features), "")
+    return Reference.of(features.astype(np.float32), measures, domains, numbers, labels)
 
 
 def flagged(reference, rows):
@@ -70,9 +63,9 @@ def test_with_one_domain_copies_of_an_image_do_not_shrink_the_cut():
     rows = site(np.random.default_rng(0), 20)
     copies, groups = np.repeat(rows, 6, axis=0), np.repeat(np.arange(20), 6)
     nearest_other = np.sort(np.sqrt(2 * cdist(rows, rows, "cosine")))[:, 1]
-    cut = distances.calibrated_cut(copies, np.zeros(120), groups)
+    cut = calibrated_cut(copies, np.zeros(120), groups)
     assert cut == pytest.approx(1.5 * np.quantile(np.repeat(nearest_other, 6), 0.95), 1e-4)
-    assert distances.calibrated_cut(rows[:1], np.zeros(1), np.zeros(1)) == math.inf
+    assert calibrated_cut(rows[:1], np.zeros(1), np.zeros(1)) == math.inf
 
 
 def test_a_tiled_image_is_as_novel_as_most_of_its_tiles():
@@ -105,7 +98,7 @@ def test_each_fault_gets_its_own_reason(change, side, reasons):
     reference = reference_of(site(random, 30), site(random, 30))
     observation = Observation(reference.features[:1], [change(texture(random))], object_side=side)
     assert reference.compare(observation).reasons == reasons
-    assert len(plain_checks.reasons_in_words(reasons)) == int(reasons).bit_count()
+    assert len(reasons_in_words(reasons)) == int(reasons).bit_count()
 
 
 def test_it_is_stored_whole_and_a_damaged_file_is_not_read(tmp_path):

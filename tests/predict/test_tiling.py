@@ -20,6 +20,8 @@ from dg_keras.tasks import task_named
 from dg_keras.training.plan import make_plan
 from dg_keras.training.trainer import starting_network
 from tests.cli.overriding import overridden
+from dg_keras.predict.model import predictor_for
+from dg_keras.training.threshold import choose_threshold
 from tests.training.samples import assert_same_state, detection_config
 
 
@@ -206,9 +208,10 @@ def test_init_from_brings_the_architecture_and_tiles_but_not_the_threshold(confi
 )
 def test_the_threshold_may_stay_as_it_is(config, change, source, caplog):
     plan = make_plan(config.replace(**change))
-    predictor = plan.task.models.predictor(plan.config, SimpleNamespace(score_threshold=0.5), [])
+    predictor = predictor_for(plan.config, SimpleNamespace(score_threshold=0.5), [])
+    val = plan.splits.parts.get("val", [])
     with caplog.at_level(logging.INFO):
-        counting = predictor.calibrate(plan.config, plan.splits.parts.get("val", []), {})
+        counting, _ = choose_threshold(predictor, plan.config, [], val, lambda examples: {})
     assert counting == {"counting": {"threshold": 0.5, "source": source}}
     assert ("threshold stays at 0.5" in caplog.text) == (source == "default")
 
