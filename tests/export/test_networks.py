@@ -10,8 +10,6 @@ import tensorflow as tf
 
 import dg_keras as dg
 from dg_keras.backend.exporting import freeze_graph
-from dg_keras.export import classifier as labels
-from dg_keras.export import detector as boxes
 from dg_keras.export import onnx_file
 from dg_keras.export.conversion import Conversion
 from dg_keras.export.formats import FORMATS
@@ -25,7 +23,6 @@ from dg_keras.networks.detection.fcos import FCOS
 from dg_keras.networks.detection.suppression import suppress
 from dg_keras.predict.classifier import LabelPredictor
 from dg_keras.predict.detector import BoxPredictor
-from dg_keras.predict.given_images import GivenImages
 from tests.networks.detection import tiny
 from tests.networks.hub.conftest import VIT
 

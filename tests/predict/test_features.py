@@ -8,15 +8,15 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from dg_keras.export.saved_model import exported
 from dg_keras.networks.backbones.simple_cnns import SmallCNN
 from dg_keras.networks.classifier import Classifier
 from dg_keras.networks.detection.detector import Detector
 from dg_keras.pipeline.preprocessing import Tiling, letterboxed
 from dg_keras.predict.classifier import LabelPredictor
 from dg_keras.predict.detector import BoxPredictor
-from dg_keras.predict.tiled import TiledPredictor
-from dg_keras.export.saved_model import exported
 from dg_keras.predict.reference_making import random_tiles
+from dg_keras.predict.tiled import TiledPredictor
 from tests.networks.detection import tiny
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (64, 112, 3), np.uint8)

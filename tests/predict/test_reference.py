@@ -9,7 +9,14 @@ from scipy import ndimage
 from scipy.spatial.distance import cdist
 
 from dg_keras.data.prediction import Observation
-from dg_keras.predict.reference import MOST_ROWS, Reason, Reference, calibrated_cut, measures_of, reasons_in_words
+from dg_keras.predict.reference import (
+    MOST_ROWS,
+    Reason,
+    Reference,
+    calibrated_cut,
+    measures_of,
+    reasons_in_words,
+)
 
 WIDTH = 64
 

@@ -15,13 +15,13 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 import dg_keras as dg
 from dg_keras.cli import main
+from dg_keras.predict.model import predictor_for
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import task_named
 from dg_keras.training.plan import make_plan
+from dg_keras.training.threshold import choose_threshold
 from dg_keras.training.trainer import starting_network
 from tests.cli.overriding import overridden
-from dg_keras.predict.model import predictor_for
-from dg_keras.training.threshold import choose_threshold
 from tests.training.samples import assert_same_state, detection_config
 
 

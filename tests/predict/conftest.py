@@ -1,0 +1,1 @@
+from tests.training.conftest import backbone, boxes, features, folders  # noqa: F401
