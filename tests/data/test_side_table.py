@@ -1,8 +1,7 @@
-from collections import Counter
-
 import pytest
 
 from dg_keras.data.domains.side_table import read_side_table
+from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.predict.output_files import Totals
 from tests.data.samples import put
@@ -80,9 +79,9 @@ def test_totals_take_no_photo_from_another_folder_and_merge_spellings(tmp_path):
     text = "image,site,plot\nnorth/1.jpg,north,1\nnorth/2.jpg,North,1.0\n"
     names = ["north/1.jpg", "north/2.jpg", "east/1.jpg"]
     totals = Totals(read_side_table(put(tmp_path / "side.csv", text)), ["site", "plot"], names)
-    for name, count in zip(names, (1, 10, 100), strict=True):
-        totals.add(name, Counter(head=count))
-    totals.write(tmp_path / "totals.csv", ["head"])
+    with totals.writing(tmp_path / "totals.csv", ["head"]) as add:
+        for name, count in zip(names, (1, 10, 100), strict=True):
+            add(name, Prediction(("head",) * count, [1.0] * count))
     rows = (tmp_path / "totals.csv").read_text().splitlines()[1:]
     assert rows == [",,1,0,100.0,100", "north,1,2,0,5.5,11"]
 

@@ -1,5 +1,7 @@
 """Values that fill only part of a 16-bit file stop a command, unless they are a few dark photos."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -11,8 +13,9 @@ from dg_keras.data.io.image_facts import facts_of
 from dg_keras.errors import UserError
 from dg_keras.geo.mosaic import UnusableMosaic
 from dg_keras.predict.given_images import GivenImages
-from dg_keras.predict.reading import Reader, ReadingOptions
+from dg_keras.predict.reading import ReadingOptions, read_images
 from dg_keras.runs.recorded import Recorded, flaws_for_run
+from dg_keras.tasks import task_named
 from tests.data.test_flawed_images import PHOTO, saved, zeroed
 
 
@@ -43,7 +46,10 @@ def run_of(dataset="gone", **facts):
 
 
 def given(path, run=None, **flags):
-    return Reader(*(run or run_of()), ReadingOptions(**flags)).read(GivenImages.of(path))
+    config, recorded = run or run_of()
+    task = task_named(recorded.task)
+    model = SimpleNamespace(config=config, recorded=recorded, task=task, reference=None)
+    return read_images(model, GivenImages.of(path), ReadingOptions(**flags))
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
