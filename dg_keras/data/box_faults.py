@@ -2,6 +2,7 @@
 
 A data set is judged as a whole, and by annotation file, split and domain, since each of those
 may have been converted on its own. A few odd boxes get only a warning, from `odd_boxes`.
+No file is changed. Sizes cannot show every fault, such as x and y swapped in square images.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""The checks of a data set and its splits, which find everything that is wrong at once."""
+"""The checks of a data set and its splits, which find everything that is wrong at once.
+
+`train` runs them before its first step, so a broken test image cannot fail a run at its end.
+"""
 
 import re
 from collections import Counter, defaultdict

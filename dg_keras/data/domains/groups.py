@@ -1,4 +1,8 @@
-"""Examples that must stay on one side of every split, and moving them there."""
+"""Examples that must stay on one side of every split, and moving them there.
+
+Two photos of one plot are nearly the same, so training on one and scoring the other scores too
+high. A user's groups may span domains. Those that tiles' and copies' names give stay within one.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence

@@ -17,6 +17,7 @@ _ROBOFLOW = re.compile(
 # Label Studio puts eight hexadecimal digits before an upload. A date or a count is the user's own.
 _LABEL_STUDIO = re.compile(r"(?!(19|20|00)\d{6})[0-9a-f]{8}(-|__)(?=.)")
 _ANY_PREFIX = re.compile(r"[0-9a-f]{8}(-|__)(?=.)")
+# Tiles are named as `NAME_tile_3`, `NAME_tile_r1_c2`, `NAME_x0_y512` or `NAME__1__0___824`.
 # `row1_col2`, `patch3` and `crop4` are left alone: a field trial may so name its plots.
 _TILE = re.compile(
     r"""(?P<photo>.+?)(

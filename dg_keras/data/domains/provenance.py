@@ -127,7 +127,11 @@ class _Lookups:
         return None
 
     def _by_pattern(self, flag: str, pattern: str) -> Lookup:
-        """Look up what a pattern's parentheses capture, or else all that it matches."""
+        """Look up what a pattern's parentheses capture, or else all that it matches.
+
+        It is searched in the original path, then in the file's name. Only if no image matches so
+        is it searched in the names as they were exported.
+        """
         try:
             compiled = re.compile(pattern)
         except (re.error, OverflowError) as error:

@@ -1,4 +1,7 @@
-"""A side CSV: what a user knows of each image, such as its site, date and plot."""
+"""A side CSV: what a user knows of each image, such as its site, date and plot.
+
+A row that matches no image is ignored, and a tile without a row takes its photo's.
+"""
 
 import re
 import unicodedata

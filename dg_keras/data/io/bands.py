@@ -1,6 +1,8 @@
 """Which bands serve as red, green and blue, and which values as black and white.
 
 The choice is for TIFFs and 16-bit PNGs. Any other image is RGB already, and stays as it is.
+Bands count from 1, and on through pages of one size. Without a range, a 16-bit photo keeps its
+top 8 bits. A run remembers its bands for files with as many, and its range for those of one type.
 """
 
 import io

@@ -319,7 +319,7 @@ def _bits_used(source: Source, image: ImageFile.ImageFile, encoded: bytes) -> in
 
 
 def _jpeg_flaw(source: Source, jpeg: bytes) -> Flaw | None:
-    """Find the damage that Pillow passes over in silence."""
+    """Find damage that Pillow passes over. JPEG has no checksum, so some goes unnoticed."""
     whole = _with_jpeg_end(source, jpeg)
     warning = _libjpeg_warning(whole)
     if _has_zeroed_stretch(whole):

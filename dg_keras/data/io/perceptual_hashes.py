@@ -1,4 +1,8 @@
-"""Perceptual hashes, and finding the close ones among many without comparing all pairs."""
+"""Perceptual hashes, and finding the close ones among many without comparing all pairs.
+
+A hash is ImageHash's `phash` with the mean colour. It survives saving anew, resizing, brightening
+and mirroring, but not turning or heavy cropping: such copies need a group.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,10 +14,11 @@ SIDE = 64
 NEAR, SAME = 56, 22
 """The bits, of 256, by which shots of one scene may differ; and copies of one image.
 
+`NEAR` allows a shift of about 2% of the side.
 Different objects on a plain background can come within `NEAR`, so only `SAME` holds for those.
 """
 SIMILAR = 70
-"""The bits by which shots from a moving camera may differ. It is too weak to prove a copy."""
+"""The bits by which shots that are shifted by about 4% may differ. It proves no copy."""
 UNPROVEN = 256
 _HASH = np.dtype([("bits", "<u8", 4), ("colour", "u1", 3), ("is_busy", "?")])
 _FLAT, _BUSY = 1, 3  # Standard deviations of grey within a sixty-fourth of the picture.

@@ -1,4 +1,8 @@
-"""Reading text files and tables as people and spreadsheets save them, and writing tables."""
+"""Reading text files and tables as people and spreadsheets save them, and writing tables.
+
+A table may have any of four delimiters, a title above its header, padded cells, empty rows, a
+repeated header, and comments that start with `# `. What is ambiguous, as `1,024` is, is refused.
+"""
 
 import csv
 import io

@@ -1,7 +1,11 @@
 """Split schemes that any data set has, which take a part of its test domains.
 
-The two schemes of the gap follow WILDS's design for wheat, and the oracle follows DomainBed.
-The part is the same for every seed, so that all runs are tested on the same images.
+A low score on an unseen domain may mean that it is new, or only hard. The *gap* tells these apart:
+it is the difference between two models on the same test images, of which one also trained on
+other images of that domain. Its two schemes follow WILDS's design for wheat.
+
+The *oracle* is DomainBed's selection on a fifth of the test domain. DomainBed draws that anew for
+each seed. Here every part is fixed, so that a report can resample the same test images.
 """
 
 from collections import defaultdict
