@@ -26,7 +26,7 @@ def measure(
     that `adapt` is compared with.
     """
     subjects = [Subject(run, split) for run in runs]
-    return BY_TASK[subjects[0].run.recorded.task].tables(subjects, draws, brief)
+    return BY_TASK[subjects[0].model.task.name].tables(subjects, draws, brief)
 
 
 def show(runs: Sequence[str], **options: Any) -> None:

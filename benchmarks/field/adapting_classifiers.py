@@ -10,9 +10,9 @@ from scipy import special
 from benchmarks.field import adapting_sites
 from benchmarks.field.adapting_rivals import RIVALS
 from benchmarks.field.adapting_sites import SMALLEST_SITE, Subject, averaged, with_mean
-from dg_keras.adapt.classifier import ClassLayer, Refitter, Rows, refitted, rows_of
-from dg_keras.adapt.evidence import Site
+from dg_keras.adapt.classifier import ClassLayer, FeatureRows, Refitter, feature_rows, refitted
 from dg_keras.adapt.new_run import MOST_DISPUTED
+from dg_keras.adapt.site_data import Site
 from dg_keras.assess.survey import worth_labelling
 from dg_keras.data.dataset import Example
 
@@ -32,7 +32,7 @@ class Target:
         self.names = predictor.classes
         self.old = ClassLayer(*predictor.network.class_layer.get_weights())
         self.rows, self.replayed, self.val = (
-            rows_of(predictor, part, subject.model)
+            feature_rows(predictor, subject.feeder, part)
             for part in (examples, subject.replayed, subject.val)
         )
         self.everything = np.arange(len(examples))
@@ -41,17 +41,19 @@ class Target:
         site = Site(*([self.examples[at] for at in part] for part in (labelled, others)))
         features, classes = self.at([*labelled, *others])
         classes[len(labelled) :] = -1
-        return refitted(self.old, site, Rows(features, classes), self.replayed, self.names, seed)[0]
+        return refitted(
+            self.old, site, FeatureRows(features, classes), self.replayed, self.names, seed
+        )[0]
 
     def spread(self, positions: Sequence[int]) -> ClassLayer:
         """The refit from images alone, which `adapt` keeps only once labels bear it out."""
         refitter = Refitter(self.old, self.at(positions).features, self.replayed, spreads=True)
         return refitter.fitted(np.full(len(positions), -1))
 
-    def at(self, positions: Sequence[int]) -> Rows:
-        return Rows(self.rows.features[positions], self.rows.classes[positions])
+    def at(self, positions: Sequence[int]) -> FeatureRows:
+        return FeatureRows(self.rows.features[positions], self.rows.classes[positions])
 
-    def gain(self, layer: ClassLayer, rows: Rows) -> float:
+    def gain(self, layer: ClassLayer, rows: FeatureRows) -> float:
         return accuracy(layer, rows) - accuracy(self.old, rows)
 
     def sites(self) -> Iterator[tuple[str, np.ndarray]]:
@@ -64,7 +66,7 @@ class Target:
             yield "one-class", np.flatnonzero(classes == only)
 
 
-def accuracy(layer: ClassLayer, rows: Rows) -> float:
+def accuracy(layer: ClassLayer, rows: FeatureRows) -> float:
     return 100 * float(np.mean(layer.logits(rows.features).argmax(axis=1) == rows.classes))
 
 
@@ -124,10 +126,10 @@ def with_disputed_labels(target: Target) -> dict[str, float]:
 def with_labels(target: Target) -> dict[str, float]:
     features, draws = target.rows.features, []
     count = min(LABELLED, len(features) // 3)
-    doubts = 1 - special.softmax(target.old.logits(features), axis=1).max(axis=1)
+    uncertainty = 1 - special.softmax(target.old.logits(features), axis=1).max(axis=1)
     for seed in range(LABEL_DRAWS):
         random = np.random.default_rng(seed).choice(len(features), count, replace=False)
-        chosen = worth_labelling(features, doubts, count, seed)
+        chosen = worth_labelling(features, uncertainty, count, seed)
         # Scored on the same images, or labelling the hard ones would itself look like a gain.
         rest = target.at(np.setdiff1d(target.everything, [*random, *chosen]))
         layer = target.adapted(random, [], seed)

@@ -1,5 +1,6 @@
 """Adapting detectors with ten labelled photos of a domain, scored on its others."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +11,7 @@ import numpy as np
 from benchmarks.field.adapting_sites import LABELLED, Subject, Tables, averaged, with_mean
 from dg_keras.adapt import detector
 from dg_keras.adapt.detector import HeadTuner, head_variables
-from dg_keras.adapt.evidence import Site
+from dg_keras.adapt.site_data import Site
 from dg_keras.assess.survey import uncertainty_of, worth_labelling
 from dg_keras.data.dataset import Example
 from dg_keras.data.prediction import Prediction
@@ -28,24 +29,31 @@ class Target:
     def __init__(self, subject: Subject, examples: Sequence[Example]) -> None:
         self.model, self.replayed, self.examples = subject.model, subject.replayed, examples
         self.predictor, self.threshold = subject.model.predictor, subject.model.predictor.threshold
+        self.feeder = subject.feeder
         self.val = subject.val[:: -(-len(subject.val) // MOST_VAL)]
         everything = list(dict.fromkeys([*examples, *self.val]))
-        seen = self.predictor.observing().predict(self.model.inputs(everything))
+        seen = self.predictor.observing().predict(self.feeder.inputs(everything))
         self.before = dict(zip(everything, seen, strict=True))
         self.features = np.array(
             [self.before[e].observation.features.mean(axis=0) for e in examples]
         )
 
     def predict(self, examples: Sequence[Example]) -> Said:
-        return dict(zip(examples, self.predictor.predict(self.model.inputs(examples)), strict=True))
+        return dict(
+            zip(examples, self.predictor.predict(self.feeder.inputs(examples)), strict=True)
+        )
 
     def drawn(self, seed: int) -> list[Example]:
         order = np.random.default_rng(seed).permutation(len(self.examples))
         return [self.examples[at] for at in order[:LABELLED]]
 
     def to_label(self, seed: int) -> list[Example]:
-        doubts = np.array([uncertainty_of(self.before[e], self.threshold) for e in self.examples])
-        return [self.examples[at] for at in worth_labelling(self.features, doubts, LABELLED, seed)]
+        uncertainty = np.array(
+            [uncertainty_of(self.before[e], self.threshold) for e in self.examples]
+        )
+        return [
+            self.examples[at] for at in worth_labelling(self.features, uncertainty, LABELLED, seed)
+        ]
 
     def rest(self, *labelled: Example) -> list[Example]:
         return [example for example in self.examples if example not in labelled]
@@ -98,11 +106,10 @@ def with_counts(target: Target) -> dict[str, float]:
             image_size=target.predictor.image_size,
         )
         remembering.counting_above = lambda _: remembering
-        supply = SimpleNamespace(
-            inputs=list, config=target.model.config, recorded=target.model.recorded
-        )
+        model = copy.copy(target.model)
+        model.predictor = remembering
         site = Site(labelled, counts={example: len(example.box_labels) for example in labelled})
-        detector.adapt(remembering, site, [], supply, seed)
+        detector.refit(model, SimpleNamespace(inputs=list), site, [], seed)
         return count_error(rest, remembering.threshold)
 
     def count_error(rest: Sequence[Example], threshold: float) -> float:
@@ -129,8 +136,8 @@ def with_boxes(target: Target, draws: int) -> dict[str, float]:
     for seed in range(draws):
         labelled = target.drawn(seed)
         with target.restored():
-            change = detector.adapt(
-                target.predictor, Site(labelled), target.replayed, target.model, seed
+            change = detector.refit(
+                target.model, target.feeder, Site(labelled), target.replayed, seed
             )
             row = target.compared(target.rest(*labelled)) | target.compared(target.val, "val ")
         rows.append(row | {"heads kept": float(change.kept in detector.NEW_HEADS)})
@@ -143,7 +150,7 @@ def with_chosen_boxes(target: Target) -> dict[str, float]:
     rest, row = target.rest(*choices["random"], *choices["to_label"]) or target.examples, {}
     for name, labelled in choices.items():
         with target.restored():
-            tuner = HeadTuner(target.predictor.network, labelled, target.replayed, target.model)
+            tuner = HeadTuner(target.model, target.feeder, labelled, target.replayed)
             tuner.tune(labelled, 0, "Refitting the head")
             row[f"ADA, {name}"] = target.compared(rest)["ADA after"]
     return row
@@ -155,8 +162,8 @@ def self_training(target: Target) -> dict[str, float]:
     for example in dict.fromkeys([*target.drawn(0), *target.to_label(0)]):
         sure = target.before[example].above(target.threshold)
         guessed.append(replace(example, boxes=sure.boxes.astype(float), box_labels=sure.labels))
-        target.model.facts[guessed[-1]] = target.model.facts[example]
+        target.feeder.facts[guessed[-1]] = target.feeder.facts[example]
     with target.restored():
-        tuner = HeadTuner(target.predictor.network, guessed, target.replayed, target.model)
+        tuner = HeadTuner(target.model, target.feeder, guessed, target.replayed)
         tuner.tune(guessed, 0, "Self-training")
         return target.compared(target.examples)

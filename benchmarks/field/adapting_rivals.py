@@ -6,10 +6,12 @@ Each takes the old layer and a site's features, and gives a new layer.
 import numpy as np
 from scipy import special
 
-from dg_keras.adapt.classifier import ClassLayer, Refitter, Rows
+from dg_keras.adapt.classifier import ClassLayer, FeatureRows, Refitter
 
 
-def t3a(old: ClassLayer, features: np.ndarray, replayed: Rows, supports: int = 100) -> ClassLayer:
+def t3a(
+    old: ClassLayer, features: np.ndarray, replayed: FeatureRows, supports: int = 100
+) -> ClassLayer:
     """Iwasawa and Matsuo 2021: each class is the mean direction of its surest images."""
     rows = np.concatenate([old.kernel.T, features])
     probabilities = special.softmax(old.logits(rows), axis=1)
@@ -19,7 +21,9 @@ def t3a(old: ClassLayer, features: np.ndarray, replayed: Rows, supports: int = 1
     return ClassLayer(_unit(np.array(templates)).T, np.zeros_like(old.bias))
 
 
-def shot(old: ClassLayer, features: np.ndarray, replayed: Rows, steps: int = 100) -> ClassLayer:
+def shot(
+    old: ClassLayer, features: np.ndarray, replayed: FeatureRows, steps: int = 100
+) -> ClassLayer:
     """Liang et al. 2020: sure answers, evenly spread over the classes, and labels by the nearest
     centroid. With a frozen backbone, what trains is an affine map beneath the fixed layer."""
     rows = np.column_stack([features, np.ones(len(features), np.float32)])
@@ -40,7 +44,7 @@ def shot(old: ClassLayer, features: np.ndarray, replayed: Rows, steps: int = 100
     return ClassLayer(weights[:-1], weights[-1])
 
 
-def self_training(old: ClassLayer, features: np.ndarray, replayed: Rows) -> ClassLayer:
+def self_training(old: ClassLayer, features: np.ndarray, replayed: FeatureRows) -> ClassLayer:
     """Three rounds of refitting to the surer half of its own answers."""
     refitter, layer = Refitter(old, features, replayed, spreads=False), old
     for _ in range(3):
@@ -50,7 +54,7 @@ def self_training(old: ClassLayer, features: np.ndarray, replayed: Rows) -> Clas
     return layer
 
 
-def centring(old: ClassLayer, features: np.ndarray, replayed: Rows) -> ClassLayer:
+def centring(old: ClassLayer, features: np.ndarray, replayed: FeatureRows) -> ClassLayer:
     """The site's mean is moved to the sources', as AdaBN moves it."""
     shift = replayed.features.mean(axis=0) - features.mean(axis=0)
     return ClassLayer(old.kernel, old.bias + shift @ old.kernel)

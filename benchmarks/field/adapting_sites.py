@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
-from dg_keras.adapt.evidence import adapting_of
-from dg_keras.adapt.new_run import Sources
-from dg_keras.adapt.supply import StoredModel
+from dg_keras.adapt.adapting import BY_TASK
+from dg_keras.adapt.new_run import SourceData
+from dg_keras.cache.feeder import Feeder
 from dg_keras.metrics.scoring import positions_by_key
-from dg_keras.training.earlier_run import EarlierRun
+from dg_keras.predict.model import Model
 
 LABELLED = 10
 SMALLEST_SITE = 2 * LABELLED
@@ -18,17 +18,19 @@ Tables = Iterable[tuple[str, Rows]]
 
 class Subject:
     def __init__(self, folder: str, split: str) -> None:
-        self.run = EarlierRun.at(folder)
-        if not (sources := Sources.of(self.run)):
+        self.model = model = Model(folder)
+        if not (sources := SourceData.of(model, notes=[])):
             raise SystemExit(f"The data of {folder} is gone or has changed.")
-        self.model, part = StoredModel(self.run, sources.facts), sources.parts[split]
-        self.replayed = sources.to_replay(adapting_of(self.model.task).REPLAYED, 0, ())
+        self.feeder = Feeder(model.config, model.recorded, sources.facts, model.backbone)
+        self.feeder.attach(model.predictor)
+        self.replayed = sources.to_replay(BY_TASK[model.task.name].REPLAYED, seed=0)
+        part = sources.splits.parts[split]
         self.sites = {
             domain: [part[at] for at in rows]
             for domain, rows in positions_by_key([example.domain for example in part]).items()
             if len(rows) >= SMALLEST_SITE
         }
-        self.val = sources.parts["val"]
+        self.val = sources.splits.parts["val"]
 
 
 def averaged(rows: Rows) -> dict[str, float]:

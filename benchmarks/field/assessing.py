@@ -26,21 +26,19 @@ from PIL import Image, ImageFilter
 from tabulate import tabulate
 
 import dg_keras as dg
-from dg_keras.assess.assessing import Assessment
+from dg_keras.assess.classifier import accuracy_without_labels
 from dg_keras.assess.survey import survey
-from dg_keras.cache.features import inputs_of
-from dg_keras.cache.maps import ImageMaps
+from dg_keras.assess.verdict import ORDINARY_SHARE
+from dg_keras.cache.feeder import Feeder
 from dg_keras.data.dataset import Example
 from dg_keras.data.io import images
 from dg_keras.data.io.image_facts import checked_images, facts_of
 from dg_keras.data.io.images import Source
 from dg_keras.data.prediction import Prediction
-from dg_keras.pipeline.stores import MapCache
 from dg_keras.predict.model import load_predictor
 from dg_keras.predict.reference import Reason
-from dg_keras.predict.reference_making import observed
+from dg_keras.predict.reference_making import observed, reference_of
 from dg_keras.runs.run_data import dataset_of, split_as_configured
-from dg_keras.runs.run_folder import RunFolder
 
 FAULTS: dict[str, Callable[[Image.Image], Image.Image]] = {
     "blurred": lambda photo: photo.filter(ImageFilter.GaussianBlur(max(photo.size) / 128)),
@@ -71,20 +69,20 @@ class Trial:
     """A run and one of its splits. Features and maps are read from the cache if they are there."""
 
     def __init__(self, path: Path, split: str) -> None:
-        self.run, self.folder = dg.load_run(path), RunFolder(path)
-        self.reference, self.examples = self.run.reference(), examples_of(self.run, split)
+        self.run = dg.load_run(path)
+        model = self.run.model
+        self.reference, self.examples = reference_of(model), examples_of(self.run, split)
         self.facts, self.domains = facts_of(self.examples), defaultdict(list)
         for example in self.examples:
             self.domains[example.domain].append(example)
-        self.predictor, self.backbone = predictor, _ = load_predictor(self.folder)
-        if self.folder.read_config()[1].caches_prefix and not predictor.tiling:
-            size, fit = predictor.image_size, predictor.fit
-            cache = MapCache(predictor.network.prefix_of, size)
-            predictor.read_from(ImageMaps(cache, self.examples, self.facts, fit, size, None))
+        self.predictor, self.backbone = load_predictor(model.folder)
+        self.feeder = Feeder(model.config, model.recorded, self.facts, self.backbone)
+        if not self.predictor.tiling:
+            self.feeder.attach(self.predictor)
 
     def predictions(self, examples: Sequence[Example], with_pixels: bool) -> Iterator[Prediction]:
         sources = checked_images(examples, self.facts) if with_pixels else []
-        return observed(self.predictor, inputs_of(examples, self.facts, self.backbone), sources)
+        return observed(self.predictor, self.feeder.inputs(examples), sources)
 
     def of_photos(self, photos: list[bytes]) -> Iterator[Prediction]:
         inputs = np.stack(list(self.backbone.rows(photos))) if self.backbone else photos
@@ -125,9 +123,11 @@ def accuracy(runs: Sequence[Path], split: str = "test") -> None:
             found = survey(attempts, len(examples), trial.reference, 0.0)
             pairs = zip(examples, found.counts, strict=True)
             truth = np.mean([example.label in said for example, said in pairs])
-            assessment = Assessment(trial.folder, trial.reference, found)
-            assessment.estimate_accuracy()
-            estimate, low, high = (assessment["accuracy"][k] for k in ("estimate", "low", "high"))
+            unlike = np.mean(found.reasons & Reason.UNLIKE > 0)
+            entry, _ = accuracy_without_labels(
+                trial.run.model, trial.reference, found, unlike if unlike > ORDINARY_SHARE else 0
+            )
+            estimate, low, high = (entry[key] for key in ("estimate", "low", "high"))
             numbers = 100 * np.array([truth, estimate, low, high, estimate - truth])
             rows.append([trial.run.path.name, domain, *numbers])
     header = ["run", "domain", "true", "estimate", "low", "high", "error"]

@@ -19,7 +19,7 @@ from tabulate import tabulate
 from dg_keras.assess import sample
 from dg_keras.assess.classifier import Labels
 from dg_keras.assess.detector import Counts
-from dg_keras.assess.estimates import Estimates, Evidence, Quantity
+from dg_keras.assess.estimates import Estimates, PairedAnswers
 from dg_keras.metrics.pairing import pair_predictions
 from dg_keras.metrics.scoring import positions_by_key
 from dg_keras.runs.run_data import dataset_of, split_as_configured
@@ -72,11 +72,16 @@ def _of_run(folder: RunFolder, split: str, draws: int) -> tuple[str, list[Row]]:
 
 
 def _drawn(
-    quantity: Quantity, names: list[str], said: list[Any], true: list[Any], size: int, seed: int
+    quantity: Counts | Labels,
+    names: list[str],
+    said: list[Any],
+    true: list[Any],
+    size: int,
+    seed: int,
 ) -> tuple[Estimates, list[Any]]:
     chosen = set(sample.queued(names, seed)[:size])
     known = [answer if name in chosen else None for name, answer in zip(names, true, strict=True)]
-    (estimates,) = quantity.estimates(Evidence(said, known, [np.arange(len(names))]), [])
+    (estimates,) = quantity.estimates(PairedAnswers(said, known, [np.arange(len(names))]), [])
     return estimates, [answer for answer in known if answer]
 
 

@@ -1,5 +1,1 @@
-"""A finished run becomes a better one for a new site, from a few labels or from none."""
-
-from dg_keras.adapt.adapting import adapt
-
-__all__ = ["adapt"]
+"""`adapt`: a finished run becomes a better one for a new site, from a few labels."""

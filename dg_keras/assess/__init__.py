@@ -1,1 +1,1 @@
-"""A finished run meets the images of a new site."""
+"""`assess`: whether to trust a finished run at a new site, and what hand checks make of it."""

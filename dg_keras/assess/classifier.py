@@ -1,4 +1,4 @@
-"""Labels given by hand, which measure a classifier's accuracy and correct its class shares."""
+"""Assessing a classifier: its accuracy and class shares by hand labels, or a guess without any."""
 
 import difflib
 import math
@@ -6,177 +6,140 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import special, stats
 
-from dg_keras.assess.estimates import BLANK, TAIL, Estimates, Evidence, Figure, Interval, Quantity
-from dg_keras.assess.sheet import CHECKSUM, NAME, Sheet, read_sheet
+from dg_keras.assess.estimates import TAIL, Estimates, Interval, PairedAnswers, Statistic
+from dg_keras.assess.sheet import BLANK, CHECKSUM, NAME, Sheet, read_sheet
+from dg_keras.assess.survey import Survey
 from dg_keras.data.dataset import name_key
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import from_cell
 from dg_keras.errors import UserError, counted
 from dg_keras.metrics.scoring import by_class
+from dg_keras.predict.model import Model
 from dg_keras.predict.reference import Reference
-
-# SEAM Accuracy and class shares from a random sample, with intervals that hold however small it is.
-
-
-@lru_cache(maxsize=4096)
-def how_many(hits: int, sample: int, population: int) -> Interval:
-    """The number of hits in the population: the exact, hypergeometric, interval."""
-    if not sample:
-        return Interval(population / 2, 0, population)
-
-    def fewest(found: int) -> int:
-        def is_plausible(number: int) -> bool:
-            return bool(stats.hypergeom.sf(found - 1, population, number, sample) > TAIL)
-
-        possible = range(found, found + population - sample + 1)
-        return found + bisect_left(possible, True, key=is_plausible)
-
-    estimate, low, high = (
-        population * hits / sample,
-        fewest(hits),
-        population - fewest(sample - hits),
-    )
-    return Interval(estimate, min(low, math.floor(estimate)), max(high, math.ceil(estimate)))
-
-
-def accuracy(predicted: Sequence[str], true: Sequence[str | None]) -> Interval:
-    """`true` is None for the images that were not checked."""
-    right = [said == label for said, label in zip(predicted, true, strict=True) if label]
-    return how_many(sum(right), len(right), len(predicted)).per(len(predicted))
-
-
-def class_shares(
-    predicted: Sequence[str], true: Sequence[str | None], classes: Sequence[str]
-) -> dict[str, Interval]:
-    """The images given each label are divided among the classes as the checked ones were."""
-    said = Counter(predicted)
-    pairs = Counter((one, other) for one, other in zip(predicted, true, strict=True) if other)
-    sampled = Counter(label for label, _ in pairs.elements())
-    found = Counter(name for _, name in pairs.elements())
-    estimates = {name: 0.0 if sampled[name] else float(said[name]) for name in classes}
-    for (label, name), count in pairs.items():
-        estimates[name] += said[label] * count / sampled[label]
-    shares = {}
-    for name, estimate in estimates.items():
-        hits, others = pairs[name, name], len(predicted) - said[name]
-        both = (
-            how_many(hits, sampled[name], said[name]),
-            how_many(found[name] - hits, sampled.total() - sampled[name], others),
-        )
-        # Two independent intervals are joined by their reaches on each side (Zou's MOVER).
-        centre = sum(part.estimate for part in both)
-        low = centre - math.hypot(*(part.estimate - part.low for part in both))
-        high = centre + math.hypot(*(part.high - part.estimate for part in both))
-        shares[name] = Interval(estimate, min(low, estimate), max(high, estimate)).per(said.total())
-    return shares
-
+from dg_keras.runs.image_scores import read_image_scores
+from dg_keras.tasks.softmax import fit_softmax
 
 OTHER = "other"
 """The label for an image of none of the model's classes."""
+LEAST_SKILL = 0.25
+"""How much of the way from guessing to being always right a classifier that works has come."""
+FEWEST_OF_A_CLASS = 5
+"""If none of so many images of a class is recognised, that is more than bad luck."""
 _CLASSES_NAMED = 5
 _MISSPELT = 0.85  # By difflib's measure: about one letter in seven differs.
 
+# Of the estimate without labels.
+CLUSTERING_ROUNDS = 5
+SOURCE_WEIGHT = 2
+"""In images: how firmly the sources hold a class's centre, which may be absent from the site."""
+MOST_FOLDS, FEWEST_LEFT_OUT = 6, 8
+COVERAGE = 0.9
+MARGIN_WITH_ONE_SOURCE, LEAST_MARGIN_IF_FINE_TUNED = 0.15, 0.1
 
-class Labels(Quantity):
-    fewest, sample_size, is_summed, verb = 10, 50, False, "label"
-    names = ("accuracy", "share_{}")
+
+class Labels:
+    """What people check of a classifier. An answer is a class's name."""
+
+    column, fewest, sample_size = "label", 10, 50
+    is_total = False
+    main_name, class_prefix, metric = "accuracy", "share_", "balanced_accuracy"
 
     def __init__(self, classes: Sequence[str]) -> None:
-        super().__init__(classes)
-        self.columns = ["label"]
+        self.classes, self.columns = list(classes), ["label"]
+
+    def weakness(self, validation: Mapping[str, Any]) -> str | None:
+        """Say why the run's validation scores do not show that it works; None if they do."""
+        score, chance = validation["metrics"][self.metric], 1 / len(self.classes)
+        size = sum(domain["count"] for domain in validation["domains"].values())
+        by_luck = stats.binom.isf(0.05, size, chance) / size
+        if score <= max(chance + LEAST_SKILL * (1 - chance), by_luck):
+            return (
+                f"On {counted(size, 'validation image')} the model is not clearly better than "
+                f"guessing: it is right on {score:.0%} of a class on average, and a guess on "
+                f"{chance:.0%}."
+            )
+        return missed_class(validation.get("classes", {}), "On validation")
 
     def read(self, path: Path, named: Mapping[str, Any]) -> Sheet:
-        uses = Counter(map(_loosely, self.classes))
-        spellings = {_loosely(name): name for name in self.classes if uses[_loosely(name)] == 1}
+        """Read a filled-in sheet, and refuse it unless it is for these images."""
+        uses = Counter(map(_loose_key, self.classes))
+        by_key = {_loose_key(name): name for name in self.classes if uses[_loose_key(name)] == 1}
 
         def label_in(row: text_files.Row) -> str | None:
-            if (label := from_cell(row["label"])) in self.classes:
+            label = from_cell(row["label"])
+            if label in self.classes:
                 return label
-            return None if label in BLANK else spellings.setdefault(_loosely(label), label)
+            return None if label in BLANK else by_key.setdefault(_loose_key(label), label)
 
         table = text_files.read_table(path, [NAME, "label"], [CHECKSUM])
         sheet = read_sheet(path, table, named, label_in)
-        strange = Counter(label for label in sheet.answers.values() if label not in self.classes)
-        self._require_meant(path, strange, len(sheet.answers))
+        unknown = Counter(label for label in sheet.answers.values() if label not in self.classes)
+        self._refuse_slips(path, unknown, len(sheet.answers))
         sheet.warnings += [
             f"The model has no class {label!r}, so it is wrong on the "
             f"{counted(count, 'image')} labelled so."
-            for label, count in strange.most_common(_CLASSES_NAMED)
+            for label, count in unknown.most_common(_CLASSES_NAMED)
         ]
         return sheet
 
-    def _require_meant(self, path: Path, strange: Counter[str], answers: int) -> None:
-        """A label that is no class counts against the model, so it must not be a slip."""
-        classes = {_loosely(name): name for name in self.classes}
-        doubtful = [label for label in strange if _loosely(label) != OTHER]
+    def _refuse_slips(self, path: Path, unknown: Counter[str], answers: int) -> None:
+        """Refuse a label that seems a slip of the pen, since it would count against the model."""
+        classes = {_loose_key(name): name for name in self.classes}
+        suspects = [label for label in unknown if _loose_key(label) != OTHER]
         remedy = f"For an image of none of the model's classes, write `{OTHER}`."
-        for label in doubtful:
-            if near := difflib.get_close_matches(_loosely(label), classes, 1, _MISSPELT):
+        for label in suspects:
+            if near := difflib.get_close_matches(_loose_key(label), classes, 1, _MISSPELT):
                 raise UserError(
                     f"{path}: the model has no class {label!r}. Did you mean "
                     f"{classes[near[0]]!r}? {remedy}"
                 )
             if not any(map(str.isalnum, label)):
                 raise UserError(f"{path}: {label!r} is no label. Write the class. {remedy}")
-        if 2 * sum(strange[label] for label in doubtful) > answers:
+        if 2 * sum(unknown[label] for label in suspects) > answers:
             raise UserError(
-                f"Most labels in {path}, such as {doubtful[0]!r}, are not the model's classes, "
+                f"Most labels in {path}, such as {suspects[0]!r}, are not the model's classes, "
                 f"which include {', '.join(self.classes[: 4 * _CLASSES_NAMED])}. {remedy}"
             )
 
     def cells(self, answer: str) -> list[str]:
         return [answer]
 
-    def estimates(self, evidence: Evidence, groups: Sequence[Sequence[int]]) -> list[Estimates]:
-        classes = list(dict.fromkeys([*self.classes, *filter(None, evidence.true)]))
-        everything = range(len(evidence.true))
-        return [self._of_rows(evidence, rows, classes) for rows in (everything, *groups)]
+    def estimates(self, answers: PairedAnswers, groups: Sequence[Sequence[int]]) -> list[Estimates]:
+        """Estimate the accuracy and class shares of the whole site, and then of each group."""
+        classes = list(dict.fromkeys([*self.classes, *filter(None, answers.true)]))
+        everything = range(len(answers.true))
+        return [_estimates_of(answers, rows, classes) for rows in (everything, *groups)]
 
-    def _of_rows(self, evidence: Evidence, rows: Sequence[int], classes: list[str]) -> Estimates:
-        predicted = [evidence.predicted[at] for at in rows]
-        true = [evidence.true[at] for at in rows]
-        said, checked = Counter(predicted), sum(map(bool, true))
-        figures = {name: Figure(said[name] / len(rows)) for name in classes}
-        if checked:
-            for name, share in class_shares(predicted, true, classes).items():
-                figures[name] = Figure(figures[name].predicted, checked, share, "checked")
-
-        tested = [
-            (evidence.predicted[at], evidence.true[at]) for at in rows if at not in evidence.learnt
-        ]
-        if not (pairs := [(answer, label) for answer, label in tested if label]):
-            return Estimates(len(rows), Figure(None), figures)
-        main = Figure(None, len(pairs), accuracy(*zip(*tested, strict=True)), "checked")
-        answers, labels = zip(*pairs, strict=True)
-        hits = [label for answer, label in pairs if answer == label]
-        return Estimates(len(rows), main, figures, by_class=by_class(labels, answers, hits))
-
-    def margin_after(self, evidence: Evidence, more: np.ndarray) -> float:
-        checked, images = int(evidence.is_checked.sum()), len(evidence.true)
-        right = sum(
-            one == other for one, other in zip(evidence.predicted, evidence.true, strict=True)
-        )
+    def margin_after(self, answers: PairedAnswers, more: np.ndarray) -> float:
+        """Foresee the accuracy's half-width once `more` are labelled too."""
+        checked, images = int(answers.is_checked.sum()), len(answers.true)
+        pairs = zip(answers.predicted, answers.true, strict=True)
+        right = sum(said == label for said, label in pairs)
         # A run of right answers is not expected to last.
         hits = right + round(len(more) * (right + 1) / (checked + 2))
-        return how_many(hits, checked + len(more), images).half_width / images
+        return hits_interval(hits, checked + len(more), images).half_width / images
 
-    def entries(self, estimates: Estimates) -> dict[str, Any]:
-        entry = estimates.main.entry() | {"classes": estimates.by_class}
-        accuracy = {"accuracy": entry} if estimates.main.interval else {}
-        return accuracy | {"class_shares": {n: f.entry() for n, f in estimates.classes.items()}}
+    def as_json(self, estimates: Estimates) -> dict[str, Any]:
+        entries = {}
+        if estimates.main.interval:
+            entries["accuracy"] = estimates.main.as_json() | {"classes": estimates.class_scores}
+        entries["class_shares"] = {name: each.as_json() for name, each in estimates.classes.items()}
+        return entries
 
-    def in_words(self, estimates: Estimates) -> list[str]:
-        if not (interval := estimates.main.interval):
+    def sentences(self, site: Estimates) -> list[str]:
+        main = site.main
+        if not main.interval:
             return []
-        main, estimate = estimates.main, self.shown(interval.estimate)
-        if main.checked == estimates.images and main.basis == "checked":
+        estimate = self.shown(main.interval.estimate)
+        if main.checked == site.images and main.basis == "checked":
             return [f"All were labelled by hand: the model is right on {estimate} of the images."]
         return [
             f"By {main.checked:,} hand labels, the model is right on {estimate} of the "
@@ -187,37 +150,130 @@ class Labels(Quantity):
         return f"{value:.1%}".replace(".0%", "%")
 
     def margin_in_words(self, margin: float) -> str:
-        return f"±{100 * margin:g} point" + "s" * (margin != 0.01)
+        return "±1 point" if margin == 0.01 else f"±{100 * margin:g} points"
 
 
-def _loosely(label: str) -> str:
-    """People type a space for an underscore, and spreadsheets turn 007 into 7."""
+def missed_class(class_scores: Mapping[str, Any], where: str) -> str | None:
+    """Name a class that the model never recognises, in a sentence that starts with `where`."""
+    for name, scores in class_scores.items():
+        if scores["count"] >= FEWEST_OF_A_CLASS and not scores["recall"]:
+            return f"{where} the model recognises none of the {scores['count']:,} images of {name}."
+    return None
+
+
+def _loose_key(label: str) -> str:
+    """Simplify a label: people type a space for an underscore, and spreadsheets make 007 a 7."""
     return re.sub(r"^0+(?=\d+$)", "", re.sub(r"[\s_]+", " ", name_key(label)).strip())
 
 
-# SEAM A classifier's accuracy at a site, estimated without labels.
-# SEAM
-# SEAM It is the lower of two signs, each of which misses some errors: the model's mean confidence, and
-# SEAM how often its label is also that of the site's own clusters.
+def _estimates_of(answers: PairedAnswers, rows: Sequence[int], classes: list[str]) -> Estimates:
+    predicted, true = [answers.predicted[at] for at in rows], [answers.true[at] for at in rows]
+    said, checked = Counter(predicted), sum(map(bool, true))
+    shares = {name: Statistic(said[name] / len(rows)) for name in classes}
+    if checked:
+        for name, interval in class_share_intervals(predicted, true, classes).items():
+            shares[name] = Statistic(shares[name].predicted, checked, interval, "checked")
+
+    unseen = [at for at in rows if at not in answers.trained_on]
+    tested = [at for at in unseen if answers.true[at]]
+    if not tested:
+        return Estimates(len(rows), Statistic(None), shares)
+    predicted, true = [answers.predicted[at] for at in tested], [answers.true[at] for at in tested]
+    hits = [label for answer, label in zip(predicted, true, strict=True) if answer == label]
+    interval = hits_interval(len(hits), len(tested), len(unseen)).per(len(unseen))
+    accuracy = Statistic(None, len(tested), interval, "checked")
+    return Estimates(len(rows), accuracy, shares, class_scores=by_class(true, predicted, hits))
 
 
-ROUNDS = 5
-SOURCE_WEIGHT = 2
-"""In images: how firmly the sources hold a class's centre, which may be absent from the site."""
-MOST_FOLDS = 6
-FEWEST_LEFT_OUT = 8
-COVERAGE = 0.9
-REACH_WITH_ONE_SOURCE = 0.15
-LEAST_REACH_IF_FINE_TUNED = 0.1
-_PROBE_STEPS = 80
+@lru_cache(maxsize=4096)
+def hits_interval(hits: int, sample: int, population: int) -> Interval:
+    """Estimate the hits in a population from a sample's, by the exact hypergeometric interval."""
+    if not sample:
+        return Interval(population / 2, 0, population)
+
+    def fewest(found: int) -> int:
+        def is_plausible(number: int) -> bool:
+            return bool(stats.hypergeom.sf(found - 1, population, number, sample) > TAIL)
+
+        possible = range(found, found + population - sample + 1)
+        return found + bisect_left(possible, True, key=is_plausible)
+
+    estimate = population * hits / sample
+    low, high = fewest(hits), population - fewest(sample - hits)
+    return Interval(estimate, min(low, math.floor(estimate)), max(high, math.ceil(estimate)))
 
 
-class Estimate(NamedTuple):
-    estimate: float
-    low: float
-    high: float
-    left_out: dict[str, float]
-    """By source domain, or several: the same estimate less the truth, for a head without it."""
+def class_share_intervals(
+    predicted: Sequence[str], true: Sequence[str | None], classes: Sequence[str]
+) -> dict[str, Interval]:
+    """Divide the images given each label among the classes, as the checked ones were divided."""
+    said = Counter(predicted)
+    pairs = Counter((one, other) for one, other in zip(predicted, true, strict=True) if other)
+    sampled = Counter(label for label, _ in pairs.elements())
+    found = Counter(name for _, name in pairs.elements())
+    estimates = {name: 0.0 if sampled[name] else float(said[name]) for name in classes}
+    for (label, name), count in pairs.items():
+        estimates[name] += said[label] * count / sampled[label]
+    shares = {}
+    for name, estimate in estimates.items():
+        hits, others = pairs[name, name], len(predicted) - said[name]
+        right = hits_interval(hits, sampled[name], said[name])
+        missed = hits_interval(found[name] - hits, sampled.total() - sampled[name], others)
+        # Two independent intervals are joined by their half-widths on each side (Zou's MOVER).
+        centre = right.estimate + missed.estimate
+        low = centre - math.hypot(right.estimate - right.low, missed.estimate - missed.low)
+        high = centre + math.hypot(right.high - right.estimate, missed.high - missed.estimate)
+        shares[name] = Interval(estimate, min(low, estimate), max(high, estimate)).per(said.total())
+    return shares
+
+
+def accuracy_without_labels(
+    model: Model, reference: Reference, survey: Survey, unlike_share: float
+) -> tuple[dict[str, Any], list[str]]:
+    """Estimate a run's accuracy at a site: the JSON's `accuracy`, and warnings of what weakens it.
+
+    The range allows for `unlike_share` of the images all being wrong.
+    """
+    folder, recorded, task = model.folder, model.recorded, model.task
+    warnings, overconfidence = [], 0.0
+    with suppress(UserError, OSError):  # The run may have kept no validation scores.
+        if rightness := read_image_scores(folder, "val"):
+            predictions = task.read_predictions(folder.predictions / "val.csv").values()
+            confidence = np.mean([prediction.scores[0] for prediction in predictions])
+            overconfidence = float(confidence - rightness.values.mean())
+    is_fine_tuned = recorded.inputs != "features" and not task.caches_backbone(model.config)
+    interval, errors = estimate_accuracy(
+        survey.features,
+        survey.probabilities,
+        reference,
+        model.classes,
+        overconfidence,
+        is_fine_tuned,
+    )
+    interval = interval._replace(low=interval.low * (1 - unlike_share))
+    if not errors:
+        warnings.append(
+            "No source domain could be left out to try the accuracy estimate on, so its range is "
+            "only a wide guess."
+        )
+    elif is_fine_tuned:
+        warnings.append(
+            "The backbone trained on every source domain, so the accuracy estimate could not be "
+            "tried on a truly new one. It may be far too high."
+        )
+    if unlike_share:
+        warnings.append(
+            f"With {unlike_share:.0%} of the images unlike the training images, the accuracy "
+            "estimate may be far too high. Its range allows for all of those being wrong."
+        )
+    if recorded.adaptations or not all(reference.labels):
+        warnings.append(
+            "This run was adapted, which makes it surer of the images that it saw. On those, the "
+            "accuracy estimate is likely too high."
+        )
+    rounded = {key: round(value, 4) for key, value in interval._asdict().items()}
+    errors = {domain: round(error, 4) for domain, error in errors.items()}
+    return rounded | {"basis": "unlabelled", "left_out_errors": errors}, warnings
 
 
 def estimate_accuracy(
@@ -227,61 +283,60 @@ def estimate_accuracy(
     classes: list[str],
     overconfidence: float,
     is_fine_tuned: bool,
-) -> Estimate:
-    """`overconfidence` is the model's mean score less its accuracy, on validation."""
+) -> tuple[Interval, dict[str, float]]:
+    """Estimate accuracy without labels, with a 90% range from the errors on left-out sources.
+
+    `overconfidence` is the model's mean score less its accuracy, on validation.
+    """
     ids = {name: number for number, name in enumerate(classes)}
     labels = np.array([ids.get(label, -1) for label in reference.labels.tolist()])
     known, domains = reference.features[labels >= 0], reference.domains[labels >= 0]
     labels = labels[labels >= 0]
-    value = point_estimate(features, probabilities, known, labels, overconfidence)
+    value = _point_estimate(features, probabilities, known, labels, overconfidence)
 
-    reach = REACH_WITH_ONE_SOURCE
-    if errors := left_out_errors(known, labels, domains, len(classes)):
-        spread = math.sqrt(np.mean(np.square(list(errors.values()))))
-        reach = stats.t.ppf((1 + COVERAGE) / 2, len(errors)) * spread
+    margin = MARGIN_WITH_ONE_SOURCE
+    if errors := _left_out_errors(known, labels, domains, len(classes)):
+        deviation = math.sqrt(np.mean(np.square(list(errors.values()))))
+        margin = stats.t.ppf((1 + COVERAGE) / 2, len(errors)) * deviation
     if is_fine_tuned:  # Its features have seen every source, so leaving one out shows little.
-        reach = max(reach, LEAST_REACH_IF_FINE_TUNED)
+        margin = max(margin, LEAST_MARGIN_IF_FINE_TUNED)
     share = (value * len(features) + 2) / (len(features) + 4)
     luck = stats.norm.ppf((1 + COVERAGE) / 2) * math.sqrt(share * (1 - share) / len(features))
-    reach = math.hypot(reach, luck)
-    return Estimate(value, max(value - reach, 0.0), min(value + reach, 1.0), errors)
+    margin = math.hypot(margin, luck)
+    return Interval(value, max(value - margin, 0.0), min(value + margin, 1.0)), errors
 
 
-def point_estimate(
+def _point_estimate(
     features: np.ndarray,
     probabilities: np.ndarray,
     known: np.ndarray,
     labels: np.ndarray,
     overconfidence: float,
 ) -> float:
-    """`known` are features of the sources, and `labels` their class ids."""
-    clusters = _clustered(features, probabilities, known, labels)
-    agreement = np.mean(clusters == probabilities.argmax(axis=1))
-    return float(np.clip(probabilities.max(axis=1).mean() - overconfidence, 0, agreement))
+    """Take the lower of two signs, each of which misses some errors.
 
-
-def _clustered(
-    features: np.ndarray, probabilities: np.ndarray, known: np.ndarray, labels: np.ndarray
-) -> np.ndarray:
-    """K-means from the model's answers, held near the sources' centres as the site shifts them."""
+    One is the model's mean confidence. The other is its agreement with k-means clusters, which
+    start from its answers and are held near the centres of the sources' `known` features.
+    """
     one_hot = np.eye(probabilities.shape[1], dtype=np.float32)
     features, known = features - features.mean(axis=0), known - features.mean(axis=0)
     sizes = one_hot[labels].sum(axis=0)[:, None]
     sources = one_hot[labels].T @ known / np.maximum(sizes, 1)
     members = probabilities
-    for _ in range(ROUNDS):
+    for _ in range(CLUSTERING_ROUNDS):
         masses = members.sum(axis=0)[:, None]
         anchors = sources - (masses * sources).sum(axis=0) / len(features)
         centres = (members.T @ features + SOURCE_WEIGHT * anchors) / (masses + SOURCE_WEIGHT)
         nearness = features @ centres.T - np.square(centres).sum(axis=1) / 2
         members = one_hot[np.where((sizes + masses).T >= 1, nearness, -np.inf).argmax(axis=1)]
-    return members.argmax(axis=1)
+    agreement = np.mean(members.argmax(axis=1) == probabilities.argmax(axis=1))
+    return float(np.clip(probabilities.max(axis=1).mean() - overconfidence, 0, agreement))
 
 
-def left_out_errors(
+def _left_out_errors(
     features: np.ndarray, labels: np.ndarray, domains: np.ndarray, class_count: int
 ) -> dict[str, float]:
-    """Each source in turn plays the new site, for a linear head that is fitted on the others."""
+    """Let each source in turn play the new site, for a linear head that is fitted on the others."""
     names, errors = np.unique(domains), {}
     for fold in np.array_split(names, min(max(len(names), 1), MOST_FOLDS)):
         site = np.isin(domains, fold)
@@ -289,23 +344,14 @@ def left_out_errors(
             continue
         others = np.random.default_rng(0).permutation(np.flatnonzero(~site))
         val, train = np.split(others, [len(others) // 5])
-        found = _linear_head(features, train, np.eye(class_count, dtype=np.float32)[labels[train]])
+        rows = features - features[train].mean(axis=0)
+        rows *= 10 / (np.sqrt(rows[train].var(axis=0).sum()) or 1)
+        rows = np.column_stack([rows, np.ones(len(rows), rows.dtype)])
+        untrained = np.zeros((len(train), class_count), rows.dtype)
+        head = fit_softmax(rows[train], labels[train], untrained, pull=1e-3, iterations=20)
+        found = special.softmax(rows @ head, axis=1)
         right = found.argmax(axis=1) == labels
         excess = found[val].max(axis=1).mean() - right[val].mean()
-        value = point_estimate(features[site], found[site], features[train], labels[train], excess)
+        value = _point_estimate(features[site], found[site], features[train], labels[train], excess)
         errors[", ".join(fold)] = value - float(right[site].mean())
     return errors
-
-
-def _linear_head(features: np.ndarray, train: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Every row's probabilities, after descent with momentum on the rows `train`."""
-    rows = features - features[train].mean(axis=0)
-    rows *= 10 / (np.sqrt(rows[train].var(axis=0).sum()) or 1)
-    rows = np.column_stack([rows, np.ones(len(rows), rows.dtype)])
-    own, weights = rows[train], np.zeros((rows.shape[1], targets.shape[1]), rows.dtype)
-    velocity = np.zeros_like(weights)
-    for _ in range(_PROBE_STEPS):
-        gradient = own.T @ (special.softmax(own @ weights, axis=1) - targets) / len(own)
-        velocity = 0.9 * velocity + gradient + 1e-3 * weights
-        weights -= 0.1 * velocity
-    return special.softmax(rows @ weights, axis=1)

@@ -1,37 +1,49 @@
-"""Hand counts, which correct a detector's totals."""
+"""Assessing a detector: hand counts, which correct its totals."""
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
-from dg_keras.assess.estimates import BLANK, Estimates, Evidence, Figure, Quantity, density
-from dg_keras.assess.sample import FEWEST_APART, is_front
-from dg_keras.assess.sheet import CHECKSUM, NAME, Sheet, read_sheet
-from dg_keras.assess.total_interval import Part, errors_of, part_of, total_of
+from dg_keras.assess.estimates import Estimates, PairedAnswers, Statistic, density
+from dg_keras.assess.sheet import BLANK, CHECKSUM, NAME, SAME, Sheet, read_sheet
+from dg_keras.assess.total_interval import FEWEST_COUNTS, StratifiedTotal
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import parse_number
 from dg_keras.errors import UserError, counted
 
-FEWEST = 5
+POOR_AP50 = 0.3
 MOST_OBJECTS = 10_000_000
-Answer = dict[str, int]
-"""By column. `count` is always there."""
+FAR_OFF_SHARE, FAR_OFF_ROOTS = 0.25, 1.5
+"""Two counts are far apart beyond this share of their sum, and so many times its square root."""
+CORRELATION_CHANCE = 0.1
 
 
-class Counts(Quantity):
-    fewest, sample_size, is_summed, verb = FEWEST, 20, True, "count"
-    names = ("count", "count_{}")
+class Counts:
+    """What people check of a detector. An answer is a count by column, always with `count`."""
+
+    column, fewest, sample_size = "count", FEWEST_COUNTS, 20
+    is_total = True
+    """A total has an area, and is sampled group by group."""
+    main_name, class_prefix, metric = "count", "count_", "ap50"
 
     def __init__(self, classes: Sequence[str]) -> None:
-        super().__init__(classes)
-        self._by_class = {f"count_{name}": name for name in classes if len(classes) > 1}
-        self.columns = ["count", *self._by_class]
+        self._class_of = {f"count_{name}": name for name in classes if len(classes) > 1}
+        self.columns = ["count", *self._class_of]
+
+    def weakness(self, validation: Mapping[str, Any]) -> str | None:
+        """Say why the run's validation scores do not show that it works; None if they do."""
+        ap50 = validation["metrics"]["ap50"]
+        if ap50 < POOR_AP50:
+            return f"On validation the model finds few objects correctly: its AP50 is {ap50:.0%}."
+        return None
 
     def read(self, path: Path, named: Mapping[str, Any]) -> Sheet:
+        """Read a filled-in sheet, and refuse it unless it is for these images."""
         # Classes may differ only in what `column_key` drops, as "a" and "A" do.
         keys = [text_files.column_key(column) for column in self.columns]
         plain = [c for c, key in zip(self.columns, keys, strict=True) if keys.count(key) == 1]
@@ -43,85 +55,86 @@ class Counts(Quantity):
             cells = row.others | row.cells
             return {c: cells[c] for c in self.columns if cells.get(c, "") not in BLANK}
 
-        used = {column for row in table.rows for column in filled(row)}
-        in_use = [column for column in self._by_class if column in used]
+        in_use = {column for row in table.rows for column in filled(row)}
         return read_sheet(path, table, named, lambda row: self._answer(filled(row), in_use))
 
-    def _answer(self, cells: Mapping[str, str], in_use: Sequence[str]) -> Answer | None:
+    def _answer(self, cells: Mapping[str, str], in_use: Collection[str]) -> dict[str, int] | None:
         answer = {column: _whole_number(column, cell) for column, cell in cells.items()}
         if not answer:
             return None
         total = answer.get("count")
-        in_classes = sum(answer.get(column, 0) for column in self._by_class)
-        blank = [column for column in self._by_class if column not in answer]
+        in_classes = sum(answer.get(column, 0) for column in self._class_of)
+        blank = [column for column in self._class_of if column not in answer]
         if total == in_classes or (total is None and not blank):
             return dict.fromkeys(blank, 0) | answer | {"count": in_classes}
         # To take a blank that meant none as unchecked would inflate its class.
-        doubtful = [column for column in blank if total is None or column in in_use]
-        if doubtful and answer.keys() != {"count"}:
-            raise UserError(f"{doubtful[0]!r} is empty; write 0 if there are none")
-        assert total is not None
-        if in_classes > total or (self._by_class and not blank):
+        ambiguous = [column for column in blank if total is None or column in in_use]
+        if ambiguous and answer.keys() != {"count"}:
+            raise UserError(f"{ambiguous[0]!r} is empty; write 0 if there are none")
+        if in_classes > answer["count"] or (self._class_of and not blank):
             raise UserError(f"the count is {total}, but its classes add up to {in_classes}")
         return answer
 
-    def cells(self, answer: Answer) -> list[str]:
+    def cells(self, answer: Mapping[str, int]) -> list[str]:
         return [str(answer.get(column, "")) for column in self.columns]
 
-    def estimates(self, evidence: Evidence, groups: Sequence[Sequence[int]]) -> list[Estimates]:
-        figures = {}
-        for column in self.columns:
-            counts = self._column(evidence, column)
-            figures[column] = [counts.whole(), *map(counts.of_group, map(np.array, groups))]
-        return [
-            Estimates(
-                size, figures["count"][at], {n: figures[c][at] for c, n in self._by_class.items()}
-            )
-            for at, size in enumerate([len(evidence.true), *map(len, groups)])
-        ]
+    def estimates(self, answers: PairedAnswers, groups: Sequence[Sequence[int]]) -> list[Estimates]:
+        """Estimate the totals of the whole site, and then of each group."""
+        main = self._total(answers, "count")
+        classes = {name: self._total(answers, column) for column, name in self._class_of.items()}
+        by_class = {name: total.of_site() for name, total in classes.items()}
+        found = [Estimates(len(answers.true), main.of_site(), by_class)]
+        for rows in map(np.array, groups):
+            by_class = {name: total.of_group(rows) for name, total in classes.items()}
+            found.append(Estimates(len(rows), main.of_group(rows), by_class))
+        return found
 
-    def _column(self, evidence: Evidence, column: str) -> "_Column":
-        name = self._by_class.get(column)
-        said = [sum(c.values()) if name is None else c.get(name, 0) for c in evidence.predicted]
-        true = np.array([(answer or {}).get(column, np.nan) for answer in evidence.true], float)
-        # A count of 0 gives each class's too. Beyond the rows where classes were counted, such
-        # zeros would be a sample of the empty images alone.
-        lacks_class = evidence.is_checked & np.isnan(true)
-        for rows in evidence.strata:
-            true[rows[np.logical_or.accumulate(lacks_class[rows])]] = np.nan
-        return _Column(np.array(said, float), true, evidence.strata)
-
-    def margin_after(self, evidence: Evidence, more: np.ndarray) -> float:
-        parts = self._column(evidence, "count").parts
-        total = total_of([p.after_checking(int(np.isin(more, rows).sum())) for rows, p in parts])
+    def margin_after(self, answers: PairedAnswers, more: np.ndarray) -> float:
+        """Foresee the half-width, as a share of the total, once `more` are counted too."""
+        total = self._total(answers, "count").after_checking(more)
         return total.half_width / max(total.estimate, 1)
 
-    def entries(self, estimates: Estimates) -> dict[str, Any]:
-        def entry(figure: Figure) -> dict[str, Any]:
-            found = figure.entry()
+    def _total(self, answers: PairedAnswers, column: str) -> StratifiedTotal:
+        name = self._class_of.get(column)
+        said = [sum(c.values()) if name is None else c.get(name, 0) for c in answers.predicted]
+        true = np.array([(answer or {}).get(column, np.nan) for answer in answers.true], float)
+        # A count of 0 gives each class's too. Beyond the rows where classes were counted, such
+        # zeros would be a sample of the empty images alone.
+        lacks_class = answers.is_checked & np.isnan(true)
+        for rows in answers.strata:
+            true[rows[np.logical_or.accumulate(lacks_class[rows])]] = np.nan
+        return StratifiedTotal(np.array(said, float), true, answers.strata)
+
+    def as_json(self, estimates: Estimates) -> dict[str, Any]:
+        def entry(statistic: Statistic) -> dict[str, Any]:
+            found = statistic.as_json()
             if area := estimates.area:
                 found["per_m2"] = {key: n / area for key, n in found.items() if key != "basis"}
             return found
 
-        total = entry(estimates.main) | ({"area_m2": estimates.area} if estimates.area else {})
-        classes = {name: entry(figure) for name, figure in estimates.classes.items()}
-        return {"total": total | ({"classes": classes} if classes else {})}
+        total = entry(estimates.main)
+        if estimates.area:
+            total["area_m2"] = estimates.area
+        if estimates.classes:
+            total["classes"] = {name: entry(each) for name, each in estimates.classes.items()}
+        return {"total": total}
 
-    def in_words(self, estimates: Estimates) -> list[str]:
-        main, area, images = estimates.main, estimates.area, counted(estimates.images, "image")
-        said = f"The model counts {main.predicted:,.0f} in {images}."
+    def sentences(self, site: Estimates) -> list[str]:
+        main, area = site.main, site.area
+        words = [f"The model counts {main.predicted:,.0f} in {counted(site.images, 'image')}."]
         if not main.interval:
-            dense = area and density((main.predicted or 0) / area)
-            return [said, f"That is {dense} per m², over {area:,g} m²."] if area else [said]
+            if area:
+                per_m2 = density((main.predicted or 0) / area)
+                words.append(f"That is {per_m2} per m², over {area:,g} m².")
+            return words
         estimate = main.interval.estimate
-        if main.checked == estimates.images:
-            words = [said, f"All were counted by hand: the total is {estimate:,}."]
+        if main.checked == site.images:
+            words.append(f"All were counted by hand: the total is {estimate:,}.")
         else:
-            words = [
-                said,
+            words.append(
                 f"Corrected by {main.checked:,} hand counts, the total is {estimate:,} "
-                f"({main.limits(self.shown, called='95% interval')}).",
-            ]
+                f"({main.limits(self.shown, called='95% interval')})."
+            )
         if area:
             limits = main.limits(lambda value: density(value / area))
             words.append(
@@ -137,54 +150,35 @@ class Counts(Quantity):
         return f"±{100 * margin:g}%"
 
 
-def has_enough(is_checked: np.ndarray) -> bool:
-    return bool(is_checked.sum() >= min(FEWEST, len(is_checked)))
+def other_site_warning(
+    sheet: Path,
+    by_hand: Mapping[str, float],
+    by_model: Mapping[str, Mapping[str, int]],
+    trusted: Collection[str],
+) -> str | None:
+    """Say why counts that have no checksums seem to be of other pictures; None if they do not.
 
+    Where a model is known to work, even its poor counts rise and fall with the true ones.
 
-class _Column:
-    """The counts of one class, or of all together. `true` is NaN where there is none."""
-
-    def __init__(
-        self, predicted: np.ndarray, true: np.ndarray, strata: Sequence[np.ndarray]
-    ) -> None:
-        self._predicted, self._true, self._known = predicted, true, ~np.isnan(true)
-        self.parts: list[tuple[np.ndarray, Part]] = []
-        self._lenders = np.full(len(true), None)
-        if not has_enough(self._known):
-            return
-        # A sample of the whole site may be pooled. One that took the strata in turn may not: it
-        # has too many images of the small ones.
-        if is_front(self._known) and not all(has_enough(self._known[rows]) for rows in strata):
-            strata = [np.arange(len(true))]
-        thin = []
-        for rows in strata:
-            if self._known[rows].sum() < min(FEWEST_APART, len(rows)):
-                thin.append(rows)
-                continue
-            self.parts.append((rows, part_of(predicted[rows], true[rows])))
-            if not self._known[rows].all():
-                self._lenders[rows] = errors_of(predicted[rows], true[rows])
-        if thin:
-            rows, pooled = np.concatenate(thin), errors_of(predicted, true)
-            self.parts.append((rows, pooled.lent_to([(predicted[r], true[r]) for r in thin])))
-            self._lenders[rows] = pooled
-
-    def whole(self) -> Figure:
-        return self._figure(np.arange(len(self._true)), [part for _, part in self.parts])
-
-    def of_group(self, rows: np.ndarray) -> Figure:
-        own = self._predicted[rows], self._true[rows]
-        if has_enough(self._known[rows]):
-            return self._figure(rows, [part_of(*own)])
-        lender = self._lenders[rows[0]]
-        return self._figure(rows, [part_of(*own, lender)] if lender else [])
-
-    def _figure(self, rows: np.ndarray, parts: Sequence[Part]) -> Figure:
-        predicted, checked = int(self._predicted[rows].sum()), int(self._known[rows].sum())
-        if not parts:
-            return Figure(predicted, checked)
-        is_borrowed = parts[0].is_borrowed
-        return Figure(predicted, checked, total_of(parts), "borrowed" if is_borrowed else "checked")
+    Args:
+        by_model: each image's objects by class.
+        trusted: the images that are familiar to the model, if it passed its validation.
+    """
+    pairs = np.array(
+        [(count, sum(by_model[n].values())) for n, count in by_hand.items() if n in trusted]
+    )
+    if 2 * len(pairs) <= len(by_hand) or len(pairs) < 3 or not np.ptp(pairs, axis=0).all():
+        return None
+    usual, apart = np.median(pairs.sum(axis=1)), np.median(np.ptp(pairs, axis=1))
+    if apart <= max(FAR_OFF_SHARE * usual, FAR_OFF_ROOTS * np.sqrt(usual)):
+        return None
+    if stats.kendalltau(*pairs.T, alternative="greater").pvalue <= CORRELATION_CHANCE:
+        return None
+    return (
+        f"{sheet} holds no checksums, and seems to be another site's: its counts differ from the "
+        f"model's by {apart:,.0f} in a usual image, and do not rise and fall with them. If it "
+        f"is this site's, add a column `{CHECKSUM}` with `{SAME}` in each row."
+    )
 
 
 def _whole_number(column: str, cell: str) -> int:

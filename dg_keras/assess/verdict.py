@@ -1,23 +1,23 @@
-"""An assessment in words that someone in the field can act on."""
+"""An assessment, and its verdict in words that someone in the field can act on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from scipy import stats
+import numpy as np
 
+from dg_keras.assess.classifier import Labels, missed_class
+from dg_keras.assess.detector import Counts
+from dg_keras.assess.estimates import FLAWS
+from dg_keras.assess.survey import Survey
 from dg_keras.errors import counted
-from dg_keras.predict.reference import Reason
+from dg_keras.predict.reference import Reason, reasons_in_words
+from dg_keras.runs.results import classes_table
 
 ORDINARY_SHARE = 0.15
 """Of a new site's images, about so many may be unfamiliar when nothing is wrong."""
 ALARMING_SHARE = 0.5
 POOR_ACCURACY = 0.75
-POOR_AP50 = 0.3
-LEAST_SKILL = 0.25
-"""How much of the way from guessing to being always right a classifier that works has come."""
-FEWEST_OF_A_CLASS = 5
-"""If none of so many images of a class is recognised, that is more than bad luck."""
 _REMEDIES = {
     Reason.UNLIKE: "Look through the {} unlike the training images. Remove any that show "
     "something else, and retake any from another distance or angle than in training.",
@@ -30,7 +30,7 @@ _REMEDIES = {
     Reason.NO_OBJECTS: "Look at the {} counted as empty. If there are objects, they may be too "
     "small or too faint: retake from the distance of the training images.",
 }
-_ON_MOSAICS = {
+_MOSAIC_REMEDIES = _REMEDIES | {
     Reason.BLURRED: "Look at the {} blurred. Stitching smears plants that moved, and so does "
     "enlarging a coarse mosaic. Fly lower, or in less wind.",
     Reason.SMALL_OBJECTS: "Look at the {} showing small objects. If most are, raise --scale.",
@@ -47,45 +47,95 @@ class Verdict(NamedTuple):
     explanation: str
 
 
-def weakness_of(results: Mapping[str, Any], class_count: int, counts_objects: bool) -> str | None:
-    """Why a run's own validation does not show that it works; None if it does.
+class AssessedImage(NamedTuple):
+    image_name: str
+    answer: int | str
+    """Its count, or its label."""
+    novelty: float
+    """Above 1 is unlike the training images. NaN for a patch at the edge of a mosaic's data."""
+    unfamiliar: bool
+    reasons: list[str]
+
+
+class Assessment(dict[str, Any]):
+    """What `assess --json` prints. `str` gives what the command says without that flag.
+
+    Attributes:
+        verdict: its `level`, `headline` and `explanation`.
+        findings: sentences that give the total or the accuracy.
+        steps: what to do next.
+        to_label: the names of the images most worth labelling.
+        files: those that were written, by kind.
+    """
+
+    def __init__(self, survey: Survey, is_counted: bool) -> None:
+        self.survey, self._is_counted = survey, is_counted
+        counts = {reason: int(np.count_nonzero(survey.reasons & reason)) for reason in Reason}
+        self.reasons = {reason: count for reason, count in counts.items() if count}
+        self.findings: list[str] = []
+        self.steps: list[str] = []
+        self.to_label: list[str] = []
+        self.files: dict[str, Path] = {}
+        super().__init__(
+            images=len(survey.names),
+            unfamiliar=int(np.count_nonzero(survey.reasons)),
+            reasons={str(reason.name).lower(): count for reason, count in self.reasons.items()},
+            broken=survey.broken,
+        )
+
+    def __str__(self) -> str:
+        lines = [self.verdict.headline, self.verdict.explanation, *self.findings]
+        if self.class_scores:
+            lines += ["", classes_table(self.class_scores, self.class_scores_title), ""]
+        lines += [f"Warning: {warning}" for warning in self["warnings"]]
+        if self.steps:
+            lines.append("What to do next:")
+            lines += [f"  {number}. {step}" for number, step in enumerate(self.steps, start=1)]
+        return "\n".join(lines)
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_on(self)
+
+    @property
+    def class_scores(self) -> dict[str, Any]:
+        """Each class's recall and precision in a classifier's hand check."""
+        return self.get("accuracy", {}).get("classes", {})
+
+    @property
+    def class_scores_title(self) -> str:
+        flaw = FLAWS.get(self["accuracy"]["basis"])
+        return f"Classes in the hand check ({flaw})" if flaw else "Classes in the hand check"
+
+    def each_image(self) -> Iterator[AssessedImage]:
+        """Give the rows of images.csv."""
+        return map(self.image, range(self["images"]))
+
+    def image(self, at: int) -> AssessedImage:
+        survey, counts = self.survey, self.survey.counts[at]
+        answer = sum(counts.values()) if self._is_counted else next(iter(counts))
+        novelty, reasons = float(survey.novelty[at]), reasons_in_words(survey.reasons[at])
+        return AssessedImage(survey.names[at], answer, novelty, bool(reasons), reasons)
+
+
+def weakness_of(results: Mapping[str, Any], quantity: Labels | Counts) -> str | None:
+    """Say why a run's own validation does not show that it works; None if it does.
 
     Familiar images are no comfort then: the model may fail on the very images that it knows.
     """
-    scored = results["splits"].get("val") or results.get("adaptation", {}).get("validation_before")
-    metrics = (scored or {}).get("metrics", {})
-    score = metrics.get("ap50" if counts_objects else "balanced_accuracy")
-    if score is None:
+    scores = results["splits"].get("val") or results.get("adaptation", {}).get("validation_before")
+    if not scores or scores["metrics"].get(quantity.metric) is None:
         return "The run has no validation score, so nothing shows that the model works."
-    if counts_objects:
-        poor = f"On validation the model finds few objects correctly: its AP50 is {score:.0%}."
-        return poor if score < POOR_AP50 else None
-    chance, size = 1 / class_count, sum(each["count"] for each in scored["domains"].values())
-    if score <= max(
-        chance + LEAST_SKILL * (1 - chance), stats.binom.isf(0.05, size, chance) / size
-    ):
-        return (
-            f"On {counted(size, 'validation image')} the model is not clearly better than "
-            f"guessing: it is right on {score:.0%} of a class on average, and a guess on "
-            f"{chance:.0%}."
-        )
-    return _missed_class(scored.get("classes", {}), "On validation")
-
-
-def _missed_class(classes: Mapping[str, Any], where: str) -> str | None:
-    for name, scores in classes.items():
-        if scores["count"] >= FEWEST_OF_A_CLASS and not scores["recall"]:
-            return f"{where} the model recognises none of the {scores['count']:,} images of {name}."
-    return None
+    return quantity.weakness(scores)
 
 
 def verdict_on(entries: Mapping[str, Any]) -> Verdict:
-    """`entries` are those of the assessment's JSON."""
+    """Come to a verdict on the entries of an assessment's JSON."""
     images, unfamiliar = entries.get("judged", entries["images"]), entries["unfamiliar"]
     verb = "is" if unfamiliar == 1 else "are"
     count = f"{unfamiliar:,} of {counted(images, 'image')} {verb} unfamiliar to the model."
     if "checked" in entries:
-        return _on_checks(entries, count)
+        return _verdict_on_checks(entries, count)
     if unfamiliar >= ALARMING_SHARE * images:
         return Verdict("unfamiliar", "Do not trust the model on these images yet.", count)
     if weakness := entries.get("weakness"):
@@ -95,9 +145,8 @@ def verdict_on(entries: Mapping[str, Any]) -> Verdict:
         headline = "The model found nothing at all. Check some images by hand."
         return Verdict("doubtful", headline, count)
     if unfamiliar > ORDINARY_SHARE * images:
-        explanation = f"{count} That is more than is usual at a new site."
         headline = "Check some images by hand before you trust the model."
-        return Verdict("doubtful", headline, explanation)
+        return Verdict("doubtful", headline, f"{count} That is more than is usual at a new site.")
     if entries.get("accuracy", {}).get("estimate", 1) < POOR_ACCURACY:
         headline = "The model is probably often wrong here. Check some images by hand."
         return Verdict("doubtful", headline, count)
@@ -105,53 +154,42 @@ def verdict_on(entries: Mapping[str, Any]) -> Verdict:
     return Verdict("familiar", headline, f"{count} A familiar image can still be misread.")
 
 
-def _on_checks(entries: Mapping[str, Any], count: str) -> Verdict:
-    """A total is corrected even for a poor model, whose interval is then wide."""
-    if entries["checked"].get("other_site"):
-        headline = "See that the sheet is this site's before you use these figures."
-        return Verdict("doubtful", headline, count)
-    if entries["checked"].get("learnt"):
-        return Verdict("doubtful", "Check a fresh sample before you use these figures.", count)
-    if not entries["checked"]["as_drawn"]:
-        headline = "Check the images that were drawn before you use these figures."
-        return Verdict("doubtful", headline, count)
-    if total := entries.get("total"):
+def _verdict_on_checks(entries: Mapping[str, Any], count: str) -> Verdict:
+    checked = entries["checked"]
+    for is_flawed, remedy in (
+        (checked.get("other_site"), "See that the sheet is this site's"),
+        (checked.get("learnt"), "Check a fresh sample"),
+        (not checked["as_drawn"], "Check the images that were drawn"),
+    ):
+        if is_flawed:
+            return Verdict("doubtful", f"{remedy} before you use these figures.", count)
+    if total := entries.get("total"):  # It holds even for a poor model, with a wide interval.
         return Verdict("checked", f"Use the corrected total: {total['estimate']:,.0f}.", count)
     accuracy = entries["accuracy"]
     headline = f"The model is right on about {accuracy['estimate']:.0%} of these images."
     # Where one class is common, a model that says nothing else is mostly right.
-    if missed := _missed_class(accuracy["classes"], "In the hand check"):
+    if missed := missed_class(accuracy["classes"], "In the hand check"):
         return Verdict("doubtful", headline, f"{missed} {count}")
-    return Verdict(
-        "checked" if accuracy["estimate"] >= POOR_ACCURACY else "doubtful", headline, count
-    )
+    level = "checked" if accuracy["estimate"] >= POOR_ACCURACY else "doubtful"
+    return Verdict(level, headline, count)
 
 
-def next_steps(
-    entries: Mapping[str, Any], reasons: Mapping[Reason, int], files: Mapping[str, Path]
-) -> list[str]:
-    """Besides the hand check, which speaks for itself."""
-    remedies = _REMEDIES | (_ON_MOSAICS if "mosaics" in entries else {})
+def next_steps(assessment: Assessment, requests: list[str]) -> list[str]:
+    """List what to do: mend the images; and, if there are files, check by hand and label."""
+    remedies = _MOSAIC_REMEDIES if "mosaics" in assessment else _REMEDIES
     steps = [
         remedies[reason].format("image that is" if count == 1 else f"{count:,} images that are")
-        for reason, count in sorted(reasons.items(), key=lambda pair: -pair[1])
+        for reason, count in sorted(assessment.reasons.items(), key=lambda pair: -pair[1])
     ]
-    if steps and files:
-        steps[-1] += f" {files['table of images'].name} says what is wrong with each image."
-    if files:
-        condition = "For a better model here"
-        if entries["unfamiliar"] >= ALARMING_SHARE * entries.get("judged", entries["images"]):
-            condition = "If this is how the site's images must look"
-        steps.append(
-            f"{condition}, label the images in {files['list to label'].name}, and give the labels "
-            "to `dg-keras adapt` as --dataset."
-        )
-    return steps
-
-
-def on_accuracy(accuracy: Mapping[str, Any]) -> str:
-    return (
-        f"Accuracy is estimated at {accuracy['estimate']:.0%}, probably between "
-        f"{accuracy['low']:.0%} and {accuracy['high']:.0%}. That is an estimate without labels, "
-        "not a measurement."
+    if not assessment.files:
+        return steps
+    if steps:
+        steps[-1] += " images.csv says what is wrong with each image."
+    condition = "For a better model here"
+    if assessment["unfamiliar"] >= ALARMING_SHARE * assessment.get("judged", assessment["images"]):
+        condition = "If this is how the site's images must look"
+    labelling = (
+        f"{condition}, label the images in to_label.csv, and give the labels to `dg-keras adapt` "
+        "as --dataset."
     )
+    return [*steps, *requests, labelling]

@@ -12,7 +12,6 @@ from PIL import Image
 import dg_keras as dg
 from dg_keras import cli
 from dg_keras.adapt import adapting, new_run
-from dg_keras.adapt.adapting import adapt
 from dg_keras.adapt.evidence import OLD_MODEL, Evidence
 from dg_keras.errors import UserError
 from dg_keras.files import sha256_of
@@ -68,7 +67,7 @@ def on_features(tmp_path_factory):
 def test_an_adapted_run_is_an_ordinary_one_with_scores_of_its_own(on_features, tmp_path):
     run, labelled, rest = on_features
     before, out = contents(run.path), tmp_path / "north"
-    results = adapt(run, dataset=labelled, out=out)
+    results = run.adapt(dataset=labelled, out=out)
     assert contents(run.path) == before
     rows, truth = np.array([e.source for e in rest]), [e.label for e in rest]
     adapted = dg.load_run(results["run"])
@@ -92,23 +91,23 @@ def test_an_adapted_run_is_an_ordinary_one_with_scores_of_its_own(on_features, t
     for steps in (40, 80):
         with pytest.raises(UserError, match="it is adapted from"):
             dg.train(run.config.replace(out=str(out), steps=steps))
-    assert adapt(run, dataset=labelled, out=out) == results
+    assert run.adapt(dataset=labelled, out=out) == results
     with pytest.raises(UserError, match="holds another run"):
-        adapt(run, dataset=labelled, out=out, seed=1)
+        run.adapt(dataset=labelled, out=out, seed=1)
     assert contents(out) == stored
     with pytest.raises(UserError, match="takes 6 features, not 4"):
-        adapt(run, rows[:, :4], out=tmp_path / "narrow")
+        run.adapt(rows[:, :4], out=tmp_path / "narrow")
 
 
 def test_reports_mark_adapted_runs_and_never_call_them_best(on_features, tmp_path):
     run = on_features[0]
     shutil.copytree(run.path, tmp_path / "erm")
     target = [e for e in dg.load_dataset(run.config.dataset).examples if e.domain == "sketch"]
-    alone = adapt(run, np.array([e.source for e in target]), out=tmp_path / "a_alone")
+    alone = run.adapt(np.array([e.source for e in target]), out=tmp_path / "a_alone")
     assert alone["unseen"] == [] and run.results["unseen"] == ["sketch"]
     for name, some in {"first": target[:6], "second": target[6:14]}.items():
-        results = adapt(
-            run, dataset=dg.DomainDataset("site", "classification", some), out=tmp_path / name
+        results = run.adapt(
+            dataset=dg.DomainDataset("site", "classification", some), out=tmp_path / name
         )
         assert results["splits"]["test"]["domains"]["sketch"]["count"] == len(target) - len(some)
     report = dg.report(tmp_path)
@@ -130,7 +129,7 @@ def test_evaluate_leaves_out_the_images_whose_labels_it_was_given(on_features, t
     target = [e for e in dg.load_dataset(run.config.dataset).examples if e.domain == "sketch"]
     some = [dg.Example(e.name, "north", e.source, e.label) for e in target[:6]]
     labelled = dg.DomainDataset("site", "classification", some)
-    adapted = dg.load_run(adapt(run, dataset=labelled, out=tmp_path / "new")["run"])
+    adapted = dg.load_run(run.adapt(dataset=labelled, out=tmp_path / "new")["run"])
     scores = adapted.evaluate()["splits"]
     assert scores["test"]["domains"]["sketch"]["count"] == len(target) - 6
     assert "leave out 6 of 24 images" in caplog.text
@@ -149,7 +148,7 @@ def test_the_hand_check_that_it_learnt_from_does_not_vouch_for_it(on_features, t
 
     run.assess(rows, out=tmp_path / "old")
     used = filled(tmp_path / "old")
-    adapted = dg.load_run(adapt(run, rows, dataset=used, out=tmp_path / "new")["run"])
+    adapted = dg.load_run(run.adapt(rows, dataset=used, out=tmp_path / "new")["run"])
     assert "another --seed" in str(adapted.assess(rows, out=tmp_path / "same"))
     found = adapted.assess(rows, checked=used)
     assert (found["verdict"], found["checked"]["learnt"]) == ("doubtful", 50)
@@ -177,7 +176,7 @@ def test_a_released_run_adapts_without_its_data_and_then_again(released, capsys)
     }
 
     shutil.rmtree("run")
-    adapt("new", dataset="site", out="newer")  # As class/image.
+    dg.load_run("new").adapt(dataset="site", out="newer")  # As class/image.
     assert len(dg.load_run("newer").predict("site")) == len(rows)
     with Path("newer/adapted_to.csv").open() as file:
         seen = list(csv.DictReader(file))
@@ -188,7 +187,7 @@ def test_a_released_run_adapts_without_its_data_and_then_again(released, capsys)
 def test_too_few_images_without_labels_leave_the_model_and_say_so(released):
     Path("data/sketch/broken.png").write_text("no picture")
     before = contents("run")
-    found = adapt("run", "data/sketch", out="new")["adaptation"]
+    found = dg.load_run("run").adapt("data/sketch", out="new")["adaptation"]
     assert contents("run") == before and Path("new/reference.npz").exists()
     assert found["kept"] == OLD_MODEL and "at least 50" in found["notes"][0]
     assert found["unlabelled"] == len(sketches())
@@ -224,10 +223,10 @@ def test_bad_input_is_named_and_writes_nothing(released, monkeypatch):
     before = contents("."), set(Path().iterdir())
     for given, message in cases:
         with pytest.raises(UserError, match=message):
-            adapt("run", **{"out": "new", **given})
+            dg.load_run("run").adapt(**{"out": "new", **given})
     monkeypatch.setattr(new_run.seen_images, "write", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        adapt("run", out="new", **site)
+        dg.load_run("run").adapt(out="new", **site)
     assert (contents("."), set(Path().iterdir())) == before
 
 
@@ -241,7 +240,7 @@ def test_a_fine_tuned_classifier_changes_only_its_class_layer_and_exports(
         dg.train(samples.config_for(data, tmp_path / "run", export=True, **changes))["run"]
     )
     monkeypatch.setattr(Evidence, "suffices", True)  # Twelve steps leave nothing to build on.
-    new = dg.load_run(adapt(run, dataset=data / "sketch", out=tmp_path / "new")["run"])
+    new = dg.load_run(run.adapt(dataset=data / "sketch", out=tmp_path / "new")["run"])
     pairs = zip(run.network.get_weights(), new.network.get_weights(), strict=True)
     assert sum(not np.array_equal(*pair) for pair in pairs) == 2
     assert (new.path / "saved_model/saved_model.pb").exists()
@@ -260,7 +259,7 @@ def test_without_labels_the_model_stays_and_a_sheet_asks_for_the_labels_that_dec
         labels = [item.label for item in dg.load_run(folder).predict(rows)]
         return np.mean(np.array(labels) == np.array(run.classes)[classes])
 
-    results = adapt(run, rows, out=tmp_path / "alone")
+    results = run.adapt(rows, out=tmp_path / "alone")
     assert sha256_of(tmp_path / "alone/model.keras") == sha256_of(run.path / "model.keras")
     assert "It keeps the old model.\nWithout labels, nothing can show" in results.table()
     header, *lines = (asked := tmp_path / "alone/to_label.csv").read_text().splitlines()
@@ -268,15 +267,15 @@ def test_without_labels_the_model_stays_and_a_sheet_asks_for_the_labels_that_dec
         (name, run.classes[classes[int(name)]], checksum)
         for name, _, checksum in (line.split(",") for line in lines)
     ]
-    results = adapt(run, rows, dataset=sheet(asked, filled, header), out=tmp_path / "tested")
+    results = run.adapt(rows, dataset=sheet(asked, filled, header), out=tmp_path / "tested")
     assert accuracy(tmp_path / "tested") > accuracy(run.path) + 0.05
     assert "Noise alone gives such a gain" in results.table() and "precision" in results.table()
 
     with pytest.raises(UserError, match="another site's"):
-        adapt(run, rows[::-1].copy(), dataset=asked, out=tmp_path / "other")
+        run.adapt(rows[::-1].copy(), dataset=asked, out=tmp_path / "other")
     sheet(asked, [(*row, "north") for row in filled], f"{header},domain")
     with pytest.raises(UserError, match="another site's"):
-        adapt(run, rows[::-1].copy(), dataset=asked, out=tmp_path / "other")
+        run.adapt(rows[::-1].copy(), dataset=asked, out=tmp_path / "other")
 
 
 def test_images_that_the_run_trained_on_are_no_evidence(on_features, tmp_path):
@@ -287,7 +286,7 @@ def test_images_that_the_run_trained_on_are_no_evidence(on_features, tmp_path):
     renamed = [dg.Example(f"copy{e.name}", "north", e.source, e.label) for e in trained]
     for fresh, scored in ((4, []), (9, [9])):
         site = dg.DomainDataset("north", "classification", [*renamed, *labelled.examples[:fresh]])
-        found = adapt(run, dataset=site, out=tmp_path / str(fresh))["adaptation"]
+        found = run.adapt(dataset=site, out=tmp_path / str(fresh))["adaptation"]
         assert [each["images"] for each in found["evidence"].values()] == scored
         assert "trained on 20 of the labelled images" in str(found["notes"])
         assert sum(each["count"] for each in found["classes"].values()) == sum(scored)
@@ -298,28 +297,28 @@ def test_a_second_adaptation_into_one_folder_fails_whenever_it_starts(
 ):
     run, labelled, rest = on_features
     other, out = dg.DomainDataset("north", "classification", rest), tmp_path / "out"
-    store, is_finished = new_run.Job.store, adapting._is_finished
+    store, is_finished = new_run.NewRun.write, adapting._is_finished
 
     def with_a_rival(*arguments):
-        monkeypatch.setattr(new_run.Job, "store", store)
+        monkeypatch.setattr(new_run.NewRun, "write", store)
         with pytest.raises(UserError, match="Another command is writing"):
-            adapt(run, dataset=other, out=out)
+            run.adapt(dataset=other, out=out)
         store(*arguments)
 
-    monkeypatch.setattr(new_run.Job, "store", with_a_rival)
-    assert adapt(run, dataset=labelled, out=out)["adaptation"]["labelled"] == 60
+    monkeypatch.setattr(new_run.NewRun, "write", with_a_rival)
+    assert run.adapt(dataset=labelled, out=out)["adaptation"]["labelled"] == 60
     stored = contents(out)
     with pytest.raises(UserError, match="holds another run"):
-        adapt(run, dataset=other, out=out)
+        run.adapt(dataset=other, out=out)
     # As if the first had finished just after the second looked at the folder.
     monkeypatch.setattr(adapting, "_is_finished", lambda *_: False)
     with pytest.raises(UserError, match="filled meanwhile"):
-        adapt(run, dataset=other, out=out)
+        run.adapt(dataset=other, out=out)
     assert contents(out) == stored
 
     monkeypatch.setattr(adapting, "_is_finished", is_finished)
     (out / "notes.txt").write_text("mine")
-    assert adapt(run, dataset=labelled, out=out)["adaptation"]["labelled"] == 60
+    assert run.adapt(dataset=labelled, out=out)["adaptation"]["labelled"] == 60
     assert (out / "notes.txt").read_text() == "mine"
 
 
@@ -327,7 +326,9 @@ def test_an_adapted_run_holds_no_folders_name_stale_export_or_stray_code(release
     for name in ("model.onnx", "detector_code.py"):
         Path("run", name).write_text("stale")
     paths = [path.absolute() for path in sorted(Path("data/sketch").glob("*/*"))]
-    adapt(Path("run").absolute(), paths, dataset=sheet(tmp_path / "a.csv", sketches()), out="new")
+    dg.load_run(Path("run").absolute()).adapt(
+        paths, dataset=sheet(tmp_path / "a.csv", sketches()), out="new"
+    )
     assert not {"model.onnx", "detector_code.py"} & {path.name for path in Path("new").iterdir()}
     assert [path for path in contents("new") if tmp_path.name.encode() in path.read_bytes()] == []
     assert "\ncircle/0.png," in Path("new/adapted_to.csv").read_text()
@@ -337,4 +338,4 @@ def test_twelve_bit_photos_stop_it(released):
     for path in Path("data/sketch").glob("*/*"):
         Image.fromarray(16 * np.asarray(Image.open(path).convert("L"), np.uint16)).save(path)
     with pytest.raises(UserError, match="--value_range"):
-        adapt("run", dataset="data/sketch", out="new")
+        dg.load_run("run").adapt(dataset="data/sketch", out="new")

@@ -10,7 +10,6 @@ from PIL import Image
 
 import dg_keras as dg
 from dg_keras.adapt import detector
-from dg_keras.adapt.adapting import adapt
 from dg_keras.adapt.evidence import OLD_MODEL
 from dg_keras.data.io.image_facts import facts_of
 from dg_keras.errors import UserError
@@ -47,7 +46,7 @@ def test_counts_alone_move_the_threshold_to_where_they_were_made(tiny, tmp_path)
     counts = [item.count for item in run.predict(paths, threshold=wanted)]
     rows = [f"{path.name};{count}" for path, count in zip(paths, counts, strict=True)]
     (tmp_path / "to_check.csv").write_text("\r\n".join(["image_name;count", *rows, "neon0.png;"]))
-    results = adapt(run, paths[0].parent, dataset=tmp_path / "to_check.csv", out=tmp_path / "new")
+    results = run.adapt(paths[0].parent, dataset=tmp_path / "to_check.csv", out=tmp_path / "new")
     new = dg.load_run(results["run"])
     assert [item.count for item in new.predict(paths)] == counts
     assert results["counting"] == {"threshold": new.network.score_threshold, "source": "site"}
@@ -80,27 +79,28 @@ def test_the_sheet_of_an_assessment_mends_the_counts_of_its_own_site_only(tiny, 
     )
     assert len(rows) == 20
     with pytest.raises(UserError, match="another site's"):
-        adapt(run, tmp_path / "other", dataset=emailed, out=tmp_path / "new")
+        run.adapt(tmp_path / "other", dataset=emailed, out=tmp_path / "new")
     cells = [row.split(",") for row in rows]
     boxed = [f"{name},2 2 30 30,{run.classes[0]},{checksum}" for name, _, checksum in cells]
     header = "image_name,BoxesString,LabelsString,checksum"
     (tmp_path / "boxed.csv").write_text("\n".join([header, *boxed]))
     with pytest.raises(UserError, match="another site's"):
-        adapt(run, tmp_path / "other", dataset=tmp_path / "boxed.csv", out=tmp_path / "new")
-    new = dg.load_run(adapt(run, field, dataset=emailed, out=tmp_path / "new")["run"])
+        run.adapt(tmp_path / "other", dataset=tmp_path / "boxed.csv", out=tmp_path / "new")
+    new = dg.load_run(run.adapt(field, dataset=emailed, out=tmp_path / "new")["run"])
     assert {item.image_name: item.count for item in new.predict(field)} == truth
 
 
 def test_counts_with_no_checksums_must_fit_a_model_that_works(tiny, tmp_path, monkeypatch):
     run, data = dg.load_run(tiny[0].path), tiny[1][0].source.parent
     paths = sorted(path for path in data.glob("*.png") if "sketch" not in path.name)
-    run._predictor.threshold = float(np.median(run.predict(paths[0], threshold=0.0)[0].scores))
+    run.model.predictor.threshold = float(np.median(run.predict(paths[0], threshold=0.0)[0].scores))
     counts = {path.name: item.count for path, item in zip(paths, run.predict(paths), strict=True)}
     rows = [f"{name},{5 * max(counts.values()) - count}" for name, count in counts.items()]
     (sheet := tmp_path / "sent.csv").write_text("\n".join(["image_name,count", *rows]))
+    monkeypatch.setattr("dg_keras.adapt.adapting.Model", lambda *_, **__: run.model)
     monkeypatch.setattr("dg_keras.adapt.adapting.weakness_of", lambda *_, **__: None)
     with pytest.raises(UserError, match="holds no checksums, and seems to be another site's"):
-        adapt(run, data, dataset=sheet, out=tmp_path / "new")
+        run.adapt(data, dataset=sheet, out=tmp_path / "new")
 
 
 def test_copies_that_were_saved_anew_are_one_images_evidence(tiny, tmp_path):
@@ -113,7 +113,7 @@ def test_copies_that_were_saved_anew_are_one_images_evidence(tiny, tmp_path):
             )
             rows.append(f"{at}_{quality}.jpg,50")
     (tmp_path / "counts.csv").write_text("\n".join(rows))
-    found = adapt(run, dataset=tmp_path / "counts.csv", out=tmp_path / "new")["adaptation"]
+    found = run.adapt(dataset=tmp_path / "counts.csv", out=tmp_path / "new")["adaptation"]
     assert found["kept"] == OLD_MODEL and found["notes"][0].startswith("No change can be tested")
 
 
@@ -123,7 +123,7 @@ def test_the_count_of_a_whole_mosaic_is_refused(tiny, tmp_path):
     )
     (tmp_path / "counts.csv").write_text("image_name,count\nmap.tif,100")
     with pytest.raises(UserError, match=r"scale of .*map\.tif|map\.tif is a mosaic"):
-        adapt(tiny[0], dataset=tmp_path / "counts.csv", out=tmp_path / "new")
+        tiny[0].adapt(dataset=tmp_path / "counts.csv", out=tmp_path / "new")
 
 
 def test_photos_that_it_would_shrink_to_nothing_stop_it(tiny, tmp_path):
@@ -135,16 +135,16 @@ def test_photos_that_it_would_shrink_to_nothing_stop_it(tiny, tmp_path):
         canvas.save(path := tmp_path / example.source.name)
         large.append(replace(example, source=path))
     with pytest.raises(UserError, match="until they cannot be detected"):
-        adapt(run, dataset=dg.DomainDataset("site", "detection", large), out=tmp_path / "new")
+        run.adapt(dataset=dg.DomainDataset("site", "detection", large), out=tmp_path / "new")
     rows = [f"{example.source.name},3" for example in large]
     (tmp_path / "counts.csv").write_text("\n".join(["image_name,count", *rows]))
     with pytest.raises(UserError, match="adapt takes no --scale"):
-        adapt(run, dataset=tmp_path / "counts.csv", out=tmp_path / "new")
+        run.adapt(dataset=tmp_path / "counts.csv", out=tmp_path / "new")
 
 
 def test_without_labels_it_asks_for_them(tiny, tmp_path):
     with pytest.raises(UserError, match="boxes or counts for 5 images"):
-        adapt(tiny[0], tiny[1][0].source.parent, out=tmp_path / "new")
+        tiny[0].adapt(tiny[1][0].source.parent, out=tmp_path / "new")
 
 
 def loss_on(run, site):
@@ -158,15 +158,15 @@ def loss_on(run, site):
 
 def assert_only_the_head_learns(run, site, out, monkeypatch):
     """Two steps of training find no object, so the choice is made here."""
-    monkeypatch.setattr(detector, "STEPS", (6, 6))
-    monkeypatch.setattr(detector, "choose", lambda *_: detector.NEW_BOTH)
+    monkeypatch.setattr(detector, "STEP_LIMITS", (6, 6))
+    monkeypatch.setattr(detector.CrossValidation, "choose", lambda *_: (detector.NEW_BOTH, {}))
     tuned, tune = [], detector.HeadTuner.tune
     monkeypatch.setattr(
         detector.HeadTuner,
         "tune",
         lambda self, own, *rest: tuned.append(own) or tune(self, own, *rest),
     )
-    results = adapt(run, dataset=dg.DomainDataset("site", "detection", site), out=out)
+    results = run.adapt(dataset=dg.DomainDataset("site", "detection", site), out=out)
     assert [len(own) for own in tuned] == [4, 4, 4, 6]
     new = dg.load_run(results["run"])
     head = set(map(id, detector.head_variables(run.network)))
@@ -195,9 +195,9 @@ def test_every_kind_of_detector_adapts(kind, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_head_that_diverges_is_dropped(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(detector, "RATES", (np.inf, np.inf))
+    monkeypatch.setattr(detector, "RATE_LIMITS", (np.inf, np.inf))
     run, site = tiny
-    results = adapt(run, dataset=dg.DomainDataset("site", "detection", site), out=tmp_path / "new")
+    results = run.adapt(dataset=dg.DomainDataset("site", "detection", site), out=tmp_path / "new")
     assert detector.NEW_HEAD not in results["adaptation"]["cross_validation"]
     assert all(
         map(np.array_equal, dg.load_model(results["run"]).get_weights(), run.network.get_weights())

@@ -8,10 +8,12 @@ import pytest
 from scipy import stats
 
 from dg_keras.adapt import detector
-from dg_keras.adapt.classifier import NEW_MODEL, ClassLayer, Rows, refitted
-from dg_keras.adapt.evidence import OLD_MODEL, Evidence, Score, Site, chance_of
+from dg_keras.adapt.classifier import NEW_MODEL, ClassLayer, FeatureRows, refitted
+from dg_keras.adapt.evidence import OLD_MODEL, Evidence, PooledScore, chance_of
+from dg_keras.adapt.site_data import Site
 from dg_keras.data.dataset import Example
 from dg_keras.data.prediction import Prediction
+from dg_keras.tasks import task_named
 from tests.adapt.test_refitting import NAMES, NO_SOURCES, OLD, clusters, examples
 
 
@@ -29,12 +31,12 @@ def test_the_chance_weighs_the_size_of_each_gain():
 
 
 def test_the_gains_of_a_pooled_score_add_up_to_its_change():
-    old, new = (Score(*np.random.default_rng(seed).uniform(1, 9, (2, 12))) for seed in (0, 1))
+    old, new = (PooledScore(*np.random.default_rng(seed).uniform(1, 9, (2, 12))) for seed in (0, 1))
     assert new.gains_over(old).sum() / new.out_of.sum() == pytest.approx(new.value - old.value)
 
 
 def test_a_gain_on_two_photos_is_no_surer_for_being_copied():
-    old, new = ({"accuracy": Score.mean_of([value] * 10)} for value in (0, 1))
+    old, new = ({"accuracy": PooledScore.mean_of([value] * 10)} for value in (0, 1))
     assert Evidence.of("accuracy", old, new, np.arange(10)).chance == 2**-10
     assert Evidence.of("accuracy", old, new, np.arange(10) % 2).chance == 1 / 4
 
@@ -52,7 +54,7 @@ def kept_layers(rows_for, draws, old=OLD):
 def test_a_class_layer_is_rarely_kept_on_labels_that_are_noise():
     def noise(seed):
         features = clusters(np.arange(20) % 3, 1, seed).features
-        return Rows(features, np.random.default_rng(seed).integers(3, size=20))
+        return FeatureRows(features, np.random.default_rng(seed).integers(3, size=20))
 
     assert kept_layers(noise, 60) <= 0.05
 
@@ -69,7 +71,7 @@ def test_accuracy_that_is_bought_by_giving_up_the_rare_classes_is_refused():
     features[:, :3] *= 0.01
     features[:, 3] = 10
     layer, change = refitted(
-        unsure, Site(examples(100)), Rows(features, classes), NO_SOURCES, NAMES, 0
+        unsure, Site(examples(100)), FeatureRows(features, classes), NO_SOURCES, NAMES, 0
     )
     evidence = change.evidence[NEW_MODEL]
     assert evidence.chance < 0.05 and evidence.losses == ["mean_recall"] and layer is unsure
@@ -98,12 +100,14 @@ def detector_keeps(monkeypatch):
             for at, count in enumerate(counts)
         ]
         held_out = dict(zip(images, new or old, strict=True))
-        monkeypatch.setattr(detector._Trial, "held_out_predictions", lambda *_: held_out)
+        monkeypatch.setattr(detector.CrossValidation, "held_out_predictions", lambda *_: held_out)
         predictor = SimpleNamespace(threshold=0.5, classes=["a"], network=SimpleNamespace())
         predictor.counting_above = lambda _: SimpleNamespace(predict=lambda _: old)
         site = Site(images, counts={} if new else dict(zip(images, counts, strict=True)))
-        supply = SimpleNamespace(inputs=list, config=None, recorded=None)
-        return detector.adapt(predictor, site, [], supply, seed=0).kept
+        model = SimpleNamespace(
+            predictor=predictor, task=task_named("detection"), config=None, recorded=None
+        )
+        return detector.refit(model, SimpleNamespace(inputs=list), site, [], seed=0).kept
 
     return keeps
 

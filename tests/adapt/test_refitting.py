@@ -9,20 +9,21 @@ from dg_keras.adapt.classifier import (
     NEW_MODEL,
     SPREAD_MODEL,
     ClassLayer,
+    FeatureRows,
     Refitter,
-    Rows,
     neighbour_graph,
     refitted,
     spread,
 )
 from dg_keras.adapt.detector import ThresholdFit
-from dg_keras.adapt.evidence import OLD_MODEL, Site
+from dg_keras.adapt.evidence import OLD_MODEL
+from dg_keras.adapt.site_data import Site
 from dg_keras.data.dataset import Example
 from dg_keras.data.prediction import Prediction
 
 OLD = ClassLayer(np.eye(12, 3, dtype=np.float32), np.zeros(3, np.float32))
 NAMES = "abc"
-NO_SOURCES = Rows(np.zeros((0, 12), np.float32), np.zeros(0, int))
+NO_SOURCES = FeatureRows(np.zeros((0, 12), np.float32), np.zeros(0, int))
 
 
 def clusters(classes, strength, seed=0, clue=0.0):
@@ -30,7 +31,7 @@ def clusters(classes, strength, seed=0, clue=0.0):
     classes = np.asarray(classes)
     centres = strength * np.eye(3, 12) + clue * np.eye(3, 12, k=3)
     noise = np.random.default_rng(seed).normal(size=(len(classes), 12))
-    return Rows((centres[classes] + noise).astype(np.float32), classes)
+    return FeatureRows((centres[classes] + noise).astype(np.float32), classes)
 
 
 def accuracy(layer, rows):
@@ -44,7 +45,7 @@ def examples(count):
 def test_the_refitted_layer_is_the_minimum_of_the_stated_objective(monkeypatch):
     monkeypatch.setattr(classifier, "ITERATIONS", 500)
     site, sources = clusters(np.arange(9) % 3, 1), clusters(np.arange(30) % 3, 2, seed=1)
-    site, sources = (Rows(rows.features + 5, rows.classes) for rows in (site, sources))
+    site, sources = (FeatureRows(rows.features + 5, rows.classes) for rows in (site, sources))
     centre = sources.features.mean(axis=0)
     spread_out = np.concatenate([site.features, sources.features]) - centre
     scale = 10 / np.sqrt(np.mean(np.sum(spread_out**2, axis=1)))
@@ -59,7 +60,7 @@ def test_the_refitted_layer_is_the_minimum_of_the_stated_objective(monkeypatch):
 
     def objective(flat):
         of_site = classifier.LABELLED_WEIGHT * losses(flat, site).sum()
-        of_sources = classifier.REPLAYED_WEIGHT * losses(flat, sources).mean()
+        of_sources = losses(flat, sources).mean()
         return of_site + of_sources + classifier.PULL * flat @ flat / 2
 
     wanted = logits(optimize.minimize(objective, np.zeros(39)).x, site.features)
@@ -70,7 +71,9 @@ def test_the_refitted_layer_is_the_minimum_of_the_stated_objective(monkeypatch):
 
 def test_a_few_labels_help_on_other_images_and_replay_keeps_the_sources():
     def swapped(rows):
-        return Rows(rows.features + 6 * np.eye(12, dtype=np.float32)[7], (rows.classes + 1) % 3)
+        return FeatureRows(
+            rows.features + 6 * np.eye(12, dtype=np.float32)[7], (rows.classes + 1) % 3
+        )
 
     site, rest = (swapped(clusters(np.arange(n) % 3, 3, seed=n, clue=8)) for n in (30, 300))
     sources, val = (clusters(np.arange(300) % 3, 3, seed) for seed in (1, 2))
@@ -83,7 +86,7 @@ def test_a_few_labels_help_on_other_images_and_replay_keeps_the_sources():
 def test_labels_that_could_only_be_memorised_leave_the_old_layer():
     features = 10 * np.eye(12, dtype=np.float32)[3:9]
     sure = ClassLayer(OLD.kernel, np.array([0.2, 0.1, 0], np.float32))
-    rows = Rows(features, np.arange(6) % 3)
+    rows = FeatureRows(features, np.arange(6) % 3)
     assert (
         accuracy(Refitter(sure, features, NO_SOURCES, spreads=False).fitted(rows.classes), rows)
         == 1
@@ -98,14 +101,14 @@ def test_images_alone_change_nothing_until_the_disputed_ones_bear_it_out(shares)
     classes = np.repeat(np.arange(3), 400 * np.array(shares) // sum(shares))
     rows, later = (clusters(classes, 1.5, seed, clue=6) for seed in (0, 1))
     site, hidden = examples(len(classes)), np.full(len(classes), -1)
-    alone = Rows(rows.features, hidden)
+    alone = FeatureRows(rows.features, hidden)
     layer, change = refitted(OLD, Site(unlabelled=site), alone, NO_SOURCES, NAMES, seed=0)
     assert layer is OLD and change.kept == OLD_MODEL
 
     asked = np.random.default_rng(0).permutation([int(e.name) for e in change.disputed])[:20]
     order = [*asked, *np.setdiff1d(np.arange(len(classes)), asked)]
     hidden[:20], site = classes[asked], [site[at] for at in order]
-    answered = Site(site[:20], site[20:]), Rows(rows.features[order], hidden)
+    answered = Site(site[:20], site[20:]), FeatureRows(rows.features[order], hidden)
     layer, change = refitted(OLD, *answered, NO_SOURCES, NAMES, seed=0)
     assert change.evidence[SPREAD_MODEL].suffices
     assert accuracy(layer, later) > accuracy(OLD, later) + 0.1

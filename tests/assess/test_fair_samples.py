@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from dg_keras.assess import sample
+from dg_keras.assess.classifier import Labels
 from dg_keras.assess.detector import Counts
-from dg_keras.assess.estimates import Evidence
+from dg_keras.assess.estimates import PairedAnswers
 from dg_keras.assess.hand_check import HandCheck
 
 SIZES = {"large": 300, "middle": 40, "small": 20}
@@ -28,9 +29,9 @@ def check(tmp_path):
     side = tmp_path / "side.csv"
     side.write_text("\n".join(["image,field,area", *(f"{n},{n.split('/')[0]},2" for n in NAMES)]))
 
-    def assess(checked=None, were_learnt=None, **flags):
+    def assess(checked=None, were_trained_on=None, **flags):
         flags = {"checked": checked, "side_csv": side, "total_by": "field", **flags}
-        return HandCheck(NAMED, ["ear"], tmp_path, "count", **flags).against(SAID, were_learnt)
+        return HandCheck(NAMED, Counts(["ear"]), tmp_path, **flags).against(SAID, were_trained_on)
 
     def with_counts(which, **keys):
         names = assess().sample[which] if isinstance(which, slice) else which
@@ -68,8 +69,8 @@ def test_the_interval_covers_when_the_counting_stops_early(sizes, rows):
         strata = [np.flatnonzero(field[queue] == each) for each in range(len(sizes))]
         done = set(sample.drawn(strata, 20)[:rows])
         answers = [{"count": n} if at in done else None for at, n in enumerate(true[queue])]
-        evidence = Evidence([{"ear": n} for n in said[queue]], answers, strata)
-        estimate, low, high = Counts([]).estimates(evidence, [])[0].main.interval
+        paired = PairedAnswers([{"ear": n} for n in said[queue]], answers, strata)
+        estimate, low, high = Counts([]).estimates(paired, [])[0].main.interval
         covered.append(low <= true.sum() <= high)
         errors.append(estimate / true.sum() - 1)
     assert np.mean(covered) >= 0.94 and abs(np.mean(errors)) < 0.03
@@ -89,12 +90,12 @@ def test_images_chosen_by_eye_are_marked_wherever_their_interval_stands(check, w
 
 def test_a_total_is_marked_if_the_model_was_fitted_to_its_very_sample(check):
     drawn = {NAMED[name] for name in check(slice(30)).sample}
-    found = check(slice(30), were_learnt=lambda sources: [each in drawn for each in sources])
+    found = check(slice(30), were_trained_on=lambda sources: [each in drawn for each in sources])
     assert (found.entries["total"]["basis"], found.entries["checked"]["learnt"]) == (
         "trained_on",
         30,
     )
-    found = check(slice(30), were_learnt=lambda sources: [b"1" in each for each in sources])
+    found = check(slice(30), were_trained_on=lambda sources: [b"1" in each for each in sources])
     assert found.entries["total"]["basis"] == "checked"
 
 
@@ -103,7 +104,7 @@ def test_accuracy_leaves_out_the_images_that_the_model_trained_on(tmp_path):
     sheet = tmp_path / "labelled.csv"
     rows = (f"{n},{'a' if '2' in n else 'b'}" for n in sample.queued(NAMES, 0)[:50])
     sheet.write_text("\n".join(["image_name,label", *rows]))
-    check = HandCheck(NAMED, "ab", tmp_path, "label", checked=sheet)
+    check = HandCheck(NAMED, Labels("ab"), tmp_path, checked=sheet)
     found = check.against(dict.fromkeys(NAMES, "a"), lambda sources: [b"2" in s for s in sources])
     assert (found.entries["accuracy"]["estimate"], found.flaw) == (0, None)
 
@@ -112,5 +113,5 @@ def test_an_older_sheet_that_lists_copies_is_still_a_random_sample(tmp_path):
     copies, sheet = {f"backup/{name}": NAMED[name] for name in NAMES}, tmp_path / "old.csv"
     rows = (f"{name},25" for name in sample.queued([*NAMES, *copies], 0)[:20])
     sheet.write_text("\n".join(["image_name,count", *rows]))
-    found = HandCheck(NAMED, ["ear"], tmp_path, "count", checked=sheet, copies=copies).against(SAID)
+    found = HandCheck(NAMED, Counts(["ear"]), tmp_path, checked=sheet, copies=copies).against(SAID)
     assert (found.entries["total"]["estimate"], found.flaw) == (360 * 25, None)

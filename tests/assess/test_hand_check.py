@@ -7,6 +7,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from dg_keras.assess.classifier import Labels
+from dg_keras.assess.detector import Counts
 from dg_keras.assess.hand_check import HandCheck
 from dg_keras.assess.sample import queued
 from dg_keras.errors import UserError
@@ -17,10 +19,9 @@ TRUE = dict(zip(NAMES, RANDOM.poisson(40, 120).tolist(), strict=True))
 SAID = {n: Counter(ear=int(RANDOM.binomial(TRUE[n], 0.6 if "north" in n else 0.9))) for n in NAMES}
 
 
-def assess(out, said=SAID, classes=("ear",), column="count", **flags):
-    return HandCheck(
-        {name: os.fsencode(name) for name in said}, classes, out, column, **flags
-    ).against(said)
+def assess(out, said=SAID, classes=("ear",), quantity=Counts, **flags):
+    named = {name: os.fsencode(name) for name in said}
+    return HandCheck(named, quantity(classes), out, **flags).against(said)
 
 
 def rows_of(path):
@@ -240,11 +241,11 @@ def test_classes_are_counted_apart_or_together(tmp_path):
 
 def test_labels_give_an_accuracy_and_class_shares(tmp_path, side):
     said, classes = dict.fromkeys(NAMES, "leaf_rust"), ["leaf_rust", "007"]
-    assert "accuracy" not in assess(tmp_path, said, classes, "label").entries
+    assert "accuracy" not in assess(tmp_path, said, classes, Labels).entries
     drawn = names_in(sheet := tmp_path / "to_check.csv")
     labels = ["Leaf rust"] * 30 + ["7"] * 8 + ["mildew"] * 2 + ["NA"] * 10
     fill(sheet, truth=dict(zip(drawn, labels, strict=True)), column="label")
-    found = assess(tmp_path, said, classes, "label", checked=sheet, side_csv=side, total_by="field")
+    found = assess(tmp_path, said, classes, Labels, checked=sheet, side_csv=side, total_by="field")
     accuracy, shares = found.entries["accuracy"], found.entries["class_shares"]
     assert accuracy["low"] < accuracy["estimate"] == 0.75 < accuracy["high"]
     assert accuracy["basis"] == "checked"
@@ -269,7 +270,7 @@ def test_a_slip_of_the_pen_is_not_counted_against_the_model(slips, words, tmp_pa
     def accuracy(odd):
         labels = zip(queued(NAMES, 0), odd + ["leaf_rust"] * (50 - len(odd)), strict=False)
         sheet = write(tmp_path / "c.csv", "image_name,label", labels)
-        return assess(tmp_path, said, ["leaf_rust"], "label", checked=sheet).entries["accuracy"]
+        return assess(tmp_path, said, ["leaf_rust"], Labels, checked=sheet).entries["accuracy"]
 
     with pytest.raises(UserError, match=words):
         accuracy(slips)

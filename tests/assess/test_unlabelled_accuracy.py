@@ -28,7 +28,9 @@ def sources(random, count=3):
 
 def tried(reference, features, labels, temperature=1.0, overconfidence=0.0, is_fine_tuned=False):
     found = softmax(features @ CENTRES.T / temperature, axis=1)
-    estimate = estimate_accuracy(features, found, reference, CLASSES, overconfidence, is_fine_tuned)
+    estimate, _ = estimate_accuracy(
+        features, found, reference, CLASSES, overconfidence, is_fine_tuned
+    )
     return estimate, np.mean(found.argmax(axis=1) == labels), found.max(axis=1).mean()
 
 

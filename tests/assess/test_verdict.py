@@ -2,9 +2,12 @@
 
 import pytest
 
+from dg_keras.assess.classifier import Labels
+from dg_keras.assess.detector import Counts
 from dg_keras.assess.verdict import verdict_on, weakness_of
 from dg_keras.metrics.scoring import by_class
 
+COUNTS, LABELS = Counts(["ear"]), Labels("abc")
 FAMILIAR = {"images": 100, "unfamiliar": 0}
 ONE_CLASS_MISSED = by_class("a" * 40 + "b" * 40 + "c" * 6, "a" * 46 + "b" * 40, "ab" * 40)
 
@@ -15,24 +18,24 @@ def validated(images=100, classes=None, **metrics):
 
 
 @pytest.mark.parametrize(
-    ("results", "counts_objects", "words"),
+    ("results", "quantity", "words"),
     [
-        (validated(ap50=0.0), True, "AP50 is 0%"),
-        (validated(count_mae=0.0), True, "no validation score"),
-        ({"splits": {}}, False, "no validation score"),
-        (validated(balanced_accuracy=0.36), False, "a guess on 33%"),
-        (validated(images=3, balanced_accuracy=0.66), False, "not clearly better"),
-        (validated(86, ONE_CLASS_MISSED, balanced_accuracy=2 / 3), False, "none of the 6"),
+        (validated(ap50=0.0), COUNTS, "AP50 is 0%"),
+        (validated(count_mae=0.0), COUNTS, "no validation score"),
+        ({"splits": {}}, LABELS, "no validation score"),
+        (validated(balanced_accuracy=0.36), LABELS, "a guess on 33%"),
+        (validated(images=3, balanced_accuracy=0.66), LABELS, "not clearly better"),
+        (validated(86, ONE_CLASS_MISSED, balanced_accuracy=2 / 3), LABELS, "none of the 6"),
     ],
 )
-def test_familiar_images_do_not_vouch_for_a_model_that_fails(results, counts_objects, words):
-    verdict = verdict_on(FAMILIAR | {"weakness": weakness_of(results, 3, counts_objects)})
+def test_familiar_images_do_not_vouch_for_a_model_that_fails(results, quantity, words):
+    verdict = verdict_on(FAMILIAR | {"weakness": weakness_of(results, quantity)})
     assert verdict.level == "doubtful" and words in verdict.explanation
 
 
 def test_a_model_that_works_has_no_weakness():
-    assert weakness_of(validated(ap50=0.55), 1, True) is None
-    assert weakness_of(validated(12, balanced_accuracy=0.9), 3, False) is None
+    assert weakness_of(validated(ap50=0.55), COUNTS) is None
+    assert weakness_of(validated(12, balanced_accuracy=0.9), LABELS) is None
     assert verdict_on(FAMILIAR | {"total": {"predicted": 7}}).level == "familiar"
 
 
