@@ -98,7 +98,7 @@ def _refit_and_store(
 
 
 def _is_finished(target: RunFolder, wanted: Adaptation) -> bool:
-    """Tell whether the folder holds this very adaptation. It is an error if it holds another thing."""
+    """Tell whether the folder holds this very adaptation. Refuse one that holds anything else."""
     if not target.path.exists() or (target.path.is_dir() and not any(target.path.iterdir())):
         return False
     if target.results_file.exists() and target.model.exists():

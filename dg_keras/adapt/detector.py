@@ -235,7 +235,7 @@ class HeadTuner:
         self.step = tf.function(self._step, autograph=False)
 
     def tune(self, examples: Collection[Example], seed: int, title: str) -> bool:
-        """Train from the old weights. If the new ones are not finite, restore those and say False."""
+        """Train from the old weights. If training diverges, restore them and give False."""
         self.restore()
         generator, own = np.random.default_rng(seed), self._positions(set(examples))
         steps = int(np.clip(PASSES * len(own) // SITE_BATCH, *STEP_LIMITS))

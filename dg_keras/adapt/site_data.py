@@ -273,7 +273,7 @@ def _without_domains(path: Path, images: Path | None) -> DomainDataset | None:
 
 
 def _require_no_mosaics(model: Model, examples: Iterable[Example], choice: BandChoice) -> None:
-    """Refuse a whole mosaic's count: a threshold fitted to it, shrunk, would not suit its windows."""
+    """Refuse a mosaic's count: a threshold fitted to a shrunken map would not suit its windows."""
     tiffs = {
         e.name: e.source for e in examples if isinstance(e.source, Path) and header_of(e.source)
     }
@@ -307,7 +307,7 @@ def _each_once(
 
 
 def _related(labelled: Sequence[Example], facts: Facts) -> dict[Example, int]:
-    """Number groups, bursts and copies. A fixed camera's other shots are what the model will meet."""
+    """Number the groups, bursts and copies; not a fixed camera's shots, which are the site."""
     picture_of = Copies(labelled, facts).picture_of
     is_one_group = len({example.group for example in labelled}) == 1  # That is the site itself.
 

@@ -211,7 +211,7 @@ def holds_work(path: Path) -> bool:
 
 
 def checksum_of(source: Any) -> str:
-    """Give an image's cell under `checksum`. Its letters keep a spreadsheet from seeing a number."""
+    """Give an image's cell under `checksum`. Its letters keep it text in a spreadsheet."""
     return f"img-{_file_digest(source)[:12]}"
 
 
