@@ -24,8 +24,8 @@ from dg_keras.errors import counted
 from dg_keras.export.saved_model import write_saved_model
 from dg_keras.metrics.detection import DETECTION_ACCURACY
 from dg_keras.metrics.scoring import positions_by_key
-from dg_keras.predict import reference_making
 from dg_keras.predict.model import Model
+from dg_keras.predict.reference_making import TrainingData, extend_reference, sample_of
 from dg_keras.runs import seen_images
 from dg_keras.runs.recorded import Adaptation, Recorded
 from dg_keras.runs.results import ADAPTED, domain_exposure, led_by, metric_for
@@ -202,20 +202,18 @@ class NewRun:
 
     def _write_reference(self, folder: RunFolder, change: Change) -> None:
         """Copy or make what `assess` compares images with, and add the site's labelled images."""
-        model, reference = self.model, self.model.reference
-        if not reference and self.sources:  # Nothing may be written into the old run.
-            reference = reference_making.make_reference(
-                model, self.sources.splits.parts["train"], self.facts
-            )
-        if not reference:
+        model = self.model
+        if not model.reference and self.sources:  # Nothing may be written into the old run.
+            data = TrainingData(self.sources.splits.parts["train"], self.facts, is_unchanged=True)
+            model.reference = sample_of(model, data).reference
+        if not model.reference:
             self.notes.append("Like the old run, it needs its training data once to be assessed.")
-            return
-        if change.kept != OLD_MODEL and self.site.labelled:  # Nobody has looked at the others.
+        elif change.kept == OLD_MODEL:
+            model.reference.write(folder.reference)
+        else:  # Only the labelled images, since nobody has looked at the others.
             named = {example.name: example.source for example in self.site.labelled}
-            reference = reference_making.extended(
-                reference, model, named, "+".join(self.record.domains)
-            )
-        reference.write(folder.reference)
+            domain = "+".join(self.record.domains)
+            extend_reference(model, folder, named, domain, (model.predictor, model.backbone))
 
     def _scores(self, folder: RunFolder, wanted: bool | None) -> dict[str, Any]:
         """Score the run's own splits, less the images that it or the old run learnt from."""

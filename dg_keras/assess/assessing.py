@@ -32,7 +32,7 @@ from dg_keras.geo.mosaic import Mosaic, Patch, UnusableMosaic
 from dg_keras.predict import reference_making
 from dg_keras.predict.duplicates import without_copies
 from dg_keras.predict.given_images import GivenImages
-from dg_keras.predict.model import Location, Model
+from dg_keras.predict.model import Model
 from dg_keras.predict.predicting import BrokenImages, predict_images
 from dg_keras.predict.reading import ReadingOptions, read_images
 from dg_keras.predict.reference import Reason, Reference
@@ -47,23 +47,26 @@ def assess(
     model: Model,
     images: Any,
     *,
-    out: Location,
-    checked: Location,
-    side_csv: Location,
+    out: str | Path | None,
+    checked: str | Path | None,
+    side_csv: str | Path | None,
     total_by: str | Sequence[str] | None,
     margin: float | None,
     seed: int,
     threshold: float | None,
     dataset: Any,
     neighbours: bool,
-    reading: ReadingOptions,
+    **reading: Any,
 ) -> Assessment:
-    """Do what `Run.assess` describes. The user's mistakes show before the model runs."""
+    """Do what `Run.assess` describes. The user's mistakes show before the model runs.
+
+    `reading` holds the fields of `ReadingOptions`.
+    """
     with trust.granted(model.trust_code), ExitStack() as stack:
         model.task.counting(threshold)
         training_data = _training_data(model, dataset) if neighbours else None
         everything = _with_short_names(GivenImages.of(images), checked)
-        given = _read_site(model, everything, reading, side_csv, total_by)
+        given = _read_site(model, everything, ReadingOptions(**reading), side_csv, total_by)
         place = Path(out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser()
         if model.folder.holds(place):
             raise UserError(f"{out} is part of the run in {model.path}. Choose another --out.")
@@ -111,7 +114,7 @@ def short_names(names: Sequence[str]) -> dict[str, str]:
     return {name: name.removeprefix(shared) for name in names}
 
 
-def _with_short_names(given: GivenImages, checked: Location) -> GivenImages:
+def _with_short_names(given: GivenImages, checked: str | Path | None) -> GivenImages:
     if given.are_listed:
         return given
     short = short_names(list(given.named))
@@ -127,7 +130,11 @@ def _with_short_names(given: GivenImages, checked: Location) -> GivenImages:
 
 
 def _read_site(
-    model: Model, given: GivenImages, reading: ReadingOptions, side_csv: Location, total_by: Any
+    model: Model,
+    given: GivenImages,
+    reading: ReadingOptions,
+    side_csv: str | Path | None,
+    total_by: Any,
 ) -> GivenImages:
     """Take each image once, and each mosaic as many images: its patches, which share no object."""
     if not given.named:

@@ -270,7 +270,7 @@ def test_an_older_run_makes_its_reference_or_says_what_is_missing(root, run, tmp
     with pytest.raises(dg.UserError, match=r"(?s)needs the training data.*/data.*--dataset"):
         older.assess(root / "site")
     assert older.assess(root / "site", dataset=root / "moved") == run.assess(root / "site")
-    assert dg.load_run(older.path).reference().cut == run.reference().cut
+    assert dg.load_run(older.path).model.reference.cut == run.model.reference.cut
 
 
 def test_a_reference_from_changed_data_is_not_kept(features_run, tmp_path, caplog):
@@ -311,7 +311,7 @@ def test_an_adapted_run_knows_its_site(root, run, tmp_path):
     site = noise + np.array([0, 9, 0], np.uint8)
     new = RunFolder(shutil.copytree(run.path, tmp_path / "adapted"))
     named = GivenImages.of([*site[:6], b"broken"]).named
-    extend_reference(RunFolder(run.path), new, named, "cellar")
+    extend_reference(run.model, new, named, "cellar")
     assert run.assess(site[6:])["unfamiliar"] == 2
     assert dg.load_run(new.path).assess(site[6:])["unfamiliar"] == 0
 
