@@ -3,6 +3,7 @@
 Nothing in it that a person has worked on is replaced.
 """
 
+import io
 import logging
 import math
 import os
@@ -190,7 +191,9 @@ def _most_unfamiliar(assessment: Assessment) -> list[int]:
 def _address(source: Any, side: int) -> str | None:
     if not isinstance(source, np.ndarray):
         with suppress(UserError):  # It may have gone since it was read.
-            return address_of(images.picture(source, side))
+            encoded = io.BytesIO()
+            images.picture(source, side).save(encoded, "JPEG", quality=80)
+            return address_of(encoded.getvalue())
     return None
 
 
