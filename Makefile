@@ -7,13 +7,17 @@ PEERS := .venv-peers
 
 install: $(INSTALLED)
 
-$(INSTALLED): requirements.txt pyproject.toml
+# dg_keras alone, without the extras or the tools for tests.
+$(BIN)/dg-keras: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --requirement requirements.txt
-	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	$(BIN)/python -m pip install --quiet --constraint requirements.txt --editable .
 	touch $@
 
-demo: install
+$(INSTALLED): $(BIN)/dg-keras
+	$(BIN)/python -m pip install --quiet --requirement requirements.txt
+	touch $@
+
+demo: $(BIN)/dg-keras
 	$(BIN)/dg-keras train --algo mldg --dataset shapes --unseen sketch
 
 test: install
