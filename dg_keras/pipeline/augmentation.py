@@ -1,14 +1,18 @@
-"""Random changes to one training image, decided by its seed alone."""
+"""Random changes to one training image, decided by its seed alone.
+
+`kinds` names those to make, as `--augment` does. Images are float32 with values 0-255. Raise
+`views.VERSION` with any change to the pixels that a seed gives.
+"""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
+import keras
 import tensorflow as tf
 
 from dg_keras import randomness
-from dg_keras.pipeline.corruptions import corrupted
 from dg_keras.pipeline.preprocessing import corners, fitted_shape, on_canvas, resize
-from dg_keras.pipeline.rand_augment import rand_augmented
 from dg_keras.tensors import Tensor
 
 CROP_AREAS = (0.7, 1.0)
@@ -20,28 +24,28 @@ GREY_CHANCE = 0.1
 LOG_SCALES = (math.log(0.7), math.log(1.3))
 LEAST_VISIBLE = 0.25
 """A box that a crop leaves less of than this is no longer a target."""
+RAND_AUGMENT_OPERATIONS = 2
+RAND_AUGMENT_MAGNITUDE = 9 / 30
+CORRUPTION_CHANCE = 0.5
+BLUR_RADIUS = 9
 
 
 def augment_image(image: Tensor, size: int, seed: Tensor, kinds: Collection[str]) -> Tensor:
-    """DomainBed's augmentation of a decoded image, stretched to `size` square."""
+    """Augment a decoded image as DomainBed does, and stretch it to `size` square."""
     if "crop" in kinds:
         image = _crop(image, seed)
     image = resize(image, (size, size))
     image, _ = _flip(image, tf.zeros((0, 4)), seed, kinds)
-    if "randaugment" in kinds:
-        image = rand_augmented(image, seed, may_move=True)
-    return corrupted(_recolour(image, seed, kinds, JITTER), seed, kinds)
+    return _change_pixels(image, seed, kinds, has_boxes=False)
 
 
 def augment_with_boxes(
     image: Tensor, boxes: Tensor, size: int, seed: Tensor, kinds: Collection[str]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The image on its canvas, its boxes there, and which of them can be seen."""
+    """Augment a decoded image. Give it on its canvas, its boxes there, and which can be seen."""
     original = tf.shape(image)[:2]
-    zoom, offset = 1.0, tf.zeros(2, tf.int32)
-    if "scale" in kinds:
-        zoom = tf.exp(_between(LOG_SCALES, _draw(seed, 1, "scale")[0]))
-    shape = fitted_shape(original, size * zoom)
+    shape = fitted_shape(original, size * _zoom(seed) if "scale" in kinds else size)
+    offset = tf.zeros(2, tf.int32)
     if "scale" in kinds:
         spare = tf.cast(tf.maximum(shape - size, 0) + 1, tf.float32)
         offset = tf.cast(_draw(seed, 2, "window") * spare, tf.int32)
@@ -50,17 +54,16 @@ def augment_with_boxes(
 
     whole = tf.clip_by_value(boxes, 0.0, corners(original)) * corners(shape) / corners(original)
     boxes = tf.clip_by_value(whole - corners(offset), 0.0, corners(window))
-    return _finished(image, boxes, whole, size, seed, kinds)
+    return _finish_with_boxes(image, boxes, whole, size, seed, kinds)
 
 
 def crop_window(
     shape: Tensor, span: int, seed: Tensor, kinds: Collection[str]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A crop's (row, column) and (height, width) in an image of `shape`, and its full side."""
+    """Draw a crop of a large image: its (row, column), its (height, width) and its full side."""
     side = tf.constant(span)
     if "scale" in kinds:
-        zoom = tf.exp(_between(LOG_SCALES, _draw(seed, 1, "scale")[0]))
-        side = tf.cast(tf.round(span / zoom), tf.int32)
+        side = tf.cast(tf.round(span / _zoom(seed)), tf.int32)
     window = tf.minimum(shape, side)
     # Centred anywhere and then pushed inside: drawn inside, it would hardly ever hold a border.
     centre = tf.cast(_draw(seed, 2, "window") * tf.cast(shape, tf.float32), tf.int32)
@@ -74,28 +77,28 @@ def widest_crop(span: int, kinds: Collection[str]) -> int:
 def augment_crop(
     image: Tensor, boxes: Tensor, window: Tensor, size: int, seed: Tensor, kinds: Collection[str]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """As `augment_with_boxes`, for a crop that has been scaled from the shape `window`.
-
-    The uncut `boxes` are in the window's own pixels.
-    """
+    """Augment a crop that was scaled from the shape `window`, in whose pixels its `boxes` are."""
     shape = tf.shape(image)[:2]
     whole = boxes * corners(shape) / corners(window)
-    return _finished(image, tf.clip_by_value(whole, 0.0, corners(shape)), whole, size, seed, kinds)
+    return _finish_with_boxes(
+        image, tf.clip_by_value(whole, 0.0, corners(shape)), whole, size, seed, kinds
+    )
 
 
-def _finished(
+def _finish_with_boxes(
     image: Tensor, boxes: Tensor, whole: Tensor, size: int, seed: Tensor, kinds: Collection[str]
 ) -> tuple[Tensor, Tensor, Tensor]:
     visible = _areas(boxes) > LEAST_VISIBLE * _areas(whole)
     image, boxes = _flip(image, boxes, seed, kinds)
-    if "randaugment" in kinds:
-        image = rand_augmented(image, seed, may_move=False)
-    image = corrupted(_recolour(image, seed, kinds, BOX_HUE_JITTER), seed, kinds)
-    return on_canvas(image, size), boxes, visible
+    return on_canvas(_change_pixels(image, seed, kinds, has_boxes=True), size), boxes, visible
+
+
+def _zoom(seed: Tensor) -> Tensor:
+    return tf.exp(_between(LOG_SCALES, _draw(seed, 1, "scale")[0]))
 
 
 def _crop(image: Tensor, seed: Tensor) -> Tensor:
-    """The first attempt that fits the image, or else all of it."""
+    """Take the first random crop that fits the image, or else all of it."""
     sides = tf.cast(tf.shape(image)[:2], tf.float32)
     areas = tf.reduce_prod(sides) * _between(CROP_AREAS, _draw(seed, CROP_ATTEMPTS, "area"))
     ratios = tf.exp(_between(CROP_LOG_RATIOS, _draw(seed, CROP_ATTEMPTS, "ratio")))
@@ -111,29 +114,31 @@ def _flip(
 ) -> tuple[Tensor, Tensor]:
     for kind, axis, swapped in (("flip", 1, (2, 1, 0, 3)), ("vertical_flip", 0, (0, 3, 2, 1))):
         if kind in kinds:
-            heads = _draw(seed, 1, kind)[0] < 0.5
+            is_flipped = _draw(seed, 1, kind)[0] < 0.5
             moved = tf.gather(boxes, swapped, axis=1)
             changed = tf.range(4) != swapped
             mirrored = tf.where(changed, corners(tf.shape(image)[:2]) - moved, moved)
-            boxes = tf.where(heads, mirrored, boxes)
-            image = tf.where(heads, tf.reverse(image, [axis]), image)
+            boxes = tf.where(is_flipped, mirrored, boxes)
+            image = tf.where(is_flipped, tf.reverse(image, [axis]), image)
     return image, boxes
 
 
-def _recolour(image: Tensor, seed: Tensor, kinds: Collection[str], hue_jitter: float) -> Tensor:
+def _change_pixels(image: Tensor, seed: Tensor, kinds: Collection[str], has_boxes: bool) -> Tensor:
     def towards(target: Tensor, values: Tensor, amount: Tensor) -> Tensor:
         return tf.clip_by_value(values + amount * JITTER * (target - values), 0.0, 255.0)
 
+    if "randaugment" in kinds:
+        image = _rand_augment(image, seed, may_move=not has_boxes)
     if "colour" in kinds:
         brightness, contrast, saturation, hue = tf.unstack(2 * _draw(seed, 4, "colour") - 1, 4)
         image = towards(0.0, image, brightness)
         image = towards(tf.reduce_mean(tf.image.rgb_to_grayscale(image)), image, contrast)
         image = towards(tf.image.rgb_to_grayscale(image), image, saturation)
-        image = tf.image.adjust_hue(image, hue * hue_jitter)
+        image = tf.image.adjust_hue(image, hue * (BOX_HUE_JITTER if has_boxes else JITTER))
     if "grey" in kinds:
         grey = _draw(seed, 1, "grey")[0] < GREY_CHANCE
         image = tf.where(grey, tf.image.rgb_to_grayscale(image), image)
-    return image
+    return corrupted(image, seed, kinds)
 
 
 def _window(image: Tensor, offset: Tensor, shape: Tensor) -> Tensor:
@@ -150,3 +155,171 @@ def _draw(seed: Tensor, count: int, stream: str) -> Tensor:
 
 def _between(bounds: tuple[float, float], fractions: Tensor) -> Tensor:
     return bounds[0] + fractions * (bounds[1] - bounds[0])
+
+
+def _one_of(changes: Sequence[Callable[[], Tensor]], lot: Tensor, image: Tensor) -> Tensor:
+    """Make the change on which a `lot` from 0 to 1 falls. A lot past 1 changes nothing."""
+    changed = tf.switch_case(tf.cast(lot * len(changes), tf.int32), changes, lambda: image)
+    return tf.ensure_shape(tf.clip_by_value(changed, 0.0, 255.0), image.shape)
+
+
+# RandAugment (Cubuk et al. 2020). Keras's layer draws from a stateful generator, not from a seed.
+
+Operation = Callable[[Tensor, Tensor], Tensor]
+"""Changes an image with a strength between −1 and 1."""
+
+
+def _rand_augment(image: Tensor, seed: Tensor, may_move: bool) -> Tensor:
+    operations = IN_PLACE | MOVING if may_move else IN_PLACE
+    for turn in range(RAND_AUGMENT_OPERATIONS):
+        lot, sign = tf.unstack(_draw(seed, 2, f"randaugment {turn}"), 2)
+        strength = tf.where(sign < 0.5, -RAND_AUGMENT_MAGNITUDE, RAND_AUGMENT_MAGNITUDE)
+        image = _one_of(
+            [partial(each, image, strength) for each in operations.values()], lot, image
+        )
+    return image
+
+
+def _away_from(plain: Callable[[Tensor], Tensor]) -> Operation:
+    return lambda image, strength: image + 0.9 * strength * (image - plain(image))
+
+
+def _smoothed(image: Tensor) -> Tensor:
+    padded = tf.pad(image, [[1, 1], [1, 1], [0, 0]], "SYMMETRIC")[None]
+    return (9 * tf.nn.avg_pool2d(padded, 3, 1, "VALID")[0] + 4 * image) / 13
+
+
+def _autocontrast(image: Tensor, _: Tensor) -> Tensor:
+    low, high = tf.reduce_min(image, (0, 1)), tf.reduce_max(image, (0, 1))
+    return tf.where(high - low >= 1, (image - low) * 255 / tf.maximum(high - low, 1), image)
+
+
+def _equalise(image: Tensor, _: Tensor) -> Tensor:
+    bins = tf.cast(tf.clip_by_value(tf.round(image), 0, 255), tf.int32) + 256 * tf.range(3)
+    counts = tf.math.unsorted_segment_sum(tf.ones_like(image), bins, 3 * 256)
+    darker = tf.cumsum(tf.reshape(counts, (3, 256)), axis=1, exclusive=True)
+    ranks = tf.gather(tf.reshape(darker, (-1,)), bins)
+    top = tf.reduce_max(ranks, (0, 1))
+    return tf.where(top > 0, ranks * 255 / tf.maximum(top, 1), image)
+
+
+def _posterise(image: Tensor, strength: Tensor) -> Tensor:
+    step = 2 ** tf.round(4 * tf.abs(strength))
+    return image // step * step
+
+
+def _solarise(image: Tensor, strength: Tensor) -> Tensor:
+    return tf.where(image < 255 * (1 - tf.abs(strength)), image, 255 - image)
+
+
+def _affine(matrix: Callable[[Tensor], list[list[Tensor]]]) -> Operation:
+    """Make an operation of a `matrix` that says where each pixel comes from.
+
+    It acts about the image's middle, and its last column shifts by whole sides.
+    """
+
+    def moved(image: Tensor, strength: Tensor) -> Tensor:
+        rows = tf.convert_to_tensor(matrix(strength), tf.float32)
+        sides = tf.cast(tf.gather(tf.shape(image), [1, 0]), tf.float32)
+        middle = (sides - 1) / 2
+        shift = middle - tf.linalg.matvec(rows[:, :2], middle) + rows[:, 2] * sides
+        flat = tf.pad(tf.reshape(tf.concat([rows[:, :2], shift[:, None]], 1), (6,)), [[0, 2]])
+        return keras.ops.image.affine_transform(
+            image, flat, fill_value=128.0, data_format="channels_last"
+        )
+
+    return moved
+
+
+def _rotation(strength: Tensor) -> list[list[Tensor]]:
+    angle = strength * math.radians(30)
+    return [[tf.cos(angle), -tf.sin(angle), 0.0], [tf.sin(angle), tf.cos(angle), 0.0]]
+
+
+IN_PLACE: dict[str, Operation] = {
+    "identity": lambda image, _: image,
+    "autocontrast": _autocontrast,
+    "equalise": _equalise,
+    "posterise": _posterise,
+    "solarise": _solarise,
+    "brightness": _away_from(tf.zeros_like),
+    "saturation": _away_from(tf.image.rgb_to_grayscale),
+    "contrast": _away_from(lambda image: tf.reduce_mean(tf.image.rgb_to_grayscale(image))),
+    "sharpness": _away_from(_smoothed),
+}
+MOVING: dict[str, Operation] = {
+    "rotate": _affine(_rotation),
+    "shear_x": _affine(lambda strength: [[1.0, 0.3 * strength, 0.0], [0.0, 1.0, 0.0]]),
+    "shear_y": _affine(lambda strength: [[1.0, 0.0, 0.0], [0.3 * strength, 1.0, 0.0]]),
+    "shift_x": _affine(lambda strength: [[1.0, 0.0, 0.45 * strength], [0.0, 1.0, 0.0]]),
+    "shift_y": _affine(lambda strength: [[1.0, 0.0, 0.0], [0.0, 1.0, 0.45 * strength]]),
+}
+
+
+# What cameras, weather and files do to an image, after Hendrycks and Dietterich (2019).
+
+
+def corrupted(image: Tensor, seed: Tensor, kinds: Collection[str]) -> Tensor:
+    """Give half of the images one of the corruptions among `kinds`. None moves anything."""
+    pool = [each for name, each in CORRUPTIONS.items() if name in kinds or "corruptions" in kinds]
+    if not pool:
+        return image
+    lot, severity = tf.unstack(_draw(seed, 2, "corruption"), 2)
+    pair = tf.cast(randomness.derive(seed, tf.range(2)), tf.int64)
+    changes = [partial(each, image, severity, pair) for each in pool]
+    return _one_of(changes, lot / CORRUPTION_CHANCE, image)
+
+
+def _noise(image: Tensor, severity: Tensor, seed: Tensor) -> Tensor:
+    return image + tf.random.stateless_normal(tf.shape(image), seed) * (5 + 35 * severity)
+
+
+def _blur(image: Tensor, severity: Tensor, seed: Tensor) -> Tensor:
+    offsets = tf.range(-BLUR_RADIUS, BLUR_RADIUS + 1.0)
+    taps = tf.nn.softmax(-0.5 * tf.square(offsets / (0.5 + 2.5 * severity)))
+    for axis in (0, 1):
+        # The border is repeated by gathering, since `tf.pad` cannot mirror a thin image.
+        side = tf.shape(image)[axis]
+        places = tf.clip_by_value(tf.range(-BLUR_RADIUS, side + BLUR_RADIUS), 0, side - 1)
+        kernel = tf.tile(tf.expand_dims(taps, 1 - axis)[..., None, None], (1, 1, 3, 1))
+        padded = tf.gather(image, places, axis=axis)[None]
+        image = tf.nn.depthwise_conv2d(padded, kernel, (1, 1, 1, 1), "VALID")[0]
+    return image
+
+
+def _jpeg(image: Tensor, severity: Tensor, seed: Tensor) -> Tensor:
+    pixels = tf.saturate_cast(tf.round(image), tf.uint8)
+    quality = tf.cast(50 - 43 * severity, tf.int32)
+    return tf.cast(tf.image.adjust_jpeg_quality(pixels, quality), tf.float32)
+
+
+def _fog(image: Tensor, severity: Tensor, seed: Tensor) -> Tensor:
+    patches = tf.random.stateless_uniform((5, 5, 1), seed, 0.4, 1.0)
+    density = tf.image.resize(patches, tf.shape(image)[:2], "bicubic") * (0.25 + 0.55 * severity)
+    return image + density * (230 - image)
+
+
+def _contrast(image: Tensor, severity: Tensor, seed: Tensor) -> Tensor:
+    return tf.image.adjust_contrast(image, 0.7 - 0.5 * severity)
+
+
+def _darkness(image: Tensor, severity: Tensor, seed: Tensor) -> Tensor:
+    return 255 * tf.maximum(image / 255, 0.0) ** (1.2 + 0.8 * severity) * (0.9 - 0.4 * severity)
+
+
+def _pixelate(image: Tensor, severity: Tensor, seed: Tensor) -> Tensor:
+    shape = tf.shape(image)[:2]
+    coarse = tf.cast(tf.round(tf.cast(shape, tf.float32) * (0.6 - 0.35 * severity)), tf.int32)
+    return tf.image.resize(tf.image.resize(image, tf.maximum(coarse, 1), "area"), shape, "nearest")
+
+
+CORRUPTIONS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
+    "noise": _noise,
+    "blur": _blur,
+    "jpeg": _jpeg,
+    "fog": _fog,
+    "contrast": _contrast,
+    "darkness": _darkness,
+    "pixelate": _pixelate,
+}
+"""Each takes an image, a severity from 0 to 1, and a seed for `tf.random.stateless_*`."""

@@ -1,21 +1,23 @@
-"""From encoded bytes to upright RGB pixels, in TensorFlow operations."""
+"""Decode an image's bytes to upright RGB pixels, in TensorFlow operations."""
 
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from dg_keras.pipeline import exif, gif
+from dg_keras.pipeline import exif
+from dg_keras.pipeline.exif import bytes_at
 from dg_keras.tensors import Tensor
 
 _JPEG_START, _JPEG_END, _JPEG_SCAN = b"\xff\xd8\xff", b"\xff\xd9", b"\xff\xda"
 _FILLER = b"\x5a\xa5" * 32
 # The default method is less exact, and differs from what other libraries decode.
 _JPEG_OPTIONS = {"channels": 3, "dct_method": "INTEGER_ACCURATE"}
+_GIF_HEADER_BYTES, _GIF_FRAME_BYTES, _GIF_EXTENSION, _GIF_CONTROL = 13, 10, 0x21, 0xF9
 
 
 @tf.function(input_signature=[tf.TensorSpec((), tf.string)], autograph=False)
 def decode(encoded: Tensor) -> Tensor:
-    """Uint8 `[height, width, 3]`. Transparency lies on white; 16 bits keep their top 8."""
+    """Decode to uint8 `[height, width, 3]`. Transparency is white; 16 bits keep their top 8."""
     image, exif_block = tf.case(
         [
             (_starts_with(encoded, _JPEG_START), lambda: _jpeg(encoded)),
@@ -29,7 +31,7 @@ def decode(encoded: Tensor) -> Tensor:
 
 
 def decode_window(encoded: Tensor, offset: Tensor, shape: Tensor) -> Tensor:
-    """The part of `decode`'s pixels at a (row, column). Of a JPEG, only that much is rendered."""
+    """Decode the window of an image at a (row, column). Of a JPEG, only that much is rendered."""
 
     def of_whole() -> Tensor:
         return decode(encoded)[offset[0] : offset[0] + shape[0], offset[1] : offset[1] + shape[1]]
@@ -42,23 +44,24 @@ def decode_window(encoded: Tensor, offset: Tensor, shape: Tensor) -> Tensor:
 def in_eight_bits(
     encoded: Tensor, bands_by_count: Mapping[int, Sequence[int]], value_range: Sequence[float]
 ) -> Tensor:
-    """A 16-bit PNG as the 8-bit one that a run's bands and range make of it; any other as it is."""
+    """Convert a 16-bit PNG to 8 bits by a run's bands and range. Any other image stays as it is."""
 
     def shown(band_count: int) -> Tensor:
         values = tf.io.decode_png(encoded, channels=4, dtype=tf.uint16)
-        bands = [
-            number - 1 for number in bands_by_count.get(band_count) or range(1, band_count + 1)
-        ]
+        bands = [band - 1 for band in bands_by_count.get(band_count) or range(1, band_count + 1)]
         chosen = tf.gather(tf.cast(values, tf.float32), (bands * 3)[:3], axis=-1)
-        low, high = value_range or (0, 0)
-        scaled = tf.round((chosen - low) * (255 / (high - low))) if value_range else chosen // 256
+        if value_range:
+            low, high = value_range
+            scaled = tf.round((chosen - low) * (255 / (high - low)))
+        else:
+            scaled = chosen // 256
         pixels = tf.where(tf.cast(values[..., -1:], tf.int32) > 0, scaled, 255)
         pixels = tf.cast(tf.clip_by_value(pixels, 0, 255), tf.uint8)
         upright = exif.upright(pixels, exif.orientation(exif.of_png(encoded)))
         return tf.io.encode_png(upright, compression=0)
 
-    is_deep = _starts_with(encoded, b"\x89PNG") & (_at(encoded, 24, 1) == b"\x10")
-    is_grey = tf.reduce_any(_at(encoded, 25, 1) == [b"\x00", b"\x04"])
+    is_deep = _starts_with(encoded, b"\x89PNG") & (bytes_at(encoded, 24, 1) == b"\x10")
+    is_grey = tf.reduce_any(bytes_at(encoded, 25, 1) == [b"\x00", b"\x04"])
     choices = [(is_deep & is_grey, lambda: shown(1)), (is_deep, lambda: shown(3))]
     return tf.case(choices, default=lambda: encoded)
 
@@ -99,12 +102,9 @@ def _jpeg_window(encoded: Tensor, offset: Tensor, shape: Tensor) -> Tensor:
 def _png(encoded: Tensor) -> tuple[Tensor, Tensor]:
     header = tf.strings.split(encoded, b"IDAT", maxsplit=1)[0]
     # Asked to add an alpha channel to a PNG of under 8 bits, TensorFlow makes it transparent.
-    colour_type = _at(header, 25, 1)
-    has_alpha = (
-        (colour_type == b"\x04") | (colour_type == b"\x06") | (exif.after(header, b"tRNS") != b"")
-    )
+    has_alpha = tf.reduce_any(bytes_at(header, 25, 1) == [b"\x04", b"\x06"])
     image = tf.cond(
-        has_alpha,
+        has_alpha | (exif.after(header, b"tRNS") != b""),
         lambda: _on_white(tf.io.decode_png(encoded, channels=4)),
         lambda: tf.io.decode_png(encoded, channels=3),
     )
@@ -120,13 +120,47 @@ def _webp(encoded: Tensor) -> tuple[Tensor, Tensor]:
 
 def _gif_or_bmp(encoded: Tensor) -> Tensor:
     # TensorFlow would read a BMP's palette indices as grey levels, without a word.
-    bits = _at(encoded, 28, 2)
+    bits = bytes_at(encoded, 28, 2)
     is_gif = _starts_with(encoded, b"GIF8")
-    encoded = tf.cond(is_gif, lambda: gif.on_white(encoded), lambda: encoded)
+    encoded = tf.cond(is_gif, lambda: _gif_on_white(encoded), lambda: encoded)
     readable = is_gif | (_starts_with(encoded, b"BM") & (bits == b"\x18\0"))
     refusal = "Not a JPEG, PNG, WebP, GIF or 24-bit BMP image. Convert it to PNG first."
     with tf.control_dependencies([tf.Assert(readable, [refusal])]):
         return tf.io.decode_image(tf.identity(encoded), channels=3, expand_animations=False)
+
+
+def _gif_on_white(encoded: Tensor) -> Tensor:
+    """Make a GIF's transparent colour an opaque white. TensorFlow would make it black."""
+    data = tf.io.decode_raw(encoded, tf.uint8)
+
+    def byte(at: Tensor) -> Tensor:
+        inside = at < tf.size(data)
+        return tf.where(inside, tf.cast(data[tf.where(inside, at, 0)], tf.int32), 0)
+
+    def palette_bytes(flags: Tensor) -> Tensor:
+        return flags // 128 * 3 * 2 ** (flags % 8 + 1)
+
+    def past_extension(at: Tensor, control: Tensor) -> tuple[Tensor, Tensor]:
+        [end] = tf.while_loop(lambda at: byte(at) > 0, lambda at: [at + byte(at) + 1], [at + 2])
+        return end + 1, tf.where(byte(at + 1) == _GIF_CONTROL, at, control)
+
+    shared = palette_bytes(byte(10))
+    frame, control = tf.while_loop(
+        lambda at, _: byte(at) == _GIF_EXTENSION, past_extension, (_GIF_HEADER_BYTES + shared, 0)
+    )
+    own, flags, offset = palette_bytes(byte(frame + 9)), byte(control + 3), 3 * byte(control + 6)
+    colour = tf.where(own > 0, frame + _GIF_FRAME_BYTES, _GIF_HEADER_BYTES) + offset
+    transparent = (control > 0) & (flags % 2 == 1) & (offset < tf.where(own > 0, own, shared))
+
+    def whitened() -> Tensor:
+        return _overwritten(_overwritten(encoded, control + 3, b"\0"), colour, b"\xff\xff\xff")
+
+    return tf.cond(transparent & (colour + 3 < tf.size(data)), whitened, lambda: encoded)
+
+
+def _overwritten(encoded: Tensor, at: Tensor, new: bytes) -> Tensor:
+    before, after = tf.strings.substr(encoded, 0, at), tf.strings.substr(encoded, at + len(new), -1)
+    return tf.strings.join([before, new, after])
 
 
 def _on_white(rgba: Tensor) -> Tensor:
@@ -138,9 +172,4 @@ def _on_white(rgba: Tensor) -> Tensor:
 
 
 def _starts_with(encoded: Tensor, prefix: bytes) -> Tensor:
-    return _at(encoded, 0, len(prefix)) == prefix
-
-
-def _at(encoded: Tensor, start: int, length: int) -> Tensor:
-    """Empty past the end, where `substr` alone would raise."""
-    return tf.strings.substr(encoded, tf.minimum(start, tf.strings.length(encoded)), length)
+    return bytes_at(encoded, 0, len(prefix)) == prefix

@@ -1,4 +1,4 @@
-"""Images in their given order, decoded a little ahead of their use, for everything but training.
+"""Decode images in their given order, a little ahead of their use, for everything but training.
 
 Threads, not tf.data: that would build a new pipeline at each validation, and lose a broken
 image's name.
@@ -29,7 +29,7 @@ Item = TypeVar("Item")
 def image_batches(
     sources: Sequence[Source], fit: Fit, size: int, batch_size: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Batches of `preprocess`'s two results. A broken image's error names it."""
+    """Yield batches of `preprocess`'s two results. A broken image's error names it."""
     for group in preprocessed_groups(sources, fit, size, batch_size):
         yield stacked(raising_errors(group))
 
@@ -37,14 +37,14 @@ def image_batches(
 def preprocessed_groups(
     sources: Sequence[Source], fit: Fit, size: int, count: int
 ) -> Iterator[list[tuple[Tensor, Tensor] | UserError]]:
-    """`preprocess`'s results, `count` at a time, with an error in place of a broken image's."""
+    """Yield `preprocess`'s results, `count` at a time, with an error for each broken image."""
     coming = _ahead(_compiled(fit, size), sources, count)
     while group := list(islice(coming, count)):
         yield group
 
 
 def whole_images(sources: Sequence[Source]) -> Iterator[Tensor | UserError]:
-    """Uint8 pixels, with an error in place of a broken image's."""
+    """Yield each image's uint8 pixels, or an error if it is broken."""
     return _ahead(decode.get_concrete_function(), sources, 1)
 
 
@@ -54,6 +54,7 @@ def stacked(pairs: Iterable[tuple[Tensor, Tensor]]) -> tuple[np.ndarray, np.ndar
 
 
 def raising_errors(attempts: Iterable[Item | UserError]) -> Iterator[Item]:
+    """Yield the results, and raise the first error among them."""
     for attempt in attempts:
         if isinstance(attempt, UserError):
             raise attempt

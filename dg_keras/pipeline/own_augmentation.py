@@ -1,4 +1,4 @@
-"""A user's own augmentations, applied to each image after the built-in ones."""
+"""Apply a user's own augmentations to each image, after the built-in ones."""
 
 import hashlib
 import inspect
@@ -12,6 +12,7 @@ from dg_keras.errors import UserError
 from dg_keras.pipeline.training_batches import Loader, for_each_example
 from dg_keras.tensors import Batch, Tensor
 
+TRIALS = 32
 _EXPECTED = (
     "It takes an image, and perhaps arguments called `seed` and `boxes`. With TensorFlow's or "
     "Keras's operations it returns an image of the same shape, and as many boxes if it took them."
@@ -19,6 +20,7 @@ _EXPECTED = (
 
 
 def with_own_augmentation(load: Loader, functions: Sequence[Callable[..., Any]]) -> Loader:
+    """Wrap a loader so that each of `functions` changes its images in turn."""
     if not functions:
         return load
     # Each is traced by itself, so that AutoGraph converts its conditions and loops.
@@ -63,17 +65,11 @@ def _applied(function: Callable[..., Any], graph: Any, example: Batch, seed: Ten
 
 
 def _with_boxes(labels: Batch, boxes: Tensor, side: int) -> Batch:
-    """Their corners put in order and inside the image. One that is left no area is dropped."""
+    """Put the boxes' corners in order and inside the image, and drop any that has no area left."""
     boxes = tf.clip_by_value(tf.ensure_shape(boxes, labels["boxes"].shape), 0.0, float(side))
     near, far = tf.minimum(boxes[:, :2], boxes[:, 2:]), tf.maximum(boxes[:, :2], boxes[:, 2:])
     mask = labels["mask"] & tf.reduce_all(far > near, axis=1)
     return {**labels, "boxes": tf.concat([near, far], 1), "mask": mask}
-
-
-# SEAM What must be known of a user's augmentations before their views can be cached.
-
-
-TRIALS = 32
 
 
 def takes_boxes(function: Callable[..., Any]) -> bool:
@@ -81,7 +77,7 @@ def takes_boxes(function: Callable[..., Any]) -> bool:
 
 
 def digest_of_outputs(functions: Sequence[Callable[..., Any]], size: int, has_boxes: bool) -> str:
-    """A digest of what they make of some test images.
+    """Hash what the functions make of some test images, to name their views in the cache.
 
     Their source would not do alone: it shows no change to a global, or to a helper elsewhere.
     """
@@ -108,8 +104,8 @@ def digest_of_outputs(functions: Sequence[Callable[..., Any]], size: int, has_bo
 
     if (first := digest()) != digest():
         raise UserError(
-            "With views, which the default detector has too, an augmentation must give the same "
-            "result for the same image and seed. Let it take an argument called `seed`, and pass "
-            "that to tf.random.stateless_*."
+            "Your augmentation gave two results for the same image and seed, so its views cannot "
+            "be cached (as they are with --views, and for the default detector). Let it take an "
+            "argument called `seed`, and pass that to tf.random.stateless_*."
         )
     return first

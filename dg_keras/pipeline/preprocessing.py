@@ -1,4 +1,4 @@
-"""The one way from an encoded image to a network's input: in training, `predict` and export."""
+"""Fit an image to a network's input, whole or in tiles, for training, `predict` and export."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Fit = Callable[[Tensor, int], Tensor]
 
 
 def preprocess(encoded: Tensor, fit: Fit, size: int) -> tuple[Tensor, Tensor]:
-    """Float32 `[size, size, 3]` with values 0-255, and the upright image's own (height, width)."""
+    """Give float32 `[size, size, 3]` with values 0-255, and the upright image's (height, width)."""
     image = decode(encoded)
     return fit(image, size), tf.shape(image)[:2]
 
@@ -27,7 +27,7 @@ def stretched(image: Tensor, size: int) -> Tensor:
 
 
 def letterboxed(image: Tensor, size: int) -> Tensor:
-    """Undistorted, at the top left of a canvas."""
+    """Fit an image undistorted, at the top left of a canvas."""
     return on_canvas(resize(image, fitted_shape(tf.shape(image)[:2], size)), size)
 
 
@@ -36,7 +36,7 @@ def resize(image: Tensor, shape: Tensor) -> Tensor:
 
 
 def fitted_shape(original: Tensor, longest: Tensor) -> Tensor:
-    """The (height, width) in the same proportion whose longer side is `longest`."""
+    """Scale a (height, width) so that its longer side is `longest`."""
     sides = tf.cast(original, tf.float32)
     scaled = sides * tf.cast(longest, tf.float32) / tf.reduce_max(sides, -1, keepdims=True)
     return tf.maximum(tf.cast(tf.round(scaled), tf.int32), 1)
@@ -47,31 +47,30 @@ def on_canvas(image: Tensor, size: int) -> Tensor:
 
 
 def corners(shape: Tensor) -> Tensor:
-    """A (height, width) as float32 `w h w h`, to scale or clip boxes with."""
+    """Turn a (height, width) into float32 `w h w h`, to scale or clip boxes with."""
     return tf.cast(tf.gather(shape, [1, 0, 1, 0], axis=-1), tf.float32)
 
 
 def to_original_pixels(boxes: Tensor, originals: Tensor, size: int) -> Tensor:
-    """A batch's boxes on their canvases, as boxes inside the images that those were made from."""
+    """Move a batch's boxes from their canvases into the images that those were made from."""
     original = originals[:, None]
     scaled = boxes * corners(original) / corners(fitted_shape(original, size))
     return tf.clip_by_value(scaled, 0.0, corners(original))
 
 
-# SEAM The grid of overlapping tiles that covers a large image.
-
-
 @dataclass(frozen=True)
 class Tiling:
+    """The grid of overlapping tiles that covers a large image."""
+
     size: int
     """A tile's side as the network sees it."""
     span: int
-    """Its side in the image's own pixels."""
+    """A tile's side in the image's own pixels."""
     overlap: int
     """The fewest of the image's pixels that neighbours share."""
 
     def windows(self, shape: Tensor) -> Tensor:
-        """Int32 `[rows, columns, 4]`: each tile's `x1 y1 x2 y2` in an image of (height, width).
+        """Give each tile's `x1 y1 x2 y2` in an image of `shape`, as int32 `[rows, columns, 4]`.
 
         Tiles are spread evenly and never run past the image, so only a small image is padded.
         """
@@ -80,7 +79,7 @@ class Tiling:
         return tf.stack([left, top, left + width, top + height], -1)
 
     def canvas(self, image: Tensor, frame: Tensor) -> Tensor:
-        """What the network sees of one of an image's `windows`."""
+        """Cut out what the network sees of one of an image's `windows`."""
         pixels = image[frame[1] : frame[3], frame[0] : frame[2]]
         return on_canvas(scaled(pixels, self.span, self.size), self.size)
 
@@ -92,13 +91,13 @@ class Tiling:
 
 
 def scaled_shape(shape: Tensor, span: Tensor, size: int) -> Tensor:
-    """A window's (height, width), once `span` pixels have become `size`."""
+    """Scale a window's (height, width) so that `span` pixels become `size`."""
     scaled = tf.cast(shape, tf.float32) * size / tf.cast(span, tf.float32)
     return tf.maximum(tf.cast(tf.round(scaled), tf.int32), 1)
 
 
 def scaled(pixels: Tensor, span: Tensor, size: int) -> Tensor:
-    """A window's pixels as float32, once `span` of them have become `size`."""
+    """Scale a window's pixels so that `span` of them become `size`, as float32."""
     return tf.cond(
         tf.equal(span, size),
         lambda: tf.cast(pixels, tf.float32),

@@ -1,4 +1,4 @@
-"""Which examples make up the batch of a step: a function of the seed and the step alone."""
+"""Choose the examples of each step's batch, from the seed and the step alone."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 Sampling = Literal["uniform", "balanced", "inverse_size"]
-"""
+"""The ways to fill a batch.
+
 - `uniform`: each epoch is every example once, in a new order; its last batch may be short.
 - `balanced`: equal shares of the batch for each domain, each going through its own examples.
 - `inverse_size`: independent draws, an example's chance being 1 / its domain's size.
@@ -17,6 +18,8 @@ _ORDER, _STEP = 0, 1
 
 
 class Sampler:
+    """Draws batches from pools of examples: one for each domain, or one in all if `uniform`."""
+
     def __init__(
         self, domains: Sequence[int], batch_size: int, sampling: Sampling, seed: int
     ) -> None:
@@ -31,7 +34,7 @@ class Sampler:
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
 
     def batch(self, step: int) -> np.ndarray:
-        """The positions of the examples of `step`, which counts from 0."""
+        """Give the positions of the examples of `step`, which counts from 0."""
         if self.sampling == "uniform":
             epoch, within = divmod(step, self.steps_per_epoch)
             return self._order(0, epoch)[within * self.batch_size :][: self.batch_size]
@@ -43,7 +46,9 @@ class Sampler:
 
     def _balanced(self, step: int) -> np.ndarray:
         share, spare = divmod(self.batch_size, len(self._sizes))
-        parts = [self._run(pool, step * share, share) for pool in range(len(self._sizes)) if share]
+        parts = [
+            self._stretch(pool, step * share, share) for pool in range(len(self._sizes)) if share
+        ]
         if spare:
             # Places that cannot be shared evenly go to different domains, drawn by lot.
             random = np.random.default_rng([self.seed, _STEP, step])
@@ -51,8 +56,8 @@ class Sampler:
             parts.append(self._grouped[self._starts[pools] + random.integers(self._sizes[pools])])
         return np.concatenate(parts)
 
-    def _run(self, pool: int, start: int, length: int) -> np.ndarray:
-        """A stretch of the endless sequence of a pool's shuffles."""
+    def _stretch(self, pool: int, start: int, length: int) -> np.ndarray:
+        """Take a stretch of the endless sequence of a pool's shuffles."""
         size = self._sizes[pool]
         first, last = start // size, (start + length - 1) // size
         parts = [

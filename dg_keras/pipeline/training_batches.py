@@ -10,13 +10,7 @@ from dg_keras.backend.failures import call_python
 from dg_keras.data.dataset import Example
 from dg_keras.data.io import images
 from dg_keras.data.io.images import Source
-from dg_keras.pipeline.augmentation import (
-    augment_crop,
-    augment_image,
-    augment_with_boxes,
-    crop_window,
-    widest_crop,
-)
+from dg_keras.pipeline import augmentation
 from dg_keras.pipeline.decoding import decode, decode_window
 from dg_keras.pipeline.preprocessing import Tiling, scaled
 from dg_keras.pipeline.sampling import Sampler
@@ -25,10 +19,11 @@ from dg_keras.tensors import Batch, Tensor
 Inputs = np.ndarray | Sequence[Source]
 """What a network is fed for some examples: a row of features each, or their images."""
 Loader = Callable[[Tensor, Tensor], Batch]
-"""From examples' positions and seeds to their `inputs` and `labels`."""
+"""Takes examples' positions and seeds, and gives their `inputs` and `labels`."""
 
 STEPS_PER_DRAW = 64
 """A call into Python for each step would rival the step of a small network."""
+CELLS_PER_SIDE = 16
 
 # AutoGraph has nothing to convert here, and takes seconds to find that out.
 _as_written = tf.autograph.experimental.do_not_convert
@@ -42,12 +37,12 @@ def training_batches(
     replicas: Sequence[int] = (0,),
     replica_count: int = 1,
 ) -> tf.data.Dataset:
-    """Endless batches: for each step, the share of each of this process's `replicas` in turn."""
+    """Make endless batches: for each step, the share of each of this process's `replicas`."""
     domain_ids = tf.constant(np.asarray(domains, np.int32))
     widest = -(-sampler.batch_size // replica_count)
 
     def shares(first: int) -> np.ndarray:
-        """For each turn of the next steps, rows of examples, places and the step; −1 pads them."""
+        """Tabulate the examples, places and step of each replica's next shares. −1 pads them."""
         table = np.full((STEPS_PER_DRAW, len(replicas), 3, widest), -1, np.int64)
         for step, turns in enumerate(table, start=int(first)):
             chosen = sampler.batch(step)
@@ -86,6 +81,7 @@ def classification_loader(
     size: int,
     augment: Collection[str] = (),
 ) -> Loader:
+    """Make a loader of augmented images, or rows of features, with their classes' numbers."""
     ids = {name: number for number, name in enumerate(classes)}
     labels = tf.constant(np.array([ids[str(example.label)] for example in examples], np.int32))
     if isinstance(inputs, np.ndarray):
@@ -96,8 +92,11 @@ def classification_loader(
         }
 
     def one(position: Tensor, seed: Tensor) -> Batch:
-        image = decode(encoded_image(inputs, position))
-        return {"inputs": augment_image(image, size, seed, augment), "labels": labels[position]}
+        image = decode(_encoded_image(inputs, position))
+        return {
+            "inputs": augmentation.augment_image(image, size, seed, augment),
+            "labels": labels[position],
+        }
 
     return for_each_example(
         one, {"inputs": tf.TensorSpec((size, size, 3)), "labels": tf.TensorSpec((), tf.int32)}
@@ -111,73 +110,61 @@ def detection_loader(
     size: int,
     augment: Collection[str] = (),
 ) -> Loader:
+    """Make a loader of whole images on their canvases, with their boxes."""
     ids = {name: number for number, name in enumerate(classes)}
     slots = max(1, *(len(example.box_labels) for example in examples))
 
     def labels_at(position: int) -> tuple[np.ndarray, np.ndarray]:
-        return numbered_boxes(examples[position], ids)
+        return _numbered_boxes(examples[position], ids)
 
-    def one(position: Tensor, seed: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def one(position: Tensor, seed: Tensor) -> Batch:
         boxes, box_classes = tf.numpy_function(labels_at, [position], [tf.float32, tf.int32])
-        image, boxes = decode(encoded_image(sources, position)), tf.ensure_shape(boxes, (None, 4))
-        return *augment_with_boxes(image, boxes, size, seed, augment), box_classes
+        image, boxes = decode(_encoded_image(sources, position)), tf.ensure_shape(boxes, (None, 4))
+        image, boxes, visible = augmentation.augment_with_boxes(image, boxes, size, seed, augment)
+        return {"inputs": image, "labels": _padded(boxes, box_classes, visible, slots)}
 
-    return boxes_loader(one, size, slots)
-
-
-def numbered_boxes(example: Example, ids: Mapping[str, int]) -> tuple[np.ndarray, np.ndarray]:
-    """An example's float32 boxes and their classes' ids, without those of other classes."""
-    known = [at for at, label in enumerate(example.box_labels) if label in ids]
-    boxes = np.zeros((0, 4)) if example.boxes is None else example.boxes[known]
-    # Sorting puts the corners of a reversed box in order.
-    boxes = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4).astype(np.float32)
-    return boxes, np.array([ids[example.box_labels[at]] for at in known], np.int32)
+    return for_each_example(one, _detection_signature(size, slots))
 
 
-def boxes_loader(
-    one: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor, Tensor]], size: int, slots: int
+def crop_loader(
+    sources: Sequence[Source],
+    examples: Sequence[Example],
+    sizes: Sequence[tuple[int, int]],
+    classes: Sequence[str],
+    tiling: Tiling,
+    augment: Collection[str] = (),
 ) -> Loader:
-    """`one` gives a canvas, at most `slots` boxes, which of them are visible, and their classes."""
+    """Make a loader of one random crop of each large image, given its upright (width, height)."""
+    shapes = tf.constant(np.array(sizes, np.int32)[:, ::-1])
+    ids = {name: number for number, name in enumerate(classes)}
+    labels = {}
+    for example, size in dict(zip(examples, sizes, strict=True)).items():
+        boxes, box_classes = _numbered_boxes(example, ids)
+        labels[example] = np.clip(boxes, 0, np.tile(size, 2)).astype(np.float32), box_classes
+    widest = augmentation.widest_crop(tiling.span, augment)
+    slots = max(1, *(most_in_a_window(boxes, widest) for boxes, _ in labels.values()))
 
-    def padded(position: Tensor, seed: Tensor) -> Batch:
-        image, boxes, mask, classes = one(position, seed)
-        spare = [0, slots - tf.shape(boxes)[0]]
-        labels = {"classes": tf.pad(classes, [spare]), "mask": tf.pad(mask, [spare])}
-        return {"inputs": image, "labels": {"boxes": tf.pad(boxes, [spare, [0, 0]]), **labels}}
+    def touching(position: int, window: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        boxes, box_classes = labels[examples[position]]
+        inside = ((boxes[:, :2] < window[2:]) & (boxes[:, 2:] > window[:2])).all(axis=1)
+        return boxes[inside] - np.tile(window[:2], 2).astype(np.float32), box_classes[inside]
 
-    labels = {
-        "boxes": tf.TensorSpec((slots, 4), tf.float32),
-        "classes": tf.TensorSpec((slots,), tf.int32),
-        "mask": tf.TensorSpec((slots,), tf.bool),
-    }
-    return for_each_example(padded, {"inputs": tf.TensorSpec((size, size, 3)), "labels": labels})
-
-
-def encoded_image(sources: Sequence[Source], position: Tensor) -> Tensor:
-    encoded = call_python(lambda at: images.read_bytes(sources[at]), [position], tf.string)
-    return tf.ensure_shape(encoded, [])
-
-
-def for_each_example(one: Callable[[Tensor, Tensor], Batch], signature: Batch) -> Loader:
-    """Unlike `Dataset.batch`, this can give a replica the empty share of a short batch."""
-
-    @_as_written
-    def shaped(pair: tuple[Tensor, Tensor]) -> Batch:
-        return tf.nest.map_structure(
-            lambda value, spec: tf.ensure_shape(value, spec.shape), one(*pair), signature
+    def one(position: Tensor, seed: Tensor) -> Batch:
+        offset, shape, span = augmentation.crop_window(shapes[position], tiling.span, seed, augment)
+        window = tf.concat([offset[::-1], (offset + shape)[::-1]], 0)
+        boxes, box_classes = tf.numpy_function(touching, [position, window], [tf.float32, tf.int32])
+        image = decode_window(_encoded_image(sources, position), offset, shape)
+        image, boxes = scaled(image, span, tiling.size), tf.ensure_shape(boxes, (None, 4))
+        image, boxes, visible = augmentation.augment_crop(
+            image, boxes, shape, tiling.size, seed, augment
         )
+        return {"inputs": image, "labels": _padded(boxes, box_classes, visible, slots)}
 
-    return lambda chosen, seeds: tf.map_fn(shaped, (chosen, seeds), fn_output_signature=signature)
-
-
-# SEAM Training on large images: a crop of each, chosen by its seed, in place of the whole.
-
-
-CELLS_PER_SIDE = 16
+    return for_each_example(one, _detection_signature(tiling.size, slots))
 
 
 def most_in_a_window(boxes: np.ndarray, side: int) -> int:
-    """A close upper bound on the boxes that any one square touches. None may be negative."""
+    """Bound closely how many boxes any one square touches. No coordinate may be negative."""
     if not len(boxes):
         return 0
     # The corners of the squares that touch a box form a rectangle. Count those over a grid.
@@ -190,41 +177,45 @@ def most_in_a_window(boxes: np.ndarray, side: int) -> int:
     return int(changes.cumsum(axis=0).cumsum(axis=1).max())
 
 
-def boxes_within(boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    return np.clip(boxes, 0, np.tile(size, 2)).astype(np.float32)
+def _numbered_boxes(example: Example, ids: Mapping[str, int]) -> tuple[np.ndarray, np.ndarray]:
+    """Give an example's float32 boxes and their classes' ids, without those of other classes."""
+    known = [at for at, label in enumerate(example.box_labels) if label in ids]
+    boxes = np.zeros((0, 4)) if example.boxes is None else example.boxes[known]
+    # Sorting puts the corners of a reversed box in order.
+    boxes = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4).astype(np.float32)
+    return boxes, np.array([ids[example.box_labels[at]] for at in known], np.int32)
 
 
-def crop_loader(
-    sources: Sequence[Source],
-    examples: Sequence[Example],
-    sizes: Sequence[tuple[int, int]],
-    classes: Sequence[str],
-    tiling: Tiling,
-    augment: Collection[str] = (),
-) -> Loader:
-    """`sizes` are the upright images' (width, height)."""
-    shapes = tf.constant(np.array(sizes, np.int32)[:, ::-1])
-    ids = {name: number for number, name in enumerate(classes)}
-    labels = {}
-    for example, size in dict(zip(examples, sizes, strict=True)).items():
-        boxes, box_classes = numbered_boxes(example, ids)
-        labels[example] = boxes_within(boxes, size), box_classes
-    widest = widest_crop(tiling.span, augment)
-    slots = max(1, *(most_in_a_window(boxes, widest) for boxes, _ in labels.values()))
+def _padded(boxes: Tensor, classes: Tensor, mask: Tensor, slots: int) -> Batch:
+    spare = [0, slots - tf.shape(boxes)[0]]
+    boxes = tf.pad(boxes, [spare, [0, 0]])
+    return {"boxes": boxes, "classes": tf.pad(classes, [spare]), "mask": tf.pad(mask, [spare])}
 
-    def touching(position: int, window: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        boxes, box_classes = labels[examples[position]]
-        inside = ((boxes[:, :2] < window[2:]) & (boxes[:, 2:] > window[:2])).all(axis=1)
-        return boxes[inside] - np.tile(window[:2], 2).astype(np.float32), box_classes[inside]
 
-    def one(position: Tensor, seed: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        offset, shape, span = crop_window(shapes[position], tiling.span, seed, augment)
-        window = tf.concat([offset[::-1], (offset + shape)[::-1]], 0)
-        boxes, box_classes = tf.numpy_function(touching, [position, window], [tf.float32, tf.int32])
-        pixels = scaled(
-            decode_window(encoded_image(sources, position), offset, shape), span, tiling.size
+def _detection_signature(size: int, slots: int) -> Batch:
+    labels = {
+        "boxes": tf.TensorSpec((slots, 4), tf.float32),
+        "classes": tf.TensorSpec((slots,), tf.int32),
+        "mask": tf.TensorSpec((slots,), tf.bool),
+    }
+    return {"inputs": tf.TensorSpec((size, size, 3)), "labels": labels}
+
+
+def _encoded_image(sources: Sequence[Source], position: Tensor) -> Tensor:
+    encoded = call_python(lambda at: images.read_bytes(sources[at]), [position], tf.string)
+    return tf.ensure_shape(encoded, [])
+
+
+def for_each_example(one: Callable[[Tensor, Tensor], Batch], signature: Batch) -> Loader:
+    """Make a loader of a function of one example. Unlike `Dataset.batch`, it can give none.
+
+    A replica's share of a short batch may be empty.
+    """
+
+    @_as_written
+    def shaped(pair: tuple[Tensor, Tensor]) -> Batch:
+        return tf.nest.map_structure(
+            lambda value, spec: tf.ensure_shape(value, spec.shape), one(*pair), signature
         )
-        boxes = tf.ensure_shape(boxes, (None, 4))
-        return *augment_crop(pixels, boxes, shape, tiling.size, seed, augment), box_classes
 
-    return boxes_loader(one, tiling.size, slots)
+    return lambda chosen, seeds: tf.map_fn(shaped, (chosen, seeds), fn_output_signature=signature)

@@ -25,12 +25,12 @@ def digest_of(*parts: object) -> str:
 
 
 def view_name(pixels_key: str, recipe: object, crop: int = 0, view: int = 0) -> str:
-    """`recipe` is all else that decides the pixels which the network is given."""
+    """Name a view in the cache. `recipe` is all else that decides its pixels."""
     return digest_of(pixels_key, recipe, crop, view)
 
 
 class Views:
-    """An example that is listed several times, as a tiled image is, has `count` for each."""
+    """Numbers `count` views of each example, or of each tile if an example is listed for each."""
 
     def __init__(
         self, examples: Sequence[Example], facts: Facts, count: int, kinds: Collection[str]
@@ -50,23 +50,23 @@ class Views:
         return len(self.examples) * self.count
 
     def name(self, number: int, recipe: object) -> str:
-        """Views are numbered example by example."""
+        """Name a view in the cache. Views are numbered example by example."""
         position, view = divmod(number, self.count)
         return view_name(self._keys[position], recipe, self._crops[position], view)
 
     def plain_name(self, number: int, recipe: object) -> str | None:
-        """For a view that takes no flip, the name of its image as `recipe` alone leaves it."""
+        """Name the unaugmented image of a view, unless the view is flipped."""
         position, view = divmod(number, self.count)
         is_flipped = (int(self._starts[position]) + view) % 2 ** len(self._flips)
         return None if is_flipped else view_name(self._keys[position], recipe)
 
     def drawn(self, positions: Tensor, seeds: Tensor) -> Tensor:
-        """The number of the view that each example shows under its seed in a run."""
+        """Draw the number of the view that each example shows under its seed in a run."""
         lots = tf.cast(randomness.derive(seeds, zlib.crc32(b"view")), tf.int64)
         return tf.cast(positions, tf.int64) * self.count + lots % self.count
 
     def placed(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        """The positions and seeds for which a loader gives these views.
+        """Find the positions and seeds for which a loader gives these views.
 
         Seeds are picked so that an image's views take the flips in turn: left to chance, half of
         all pairs would be the same view twice.
@@ -76,18 +76,18 @@ class Views:
         seeds = randomness.derive(starts, views, tf.range(CANDIDATES))
         misfits = tf.zeros(tf.shape(seeds), tf.int32)
         for bit, kind in enumerate(self._flips):
-            heads = randomness.uniform(tf.reshape(seeds, (-1,)), 1, kind) < 0.5
+            is_flipped = randomness.uniform(tf.reshape(seeds, (-1,)), 1, kind) < 0.5
             wanted = (starts + views) // 2**bit % 2 == 1
-            misfits += tf.cast(tf.reshape(heads, tf.shape(seeds)) != wanted, tf.int32)
+            misfits += tf.cast(tf.reshape(is_flipped, tf.shape(seeds)) != wanted, tf.int32)
         first = tf.argmin(misfits * CANDIDATES + tf.range(CANDIDATES), axis=1)
         chosen = tf.gather(tf.cast(seeds, tf.int64), first, batch_dims=1)
         return positions, tf.cast(chosen, tf.uint32)
 
     def limiting(self, load: Loader) -> Loader:
-        """`load`, held to these views."""
+        """Wrap a loader so that it gives only these views."""
         return lambda positions, seeds: load(*self.placed(self.drawn(positions, seeds)))
 
     def compiled(self, load: Loader) -> tf.types.experimental.ConcreteFunction:
-        """A function from views' numbers to their batch."""
+        """Trace a function from views' numbers to their batch."""
         function = tf.function(lambda numbers: load(*self.placed(numbers)), autograph=False)
         return function.get_concrete_function(tf.TensorSpec((None,), tf.int64))

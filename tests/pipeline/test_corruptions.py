@@ -8,9 +8,14 @@ import tensorflow as tf
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from dg_keras.config.value_types import AUGMENTATIONS
-from dg_keras.pipeline.augmentation import augment_image, augment_with_boxes
-from dg_keras.pipeline.corruptions import CORRUPTIONS, corrupted
-from dg_keras.pipeline.rand_augment import IN_PLACE, MOVING
+from dg_keras.pipeline.augmentation import (
+    CORRUPTIONS,
+    IN_PLACE,
+    MOVING,
+    augment_image,
+    augment_with_boxes,
+    corrupted,
+)
 from dg_keras.tensors import IMAGENET_MEAN
 
 BLOBS = Image.fromarray(np.random.default_rng(0).integers(30, 220, (8, 10, 3), np.uint8))

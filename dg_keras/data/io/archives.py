@@ -21,17 +21,20 @@ def is_archive(path: Path) -> bool:
 
 
 def unpacked(archive: Path) -> Path:
-    """The folder of the archive's contents. A renamed or copied archive has the same one."""
+    """Unpack a zip into the cache, and give its folder. A copy of the zip has the same one."""
     from filelock import FileLock
 
-    loaded = files.cache_dir().absolute() / "unpacked"
+    cache = files.cache_dir().absolute() / "unpacked"
     try:
-        folder = loaded / _content_key(archive)
+        folder = cache / _content_key(archive)
         if not folder.is_dir():
-            loaded.mkdir(parents=True, exist_ok=True)
-            with files.writing(folder), FileLock(loaded / ".lock"):
+            cache.mkdir(parents=True, exist_ok=True)
+            with files.writing(folder), FileLock(cache / ".lock"):
                 if not folder.is_dir():  # Another process may have been first.
-                    _unpack(archive, folder)
+                    print(f"Unpacking {archive.name} into {folder}", file=sys.stderr)
+                    with files.atomic(folder) as target:
+                        target.mkdir()
+                        unpack_zip(archive, target)
     except zipfile.BadZipFile as error:
         raise UserError(f"{archive} is not a sound zip file ({error}).") from None
     except (OSError, UserError, NotImplementedError, UnicodeError) as error:
@@ -40,28 +43,21 @@ def unpacked(archive: Path) -> Path:
 
 
 def without_wrapper(folder: Path) -> Path:
-    """Zipping a folder, rather than its contents, puts everything one level down."""
+    """Step into the single folder that a zip holds when a folder was zipped, not its contents."""
     inner = walking.folders_in(folder)
     wrapped = len(inner) == 1 and not walking.files_in(folder)
     return inner[0] if wrapped and layout.own_folders([inner[0].name]) else folder
 
 
 def _content_key(archive: Path) -> str:
-    """From the checksums that a zip lists, so that a large one need not be read at every run."""
+    """Make a key of the checksums that a zip lists, so that a large one need not be read."""
     with zipfile.ZipFile(archive) as content:
         listed = sorted((m.filename, m.file_size, m.CRC) for m in content.infolist())
     return hashlib.sha256(ascii(listed).encode()).hexdigest()[:20]
 
 
-def _unpack(archive: Path, folder: Path) -> None:
-    print(f"Unpacking {archive.name} into {folder}", file=sys.stderr)
-    with files.atomic(folder) as target:
-        target.mkdir()
-        unpack_zip(archive, target)
-
-
 def path_inside(folder: Path, name: str) -> Path:
-    """Where an archive's member goes. A name that would leave `folder` is refused."""
+    """Say where an archive's member goes. A name that would leave `folder` is refused."""
     member = PureWindowsPath(name)  # Knows both kinds of slash, and drives.
     parts = [PureWindowsPath(part) for part in member.parts]
     # Windows starts afresh at a drive in any part, and drops dots and spaces at a part's end.
@@ -94,7 +90,7 @@ def _opened_zip(archive: Path) -> zipfile.ZipFile:
 
 
 def _members(content: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    """The files by name, within the limits."""
+    """List a zip's files by name, and refuse a zip that is past the limits."""
     listed = [member for member in content.infolist() if not member.filename.endswith(("/", "\\"))]
     if sum(member.file_size for member in listed) > limits.MAX_UNPACKED_BYTES:
         raise UserError(f"it unpacks to over {limits.MAX_UNPACKED_BYTES:,} bytes.")

@@ -1,27 +1,36 @@
 """The benchmarks that are a folder for each domain, as DomainBed or their makers leave them."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, domains_of, images_of
+from dg_keras.data.domains.groups import DEFAULT_GROUP
 from dg_keras.data.io import image_facts, layout, text_files, walking
-from dg_keras.data.io import layout as naming
-from dg_keras.data.named import terra_incognita
-from dg_keras.data.named.copies import count_warnings, locate, plain
+from dg_keras.data.named.downloads import count_warnings, find_copy, plain_name
+from dg_keras.data.readers.parsing import Record, json_records, json_text, load_json
 from dg_keras.errors import UserError
 
 _SCRIPT = "DomainBed's download script (github.com/facebookresearch/DomainBed)"
 _DUPLICATES = "domain_net_duplicates.txt"
 _VLCS_CLASSES = dict(zip("01234", ("bird", "car", "chair", "dog", "person"), strict=True))
+# Terra Incognita (Beery, Van Horn and Perona, 2018) as it is shipped, and what DomainBed keeps.
+TERRA_IMAGES, TERRA_ANNOTATIONS = "eccv_18_all_images_sm", "eccv_18_annotation_files"
+TERRA_PARTS = ("train", "cis_val", "cis_test", "trans_val", "trans_test")
+_TERRA_LOCATIONS = ("100", "38", "43", "46")
+_TERRA_CLASSES = (
+    "bird", "bobcat", "cat", "coyote", "dog", "empty", "opossum", "rabbit", "raccoon", "squirrel",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Benchmark:
+    """What a whole copy of a benchmark holds, and where users get it."""
+
     title: str
     counts: Mapping[str, int]
-    """Of images, by DomainBed's name for each domain's folder."""
+    """The number of images in each domain, under DomainBed's name for its folder."""
     classes: int
     source: str
     folders: Sequence[str] = ()
@@ -29,13 +38,13 @@ class Benchmark:
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other names of the domains' folders."""
     papers_counts: Mapping[str, int] | None = None
-    """Those of DomainBed's paper, where today's download has others."""
+    """The counts in DomainBed's paper, where the download has others."""
 
     def domains_in(self, folder: Path) -> dict[str, Path]:
-        names = {plain(name): name for name in self.counts} | dict(self.aliases)
+        names = {plain_name(name): name for name in self.counts} | dict(self.aliases)
         found: dict[str, Path] = {}
         for place in walking.folders_in(folder):
-            domain = names.get(plain(place.name))
+            domain = names.get(plain_name(place.name))
             if domain and found.setdefault(domain, place) != place:
                 raise UserError(f"{found[domain]} and {place} are both {domain}. Move one away.")
         return dict(sorted(found.items()))
@@ -83,15 +92,17 @@ BENCHMARKS = {
 
 
 def load(name: str, data_dir: Path) -> DomainDataset:
+    """Read the user's copy of one of `BENCHMARKS`, and warn if it is not the usual one."""
     benchmark = BENCHMARKS[name]
 
     def is_uncut(folder: Path) -> bool:
-        return name == "terra_incognita" and terra_incognita.recognises(folder)
+        has_parts = (folder / TERRA_IMAGES).is_dir() and (folder / TERRA_ANNOTATIONS).is_dir()
+        return name == "terra_incognita" and has_parts
 
     def holds_it(folder: Path) -> bool:  # One domain is no sign: many sets have a `sketch`.
         return is_uncut(folder) or len(benchmark.domains_in(folder)) > 1
 
-    if not (folder := locate(data_dir, [name, *benchmark.folders], holds_it)):
+    if not (folder := find_copy(data_dir, [name, *benchmark.folders], holds_it)):
         raise UserError(
             f"{benchmark.title} is not in {data_dir}, and is not downloaded for you. Get it from "
             f"{benchmark.source}. Give its folder, which holds {', '.join(benchmark.counts)}, or "
@@ -99,7 +110,7 @@ def load(name: str, data_dir: Path) -> DomainDataset:
         )
     problems: list[Problem] = []
     if is_uncut(folder):
-        examples = terra_incognita.examples_in(folder)
+        examples = _terra_examples(folder)
     else:
         labels = _VLCS_CLASSES if name == "vlcs" else {}
         examples = _examples(benchmark.domains_in(folder), labels, problems)
@@ -107,7 +118,7 @@ def load(name: str, data_dir: Path) -> DomainDataset:
         raise UserError(f"{folder} holds none of {benchmark.title}'s images. Unpack it again.")
     hint, notes = "", []
     if name == "domain_net":
-        every, examples = len(examples), _cleaned(examples, folder)
+        every, examples = len(examples), _without_duplicates(examples, folder)
         if dropped := every - len(examples):
             notes.append(f"{dropped:,} images are left out, as in DomainNet's cleaned version.")
         if len(examples) > sum(benchmark.counts.values()):
@@ -129,7 +140,7 @@ def load(name: str, data_dir: Path) -> DomainDataset:
 def _examples(
     domains: Mapping[str, Path], labels: Mapping[str, str], problems: list[Problem]
 ) -> list[Example]:
-    """A domain's own splits are pooled, as DomainBed has them."""
+    """Read the domains' folders. A domain's own splits are pooled, as DomainBed has them."""
     examples = []
     for domain, root in domains.items():
         repeats_others = "full" if (root / "train").is_dir() else None
@@ -139,46 +150,41 @@ def _examples(
                 message = "this image is not at domain/class/image; move it there, or out"
                 problems.append(Problem("error", str(path), message))
             elif len(folders) == 1 or folders[0] != repeats_others:
-                name = naming.image_name("/".join([domain, *folders, path.name]))
+                name = layout.image_name("/".join([domain, *folders, path.name]))
                 label = labels.get(folders[-1], folders[-1])
                 examples.append(Example(name, domain, path, label, origin=str(path)))
     return examples
 
 
-def _cleaned(examples: list[Example], folder: Path) -> list[Example]:
-    """DomainNet's archives hold duplicates, which its lists omit and DomainBed deletes."""
-    listed, present = {}, {example.name for example in examples}
+def _without_duplicates(examples: list[Example], folder: Path) -> list[Example]:
+    """Drop DomainNet's duplicates, which its makers' lists omit and DomainBed deletes."""
+    present = {example.name for example in examples}
+    listed: dict[str, set[str]] = defaultdict(set)
     for domain in domains_of(examples):
         lists = [folder / f"{domain}_{split}.txt" for split in ("train", "test")]
-        if all(file.is_file() for file in lists):
-            listed[domain] = _listed(lists[0], present) | _listed(lists[1], present)
+        if not all(file.is_file() for file in lists):
+            continue
+        for file in lists:
+            names = _names_in(file)
+            if present.isdisjoint(names):  # Its whole split would pass for duplicates.
+                raise UserError(
+                    f"{file} names none of the images beside it. Each line should begin with "
+                    "domain/class/image and a space. Get the list again, or move it away."
+                )
+            listed[domain] |= names
     repeated = _names_in(folder / _DUPLICATES) if (folder / _DUPLICATES).is_file() else set()
-    return [
-        example
-        for example in examples
-        if example.name not in repeated
-        and (example.domain not in listed or example.name in listed[example.domain])
-    ]
-
-
-def _listed(file: Path, present: set[str]) -> set[str]:
-    """A list that fits no image would pass its whole split off as duplicates."""
-    if present.isdisjoint(names := _names_in(file)):
-        raise UserError(
-            f"{file} names none of the images beside it. Each line should begin with "
-            "domain/class/image and a space. Get the list again, or move it away."
-        )
-    return names
+    kept = [e for e in examples if e.domain not in listed or e.name in listed[e.domain]]
+    return [example for example in kept if example.name not in repeated]
 
 
 def _names_in(file: Path) -> set[str]:
-    """Each line is a path, and perhaps its class's number."""
+    """Read a list whose lines are each a path, and perhaps its class's number."""
     lines = map(str.split, text_files.read_text(file).splitlines())
-    return {naming.image_name(words[0]) for words in lines if words}
+    return {layout.image_name(words[0]) for words in lines if words}
 
 
 def _without_cut_short(examples: list[Example], problems: list[Problem]) -> list[Example]:
-    """VLCS is shipped with a JPEG that ends early. DomainBed has Pillow pad such files."""
+    """Drop JPEGs that end early, as one of VLCS's does. DomainBed has Pillow pad it."""
     facts = image_facts.decode_all(images_of(examples))
     cut = {
         str(source)
@@ -187,3 +193,34 @@ def _without_cut_short(examples: list[Example], problems: list[Problem]) -> list
     }
     problems += [Problem("warning", file, "is cut short, and left out") for file in sorted(cut)]
     return [example for example in examples if str(example.source) not in cut]
+
+
+def _terra_examples(folder: Path) -> list[Example]:
+    """Name and order Terra Incognita's images as DomainBed does. One of two species comes twice."""
+    examples: dict[str, Example] = {}
+    for part in TERRA_PARTS:
+        file = folder / TERRA_ANNOTATIONS / f"{part}_annotations.json"
+        document = load_json(file)
+        try:
+            examples |= {e.name: e for e in _terra_part(document, folder / TERRA_IMAGES, file)}
+        except UserError as error:
+            raise UserError(f"{file}: {error}.") from None
+    return sorted(examples.values(), key=lambda example: example.name.split("/"))
+
+
+def _terra_part(document: Record, images: Path, file: Path) -> Iterator[Example]:
+    names = {json_text(c, "id"): json_text(c, "name") for c in json_records(document, "categories")}
+    labels = defaultdict(set)
+    for each in json_records(document, "annotations"):
+        labels[json_text(each, "image_id")].add(names.get(json_text(each, "category_id")))
+    for image in json_records(document, "images"):
+        if (location := json_text(image, "location")) in _TERRA_LOCATIONS:
+            domain, source = (
+                f"location_{location}",
+                images / Path(json_text(image, "file_name")).name,
+            )
+            sequence = str(image.get("seq_id", source.name))
+            fields = {"sequence": sequence, DEFAULT_GROUP: f"sequence {sequence}"}
+            for label in labels[json_text(image, "id")].intersection(_TERRA_CLASSES):
+                name = f"{domain}/{label}/{source.name}"
+                yield Example(name, domain, source, label, origin=str(file), fields=fields)

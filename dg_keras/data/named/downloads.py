@@ -1,19 +1,41 @@
-"""Fetching a named data set: resumable, checksummed, atomic, and safe for two processes."""
+"""Get a named data set: download it safely, or find the user's copy and check that it is whole."""
 
 import hashlib
+import re
 import shutil
 import sys
-from collections.abc import Callable
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tqdm import tqdm
 
 from dg_keras import files
+from dg_keras.data.dataset import Problem
 from dg_keras.data.io import walking
 from dg_keras.errors import UserError
+
+if TYPE_CHECKING:
+    from requests import Response
+
+PAUSES = (0.5, 1, 2, 4, 8)
+"""Seconds before each further try, counted afresh whenever more of the file has come."""
+MOST_TRIES = 200
+LONGEST_PAUSE = 120
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_CHUNK_BYTES = 1 << 16
+_TIMEOUT_SECONDS = (10, 60)  # To connect, and between chunks.
+_NOT_THE_FILE = "the reply was not the file, but perhaps a sign-in or error page"
 
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """A file on a web server. What has arrived of it is kept, whatever the server does next."""
+
     url: str
     size: int
     algorithm: str
@@ -26,46 +48,110 @@ class RemoteFile:
     def matches(self, path: Path) -> bool:
         if path.stat().st_size != self.size:
             return False
+        digest = hashlib.new(self.algorithm, usedforsecurity=False)
         with path.open("rb") as file:
-            digest = hashlib.file_digest(
-                file, lambda: hashlib.new(self.algorithm, usedforsecurity=False)
-            )
-        return digest.hexdigest() == self.checksum
+            return hashlib.file_digest(file, lambda: digest).hexdigest() == self.checksum
 
     def fetch(self, folder: Path) -> Path:
-        from dg_keras.data.named.transfer import complete  # Importing `requests` is slow.
+        """Download into `folder` what it lacks of the file.
 
-        complete(folder / self.name, self.url, self.size)
-        return folder / self.name
+        urllib3's retries do not resume a body, and huggingface_hub's `http_get` empties the file
+        when a sign-in page comes in its place.
+        """
+        import requests  # It is slow to import.
+
+        path = folder / self.name
+        path.touch()
+        tries, pauses = 0, iter(PAUSES)
+        while (start := path.stat().st_size) < self.size:
+            tries += 1
+            reason, asked = "the connection was closed", 0.0
+            headers = {"Range": f"bytes={start}-", "Accept-Encoding": "identity"}
+            try:
+                reply = requests.get(
+                    self.url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS
+                )
+                with reply:
+                    if reply.ok:
+                        self._append(reply, path, start)
+                    elif reply.status_code in _PASSING_STATUSES:
+                        reason, asked = f"HTTP {reply.status_code}", _pause_asked(reply)
+                    else:
+                        raise self._failure(f"HTTP {reply.status_code}")
+            except requests.RequestException as error:
+                reason = type(error).__name__
+            if path.stat().st_size >= self.size:
+                break
+            if path.stat().st_size > start:
+                pauses = iter(PAUSES)
+            if asked > LONGEST_PAUSE:
+                raise self._failure(f"{reason}; the server asks for a wait of {asked:,.0f} s")
+            if (pause := next(pauses, None)) is None or tries == MOST_TRIES:
+                raise self._failure(f"{reason}, after {tries} tries")
+            print(f"Interrupted ({reason}). Going on in {max(pause, asked):g} s.", file=sys.stderr)
+            time.sleep(max(pause, asked))
+        return path
+
+    def _append(self, reply: "Response", path: Path, start: int) -> None:
+        resumes, headers = reply.status_code == HTTPStatus.PARTIAL_CONTENT, reply.headers
+        if resumes:
+            fits = headers.get("Content-Range", f"bytes {start}-").startswith(f"bytes {start}-")
+        else:
+            fits = headers.get("Content-Length", str(self.size)) == str(self.size)
+        if not fits or "html" in headers.get("Content-Type", ""):
+            raise self._failure(_NOT_THE_FILE)
+        bar = tqdm(
+            total=self.size, initial=start, unit="B", unit_scale=True, disable=None, leave=False
+        )
+        with bar, path.open("rb+") as file:
+            # A server that cannot resume sends again what is here, which shows that it is the file.
+            file.seek(start if resumes else 0)
+            for chunk in reply.iter_content(_CHUNK_BYTES):
+                if file.tell() == 0 and chunk.lstrip().startswith(b"<"):
+                    raise self._failure(_NOT_THE_FILE)
+                known = file.read(len(chunk))
+                if not chunk.startswith(known):
+                    advice = "Delete that to start afresh"
+                    raise UserError(f"{self.url} does not begin as {path} does. {advice}.")
+                bar.update(file.write(chunk[len(known) :]))
+                if file.tell() > self.size:
+                    return
+
+    def _failure(self, why: str) -> UserError:
+        return UserError(f"downloading {self.url} failed ({why}). The same command will resume it.")
+
+
+def _pause_asked(reply: "Response") -> float:
+    import urllib3
+
+    try:
+        return urllib3.Retry().parse_retry_after(reply.headers.get("Retry-After", "0"))
+    except urllib3.exceptions.InvalidHeader:
+        return 0
 
 
 @dataclass(frozen=True)
 class HubFile(RemoteFile):
-    """Of a data set on Hugging Face, whose library knows the user's mirror, token and cache."""
+    """A file of a data set on Hugging Face, whose library knows the user's mirror and token."""
 
     def fetch(self, folder: Path) -> Path:
-        import huggingface_hub
+        import huggingface_hub as hub
 
-        repository, _, place = self.url.partition("/datasets/")[2].partition("/resolve/")
+        repo, _, place = self.url.partition("/datasets/")[2].partition("/resolve/")
         revision, _, name = place.partition("/")
-        cached = huggingface_hub.try_to_load_from_cache(
-            repository, name, repo_type="dataset", revision=revision
-        )
+        cached = hub.try_to_load_from_cache(repo, name, repo_type="dataset", revision=revision)
         if isinstance(cached, str) and self.matches(Path(cached)):
             return Path(cached)
         try:
-            return Path(
-                huggingface_hub.hf_hub_download(
-                    repository, name, repo_type="dataset", revision=revision, local_dir=folder
-                )
+            file = hub.hf_hub_download(
+                repo, name, repo_type="dataset", revision=revision, local_dir=folder
             )
         except Exception as error:  # Its own, its HTTP library's, or its Rust extension's.
-            if huggingface_hub.constants.HF_HUB_OFFLINE:
+            if hub.constants.HF_HUB_OFFLINE:
                 raise UserError("HF_HUB_OFFLINE is set, so it was not downloaded.") from None
-            reason = " ".join(str(error.__cause__ or error).split()) or type(error).__name__
-            raise UserError(
-                f"downloading from {huggingface_hub.constants.ENDPOINT} failed ({reason})."
-            ) from None
+            why = " ".join(str(error.__cause__ or error).split()) or type(error).__name__
+            raise UserError(f"downloading from {hub.constants.ENDPOINT} failed ({why}).") from None
+        return Path(file)
 
 
 def is_installed(folder: Path) -> bool:
@@ -73,12 +159,26 @@ def is_installed(folder: Path) -> bool:
 
 
 def install(
-    remote: RemoteFile, folder: Path, unpack: Callable[[Path, Path], None], by_hand: str
+    remote: RemoteFile,
+    folder: Path,
+    unpack: Callable[[Path, Path], None],
+    *,
+    download: bool,
+    by_hand: str,
 ) -> None:
-    """Make `folder` by `unpack(archive, into)`. On failure, `by_hand` says what to put where.
+    """Make a data set's folder unless it is there. Two processes may ask at once.
 
-    An archive that the user has put beside `folder` is used, and kept, in place of a download.
+    Args:
+        remote: its archive. One that the user has put beside `folder` is used, and kept.
+        folder: where the data set goes.
+        unpack: unpacks the archive into an empty folder.
+        download: whether the folder may be made.
+        by_hand: tells the user what to put where, if this fails.
     """
+    if is_installed(folder):
+        return
+    if not download:
+        raise UserError(f"{folder} is missing, and downloading is turned off. {by_hand}")
     from filelock import FileLock
 
     work = folder.with_name(f".{folder.name}.download")
@@ -111,3 +211,47 @@ def _download(remote: RemoteFile, work: Path) -> Path:
         path.unlink()
         raise UserError(f"the file from {remote.url} has the wrong checksum, and was deleted.")
     return path
+
+
+# Data sets that users fetch themselves
+
+
+def plain_name(name: str) -> str:
+    """Make `Real World`, `real_world` and `RealWorld` alike."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def find_copy(
+    data_dir: Path, names: Iterable[str], holds_it: Callable[[Path], bool]
+) -> Path | None:
+    """Find a folder of one of these names, or `data_dir` itself. Unpacking may have doubled it."""
+    wanted = set(map(plain_name, names))
+
+    def within(folder: Path) -> list[Path]:
+        return [each for each in walking.folders_in(folder) if plain_name(each.name) in wanted]
+
+    if not data_dir.is_dir():
+        return None
+    named = within(data_dir)
+    places = [*named, *(inner for folder in named for inner in within(folder)), data_dir]
+    return next(filter(holds_it, places), None)
+
+
+def count_warnings(
+    folder: Path, title: str, found: Iterable[str], usual: Mapping[str, int], hint: str = ""
+) -> list[Problem]:
+    """Warn unless each domain or split has its `usual` count. `found` holds each image's."""
+    counts = Counter(found)
+    differences = [
+        f"{name} has {counts[name]:,}, {abs(counts[name] - count):,} "
+        f"{'fewer' if counts[name] < count else 'more'} than {count:,}"
+        for name, count in usual.items()
+        if counts[name] != count
+    ]
+    message = (
+        f"its images are not the usual ones of {title}, so scores may not be comparable with "
+        f"published ones: {'; '.join(differences)}"
+    )
+    if hint:
+        message += f". {hint}"
+    return [Problem("warning", str(folder), message)] if differences else []

@@ -1,4 +1,4 @@
-"""Generated shapes in four styles, for demos and tests: `shapes` and `shapes_boxes`."""
+"""Generated data sets for demos and tests: `shapes`, `shapes_boxes` and `spurious`."""
 
 import colorsys
 import io
@@ -40,7 +40,7 @@ _OUTLINES = {
 
 @cache
 def shapes() -> DomainDataset:
-    """One large shape near the centre of each 48 px image; 60 of each class in each style."""
+    """Draw one large shape near the centre of each 48 px image: 60 of each class in each style."""
     examples = []
     for number, style in enumerate(STYLES):
         rng = np.random.default_rng([0, number])
@@ -54,7 +54,7 @@ def shapes() -> DomainDataset:
 
 @cache
 def shapes_boxes() -> DomainDataset:
-    """Up to six shapes of 20 to 56 px in each 128 px image; 100 images in each style."""
+    """Draw up to six shapes of 20 to 56 px in each 128 px image: 100 images in each style."""
     examples = []
     for number, style in enumerate(STYLES):
         rng = np.random.default_rng([1, number])
@@ -74,7 +74,7 @@ def shapes_boxes() -> DomainDataset:
 
 
 def _outline(label: str, extent: float, rng: Generator) -> np.ndarray:
-    """A slightly turned and stretched shape about the origin, whose longer side is `extent`."""
+    """Make a slightly turned and stretched shape about the origin, `extent` on its longer side."""
     angle = rng.uniform(-0.3, 0.3)
     turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
     points = (_OUTLINES[label] * rng.uniform(0.9, 1.1, 2)) @ turn
@@ -87,7 +87,7 @@ def _bounds(outline: np.ndarray) -> list[float]:
 
 
 def _scatter(size: int, rng: Generator) -> tuple[list[str], list[np.ndarray]]:
-    """Shapes inside the image that do not overlap. One that finds no room is left out."""
+    """Place shapes so that they do not overlap. One that finds no room is left out."""
     labels: list[str] = []
     outlines: list[np.ndarray] = []
     for _ in range(rng.integers(0, 7)):
@@ -138,7 +138,7 @@ def _background(style: str, size: int, dark: bool, rng: Generator) -> Image.Imag
 
 
 def _paint(style: str, light: bool, rng: Generator) -> tuple[Colour, Colour, int]:
-    """A shape's fill, the colour of its edge, and that edge's width."""
+    """Choose a shape's fill, the colour of its edge, and that edge's width."""
     hue = rng.random()
     if style == "cartoon":
         return _colour(hue, rng.uniform(0.4, 1), 0.95), _colour(0, 0, 1 if light else 0.08), 4
@@ -154,15 +154,12 @@ def _colour(hue: float, saturation: float, value: float) -> Colour:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, saturation, value))
 
 
-# SEAM `spurious`: shapes whose colour misleads, in the manner of Colored MNIST (Arjovsky et al. 2019).
-# SEAM
-# SEAM The pictures come as rows of pixels, so that a step can take all of them at once.
-
+# `spurious`: shapes whose colour misleads, in the manner of Colored MNIST (Arjovsky et al. 2019).
 
 SIDE = 8
-CLASSES = ("cross", "ring")
-LABEL_NOISE = 0.25
-PARTS = (
+_SPURIOUS_CLASSES = ("cross", "ring")
+_LABEL_NOISE = 0.25
+_SPURIOUS_PARTS = (
     ("agrees_90", 0.9, "train", 2000),
     ("agrees_80", 0.8, "train", 2000),
     ("agrees_90", 0.9, "id_test", 400),
@@ -170,7 +167,7 @@ PARTS = (
     ("reversed", 0.1, "test", 2000),
 )
 """A domain, how often its colour agrees with the label, a split, and a count."""
-NOTES = (
+_SPURIOUS_NOTES = (
     "Each example is 8×8 pixels in red and green. Shape alone scores 75%, in every domain.",
     "Validation on the sources would favour the colour, so the preset keeps the last step.",
 )
@@ -178,24 +175,27 @@ NOTES = (
 
 @cache
 def spurious(seed: int = 0) -> DomainDataset:
-    """Another `seed` gives other pictures, to try settings on without meeting the test."""
+    """Draw small pictures as rows of pixels, so that a step can take all of them at once.
+
+    Another `seed` gives other pictures, to try settings on without meeting the test.
+    """
     examples = []
-    for number, (domain, agreement, split, count) in enumerate(PARTS):
+    for number, (domain, agreement, split, count) in enumerate(_SPURIOUS_PARTS):
         labels, shapes, colours = _factors(count, agreement)
         pixels = np.zeros((count, SIDE, SIDE, 2), np.float32)
         pixels[np.arange(count), ..., colours] = _ink(shapes, np.random.default_rng([seed, number]))
-        for index, (label, row) in enumerate(zip(labels, pixels.reshape(count, -1), strict=True)):
-            name = f"{domain}/{split}/{index:04}"
-            examples.append(Example(name, domain, row, CLASSES[label], split=split, origin=name))
-    return DomainDataset("spurious", "classification", tuple(examples), notes=NOTES)
+        for index, row in enumerate(pixels.reshape(count, -1)):
+            name, label = f"{domain}/{split}/{index:04}", _SPURIOUS_CLASSES[labels[index]]
+            examples.append(Example(name, domain, row, label, split=split, origin=name))
+    return DomainDataset("spurious", "classification", tuple(examples), notes=_SPURIOUS_NOTES)
 
 
 def _factors(count: int, agreement: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Labels, shapes and colours, as 0 or 1. Each combination has exactly its share."""
+    """List labels, shapes and colours, as 0 or 1. Each combination has exactly its share."""
     cells = [
         (label, label ^ other_shape, label ^ other_colour)
         for label in (0, 1)
-        for other_shape, of_shape in enumerate((1 - LABEL_NOISE, LABEL_NOISE))
+        for other_shape, of_shape in enumerate((1 - _LABEL_NOISE, _LABEL_NOISE))
         for other_colour, of_colour in enumerate((agreement, 1 - agreement))
         for _ in range(round(count / 2 * of_shape * of_colour))
     ]
@@ -204,7 +204,7 @@ def _factors(count: int, agreement: float) -> tuple[np.ndarray, np.ndarray, np.n
 
 
 def _ink(shapes: np.ndarray, rng: Generator) -> np.ndarray:
-    """From 0 to 1 at each pixel: a cross or a ring, moved, turned and resized at random."""
+    """Draw crosses and rings from 0 to 1, each moved, turned and resized at random."""
     each = (len(shapes), 1, 1)
     down, across = np.indices((SIDE, SIDE)) - (SIDE - 1) / 2
     points = across + rng.uniform(-0.7, 0.7, each) + 1j * (down + rng.uniform(-0.7, 0.7, each))

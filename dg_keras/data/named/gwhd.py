@@ -33,7 +33,7 @@ _OFFICIAL_DOMAINS = {
 }
 _OFFICIAL_SPLIT = {name: split for split, names in _OFFICIAL_DOMAINS.items() for name in names}
 DOMAINS = tuple(_OFFICIAL_SPLIT)
-"""In the order of WILDS's numbers, which is not that of its `metadata_domain.csv`."""
+"""The domains in the order of WILDS's numbers, which is not that of its `metadata_domain.csv`."""
 
 _OFFICIAL_FILES = {"train": "official_train", "val": "official_val", "test": "official_test"}
 SCHEMES = {
@@ -51,26 +51,25 @@ def recognises(folder: Path) -> bool:
 
 
 def load(data_dir: Path, scheme: str | None, *, download: bool) -> DomainDataset:
+    """Read the data set from under `data_dir`, and download Zenodo's files if they are needed."""
     wilds, zenodo = data_dir / WILDS_FOLDER, data_dir / ZENODO_FOLDER
     scheme = _scheme_to_read(scheme, wilds)
     if scheme != "competition" and _has_files(wilds, scheme):
         return read(wilds, scheme, other_images=[zenodo / "images"])
     if scheme not in ("official", "competition"):
         raise _needs_files(wilds, scheme)
-    if not downloads.is_installed(zenodo):
-        by_hand = (
-            f"Put {REMOTE.name} from {REMOTE.url} in {data_dir}, or its contents in {zenodo}, "
-            f"or WILDS's files in {wilds}; or name another --data_dir."
-        )
-        if not download:
-            raise UserError(f"The wheat data is not in {data_dir}. {by_hand}")
-        downloads.install(REMOTE, zenodo, archives.unpack_zip, by_hand)
+    by_hand = (
+        f"Put {REMOTE.name} from {REMOTE.url} in {data_dir}, or its contents in {zenodo}, "
+        f"or WILDS's files in {wilds}; or name another --data_dir."
+    )
+    downloads.install(REMOTE, zenodo, archives.unpack_zip, download=download, by_hand=by_hand)
     return read(zenodo, scheme)
 
 
 def read(
     folder: Path, scheme: str | None = None, other_images: Sequence[Path] = ()
 ) -> DomainDataset:
+    """Read a folder of WILDS's or Zenodo's files, whose images may also be in `other_images`."""
     scheme = _scheme_to_read(scheme, folder)
     if _has_files(folder, scheme):
         return _read_files(folder, scheme, other_images)
@@ -87,22 +86,16 @@ def read(
 
 
 def _scheme_to_read(name: str | None, folder: Path) -> str:
-    """Without WILDS's lists, the gap is drawn from `official`: on both sides or on neither."""
-    scheme = _scheme_named(name)
+    """Choose whose files to read. Without WILDS's, both `GAP_SCHEMES` are drawn from `official`."""
+    by_key = {scheme.replace("-", "_"): scheme for scheme in SCHEMES}
+    if not (scheme := by_key.get((name or "official").casefold().replace("-", "_"))):
+        raise unknown("split scheme", str(name), SCHEMES)
     is_drawn = scheme in GAP_SCHEMES and not any(_has_files(folder, s) for s in GAP_SCHEMES)
     return "official" if is_drawn else scheme
 
 
-def _scheme_named(name: str | None) -> str:
-    wanted = (name or "official").casefold().replace("-", "_")
-    for scheme in SCHEMES:
-        if scheme.replace("-", "_") == wanted:
-            return scheme
-    raise unknown("split scheme", name or "", SCHEMES)
-
-
 def _has_files(folder: Path, scheme: str) -> bool:
-    """Judged by the test file, so that a missing one of the others is reported by name."""
+    """Look only for a scheme's test file, so that any other that is missing is named."""
     return (folder / f"{SCHEMES[scheme]['test']}.csv").is_file()
 
 
@@ -129,5 +122,5 @@ def _read_files(folder: Path, scheme: str, other_images: Sequence[Path]) -> Doma
 
 
 def _key(name: str) -> str:
-    """The two sources differ in letter case, and may in accents."""
+    """Drop a domain's case and accents, in which WILDS and Zenodo differ."""
     return unicodedata.normalize("NFD", name).encode("ascii", "ignore").decode().lower()

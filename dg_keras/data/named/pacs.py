@@ -7,7 +7,6 @@ from dg_keras.data.dataset import DomainDataset, Problem
 from dg_keras.data.io import archives
 from dg_keras.data.named import downloads
 from dg_keras.data.readers import folders, hdf5_features
-from dg_keras.errors import UserError
 
 DOMAINS, CLASSES = hdf5_features.PACS_DOMAINS, hdf5_features.PACS_CLASSES
 IMAGE_COUNT = 9991
@@ -23,14 +22,11 @@ REMOTE = downloads.HubFile(
 def load(data_dir: Path, *, download: bool) -> DomainDataset:
     candidates = [data_dir / "pacs", data_dir / "PACS"]  # DomainBed writes it in capitals.
     folder = next(filter(downloads.is_installed, candidates), candidates[0])
-    if not downloads.is_installed(folder):
-        by_hand = (
-            f"Put PACS in {folder} as domain/class/image (such as sketch/dog/5281.png), or put "
-            f"{REMOTE.name} from {REMOTE.url} in {data_dir}, or name another --data_dir."
-        )
-        if not download:
-            raise UserError(f"PACS is not in {data_dir}. {by_hand}")
-        downloads.install(REMOTE, folder, _unpack, by_hand)
+    by_hand = (
+        f"Put PACS in {folder} as domain/class/image (such as sketch/dog/5281.png), or put "
+        f"{REMOTE.name} from {REMOTE.url} in {data_dir}, or name another --data_dir."
+    )
+    downloads.install(REMOTE, folder, _unpack, download=download, by_hand=by_hand)
     dataset = replace(folders.read(folder), name="pacs")
     if len(dataset) == IMAGE_COUNT:
         return dataset

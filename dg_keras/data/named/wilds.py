@@ -3,23 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem, name_key
+from dg_keras.data.dataset import DomainDataset, Example, name_key
 from dg_keras.data.domains.groups import DEFAULT_GROUP
 from dg_keras.data.io import text_files
-from dg_keras.data.io.text_files import Row, Table
-from dg_keras.data.named.copies import count_warnings, locate, plain
+from dg_keras.data.io.text_files import Row
+from dg_keras.data.named.downloads import count_warnings, find_copy, plain_name
+from dg_keras.data.readers.parsing import parse_rows
 from dg_keras.data.splits.schemes import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, gap_scheme_named
 from dg_keras.errors import UserError, unknown
 
 METADATA = "metadata.csv"
 WANTS_MACRO_F1 = {"further_metric": "macro_f1"}
-"""A field of the examples, since they are all that scoring sees of a data set."""
+"""Asks for macro-F1, as a field of the examples: they are all that scoring sees of a data set."""
 _HELD_HOSPITALS = {1: "val", 2: "test"}
 _MIXED_SLIDE = 23
 RowReader = Callable[[Row], Example]
-Read = TypeVar("Read")
 
 
 def _number(row: Row, column: str) -> int:
@@ -34,16 +33,6 @@ def _one_of(row: Row, column: str, names: tuple[str, str]) -> str:
     return names[number]
 
 
-def _each_row(table: Table, read_row: Callable[[Row], Read]) -> tuple[list[Read], list[Problem]]:
-    found, problems = [], list(table.problems)
-    for row in table.rows:
-        try:
-            found.append(read_row(row))
-        except UserError as error:
-            problems.append(Problem("error", row.origin, str(error)))
-    return found, problems
-
-
 def _camelyon17(folder: Path, scheme: str) -> RowReader:
     def example(row: Row) -> Example:
         hospital, slide, patient, node, x, y = (
@@ -56,12 +45,10 @@ def _camelyon17(folder: Path, scheme: str) -> RowReader:
             split = "train"
         place = f"patient_{patient:03}_node_{node}"
         name = f"patches/{place}/patch_{place}_x_{x}_y_{y}.png"
+        domain, label = f"hospital_{hospital}", _one_of(row, "tumor", ("normal", "tumor"))
+        fields = {"slide": str(slide), "patient": str(patient), DEFAULT_GROUP: f"slide {slide}"}
         return Example(
-            *(name, f"hospital_{hospital}", folder / name),
-            label=_one_of(row, "tumor", ("normal", "tumor")),
-            split=split,
-            origin=row.origin,
-            fields={"slide": str(slide), "patient": str(patient), DEFAULT_GROUP: f"slide {slide}"},
+            name, domain, folder / name, label, split=split, origin=row.origin, fields=fields
         )
 
     return example
@@ -75,23 +62,21 @@ def _iwildcam(folder: Path, scheme: str) -> RowReader:
             raise UserError(f"the split {split!r} is none of {', '.join(splits)}")
         name, y = f"train/{Path(row.filled('filename')).name}", _number(row, "y")
         sequence = str(_number(row, "sequence_remapped"))
+        domain, label = f"location_{_number(row, 'location_remapped')}", species.get(y, str(y))
+        fields = {"sequence": sequence, DEFAULT_GROUP: f"sequence {sequence}", **WANTS_MACRO_F1}
         return Example(
-            *(name, f"location_{_number(row, 'location_remapped')}", folder / name),
-            label=species.get(y, str(y)),
-            split=split,
-            origin=row.origin,
-            fields={"sequence": sequence, DEFAULT_GROUP: f"sequence {sequence}", **WANTS_MACRO_F1},
+            name, domain, folder / name, label, split=split, origin=row.origin, fields=fields
         )
 
     return example
 
 
 def _species(file: Path) -> dict[int, str]:
-    """A name for each class's number. Two classes never get the same."""
+    """Read the name of each class's number. Two classes never get the same."""
     if not file.exists():
         return {}
     table = text_files.read_table(file, ["y", "name"])
-    names, problems = _each_row(table, lambda row: (_number(row, "y"), row.filled("name")))
+    names, problems = parse_rows(lambda row: (_number(row, "y"), row.filled("name")), table)
     if problems:
         raise UserError(
             f"{problems[0].origin}: {problems[0].message}. Mend it, or move the file away to have "
@@ -106,12 +91,14 @@ def _species(file: Path) -> dict[int, str]:
 
 @dataclass(frozen=True)
 class WildsSet:
+    """One of WILDS's data sets: its folder, its table's columns, and how to read a row."""
+
     title: str
     folder: str
     columns: Sequence[str]
     reader: Callable[[Path, str], RowReader]
     counts: Mapping[str, int]
-    """By split, in the official scheme."""
+    """The number of images in each split of the official scheme."""
     schemes: Sequence[str] = ("official",)
 
     def is_in(self, folder: Path) -> bool:
@@ -138,18 +125,19 @@ SETS = {
 
 
 def name_of(folder: Path) -> str | None:
-    """Of the data set that the folder holds, if it is one of these."""
+    """Name the one of `SETS` that a folder holds, if any."""
     return next((name for name, each in SETS.items() if each.is_in(folder)), None)
 
 
 def load(name: str, data_dir: Path, scheme: str | None) -> DomainDataset:
+    """Find the user's copy of one of `SETS` under `data_dir`, and read it."""
     wanted = SETS[name]
 
     def holds_it(folder: Path) -> bool:  # Under its own name, a faulty table is worth explaining.
-        is_named = plain(folder.name) == plain(wanted.folder)
+        is_named = plain_name(folder.name) == plain_name(wanted.folder)
         return wanted.is_in(folder) or (is_named and (folder / METADATA).is_file())
 
-    if not (folder := locate(data_dir, [wanted.folder, name], holds_it)):
+    if not (folder := find_copy(data_dir, [wanted.folder, name], holds_it)):
         raise UserError(
             f"{wanted.title} is not in {data_dir}, and is not downloaded for you. Get it with "
             f"wilds.get_dataset({name!r}, download=True), from wilds.stanford.edu. Give the folder "
@@ -160,15 +148,15 @@ def load(name: str, data_dir: Path, scheme: str | None) -> DomainDataset:
 
 
 def read(name: str, folder: Path, asked: str | None) -> DomainDataset:
+    """Read one of `SETS` from its folder, in the split scheme that is `asked` for."""
     wanted = SETS[name]
     if gap_scheme_named(asked) and ID_SCHEME not in wanted.schemes:
         asked = "official"  # The scheme is drawn from it.
-    if not (
-        scheme := {plain(each): each for each in wanted.schemes}.get(plain(asked or "official"))
-    ):
+    by_key = {plain_name(scheme): scheme for scheme in wanted.schemes}
+    if not (scheme := by_key.get(plain_name(asked or "official"))):
         raise unknown("split scheme", str(asked), wanted.schemes)
     table = text_files.read_table(folder / METADATA, wanted.columns)
-    examples, problems = _each_row(table, wanted.reader(folder, scheme))
+    examples, problems = parse_rows(wanted.reader(folder, scheme), table)
     if scheme == "official":
         splits = (str(example.split) for example in examples)
         problems += count_warnings(folder, wanted.title, splits, wanted.counts)

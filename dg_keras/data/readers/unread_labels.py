@@ -17,32 +17,11 @@ REMEDY = (
 )
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 CLASS_COLUMNS = [
-    "class",
-    "label",
-    "class_name",
-    "category",
-    "name",
-    "class_id",
-    "labels",
-    "classes",
-    "categories",
-    "label_name",
-    "class_label",
-    "category_name",
-    "species",
-    "species_name",
-    "object",
-    "object_name",
-    "object_class",
-    "object_type",
-    "cls",
-    "taxon",
-    "scientific_name",
-    "common_name",
-    "label_id",
-    "category_id",
-    "species_id",
-]
+    "class", "label", "class_name", "category", "name", "class_id", "labels", "classes",
+    "categories", "label_name", "class_label", "category_name", "species", "species_name",
+    "object", "object_name", "object_class", "object_type", "cls", "taxon", "scientific_name",
+    "common_name", "label_id", "category_id", "species_id",
+]  # fmt: skip
 """What the column of a box's class may be called. The first that a table has is the one."""
 _OF_WHOLE_IMAGES = ["diagnosis", "disease", "dx", "target", "ground_truth", "LabelsString"]
 _BOX_COLUMNS = [

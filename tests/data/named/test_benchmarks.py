@@ -13,8 +13,7 @@ import dg_keras as dg
 from dg_keras.cli import main
 from dg_keras.data import checks
 from dg_keras.data.io.image_facts import facts_of
-from dg_keras.data.loading import is_name
-from dg_keras.data.named import domainbed, terra_incognita
+from dg_keras.data.named import domainbed
 from dg_keras.data.splits.splitting import split_dataset
 from tests.study.fabricated import write_report, write_sweep
 
@@ -79,15 +78,6 @@ def test_an_absent_set_says_where_to_get_it(tmp_path, name):
         dg.load_dataset(name, tmp_path)
 
 
-def test_a_users_own_folder_of_such_a_name_is_read_as_before(tmp_path, monkeypatch):
-    write_images(tmp_path / "vlcs", ["north/cat/1.jpg", "south/cat/1.jpg"])
-    write_images(tmp_path / "sets/VLCS", [f"{domain}/dog/1.jpg" for domain in VLCS.values()])
-    assert is_name("vlcs")
-    monkeypatch.chdir(tmp_path)
-    dataset = dg.load_dataset("vlcs", tmp_path / "sets")
-    assert (dataset.domains, dataset.problems, is_name("vlcs")) == (["north", "south"], [], False)
-
-
 def test_vlcs_as_shipped_gets_the_usual_names_and_loses_its_truncated_image(tmp_path):
     parts = ("train/0/1", "crossval/4/2", "full/0/1", "full/4/2", "test/3/3")
     write_images(tmp_path / "VLCS", [f"{domain}/{part}.jpg" for domain in VLCS for part in parts])
@@ -104,15 +94,15 @@ def test_vlcs_as_shipped_gets_the_usual_names_and_loses_its_truncated_image(tmp_
 def test_terra_incognita_as_shipped_equals_what_domainbed_makes_of_it(tmp_path):
     shipped, species = tmp_path / "shipped", {6: "bobcat", 30: "empty", 33: "car", 8: "dog"}
     seen = [(38, [6, 6]), (100, [30]), (43, [33, 8]), (46, [8, 6]), (7, [6])]
-    write_images(shipped / terra_incognita.IMAGES, [f"{at}.jpg" for at in range(5)])
-    (shipped / terra_incognita.ANNOTATIONS).mkdir()
-    for at, (part, (location, ids)) in enumerate(zip(terra_incognita.PARTS, seen, strict=True)):
+    write_images(shipped / domainbed.TERRA_IMAGES, [f"{at}.jpg" for at in range(5)])
+    (shipped / domainbed.TERRA_ANNOTATIONS).mkdir()
+    for at, (part, (location, ids)) in enumerate(zip(domainbed.TERRA_PARTS, seen, strict=True)):
         document = {
             "images": [{"id": f"i{at}", "file_name": f"{at}.jpg", "location": location}],
             "annotations": [{"image_id": f"i{at}", "category_id": each} for each in ids],
             "categories": [{"id": key, "name": name} for key, name in species.items()],
         }
-        file = shipped / terra_incognita.ANNOTATIONS / f"{part}_annotations.json"
+        file = shipped / domainbed.TERRA_ANNOTATIONS / f"{part}_annotations.json"
         file.write_text(json.dumps(document))
     made = ("38/bobcat/0", "100/empty/1", "43/dog/2", "46/dog/3", "46/bobcat/3")
     write_images(tmp_path / "made", [f"location_{name}.jpg" for name in made])

@@ -16,7 +16,7 @@ import pyarrow.parquet
 import pytest
 
 from dg_keras.data.loading import load_dataset
-from dg_keras.data.named import gwhd, pacs, transfer
+from dg_keras.data.named import downloads, gwhd, pacs
 from dg_keras.data.named.downloads import RemoteFile
 from dg_keras.errors import UserError
 from tests.data.named.test_gwhd import ZENODO_FILES
@@ -59,7 +59,7 @@ def serve(monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.starts, server.status, server.cut_after = [], 206, None
     server.mishaps, server.asked, server.pauses = [], [], []
-    monkeypatch.setattr(transfer, "time", SimpleNamespace(sleep=server.pauses.append))
+    monkeypatch.setattr(downloads, "time", SimpleNamespace(sleep=server.pauses.append))
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
@@ -255,7 +255,7 @@ def test_a_full_disk_is_named_and_not_tried_again(serve, tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     server = serve(zipped())
-    monkeypatch.setattr(transfer.tqdm, "update", no_room)
+    monkeypatch.setattr(downloads.tqdm, "update", no_room)
     with pytest.raises(UserError, match=f"Could not write {tmp_path}.*Make room"):
         load_dataset("gwhd", tmp_path)
     assert server.starts == [0]

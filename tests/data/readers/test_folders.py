@@ -81,7 +81,7 @@ def test_wrong_names(arguments, cause):
 
 def test_reading_and_checking_import_no_tensorflow():
     script = (
-        "import sys, dg_keras.data.loading, dg_keras.data.checks, dg_keras.cli.check;"
+        "import sys, dg_keras.data.loading, dg_keras.data.checks, dg_keras.checking;"
         "assert not {'tensorflow', 'keras'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -9,7 +9,6 @@ import pytest
 from dg_keras.config.keys import Config
 from dg_keras.data.loading import load_dataset
 from dg_keras.data.splits.splitting import split_dataset
-from dg_keras.errors import UserError
 from dg_keras.runs.continuation import changes
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_data import dataset_of
@@ -308,15 +307,6 @@ def test_folders_of_classes_are_no_domains_beside_tags(tmp_path, sites):
         put_image(tmp_path / "images" / name)
     put(tmp_path / "annotations.xml", f"<annotations>{''.join(images)}</annotations>")
     assert load_dataset(tmp_path).domains == (sites if sites[1:] else [tmp_path.name])
-
-
-@pytest.mark.parametrize(
-    ("folders", "asked"), [(["east/full", "west/full"], "full"), (["train", "valid"], "valid")]
-)
-def test_asking_for_a_folder_that_was_passed_over(tmp_path, folders, asked):
-    dataset = load_dataset(put_classes(tmp_path, *folders))
-    with pytest.raises(UserError, match=f"'{asked}' is passed over.* still predicts"):
-        split_dataset(dataset, unseen=[asked])
 
 
 def test_a_run_whose_domains_were_read_otherwise_hears_why():
