@@ -28,7 +28,13 @@ DECODING_THREADS = 4
 
 
 class FrozenBackbone:
-    """In float32, as the SavedModel is, unless its `engine` has another precision."""
+    """A pretrained backbone that does not train, and whose features are cached on disk.
+
+    It computes in float32, as the SavedModel does, unless its `engine` has another precision.
+
+    Args:
+        loaded: keeps the rows that have been read, for other runs in this process.
+    """
 
     def __init__(
         self,
@@ -37,29 +43,29 @@ class FrozenBackbone:
         loaded: dict[str, dict[str, np.ndarray]] | None = None,
         engine: Engine | None = None,
     ) -> None:
-        """`loaded` keeps the rows that have been read, for other runs in this process."""
         self.spec, self.image_size = backbone_spec(name), image_size
         self.loaded = {} if loaded is None else loaded
         self.engine = engine if self.spec.takes_engine else None
 
     @cached_property
     def layer(self) -> keras.Layer:
-        """Built on first use: a run whose features are cached trains without it."""
+        """The network itself. It is built on first use, since cached features need none."""
+        freeze = "all" if self.spec.takes_engine else "none"
         with dtype_policy("float32"):
-            return self.spec.create(
-                self.image_size, freeze="all" if self.spec.takes_engine else "none", checked=False
-            )
+            return self.spec.create(self.image_size, freeze=freeze, checked=False)
 
     def features(self, sources: Sequence[Source], digests: Sequence[str]) -> np.ndarray:
+        """Give a row for each image, from the cache if it has the image's digest."""
         cache = self._cache()
         return cache.features(digests, lambda missing: self.rows([sources[at] for at in missing]))
 
     def view_features(
         self, views: Views, recipe: str, loader: Callable[[], Callable[[Tensor], Batch]]
     ) -> np.ndarray:
-        """A row for each view. `loader` makes a function from views' numbers to their batch."""
+        """Give a row for each view. `loader()` gives a function from views' numbers to a batch."""
 
         def rows(missing: list[int]) -> Iterator[np.ndarray]:
+            """Compute each image's features, without the cache."""
             load, cuts = loader(), range(BATCH_SIZE, len(missing), BATCH_SIZE)
             groups = np.split(np.array(missing, np.int64), cuts)
             return self._encoded(load(tf.constant(group))["inputs"] for group in groups)
@@ -68,11 +74,12 @@ class FrozenBackbone:
         return self._cache(f"-views-{recipe[:12]}").features(names, rows)
 
     def cache_entry(self, suffix: str = "") -> Path:
+        """Give the folder of the cache that holds this backbone's features."""
         key = f"{self.spec.checksum}-{self.image_size}px-v{preprocessing.VERSION}{suffix}"
         return cache_dir() / "features" / key
 
     def pixels_of(self, sources: Sequence[Source]) -> Iterator[np.ndarray]:
-        """What it is given of a few sound images, sooner than the decoder would be compiled."""
+        """Preprocess a few sound images, sooner than the decoder would be compiled."""
 
         def pixels(source: Source) -> np.ndarray:
             return preprocessing.stretched(np.asarray(picture(source)), self.image_size).numpy()
@@ -105,12 +112,8 @@ class FrozenBackbone:
             yield from encode(full).numpy()[: len(pixels)]
 
 
-def inputs_of(
-    examples: Sequence[Example],
-    facts: Facts,
-    backbone: FrozenBackbone | None,
-) -> Inputs:
-    """Ready-made features, a frozen backbone's, or else the images themselves."""
+def inputs_of(examples: Sequence[Example], facts: Facts, backbone: FrozenBackbone | None) -> Inputs:
+    """Give what a network takes: ready-made features, a frozen backbone's, or the images."""
     if isinstance(examples[0].source, np.ndarray):
         return np.array([example.source for example in examples])
     images = checked_images(examples, facts)

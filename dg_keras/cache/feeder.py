@@ -1,201 +1,278 @@
-"""What a run's network is fed: images, fixed views of them, or what its frozen part gives."""
+"""Feeding a run's network: with images, fixed views of them, or what its frozen part gives.
+
+A wholly frozen classifier is fed cached features. A network with frozen leading stages may be fed
+their cached maps. Training, combining and adapting all use the one `Feeder`, so they share entries.
+"""
 
 import functools
 import logging
 import random
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from dg_keras.algorithms import Algorithm
 from dg_keras.cache.features import FrozenBackbone, inputs_of
 from dg_keras.cache.maps import ImageMaps, MapLoader
 from dg_keras.config import user_code
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import Example
-from dg_keras.data.io.image_facts import checked_images
+from dg_keras.data.io.image_facts import Facts, checked_images
+from dg_keras.errors import UserError
 from dg_keras.files import in_words
+from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.backbones.engine import Engine
 from dg_keras.pipeline import views
 from dg_keras.pipeline.own_augmentation import digest_of_outputs, takes_boxes, with_own_augmentation
 from dg_keras.pipeline.stores import MapCache
 from dg_keras.pipeline.training_batches import Inputs, Loader
-from dg_keras.predict.predictor import Predictor
 from dg_keras.progress import progress_bar
-from dg_keras.tensors import Batch
-from dg_keras.training.plan import Plan
+from dg_keras.runs.recorded import Recorded
+from dg_keras.runs.run_folder import RunFolder
+from dg_keras.tasks import task_named
 
 log = logging.getLogger(__name__)
 BYTES_LEFT_FREE = 10**9
 
 
 class Feeder:
-    def __init__(self, plan: Plan, backbone: FrozenBackbone | None) -> None:
-        self.plan, self.config, self.parts = plan, plan.config, plan.splits.parts
-        self.cache: MapCache | None = None
-        self._backbone = backbone
-        self._map_loaders: dict[str, MapLoader] = {}
-        self._augmentation = self._augmentation_recipe()
-        self.inputs: dict[str, Inputs] = {}
-        for name, examples in self.parts.items():
-            if backbone and name == "train" and self.config.views:
-                own = self._views(name)
-                load = functools.partial(own.compiled, self._images(name))
-                self.inputs[name] = backbone.view_features(own, self._augmentation, load)
-            elif plan.devices.is_chief or name == "train":
-                self.inputs[name] = inputs_of(examples, plan.facts, backbone)
+    """Gives a run's network its inputs, from the cache where the run has one.
 
-    def cache_prefix_of(self, predictor: Predictor) -> None:
-        """From here on, loaders give maps and `predictor` reads them, if the plan has it so."""
-        if not self.plan.recorded.caches_prefix:
-            return
-        if not (prefix := predictor.network.prefix_of):
-            log.info("This network takes only images, so its frozen stages are not cached.")
-            return
-        size, everything = self.plan.image_size, [e for p in self.parts.values() for e in p]
-        self.cache = MapCache(prefix, size, Engine.named(self.plan.recorded.engine))
-        self._image_maps = ImageMaps(
-            self.cache, everything, self.plan.facts, predictor.fit, size, predictor.tiling
-        )
-        predictor.read_from(self._image_maps)
+    Args:
+        facts: those of every image that will be fed.
+        backbone: the frozen backbone of a network that takes its features.
+        own_augmentations: the user's functions that `config.augment` names. Without them, only
+            the built-in augmentations apply, since a stored run's code may be gone.
+    """
 
-    def loader(self, split: str) -> Loader:
-        if self.cache:
-            return self._map_loader(split)
-        if not self.plan.takes_features:
-            return self.images(split)
-        if split != "train" or not self.config.views:
-            return self._plain(self.parts[split], self.inputs[split])
-        own = self._views(split)
-        load = self._plain([e for e in own.examples for _ in range(own.count)], self.inputs[split])
+    def __init__(
+        self,
+        config: Config,
+        recorded: Recorded,
+        facts: Facts,
+        backbone: FrozenBackbone | None,
+        own_augmentations: Sequence[Callable[..., Any]] = (),
+    ) -> None:
+        self.config, self.recorded, self.facts, self.backbone = config, recorded, facts, backbone
+        self.own_augmentations = own_augmentations
+        self.augment = [name for name in config.augment if not user_code.is_users(name)]
+        self.maps: ImageMaps | None = None
+        self._feature_width: int | None = None
+
+    def attach(self, predictor: Any) -> None:
+        """Have a `Predictor` and this feeder's loaders read cached maps, if the run has them."""
+        self._feature_width = predictor.feature_width
+        prefix = predictor.network.prefix_of if self.recorded.caches_prefix else None
+        if prefix:
+            size = predictor.image_size
+            cache = MapCache(prefix, size, Engine.named(self.recorded.engine))
+            sound = [example for example, facts in self.facts.items() if not facts.error]
+            self.maps = ImageMaps(cache, sound, self.facts, predictor.fit, size, predictor.tiling)
+            predictor.read_from(self.maps)
+
+    def inputs(self, examples: Sequence[Example]) -> Inputs:
+        """Give what a predictor takes for these examples: their features, or else their images."""
+        width = self._feature_width
+        for row in (example.source for example in examples):
+            if width and isinstance(row, np.ndarray) and len(row) != width:
+                raise UserError(f"This run's model takes {width} features, not {len(row)}.")
+        return inputs_of(examples, self.facts, self.backbone)
+
+    def training_inputs(self, train: Sequence[Example]) -> Inputs:
+        """Give the `inputs` of training, in which a frozen backbone has a row for each view."""
+        if not (self.backbone and self.config.views):
+            return self.inputs(train)
+        own = self._views(train)
+        load = functools.partial(own.compiled, self._augmented(train))
+        return self.backbone.view_features(own, self._augmentation_recipe(train), load)
+
+    def training_loader(self, train: Sequence[Example], inputs: Inputs) -> Loader:
+        """Load training batches, given the `training_inputs`."""
+        if self.maps:
+            return self._training_maps(self.maps, train)
+        if not isinstance(inputs, np.ndarray):
+            return self.training_images(train)
+        if not self.config.views:
+            return self._loader(train, inputs)
+        own = self._views(train)
+        load = self._loader([example for example in train for _ in range(own.count)], inputs)
         return lambda positions, seeds: load(own.drawn(positions, seeds), seeds)
 
-    def images(self, split: str) -> Loader:
-        """As the network's first layer would get them."""
-        load = self._images(split)
-        return self._views(split).limiting(load) if split == "train" and self.config.views else load
+    def training_images(self, train: Sequence[Example]) -> Loader:
+        """Load training batches as the network's first layer would get them."""
+        load = self._augmented(train)
+        return self._views(train).limiting(load) if self.config.views else load
 
-    def samples(self) -> Callable[[list[int]], Batch]:
-        """The training images at some positions, to be shown."""
-        if (backbone := self._backbone) and not self.config.augment:
-            sources = checked_images(self.parts["train"], self.plan.facts)
-            return lambda at: {"inputs": list(backbone.pixels_of([sources[n] for n in at]))}
-        signature = [tf.TensorSpec((None,), tf.int64), tf.TensorSpec((None,), tf.uint32)]
-        # A concrete function, or TensorFlow takes a sweep's later runs for retracing, and warns.
-        load = tf.function(self.images("train"), signature, autograph=False).get_concrete_function()
-        return lambda at: load(np.array(at), np.array(at, np.uint32))
+    def scoring_loader(self, examples: Sequence[Example], inputs: Inputs) -> Loader:
+        """Load batches without augmentation, given the examples' `inputs`."""
+        load = self._loader(examples, inputs)
+        if not self.maps:
+            return load
+        one_each = views.Views(examples, self.facts, 1, ())
+        recipe = _plain_recipe(self.maps)
+        return MapLoader(load, one_each, recipe, self.recorded.classes, self.maps.cache)
 
-    def fill(self) -> None:
-        """Say how large the maps are and, if there is room, compute those that are absent."""
-        if not (cache := self.cache):
+    def tuning_loader(self, examples: Sequence[Example]) -> Loader:
+        """Load batches for a finished run to learn on from. New maps are kept if there is room."""
+        if not self.maps:
+            return self._augmented(examples)
+        load = self._training_maps(self.maps, examples)
+        size = 2 * len(load.views) * load.cache.bytes_each
+        if not self._lack_of_room(load.cache, whole=size, new=size):
+            self._begin_writing(load.cache)
+        return load
+
+    def fill(self, load: Loader, scored: Iterable[Any], draws: int) -> None:
+        """Say how large a run's maps are and, if there is room, compute those that are absent.
+
+        Args:
+            load: the `training_loader`.
+            scored: the images that the run will validate and test on.
+            draws: the number of examples that training will draw.
+        """
+        if not (self.maps and isinstance(load, MapLoader)):
             return
-        train, scored = self._training_work(), self._scoring_work()
-        absent = {name for name in train.keys() | scored if not cache.has(name)}
-        if not self._has_room(cache, len(train.keys() | scored), len(absent)):
-            return
-        cache.begin_writing(cache_note(self.config))
-        # A run that is too short to meet every view computes each as it meets it.
-        meets_all = self.plan.steps * self.config.batch_size >= len(train)
-        work = [
-            item for item in (scored | (train if meets_all else {})).items() if item[0] in absent
-        ]
-        random.Random().shuffle(work)  # So that processes which start together share it out.
-        for name, compute in progress_bar("Computing maps", "view", work, disable=not work):
-            if cache.writes and not cache.has(name):
-                compute()
-
-    def _has_room(self, cache: MapCache, count: int, absent: int) -> bool:
-        whole, new = count * cache.bytes_each, absent * cache.bytes_each
-        size = f"The frozen stages' maps take {in_words(whole)}"
-        if not absent:
-            log.info("%s, and are all in %s.", size, cache.folder)
-            return whole <= self.config.cache_gb * 1e9
-        if whole > self.config.cache_gb * 1e9:
-            obstacle = f"cache_gb is {self.config.cache_gb:g}"
-        elif new > (free := cache.free_bytes()) - BYTES_LEFT_FREE:
-            obstacle = f"the cache's disk has {in_words(free)} free"
-        else:
-            log.info("%s, of which %s will be written to %s.", size, in_words(new), cache.folder)
-            return True
-        log.warning(
-            "Warning: training will be much slower than on cached maps. %s, but %s, so they are "
-            "computed when they are needed.",
-            *(size, obstacle),
-        )
-        return False
-
-    def _training_work(self) -> dict[str, Callable[[], Any]]:
-        load = self._map_loader("train")
-        return {load.name(at): functools.partial(load.example, at) for at in range(len(load.views))}
-
-    def _scoring_work(self) -> dict[str, Callable[[], Any]]:
-        maps = self._image_maps
-
-        def compute(source: Any) -> None:
-            for _ in maps.of(source):
-                pass
-
-        return {
-            name: functools.partial(compute, source)
-            for split in self.inputs.keys() - {"train"}
-            for source in self.inputs[split]
+        maps, cache = self.maps, load.cache
+        training = {
+            load.name(at): functools.partial(load.example, at) for at in range(len(load.views))
+        }
+        work = {
+            name: functools.partial(maps.compute, source)
+            for source in scored
             for name in maps.names(source)
         }
-
-    def _map_loader(self, split: str) -> MapLoader:
-        if split not in self._map_loaders:
-            maps, training = self._image_maps, split == "train"
-            recipe = map_recipe(
-                maps, self._augmentation if training and self.config.augment else None
+        names = training.keys() | work
+        absent = {name for name in names if not cache.has(name)}
+        whole, new = len(names) * cache.bytes_each, len(absent) * cache.bytes_each
+        size = f"The frozen stages' maps take {in_words(whole)}"
+        obstacle = self._lack_of_room(cache, whole, new)
+        if not absent:
+            log.info("%s, and are all in %s.", size, cache.folder)
+        elif obstacle:
+            log.warning(
+                "Warning: training will be much slower than on cached maps. %s, but %s, so they "
+                "are computed when they are needed.",
+                size,
+                obstacle,
             )
-            only_flips = not maps.tiling and set(self.config.augment) <= set(views.FLIPS)
-            self._map_loaders[split] = MapLoader(
-                *(self._images(split), self._views(split), recipe, self.plan.recorded.classes),
-                maps.cache,
-                sees_boxes=training and any(map(takes_boxes, self.plan.own_augmentations)),
-                plain=map_recipe(maps, None) if only_flips else None,
-            )
-        return self._map_loaders[split]
+        else:
+            log.info("%s, of which %s will be written to %s.", size, in_words(new), cache.folder)
+        if obstacle:
+            return
 
-    def _views(self, split: str) -> views.Views:
-        count, kinds = (self.config.views, self.config.augment) if split == "train" else (1, ())
-        return views.Views(self.parts[split], self.plan.facts, count or 1, kinds)
+        self._begin_writing(cache)
+        if draws >= len(training):  # A shorter run computes each view as it meets it.
+            work |= training
+        pending = [name for name in work if name in absent]
+        random.Random().shuffle(pending)  # So that processes which start together share it out.
+        for name in progress_bar("Computing maps", "view", pending, disable=not pending):
+            if cache.writes and not cache.has(name):
+                work[name]()
 
-    def _images(self, split: str) -> Loader:
-        examples, augment = self.parts[split], self.config.augment if split == "train" else ()
-        load = self._plain(examples, checked_images(examples, self.plan.facts), augment)
-        return with_own_augmentation(load, self.plan.own_augmentations if augment else ())
+    def _lack_of_room(self, cache: MapCache, whole: int, new: int) -> str | None:
+        if whole > self.config.cache_gb * 1e9:
+            return f"cache_gb is {self.config.cache_gb:g}"
+        if new and new > cache.free_bytes() - BYTES_LEFT_FREE:
+            return f"the cache's disk has {in_words(cache.free_bytes())} free"
+        return None
 
-    def _plain(
-        self, examples: list[Example], inputs: Inputs, augment: tuple[str, ...] = ()
+    def _begin_writing(self, cache: MapCache) -> None:
+        backbone, freeze = Path(self.config.backbone).name, self.config.freeze
+        cache.begin_writing(f"{backbone}, freeze {freeze}, {self.config.image_size} px\n")
+
+    def _training_maps(self, maps: ImageMaps, train: Sequence[Example]) -> MapLoader:
+        recipe = plain = _plain_recipe(maps)
+        if self.augment or self.own_augmentations:
+            recipe = (_framing(maps), self._augmentation_recipe(train))
+        only_flips = set(self.augment) <= set(views.FLIPS) and not self.own_augmentations
+        return MapLoader(
+            self._augmented(train),
+            self._views(train),
+            recipe,
+            self.recorded.classes,
+            maps.cache,
+            sees_boxes=any(map(takes_boxes, self.own_augmentations)),
+            plain=plain if only_flips and not maps.tiling else None,
+        )
+
+    def _augmentation_recipe(self, train: Sequence[Example]) -> str:
+        """Digest all that decides how an image is augmented. Cached views are named by it."""
+        own = None
+        if self.own_augmentations:
+            has_boxes = any(example.boxes is not None for example in train)
+            size = int(self.config.image_size)
+            outputs = digest_of_outputs(self.own_augmentations, size, has_boxes)
+            own = self.recorded.checksums["augment"], outputs
+        return views.digest_of(views.VERSION, sorted(set(self.augment)), own)
+
+    def _views(self, train: Sequence[Example]) -> views.Views:
+        return views.Views(train, self.facts, self.config.views or 1, self.augment)
+
+    def _augmented(self, train: Sequence[Example]) -> Loader:
+        load = self._loader(train, checked_images(train, self.facts), self.augment)
+        return with_own_augmentation(load, self.own_augmentations)
+
+    def _loader(
+        self, examples: Sequence[Example], inputs: Inputs, augment: Sequence[str] = ()
     ) -> Loader:
-        plan, classes = self.plan, self.plan.recorded.classes
-        return plan.task.models.loader(self.config, examples, inputs, classes, plan.facts, augment)
-
-    def _augmentation_recipe(self) -> str:
-        plan, own = self.plan, None
-        if self.config.views and plan.own_augmentations:
-            has_boxes = any(example.boxes is not None for example in self.parts["train"])
-            conduct = digest_of_outputs(plan.own_augmentations, plan.image_size, has_boxes)
-            own = plan.recorded.checksums["augment"], conduct
-        return recipe_of(self.config.augment, own)
+        models, classes = task_named(self.recorded.task).models, self.recorded.classes
+        return models.loader(self.config, examples, inputs, classes, self.facts, augment)
 
 
-def recipe_of(augment: Collection[str], own: object = None) -> str:
-    """All that decides a view, but for the image. `own` stands for a user's augmentations."""
-    built_in = sorted({name for name in augment if not user_code.is_users(name)})
-    return views.digest_of(views.VERSION, built_in, own)
+def _framing(maps: ImageMaps) -> object:
+    return ("crop", maps.tiling.span) if maps.tiling else maps.fit.__name__
 
 
-def map_recipe(maps: ImageMaps, augmentation: str | None) -> object:
-    """All that decides a training batch's map, but for the image and the network."""
-    recipe = ("crop", maps.tiling.span) if maps.tiling else maps.fit.__name__
-    if augmentation:
-        return recipe, augmentation
-    return (recipe, views.VERSION) if maps.tiling else recipe
+def _plain_recipe(maps: ImageMaps) -> object:
+    """Give all that decides the map of an image without augmentation, but for the network."""
+    return (_framing(maps), views.VERSION) if maps.tiling else _framing(maps)
 
 
-def cache_note(config: Config) -> str:
-    return f"{Path(config.backbone).name}, freeze {config.freeze}, {config.image_size} px\n"
+def caches_prefix(config: Config, algorithm: type[Algorithm], folder: RunFolder) -> bool:
+    """Decide whether a network that takes images trains on its frozen stages' cached maps.
+
+    `cache_prefix=auto` caches only where that changes nothing but rounding.
+    """
+    if config.cache_prefix is False or config.freeze in ("none", 0):
+        return False
+    if (config.augment or config.tile) and not config.views:
+        if config.cache_prefix is True:
+            raise UserError(
+                "Endless augmentation and random crops cannot be cached. Give each image a fixed "
+                "number of views, as with --set views=4, or leave out cache_prefix."
+            )
+        return False
+    if config.cache_prefix is True:
+        return True
+    # A user's class may need pixels, unless that very class says otherwise.
+    may_need_pixels = algorithm.reads_inputs or "algo" in config.user_code
+    if vars(algorithm).get("reads_inputs", may_need_pixels):
+        if config.views:
+            log.warning(
+                "Warning: the frozen stages are not cached, which is slow, since %s may need "
+                "pixels. --set cache_prefix=true gives it their maps instead.",
+                config.algo_name,
+            )
+        return False
+    if folder.has_begun and not folder.nan_note.exists():
+        return folder.read_config()[1].caches_prefix  # A run that began on images stays on them.
+    return True
+
+
+def engine_name(config: Config, folder: RunFolder, caches: bool) -> str | None:
+    """Choose what computes a run's cache. It keeps its first, since each rounds in its own way."""
+    if folder.has_begun and not folder.nan_note.exists():
+        stored, recorded = folder.read_config()
+        if stored.frozen_precision == config.frozen_precision:
+            return recorded.engine
+    if caches and not config.detector_weights and backbone_spec(config.backbone).takes_engine:
+        engine = Engine.nearest(config.frozen_precision)
+        return engine.name if engine else None
+    if config.frozen_precision != "float32":
+        log.warning(
+            "Warning: frozen_precision is not used, since this run caches nothing of DINOv2 or "
+            "SigLIP."
+        )
+    return None

@@ -1,4 +1,4 @@
-"""The cached maps of images as `predict` sees them: whole, or tile by tile."""
+"""Cached maps in place of images: whole or in tiles for predicting, and as training batches."""
 
 import functools
 import hashlib
@@ -28,7 +28,7 @@ from dg_keras.tensors import Batch, Tensor
 
 
 class ImageMaps:
-    """For the images of `examples`, and for any that is given as bytes."""
+    """The maps of images as `predict` sees them: those of `examples`, or any given as bytes."""
 
     def __init__(
         self,
@@ -48,12 +48,12 @@ class ImageMaps:
         self._frames = functools.cache(self._frames_of)
 
     def shape(self, source: Source) -> tuple[int, int]:
-        """The upright image's (height, width)."""
+        """Give the upright image's (height, width)."""
         width, height = self._about(source)[2]
         return height, width
 
     def names(self, source: Source) -> list[str]:
-        """That of a whole image is also that of its view in training without augmentation."""
+        """Name an image's maps. A whole image's name is also that of its unaugmented view."""
         key = self._about(source)[1]
         if not self.tiling:
             return [view_name(key, self.fit.__name__)]
@@ -61,7 +61,7 @@ class ImageMaps:
         return [view_name(key, ("tile", self.tiling.span, frame)) for frame in frames]
 
     def of(self, source: Source) -> Iterator[Arrays]:
-        """In the order of `names`. The image is read only if the cache lacks one."""
+        """Yield an image's maps, in the order of `names`. It is read only if one is not cached."""
         checked = [self._about(source)[0]]
         whole = functools.cache(lambda: next(raising_errors(whole_images(checked))))
 
@@ -74,12 +74,18 @@ class ImageMaps:
         for at, name in enumerate(self.names(source)):
             yield self.cache.maps(name, functools.partial(pixels, at))
 
+    def compute(self, source: Source) -> None:
+        """Bring an image's maps into the cache."""
+        for _ in self.of(source):
+            pass
+
     def batches(self, sources: Iterable[Source], size: int) -> Iterator[Arrays]:
         coming = (maps for source in sources for maps in self.of(source))
         while group := list(islice(coming, size)):
             yield {key: np.stack([maps[key] for maps in group]) for key in group[0]}
 
     def _about(self, source: Source) -> tuple[Source, str, tuple[int, int]]:
+        """Give an image's checked source, the digest of its pixels, and its (width, height)."""
         if source in self._known:
             return self._known[source]
         encoded = images.read_bytes(source)
@@ -90,17 +96,15 @@ class ImageMaps:
         return self.tiling.windows(tf.constant(shape)).numpy().reshape(-1, 4).tolist()
 
 
-# SEAM Training batches that hold cached maps in place of images. They are read as they are needed.
-
-
 class MapLoader:
-    """A `Loader` over `load`, which it calls only for a view that the cache lacks.
+    """A `Loader` of cached maps, which calls `load` only for a view that the cache lacks.
 
-    A view's boxes are cached apart from its maps, so that corrected labels cost no maps, unless
-    `sees_boxes`: an augmentation that is given the boxes may paint by them.
-
-    If flips are the only augmentation, `plain` is the recipe without them: a view that takes none
-    then shares its maps with the image as it is scored.
+    Args:
+        recipe: all that decides a view's pixels, but for the image.
+        sees_boxes: whether an augmentation is given the boxes, and so may paint by them. Otherwise
+            boxes are cached apart from the maps, so that corrected labels cost no maps.
+        plain: if flips are the only augmentation, the recipe without them. A view that takes no
+            flip then shares its maps with the image as it is scored.
     """
 
     own_threads = min(MOST_THREADS, os.cpu_count() or 1)
@@ -134,7 +138,7 @@ class MapLoader:
         return tf.nest.pack_sequence_as(self._specs, shaped)
 
     def feeding(self, function: Callable[[Batch], Tensor]) -> Callable[[Tensor], Tensor]:
-        """`function`, compiled, of the batch at some positions; which is loaded outside it."""
+        """Compile `function`, and call it on the batch at some positions, loaded outside it."""
         signature = [{**self._specs, "seeds": tf.TensorSpec((None,), tf.uint32)}]
         compiled = tf.function(function, signature, autograph=False)
 
@@ -145,16 +149,18 @@ class MapLoader:
         return at
 
     def name(self, number: int) -> str:
+        """Name a view's maps in the cache."""
         if self.plain and (shared := self.views.plain_name(number, self.plain)):
             return shared
         name = self.views.name(number, self.recipe)
-        if not self.sees_boxes or not isinstance(labels := self._specs["labels"], dict):
+        labels = self._specs["labels"]
+        if not self.sees_boxes or not isinstance(labels, dict):
             return name
-        # It sees the unused slots too.
+        # The augmentation sees the unused slots too.
         return digest_of(self._with_boxes(name, number), labels["mask"].shape[1])
 
     def example(self, number: int) -> Batch:
-        """One view's maps and labels."""
+        """Give one view's maps and labels."""
         loaded = functools.cache(lambda: self._load(tf.constant([number], tf.int64)))
         name = self.name(number)
         maps = self.cache.maps(name, lambda: loaded()["inputs"][0])
@@ -164,9 +170,8 @@ class MapLoader:
         name = self._with_boxes(name, number)
         found = self.cache.read(name)
         if not found or found.keys() != {"boxes", "classes"}:
-            found = self._visible(
-                {key: rows[0].numpy() for key, rows in loaded()["labels"].items()}
-            )
+            labels = {key: rows[0].numpy() for key, rows in loaded()["labels"].items()}
+            found = self._visible(labels)
             self.cache.write(name, found)
         return {"inputs": maps, "labels": self._padded(found)}
 
@@ -185,7 +190,7 @@ class MapLoader:
         return digest_of(name, np.asarray(example.boxes).tolist(), example.box_labels)
 
     def _visible(self, labels: Arrays) -> Arrays:
-        """Without what depends on the fold: the number of slots, and the classes' ids."""
+        """Drop what depends on the fold: the number of slots, and the classes' ids."""
         names = [self._classes[at] for at in labels["classes"][labels["mask"]]]
         return {"boxes": labels["boxes"][labels["mask"]], "classes": np.array(names, str)}
 

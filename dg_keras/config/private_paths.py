@@ -31,12 +31,12 @@ _FOLDERS = re.compile(r"""(?:[^\s/\\'"]+[/\\])*""")
 
 
 def records_dir() -> Path:
-    """Where this user's own records are kept. Clearing the cache leaves them."""
+    """Give the folder of this user's own records. Clearing the cache leaves them."""
     return Path(os.environ.get("DG_KERAS_HOME") or platformdirs.user_data_dir("dg_keras"))
 
 
 def marked(path: str) -> str:
-    """The path as it is stored: with a mark in place of its folder."""
+    """Put a mark in place of a path's folder, as it is stored."""
     if not _has_folder(path) or is_marked(path):
         return path
     whole = Path(os.path.normpath(Path(path).expanduser().absolute()))
@@ -45,15 +45,15 @@ def marked(path: str) -> str:
 
 
 def found(stored: str) -> str:
-    """The path that a stored one stands for. It keeps its mark if this machine cannot tell."""
+    """Find the path that a stored one stands for. It keeps its mark if this machine cannot tell."""
     if not (match := _MARKED.fullmatch(stored)):
         return stored
     trail, number, name = match.groups()
     for record in (records_dir() / "folders").glob(f"*.{number}"):
         return str(Path(os.fsdecode(record.read_bytes()), name))
     file = re.sub(r"(?<=\.py):\w+$", "", name)
-    holders = [folder for folder in _follow(trail) if os.path.lexists(folder / file)]
-    return str(holders[0] / name) if len(holders) == 1 else stored
+    folders = [folder for folder in _follow(trail) if os.path.lexists(folder / file)]
+    return str(folders[0] / name) if len(folders) == 1 else stored
 
 
 def is_marked(path: str) -> bool:
@@ -72,7 +72,7 @@ def require_found(values: Mapping[str, Any]) -> None:
 
 
 def bare(path: str | Path) -> str:
-    """The last name of a path, to show. A name such as `hf://OWNER/NAME` stays whole."""
+    """Cut a path to its last name, to be shown. A name such as `hf://OWNER/NAME` stays whole."""
     text = str(path)
     if text.startswith(_NOT_PATHS):
         return text
@@ -80,7 +80,7 @@ def bare(path: str | Path) -> str:
 
 
 def in_config(values: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
-    """A config's keys and values, with each path changed by `marked`, `found` or `bare`."""
+    """Apply `change` (`marked`, `found` or `bare`) to each path among a config's values."""
 
     def changed(value: Any, is_path: bool) -> Any:
         if isinstance(value, Mapping):
@@ -99,7 +99,7 @@ def in_config(values: Mapping[str, Any], change: Callable[[str], str]) -> dict[s
 
 
 def without_folders(text: str) -> str:
-    """A message or a traceback, with each absolute path in it cut to its last name."""
+    """Cut each absolute path in a message or a traceback to its last name."""
     kept, at = [], 0
     while start := _START_OF_PATH.search(text, at):
         line = text[start.start() :].partition("\n")[0]
@@ -126,7 +126,7 @@ def _step_to(name: str) -> str:
 
 
 def _follow(trail: str) -> list[Path]:
-    """The folders of this disk that the trail may lead to."""
+    """List the folders of this disk that a mark's trail of hashes may lead to."""
     folders = [Path(Path.cwd().anchor)]
     for step in re.findall("..", trail):
         inside = []
@@ -138,6 +138,7 @@ def _follow(trail: str) -> list[Path]:
 
 
 def _id_of(folder: Path) -> str:
+    """Give the random part of a folder's mark, and record what it stands for."""
     records, key = records_dir() / "folders", hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]
     for record in records.glob(f"{key}.*"):
         return record.suffix[1:]

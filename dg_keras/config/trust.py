@@ -1,4 +1,4 @@
-"""Whether the code that a stored run names may run: only if this user trained with it, or says so.
+"""Running the code that a stored run names only if this user trained with it, or says so.
 
 Training leaves a record in the user's own data folder, which nobody who sends a run can write to.
 It covers the code's paths, the folder that a reader is given, and a detector's checksum.
@@ -16,13 +16,15 @@ from dg_keras.config.private_paths import bare, is_marked, records_dir
 from dg_keras.errors import UserError
 
 UNTRUSTED = "untrusted:"
-"""Put before the name of code that may not run, so that no copy of the config can run it either."""
+"""The prefix of code that may not run, so that no copy of the config can run it either."""
 CODE_KEYS = ("dataset", "algo", "detector", "augment")
 
 _granted = ContextVar("trust_code", default=False)
 
 
 class UntrustedCode(UserError):
+    """A stored run needs Python code that the user has not vouched for."""
+
     def __init__(self, name: str) -> None:
         name = name.removeprefix(UNTRUSTED)
         shown = bare(name) if is_marked(name) else name
@@ -35,7 +37,7 @@ class UntrustedCode(UserError):
 
 @contextmanager
 def granted(trust_code: bool) -> Iterator[None]:
-    """With `trust_code`, the runs that are opened in this block may run their code."""
+    """Let the runs that are opened in this block run their code, if `trust_code` is true."""
     token = _granted.set(trust_code is True or _granted.get())
     try:
         yield
@@ -57,12 +59,12 @@ def remember(values: Mapping[str, Any], checksums: Mapping[str, str]) -> None:
 
 
 def is_own(values: Mapping[str, Any], checksums: Mapping[str, str]) -> bool:
-    """Whether a config names no code, or just what this user has trained with."""
+    """Tell whether a config names no code, or just what this user has trained with."""
     return not code_in(values) or _record_of(values, checksums).exists()
 
 
 def code_in(value: Any) -> list[str]:
-    """Every text in it that may name code, however deep it lies."""
+    """List every text in a value that may name code, however deep it lies."""
     if isinstance(value, Mapping):
         return code_in(list(value.values()))
     if isinstance(value, list | tuple | set):
@@ -72,12 +74,12 @@ def code_in(value: Any) -> list[str]:
 
 
 def withheld(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of a config that name code, with that code marked as untrusted."""
+    """Give the keys of a config that name code, with that code marked as untrusted."""
     return _renamed(values, lambda name: UNTRUSTED + name)
 
 
 def as_named(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of a config that name code, without that mark."""
+    """Give the keys of a config that name code, without the mark of `withheld`."""
     return _renamed(values, lambda name: name.removeprefix(UNTRUSTED))
 
 

@@ -1,4 +1,4 @@
-"""Features of a frozen backbone, computed once and found again by each image's content."""
+"""The two stores on disk for what a frozen backbone computes: feature vectors, and maps."""
 
 import hashlib
 import logging
@@ -15,28 +15,36 @@ import tensorflow as tf
 
 from dg_keras import files
 from dg_keras.errors import UserError
-from dg_keras.files import atomic, read_arrays
 from dg_keras.pipeline import preprocessing
 from dg_keras.progress import progress_bar
 from dg_keras.tensors import Tensor
+
+log = logging.getLogger(__name__)
+Arrays = dict[str, np.ndarray]
 
 SHARD_ROWS = 512
 """An interrupted extraction loses at most this many images' work."""
 
 
 class FeatureCache:
-    """A folder of shards that are written whole and never changed, so that runs may share it."""
+    """A frozen backbone's features, found again by each image's content.
+
+    Its shards are written whole and never changed, so runs may share the folder.
+
+    Args:
+        loaded: the rows that this process has already read. It is added to.
+        also: further folders to read from.
+    """
 
     def __init__(
         self, folder: Path, loaded: dict[str, np.ndarray] | None = None, also: Sequence[Path] = ()
     ) -> None:
-        """It reads from `also` what its own folder lacks."""
         self.folder, self.also, self.loaded = folder, also, {} if loaded is None else loaded
 
     def features(
         self, digests: Sequence[str], extract: Callable[[list[int]], Iterable[np.ndarray]]
     ) -> np.ndarray:
-        """A row per digest. `extract` gets the positions not cached, and yields their rows."""
+        """Give a row per digest. `extract` gets the positions not cached, and yields their rows."""
         rows = self.loaded
         for folder in (self.folder, *self.also):
             if wanted := set(digests) - rows.keys():
@@ -56,7 +64,7 @@ class FeatureCache:
     def _read(self, folder: Path, wanted: set[str]) -> dict[str, np.ndarray]:
         rows: dict[str, np.ndarray] = {}
         for path in sorted(folder.glob("*.npz")):
-            shard = read_arrays(path) or {}
+            shard = files.read_arrays(path) or {}
             if shard.keys() == {"digests", "features"}:  # Otherwise they are computed again.
                 digests = shard["digests"].astype(str).tolist()
                 if not wanted.isdisjoint(digests):
@@ -65,19 +73,12 @@ class FeatureCache:
 
     def _write(self, shard: dict[str, np.ndarray]) -> None:
         name = hashlib.sha256("".join(shard).encode()).hexdigest()[:24]
-        with atomic(self.folder / f"{name}.npz") as path:
+        with files.atomic(self.folder / f"{name}.npz") as path:
             np.savez(path, digests=np.array(list(shard), "S"), features=list(shard.values()))
 
 
-# SEAM A frozen prefix's maps on disk, a file for each view of an image.
-
-
-log = logging.getLogger(__name__)
-Arrays = dict[str, np.ndarray]
-
-
 class PrefixEngine(Protocol):
-    """Another way to compute a prefix, whose maps are kept apart."""
+    """A library that computes frozen stages in TensorFlow's place. Its maps are kept apart."""
 
     def applied(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
 
@@ -85,10 +86,11 @@ class PrefixEngine(Protocol):
 
 
 class MapCache:
-    """Files are written whole and never changed, so runs may share them. Only `writes` adds any.
+    """The maps of a network's frozen stages, in a file for each view of an image.
 
-    A map is the same, to the bit, whether it is read or computed: it is always computed for its
-    image alone, and rounded to float16.
+    Files are written whole and never changed, so runs may share them. A map is the same, to the
+    bit, whether it is read or computed: it is always computed for its image alone, and rounded to
+    float16. Nothing is written before `begin_writing`.
     """
 
     def __init__(
@@ -117,11 +119,11 @@ class MapCache:
 
     @property
     def specs(self) -> dict[str, tf.TensorSpec]:
-        """Of a batch."""
+        """The shapes and types of a batch of maps."""
         return {key: tf.TensorSpec((None, *own), tf.float16) for key, own in self.shapes.items()}
 
     def maps(self, name: str, pixels: Callable[[], Tensor]) -> Arrays:
-        """`pixels` is called only if the file is absent or damaged."""
+        """Read a view's maps, or compute them from `pixels()` if the file is absent or damaged."""
         found = self.read(name)
         if found and {key: maps.shape for key, maps in found.items()} == self.shapes:
             return found
@@ -156,7 +158,7 @@ class MapCache:
             self._stop_writing(error)
 
     def begin_writing(self, note: str) -> None:
-        """`note` tells people what the folder holds."""
+        """Keep the maps that are computed from here on. `note` tells people what they are."""
         self.writes = True
         try:
             files.write_text(self.folder / files.NOTE_NAME, note)
@@ -170,7 +172,8 @@ class MapCache:
         self.writes = False
         log.warning(
             "Warning: %s cannot be written (%s), so maps are computed when they are needed.",
-            *(self.folder, error.strerror),
+            self.folder,
+            error.strerror,
         )
 
     def _paths(self, name: str) -> list[Path]:
@@ -178,7 +181,7 @@ class MapCache:
 
 
 def _digest(function: tf.types.experimental.ConcreteFunction) -> str:
-    """Of the weights that it reads and what it does with them, whatever its layers are called."""
+    """Digest the weights that a graph reads and its operations, whatever its layers are called."""
     digest = hashlib.sha256(ascii(sorted(function.structured_outputs)).encode())
     variables = {id(variable.handle): variable for variable in function.variables}
     for captured in function.captured_inputs:  # In the order of use, unlike `variables`.

@@ -16,18 +16,18 @@ from dg_keras.metrics.scoring import ExampleScores
 from dg_keras.runs.run_folder import RunFolder
 
 _ABSOLUTE = re.compile(r"(^|: |/)([A-Za-z]:)?/")
-"""Also after the name of a domain, as in a group's, or of a data set that was joined."""
-_WORDS = ("image_name", "domain", "group")
+"""Matches an absolute path, also after the name of a domain or of a data set that was joined."""
+_TEXT_COLUMNS = ("image_name", "domain", "group")
 _BOX_COLUMNS = ("true_boxes", "predicted_boxes", "hits")
 
 
 class ImageScores(NamedTuple):
-    """In the split's order."""
+    """The columns of scores/SPLIT.csv, with the images in the split's order."""
 
     names: np.ndarray
     domains: np.ndarray
     groups: np.ndarray
-    """Empty text for an image in no group."""
+    """Each image's group, or empty text if it is in none."""
     values: np.ndarray
     count_errors: np.ndarray | None
     """A detector's count less the true one."""
@@ -36,12 +36,12 @@ class ImageScores(NamedTuple):
 
 
 def stored_names(dataset: DomainDataset) -> dict[str, str]:
-    """What a run calls each image whose name is an absolute path, since a run travels."""
+    """Shorten each image name that is an absolute path, since a run must name no folder."""
     return _endings({example.name for example in _all_of(dataset)})
 
 
 def with_stored_names(examples: Sequence[Example], dataset: DomainDataset) -> Sequence[Example]:
-    """Give them their stored names. A group of tiles is named after its photo's path."""
+    """Give examples their `stored_names`. A group of tiles is named after its photo's path too."""
     if not (names := stored_names(dataset)):
         return examples
     groups = _endings({example.group for example in _all_of(dataset) if example.group})
@@ -56,7 +56,7 @@ def _all_of(dataset: DomainDataset) -> chain[Example]:
 
 
 def _endings(names: set[str]) -> dict[str, str]:
-    """Each absolute path's file name, after as few folders as tell all the names apart."""
+    """Cut each absolute path to its file name, after as few folders as tell all names apart."""
     parts = {name: name.split("/") for name in names if _ABSOLUTE.search(name)}
     others = {name.casefold() for name in names - parts.keys()}
     for depth in range(1, max(map(len, parts.values()), default=0)):
@@ -67,31 +67,31 @@ def _endings(names: set[str]) -> dict[str, str]:
 
 
 def write_image_scores(
-    folder: RunFolder, split: str, examples: Sequence[Example], judgement: ExampleScores
+    folder: RunFolder, split: str, examples: Sequence[Example], scores: ExampleScores
 ) -> None:
-    numbers = {"value": judgement.values, "count_error": judgement.count_errors}
-    if judgement.boxes is not None:
-        numbers |= zip(_BOX_COLUMNS, judgement.boxes.T.tolist(), strict=True)
+    """Write scores/SPLIT.csv."""
+    numbers = {"value": scores.values, "count_error": scores.count_errors}
+    if scores.boxes is not None:
+        numbers |= zip(_BOX_COLUMNS, scores.boxes.T.tolist(), strict=True)
     columns = {name: column for name, column in numbers.items() if column is not None}
-    with csv_rows(folder.image_scores / f"{split}.csv", [*_WORDS, *columns]) as write:
+    with csv_rows(folder.image_scores / f"{split}.csv", [*_TEXT_COLUMNS, *columns]) as write:
         for example, *cells in zip(examples, *columns.values(), strict=True):
             write([example.name, example.domain, example.group or ""], cells)
 
 
 def read_image_scores(folder: RunFolder, split: str) -> ImageScores | None:
-    """None for a run that has none."""
+    """Read scores/SPLIT.csv, or give None if the run lacks it."""
     if not (path := folder.image_scores / f"{split}.csv").is_file():
         return None
-    rows = read_table(path, [*_WORDS, "value"], ["count_error", *_BOX_COLUMNS]).rows
-    names, domains, groups = (np.array([from_cell(row[key]) for row in rows]) for key in _WORDS)
-    errors = [cell for row in rows if (cell := row.get("count_error"))]
-    values = np.array([row["value"] for row in rows], float)
+    rows = read_table(path, [*_TEXT_COLUMNS, "value"], ["count_error", *_BOX_COLUMNS]).rows
+    names, domains, groups = ([from_cell(row[key]) for row in rows] for key in _TEXT_COLUMNS)
+    errors = [row["count_error"] for row in rows if row.get("count_error")]
     boxes = [[int(row[key]) for key in _BOX_COLUMNS] for row in rows if row.get("hits")]
     return ImageScores(
-        names,
-        domains,
-        groups,
-        values,
+        names=np.array(names),
+        domains=np.array(domains),
+        groups=np.array(groups),
+        values=np.array([row["value"] for row in rows], float),
         count_errors=np.array(errors, float) if errors else None,
         boxes=np.array(boxes) if boxes else None,
     )

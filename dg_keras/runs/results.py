@@ -1,14 +1,12 @@
-"""The shape of results.json, which `evaluate` shares. Needs no TensorFlow."""
+"""A run's results: the keys of results.json, which `evaluate` shares, and their printed table."""
 
 import html
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
-import yaml
 from tabulate import tabulate
 
-from dg_keras.config.presets import FORMAT
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import counted
@@ -21,9 +19,9 @@ from dg_keras.metrics.detection import (
     with_f1_as_score,
 )
 from dg_keras.metrics.scoring import ByClass, never_predicted, shortlist, weakest_first
+from dg_keras.runs.migrate import FORMAT
 
-# SEAM Results as a table for the terminal.
-
+Parts = dict[str, Sequence[Example]]
 
 MOST_CLASSES = 20
 ADAPTED = "adapted"
@@ -49,8 +47,6 @@ _COUNT_COLUMNS = {
     "count_rmse": ("RMSE", "{:.1f}"),
     "count_bias": ("bias", "{:+.1f}"),
 }
-
-
 _ADAPTATION_COLUMNS = {
     "accuracy": ("accuracy", "{:.1%}"),
     "detection_accuracy": ("detection accuracy", "{:.1%}"),
@@ -61,163 +57,21 @@ _ADAPTATION_COLUMNS = {
 }
 
 
-def metric_in_words(metric: str) -> str:
-    return metric.replace("_", " ").replace("f1", "F1")
-
-
-def classes_table(classes: ByClass, title: str) -> str:
-    """Recall and precision by class. Of many classes, it shows those with the lowest recall."""
-    names = list(classes)
-    if len(names) > MOST_CLASSES:
-        names = weakest_first(classes)[:MOST_CLASSES]
-        title += f": the {MOST_CLASSES} of {len(classes):,} with the lowest recall"
-    rows = [
-        [
-            name,
-            *(f"{classes[name][key]:,.0f}" for key in ("count", "predicted")),
-            *(_percent(classes[name][key]) for key in ("recall", "precision")),
-        ]
-        for name in names
-    ]
-    parts = [title, _grid(rows, ["class", "true", "predicted", "recall", "precision"], 1)]
-    if missed := never_predicted(classes):
-        parts.append(_wrapped(f"Never predicted: {shortlist(missed, MOST_CLASSES)}."))
-    return "\n\n".join(parts)
-
-
-def results_table(results: dict[str, Any]) -> str:
-    if adaptation := results.get("adaptation"):
-        scores = [_splits_table(results)] if results["splits"] else []
-        return "\n\n".join([*scores, _adaptation_table(adaptation)])
-    return _splits_table(results)
-
-
-def _adaptation_table(adaptation: dict[str, Any]) -> str:
-    labelled = counted(adaptation["labelled"], "labelled image")
-    parts = [
-        f"Adapted from {adaptation['run']} to {labelled} and {adaptation['unlabelled']:,} without "
-        "labels."
-    ]
-    if tried := adaptation["cross_validation"]:
-        columns = {key: _ADAPTATION_COLUMNS[key] for key in next(iter(tried.values()))}
-        rows = [
-            [model, *(form.format(scores[key]) for key, (_, form) in columns.items())]
-            for model, scores in tried.items()
-        ]
-        headers = ["cross-validated on those labels", *(name for name, _ in columns.values())]
-        parts.append(_grid(rows, headers, 1))
-    if classes := adaptation.get("classes"):
-        parts.append(classes_table(classes, "Those labels by class, cross-validated, in %"))
-    kept = f"It keeps {adaptation['kept']}."
-    return "\n\n".join([*parts, "\n".join([kept, *adaptation["notes"]])])
-
-
-def _splits_table(results: dict[str, Any]) -> str:
-    title = f"{results['dataset']}, in %"
-    if results["algo"]:
-        step = results["selected_step"]  # A combination of runs has none.
-        which = "its members" if step is None else f"step {step},"
-        chosen = f"{which} {_SELECTIONS[results['selection']]}"
-        title = f"{results['algo']} on {title} ({chosen})"
-    if not results["splits"]:
-        return f"{title}\nEvery example was trained on, so there is nothing to score."
-    parts = [title, _domains_table(results), "\n".join(map(_wrapped, _notes(results)))]
-    for name, split in results["splits"].items():
-        if "classes" in split:
-            parts.append(classes_table(split["classes"], f"{name} by class, in %"))
-    return "\n\n".join(filter(None, parts))
-
-
-def _domains_table(results: dict[str, Any]) -> str:
-    counting, by_f1 = results.get("counting"), results["metric"] == DETECTION_F1
-    has_f1 = any("macro_f1" in found["metrics"] for found in results["splits"].values())
-    others = ["ap50", "ap50_95"] if counting else ["macro_f1"] * has_f1
-    counts = _COUNT_COLUMNS if counting else {}
-    headers = ["split", "domain", "images", metric_in_words(results["metric"]), *others]
-    if by_f1:
-        others.append(DETECTION_ACCURACY)
-        headers.append("det. accuracy")
-
-    def row(name: str, count: Any, value: float | None, metrics: dict[str, float]) -> list[str]:
-        shares = [_percent(metrics.get(key)) for key in others]
-        errors = [f.format(metrics[k]) if k in metrics else "" for k, (_, f) in counts.items()]
-        return [name, str(count), _percent(value) or "no objects", *shares, *errors]
-
-    rows = []
-    for split, found in results["splits"].items():
-        domains, metrics = found["domains"], found["metrics"]
-        own = [row(name, d["count"], d["value"], d["metrics"]) for name, d in domains.items()]
-        if len(domains) > 1:
-            count, pooled = sum(d["count"] for d in domains.values()), metrics["pooled_accuracy"]
-            own += [
-                row("mean of domains", "", found["mean"], {DETECTION_ACCURACY: metrics.get("ada")}),
-                row("worst domain", "", found["worst"], {}),
-                row(
-                    "all images",
-                    count,
-                    metrics.get("pooled_f1") if by_f1 else pooled,
-                    {**metrics, DETECTION_ACCURACY: pooled},
-                ),
-            ]
-        label = f"{split} (in-distribution)" if split in results["in_distribution"] else split
-        rows += [["" if at else label, *cells] for at, cells in enumerate(own)]
-    return _grid(rows, [*headers, *(header for header, _ in counts.values())], 2)
-
-
-def _notes(results: dict[str, Any]) -> Iterator[str]:
-    if scheme := results.get("drawn_scheme"):
-        yield f"The split {scheme} is drawn by dg_keras, and is not WILDS's own."
-    if results["metric"] == DETECTION_F1:
-        yield (
-            "Empty images are common here, so F1 leads: detection accuracy would reward finding "
-            "nothing. Both take the boxes that score above 0.5."
-        )
-        for name, split in results["splits"].items():
-            boxes = boxes_in(split["domains"].values())
-            if strays := int(boxes[boxes[:, 0] == 0, 1].sum()):
-                alarms = counted(strays, "false alarm")
-                charged = ", which its mean and its worst include" * (split["mean"] is not None)
-                yield f"{name} has {alarms} in domains with no objects{charged}."
-    if counting := results.get("counting"):
-        yield (
-            "Count errors are in objects per image. A box counts if it scores above "
-            f"{counting['threshold']:g} ({_THRESHOLD_SOURCES[counting['source']]})."
-        )
-
-
-def _percent(share: float | None) -> str:
-    return "" if share is None else f"{100 * share:.1f}"
-
-
-def _grid(rows: list[list[str]], headers: list[str], text_columns: int) -> str:
-    alignment = ["left"] * text_columns + ["right"] * (len(headers) - text_columns)
-    return tabulate(rows, headers, disable_numparse=True, colalign=alignment)
-
-
-def _wrapped(text: str) -> str:
-    return textwrap.fill(text, 120, break_on_hyphens=False)
-
-
-Parts = dict[str, Sequence[Example]]
-
-
 class Results(dict[str, Any]):
-    """results.json as a dict, which a notebook shows as a table."""
+    """The content of results.json, as a dict which a notebook shows as a table."""
 
     def table(self) -> str:
-        """As the commands print it."""
-        return results_table(self) if "splits" in self else ""
+        """Give the results as the commands print them."""
+        if "adaptation" not in self:
+            return _splits_table(self) if "splits" in self else ""
+        text = _adaptation_table(self["adaptation"])
+        return f"{text}\n\n{_splits_table(self)}" if self["splits"] else text
 
     def as_html(self) -> str:
         return f"<pre>{html.escape(self.table())}</pre>"
 
     def _repr_html_(self) -> str:
         return self.as_html()
-
-
-# Programs that store results as YAML must go on getting a plain mapping.
-for _dumper in (yaml.SafeDumper, yaml.Dumper):
-    _dumper.add_representer(Results, yaml.SafeDumper.represent_dict)
 
 
 def results(
@@ -227,19 +81,25 @@ def results(
     scores: Mapping[str, Any],
     **of_run: Any,
 ) -> Results:
-    """`metric` and `scores` are the task's. What a run would add is null for predictions alone."""
+    """Gather a task's `scores` of each split into results.
+
+    Args:
+        metric: the task's own. A detector's may give way to F1.
+        of_run: the keys that only a run has. They are null for a file of predictions.
+    """
     shared = splits.in_distribution if splits else []
-    led = led_by(metric_for(dataset, splits) if metric == DETECTION_ACCURACY else metric, scores)
+    if metric == DETECTION_ACCURACY:
+        metric = metric_for(dataset, splits)
     found = {
         "format": FORMAT,
         "algo": None,
         "dataset": dataset.name,
         "unseen": splits.unseen if splits else [],
         "seed": None,
-        "metric": led["metric"],
+        "metric": metric,
         "selection": None,
         "selected_step": None,
-        "splits": led["splits"],
+        "splits": led_by(metric, scores)["splits"],
         "in_distribution": [name for name in scores if name in shared],
     }
     if splits and splits.drawn_scheme:
@@ -248,19 +108,19 @@ def results(
 
 
 def led_by(metric: str, scores: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys `metric` and `splits`, from what `by_domain` gave for each split."""
+    """Give the keys `metric` and `splits`, with each split's scores in that metric."""
     is_f1 = metric == DETECTION_F1
     splits = {name: with_f1_as_score(split) if is_f1 else split for name, split in scores.items()}
     return {"metric": metric, "splits": splits}
 
 
 def metric_for(dataset: DomainDataset, splits: Splits | None) -> str:
-    """The score that leads a detector's results. It is the same for every fold and seed."""
+    """Choose the score that leads a detector's results, alike for every fold and seed."""
     return _metric(dataset, splits, dataset.examples)
 
 
 def selection_metric(dataset: DomainDataset, splits: Splits) -> str:
-    """The score that chooses a detector's checkpoint. No label of a test image bears on it."""
+    """Choose the score that selects a detector's checkpoint. No test label bears on it."""
     sources = dict.fromkeys([*splits.parts["train"], *splits.parts.get("val", ())])
     # Whole domains may be harder than the sources together. A drawn split would vary by seed.
     held_out = [] if "val" in splits.in_distribution else splits.parts.get("val", [])
@@ -280,8 +140,139 @@ def _metric(dataset: DomainDataset, splits: Splits | None, examples: Sequence[Ex
 def domain_exposure(
     trained_on: Set[str], tested: Iterable[str], scores: Mapping[str, Any]
 ) -> dict[str, list[str]]:
-    """The keys of `results` that depend on which domains a model has met."""
+    """Give the keys `unseen` and `in_distribution`, from the domains that a model has met."""
     return {
         "unseen": sorted(set(tested) - trained_on),
         "in_distribution": [name for name in scores if trained_on & scores[name]["domains"].keys()],
     }
+
+
+def metric_in_words(metric: str) -> str:
+    return metric.replace("_", " ").replace("f1", "F1")
+
+
+def classes_table(classes: ByClass, title: str) -> str:
+    """Tabulate recall and precision by class. Of many, show those with the lowest recall."""
+    names = list(classes)
+    if len(names) > MOST_CLASSES:
+        names = weakest_first(classes)[:MOST_CLASSES]
+        title += f": the {MOST_CLASSES} of {len(classes):,} with the lowest recall"
+    rows = []
+    for name in names:
+        counts = [f"{classes[name][key]:,.0f}" for key in ("count", "predicted")]
+        shares = [_percent(classes[name][key]) for key in ("recall", "precision")]
+        rows.append([name, *counts, *shares])
+    headers = ["class", "true", "predicted", "recall", "precision"]
+    parts = [title, _grid(rows, headers, text_columns=1)]
+    if missed := never_predicted(classes):
+        parts.append(_wrapped(f"Never predicted: {shortlist(missed, MOST_CLASSES)}."))
+    return "\n\n".join(parts)
+
+
+def _adaptation_table(adaptation: dict[str, Any]) -> str:
+    outcome = (
+        f"The model is better at this site with {adaptation['kept']}, which the new run keeps."
+    )
+    if adaptation["kept"] == "the old model":
+        outcome = "The model is unchanged: no change was shown to be better at this site."
+    labelled = counted(adaptation["labelled"], "labelled image")
+    parts = [
+        "\n".join([outcome, *adaptation["notes"]]),
+        f"Adapted from {adaptation['run']} to {labelled} and {adaptation['unlabelled']:,} without "
+        "labels.",
+    ]
+    if tried := adaptation["cross_validation"]:
+        columns = {key: _ADAPTATION_COLUMNS[key] for key in next(iter(tried.values()))}
+        rows = [[model, *_cells(scores, columns)] for model, scores in tried.items()]
+        headers = ["cross-validated on those labels", *(name for name, _ in columns.values())]
+        parts.append(_grid(rows, headers, text_columns=1))
+    if classes := adaptation.get("classes"):
+        parts.append(classes_table(classes, "Those labels by class, cross-validated, in %"))
+    return "\n\n".join(parts)
+
+
+def _splits_table(results: dict[str, Any]) -> str:
+    title = f"{results['dataset']}, in %"
+    if results["algo"]:
+        step = results["selected_step"]  # A combination of runs has none.
+        which = "its members" if step is None else f"step {step},"
+        chosen = f"{which} {_SELECTIONS[results['selection']]}"
+        title = f"{results['algo']} on {title} ({chosen})"
+    if not results["splits"]:
+        return f"{title}\nEvery example was trained on, so there is nothing to score."
+    parts = [title, _domains_table(results), "\n".join(map(_wrapped, _notes(results)))]
+    for name, split in results["splits"].items():
+        if "classes" in split:
+            parts.append(classes_table(split["classes"], f"{name} by class, in %"))
+    return "\n\n".join(filter(None, parts))
+
+
+def _domains_table(results: dict[str, Any]) -> str:
+    by_f1 = results["metric"] == DETECTION_F1
+    shares, counts = {}, {}
+    if results.get("counting"):
+        shares, counts = {"ap50": "ap50", "ap50_95": "ap50_95"}, _COUNT_COLUMNS
+    elif any("macro_f1" in split["metrics"] for split in results["splits"].values()):
+        shares = {"macro_f1": "macro_f1"}
+    if by_f1:
+        shares[DETECTION_ACCURACY] = "det. accuracy"
+    headers = ["split", "domain", "images", metric_in_words(results["metric"]), *shares.values()]
+    headers += [header for header, _ in counts.values()]
+
+    def row(name: str, count: Any, value: float | None, metrics: dict[str, float]) -> list[str]:
+        others = [_percent(metrics.get(key)) for key in shares] + _cells(metrics, counts)
+        return [name, str(count), _percent(value) or "no objects", *others]
+
+    rows = []
+    for split, found in results["splits"].items():
+        domains, metrics = found["domains"], found["metrics"]
+        own = [row(name, d["count"], d["value"], d["metrics"]) for name, d in domains.items()]
+        if len(domains) > 1:
+            count, accuracy = sum(d["count"] for d in domains.values()), metrics["pooled_accuracy"]
+            pooled = metrics.get("pooled_f1") if by_f1 else accuracy
+            own += [
+                row("mean of domains", "", found["mean"], {DETECTION_ACCURACY: metrics.get("ada")}),
+                row("worst domain", "", found["worst"], {}),
+                row("all images", count, pooled, metrics | {DETECTION_ACCURACY: accuracy}),
+            ]
+        label = f"{split} (in-distribution)" if split in results["in_distribution"] else split
+        rows += [["" if at else label, *cells] for at, cells in enumerate(own)]
+    return _grid(rows, headers, text_columns=2)
+
+
+def _notes(results: dict[str, Any]) -> Iterator[str]:
+    if scheme := results.get("drawn_scheme"):
+        yield f"The split {scheme} is drawn by dg_keras, and is not WILDS's own."
+    if results["metric"] == DETECTION_F1:
+        yield (
+            "Empty images are common here, so F1 leads: detection accuracy would reward finding "
+            "nothing. Both take the boxes that score above 0.5."
+        )
+        for name, split in results["splits"].items():
+            boxes = boxes_in(split["domains"].values())
+            if strays := int(boxes[boxes[:, 0] == 0, 1].sum()):
+                alarms = counted(strays, "false alarm")
+                charged = "" if split["mean"] is None else ", which its mean and its worst include"
+                yield f"{name} has {alarms} in domains with no objects{charged}."
+    if counting := results.get("counting"):
+        yield (
+            "Count errors are in objects per image. A box counts if it scores above "
+            f"{counting['threshold']:g} ({_THRESHOLD_SOURCES[counting['source']]})."
+        )
+
+
+def _cells(scores: Mapping[str, float], columns: Mapping[str, tuple[str, str]]) -> list[str]:
+    return [form.format(scores[key]) if key in scores else "" for key, (_, form) in columns.items()]
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{100 * share:.1f}"
+
+
+def _grid(rows: list[list[str]], headers: list[str], text_columns: int) -> str:
+    alignment = ["left"] * text_columns + ["right"] * (len(headers) - text_columns)
+    return tabulate(rows, headers, disable_numparse=True, colalign=alignment)
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 120, break_on_hyphens=False)

@@ -25,15 +25,37 @@ from dg_keras.errors import UserError, counted, unknown
 
 log = logging.getLogger(__name__)
 WARNINGS_SHOWN = 10
+MOST_SAMPLED = 100
 _PARTICULARS = re.compile(r"""'[^']*'|\([^)]*\)|(?<!\S)\S*[\d/.]\S*""")
 """The names, files and numbers in a message."""
 PROVENANCE_KEYS = ("side_csv", "domain_pattern", "domain_field", "group_pattern", "group_field")
 SOURCE_KEYS = {"dataset", "data_dir", "split_scheme", "bands", "value_range", *PROVENANCE_KEYS}
+"""The config keys that decide how the data is read."""
 DATA_KEYS = {*SOURCE_KEYS, "unseen", "val_domains"}
 
 
+@dataclass
+class LoadedData:
+    """The data that the runs of one process share, so that a sweep reads it once.
+
+    It holds one data set at a time, so it does not grow with the number of runs.
+    """
+
+    feature_rows: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
+    """Frozen backbones' features, by cache entry and then by image digest."""
+    _latest: tuple[object, DomainDataset] | None = None
+
+    def dataset(self, config: Config) -> DomainDataset:
+        if self._latest is None or self._latest[0] != source_of(config):
+            self._latest = (source_of(config), dataset_of(config))
+        return self._latest[1]
+
+    def facts(self, config: Config) -> Facts:
+        return facts_in(self.dataset(config))
+
+
 def source_of(config: Config) -> dict[str, Any]:
-    """The arguments of `read_data` that a config holds."""
+    """Give the arguments of `read_data` that a config holds."""
     source = config.model_dump(include=SOURCE_KEYS)
     if layout.split_of([*config.unseen, *config.val_domains]):  # As in `--unseen test`.
         source["splits_as_domains"] = True
@@ -41,11 +63,12 @@ def source_of(config: Config) -> dict[str, Any]:
 
 
 def data_files(config: Config) -> list[Path]:
-    """Those that a stored config names, which may have gone since."""
+    """List the data's files and folders as a config names them. They may have gone since."""
     return [Path(name) for name in (*config.sources, config.side_csv) if name]
 
 
 def dataset_of(config: Config, *, download: bool = True) -> DomainDataset:
+    """Read the data set that a config names."""
     arguments = source_of(config)
     arguments["dataset"] = [user_code.value_of(source) for source in config.sources]
     return read_data(**arguments, download=download)
@@ -54,7 +77,7 @@ def dataset_of(config: Config, *, download: bool = True) -> DomainDataset:
 def read_data(
     *, bands: tuple[int, ...], value_range: tuple[float, ...], **arguments: Any
 ) -> DomainDataset:
-    """`load_dataset`, with its images shown by these bands and values."""
+    """Call `load_dataset`, and have its images read with these bands and values."""
     return BandChoice(bands, value_range).on_dataset(load_dataset(**arguments))
 
 
@@ -86,9 +109,10 @@ def split_as_configured(
 def parts_to_score(
     dataset: DomainDataset, config: Config, split: str | None
 ) -> tuple[Splits | None, dict[str, Sequence[Example]]]:
-    """The named split, or all but `train`. Data that nothing divides is one test split."""
+    """Choose the named split, or all but `train`. Data that nothing divides is one test split."""
     raise_for_errors(dataset.name, dataset.problems)
-    wanted, splits = split and split.casefold(), None
+    wanted = split and split.casefold()
+    splits = None
     parts: dict[str, Sequence[Example]] = {"test": dataset.examples}
     if config.unseen or dataset.has_splits or dataset.draws_scheme:
         splits = split_as_configured(dataset, config, opens_images=wanted in (None, "train", "val"))
@@ -100,6 +124,16 @@ def parts_to_score(
     if parts.keys() == {"train"}:
         raise UserError("There is no split but train to score. For that one, add --split train.")
     return splits, {name: part for name, part in parts.items() if name != "train"}
+
+
+def training_sample(config: Config) -> Sequence[Example]:
+    """Give some of a run's training examples, or none if its data is gone."""
+    try:
+        dataset = dataset_of(config, download=False)
+        train = split_as_configured(dataset, config, opens_images=False).parts["train"]
+    except Exception:  # A user's own reader may raise anything.
+        return []
+    return train[:: len(train) // MOST_SAMPLED + 1]
 
 
 def log_warnings(problems: Sequence[Problem]) -> None:
@@ -114,12 +148,12 @@ def log_warnings(problems: Sequence[Problem]) -> None:
 
 
 def fingerprint(splits: Splits, facts: Mapping[Example, ImageFacts]) -> str:
-    """Of every example's content, labels and split, in order; not of where its file lies."""
+    """Digest every example's content, labels and split, in order, wherever its file lies."""
     return _digest(splits.parts, facts)
 
 
 def data_digest(dataset: DomainDataset, facts: Mapping[Example, ImageFacts]) -> str:
-    """As `fingerprint`, but of the data as it was read: the same for every seed and fold."""
+    """Digest the data as it was read. Unlike `fingerprint`, it is alike for every seed and fold."""
     parts = {f"unseen {domain}": [*examples] for domain, examples in dataset.when_unseen.items()}
     for example in dataset.examples:
         parts.setdefault(f"own {example.split}", []).append(example)
@@ -137,23 +171,3 @@ def _digest(parts: Mapping[str, list[Example]], facts: Mapping[Example, ImageFac
                 if isinstance(numbers, np.ndarray):
                     summary.update(numbers.astype("<f8").tobytes())
     return summary.hexdigest()
-
-
-# SEAM What runs in one process can share, so that a sweep reads its data once.
-
-
-@dataclass
-class LoadedData:
-    """It holds one data set at a time, so it does not grow with the number of runs."""
-
-    feature_rows: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
-    """By backbone, then by image digest."""
-    _held: tuple[object, DomainDataset] | None = None
-
-    def dataset(self, config: Config) -> DomainDataset:
-        if self._held is None or self._held[0] != source_of(config):
-            self._held = (source_of(config), dataset_of(config))
-        return self._held[1]
-
-    def facts(self, config: Config) -> Facts:
-        return facts_in(self.dataset(config))

@@ -1,9 +1,9 @@
-"""A run folder: its files and its lock."""
+"""A run folder: where its files lie, how they are read and written, and its lock."""
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ import yaml
 from dg_keras import files, outputs
 from dg_keras.config import private_paths, trust
 from dg_keras.config.keys import Config
-from dg_keras.config.presets import FORMAT, read_config_file
+from dg_keras.data.io.yaml_files import read_mapping
 from dg_keras.errors import UserError
+from dg_keras.runs import migrate
 from dg_keras.runs.recorded import Recorded
 
 _SAVED_MODEL_FILE = re.compile(
@@ -24,10 +25,12 @@ _SAVED_MODEL_FILE = re.compile(
 
 
 class FolderInUse(UserError):
-    pass
+    """Another process holds the lock of a run folder."""
 
 
 class RunFolder:
+    """The files of one run. Whichever release wrote them, they are read in today's format."""
+
     def __init__(self, path: str | Path, *, trust_code: bool = False) -> None:
         self.path = Path(path).expanduser()
         self.trust_code = trust_code is True or trust.is_granted()
@@ -50,14 +53,14 @@ class RunFolder:
         self.results_file = self.path / "results.json"
 
     def read_config(self) -> tuple[Config, Recorded]:
-        """The run's config, and what was recorded beside it. Untrusted code is marked as such."""
+        """Read the run's config, and what was recorded beside it. Untrusted code is marked."""
         if not self.config_file.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
-        settings, recorded = read_config_file(self.config_file)
-        # A run's config is complete, but for the keys that came after it.
-        config = Config(**{"split_rule": 1, **settings}).replace(preset="none")
+        document = migrate.config(_read_yaml(self.config_file), self.config_file)
+        settings, stored = _settings_and_record(document)
+        config = Config(**settings).replace(preset="none")
         try:
-            recorded = _with_paths(Recorded.model_validate(recorded), private_paths.found)
+            recorded = _with_paths(Recorded.model_validate(stored), private_paths.found)
         except pydantic.ValidationError:
             message = f"{self.config_file} was not written by a run. Use another folder."
             raise UserError(message) from None
@@ -66,103 +69,126 @@ class RunFolder:
             return config, recorded
         return config.replace(**trust.withheld(values)), recorded
 
+    def write_config(self, config: Config, recorded: Recorded) -> None:
+        """Write config.yaml, with a mark in place of each folder's name."""
+        values = config.model_dump(mode="json", exclude={"out"})
+        values = private_paths.in_config(values | trust.as_named(values), private_paths.marked)
+        record = _with_paths(recorded, private_paths.marked).model_dump()
+        document = {"format": migrate.FORMAT, **values, "recorded": record}
+        text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+        files.write_text(self.config_file, text)
+
     def read_results(self) -> dict[str, Any]:
+        """Read results.json. It is an error if the run has not finished."""
         try:
-            return json.loads(self.results_file.read_bytes())
+            return migrate.results(json.loads(self.results_file.read_bytes()), self.results_file)
         except FileNotFoundError:
-            earlier = "".join(
-                f" Its earlier results are in {p.parent}."
-                for p in self.earlier.glob("s*/results.json")
-            )
-            raise UserError(
+            message = (
                 f"The run in {self.path} has not finished. Repeat its train command to resume it."
-                f"{earlier}"
-            ) from None
-        except ValueError as error:
+            )
+            for earlier in self.earlier.glob("steps_*/results.json"):
+                message += f" Its earlier results are in {earlier.parent}."
+            raise UserError(message) from None
+        except UserError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(
                 f"{self.results_file} is damaged ({error}). Delete it and repeat the train "
                 "command, which writes it again from the last checkpoint."
             ) from None
 
+    def write_results(self, results: Mapping[str, Any]) -> None:
+        """Write results.json. It marks the run as finished, so write it last."""
+        document = {**results, "format": migrate.FORMAT}
+        for key in ("selected_by", "data_digest"):
+            document.setdefault(key, None)
+        files.write_text(self.results_file, json.dumps(document, indent=1) + "\n")
+
+    def read_history(self) -> list[dict[str, Any]]:
+        """Read the rows of history.jsonl. There are none if it is gone or damaged."""
+        try:
+            rows = [json.loads(line) for line in self.history.read_bytes().splitlines()]
+        except (FileNotFoundError, ValueError):
+            return []
+        with suppress(UserError):  # The curves can do without the config.
+            return migrate.history(rows, *self.read_config())
+        return rows
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system frees the lock however the process ends, so none is ever stale."""
+        """Keep other processes out. The system frees the lock however this process ends."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".lock")
         try:
-            lock.acquire(blocking=False)
+            held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
         except filelock.Timeout:
             raise FolderInUse(f"Another process is using {self.path}.") from None
-        try:
+        with held:
             yield
-        finally:
-            lock.release()
-
-    def write_config(self, config: Config, recorded: Recorded) -> None:
-        values = config.model_dump(mode="json", exclude={"out"})
-        values = private_paths.in_config(values | trust.as_named(values), private_paths.marked)
-        recorded = _with_paths(recorded, private_paths.marked)
-        document = {"format": FORMAT, **values, "recorded": recorded.model_dump(exclude_none=True)}
-        text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
-        files.write_text(self.config_file, text)
 
     @property
-    def outputs(self) -> tuple[Path, ...]:
-        """What training may write, but for the config."""
-        folders = (self.predictions, self.image_scores, self.tensorboard, self.checkpoints)
-        models = (
-            self.model,
-            self.backbone,
-            self.hub_backbone,
-            self.detector_code,
-            self.reference,
-            self.trained_on,
-            self.saved_model,
-        )
-        return (*folders, *models, self.history, self.results_file, self.nan_note)
+    def has_begun(self) -> bool:
+        """True if the folder holds work, which goes on under the rules that it began with."""
+        return self.config_file.exists() and (self.last_step > 0 or self.results_file.exists())
 
     @property
-    def exports(self) -> list[Path]:
-        """The exported models that lie in it, under any name, and their descriptions."""
-        models = [*self.path.glob("model*.onnx"), *self.path.glob("model*.tflite")]
-        described = [*self.path.glob("*.onnx.json"), *self.path.glob("*.tflite.json")]
-        models += [path.with_suffix("") for path in described]
-        models += [path.parents[1] for path in self.path.glob("*/assets.extra/classes.json")]
-        return sorted(filter(Path.exists, {*models, *described, self.saved_model}))
+    def checkpoint_files(self) -> list[Path]:
+        """The checkpoints, oldest first."""
+        return sorted(self.checkpoints.glob(f"step_{'[0-9]' * 9}.npz"))
+
+    @property
+    def last_step(self) -> int:
+        """The step of the newest checkpoint, or 0."""
+        steps = [int(path.stem.removeprefix("step_")) for path in self.checkpoint_files]
+        return max(steps, default=0)
 
     @property
     def own_backbone(self) -> Path | None:
         """The run's copy of a user's frozen backbone, since the original may move or change."""
         return next((path for path in (self.backbone, self.hub_backbone) if path.exists()), None)
 
-    def owns(self, path: Path) -> bool:
-        """Whether writing there would replace a file of the run."""
-        return path.exists() and self.holds(path)
+    @property
+    def final_files(self) -> list[Path]:
+        """The files that describe a finished run's model, but for its exports."""
+        model = [self.model, self.backbone, self.hub_backbone, self.detector_code]
+        tables = [self.predictions, self.image_scores]
+        return [*tables, *model, self.reference, self.trained_on, self.results_file]
+
+    @property
+    def outputs(self) -> list[Path]:
+        """All that training may write, but for the config."""
+        progress = [self.tensorboard, self.checkpoints, self.history]
+        return [*progress, self.saved_model, *self.final_files, self.nan_note]
+
+    @property
+    def exports(self) -> list[Path]:
+        """The exported models that lie in the folder, under any name, and their descriptions."""
+        models = [*self.path.glob("model*.onnx"), *self.path.glob("model*.tflite")]
+        described = [*self.path.glob("*.onnx.json"), *self.path.glob("*.tflite.json")]
+        models += [path.with_suffix("") for path in described]
+        models += [path.parents[1] for path in self.path.glob("*/assets.extra/classes.json")]
+        return sorted(filter(Path.exists, {*models, *described, self.saved_model}))
 
     def holds(self, path: Path) -> bool:
-        """Whether it lies in a place that training writes, and may clear."""
+        """Tell whether `path` lies in a place that training writes, and may clear."""
         own = (*self.outputs, self.config_file, self.earlier)
         return any(path.resolve().is_relative_to(place.resolve()) for place in own)
 
-    @property
-    def checkpoint_files(self) -> list[Path]:
-        """Oldest first."""
-        return sorted(self.checkpoints.glob(f"step_{'[0-9]' * 9}.npz"))
-
-    @property
-    def last_step(self) -> int:
-        """That of its newest checkpoint, or 0."""
-        return max(
-            (int(path.stem.removeprefix("step_")) for path in self.checkpoint_files), default=0
-        )
+    def owns(self, path: Path) -> bool:
+        """Tell whether writing to `path` would replace a file of the run."""
+        return path.exists() and self.holds(path)
 
     def at_length(self, steps: int | None) -> "RunFolder":
-        """Where its state is kept from when it had that many steps."""
+        """Give the folder that keeps the run as it was when it had that many steps."""
         return RunFolder(self.earlier / f"steps_{steps}", trust_code=self.trust_code)
 
 
+def read_config_file(path: Path) -> tuple[dict[str, Any], Any]:
+    """Read a file that `--config` names: its settings and, if it is a run's, what was recorded."""
+    return _settings_and_record(migrate.preset(_read_yaml(path), path))
+
+
 def added_to_saved_model(folder: Path) -> list[Path]:
-    """The files in it that someone has put there, such as a server's warm-up requests."""
+    """List the files that a user has put into a SavedModel, such as warm-up requests."""
     return [
         path
         for path in sorted(folder.rglob("[!.]*"))
@@ -172,13 +198,26 @@ def added_to_saved_model(folder: Path) -> list[Path]:
     ]
 
 
+def _read_yaml(path: Path) -> dict[str, Any]:
+    values = private_paths.in_config(read_mapping(path), private_paths.found)
+    if private_paths.is_marked(str(values.get("data_dir"))):
+        values["data_dir"] = None  # This machine keeps its named data sets elsewhere.
+    return values
+
+
+def _settings_and_record(document: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    settings = {key: value for key, value in document.items() if key not in ("format", "recorded")}
+    return settings, document.get("recorded")
+
+
 def _with_paths(recorded: Recorded, change: Callable[[str], str]) -> Recorded:
-    """With the paths of the runs and the sites that it was made from changed."""
-    values = recorded.model_dump()
-    for adaptation in values["adaptations"] or ():
+    """Apply `change` to the paths of the runs and the sites that a run was made from."""
+    values = Recorded.model_validate(dict(recorded)).model_dump()
+    for adaptation in values["adaptations"]:
         adaptation["run"] = change(adaptation["run"])
         adaptation["site"] = list(map(change, adaptation["site"]))
-    for member in values["combination"]["members"] if values["combination"] else ():
-        if not member["run"].startswith(".."):  # A sweep's members move with it.
-            member["run"] = change(member["run"])
+    if values["combination"]:
+        for member in values["combination"]["members"]:
+            if not member["run"].startswith(".."):  # A sweep's members move with it.
+                member["run"] = change(member["run"])
     return Recorded.model_validate(values)

@@ -1,13 +1,11 @@
-"""The images that a run has seen: all that it trained on, and an adapted run's target images."""
+"""The images that a run has seen: those that it trained on, or was adapted to."""
 
 import hashlib
 import logging
-import zipfile
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +19,7 @@ from dg_keras.data.splits.copies import Copies, copies_in, digest_of_features
 from dg_keras.data.splits.leaks import FEW
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import UserError, counted
-from dg_keras.runs.run_data import dataset_of, fingerprint, split_as_configured
+from dg_keras.runs import migrate
 from dg_keras.runs.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -29,13 +27,15 @@ COLUMNS = ("image_name", "sha256", "labelled")
 
 
 class SeenImage(NamedTuple):
+    """A row of adapted_to.csv: an image of a site that a run was adapted to."""
+
     name: str
     digest: str
     labelled: bool
 
 
 def digest_of(example: Example, facts: Facts) -> str:
-    """Of its image or its features, whatever it is called."""
+    """Digest an example's image or features, whatever it is called."""
     if isinstance(example.source, np.ndarray):
         return digest_of_source(example.source)
     return str(facts[example].digest)
@@ -48,6 +48,7 @@ def digest_of_source(source: images.Source | np.ndarray) -> str:
 
 
 def read(folder: RunFolder) -> list[SeenImage]:
+    """Read the images that a run was adapted to."""
     if not folder.read_config()[1].adaptations:
         return []
     if not folder.adapted_to.exists():
@@ -61,7 +62,7 @@ def read(folder: RunFolder) -> list[SeenImage]:
 
 
 def labelled_digests(folder: RunFolder) -> set[str]:
-    """Of the target's images whose labels the run was given."""
+    """Give the digests of the sites' images whose labels a run was given."""
     return {image.digest for image in read(folder) if image.labelled}
 
 
@@ -73,23 +74,21 @@ def write(folder: RunFolder, seen: Sequence[SeenImage]) -> None:
 
 @dataclass(frozen=True)
 class TrainedOn:
-    """What recognises a model's training images. It holds no name and no picture, so it travels."""
+    """A record that recognises a model's training images, yet holds no name and no picture."""
 
     keys: np.ndarray
     """Short digests of the files, and of the groups that they were in."""
     hashes: np.ndarray
     reaches: np.ndarray
-    """In how many bits a copy may differ from each hash."""
+    """The number of bits in which a copy may differ from each perceptual hash."""
 
     @classmethod
     def of(cls, examples: Iterable[Example], facts: Facts, copies: Copies) -> "TrainedOn":
+        """Make the record of some examples."""
         examples = list(examples)
         known = [copies.digest_of[e] for e in examples if e in copies.digest_of]
-        reaches = {
-            own: copies.reach_of[example]
-            for example in examples
-            if example in copies.reach_of and (own := facts[example].perceptual_hash)
-        }
+        hash_of = _hashes((e for e in examples if e in copies.reach_of), facts)
+        reaches = {own: copies.reach_of[example] for example, own in hash_of.items()}
         hashes = sorted(reaches)  # Their order would tell the classes.
         return cls(
             np.unique(_keys([*known, *filter(None, map(_group_of, examples))])),
@@ -99,6 +98,7 @@ class TrainedOn:
 
     @classmethod
     def joined(cls, records: Iterable["TrainedOn"]) -> "TrainedOn":
+        """Join several records into one."""
         records = [cls(_keys([]), perceptual_hashes.as_array([]), np.zeros(0, np.uint8)), *records]
         hashes = np.concatenate([record.hashes for record in records])
         firsts = np.unique(hashes["bits"], axis=0, return_index=True)[1]
@@ -111,14 +111,16 @@ class TrainedOn:
     @classmethod
     def of_run(cls, folder: RunFolder, dataset: DomainDataset | None = None) -> "TrainedOn":
         """Read a run's record. Without one, go by its data, of which `dataset` may be a copy."""
-        unreadable = (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile)
-        with suppress(*unreadable), np.load(folder.trained_on) as stored:
+        stored = files.read_arrays(folder.trained_on) or {}
+        if stored.keys() >= {"keys", "hashes", "reaches"}:
             return cls(stored["keys"], stored["hashes"], stored["reaches"])
-        adapted_to = replace(cls.joined([]), keys=_keys(labelled_digests(folder)))
-        records = [adapted_to, _from_data(folder, dataset)]
-        earlier = folder.read_config()[0].init_from
-        if earlier and _began_from(folder, parent := RunFolder(earlier)):
-            records.append(cls.of_run(parent, dataset))
+        config, recorded = folder.read_config()
+        records = [replace(cls.joined([]), keys=_keys(labelled_digests(folder)))]
+        if found := migrate.training_examples(folder.path, config, recorded, dataset):
+            data, examples = found
+            records.append(cls.of(examples, facts_in(data), copies_in(data)))
+        if parent := migrate.parent_run(folder.path, config, recorded):
+            records.append(cls.of_run(RunFolder(parent), dataset))
         return cls.joined(records)
 
     def write(self, folder: RunFolder) -> None:
@@ -126,22 +128,19 @@ class TrainedOn:
             np.savez(file, keys=self.keys, hashes=self.hashes, reaches=self.reaches)
 
     def plus(self, examples: Sequence[Example], facts: Facts) -> "TrainedOn":
+        """Give a record that knows these examples too."""
         return self.joined([self, self.of(examples, facts, Copies(examples, facts))])
 
     def strict(self) -> "TrainedOn":
-        """The record that knows copies, but not other shots of the same scene."""
+        """Give a record that knows copies, but not other shots of the same scene."""
         return replace(self, reaches=np.minimum(self.reaches, perceptual_hashes.SAME))
 
     def among(self, examples: Sequence[Example], facts: Facts) -> set[Example]:
-        """Find those that were trained on: as they are, saved anew, or by a part of their group."""
+        """Find the examples that were trained on: as they are, saved anew, or by their group."""
         known = np.isin(_keys(digest_of(example, facts) for example in examples), self.keys)
         known |= np.isin(_keys(map(_group_of, examples)), self.keys)
         found = {example for example, is_known in zip(examples, known, strict=True) if is_known}
-        others = {
-            example: own
-            for example in examples
-            if example not in found and example in facts and (own := facts[example].perceptual_hash)
-        }
+        others = _hashes((e for e in examples if e not in found and e in facts), facts)
         if not others:
             return found
         asked, count = list(others), len(self.hashes)
@@ -160,7 +159,7 @@ class TrainedOn:
         return [example in found for example in examples]
 
     def left_out_of(self, splits: Splits, facts: Facts, domains: Set[str] | None = None) -> Splits:
-        """The splits as `without` leaves them. If nothing is left of `val`, nothing selects."""
+        """Apply `without` to splits. If nothing is left of `val`, the last model is selected."""
         parts = self.without(splits.parts, facts, domains)
         selection = splits.selection if "val" in parts or splits.selection == "oracle" else "last"
         return replace(splits, parts=parts, selection=selection)
@@ -175,9 +174,10 @@ class TrainedOn:
                 for all of `test` to be left out, or most of any other domain.
         """
         scored = [e for name, part in parts.items() if name != "train" for e in part]
-        learnt, kept = self.among(scored, facts), {}
+        learnt = self.among(scored, facts)
         if domains is not None:
             _require_fresh(parts.get("test", []), learnt, domains)
+        kept = {}
         for name, part in parts.items():
             if fresh := [example for example in part if name == "train" or example not in learnt]:
                 kept[name] = fresh
@@ -185,14 +185,16 @@ class TrainedOn:
                 log.warning(
                     "Warning: the %s scores leave out %s of %s that the model was trained or "
                     "adapted on, such as %s.",
-                    *(name, f"{len(part) - len(fresh):,}", counted(len(part), "image")),
+                    name,
+                    f"{len(part) - len(fresh):,}",
+                    counted(len(part), "image"),
                     next(example.name for example in part if example in learnt),
                 )
         return kept
 
 
 def _require_fresh(test: Sequence[Example], learnt: Set[Example], met: Set[str]) -> None:
-    """What is left of a renamed source domain is its validation split, and no unseen domain."""
+    """Refuse a test of training images, such as a source domain under a new name."""
     stale = [example for example in test if example in learnt]
     sizes, counts = (Counter(example.domain for example in part) for part in (test, stale))
     renamed = [name for name in counts.keys() - met if counts[name] > max(FEW, sizes[name] / 2)]
@@ -210,44 +212,16 @@ def _require_fresh(test: Sequence[Example], learnt: Set[Example], met: Set[str])
     )
 
 
+def _hashes(examples: Iterable[Example], facts: Facts) -> dict[Example, Any]:
+    hashes = {example: facts[example].perceptual_hash for example in examples}
+    return {example: own for example, own in hashes.items() if own}
+
+
 def _keys(texts: Iterable[str]) -> np.ndarray:
     encoded = (text.encode(errors="backslashreplace") for text in texts)
     return np.frombuffer(b"".join(hashlib.sha256(each).digest()[:8] for each in encoded), "<u8")
 
 
 def _group_of(example: Example) -> str:
-    """Empty without one. Other data may use a group's name, but hardly with the same domain's."""
+    """Name an example's group with its domain, since other data may use the same name."""
     return f"{example.domain}\0{group}" if (group := stated_group(example)) else ""
-
-
-def _began_from(folder: RunFolder, earlier: RunFolder) -> bool:
-    checksum = folder.read_config()[1].checksums.get("init_from")
-    is_there = earlier.model.is_file() and earlier.path.resolve() != folder.path.resolve()
-    return is_there and files.sha256_of(earlier.model) == checksum
-
-
-def _from_data(folder: RunFolder, offered: DomainDataset | None) -> TrainedOn:
-    """For a run that kept no record."""
-    config, recorded = folder.read_config()
-    own = None
-    with suppress(Exception):  # A user's own reader may raise anything.
-        own = dataset_of(config, download=False)
-    for dataset in filter(None, (own, offered)):
-        with suppress(UserError):
-            splits, facts = split_as_configured(dataset, config), facts_in(dataset)
-            if fingerprint(splits, facts) == recorded.data_fingerprint:
-                return TrainedOn.of(splits.parts["train"], facts, copies_in(dataset))
-    records, sources = [], set(recorded.source_domains)
-    if own:
-        tables = (read_table(file, ["image_name"]) for file in folder.predictions.glob("*.csv"))
-        scored = {from_cell(row["image_name"]) for table in tables for row in table.rows}
-        if suspects := [e for e in own.examples if e.domain in sources and e.name not in scored]:
-            records = [TrainedOn.of(suspects, facts_in(own), copies_in(own))]
-    log.warning(
-        "Warning: %s has no list of its training images, and its data has changed or gone. %s",
-        folder.path,
-        "Every image of its source domains that it did not score is taken for one."
-        if records
-        else "So copies of them cannot be recognised.",
-    )
-    return TrainedOn.joined(records)

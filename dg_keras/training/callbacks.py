@@ -13,6 +13,7 @@ from dg_keras.metrics.detection import DETECTION_ACCURACY
 
 
 def checked_callbacks(given: Any) -> list[keras.callbacks.Callback]:
+    """Make a list of the callbacks that a user gives, and refuse anything else."""
     callbacks = keras.tree.flatten(given) if given else []
     for callback in callbacks:
         if not isinstance(callback, keras.callbacks.Callback):
@@ -21,6 +22,13 @@ def checked_callbacks(given: Any) -> list[keras.callbacks.Callback]:
 
 
 class Callbacks:
+    """Tells Keras callbacks of a run's events.
+
+    Args:
+        metric: the name of the validation score.
+        period: the steps between validations.
+    """
+
     def __init__(
         self,
         callbacks: Sequence[keras.callbacks.Callback],
@@ -36,8 +44,13 @@ class Callbacks:
             is_score = metric in watched or DETECTION_ACCURACY in watched
             if is_score and getattr(callback, "mode", None) == "auto":
                 callback.mode = "max"
-        counts = {"epochs": math.ceil(steps / period), "steps": period, "verbose": 0}
-        self._list = keras.callbacks.CallbackList(list(callbacks), model=algorithm, **counts)
+        self._list = keras.callbacks.CallbackList(
+            list(callbacks),
+            model=algorithm,
+            epochs=math.ceil(steps / period),
+            steps=period,
+            verbose=0,
+        )
         self._epoch: int | None = None
         self._logs: dict[str, float] = {}
 
@@ -61,8 +74,9 @@ class Callbacks:
             scores = {self.metric: val["mean"], f"worst_{self.metric}": val["worst"]}
             # With no slash: a store of files cannot have the metric as both a file and a folder.
             scores |= {f"{self.metric}.{name}": value for name, value in val["domains"].items()}
-            scores |= {key: val[key] for key in (DETECTION_ACCURACY,) if key in val}
-            scores |= {"loss": loss}
+            if DETECTION_ACCURACY in val:
+                scores[DETECTION_ACCURACY] = val[DETECTION_ACCURACY]
+            scores["loss"] = loss
             scores = {name: value for name, value in scores.items() if value is not None}
             self._list.on_test_begin()
             self._list.on_test_end(dict(scores))
@@ -75,7 +89,7 @@ class Callbacks:
 
 
 def _means_since(start: int, history: Sequence[dict[str, Any]]) -> dict[str, float]:
-    """Each row holds the means of the steps since the row before it."""
+    """Average the losses after step `start`. A row holds the means since the row before it."""
     rows = [row for row in history if row["step"] > start]
     lengths = np.diff([start, *(row["step"] for row in rows)])
     return {

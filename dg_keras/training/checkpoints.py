@@ -1,4 +1,7 @@
-"""Checkpoints: each one file that holds all that a run needs to go on exactly."""
+"""Stopping and resuming: checkpoints, and the signals that are held back until one is saved.
+
+A checkpoint is one file with all that a run needs to go on exactly.
+"""
 
 import json
 import logging
@@ -12,9 +15,9 @@ from typing import Any, Self
 import numpy as np
 
 from dg_keras.algorithms import Algorithm
-from dg_keras.config.presets import FORMAT
 from dg_keras.errors import UserError
 from dg_keras.files import atomic, read_arrays
+from dg_keras.runs import migrate
 
 log = logging.getLogger(__name__)
 KEPT = 2
@@ -23,14 +26,14 @@ Variables = dict[str, Any]
 
 @dataclass
 class Progress:
-    """The position in the data is not here: it follows from `step`."""
+    """How far a run has come. Its position in the data follows from `step`."""
 
     step: int = 0
     best_step: int | None = None
     best_score: float | None = None
     seconds: float = 0.0
     rate_factor: float = 1.0
-    """What callbacks have made of the learning rate."""
+    """The factor by which callbacks have changed the learning rate."""
     cut_short_of: int | None = None
     """The steps that were planned, if a callback ended the run before them."""
     history: list[dict[str, Any]] = field(default_factory=list)
@@ -38,6 +41,8 @@ class Progress:
 
 @dataclass
 class Checkpoint:
+    """A run's progress, and the arrays of its variables and of its best model."""
+
     progress: Progress = field(default_factory=Progress)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -49,44 +54,15 @@ class Checkpoint:
     def restore(self, variables: Variables) -> None:
         for key, variable in variables.items():
             if key not in self.arrays or self.arrays[key].shape != tuple(variable.shape):
-                raise UserError(f"The checkpoint does not fit this network or algorithm, at {key}.")
+                raise UserError(
+                    f"The run's checkpoint does not fit this network or algorithm, at {key}. "
+                    "To train anew, choose another --out."
+                )
             variable.assign(self.arrays[key])
 
 
-def save(folder: Path, variables: Variables, progress: Progress, best: list[np.ndarray]) -> None:
-    arrays = {key: variable.numpy() for key, variable in variables.items()}
-    arrays |= {f"best/{number}": weight for number, weight in enumerate(best)}
-    state = json.dumps({"format": FORMAT, "arrays": len(arrays), **asdict(progress)}).encode()
-    with atomic(folder / f"step_{progress.step:09}.npz") as path:
-        np.savez(path, progress=np.frombuffer(state, np.uint8), **arrays)
-    for old in _newest_first(folder)[KEPT:]:
-        old.unlink()
-
-
-def load_latest(folder: Path, *, set_aside_damaged: bool) -> Checkpoint:
-    """The newest sound checkpoint, or an empty one at step 0."""
-    for path in _newest_first(folder):
-        arrays = read_arrays(path) or {}
-        state = json.loads(arrays.pop("progress").tobytes()) if "progress" in arrays else {}
-        # Damage to a zip's index can hide entries without an error.
-        if state.pop("arrays", None) != len(arrays):
-            log.warning("%s is damaged; going back to the state before it.", path)
-            if set_aside_damaged:
-                # Left in place, it would count among those kept and push out a sound one.
-                path.replace(path.with_suffix(".damaged"))
-            continue
-        if state.pop("format") != FORMAT:
-            raise UserError(f"{path} was written by a newer dg_keras. Upgrade this one.")
-        return Checkpoint(Progress(**state), arrays)
-    return Checkpoint()
-
-
-def _newest_first(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step_*.npz"), reverse=True)
-
-
 def variables_of(algorithm: Algorithm, averages: list[Any]) -> Variables:
-    """Keyed by position: Keras's own paths depend on what else the process has built."""
+    """Key a run's variables by position: Keras's paths depend on what else the process built."""
     in_network = {id(weight) for weight in algorithm.network.weights}
     groups = {
         "network": algorithm.network.weights,
@@ -101,7 +77,36 @@ def variables_of(algorithm: Algorithm, averages: list[Any]) -> Variables:
     }
 
 
-# SEAM Ctrl-C and SIGTERM, held back until the run has saved.
+def save(folder: Path, variables: Variables, progress: Progress, best: list[np.ndarray]) -> None:
+    """Write a checkpoint, and delete all but the newest."""
+    arrays = {key: variable.numpy() for key, variable in variables.items()}
+    arrays |= {f"best/{number}": weight for number, weight in enumerate(best)}
+    state = json.dumps({"format": migrate.FORMAT, "arrays": len(arrays), **asdict(progress)})
+    with atomic(folder / f"step_{progress.step:09}.npz") as path:
+        np.savez(path, progress=np.frombuffer(state.encode(), np.uint8), **arrays)
+    for old in _newest_first(folder)[KEPT:]:
+        old.unlink()
+
+
+def load_latest(folder: Path, *, set_aside_damaged: bool) -> Checkpoint:
+    """Read the newest sound checkpoint, or give an empty one at step 0."""
+    for path in _newest_first(folder):
+        arrays = read_arrays(path) or {}
+        state = json.loads(arrays.pop("progress").tobytes()) if "progress" in arrays else {}
+        # Damage to a zip's index can hide entries without an error.
+        if state.pop("arrays", None) == len(arrays):
+            state = migrate.checkpoint(state, path)
+            del state["format"]
+            return Checkpoint(Progress(**state), arrays)
+        log.warning("Warning: %s is damaged, so the run goes back to the state before it.", path)
+        if set_aside_damaged:
+            # Left in place, it would count among those kept and push out a sound one.
+            path.replace(path.with_suffix(".damaged"))
+    return Checkpoint()
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step_*.npz"), reverse=True)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -113,7 +118,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class StopRequest:
-    """While entered, a signal only sets `number`."""
+    """A context in which Ctrl-C and SIGTERM only set `number`."""
 
     def __init__(self) -> None:
         self.number = 0

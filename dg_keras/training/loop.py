@@ -8,7 +8,6 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tqdm import tqdm
 
 from dg_keras.algorithms import Algorithm
 from dg_keras.errors import DIVERGED, Diverged, UserError
@@ -20,7 +19,6 @@ from dg_keras.training import checkpoints
 from dg_keras.training.callbacks import Callbacks
 from dg_keras.training.checkpoints import Interrupted, StopRequest
 from dg_keras.training.monitor import Monitor
-from dg_keras.training.optimizers import schedule_of
 from dg_keras.training.plan import Plan
 from dg_keras.training.selection import Selector
 
@@ -31,7 +29,13 @@ SECONDS_AT_RISK = 20
 
 
 class Loop:
-    """How steps are grouped into calls depends on the clock, and changes no result."""
+    """Takes a run's steps, from its newest checkpoint on.
+
+    How steps are grouped into calls of the graph depends on the clock, and changes no result.
+
+    Args:
+        loader_of: gives the loader of a split, by its name.
+    """
 
     def __init__(
         self,
@@ -53,7 +57,8 @@ class Loop:
         self.selector = Selector(plan, algorithm.network, loader_of, with_loss=bool(callbacks))
         self.progress, self.selector.best_weights = checkpoint.progress, checkpoint.best_weights
         step = self.progress.step
-        if devices.mean_over_workers(float(devices.mean_over_workers(step) != step)):
+        differs = devices.mean_over_workers(step) != step
+        if devices.mean_over_workers(float(differs)):
             raise UserError(
                 "The workers see different checkpoints. They must share the --out folder."
             )
@@ -70,12 +75,16 @@ class Loop:
         if step:
             checkpoint.restore(self._variables())
         self._saved_at = time.monotonic()
-        self.schedule = schedule_of(algorithm.optimizer)
+        # Under float16, Keras wraps our optimiser in one that scales the loss.
+        optimizer = getattr(algorithm.optimizer, "inner_optimizer", algorithm.optimizer)
+        self.schedule = optimizer.schedule
         self.schedule.factor.assign(self.progress.rate_factor)
-        self.has_callbacks, self.callbacks = bool(callbacks), None
+        self.has_callbacks = bool(callbacks)
+        self.callbacks = None
         if callbacks and devices.is_chief:
-            lengths = (self.validate_every, plan.steps)
-            self.callbacks = Callbacks(callbacks, algorithm, self.selector.metric, *lengths)
+            self.callbacks = Callbacks(
+                callbacks, algorithm, self.selector.metric, self.validate_every, plan.steps
+            )
 
     @property
     def is_over(self) -> bool:
@@ -85,13 +94,22 @@ class Loop:
         """Train to the end. Only the chief has a `monitor`, and only it writes."""
         progress, config = self.progress, self.plan.config
         stride = 1
-        with StopRequest() as stop, self._bar() as bar:
+        bar = progress_bar(
+            "Training",
+            "step",
+            total=self.plan.steps,
+            initial=progress.step,
+            disable=not self.devices.is_chief,
+        )
+        with StopRequest() as stop, bar:
             if self.callbacks:
                 self.callbacks.begin()
             # The checkpoint may date from just before its step's validation.
             logged = progress.history[-1]["step"] if progress.history else 0
-            if logged < progress.step and self._record(monitor) and monitor:
-                self._save()
+            if logged < progress.step:
+                row = self._record(monitor)
+                if row and monitor:
+                    self._save()
             while not self.is_over:
                 started = time.monotonic()
                 count = min(stride, self._steps_to_next_event())
@@ -118,12 +136,8 @@ class Loop:
 
     def _save(self) -> None:
         self._require_finite_weights()
-        checkpoints.save(
-            self.plan.folder.checkpoints,
-            self._variables(),
-            self.progress,
-            self.selector.best_weights,
-        )
+        folder = self.plan.folder.checkpoints
+        checkpoints.save(folder, self._variables(), self.progress, self.selector.best_weights)
         self._saved_at = time.monotonic()
 
     def _variables(self) -> dict[str, Any]:
@@ -135,10 +149,10 @@ class Loop:
 
         @tf.autograph.experimental.do_not_convert
         def train_step(batch: Batch) -> dict[str, Tensor]:
-            """A user's own `train_step` may return values that it did not log."""
             logs = algorithm.train_step(batch)
             if not isinstance(logs, dict) or "loss" not in logs:
                 raise UserError('An algorithm\'s train_step must return a dict with a "loss".')
+            # A user's own `train_step` may return values that it did not log.
             returned_only.update(logs.keys() - algorithm.logbook.slots.keys())
             for name in sorted(returned_only):
                 algorithm.log(name, algorithm.mean(tf.cast(logs[name], tf.float32)))
@@ -153,7 +167,7 @@ class Loop:
 
         @tf.function(autograph=False)
         def take_steps(count: Tensor) -> tuple[Tensor, Tensor]:
-            """How many steps were taken, and whether the last one's loss was finite."""
+            """Give the number of steps taken, and whether the last one's loss was finite."""
             if self.devices.workers > 1:
                 return one_step(0, True)
             return tf.while_loop(
@@ -185,11 +199,11 @@ class Loop:
         self._obey_callbacks()
 
     def _obey_callbacks(self) -> None:
-        """They run on the chief, and may have changed the learning rate or asked to stop."""
+        """Give all workers the learning rate, or the stop, that the chief's callbacks chose."""
         if not self.has_callbacks:
             return
         devices, factor = self.devices, self.schedule.factor
-        share = float(factor.numpy()) * devices.workers * devices.is_chief
+        share = float(factor.numpy()) * devices.workers if devices.is_chief else 0.0
         self.progress.rate_factor = devices.mean_over_workers(share)
         factor.assign(self.progress.rate_factor)
         if devices.mean_over_workers(getattr(self.algorithm, "stop_training", False)):
@@ -238,7 +252,3 @@ class Loop:
             f"{what} {DIVERGED} at step {self.progress.step}. Try a lower --lr, "
             "--set clip_norm=1, --set precision=float32 or, for MLDG, a lower --set alpha."
         )
-
-    def _bar(self) -> tqdm:
-        counts = {"total": self.plan.steps, "initial": self.progress.step}
-        return progress_bar("Training", "step", disable=not self.devices.is_chief, **counts)

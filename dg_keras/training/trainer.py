@@ -1,6 +1,5 @@
-"""A run, from its config to its finished folder."""
+"""`train`: from a config to a finished run folder."""
 
-import json
 import logging
 import platform
 import shutil
@@ -18,9 +17,9 @@ from dg_keras.algorithms import Algorithm
 from dg_keras.backend.devices import dtype_policy, exact_float32
 from dg_keras.backend.failures import explained_failures
 from dg_keras.backend.keras_internals import preserve_random_state
+from dg_keras.backend.optimizers import FusedAdam, FusedSGD, Schedule
 from dg_keras.cache.features import FrozenBackbone
 from dg_keras.cache.feeder import Feeder
-from dg_keras.cache.rules import has_begun
 from dg_keras.config import trust
 from dg_keras.config.keys import Config, ConfigLike
 from dg_keras.data.dataset import DomainDataset
@@ -30,7 +29,7 @@ from dg_keras.errors import Diverged, UserError, counted
 from dg_keras.export.saved_model import export_with_backbone, write_saved_model
 from dg_keras.networks.backbones.engine import Engine
 from dg_keras.networks.network import Network
-from dg_keras.pipeline.training_batches import Inputs
+from dg_keras.pipeline.training_batches import Inputs, Loader
 from dg_keras.predict.model import load_network
 from dg_keras.predict.reference_making import affordable_count, make_reference
 from dg_keras.runs import continuation
@@ -42,58 +41,7 @@ from dg_keras.training.callbacks import checked_callbacks
 from dg_keras.training.earlier_run import kept_classes
 from dg_keras.training.loop import Loop
 from dg_keras.training.monitor import Monitor
-from dg_keras.training.optimizers import build_optimizer
 from dg_keras.training.plan import Plan, make_plan
-
-# SEAM From a plan to the network that the run starts from, and its compiled algorithm.
-
-
-def starting_network(plan: Plan, inputs: Inputs) -> Network:
-    """Under the global dtype policy. `inputs` are the training split's."""
-    if plan.config.text_pull == "none":
-        return network_without_texts(plan, inputs)
-    if not isinstance(inputs, np.ndarray):
-        raise UserError("text_pull is for a classifier on a frozen backbone. Leave it out.")
-    classes, earlier = plan.recorded.classes, plan.earlier
-    texts = ClassTexts(plan.config, classes)  # Before seeding, so that its cache changes no draw.
-    network = network_without_texts(plan, inputs)
-    kept = kept_classes(classes, earlier.recorded.classes) if earlier else {}
-    texts.anchor(network, plan.splits.parts["train"], inputs, kept)
-    return network
-
-
-def network_without_texts(plan: Plan, inputs: Inputs) -> Network:
-    earlier, classes = plan.earlier, plan.recorded.classes
-    if earlier is None:
-        keras.utils.set_random_seed(plan.config.seed)
-        return plan.task.models.new_network(plan.config, len(classes), inputs)
-    source = load_network(earlier.folder, plan.task.network_code(plan.config))
-    keras.utils.set_random_seed(plan.config.seed)  # Only now, since loading draws from it.
-    kept = kept_classes(classes, earlier.recorded.classes)
-    return plan.task.models.continued_network(
-        plan.config, len(classes), inputs, source, earlier.config, kept
-    )
-
-
-def build_algorithm(plan: Plan, network: Network) -> Algorithm:
-    config, domains = plan.config, len(plan.recorded.source_domains)
-    algorithm = plan.algorithm(network, domains, **config.settings[config.algo_name])
-    # Set afterwards, so that a user's constructor need not pass them on.
-    algorithm.seed, algorithm.l2, algorithm.clip_norm = config.seed, config.l2, config.clip_norm
-    # Its scores would stand in reports under the name of a method that never acted.
-    algorithm.refuses_idle_terms = "algo" in config.user_code and not has_begun(plan.folder)
-    if config.batch_size < algorithm.smallest_batch():
-        raise UserError(
-            f"{config.algo} needs a --batch_size of at least {algorithm.smallest_batch()} "
-            f"for {domains} source domains, not {config.batch_size}."
-        )
-    for advice in (algorithm.batch_advice(config.batch_size), algorithm.run_advice(plan.steps)):
-        if advice:
-            log.warning("Warning: %s", advice)
-    algorithm.compile(build_optimizer(config, plan.steps))
-    algorithm.build_optimizer()
-    return algorithm
-
 
 log = logging.getLogger(__name__)
 PACKAGES = ("dg-keras", "keras", "tensorflow", "numpy")
@@ -101,7 +49,11 @@ NAMES_SHOWN = 12
 
 
 def train(config: ConfigLike, *, callbacks: Any = None, trust_code: bool = False) -> Results:
-    """Do what `dg-keras train` does: start, resume or extend a run.
+    """Train a model on the source domains, select it on validation, and score it on the unseen.
+
+    All that it makes goes into the run folder, the config's `out`. The same call resumes a run
+    that was stopped, and only returns the results of one that has finished. A larger `steps` or
+    `epochs` extends the run. Any other change is refused, so that no run is overwritten.
 
     Args:
         config: a `Config`, a mapping of its keys, or a preset's name or YAML file. `algo` may be
@@ -111,34 +63,61 @@ def train(config: ConfigLike, *, callbacks: Any = None, trust_code: bool = False
             the config or it is `init_from`.
 
     Returns:
-        The run's results.json with its folder under `"run"`; on a worker that is not the chief,
-        the folder alone.
+        The run's results.json as a dict, with its folder under `"run"`. Its `table()` is what the
+        command prints. On a worker that is not the chief, it holds the folder alone.
+
+    Example:
+        >>> import dg_keras as dg
+        >>> config = {"dataset": "shapes", "unseen": "sketch", "steps": 2, "image_size": 32}
+        >>> results = dg.train(config | {"export": False})
+        >>> results["run"]
+        'runs...shapes-erm-sketch-0'
+        >>> list(results["splits"]["test"]["domains"])
+        ['sketch']
     """
+    started, loaded = time.monotonic(), LoadedData()
     with trust.granted(trust_code):
-        return train_with(Config.of(config), LoadedData(), checked_callbacks(callbacks), alone=True)
+        config, callbacks = Config.of(config), checked_callbacks(callbacks)
+        plan = make_plan(config, loaded, announce_task)
+        return train_plan(plan, loaded, callbacks, with_reference=True, started=started)
 
 
-def train_with(
-    config: Config, loaded: LoadedData, callbacks: Sequence[Any] = (), *, alone: bool = False
+def train_with(config: Config, loaded: LoadedData) -> Results:
+    return train_plan(make_plan(config, loaded, announce_task), loaded)
+
+
+def train_plan(
+    plan: Plan,
+    loaded: LoadedData,
+    callbacks: Sequence[Any] = (),
+    *,
+    with_reference: bool = False,
+    started: float | None = None,
 ) -> Results:
-    """A run that is neither trained `alone` nor exported leaves its reference to `assess`."""
-    started, plan = time.monotonic(), make_plan(config, loaded, announce_task)
+    """Carry out a plan, unless its run has already finished.
+
+    Args:
+        with_reference: store what `assess` compares new images with, even if the run is not
+            exported. Otherwise `assess` makes that when it needs it.
+        started: the `time.monotonic()` from which the process's time is counted.
+    """
     folder, devices = plan.folder, plan.devices
-    wanted = (folder, plan.config, plan.recorded)
-    trust.remember(plan.config.model_dump(mode="json"), plan.recorded.checksums)
-    if continuation.is_finished(*wanted):
+    config, recorded = plan.config, plan.recorded
+    started = started or time.monotonic()
+    trust.remember(config.model_dump(mode="json"), recorded.checksums)
+    if continuation.is_finished(folder, config, recorded):
         log.info("The run in %s has already finished.", folder.path)
     else:
         lock = folder.locked() if devices.is_chief else nullcontext()
         with lock, explained_failures(), preserve_random_state(), exact_float32():
             # Another process may have used the folder since the check above.
-            if not continuation.is_finished(*wanted):
+            if not continuation.is_finished(folder, config, recorded):
                 devices.mean_over_workers(0)  # The others wait while the chief moves files.
                 if devices.is_chief:
-                    continuation.choose_checkpoint(*wanted)
+                    continuation.choose_checkpoint(folder, config, recorded)
                 devices.mean_over_workers(0)
                 try:
-                    Trainer(plan, loaded, started).complete(callbacks, alone or plan.config.export)
+                    Trainer(plan, loaded).run(callbacks, with_reference or config.export, started)
                 except Diverged as error:
                     files.write_text(folder.nan_note, f"{error}\n")
                     raise
@@ -147,12 +126,9 @@ def train_with(
 
 def announce_task(dataset: DomainDataset) -> None:
     """Say how the data was read, so that folders of dates or plots do not pass for classes."""
-    log.info(
-        "Task: %s of %s. %s.",
-        dataset.task,
-        _listed(dataset.classes, "class", "classes"),
-        _listed(dataset.domains, "domain", "domains"),
-    )
+    classes = _listed(dataset.classes, "class", "classes")
+    domains = _listed(dataset.domains, "domain", "domains")
+    log.info("Task: %s of %s. %s.", dataset.task, classes, domains)
 
 
 def _listed(names: Sequence[str], noun: str, plural: str) -> str:
@@ -161,69 +137,108 @@ def _listed(names: Sequence[str], noun: str, plural: str) -> str:
 
 
 class Trainer:
-    def __init__(self, plan: Plan, loaded: LoadedData, started: float) -> None:
-        self.plan, self.folder, self.started = plan, plan.folder, started
-        config, devices = plan.config, plan.devices
+    """Builds a plan's inputs, network and algorithm, trains them, and writes the run's files."""
+
+    def __init__(self, plan: Plan, loaded: LoadedData) -> None:
+        self.plan, self.folder, self.parts = plan, plan.folder, plan.splits.parts
+        config, recorded, devices = plan.config, plan.recorded, plan.devices
+        code_file = plan.task.network_code(config)
         # Read now, since its author may edit the file while the run trains.
-        self.code = (file := plan.task.network_code(config)) and file.read_bytes()
+        self.code = code_file.read_bytes() if code_file else None
+
         self.backbone = None
         if plan.takes_features and plan.dataset.has_images:
-            rows, engine = loaded.feature_rows, Engine.named(plan.recorded.engine)
+            rows, engine = loaded.feature_rows, Engine.named(recorded.engine)
             self.backbone = FrozenBackbone(config.backbone, plan.image_size, rows, engine)
-        self.feeds = Feeder(plan, self.backbone)
-        self.inputs = self.feeds.inputs
+        self.feeder = Feeder(config, recorded, plan.facts, self.backbone, plan.own_augmentations)
+        self.inputs = {"train": self.feeder.training_inputs(self.parts["train"])}
+        self.scored = [name for name in self.parts if name != "train" and devices.is_chief]
+        self.inputs |= {name: self.feeder.inputs(self.parts[name]) for name in self.scored}
+        self._loaders: dict[str, Loader] = {}
+
         # This network validates and is stored. It trains too, unless that needs a mirrored or
         # mixed-precision copy.
         with dtype_policy("float32"):
             network = starting_network(plan, self.inputs["train"])
-        self.predictor = plan.task.models.predictor(config, network, plan.recorded.classes)
-        self.feeds.cache_prefix_of(self.predictor)
+        self.text_report = getattr(network, "text_verdict", None)
+        self.predictor = plan.task.models.predictor(config, network, recorded.classes)
+        self.feeder.attach(self.predictor)
+        if recorded.caches_prefix and not self.feeder.maps:
+            log.info("This network takes only images, so its frozen stages are not cached.")
         with devices.scope(config.precision):
             if devices.replicas > 1 or config.precision != "float32":
                 network = starting_network(plan, self.inputs["train"])
                 network.set_weights(self.predictor.network.get_weights())
-            network.map_channels = self.feeds.cache.channels if self.feeds.cache else None
+            network.map_channels = self.feeder.maps.cache.channels if self.feeder.maps else None
             self.algorithm = build_algorithm(plan, network)
 
-    def complete(self, callbacks: Sequence[Any], with_reference: bool = True) -> None:
-        plan, folder = self.plan, self.folder
-        loop = Loop(plan, self.algorithm, self.feeds.loader, callbacks)
+    def loader(self, split: str) -> Loader:
+        """Give the loader of a split's batches."""
+        if split not in self._loaders:
+            make = self.feeder.training_loader if split == "train" else self.feeder.scoring_loader
+            self._loaders[split] = make(self.parts[split], self.inputs[split])
+        return self._loaders[split]
+
+    def fill_cache(self) -> None:
+        """Compute the maps that the run will need, if it trains on cached maps."""
+        scored = (source for split in self.scored for source in self.inputs[split])
+        self.feeder.fill(
+            self.loader("train"), scored, self.plan.steps * self.plan.config.batch_size
+        )
+
+    def run(self, callbacks: Sequence[Any], with_reference: bool, started: float) -> None:
+        """Train to the end. The chief then stores the selected model and its results."""
+        plan = self.plan
+        loop = Loop(plan, self.algorithm, self.loader, callbacks)
+        progress = loop.progress
         if not plan.devices.is_chief:
-            self.feeds.fill()
+            self.fill_cache()
             loop.run(None)
             return
-        self._announce(loop.progress.step)
-        continuation.begin(folder, plan.config, plan.recorded)
-        self.feeds.fill()
-        monitor = Monitor(plan, self.predictor, self.inputs, loop.progress.history)
+        self._announce(progress.step)
+        continuation.begin(self.folder, plan.config, plan.recorded)
+        self.fill_cache()
+        monitor = Monitor(plan, self.predictor, self.inputs, progress.history)
         if plan.config.log_pictures and plan.dataset.has_images:
-            monitor.show_samples(self.feeds.samples())
+            monitor.show_samples(self.feeder)
         loop.run(monitor)
+
         weights = loop.selector.best_weights or self.algorithm.network.get_weights()
         self.predictor.network.set_weights(weights)
-        step = loop.progress.best_step or loop.progress.step
+        step = progress.best_step or progress.step
         calibration, val = self._calibrated()
         monitor.show_predictions("selected_detections", step)
         self._store_model()
         if with_reference:
             self._store_reference()
-        outcome = self._results(step, val, loop.progress.seconds) | calibration
-        outcome["selected_by"] = loop.selector.chosen_by(loop.progress.history)
-        if loop.progress.step < plan.steps:
-            outcome["stopped_at"] = loop.progress.step
+        outcome = self._results(step, val)
+        outcome["timings"] = {
+            "training_seconds": round(progress.seconds, 2),
+            "last_process_seconds": round(time.monotonic() - started, 2),
+        }
+        outcome |= calibration
+        if self.text_report:
+            outcome["class_texts"] = self.text_report.as_results()
+        outcome["selected_by"] = loop.selector.chosen_by(progress.history)
+        if progress.step < plan.steps:
+            outcome["stopped_at"] = progress.step
         monitor.board.add_results(outcome)
-        files.write_text(folder.results_file, json.dumps(outcome, indent=1) + "\n")
+        self.folder.write_results(outcome)
 
     def _announce(self, step: int) -> None:
         plan, config, classes = self.plan, self.plan.config, self.plan.recorded.classes
-        sizes = ", ".join(f"{name} {len(set(part)):,}" for name, part in plan.splits.parts.items())
+        sizes = ", ".join(f"{name} {len(set(part)):,}" for name, part in self.parts.items())
         log.info("Run folder: %s. Examples: %s.", self.folder.path, sizes)
         log.info("Training on %s, in %s.", ", ".join(plan.devices.description()), config.precision)
         if plan.earlier:
             kept = kept_classes(classes, plan.earlier.recorded.classes)
             new = ", ".join(name for at, name in enumerate(classes) if at not in kept)
             log.info("Starting from %s. New classes: %s.", config.init_from, new or "none")
-        self.predictor.announce(plan.splits.parts["train"], plan.facts)
+        if tiling := self.predictor.tiling:
+            tiles = f"Tiles of {tiling.span} px overlap by at least {tiling.overlap}"
+            log.info("%s. An epoch is %s crops.", tiles, f"{len(self.parts['train']):,}")
+        if self.text_report:
+            self.text_report.announce()
         if config.algo != "erm" and len(plan.recorded.source_domains) == 1:
             log.warning("Warning: with one source domain, %s has none to compare.", config.algo)
         if step:
@@ -238,7 +253,7 @@ class Trainer:
             )
 
     def _predict(self, split: str) -> dict[str, Prediction]:
-        examples = self.plan.splits.parts.get(split)
+        examples = self.parts.get(split)
         return self.predictor.by_name(examples, self.inputs[split]) if examples else {}
 
     def _calibrated(self) -> tuple[dict[str, Any], dict[str, Prediction]]:
@@ -256,49 +271,49 @@ class Trainer:
         return calibration, {example.name: found[example.name] for example in val}
 
     def _store_model(self) -> None:
-        predictor, backbone = self.predictor, self.backbone
-        self.folder.reference.unlink(missing_ok=True)  # It was an earlier model's.
-        self.plan.trained_on.write(self.folder)
-        with files.atomic(self.folder.model) as path:
-            predictor.network.save(path)
+        folder, backbone = self.folder, self.backbone
+        folder.reference.unlink(missing_ok=True)  # It was an earlier model's.
+        self.plan.trained_on.write(folder)
+        with files.atomic(folder.model) as path:
+            self.predictor.network.save(path)
         if backbone and backbone.spec.file:
-            with files.atomic(self.folder.backbone) as path:
+            with files.atomic(folder.backbone) as path:
                 shutil.copyfile(backbone.spec.file, path)
         if backbone and backbone.spec.folder_files:
-            with files.atomic(self.folder.hub_backbone) as path:
+            with files.atomic(folder.hub_backbone) as path:
                 path.mkdir()
                 for file in backbone.spec.folder_files:
                     shutil.copyfile(file, path / file.name)
         if self.code:
-            with files.atomic(self.folder.detector_code) as path:
+            with files.atomic(folder.detector_code) as path:
                 path.write_bytes(self.code)
         # One that holds a user's files is of this very model, or it would have been set aside.
-        if not self.plan.config.export or added_to_saved_model(self.folder.saved_model):
-            return
-        if backbone:
-            export_with_backbone(predictor, backbone, self.folder.saved_model, self.plan.recorded)
-        else:
-            write_saved_model(predictor, self.folder.saved_model, self.plan.recorded)
+        if self.plan.config.export and not added_to_saved_model(folder.saved_model):
+            if backbone:
+                export_with_backbone(
+                    self.predictor, backbone, folder.saved_model, self.plan.recorded
+                )
+            else:
+                write_saved_model(self.predictor, folder.saved_model, self.plan.recorded)
 
     def _store_reference(self) -> None:
-        plan, train = self.plan, self.plan.splits.parts["train"]
+        plan, train = self.plan, self.parts["train"]
         count = affordable_count(plan.config, len(train), plan.takes_features)
         reference = make_reference(self.predictor, self.backbone, train, plan.facts, count)
         reference.write(self.folder.reference)
 
-    def _results(self, step: int, val: dict[str, Prediction], seconds: float) -> dict[str, Any]:
-        """The test split is scored here, once, by the selected model."""
-        plan, task, scores = self.plan, self.plan.task, {}
-        for name, examples in plan.splits.parts.items():
-            if name != "train":
-                found = val if name == "val" else self._predict(name)
-                scores[name] = task.store_split(
-                    self.folder, name, plan.dataset, examples, found, self.predictor.threshold
-                )
+    def _results(self, step: int, val: dict[str, Prediction]) -> dict[str, Any]:
+        """Score the selected model. This is the one time that it sees the test split."""
+        plan, scores = self.plan, {}
+        for name in self.scored:
+            found = val if name == "val" else self._predict(name)
+            scores[name] = plan.task.store_split(
+                self.folder, name, plan.dataset, self.parts[name], found, self.predictor.threshold
+            )
         versions = {name: metadata.version(name) for name in PACKAGES}
         return results(
             plan.dataset,
-            task.metric,
+            plan.task.metric,
             plan.splits,
             scores,
             algo=plan.config.algo_name,
@@ -312,8 +327,62 @@ class Trainer:
             devices=plan.devices.description(),
             precision=plan.config.precision,
             versions={"python": platform.python_version(), **versions},
-            timings={
-                "training_seconds": round(seconds, 2),
-                "last_process_seconds": round(time.monotonic() - self.started, 2),
-            },
         )
+
+
+def starting_network(plan: Plan, inputs: Inputs) -> Network:
+    """Build the network that a run starts from, given the training split's `inputs`."""
+    if plan.config.text_pull == "none":
+        return network_without_texts(plan, inputs)
+    if not isinstance(inputs, np.ndarray):
+        raise UserError("text_pull is for a classifier on a frozen backbone. Leave it out.")
+    classes, earlier = plan.recorded.classes, plan.earlier
+    texts = ClassTexts(plan.config, classes)  # Before seeding, so that its cache changes no draw.
+    network = network_without_texts(plan, inputs)
+    kept = kept_classes(classes, earlier.recorded.classes) if earlier else {}
+    texts.anchor(network, plan.splits.parts["train"], inputs, kept)
+    return network
+
+
+def network_without_texts(plan: Plan, inputs: Inputs) -> Network:
+    """Build a new network, or that of `init_from`, with no regard to its classes' texts."""
+    earlier, classes = plan.earlier, plan.recorded.classes
+    if earlier is None:
+        keras.utils.set_random_seed(plan.config.seed)
+        return plan.task.models.new_network(plan.config, len(classes), inputs)
+    source = load_network(earlier.folder, plan.task.network_code(plan.config))
+    keras.utils.set_random_seed(plan.config.seed)  # Only now, since loading draws from it.
+    kept = kept_classes(classes, earlier.recorded.classes)
+    return plan.task.models.continued_network(
+        plan.config, len(classes), inputs, source, earlier.config, kept
+    )
+
+
+def build_algorithm(plan: Plan, network: Network) -> Algorithm:
+    """Make a plan's algorithm around `network`, and compile it."""
+    config, domains = plan.config, len(plan.recorded.source_domains)
+    algorithm = plan.algorithm(network, domains, **config.settings[config.algo_name])
+    # Set afterwards, so that a user's constructor need not pass them on.
+    algorithm.seed, algorithm.l2, algorithm.clip_norm = config.seed, config.l2, config.clip_norm
+    # Its scores would stand in reports under the name of a method that never acted.
+    algorithm.refuses_idle_terms = "algo" in config.user_code and not plan.folder.has_begun
+    if config.batch_size < algorithm.smallest_batch():
+        raise UserError(
+            f"{config.algo} needs a --batch_size of at least {algorithm.smallest_batch()} "
+            f"for {domains} source domains, not {config.batch_size}."
+        )
+    for advice in (algorithm.batch_advice(config.batch_size), algorithm.run_advice(plan.steps)):
+        if advice:
+            log.warning("Warning: %s", advice)
+    algorithm.compile(build_optimizer(config, plan.steps))
+    algorithm.build_optimizer()
+    return algorithm
+
+
+def build_optimizer(config: Config, steps: int) -> keras.Optimizer:
+    """Make the optimiser that a config names, with its schedule over `steps`."""
+    schedule = Schedule(steps, **config.model_dump(include=set(Schedule.KEYS)))
+    shared = {"learning_rate": schedule, "weight_decay": config.weight_decay or None}
+    if config.optimizer == "sgd":
+        return FusedSGD(momentum=config.momentum, **shared)
+    return FusedAdam(beta_1=config.momentum, epsilon=1e-8, **shared)

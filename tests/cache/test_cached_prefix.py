@@ -81,10 +81,10 @@ def test_only_rounding_changes_unless_it_is_asked_for(folders, tmp_path, changes
 @pytest.mark.parametrize("flips", ["flip", "flip,vertical_flip"])
 def test_a_view_that_takes_no_flip_shares_the_plain_images_maps(flips, boxes, tmp_path):
     config = detection_config(boxes, tmp_path, **FROZEN, augment=flips, views=4)
-    feeds = Trainer(make_plan(config), LoadedData(), 0).feeds
-    load, maps, shared = feeds.loader("train"), feeds._image_maps, 0
+    trainer = Trainer(make_plan(config), LoadedData())
+    load, maps, shared = trainer.loader("train"), trainer.feeder.maps, 0
     for number in range(12):
-        source = feeds.inputs["train"][number // 4]
+        source = trainer.inputs["train"][number // 4]
         (plain,), view = maps.of(source), load.example(number)["inputs"]  # Neither is written.
         is_same = all((plain[key] == view[key]).all() for key in plain)
         assert is_same == (maps.names(source) == [load.name(number)])
@@ -101,10 +101,10 @@ def test_random_crops_are_not_cached_without_views(boxes, tmp_path):
 
 def test_a_run_that_began_on_images_stays_on_them(folders, tmp_path):
     plan = make_plan(config := config_for(folders, tmp_path, **FROZEN))
-    plan.folder.write_config(plan.config, plan.recorded.model_copy(update={"caches_prefix": None}))
+    plan.folder.write_config(plan.config, plan.recorded.model_copy(update={"caches_prefix": False}))
     assert make_plan(config).recorded.caches_prefix, "It has nothing to lose yet."
     plan.folder.results_file.touch()
-    assert make_plan(config).recorded.caches_prefix is None
+    assert make_plan(config).recorded.caches_prefix is False
 
 
 @pytest.mark.slow
@@ -114,20 +114,20 @@ def test_maps_are_announced_kept_within_bounds_and_shared_by_a_study(
     def fill(**changes):
         caplog.clear()
         plan = make_plan(config_for(folders, tmp_path / "run", **FROZEN | changes))
-        feeds = Trainer(plan, LoadedData(), 0).feeds
+        trainer = Trainer(plan, LoadedData())
         with caplog.at_level(logging.INFO, "dg_keras"):
-            feeds.fill()
-        return feeds
+            trainer.fill_cache()
+        return trainer
 
-    feeds = fill(cache_gb=1e-4)
+    trainer = fill(cache_gb=1e-4)
     # 96 images, each with 4 × 4 × 64 values of two bytes.
     assert "take 196.6 kB, but cache_gb is 0.0001" in caplog.text and not stored(cache)
-    feeds.config = feeds.config.replace(cache_gb=1)
+    trainer.feeder.config = trainer.feeder.config.replace(cache_gb=1)
     with monkeypatch.context() as patch, caplog.at_level(logging.INFO, "dg_keras"):
         patch.setattr(MapCache, "free_bytes", lambda _: 10**9 + 1000)
-        feeds.fill()
+        trainer.fill_cache()
     assert "has 1.0 GB free" in caplog.text and not stored(cache)
-    feeds.fill()
+    trainer.fill_cache()
     assert len(files := stored(cache)) == 96
     fill(unseen="neon", algo="mldg")
     assert "are all in" in caplog.text and stored(cache) == files
@@ -142,11 +142,11 @@ def test_every_algorithm_steps_on_two_replicas_maps_as_on_images(algo, folders, 
     other = config.replace(out=tmp_path / "one", cache_prefix=algo in ("dmtae", "dsn", "mixup"))
     changes = []
     for each in (config.replace(devices=2), other):
-        job = Trainer(make_plan(each), LoadedData(), 0)
-        assert bool(job.feeds.cache) is each.cache_prefix
-        before = np.concatenate([w.ravel() for w in job.algorithm.network.get_weights()])
-        Loop(job.plan, job.algorithm, job.feeds.loader).run(None)
-        after = np.concatenate([w.ravel() for w in job.algorithm.network.get_weights()])
+        trainer = Trainer(make_plan(each), LoadedData())
+        assert bool(trainer.feeder.maps) is each.cache_prefix
+        before = np.concatenate([w.ravel() for w in trainer.algorithm.network.get_weights()])
+        Loop(trainer.plan, trainer.algorithm, trainer.loader).run(None)
+        after = np.concatenate([w.ravel() for w in trainer.algorithm.network.get_weights()])
         changes.append(after - before)
     assert np.linalg.norm(changes[0] - changes[1]) < 0.02 * np.linalg.norm(changes[1])
 
@@ -166,11 +166,12 @@ def config_of(kind, request, out):
     return detection_config(request.getfixturevalue("boxes"), out, **values, min_score=0.0)
 
 
-def assert_maps_are_those_of_the_images(job):
+def assert_maps_are_those_of_the_images(trainer):
     positions, seeds = tf.range(8, dtype=tf.int64), tf.constant(range(8), tf.uint32)
-    cached = job.feeds.loader("train")(positions, seeds)
-    images = tf.function(job.feeds.images("train"), autograph=False)(positions, seeds)
-    for name, maps in job.predictor.network.prefix_of(images["inputs"]).items():
+    cached = trainer.loader("train")(positions, seeds)
+    load = trainer.feeder.training_images(trainer.parts["train"])
+    images = tf.function(load, autograph=False)(positions, seeds)
+    for name, maps in trainer.predictor.network.prefix_of(images["inputs"]).items():
         np.testing.assert_allclose(cached["inputs"][name], maps, rtol=1e-3, atol=1e-5)
     ours, theirs = cached["labels"], images["labels"]
     if isinstance(ours, dict):
@@ -196,7 +197,7 @@ def test_a_cached_run(kind, request, tmp_path, cache):
     found = rows_of(run / "predictions/test.csv")
     assert found == rows_of(tmp_path / "on_the_fly/predictions/test.csv")
 
-    assert_maps_are_those_of_the_images(Trainer(make_plan(config), LoadedData(), 0))
+    assert_maps_are_those_of_the_images(Trainer(make_plan(config), LoadedData()))
 
     served = tf.saved_model.load(str(run / "saved_model")).signatures["serving_default"]
     opened = dg.load_run(run)
@@ -230,14 +231,14 @@ def test_a_second_run_computes_no_maps(request, tmp_path, cache, monkeypatch):
 def test_a_frozen_classifier_trains_on_views(folders, backbone, tmp_path, cache, monkeypatch):
     plain = config_for(folders, tmp_path / "plain", backbone=backbone, freeze="all")
     config = plain.replace(augment="flip", views=2, scale_features=True, out=tmp_path / "views")
-    job = Trainer(make_plan(config), LoadedData(), 0)
-    example, pair = job.plan.splits.parts["train"][5], job.inputs["train"][10:12]
+    trainer = Trainer(make_plan(config), LoadedData())
+    example, pair = trainer.plan.splits.parts["train"][5], trainer.inputs["train"][10:12]
     pixels = tf.image.resize(keras.utils.load_img(example.source), (32, 32), antialias=True)
-    expected = job.backbone.layer(tf.stack([pixels, pixels[:, ::-1]])).numpy()
+    expected = trainer.backbone.layer(tf.stack([pixels, pixels[:, ::-1]])).numpy()
     np.testing.assert_allclose(np.sort(pair, axis=0), np.sort(expected, axis=0), atol=1e-5)
-    batch = job.feeds.loader("train")(tf.fill([20], np.int64(5)), np.arange(20, dtype=np.uint32))
+    batch = trainer.loader("train")(tf.fill([20], np.int64(5)), np.arange(20, dtype=np.uint32))
     assert {row.tobytes() for row in batch["inputs"].numpy()} == {row.tobytes() for row in pair}
-    assert {job.plan.recorded.classes[at] for at in batch["labels"]} == {example.label}
+    assert {trainer.plan.recorded.classes[at] for at in batch["labels"]} == {example.label}
 
     dg.train(plain)
     monkeypatch.setattr(FrozenBackbone, "_encoded", None)

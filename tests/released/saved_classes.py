@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 import dg_keras as dg
+from dg_keras.networks.detection.catalogue import detector_factory
 
 FIRST_MARK = 1000
 ALGORITHMS = (
@@ -46,18 +47,6 @@ def alexnet():
     from dg_keras.networks.backbones.simple_cnns import alexnet
 
     return alexnet(63)
-
-
-def retinanet():
-    from dg_keras.networks.detection.kerascv.retinanet import retinanet
-
-    return retinanet(small_cnn(), 2)
-
-
-def yolov8():
-    from dg_keras.networks.detection.kerascv.yolov8 import yolov8
-
-    return yolov8(2)
 
 
 def pyramid_backbone():
@@ -107,8 +96,8 @@ MAKERS = {
     "fcos": lambda: registered("FCOS")(small_cnn(), 2),
     "faster_rcnn": lambda: registered("FasterRCNN")(small_cnn(), 2, head_width=32),
     "pyramid_backbone": pyramid_backbone,
-    "retinanet": retinanet,
-    "yolov8": yolov8,
+    "retinanet": lambda: detector_factory("retinanet")(small_cnn(), 2),
+    "yolov8": lambda: detector_factory("yolov8")(2),
     "siglip": siglip,
     "siglip_lora": lambda: siglip(lora=2),
     "vit": vit,

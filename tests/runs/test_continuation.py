@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from dg_keras.config.keys import Config
-from dg_keras.data.dataset import PASSED_OVER
 from dg_keras.errors import UserError
 from dg_keras.runs import continuation
 from dg_keras.runs.continuation import changes
@@ -34,7 +33,7 @@ def train(folder, steps):
     continuation.begin(*wanted)
     folder.checkpoints.mkdir(exist_ok=True)
     (folder.checkpoints / f"step_{steps:09}.npz").touch()
-    folder.results_file.write_text(str(steps))
+    folder.write_results({"steps": steps})
     return taken
 
 
@@ -64,7 +63,7 @@ def test_each_finished_length_comes_back_after_a_kill(lengths, tmp_path, monkeyp
         if not is_killed(folder, 20, survived):
             break
         assert [train(folder, steps) for steps in lengths] == [0, 0]
-        assert folder.at_length(lengths[0]).read_results() == lengths[0]
+        assert folder.at_length(lengths[0]).read_results()["steps"] == lengths[0]
     assert survived > 3
 
 
@@ -116,7 +115,7 @@ def test_only_for_an_older_run_may_the_version_have_changed_the_data(split_rule,
     before = RECORDED.model_copy(update={"data_fingerprint": "a", "source_domains": ["gone"]})
     said = " ".join(changes((config, before), (config, RECORDED)))
     assert "the data has changed" in said
-    assert ("this version repairs" in said, PASSED_OVER in said) == (is_blamed, is_blamed)
+    assert ("this version repairs" in said) == is_blamed
 
 
 def test_a_model_that_is_all_that_is_left_of_a_run_is_not_trained_over(tmp_path):

@@ -52,7 +52,7 @@ def earlier(tmp_path_factory, backbone):
     folder.trained_on.unlink()
     stored = yaml.safe_load(folder.config_file.read_text())
     del stored["split_rule"]
-    folder.config_file.write_text(yaml.safe_dump(stored))
+    folder.config_file.write_text(yaml.safe_dump(stored | {"format": 1}))
     return dg.Config(**{key: value for key, value in config.given().items() if key != "split_rule"})
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from dg_keras.cli.train import config_from
 
 import dg_keras as dg
 from dg_keras import cli
-from dg_keras.cli.train import config_from
 from dg_keras.pipeline.own_augmentation import with_own_augmentation
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.training.monitor import Monitor

@@ -33,7 +33,7 @@ def snapshot(folder):
 
 def test_the_results_describe_the_run(frozen):
     results = RunFolder(frozen.out).read_results()
-    expected = {"format": 1, "algo": "mldg", "unseen": ["sketch"], "seed": 0, "metric": "accuracy"}
+    expected = {"format": 2, "algo": "mldg", "unseen": ["sketch"], "seed": 0, "metric": "accuracy"}
     assert {key: results[key] for key in expected} == expected
     assert (results["selection"], results["in_distribution"]) == ("source_validation", ["val"])
     rows = (RunFolder(frozen.out).predictions / "test.csv").read_text().splitlines()[1:]

@@ -52,6 +52,7 @@ def test_a_stored_runs_best_model_is_scored_again_when_it_resumes(uneven, tmp_pa
         validating_as(as_released, (0.5, 1))
         as_released.setattr(Selector, "_score", lambda _, scores: scores["mean"])
         as_released.setattr(Selector, "_summary", lambda _, scores: {"mean": scores["mean"]})
+        as_released.setattr("dg_keras.runs.migrate.FORMAT", 1)
         stop_at(6, config)
     validating_as(monkeypatch, (0.9, 0), (0.5, 1), (0.6, 1))
     assert dg.train(config)["selected_step"] == 8
