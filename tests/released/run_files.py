@@ -1,4 +1,4 @@
-"""Reading and comparing format 1 run folders without the code under test."""
+"""Reading and comparing run folders without the code under test."""
 
 import csv
 import json

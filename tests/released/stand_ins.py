@@ -1,5 +1,6 @@
 """Tiny backbones under the names of pretrained ones, for a release's code and for today's."""
 
+from collections import namedtuple
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -9,9 +10,10 @@ import numpy as np
 
 from dg_keras.networks.backbones.catalogue import BACKBONES
 from dg_keras.networks.backbones.dinov2 import DINOv2
-from dg_keras.networks.backbones.siglip import TextEmbeddings
 
 COLOURS = ("red", "green", "blue")
+TextEmbeddings = namedtuple("TextEmbeddings", "vectors scale bias")
+"""Releases keep their own class of this name in different modules."""
 
 
 def installed():

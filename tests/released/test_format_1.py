@@ -14,7 +14,7 @@ import pytest
 
 import dg_keras as dg
 from dg_keras.cli import main
-from tests.released.run_files import assert_same_scores, final_state, history
+from tests.released.run_files import assert_same_scores, final_state, history, results
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format_1"
 
@@ -46,6 +46,7 @@ def test_it_resumes_to_the_state_that_it_reached(run):
 def test_it_extends(run):
     assert dg.train({"preset": "run/config.yaml", "out": "run", "steps": 70})["steps"] == 70
     assert (run / "earlier/steps_60/results.json").exists()
+    assert results(run)["format"] == 2 and results(run / "earlier/steps_60")["format"] == 1
 
 
 def test_keras_finds_the_saved_classes_once_the_package_is_imported(run):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import dg_keras as dg
 from dg_keras.cli import main
 from tests.released import make_second_runs, stand_ins
 from tests.released.make_second_runs import (
@@ -17,7 +18,7 @@ from tests.released.make_second_runs import (
     sweep_command,
     train_command,
 )
-from tests.released.making import made_by
+from tests.released.making import copy_into, made_by
 from tests.released.run_files import (
     assert_extended,
     assert_same_answers,
@@ -62,6 +63,25 @@ def test_it_takes_its_last_step_again_to_the_same_weights(kind, work_on, release
     assert main(train_command(kind)) == 0
     assert_went_on(run, released / run, STEPS - 1)
     assert_same_ending(run, released / run)
+
+
+@slow
+def test_a_run_of_the_last_code_that_wrote_format_1_goes_on(
+    tmp_path_factory, tmp_path, monkeypatch
+):
+    """It has keys and files that both releases lack."""
+    made = made_by(
+        "30edf05", make_second_runs, "--detector_only", tmp_path_factory=tmp_path_factory
+    )
+    copy_into(tmp_path, made, ["detector"])
+    monkeypatch.setenv("DG_KERAS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    run = Path("detector/run")
+    assert_same_scores(dg.load_run(run).evaluate("data/boxes/boxes.csv")["splits"], run)
+    forget_last_step(run)
+    assert main(train_command("detector")) == 0
+    assert_went_on(run, made / run, STEPS - 1)
+    assert_same_ending(run, made / run)
 
 
 @slow

@@ -3,15 +3,14 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from dg_keras.cli.train import config_from
 
 import dg_keras as dg
-from dg_keras import cli
 from dg_keras.pipeline.own_augmentation import with_own_augmentation
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.training.monitor import Monitor
 from dg_keras.training.plan import make_plan
 from dg_keras.training.trainer import starting_network
+from tests.cli.calling import config_from
 from tests.training.samples import config_for, detection_config, history
 
 SOURCE = """
@@ -129,7 +128,6 @@ def test_what_a_subclass_fixes_or_a_run_cannot_store_is_not_passed(file, feature
 
 
 def test_a_flag_is_always_the_runs_own_key(file, features):
-    flags = cli.flags_of("train")
-    flags(["train", f"--dataset={features}", "--unseen=a", f"--algo={file}:Inner", "--lr=0.3"])
-    settled = make_plan(config_from(flags)).config
+    given = config_from(f"--dataset={features}", "--unseen=a", f"--algo={file}:Inner", "--lr=0.3")
+    settled = make_plan(given).config
     assert (settled.lr, settled.settings["Inner"]["lr"]) == (0.3, 1)

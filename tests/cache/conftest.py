@@ -1,0 +1,1 @@
+from tests.training.conftest import backbone, boxes, folders  # noqa: F401
