@@ -2,6 +2,10 @@
 
 A wholly frozen classifier is fed cached features. A network with frozen leading stages may be fed
 their cached maps. Training, combining and adapting all use the one `Feeder`, so they share entries.
+
+An entry is found by the image's content, the frozen weights, the image size and the version of the
+preprocessing; a view also by its number and the augmentations. No seed, fold or method is part of
+the key. Maps that are not on disk are computed when they are needed, to the same bits.
 """
 
 import functools

@@ -34,6 +34,7 @@ _SELECTIONS = {
     "oracle": "the last, for oracle selection on a fifth of the test domain",
     ADAPTED: "then adapted: it has seen the target, so these are no scores of generalisation",
 }
+"""The values of `selection`, in words."""
 _THRESHOLD_SOURCES = {
     "validation": "chosen on validation",
     "sources": "chosen on validation and the training domains",
@@ -42,6 +43,7 @@ _THRESHOLD_SOURCES = {
     "members": "the mean of its members'",
     "site": "fitted to the site",
 }
+"""The values of `counting.source`, in words."""
 _COUNT_COLUMNS = {
     "count_mae": ("count MAE", "{:.1f}"),
     "count_rmse": ("RMSE", "{:.1f}"),

@@ -1,4 +1,18 @@
-"""A run folder: where its files lie, how they are read and written, and its lock."""
+"""A run folder: where its files lie, how they are read and written, and its lock.
+
+config.yaml                     every setting, and under `recorded` what they stood for
+history.jsonl, tensorboard/     a row for each logged step
+checkpoint/step_N.npz           the two newest states
+model.keras                     the selected network in float32; on a frozen backbone, its head
+backbone.keras, hub_backbone/   a copy of a user's own frozen backbone
+detector_code.py                a copy of a user's own detector's file
+reference.npz                   features of some training images, for `assess`
+trained_on.npz, adapted_to.csv  what recognises the images that the model has seen
+predictions/, scores/           each image's answer and score, in a CSV for each scored split
+results.json                    written last, so it marks a finished run
+diverged.txt                    why the run stopped, if a value became NaN
+earlier/                        the run as it was at other lengths, and runs that diverged
+"""
 
 import json
 import re

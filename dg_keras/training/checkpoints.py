@@ -1,6 +1,15 @@
 """Stopping and resuming: checkpoints, and the signals that are held back until one is saved.
 
-A checkpoint is one file with all that a run needs to go on exactly.
+A checkpoint is a NumPy archive with all that a run needs to go on exactly. N counts in Keras's
+order of weights:
+
+    network/N, algorithm/N, optimizer/N    the state of each
+    average/N                              the running averages of `ema` or `swad`
+    best/N                                 the weights that are selected so far
+    progress                               JSON: the format, the number of arrays, and `Progress`
+
+It holds no random state, since every draw is a function of the seed and the step. Resuming is exact
+on the same kind of processor, with the same numbers of devices and threads.
 """
 
 import json

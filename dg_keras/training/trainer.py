@@ -22,15 +22,14 @@ from dg_keras.cache.features import FrozenBackbone
 from dg_keras.cache.feeder import Feeder
 from dg_keras.config import trust
 from dg_keras.config.keys import Config, ConfigLike
-from dg_keras.data.dataset import DomainDataset
-from dg_keras.data.io.image_facts import checked_images
+from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import Diverged, UserError, counted
-from dg_keras.export.saved_model import export_with_backbone, write_saved_model
+from dg_keras.export.saved_model import write_saved_model
 from dg_keras.networks.backbones.engine import Engine
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.training_batches import Inputs, Loader
-from dg_keras.predict.model import load_network
+from dg_keras.predict.model import load_network, predictor_for
 from dg_keras.predict.reference_making import affordable_count, make_reference
 from dg_keras.runs import continuation
 from dg_keras.runs.results import Results, domain_exposure, results
@@ -42,6 +41,7 @@ from dg_keras.training.earlier_run import kept_classes
 from dg_keras.training.loop import Loop
 from dg_keras.training.monitor import Monitor
 from dg_keras.training.plan import Plan, make_plan
+from dg_keras.training.threshold import choose_threshold
 
 log = logging.getLogger(__name__)
 PACKAGES = ("dg-keras", "keras", "tensorflow", "numpy")
@@ -161,7 +161,7 @@ class Trainer:
         with dtype_policy("float32"):
             network = starting_network(plan, self.inputs["train"])
         self.text_report = getattr(network, "text_verdict", None)
-        self.predictor = plan.task.models.predictor(config, network, recorded.classes)
+        self.predictor = predictor_for(config, network, recorded.classes)
         self.feeder.attach(self.predictor)
         if recorded.caches_prefix and not self.feeder.maps:
             log.info("This network takes only images, so its frozen stages are not cached.")
@@ -206,17 +206,18 @@ class Trainer:
         weights = loop.selector.best_weights or self.algorithm.network.get_weights()
         self.predictor.network.set_weights(weights)
         step = progress.best_step or progress.step
-        calibration, val = self._calibrated()
+        train, val = self.parts["train"], self.parts.get("val", [])
+        counting, found = choose_threshold(self.predictor, plan.config, train, val, self._predict)
         monitor.show_predictions("selected_detections", step)
         self._store_model()
         if with_reference:
             self._store_reference()
-        outcome = self._results(step, val)
+        outcome = self._results(step, found)
         outcome["timings"] = {
             "training_seconds": round(progress.seconds, 2),
             "last_process_seconds": round(time.monotonic() - started, 2),
         }
-        outcome |= calibration
+        outcome |= counting
         if self.text_report:
             outcome["class_texts"] = self.text_report.as_results()
         outcome["selected_by"] = loop.selector.chosen_by(progress.history)
@@ -252,23 +253,12 @@ class Trainer:
                 "the result will differ from that of a new run of this length."
             )
 
-    def _predict(self, split: str) -> dict[str, Prediction]:
-        examples = self.parts.get(split)
-        return self.predictor.by_name(examples, self.inputs[split]) if examples else {}
-
-    def _calibrated(self) -> tuple[dict[str, Any], dict[str, Prediction]]:
-        """The results' keys for what validation settles, and that split's predictions."""
-        plan, predictor, val = self.plan, self.predictor, self.plan.splits.parts.get("val", [])
-        sample = predictor.calibration_sample(plan.config, plan.splits.parts["train"], val)
-
-        def predict() -> dict[str, Prediction]:
-            found = self._predict("val")
-            if sample:
-                found |= predictor.by_name(sample, checked_images(sample, plan.facts))
-            return found
-
-        calibration, found = predictor.calibrated(plan.config, [*val, *sample], predict)
-        return calibration, {example.name: found[example.name] for example in val}
+    def _predict(self, examples: Sequence[Example]) -> dict[str, Prediction]:
+        """Predict a scored split, whose inputs are at hand, or else a sample of images."""
+        for name in self.scored:
+            if examples is self.parts[name]:
+                return self.predictor.by_name(examples, self.inputs[name]) if examples else {}
+        return self.predictor.by_name(examples, self.feeder.inputs(examples))
 
     def _store_model(self) -> None:
         folder, backbone = self.folder, self.backbone
@@ -289,12 +279,7 @@ class Trainer:
                 path.write_bytes(self.code)
         # One that holds a user's files is of this very model, or it would have been set aside.
         if self.plan.config.export and not added_to_saved_model(folder.saved_model):
-            if backbone:
-                export_with_backbone(
-                    self.predictor, backbone, folder.saved_model, self.plan.recorded
-                )
-            else:
-                write_saved_model(self.predictor, folder.saved_model, self.plan.recorded)
+            write_saved_model(self.predictor, folder.saved_model, self.plan.recorded, backbone)
 
     def _store_reference(self) -> None:
         plan, train = self.plan, self.parts["train"]
@@ -306,7 +291,7 @@ class Trainer:
         """Score the selected model. This is the one time that it sees the test split."""
         plan, scores = self.plan, {}
         for name in self.scored:
-            found = val if name == "val" else self._predict(name)
+            found = val if name == "val" else self._predict(self.parts[name])
             scores[name] = plan.task.store_split(
                 self.folder, name, plan.dataset, self.parts[name], found, self.predictor.threshold
             )

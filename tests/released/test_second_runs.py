@@ -66,9 +66,7 @@ def test_it_takes_its_last_step_again_to_the_same_weights(kind, work_on, release
 
 
 @slow
-def test_a_run_of_the_last_code_that_wrote_format_1_goes_on(
-    tmp_path_factory, tmp_path, monkeypatch
-):
+def test_a_run_of_the_last_code_of_format_1_goes_on(tmp_path_factory, tmp_path, monkeypatch):
     """It has keys and files that both releases lack."""
     made = made_by(
         "30edf05", make_second_runs, "--detector_only", tmp_path_factory=tmp_path_factory
