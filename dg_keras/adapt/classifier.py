@@ -1,4 +1,9 @@
-"""Adapting a classifier: only its class layer changes, however it was trained."""
+"""Adapting a classifier: only its class layer changes, however it was trained.
+
+The layer is fitted by cross-entropy, with a pull towards its old weights. It learns the site's
+shares of the classes, so it suits only that site. Images without labels may take their neighbours'
+classes. That helps at some sites and harms at others, so it too is kept only if labels bear it out.
+"""
 
 from collections.abc import Sequence
 from itertools import compress

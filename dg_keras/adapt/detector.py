@@ -1,4 +1,8 @@
-"""Adapting a detector: its counting threshold and, given boxes, its head."""
+"""Adapting a detector: its counting threshold and, given boxes, its head.
+
+Counts alone cannot change detection accuracy, whose threshold is fixed. A new head's threshold is
+fitted to held-out predictions, since those on its own training images would mislead it.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,8 @@
-"""The one rule for keeping a changed model: a gain that noise would rarely give, and no loss."""
+"""The one rule for keeping a changed model: a gain that noise would rarely give, and no loss.
+
+The chance comes from a one-sided permutation test, which swaps the old and the new answers image
+by image. Choosing by it flatters the winner a little, so only a fresh sample measures a new run.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field

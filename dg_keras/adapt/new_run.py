@@ -107,7 +107,10 @@ class NewRun:
         ]
 
     def to_replay(self, count: int) -> list[Example]:
-        """Choose training examples to learn from beside the site's, and none of the site's own."""
+        """Choose training examples that keep the sources from being forgotten.
+
+        None is one of the site's images. An earlier adaptation's site is not replayed.
+        """
         if not self.sources:
             return []
         return self.sources.to_replay(count, self.record.seed, self.sources.among(self._seen))

@@ -286,7 +286,9 @@ def estimate_accuracy(
 ) -> tuple[Interval, dict[str, float]]:
     """Estimate accuracy without labels, with a 90% range from the errors on left-out sources.
 
-    `overconfidence` is the model's mean score less its accuracy, on validation.
+    It assumes that each image shows one of the classes, and cannot notice a whole cluster that is
+    confidently mislabelled. `overconfidence` is the model's mean score less its accuracy,
+    on validation.
     """
     ids = {name: number for number, name in enumerate(classes)}
     labels = np.array([ids.get(label, -1) for label in reference.labels.tolist()])

@@ -182,6 +182,7 @@ def other_site_warning(
 
 
 def _whole_number(column: str, cell: str) -> int:
+    """Read a count such as 12, 12.0, 12,0 or 1 200; refuse an unclear one, such as 1.200."""
     cell = unicodedata.normalize("NFKC", cell)
     try:
         if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell):

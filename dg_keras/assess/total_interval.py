@@ -4,6 +4,10 @@ A line through the sample gives the model's error from its count, and corrects t
 images: survey sampling's regression estimator, a form of prediction-powered inference. Ten points
 say little of a slope, so it is drawn towards that of a constant error.
 
+Strata are corrected apart and then added. So is each class, so classes need not add up to the
+total exactly. The interval has the finite-population correction, and closes once all is counted.
+It assumes that the hand counts are right, and a small sample can miss rare, gross failures.
+
 Throughout, `true` is NaN for an image that was not checked.
 """
 
