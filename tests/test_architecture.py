@@ -2,42 +2,44 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import dg_keras
 
 PACKAGE = Path(dg_keras.__file__).parent
-ASKS_THE_TASK = re.compile(
-    r"""(?i)\.detector(_name)?\b(?!\.)|'(classification|detection)[ _a-z]*'|is_detect"""
-)
+SOURCES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
 
 
-def conditions_in(source):
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.If | ast.IfExp | ast.While):
-            yield ast.unparse(node.test)
-        elif isinstance(node, ast.comprehension):
-            yield from map(ast.unparse, node.ifs)
-        elif isinstance(node, ast.Compare):
-            yield ast.unparse(node)
-
-
-def test_only_tasks_asks_which_task_it_is():
-    sample = "a = 1 if config.detector else 2\nb = task == 'detection'"
-    assert len([text for text in conditions_in(sample) if ASKS_THE_TASK.search(text)]) == 2
-    asking = [
-        f"{path.relative_to(PACKAGE)}: {text}"
-        for path in PACKAGE.rglob("*.py")
-        if path.relative_to(PACKAGE).parts[0] != "tasks"
-        for text in conditions_in(path.read_text(encoding="utf-8"))
-        if ASKS_THE_TASK.search(text)
-    ]
-    assert asking == []
-
-
-def test_the_page_names_every_folder_and_only_files_that_exist():
+def test_the_page_names_every_part_and_only_files_that_exist():
     page = (PACKAGE.parent / "docs/architecture.md").read_text(encoding="utf-8")
-    folders = [path.parent.name for path in PACKAGE.glob("*/__init__.py")]
-    assert [name for name in folders if f"`{name}/`" not in page] == []
+    parts = [f"{path.parent.name}/" for path in PACKAGE.glob("*/__init__.py")]
+    parts += [path.name for path in PACKAGE.glob("[a-z]*.py")]
+    assert [name for name in parts if f"`{name}`" not in page] == []
     named = re.findall(r"`([a-z_/]+\.py)`", page)
     assert named and [name for name in named if not any(PACKAGE.rglob(name))] == []
+
+
+def test_no_module_is_imported_by_a_built_name():
+    built = [
+        f"{path.relative_to(PACKAGE)}: {ast.unparse(node)}"
+        for path, tree in SOURCES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module")
+        if re.search("__package__|__name__|dg_keras", ast.unparse(node))
+    ]
+    assert built == []
+
+
+def test_a_public_class_name_has_one_meaning():
+    names = Counter(
+        node.name
+        for tree in SOURCES.values()
+        for node in tree.body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert [name for name, uses in names.items() if uses > 1] == []
+
+
+def test_no_module_hides_a_public_name():
+    assert {path.stem for path in PACKAGE.iterdir()} & set(dg_keras.__all__) == set()

@@ -8,16 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.cli.overriding import overridden
-from tests.manual import (
-    ROOT,
-    commands_of,
-    count_by_hand,
-    examples_of,
-    rows_of,
-    write_the_tutorials_files,
-)
+from tests.manual import ROOT, rows_of, steps_of
 
-BRIEF = "--steps=2", "--image_size=64"
+BRIEF = ("--steps=2",)
 EXTRAS = "[geo,onnx,litert]"
 
 
@@ -42,16 +35,16 @@ def test_the_tutorial_runs(source, extras, tmp_path, monkeypatch):
     install = ["pip", "install", "--quiet", "--no-compile", requirement(source, extras)]
     subprocess.run(install, check=True)
 
-    write_the_tutorials_files()
-    for command in commands_of("tutorial"):
-        count_by_hand(command)
-        brief = BRIEF if command[0] == "train" else ()
-        subprocess.run(["dg-keras", *overridden(command, *brief)], check=True)
-    served = subprocess.check_output(["python", "-c", *examples_of("tutorial")], text=True)
+    for step in steps_of("tutorial"):
+        if isinstance(step, str):
+            served = subprocess.check_output(["python", "-c", step], text=True)
+        else:
+            brief = BRIEF if step[0] == "train" else ()
+            subprocess.run(["dg-keras", *overridden(step, *brief)], check=True)
     assert served.strip() == rows_of("found.counts.csv")[0]["count"]
 
     for name in ("onnx", "litert"):
-        export = ["dg-keras", "export", "--run=runs/counter", f"--format={name}"]
+        export = ["dg-keras", "export", "--run=runs/farm", f"--format={name}"]
         done = subprocess.run(export, capture_output=True, text=True)
         if extras:
             assert done.returncode == 0, done.stderr

@@ -3,6 +3,8 @@
 import re
 import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,49 +13,41 @@ from PIL import Image
 
 import dg_keras as dg
 from dg_keras import cli
-from dg_keras.cli.train import config_from
+from dg_keras.cli.commands import config_of
 from tests.cli.overriding import overridden
-from tests.data import exports
-from tests.manual import (
-    MISSED,
-    PAGES,
-    ROOT,
-    commands_of,
-    count_by_hand,
-    examples_of,
-    rows_of,
-    text_of,
-    write_the_tutorials_files,
-)
+from tests.manual import PAGES, ROOT, commands_of, examples_of, rows_of, steps_of, text_of
 from tests.training import samples
 
-TINY = "--backbone=small_cnn --steps=2 --image_size=32 --batch_size=6 --set=precision=float32"
-NEEDS_OTHER_FILES = re.compile(
-    r"\.pth|\.keras|\.zip|config:? best|DG_KERAS_DATA|--data_dir|hf:|lora"
-)
+TINY = "--backbone=small_cnn --steps=2 --image_size=64 --batch_size=6 --set=precision=float32"
+NEEDS_TORCHVISIONS_FILE = re.compile(r"\.pth|coco\.keras")
+WITH_COMMANDS = [page for page in PAGES if page != "reference" and commands_of(page)]
 
 
 def run_small(command):
-    count_by_hand(command)
     extra = TINY.split() if command[0] in ("train", "sweep") else []
+    if "best" in " ".join(command):  # Its texts need the real SigLIP.
+        extra = extra[1:]
     if command[0] == "sweep":
         extra += [f"--seeds={2 if '--combine' in command else 1}"]
-        extra += ["--unseen=sketch"] * ("spurious" not in command)
+        extra += ["--unseen=sketch"] if {"pacs", "shapes"} & set(command) else []
         extra += ["--trials=2"] if {"--trials", "domainbed"} & set(command) else []
     assert cli.main(overridden(command, *extra)) == 0, command
 
 
-WITH_COMMANDS = [page for page in PAGES if page != "reference" and commands_of(page)]
+def follow_the_tutorial(run):
+    for step in steps_of("tutorial"):
+        if isinstance(step, str):
+            exec(step, {})
+        else:
+            run(step)
 
 
 @pytest.mark.parametrize("page", WITH_COMMANDS)
 def test_every_command_has_valid_flags_and_settings(page):
-    for command in commands_of(page):
-        flags = cli.flags_of(command[0])
-        rest = flags(command)[1:]
-        assert len(rest) == {"report": 1, "convert": 1, "combine": 2}.get(command[0], 0), command
-        if command[0] in ("train", "sweep"):
-            config_from(flags)
+    for name, *words in commands_of(page):
+        given = cli.COMMANDS[name].parse(words)
+        if name in ("train", "sweep"):
+            config_of(given)
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -71,38 +65,41 @@ def test_the_reference_is_that_of_todays_code():
     assert text_of("reference") == runpy.run_path(ROOT / "docs/make_reference.py")["page"]()
 
 
-def test_the_tutorial_goes_from_an_export_to_a_corrected_total_and_a_served_model(
+def test_the_tutorial_goes_from_nothing_to_a_corrected_total_and_a_served_model(
     tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
-    write_the_tutorials_files()
-    for command in commands_of("tutorial"):
-        run_small(command)
-
-    counts = rows_of("found.counts.csv")
-    predicted = sum(int(row["count"]) for row in counts)
-    assert sum(int(row["count"]) for row in rows_of("found.totals.csv")) == predicted
-    assert len(list(Path("pictures").glob("*.jpg"))) == len(counts) == 22
-    assert Path("pictures/gallery.html").exists()
+    follow_the_tutorial(run_small)
+    counts = {row["image_name"]: row["count"] for row in rows_of("found.counts.csv")}
+    assert capsys.readouterr().out.split()[-1] == counts["0.png"]
+    assert len(list(Path("pictures").glob("*.jpg"))) == len(counts) == 60
     assert ", truly " in Path("mistakes/gallery.html").read_text(encoding="utf-8")
 
-    farm, *fields = rows_of("farm/estimates.csv")
-    assert [(row["field"], row["checked"]) for row in fields] == [("east", "10"), ("west", "10")]
-    estimate = predicted + 22 * MISSED
-    assert (int(farm["predicted"]), int(farm["estimate"])) == (predicted, estimate)
-    assert int(farm["low"]) < estimate < int(farm["high"])
-    assert float(farm["estimate_per_m2"]) == pytest.approx(estimate / 11, abs=1e-3)
-    assert f"{estimate:,}" in Path("farm/assessment.html").read_text(encoding="utf-8")
-    capsys.readouterr()
-    exec(*examples_of("tutorial"), {})
-    assert capsys.readouterr().out.strip() == counts[0]["count"]
+    (total,) = rows_of("farm/estimates.csv")
+    truth = sum(int(row["count"]) for row in rows_of("true_counts.csv"))
+    assert total["checked"] == "20"
+    assert int(total["low"]) < truth < int(total["high"]) < 1.5 * truth
+    assert total["estimate"] in Path("farm/assessment.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_the_tutorial_as_printed_ends_with_a_better_counter(tmp_path, monkeypatch):
+    def run(command):
+        assert cli.main(command) == 0
+
+    monkeypatch.chdir(tmp_path)
+    follow_the_tutorial(run)
+    truth = sum(int(row["count"]) for row in rows_of("true_counts.csv"))
+    before = int(rows_of("farm/estimates.csv")[0]["predicted"])
+    after = sum(int(row["count"]) for row in rows_of("found.counts.csv"))
+    assert abs(after - truth) < min(abs(before - truth), 0.05 * truth)
 
 
 def test_the_guides_method_trains_and_takes_a_row_in_a_study(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("worst.py").write_text(examples_of("extending")[0])
-    for command in commands_of("extending")[:2]:
-        run_small(command)
+    Path("worst.py").write_text(examples_of("python")[1])
+    for command in commands_of("python")[:2]:
+        run_small([*command, "--image_size=32"])
     (run,) = Path("runs").glob("shapes-*")
     logged = samples.history(run)[-1]["train"]
     # A soft maximum of three exceeds the maximum by at most log(3) / sharpness.
@@ -112,7 +109,7 @@ def test_the_guides_method_trains_and_takes_a_row_in_a_study(tmp_path, monkeypat
 
 def test_the_guides_network_learns_its_line():
     names = {}
-    exec(examples_of("extending")[1], names)
+    exec(examples_of("python")[2], names)
     kernel, _ = names["model"].network.line.get_weights()
     np.testing.assert_allclose(kernel[:, 0], [3, -1], atol=0.05)
 
@@ -120,9 +117,9 @@ def test_the_guides_network_learns_its_line():
 @pytest.mark.slow
 def test_the_guides_detector_and_augmentation_train(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, source in zip(("boxy.py", "haze.py"), examples_of("extending")[2:4], strict=True):
+    for name, source in zip(("boxy.py", "haze.py"), examples_of("python")[3:5], strict=True):
         Path(name).write_text(source)
-    for command in commands_of("extending")[2:4]:
+    for command in commands_of("python")[2:4]:
         run_small(command)
     assert dg.load_model("runs/boxy").box_weight == 3
     assert Path("runs/boxy/saved_model/saved_model.pb").exists()
@@ -132,10 +129,10 @@ def test_the_guides_detector_and_augmentation_train(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_whole_job_from_python(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exports.put_picture(tmp_path / "new_field/IMG_0001.JPG")
+    exec(examples_of("tutorial")[0], {})
     exec(examples_of("python")[0], {})
     printed = capsys.readouterr().out
-    assert "IMG_0001.JPG" in printed and "mldg" in printed
+    assert "59.png" in printed and "mldg" in printed
 
 
 @pytest.mark.slow
@@ -143,29 +140,39 @@ def test_mlflows_callback_stores_each_domains_scores(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("MLFLOW_DISABLE_TELEMETRY", "MLFLOW_ALLOW_FILE_STORE"):
         monkeypatch.setenv(name, "true")
-    exec(examples_of("python")[1], names := {})
-    mlflow = names["mlflow"]
+    import mlflow
+    from mlflow.keras import MlflowCallback
+
+    mlflow.set_tracking_uri("mlruns")
+    with mlflow.start_run() as logged:
+        config = {"dataset": "shapes", "unseen": "sketch", "steps": 100}
+        folder = Path(dg.train(config, callbacks=[MlflowCallback()])["run"])
     mlflow.flush_async_logging()
-    run_id, (folder,) = mlflow.last_active_run().info.run_id, Path("runs").iterdir()
-    stored = mlflow.MlflowClient().get_metric_history(run_id, "val_accuracy.neon")
+    stored = mlflow.MlflowClient().get_metric_history(logged.info.run_id, "val_accuracy.neon")
     expected = [row["val"]["domains"]["neon"] for row in samples.history(folder) if "val" in row]
     assert [m.value for m in sorted(stored, key=lambda m: m.step)] == expected != []
 
 
 @pytest.fixture(scope="module")
 def workspace(tmp_path_factory):
-    """The files that the pages speak of, and the runs that they take for granted."""
+    """The files that the pages speak of, and the run that they take for granted."""
     root = tmp_path_factory.mktemp("workspace")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root)
+        follow_the_tutorial(run_small)
     samples.write_folders(root / "pacs")
     shutil.copytree(root / "pacs", root / "photos")
     (root / "photos/sketch").rename(root / "photos/street")
-    manifest = samples.write_boxes(root)
-    manifest.write_text(manifest.read_text().replace(",sketch,", ",farm_3,"))
-    shutil.copy(manifest, root / "other_farms.csv")
-    rows = "".join(f"{path.name},,,,,,\n" for path in root.glob("sketch*.png"))
-    (root / "theirs.csv").write_text(f"image_name,label,score,x1,y1,x2,y2\n{rows}")
-    for number in range(1, 7):
-        exports.put_picture(root / f"new_field/IMG_{number:04}.JPG")
+    rows = [f"{n}.png,{'east' if n % 2 else 'west'}" for n in range(60)]
+    (root / "new_farm.csv").write_text("\n".join(["image,field", *rows]))
+    boxes = rows_of(root / "boxes.csv")
+    rows = [f"{row['image_name']},{row['domain']},{n // 3}" for n, row in enumerate(boxes)]
+    (root / "photos.csv").write_text("\n".join(["image,site,plot", *rows]))
+    splits = {"north": "train", "south": "train", "west": "test"}
+    rows = [f"../{','.join(row.values())},{splits[row['domain']]}" for row in boxes[::6]]
+    (root / "wheat_fields").mkdir()
+    header = "image_name,BoxesString,domain,split"
+    (root / "wheat_fields/manifest.csv").write_text("\n".join([header, *rows]))
     return root
 
 
@@ -173,7 +180,7 @@ def write_field(root):
     """A mosaic of the workspace's photos, at half a millimetre to the pixel, and its plots."""
     from tests.geo import files  # Without the extra geo, this skips the test.
 
-    photos = [Image.open(root / f"sketch{number}.png").convert("RGB") for number in range(3)]
+    photos = [Image.open(root / f"new_farm/{number}.png") for number in range(3)]
     grid = files.CENTIMETRE @ files.Affine.scale(0.05)
     files.write_tiff(root / "field.tif", np.hstack(photos), grid)
     plots = [files.feature(files.ring((x, 0, x + 128, 128), transform=grid)) for x in (0, 128)]
@@ -181,17 +188,17 @@ def write_field(root):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted(set(WITH_COMMANDS) - {"tutorial", "extending"}))
+@pytest.mark.parametrize("page", sorted(set(WITH_COMMANDS) - {"tutorial", "python"}))
 def test_every_other_command_runs(page, workspace, monkeypatch):
     monkeypatch.chdir(workspace)
     monkeypatch.setenv("DG_KERAS_DATA", str(workspace))
-    (heads,) = [command for command in commands_of("README") if command[-1] == "runs/heads"]
-    first = dict.fromkeys(["runs", "deployment", "totals", "maps", "assessing", "speed"], heads)
-    first["reports"] = commands_of("studies")[0]
     for other_pages in workspace.glob("found.*"):
         other_pages.unlink()
     if page == "maps":
         write_field(workspace)
-    for command in ([first[page]] if page in first else []) + commands_of(page):
-        if not NEEDS_OTHER_FILES.search(" ".join(command)):
-            run_small(command)
+    for command in commands_of(page):
+        if not NEEDS_TORCHVISIONS_FILE.search(" ".join(command)):
+            run_small([word.replace("$DG_KERAS_DATA", str(workspace)) for word in command])
+    if page == "deployment":
+        script = [ROOT / "examples/with_onnx.py", "runs/heads/model.onnx", "new_farm/0.png"]
+        assert '"count"' in subprocess.check_output([sys.executable, "-B", *script], text=True)

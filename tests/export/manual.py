@@ -1,14 +1,13 @@
-"""The manual's own scripts, in a process that can import no TensorFlow, Keras or dg_keras."""
+"""The scripts in examples/, in a process that can import no TensorFlow, Keras or dg_keras."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 
-PAGE = Path(__file__).parents[2] / "docs/deployment.md"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 SCRIPTS = {".onnx": "with_onnx.py", ".tflite": "with_litert.py"}
 ALONE = """
 import runpy, sys
@@ -19,16 +18,9 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def scripts():
-    found = re.findall(r"```python\n(# (\w+\.py).*?)```", PAGE.read_text(encoding="utf-8"), re.S)
-    return {name: text for text, name in found}
-
-
 def answers(model, photos):
-    for name, text in scripts().items():
-        (model.parent / name).write_text(text, encoding="utf-8")
-    command = [sys.executable, "-c", ALONE, SCRIPTS[model.suffix], model, *photos]
-    printed = subprocess.run(command, cwd=model.parent, check=True, stdout=subprocess.PIPE).stdout
+    command = [sys.executable, "-B", "-c", ALONE, SCRIPTS[model.suffix], model, *photos]
+    printed = subprocess.run(command, cwd=EXAMPLES, check=True, stdout=subprocess.PIPE).stdout
     return [json.loads(line) for line in printed.splitlines()]
 
 
