@@ -14,7 +14,7 @@ from dg_keras.cli import main
 from dg_keras.files import sha256_of
 from tests.training import samples
 
-FORMAT_1 = Path(__file__).parent / "fixtures/format_1"
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/format_1"
 TELLTALE = "import os, pathlib\npathlib.Path(os.environ['TELLTALE']).touch()\n"
 CODE = """
 import dg_keras as dg

@@ -25,7 +25,7 @@ from tests.training.samples import (
 
 
 def slow_but(quick, algos):
-    return [pytest.param(algo, marks=[pytest.mark.slow] * (algo != quick)) for algo in algos]
+    return [pytest.param(algo, marks=() if algo == quick else pytest.mark.slow) for algo in algos]
 
 
 def assert_two_equal_one(config, tmp_path):

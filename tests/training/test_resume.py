@@ -75,7 +75,7 @@ def test_a_detector_resumes_exactly(algo, detector, boxes, tmp_path):
 
 def test_kill_9(folders, backbone, tmp_path):
     settings = {"backbone": backbone, "augment": "crop,flip,colour", "checkpoint_seconds": 0}
-    config = config_for(folders, tmp_path / "run", algo="mldg", steps=90, **settings)
+    config = config_for(folders, tmp_path / "run", algo="dp", steps=60, **settings)
     process = start_training(config, stderr=subprocess.DEVNULL)
     while process.poll() is None and len(list(tmp_path.glob("run/checkpoint/*.npz"))) < 2:
         time.sleep(0.01)

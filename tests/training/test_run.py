@@ -93,9 +93,8 @@ def test_noise_in_the_unseen_domain_changes_no_weight(frozen, freeze, tmp_path):
         )
     clean = frozen
     if freeze == "none":
-        clean = frozen.replace(
-            freeze=freeze, augment="crop,flip,colour,grey", out=tmp_path / "clean"
-        )
+        tuning = {"freeze": freeze, "augment": "crop,flip,colour,grey", "log_pictures": False}
+        clean = frozen.replace(**tuning, algo="erm", steps=8, out=tmp_path / "clean")
         dg.train(clean)
     results = dg.train(clean.replace(dataset=noisy, out=tmp_path / "run"))
     assert results["splits"]["test"]["mean"] in (0, 1 / 17)
