@@ -16,7 +16,7 @@ log_every: 20
 mldg:
   alpha: 2.0
   log_inner_step: true
-mldg_gc: {alpha: 0.05} # It weighs a cosine, so it is no step size and suits any network.
+mldg_gn: {beta: 1.0} # Only a head learns, so the squared norm is small.
 
 when:
   freeze:
@@ -29,7 +29,7 @@ when:
       lr: 0.00002
       l2: 0.0
       mldg: {alpha: 0.0001, log_inner_step: false}
-      mldg_gn: {beta: 0.0001} # Even at 0.01, the squared norm holds learning back.
+      mldg_gn: {beta: 0.0001}
   backbone:
     # It has no pretrained weights to freeze.
     small_cnn:

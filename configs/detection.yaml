@@ -1,5 +1,5 @@
-# Fine-tunes a convolutional backbone from ImageNet: small enough to learn on a CPU. It is the default
-# where a run asks for what detection_frozen cannot give, such as --backbone resnet18.
+# A slim detector on a fine-tuned ResNet-18, small enough to learn on a CPU.
+# It is the default with a convolutional backbone, and for a detector that needs one.
 preset: none
 detector: fcos
 backbone: resnet18
@@ -20,15 +20,11 @@ epochs: 8
 min_steps: 300
 log_every: 10
 
-mldg:
-  alpha: 0.0005
-mldg_gc: {alpha: 0.05} # It weighs a cosine, so it is no step size and suits any network.
-mldg_gn: {beta: 0.0001} # Even at 0.01, the squared norm holds learning back.
+fish: {inner_steps: 4} # A batch holds no more domains.
+vrex: {anneal_steps: 100} # Well within min_steps.
+mldg: {alpha: 0.0005}
 
 when:
-  algo:
-    fish: {fish: {inner_steps: 4}} # A batch holds no more domains.
-    vrex: {vrex: {anneal_steps: 100}} # Well within min_steps.
   detector_weights:
     # Slimmer than torchvision's, unless a file brings its own sizes.
     null:

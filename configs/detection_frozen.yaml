@@ -21,14 +21,12 @@ validate_every: 250
 log_every: 10
 choose_threshold: sources
 
-mldg:
-  alpha: 0.005
-mldg_gc: {alpha: 0.05} # It weighs a cosine, so it is no step size and suits any network.
-mldg_gn: {beta: 0.01} # With MLDG's 1, the squared norm outweighs the loss.
+fish: {inner_steps: 4} # A batch holds no more domains.
+mldg: {alpha: 0.005}
+mldg_gn: {beta: 0.01} # Few weights learn, so their squared norm is small.
 
 when:
   algo:
-    fish: {fish: {inner_steps: 4}} # A batch holds no more domains.
     mixup: {cache_prefix: true} # It blends the maps: to blend pixels would leave nothing to cache.
   detector_weights:
     # Unless a file brings its own.

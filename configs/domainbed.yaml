@@ -1,4 +1,4 @@
-# DomainBed's protocol (Gulrajani and Lopez-Paz 2021), for `dg-keras sweep`. Meant for GPUs.
+# DomainBed's protocol (Gulrajani and Lopez-Paz 2021), for `dg-keras sweep` on GPUs.
 # Trial 0 has the defaults; the others draw from DomainBed's ranges.
 # DomainBed's batch size is for each source domain, and ours for all. The preset's 96, and its range,
 # are DomainBed's only with three sources. With five, as in DomainNet, add
@@ -6,11 +6,13 @@
 preset: pacs_finetune
 sampling: balanced # every method gets an equal share of each source domain
 
+dann: {penalty: 1.0} # and cdann's
+fishr: {anneal_steps: 1500}
+
 when:
   algo:
-    dann: &adversarial {momentum: 0.5, dann: {penalty: 1.0}}
-    cdann: *adversarial
-    fishr: {fishr: {anneal_steps: 1500}}
+    dann: {momentum: 0.5}
+    cdann: {momentum: 0.5}
 
 sweep:
   seeds: 3

@@ -1,4 +1,4 @@
-# The domain penalisation paper's recipe for FCOS. Meant for a GPU. The paper starts from COCO:
+# The domain penalisation paper's recipe for FCOS, for a GPU. The paper starts from COCO:
 # set detector_weights to the result of `dg-keras convert`, or only the backbone is pretrained.
 preset: none
 dataset: gwhd
@@ -15,8 +15,6 @@ log_every: 20
 
 dp:
   literal: true
-mldg_gc: {alpha: 0.05} # It weighs a cosine, so it is no step size and suits any network.
-mldg_gn: {beta: 0.0001} # Even at 0.01, the squared norm holds learning back.
 
 # torchvision's limit, though some images hold 190 heads.
 fcos: {max_detections: 100}

@@ -1,3 +1,4 @@
-# The default for PACS. All four folds share it; it was chosen on source validation.
+# The default for PACS: a linear head on frozen DINOv2-small.
+# All four folds share it; it was chosen on source validation.
 preset: classification
 steps: 1000

@@ -19,10 +19,19 @@ mldg:
   alpha: 0.5
   beta: 1.0
   sum_meta_train: true
+# The paper gives its variants the same values.
+mldg_gc: {alpha: 0.5}
+mldg_gn: {beta: 1.0}
 
 when:
   backbone:
     # Their alpha suits ResNet-18's features; DINOv2's are several times as long.
     dinov2_small: {scale_features: true}
     dinov2_base: {scale_features: true}
-    small_cnn: {freeze: none, image_size: 64, lr: 0.005, steps: 3000, mldg: {alpha: 0.05}}
+    small_cnn:
+      freeze: none
+      image_size: 64
+      lr: 0.005
+      steps: 3000
+      mldg: {alpha: 0.05}
+      mldg_gc: {alpha: 0.05}

@@ -1,4 +1,4 @@
-# DomainBed's default ResNet-50 recipe. Meant for a GPU.
+# DomainBed's default ResNet-50 recipe, for a GPU.
 preset: none
 backbone: resnet50
 freeze: none
@@ -15,8 +15,6 @@ log_every: 20
 mldg:
   alpha: 0.001
   first_order: true # as DomainBed's is
-mldg_gc: {alpha: 0.05} # It weighs a cosine, so it is no step size and suits any network.
-mldg_gn: {beta: 0.0001} # Even at 0.01, the squared norm holds learning back.
 
 when:
   backbone:

@@ -1,4 +1,4 @@
-# The MLDG paper's recipe: all of AlexNet, fine-tuned. Meant for a GPU. It needs ImageNet weights:
+# The MLDG paper's recipe: all of AlexNet, fine-tuned, for a GPU. It needs ImageNet weights:
 #   dg-keras convert alexnet-owt-7be5be79.pth --out alexnet.keras
 #   dg-keras train --config pacs_paper --backbone alexnet.keras --algo mldg --unseen sketch
 preset: none
@@ -19,7 +19,10 @@ validate_every: 500
 mldg:
   alpha: 0.0005
   beta: 1.0
+# The paper gives its variants the same values.
+mldg_gc: {alpha: 0.0005}
+mldg_gn: {beta: 1.0}
 
 when:
   backbone:
-    small_cnn: {image_size: 64, lr: 0.005, mldg: {alpha: 0.05}}
+    small_cnn: {image_size: 64, lr: 0.005, mldg: {alpha: 0.05}, mldg_gc: {alpha: 0.05}}

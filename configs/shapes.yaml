@@ -1,5 +1,5 @@
-# A small CNN from scratch on the generated shapes. Float32 and SGD, so that two runs can be
-# compared weight by weight.
+# The default for the generated data `shapes`: a small CNN from scratch.
+# Float32 and SGD, so that two runs can be compared weight by weight.
 preset: none
 backbone: small_cnn
 image_size: 48
@@ -12,15 +12,12 @@ steps: 300
 validate_every: 50
 log_every: 10
 
-mldg:
-  alpha: 0.05
-mldg_gc: {alpha: 0.05} # It weighs a cosine, so it is no step size and suits any network.
-mldg_gn: {beta: 0.01} # With MLDG's 1, the squared norm outweighs the loss.
+fishr: {anneal_steps: 100}
+vrex: {anneal_steps: 100}
+mldg: {alpha: 0.05}
+mldg_gn: {beta: 0.01} # Few weights learn, so their squared norm is small.
 
 when:
-  algo:
-    fishr: {fishr: {anneal_steps: 100}}
-    vrex: {vrex: {anneal_steps: 100}}
   backbone:
     resnet18: &pretrained
       freeze: all

@@ -1,5 +1,5 @@
-# A tiny detector from scratch on the generated boxes. Float32 and SGD, so that two runs can be
-# compared weight by weight.
+# The default for the generated data `shapes_boxes`: a tiny detector from scratch.
+# Float32 and SGD, so that two runs can be compared weight by weight.
 preset: none
 detector: fcos
 backbone: small_cnn
@@ -15,14 +15,10 @@ steps: 500
 validate_every: 100
 log_every: 10
 
-mldg:
-  alpha: 0.005
-mldg_gc: {alpha: 0.05} # It weighs a cosine, so it is no step size and suits any network.
-mldg_gn: {beta: 0.0001} # Even at 0.01, the squared norm holds learning back.
+vrex: {anneal_steps: 100}
+mldg: {alpha: 0.005}
 
 when:
-  algo:
-    vrex: {vrex: {anneal_steps: 100}}
   detector_weights:
     null:
       fcos:

@@ -1,5 +1,6 @@
 # IRM's recipe for Colored MNIST (Arjovsky et al. 2019), on the generated data `spurious`: an MLP on
 # the pixels, with all the data in every step. Only the pictures and the layers are smaller.
+# No setting was chosen on the test domain, though IRM's authors chose theirs with theirs in view.
 preset: none
 dataset: spurious
 freeze: all
@@ -20,7 +21,7 @@ vrex: {penalty: 20000, anneal_steps: 100, rescale: true}
 # Fishr's paper keeps IRM's settings.
 fishr: {penalty: 91257, anneal_steps: 190, rescale: true}
 mldg: {alpha: 0.05}
-mldg_gc: {alpha: 0.05}
+mldg_gn: {beta: 1.0} # Only a small head learns.
 dann: {discriminator_width: 64}
 
 when:

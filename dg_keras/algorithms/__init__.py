@@ -1,4 +1,4 @@
-"""Algorithms know domains. Most know nothing of the task; the rest say what they need."""
+"""The methods, which turn a network's losses into an update. `config.methods` names them."""
 
 from dg_keras.algorithms.algorithm import Algorithm
 from dg_keras.algorithms.coral import CORAL

@@ -23,8 +23,9 @@ _this_step = threading.local()  # Each replica is traced in its own thread.
 
 
 class Algorithm(Fitting):
-    """A subclass defines `objective`, or overrides `train_step` if the update is the method.
+    """The base class of methods: a Keras model that trains a network across domains.
 
+    A subclass defines `objective`, or overrides `train_step` if the update is the method.
     On several devices a step sees one replica's share of the batch. Reduce with `total`, `mean`
     and `domain_means`, which cover the global batch, and the result is that of one device.
 
@@ -37,6 +38,18 @@ class Algorithm(Fitting):
         clip_norm: limits the norm of the whole gradient, summed over replicas.
         feature_layer: for a method that works on features, the name of the `keras.Model`'s layer
             that gives them.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> class WorstDomain(dg.Algorithm):
+        ...     def objective(self, batch):
+        ...         means, _ = self.domain_means(self.example_losses(batch), batch["domains"])
+        ...         return keras.ops.max(means)
+        >>> method = WorstDomain(keras.Sequential([keras.layers.Dense(1)]), num_domains=2)
+        >>> method.compile(optimizer="sgd", loss="mse")
+        >>> history = method.fit(np.eye(4), np.ones((4, 1)), domains=[0, 0, 1, 1], verbose=0)
+        >>> sorted(history.history)
+        ['loss', 'loss.0', 'loss.1', 'loss.worst']
     """
 
     seed: int
@@ -45,29 +58,29 @@ class Algorithm(Fitting):
     steps_taken: keras.Variable
 
     sampling: ClassVar[Sampling] = "uniform"
+    """How `train` mixes the domains in a batch, unless the config says."""
     needs: ClassVar[tuple[str, ...]] = ()
-    """Optional methods of the network that it calls, such as `features`."""
+    """The optional methods of the network that it calls, such as `features`."""
     shapes_features: ClassVar[bool] = False
-    """Whether it works by changing the features, so that a fixed encoder would defeat it.
+    """True if it works by changing the features, so that a fixed encoder would defeat it.
 
     Such an encoder is then refused, and `train` puts a hidden layer over a frozen backbone.
     """
-
     compares_domains: ClassVar[bool] = False
-    """Whether a batch of one domain gives it nothing to do. `fit` then refuses sorted data."""
+    """True if a batch of one domain gives it nothing to do. `fit` then refuses sorted data."""
     scores_its_passes: ClassVar[bool] = True
-    """Whether metrics may take the outputs of its passes, since each example has just one."""
+    """True if each example has just one pass in a step, so that metrics may take its outputs."""
     reads_inputs: ClassVar[bool] = False
-    """Whether it uses a batch's `inputs` itself, so that cached maps would change the method.
+    """True if it uses a batch's `inputs` itself, so that cached maps would change the method.
 
     A user's class is taken to do so, unless it says otherwise itself.
     """
     with_lone_examples: ClassVar[str] = ""
     """What goes amiss in a batch with under two examples of each domain, if anything does."""
     search_ranges: ClassVar[tuple[tuple[str, str], ...]] = ()
-    """Settings and their ranges, for a sweep that has `--trials` but no `--search`."""
+    """The settings to search and their ranges, for a sweep with `--trials` but no `--search`."""
     refuses_idle_terms = False
-    """Whether a term that changes no weight is an error. `train` sets it for a user's method."""
+    """True if a term that changes no weight is an error. `train` sets it for users' code."""
 
     def __init__(
         self,
@@ -108,29 +121,36 @@ class Algorithm(Fitting):
         self.built = True
 
     def objective(self, batch: Batch) -> Tensor:
-        """The scalar to minimise."""
+        """Compute the scalar to minimise.
+
+        Args:
+            batch: a dict of `inputs`, `labels`, `domains`, and `seeds` for each example's draws.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define objective or train_step.")
 
     def smallest_batch(self) -> int:
+        """Return the fewest examples that a batch may hold."""
         return self.num_domains if self.sampling == "balanced" else 1
 
     def batch_advice(self, batch_size: int) -> str | None:
-        """A sentence to warn with, if batches of this size work, but badly."""
+        """Return a warning if batches of this size work, but badly."""
         if self.with_lone_examples and batch_size < 2 * self.num_domains:
             return f"with a --batch_size under {2 * self.num_domains}, {self.with_lone_examples}."
         return None
 
     def run_advice(self, steps: int) -> str | None:
-        """A sentence to warn with, if so many steps on this network would not show the method."""
+        """Return a warning if so many steps on this network would not show the method."""
         return None
 
     def train_step(self, batch: Batch) -> dict[str, Tensor]:
+        """Take a step on `objective`. An override calls `begin_step` first, and `descend` last."""
         batch = self.begin_step(batch)
         with tf.GradientTape() as tape:
             objective = self.objective(batch)
         return self.descend(tape, objective, batch)
 
     def test_step(self, batch: Batch) -> dict[str, Tensor]:
+        """Add a batch to the loss and the metrics, overall and by domain."""
         batch = self.standard_batch(batch, 1)
         network, scores = self.network, self.compiled_scores
         terms = self.with_sample_weights(network.loss_terms(batch, training=False), batch)
@@ -157,9 +177,8 @@ class Algorithm(Fitting):
         if self.fit_setup.by_domain.is_traced:
             self.fit_setup.by_domain.hand_over(batch["domains"], ratios, judged)
         means = self.logbook.means()
-        return {
-            name: means[name] for name in means.keys() & {*terms, *ratios}
-        } | self.metric_results()
+        shown = means.keys() & {*terms, *ratios}
+        return {name: means[name] for name in shown} | self.metric_results()
 
     def begin_step(self, batch: Batch) -> Batch:
         """Give each example its seed, and reseed Keras's own random layers for this step."""
@@ -178,15 +197,20 @@ class Algorithm(Fitting):
         return {**batch, "seeds": seeds}
 
     def step_seed(self) -> Tensor:
-        """The same on every replica, and new at every step."""
+        """Return a seed that is the same on every replica, and new at every step."""
         return randomness.derive(self.seed, self.steps_taken.value)
 
     def example_losses(self, batch: Batch, training: bool = True) -> Tensor:
-        """The network's loss for each example. Its terms and each domain's mean are logged."""
+        """Compute the network's loss for each example, and log its terms and each domain's mean.
+
+        Args:
+            batch: the dict that `objective` is given.
+            training: run dropout and BatchNorm as in training.
+        """
         return self.logged_losses(self.network.loss_terms(batch, training), batch)
 
     def losses_and_features(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """`example_losses`, and each example's features in full precision."""
+        """Return `example_losses(batch)`, and each example's features in full precision."""
         terms, features = self.network.terms_and_features(batch, training=True)
         return self.logged_losses(terms, batch), tf.cast(features, self.variable_dtype)
 
@@ -202,21 +226,23 @@ class Algorithm(Fitting):
         return losses
 
     def with_sample_weights(self, terms: dict[str, Tensor], batch: Batch) -> dict[str, Tensor]:
-        """With the batch's sample weights, unless the network has applied them."""
+        """Apply the batch's sample weights to the terms, unless the network has done so."""
         if self.network.is_plain_model:
             return terms
         return updates.weighted(terms, batch.get("sample_weight"))
 
     def whole_losses(self, terms: dict[str, Tensor]) -> Tensor:
-        """Their sum, and for each example all that layers gave `add_loss` in the same pass."""
+        """Sum the terms, and add to each example all that layers gave `add_loss` in that pass."""
         losses = tf.add_n(list(terms.values()))
         if added := take_added_losses(self.network):
             losses += self.mean(tf.fill(tf.shape(losses), updates.summed(added, losses.dtype)))
         return losses
 
     def log_terms(self, terms: dict[str, Tensor], count: Tensor) -> None:
-        for name, term in terms.items() if len(terms) > 1 else ():
-            if weight := self.network.term_weights.get(name, 1):
+        """Log the unweighted mean of each term, if the loss has several."""
+        for name, term in terms.items():
+            weight = self.network.term_weights.get(name, 1)
+            if weight and len(terms) > 1:
                 self.log(name, self.mean(term) / weight, count)
 
     def update_metrics(self, batch: Batch, outputs: Any) -> None:
@@ -226,14 +252,19 @@ class Algorithm(Fitting):
         _this_step.is_scored = True
 
     def gradient(self, tape: tf.GradientTape, loss: Tensor, weights: list[Any]) -> list[Tensor]:
-        """The gradient of a global `loss`, for use inside a step; an outer tape records it.
+        """Take a gradient inside a step, so that an outer tape can differentiate it.
 
-        If that tape would then get a wrong second derivative, `second_order_refusal` is raised.
+        If that second derivative would be wrong, `second_order_refusal` is raised.
+
+        Args:
+            tape: the inner tape, which recorded `loss`.
+            loss: a scalar over the global batch, as `mean` gives.
+            weights: the variables or tensors to differentiate by.
         """
         return updates.whole_gradient(self, tape, loss, weights)
 
     def second_order_refusal(self, obstacle: str) -> UserError:
-        """The error for a network that has no second derivative. `obstacle` is a sentence."""
+        """Make the error for a network that has no second derivative. `obstacle` is a sentence."""
         return UserError(
             f"{type(self).__name__} differentiates a gradient, which would be wrong here. "
             f"{obstacle} Replace that operation (nearest UpSampling2D is exact), or treat the "
@@ -241,7 +272,13 @@ class Algorithm(Fitting):
         )
 
     def descend(self, tape: tf.GradientTape, objective: Tensor, batch: Batch) -> dict[str, Tensor]:
-        """End a step: apply the gradient of what `tape` recorded, and return the logs."""
+        """End a step: update the weights, and return the logs.
+
+        Args:
+            tape: the tape that recorded `objective`.
+            objective: the scalar to minimise, over the global batch.
+            batch: the batch that `begin_step` returned.
+        """
         updates.check_for_an_idle_term(self, objective, batch)
         objective = updates.with_regularisers(self, tape, objective)
         updates.apply_gradient(self, tape, objective)
@@ -259,25 +296,25 @@ class Algorithm(Fitting):
         return self.logbook.means() | self.metric_results()
 
     def whole_loss_divisor(self) -> Tensor | None:
-        """What this step divides its whole gradient by, `l2` included, if anything."""
+        """Return what this step divides its whole gradient by, `l2` included, if anything."""
         return None
 
     def total(self, values: Tensor) -> Tensor:
-        """The sum over replicas of a tensor, or of each in a list."""
+        """Sum a tensor, or each in a list, over the replicas."""
         return replicas.total(values)
 
     def gathered(self, rows: Tensor) -> Tensor:
-        """A per-example tensor for the whole global batch, to compare examples with each other."""
+        """Join all replicas' `rows`, one for each example, so that examples can be compared."""
         return replicas.gathered(rows)
 
     def mean(self, values: Tensor) -> Tensor:
-        """The mean of per-example values over the global batch."""
+        """Average `values`, one for each example, over the global batch."""
         count = tf.cast(tf.size(values), values.dtype)
         sums = self.total(tf.stack([tf.reduce_sum(values), count]))
         return sums[0] / tf.stop_gradient(sums[1])
 
     def domain_totals(self, values: Tensor, domains: Tensor) -> tuple[Tensor, Tensor]:
-        """Each domain's sum of per-example values, and its count, over the global batch."""
+        """Return each domain's sum and count. The arguments are those of `domain_means`."""
         # An algorithm that was not told the number of domains pools them.
         pooled = domains if self.num_domains > 1 else tf.zeros_like(domains)
         pairs = tf.stack([values, tf.ones_like(values)], axis=1)
@@ -285,19 +322,33 @@ class Algorithm(Fitting):
         return sums[:, 0], tf.stop_gradient(sums[:, 1])
 
     def domain_means(self, values: Tensor, domains: Tensor) -> tuple[Tensor, Tensor]:
-        """Each domain's mean (0 where it is absent from the batch), and whether it is present."""
+        """Return each domain's mean over the global batch (0 if absent), and if it is present.
+
+        Args:
+            values: a number for each example.
+            domains: the id of each example's domain.
+        """
         totals, counts = self.domain_totals(values, domains)
         return totals / tf.maximum(counts, 1), counts > 0
 
     def log(self, name: str, value: Tensor, count: Tensor = 1) -> None:
-        """Add a global scalar, with weight `count`, to the running mean called `name`."""
+        """Add to a running mean, which the logs and TensorBoard show.
+
+        Args:
+            name: the curve's name.
+            value: a scalar that is the same on every replica.
+            count: its weight in the mean.
+        """
         count = tf.cast(count, value.dtype)
         self.logbook.add(name, value * count, count)
 
     def add_state(
         self, name: str, shape: tuple[int, ...], initializer: Any = "zeros", dtype: Any = None
     ) -> keras.Variable:
-        """An untrained weight that checkpoints keep. Assign it the same value on every replica."""
+        """Add an untrained weight that checkpoints keep. The arguments are as in `add_weight`.
+
+        Assign it the same value on every replica.
+        """
         return self.add_weight(
             shape, initializer, dtype, trainable=False, aggregation="only_first_replica", name=name
         )

@@ -10,7 +10,7 @@ from dg_keras.tensors import Tensor
 
 
 class Annealed(Algorithm):
-    """A penalty's weight is `penalty` from `anneal_steps` on, and at most `early_penalty` before.
+    """A method whose penalty weighs `penalty` from `anneal_steps` on, and little before.
 
     Args:
         rescale: divide the whole loss, with `l2`, by that weight while it is above 1. A huge
@@ -19,6 +19,7 @@ class Annealed(Algorithm):
 
     sampling = "balanced"
     early_penalty: ClassVar[float] = 1.0
+    """The most that the penalty weighs before `anneal_steps`."""
 
     def __init__(
         self,

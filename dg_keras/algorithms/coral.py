@@ -6,17 +6,29 @@ import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
-from dg_keras.algorithms.pairs import mean_pair_distance, mean_shares
+from dg_keras.algorithms.mmd import mean_pair_distance, mean_shares
 from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 
 @register
 class CORAL(Algorithm):
-    """Minimises the mean loss + `penalty` × the mean over pairs of domains of the mean squared
-    differences between their features' means and between their covariances.
+    """Minimises the mean loss + `penalty` × the distance between the domains' features.
+    It is by Sun and Saenko (2016).
 
-    A domain with one example in the batch has a mean, but no covariance.
+    That is the mean, over pairs of domains, of the mean squared differences between their means
+    and between their covariances. A domain with one example in the batch has no covariance.
+    A detector's features are the mean of its backbone's last map, or of a transformer's pyramid.
+
+    Args:
+        penalty: the weight of the distance.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.CORAL(net, num_domains=2, penalty=0.5)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "balanced"
@@ -42,7 +54,7 @@ class CORAL(Algorithm):
         return self.mean(losses) + self.penalty * distance
 
     def distance(self, features: Tensor, domains: Tensor) -> Tensor:
-        """From inner products of examples: a covariance matrix per domain would be far larger."""
+        """Compute the distance from inner products of examples: covariances would be far larger."""
         members = tf.one_hot(domains, self.num_domains, dtype=features.dtype)
         shares, width = mean_shares(members), features.shape[1]
         features -= tf.reduce_mean(features, axis=0)  # It changes nothing but the rounding.

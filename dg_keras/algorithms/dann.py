@@ -1,4 +1,4 @@
-"""Domain-adversarial training (Ganin et al. 2016), between the source domains."""
+"""Domain-adversarial training (Ganin et al. 2016), and its conditional form (Li et al. 2018)."""
 
 from itertools import pairwise
 from typing import Any
@@ -14,12 +14,22 @@ from dg_keras.tensors import Batch, Tensor
 
 @register
 class DANN(Algorithm):
-    """A discriminator minimises its loss at telling the domain from the features. In the same
-    step, the network minimises the mean loss − `penalty` × the discriminator's.
+    """Minimises the mean loss − `penalty` × that of a discriminator of domains.
+    It is by Ganin et al. (2016).
+
+    In the same step, the discriminator minimises its own loss at telling domains from features.
 
     Args:
-        discriminator_width: of each of its ReLU layers.
-        discriminator_layers: how many of those it has.
+        penalty: the weight of the reversed gradient.
+        discriminator_width: the width of each of the discriminator's ReLU layers.
+        discriminator_layers: the number of those layers.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.DANN(net, num_domains=2, discriminator_width=16)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "balanced"
@@ -72,13 +82,24 @@ class DANN(Algorithm):
         )
 
 
-# SEAM Class-conditional domain-adversarial training (Li et al. 2018), as DomainBed runs it.
-
-
 @register
 class CDANN(DANN):
-    """The discriminator sees the features + a learnt embedding of the class, so domains are
-    aligned within each class. Every class in the batch has an equal share of its loss."""
+    """Minimises what DANN does, with a discriminator that is told the class.
+    It is by Li et al. (2018).
+
+    The discriminator sees the features + a learnt embedding of the class. Every class in the batch
+    has an equal share of its loss.
+
+    Args:
+        **kwargs: the arguments of `DANN`.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.CDANN(net, num_domains=2, discriminator_width=16)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
+    """
 
     needs = (*DANN.needs, "classify")  # type: ignore[assignment]
 

@@ -14,11 +14,22 @@ from dg_keras.tensors import Batch, Tensor
 
 @register
 class DMTAE(Reconstructing):
-    """From a masked input's code, each source's decoder reconstructs that source's examples of
-    the same class. The class layer is fitted on the codes, and its loss never shapes them.
+    """Minimises the error of reconstructing each source domain's examples of the same class.
+    It is by Ghifary et al. (2015).
+
+    Inputs are masked, and each source has its own decoder. The class layer is fitted on the codes,
+    and its loss never shapes them. So it needs pretrained features: it learns little from scratch.
 
     Args:
         masked: the share of an input's values that are set to zero.
+        thumbnail: the side to which images are shrunk, to be reconstructed.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.DMTAE(net, num_domains=2, masked=0.2)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     search_ranges = (("masked", "uniform(0, 0.6)"),)
@@ -56,8 +67,7 @@ class DMTAE(Reconstructing):
         return inputs * tf.cast(tf.reshape(lots, tf.shape(inputs)) >= self.masked, inputs.dtype)
 
     def reconstruction_error(self, codes: Tensor, batch: Batch) -> Tensor:
-        """The mean over examples and sources of the mean squared error to each example of that
-        source and class in the batch: what drawing one of them would estimate."""
+        """Average each decoder's squared error to all its source's examples of the same class."""
         targets, labels = self.targets(batch["inputs"]), self.network.class_numbers(batch["labels"])
         cells = self.network.num_classes * self.num_domains
 

@@ -19,11 +19,20 @@ WIDEST_GAP = 3.0
 class DomainPenalisation(Algorithm):
     """Minimises w[domain] · loss. After each epoch, w = softmax of the domains' mean losses.
 
+    All weights start equal. A domain that an epoch lacks keeps its last mean.
+
     Args:
         temperature: divides the mean losses; a higher one keeps the weights closer together.
         literal: the paper's own form, a sum over the batch with weights that sum to 1.
             Otherwise it is a mean with weights that average 1, so the first epoch equals ERM,
             and that differ at most twentyfold.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.DomainPenalisation(net, num_domains=2, temperature=2.0)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     search_ranges = (("temperature", "around(10)"),)

@@ -5,23 +5,32 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dg_keras.algorithms.pairs import mean_pair_distance, mean_shares
+from dg_keras.algorithms.mmd import mean_pair_distance, mean_shares
 from dg_keras.algorithms.reconstruction import Reconstructing, through
 from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 BANDWIDTHS = (0.25, 0.5, 1.0, 2.0)
-"""Of the MMD's Gaussian kernels, in squared distance between codes of length 1."""
+"""The widths of the MMD's Gaussian kernels, in squared distance between codes of length 1."""
 
 
 @register
 class DSN(Reconstructing):
-    """Minimises the task loss on the shared code, which is the network's features, plus:
+    """Minimises the task loss on the shared code, which is the network's features, + three terms.
+    It is by Bousmalis et al. (2016).
 
     Args:
-        reconstruction: × the error of one decoder, from the sum of shared and private codes.
-        difference: × ‖sharedᵀ·private / n‖², as a mean over domains, for codes of length 1.
-        similarity: × the mean MMD² between two domains' shared codes, likewise.
+        reconstruction: the weight of the error of a decoder of shared + private codes.
+        difference: the weight of ‖sharedᵀ·private / n‖² within a domain, for codes of length 1.
+        similarity: the weight of the mean MMD² between two domains' shared codes, likewise.
+        thumbnail: the side to which images are shrunk, to be reconstructed.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.DSN(net, num_domains=2, similarity=0.5)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     search_ranges = tuple((n, "around(10)") for n in ("reconstruction", "difference", "similarity"))

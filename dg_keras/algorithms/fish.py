@@ -5,7 +5,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dg_keras import randomness
 from dg_keras.algorithms import updates
 from dg_keras.algorithms.algorithm import Algorithm
 from dg_keras.errors import UserError
@@ -15,11 +14,21 @@ from dg_keras.tensors import Batch, Tensor
 
 @register
 class Fish(Algorithm):
-    """The optimiser steps on each domain in turn, in a random order, from θ to θ′. The weights
-    then become θ + `meta_lr`·(θ′ − θ). The optimiser keeps its state, and counts one step.
+    """Minimises each domain's loss in turn, from θ to θ′, then goes to θ + `meta_lr`·(θ′ − θ).
+    It is by Shi et al. (2022).
+
+    The order of the domains is random. The optimiser keeps its state, and counts one step.
 
     Args:
-        inner_steps: the most that are taken. Any further domains share them.
+        meta_lr: how far the weights move towards θ′.
+        inner_steps: the most steps that are taken. Any further domains share them.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.Fish(net, num_domains=2, meta_lr=0.1)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "balanced"
@@ -70,12 +79,9 @@ class Fish(Algorithm):
         return self.end_step(batch)
 
     def turns(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The inner step of each example, and how many domains the global batch has."""
-        domains = batch["domains"] * int(self.num_domains > 1)
-        _, present = self.domain_means(tf.zeros_like(domains, tf.float32), domains)
-        lots = randomness.uniform(self.step_seed()[None], self.num_domains, "order")[0]
-        ranks = tf.argsort(tf.argsort(tf.where(present, lots, 2.0), stable=True))
-        count = tf.reduce_sum(tf.cast(present, tf.int32))
+        """Return each example's inner step, and the number of domains in the global batch."""
+        domains = batch["domains"] if self.num_domains > 1 else tf.zeros_like(batch["domains"])
+        ranks, count = updates.domains_in_random_order(self, domains, "order")
         return tf.gather(ranks % self.inner_steps, domains), count
 
 

@@ -14,12 +14,23 @@ from dg_keras.tensors import Batch, Tensor
 @register
 class Fishr(Annealed):
     """Minimises the mean loss + λ × the mean squared distance of each domain's v from their mean.
+    It is by Rame et al. (2022).
 
     For each weight of the class layer, v is the variance of the domain's examples' gradients, plus
     `decay` × the last step's v. A domain with under two examples in the batch takes no part.
 
     Args:
         penalty: λ from `anneal_steps` on. Before, λ is 0.
+        anneal_steps: the steps before λ rises.
+        rescale: divide the whole loss by λ while that is above 1.
+        decay: the share of the last step's v that is kept.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.Fishr(net, num_domains=2, anneal_steps=100)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     needs = ("features", "classify")
@@ -66,7 +77,7 @@ class Fishr(Annealed):
         return mean + self.annealed_penalty() * distance
 
     def variances(self, features: Tensor, slopes: Tensor, domains: Tensor) -> tuple[Tensor, Tensor]:
-        """A row for each domain, and 1 where it has one.
+        """Return a row of variances for each domain, and a 1 for each domain that has them.
 
         An example's gradient is the outer product of its logits' slopes and its features, with a
         1 for the bias. So sums of gradients, and of their squares, are products of matrices.

@@ -1,7 +1,7 @@
 """An algorithm's `fit` and `evaluate`: a user's data on its way in, and each domain's logs."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -19,17 +19,13 @@ from dg_keras.pipeline import users_batches
 from dg_keras.tensors import Batch
 
 
-class _Checked(NamedTuple):
-    """A batch that was checked on its way here. A fault then stops no replica in mid-step."""
-
-    batch: Batch
-
-
 class CheckedBatch(dict[str, Any]):
-    """The same within a step, which need not check it again."""
+    """A batch that was checked on its way to a step, so that a fault stops no replica midway."""
 
 
 class Fitting(KerasModel):
+    """The part of `Algorithm` that feeds a user's data to its steps, and gathers their logs."""
+
     @property
     def is_under_fit(self) -> bool:
         return self.train_function is not None
@@ -55,25 +51,28 @@ class Fitting(KerasModel):
         *,
         domains: Any = None,
     ) -> keras.callbacks.History:
-        """As Keras's, on batches of `(x, y, domain)` or `(x, y, domain, sample_weight)`.
+        """Train as Keras's `fit` does, on data that says each example's domain.
 
-        With arrays, `domains` has each example's id. Validation data may have ids that training
-        lacks, or none. For domain K the logs gain `loss.K`, `val_loss.K`, `val_METRIC.K` and any
-        `weight.K`; `loss.worst` and the like are the worst of them.
+        For domain K the logs gain `loss.K`, `val_loss.K`, `val_METRIC.K` and any `weight.K`.
+        `loss.worst` and the like are the worst of them. The arguments not listed are Keras's.
+
+        Args:
+            x: arrays; or batches of `(x, y, domain)` or `(x, y, domain, sample_weight)`, such as
+                those of `interleave_domains`.
+            validation_data: the same. It may have domains that training lacks, or none.
+            domains: with arrays, the id of each example's domain.
         """
         data = _joined(x, y, domains, sample_weight)
         if validation_split and validation_data is None:
             if not keras_fit.are_arrays(data):
                 raise UserError("validation_split needs arrays. Give validation_data.")
             data, validation_data = keras_fit.split_for_validation(data, validation_split)
-        feed = self._fed(
-            BatchAdapter(data, batch_size, steps_per_epoch, shuffle), True, class_weight
-        )
+        batches = BatchAdapter(data, batch_size, steps_per_epoch, shuffle)
+        feed = self._fed(batches, training=True, class_weight=class_weight)
         if validation_data is not None:
             size = validation_batch_size or batch_size
-            validation_data = self._fed(
-                BatchAdapter(_joined(validation_data), size, validation_steps)
-            )
+            batches = BatchAdapter(_joined(validation_data), size, validation_steps)
+            validation_data = self._fed(batches)
         with plain_errors():
             return super().fit(
                 feed,
@@ -101,13 +100,18 @@ class Fitting(KerasModel):
         domains: Any = None,
         **kwargs: Any,
     ) -> Any:
-        """As Keras's, on data as `fit` takes it. With `return_dict`, each domain's scores too."""
+        """Score data as Keras's `evaluate` does. The arguments not listed are Keras's.
+
+        Args:
+            x: arrays or batches, as `fit` takes them.
+            return_dict: return the scores by name, with each domain's among them.
+            domains: with arrays, the id of each example's domain.
+        """
         if not isinstance(x, BatchAdapter):
             x = self._fed(BatchAdapter(_joined(x, y, domains, sample_weight), batch_size, steps))
         with plain_errors(), self.fit_setup.by_domain.opened():
-            return super().evaluate(
-                x, None, None, verbose, None, steps, callbacks, return_dict, **kwargs
-            )
+            options = {"verbose": verbose, "steps": steps, "callbacks": callbacks, **kwargs}
+            return super().evaluate(x, return_dict=return_dict, **options)
 
     def train_on_batch(
         self,
@@ -119,8 +123,9 @@ class Fitting(KerasModel):
         *,
         domains: Any = None,
     ) -> Any:
-        """As Keras's. Call `end_epoch` yourself, where a method has epochs."""
-        feed = self._fed(_whole(x, y, domains, sample_weight), True, class_weight)
+        """Take one step, on arrays as `fit` takes them. Call `end_epoch` yourself after a pass."""
+        batch = _whole(x, y, domains, sample_weight)
+        feed = self._fed(batch, training=True, class_weight=class_weight)
         self.make_train_function()
         return self._on_batch(self.train_function, feed, return_dict)
 
@@ -133,6 +138,7 @@ class Fitting(KerasModel):
         *,
         domains: Any = None,
     ) -> Any:
+        """Score one batch, of arrays as `evaluate` takes them."""
         feed = self._fed(_whole(x, y, domains, sample_weight))
         self.make_test_function()
         return self._on_batch(self.test_function, feed, return_dict)
@@ -153,16 +159,16 @@ class Fitting(KerasModel):
         self.test_function: Any = function
 
     def standard_batch(self, data: Any, num_domains: int) -> Batch:
-        """The dict that a step works on. It changes nothing in one that is so already."""
+        """Turn a batch of any accepted form into the dict that a step works on."""
         batch = users_batches.named_parts(data)
         domains = users_batches.domain_ids(batch, num_domains)
         return self.network.standard_batch({**batch, "domains": domains})
 
     def step_input(self, data: Any) -> Any:
-        return CheckedBatch(data.batch) if isinstance(data, _Checked) else data
+        return data
 
     def metric_results(self) -> Logs:
-        """The metrics so far: those of `compile`, and those that a user's layers keep."""
+        """Return the metrics so far: those of `compile`, and those that a user's layers keep."""
         results = self.compiled_scores.result() if self.compiled_scores else {}
         if self.network.is_plain_model:
             results |= {metric.name: metric.result() for metric in metrics_of_layers(self.network)}
@@ -174,7 +180,7 @@ class Fitting(KerasModel):
         return flat_scores(self.logbook.read() | self.metric_results())
 
     def end_epoch(self) -> None:
-        """Runs, outside the graph, after each pass over the training examples."""
+        """Override this to act, outside the graph, after each pass over the training data."""
 
     def final_logs(self, last: Logs) -> Logs:
         logs = {name: value for name, value in last.items() if name not in self.logbook.slots}
@@ -236,16 +242,15 @@ class Fitting(KerasModel):
 
         outputs = self._built_for(feed.spec_after(standard))
 
-        def checked(data: Any) -> _Checked:
+        def checked(data: Any) -> CheckedBatch:
             batch = standard(data)
             checks = self.network.label_checks(batch, outputs)
             if self.num_domains == 1:
                 checks = [*checks, users_batches.require_no_weights_as_domains(data)]
             with tf.control_dependencies([check for check in checks if check]):
-                domains = users_batches.require_known_domains(
-                    tf.identity(batch["domains"]), sources
-                )
-            return _Checked({**batch, "domains": domains})
+                domains = tf.identity(batch["domains"])
+                domains = users_batches.require_known_domains(domains, sources)
+            return CheckedBatch({**batch, "domains": domains})
 
         if feed.is_distributed and class_weight:
             raise UserError("class_weight cannot be added to a data set that is distributed.")
@@ -253,7 +258,7 @@ class Fitting(KerasModel):
         return feed
 
     def _built_for(self, spec: Batch) -> Any:
-        """Make every variable, which replicas cannot once they run. It gives the outputs' spec."""
+        """Make every variable, which replicas cannot once they run. Return the outputs' spec."""
         if "inputs" not in spec or ("labels" not in spec and self.network.is_users_model):
             raise UserError(f"The batches hold only {', '.join(spec)}: give inputs and labels.")
         self.fit_setup.inputs = self.symbolic_inputs(spec["inputs"])
@@ -299,17 +304,19 @@ class Fitting(KerasModel):
 
 
 def _joined(x: Any, y: Any = None, domains: Any = None, sample_weight: Any = None) -> Any:
-    """Arrays as one dict. Any other data holds all its parts itself."""
-    beside = {"y": y, "domains": domains, "sample_weight": sample_weight}
+    """Gather arrays into one dict. Any other data holds all its parts itself."""
+    beside = {"domains": domains, "sample_weight": sample_weight}
+    beside = {name: value for name, value in beside.items() if value is not None}
     if x is not None and not keras_fit.is_stream(x):
         parts = users_batches.named_parts(x if y is None else (x, y))
-        parts |= {name: beside[name] for name in [*beside][1:] if beside[name] is not None}
-        return users_batches.as_arrays(parts)
-    if given := [name for name, value in beside.items() if value is not None]:
-        raise UserError(f"{given[0]} goes with arrays. A data set's batches must hold it.")
+        return users_batches.as_arrays(parts | beside)
+    if y is not None or beside:
+        name = "y" if y is not None else next(iter(beside))
+        raise UserError(f"{name} goes with arrays. A data set's batches must hold it.")
     return x
 
 
-def _whole(*parts: Any) -> BatchAdapter:
-    data = _joined(*parts)
+def _whole(x: Any, y: Any, domains: Any, sample_weight: Any) -> BatchAdapter:
+    """Make one batch of all the arrays."""
+    data = _joined(x, y, domains, sample_weight)
     return BatchAdapter(data, batch_size=keras.tree.flatten(data["inputs"])[0].shape[0])

@@ -12,7 +12,19 @@ from dg_keras.tensors import Batch, Tensor
 
 @register
 class GroupDRO(Algorithm):
-    """Each step, q ← q·exp(step_size · domain loss), normalised; then minimises Σ q · loss."""
+    """Minimises Σ q · domain loss, where each step sets q ← q·exp(step_size · loss), normalised.
+    It is by Sagawa et al. (2020), as WILDS runs it.
+
+    Args:
+        step_size: how fast the weights q move towards the domains with the highest loss.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.GroupDRO(net, num_domains=2, step_size=0.1)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
+    """
 
     sampling = "inverse_size"
     search_ranges = (("step_size", "around(10)"),)

@@ -13,11 +13,21 @@ from dg_keras.tensors import Batch, Tensor
 @register
 class IRM(Annealed):
     """Minimises the mean loss + λ × the mean over domains of (∂ loss / ∂ scale of the logits)².
+    It is IRMv1, by Arjovsky et al. (2019).
 
     Args:
         penalty: λ from `anneal_steps` on. Before, λ is 1, or `penalty` if that is less.
+        anneal_steps: the steps before λ rises.
+        rescale: divide the whole loss by λ while that is above 1.
         halves: the square is the product of the slopes on two halves of the domain's examples,
             which is unbiased, and may be negative. A batch of all the data needs none.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.IRM(net, num_domains=2, anneal_steps=100)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     needs = ("logits", "losses_of_logits")
@@ -52,7 +62,7 @@ class IRM(Annealed):
         return mean + self.annealed_penalty() * squared
 
     def squared_slope(self, slopes: Tensor, domains: Tensor) -> Tensor:
-        """A domain's examples go to its two halves in turn. One alone gives no estimate."""
+        """Estimate the squared slope. A domain's examples go to its two halves in turn."""
         members = tf.one_hot(domains, self.num_domains, dtype=slopes.dtype)
         odd = members * (tf.cumsum(members) % 2)
         first, second = (

@@ -19,13 +19,14 @@ from dg_keras.networks.network import Network
 from dg_keras.pipeline import users_batches
 
 SEEN_INPUTS = "seen_inputs"
-"""In a config, their shapes and types, so that a model which is loaded can be exported."""
+"""The key of a saved config that holds the inputs' spec, so that a loaded model can be exported."""
 _OF_TRAINING = ("optimizer", "run_eagerly", "steps_per_execution")
 """Arguments of a model's own `compile` that an algorithm takes if it is never compiled itself."""
-_OF_SCORING = ("metrics", "weighted_metrics")
 
 
 class KerasModel(OwnStepsModel):
+    """The part of `Algorithm` that passes Keras's usual calls on to the model that it trains."""
+
     optimizer: Any
     network: Network
     num_domains: int
@@ -50,8 +51,11 @@ class KerasModel(OwnStepsModel):
 
     @property
     def first_optimizer(self) -> Any:
-        """Keras saves an object under the first name that it meets, and a user's model may have
-        been compiled with this optimiser too."""
+        """The optimiser, under a name that sorts before `network`.
+
+        Keras saves an object under the first name that it meets, and a user's model may have been
+        compiled with this optimiser too.
+        """
         return self.optimizer if self.network.is_users_model else None
 
     @property
@@ -83,13 +87,12 @@ class KerasModel(OwnStepsModel):
         shown.summary(*args, **kwargs)
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> keras.Layer:
-        """A layer of the user's own model, if the algorithm was given one."""
+        """Find a layer of the user's own model, if the algorithm was given one."""
         shown: Any = self.users_model if self.network.is_users_model else super()
         return shown.get_layer(name, index)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
-        if isinstance(inputs, Mapping) and self._is_batch(inputs):
-            inputs = users_batches.named_parts(inputs)["inputs"]
+        inputs = self._inputs_in(inputs)
         if training and self.network.is_plain_model:
             return self.network(inputs, training=True)
         return self.network.predictions(inputs)
@@ -107,20 +110,24 @@ class KerasModel(OwnStepsModel):
         auto_scale_loss: bool = True,
         **detector_losses: Any,
     ) -> None:
-        """As Keras's. Without a loss, those that the model itself was compiled with are used.
+        """Set the optimiser, the loss and the metrics. The arguments not listed are Keras's.
 
-        A KerasCV detector takes `box_loss`, `classification_loss` and their weights, as its own
-        `compile` does. XLA is off unless `jit_compile` is True.
+        Args:
+            loss: for a `keras.Model`. By default, the one that the model was compiled with.
+            metrics: Keras's metrics; for a detector, the names `"f1"` and `"accuracy"`.
+            jit_compile: XLA is off unless this is True.
+            **detector_losses: a KerasCV detector's `box_loss`, `classification_loss` and their
+                weights, as its own `compile` takes them.
         """
         losses = {"loss": loss, "loss_weights": loss_weights, **detector_losses}
         losses = {name: value for name, value in losses.items() if value is not None}
         if loss is None:
             own = self.network.compiled_with()
-            metrics, weighted_metrics = (
-                own.get(name) if given is None else given
-                for name, given in zip(_OF_SCORING, (metrics, weighted_metrics), strict=True)
-            )
-            others = own.keys() - {*_OF_TRAINING, *_OF_SCORING, "jit_compile"}
+            if metrics is None:
+                metrics = own.get("metrics")
+            if weighted_metrics is None:
+                weighted_metrics = own.get("weighted_metrics")
+            others = own.keys() - {*_OF_TRAINING, "metrics", "weighted_metrics", "jit_compile"}
             losses = {name: own[name] for name in others if own[name] is not None} | losses
         self.network.use_losses(losses)
         self.fit_setup.losses, self.fit_setup.box_scores = losses, ()
@@ -149,7 +156,7 @@ class KerasModel(OwnStepsModel):
             prepare_for_replicas(self)
 
     def require_compiled(self) -> None:
-        """Until its own `compile` is called, an algorithm follows each of its model's."""
+        """Refuse an algorithm that is not compiled, unless it can follow its model's `compile`."""
         own = self.network.compiled_with()
         last = last_compile(self.network.model) if own else None
         if own and (not self.compiled or self.fit_setup.followed_compile not in (None, last)):
@@ -163,6 +170,7 @@ class KerasModel(OwnStepsModel):
         super().make_predict_function(force)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """Give the network's answers for inputs or batches. The arguments are Keras's."""
         if isinstance(x, keras.utils.PyDataset):
             x = BatchAdapter(x)
         return super().predict(x, *args, **kwargs)
@@ -187,7 +195,7 @@ class KerasModel(OwnStepsModel):
         input_signature: Any = None,
         **kwargs: Any,
     ) -> None:
-        """As Keras's. The exported model takes inputs alone, and answers as `predict` does."""
+        """Export a model that takes inputs alone and answers as `predict` does, as Keras would."""
         if input_signature is None:
             if (inputs := self.network.served_inputs(self.fit_setup.inputs)) is None:
                 raise UserError("The inputs' shape is not known yet. Call fit or predict first.")
@@ -195,13 +203,13 @@ class KerasModel(OwnStepsModel):
         _Serving(self.network).export(filepath, format, verbose, input_signature, **kwargs)
 
     def build_optimizer(self) -> None:
-        """Create its state now, unless a layer's weights will only appear in the first step."""
+        """Make the optimiser's state, unless a layer's weights appear only in the first step."""
         own = [layer for layer in self.layers if layer is not self.network]
         if not self.optimizer.built and all(layer.built for layer in own):
             self.optimizer.build(self.trainable_weights)
 
     def get_config(self) -> dict[str, Any]:
-        """Every constructor argument that is kept in an attribute of the same name."""
+        """Return every constructor argument that is kept in an attribute of the same name."""
         names: set[str] = set()
         for base in type(self).__mro__[: type(self).__mro__.index(KerasModel)]:
             parameters = inspect.signature(base.__init__).parameters  # type: ignore[misc]
@@ -230,23 +238,22 @@ class KerasModel(OwnStepsModel):
         return {**super().get_compile_config(), **losses, **scores}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        """Keras restores no optimiser for a model with its own `compile` unless told how."""
+        """Restore the optimiser, which Keras leaves out for a model with its own `compile`."""
         self.compile(**keras.saving.deserialize_keras_object(config))
         self.build_optimizer()
 
-    def _is_batch(self, given: Mapping[str, Any]) -> bool:
-        """A user's model may itself take a dict, with an input called `inputs`."""
-        has_inputs = "inputs" in given or "images" in given
-        if self.network.is_plain_model:
-            return has_inputs and "labels" in given
-        return has_inputs
-
     def symbolic_inputs(self, inputs: Any) -> Any:
-        if isinstance(inputs, Mapping) and self._is_batch(inputs):
-            inputs = users_batches.named_parts(inputs)["inputs"]
         return keras.tree.map_structure(
-            lambda part: keras.KerasTensor((None, *part.shape[1:]), part.dtype.name), inputs
+            lambda part: keras.KerasTensor((None, *part.shape[1:]), part.dtype.name),
+            self._inputs_in(inputs),
         )
+
+    def _inputs_in(self, given: Any) -> Any:
+        """Take the inputs out of a whole batch. A user's model may itself take such a dict."""
+        is_batch = isinstance(given, Mapping) and ("inputs" in given or "images" in given)
+        if is_batch and (not self.network.is_plain_model or "labels" in given):
+            return users_batches.named_parts(given)["inputs"]
+        return given
 
     def _require_one_strategy(self) -> None:
         own = [weight.value for weight in self.logbook.weights[:1]]

@@ -1,4 +1,4 @@
-"""Running means of what an algorithm logs, overall and per domain."""
+"""An algorithm's logs, overall and by domain: running means in training, and validation scores."""
 
 import logging
 from collections import defaultdict
@@ -16,16 +16,21 @@ from dg_keras.errors import UserError
 from dg_keras.metrics.detection import accuracy_of, found_boxes
 from dg_keras.tensors import Tensor
 
+log = logging.getLogger(__name__)
 MOST_NAMES = 32
 MIXED = "batches of several domains"
 """A name that is kept for a check, and never shown."""
 _STEPS_TO_LOOK_SORTED = 10
+BOX_SCORES = ("f1", "accuracy")
+_WAITING_BYTES = 16 << 20
+Ratios = dict[str, tuple[Tensor, Tensor]]
+"""Each example's part of the numerator and of the denominator, by the score's name."""
 
 
 class Logbook(keras.Layer):
-    """Keras's metrics must be declared before a step is traced, and are lost from checkpoints.
+    """Running means that need no declaring and that checkpoints keep, unlike Keras's metrics.
 
-    Here a name takes a slot when first logged. Every value is already summed over replicas.
+    A name takes a slot when it is first logged. Every value is already summed over replicas.
     """
 
     def __init__(self, num_domains: int, **kwargs: Any) -> None:
@@ -53,13 +58,13 @@ class Logbook(keras.Layer):
         return {name: means[at] for name, at in self.slots.items() if name != MIXED}
 
     def read(self) -> dict[str, float]:
-        """Outside the graph: the mean of each name logged since the last `clear`."""
+        """Return, outside the graph, the mean of each name logged since the last `clear`."""
         totals, counts = self.named.numpy()
         shown = {name: at for name, at in self.slots.items() if counts[at] and name != MIXED}
         return {name: float(totals[at] / counts[at]) for name, at in shown.items()}
 
     def require_mixed_batches(self, method: str, num_domains: int) -> None:
-        """Sorted data has a mixed batch only where one domain ends and the next begins."""
+        """Refuse sorted data, which has a mixed batch only where one domain meets the next."""
         if MIXED not in self.slots:
             return
         mixed, steps = map(int, self.named.numpy()[:, self.slots[MIXED]])
@@ -72,7 +77,7 @@ class Logbook(keras.Layer):
             )
 
     def domain_means(self) -> dict[int, float]:
-        """Mean loss of each domain met since the last `clear`."""
+        """Return the mean loss of each domain met since the last `clear`."""
         totals, counts = self.by_domain.numpy()
         return {int(at): float(totals[at] / counts[at]) for at in np.flatnonzero(counts)}
 
@@ -81,35 +86,26 @@ class Logbook(keras.Layer):
             variable.assign(np.zeros(variable.shape))
 
 
-# SEAM Validation scores for each domain, however many domains the validation data turns out to have.
-
-
-log = logging.getLogger(__name__)
-BOX_SCORES = ("f1", "accuracy")
-_HELD_BYTES = 16 << 20
-Ratios = dict[str, tuple[Tensor, Tensor]]
-"""By name, what each example adds above the line and below it."""
-
-
 class DomainScores:
-    """A step hands over its examples' rows, which are scored by domain outside the graph.
+    """Validation scores for each domain, however many domains the data turns out to have.
 
-    No metric is copied. Each domain has values of its own for the variables of the one that
-    `compile` made, so any metric that keeps its state in Keras variables works.
+    A step hands over its examples' rows, which are scored outside the graph. No metric is copied.
+    Each domain has values of its own for the variables of the one that `compile` made, so any
+    metric that keeps its state in Keras variables works.
     """
 
     def __init__(self, metrics: Any) -> None:
         self._metrics, self.is_open = metrics, False
         self.is_traced = False
-        """Whether steps are to hand over their rows, which a user's own loop has no use for."""
-        self._held: list[tuple[Any, list[np.ndarray]]] = []
-        self._held_bytes = 0
+        """True if steps are to hand over their rows, which a user's own loop has no use for."""
+        self._waiting: list[tuple[Any, list[np.ndarray]]] = []
+        self._waiting_bytes = 0
         self._sums: dict[tuple[str, int], np.ndarray] = {}
         self._states: dict[int, list[Tensor]] = {}
 
     @cached_property
     def divides_metrics(self) -> bool:
-        """After an update: whether all keep their state where a domain can be given its own."""
+        """True if every metric keeps its state in Keras's variables. Ask after an update."""
         if others := [metric.name for metric in self._metrics.metrics if not metric.variables]:
             log.warning(
                 "Warning: %s keeps its state outside Keras's variables, so only the loss is given "
@@ -124,10 +120,10 @@ class DomainScores:
         try:
             yield
         finally:
-            self._held, self._held_bytes, self.is_open = [], 0, False
+            self._waiting, self._waiting_bytes, self.is_open = [], 0, False
 
     def hand_over(self, domains: Tensor, ratios: Ratios, judged: Sequence[Any] = ()) -> None:
-        """In a step. `judged` is what the metrics take: labels, outputs and sample weights."""
+        """Take a step's rows. `judged` holds the labels, outputs and weights for the metrics."""
         masks = [mask_of(output) for output in tf.nest.flatten(judged[1:2])]
         rows = {"domains": domains, "ratios": ratios, "judged": tuple(judged), "masks": masks}
         parts = tf.nest.flatten(rows, expand_composites=True)
@@ -135,18 +131,18 @@ class DomainScores:
 
         def hold(*arrays: np.ndarray) -> None:
             if self.is_open:
-                self._held.append((shape, [np.array(array) for array in arrays]))
-                self._held_bytes += sum(array.nbytes for array in arrays)
+                self._waiting.append((shape, [np.array(array) for array in arrays]))
+                self._waiting_bytes += sum(array.nbytes for array in arrays)
 
         tf.numpy_function(hold, [_plain(part) for part in parts if part is not None], [])
 
     def catch_up(self) -> None:
-        """Between steps. Rows wait, since a metric takes many of them as quickly as a few."""
-        if self._held_bytes > _HELD_BYTES:
-            self._score_held()
+        """Score the waiting rows if they are many: a metric takes many as quickly as a few."""
+        if self._waiting_bytes > _WAITING_BYTES:
+            self._score_waiting()
 
     def results(self) -> dict[str, dict[int, float]]:
-        self._score_held()
+        self._score_waiting()
         found: dict[str, dict[int, float]] = defaultdict(dict)
         for (name, domain), (above, below) in sorted(self._sums.items()):
             if below:
@@ -156,13 +152,14 @@ class DomainScores:
                 found[name][domain] = value
         return found
 
-    def _score_held(self) -> None:
+    def _score_waiting(self) -> None:
         alike: dict[Any, list[list[np.ndarray]]] = defaultdict(list)
-        forms = {id(form): form for form, _ in self._held}
-        for at, (form, arrays) in enumerate(self._held):
+        forms = {id(form): form for form, _ in self._waiting}
+        for at, (form, arrays) in enumerate(self._waiting):
             is_ragged = any(isinstance(x, tf.RaggedTensorSpec) for x in tf.nest.flatten(form))
-            alike[id(form), at * is_ragged, *(x.shape[1:] for x in arrays)].append(arrays)
-        self._held, self._held_bytes = [], 0
+            apart = at if is_ragged else None  # Ragged rows cannot be joined.
+            alike[id(form), apart, *(x.shape[1:] for x in arrays)].append(arrays)
+        self._waiting, self._waiting_bytes = [], 0
         for (form, *_), steps in alike.items():
             joined = iter(map(np.concatenate, zip(*steps, strict=True)))
             slots = tf.nest.flatten(forms[form], expand_composites=True)
@@ -191,7 +188,7 @@ class DomainScores:
 
 
 def flat_scores(results: dict[str, Any]) -> dict[str, Any]:
-    """Plain numbers by name. A metric may give a dict, or a value for each class."""
+    """Flatten metrics' results, each of which may be a dict or have a value for each class."""
     flat: dict[str, Any] = {}
     for name, value in results.items():
         if isinstance(value, dict):
@@ -202,14 +199,15 @@ def flat_scores(results: dict[str, Any]) -> dict[str, Any]:
 
 
 def box_ratios(truth: Any, found: dict[str, Tensor], threshold: float) -> Ratios:
-    """`f1` over all boxes, and the wheat benchmark's `accuracy` of each image."""
+    """Count the parts of `f1` over all boxes, and of the wheat benchmark's `accuracy`."""
 
     def counted(*arrays: np.ndarray) -> np.ndarray:
         rows = []
         for true, true_classes, used, boxes, scores, classes in zip(*arrays, strict=True):
             taken = found_boxes(true[used], boxes, scores, true_classes[used], classes, threshold)
-            counts = int(used.sum()), int((scores > np.float32(threshold)).sum()), int(taken.sum())
-            rows.append((2 * counts[2], counts[0] + counts[1], accuracy_of(*counts), 1))
+            real, hits = int(used.sum()), int(taken.sum())
+            said = int((scores > np.float32(threshold)).sum())
+            rows.append((2 * hits, real + said, accuracy_of(real, said, hits), 1))
         return np.array(rows, np.float32).reshape(-1, 4)
 
     given = [*truth, *(tf.cast(found[key], tf.float32) for key in ("boxes", "scores", "classes"))]

@@ -14,12 +14,22 @@ from dg_keras.tensors import Batch, Tensor
 
 @register
 class LowRank(Algorithm):
-    """Each kernel of a classifier's head is a Tucker-factorised stack: a shared slice, and one
-    for each source. An example trains with shared + its own; the network keeps the shared alone.
+    """Minimises the mean loss of a head with shared + the domain's own weights.
+    It is by Li et al. (2017): the MLDG paper's "AlexNet+TF".
+
+    Each kernel is a Tucker-factorised stack, with a shared slice and one for each source domain.
+    The backbone is not factorised, and the stored network has the shared slice alone.
 
     Args:
-        rank: the most for a kernel's input and output sides.
-        domain_rank: the most for the axis of slices.
+        rank: the highest rank of a kernel's input and output sides.
+        domain_rank: the highest rank of the axis of slices.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.LowRank(net, num_domains=2, rank=2)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "balanced"
@@ -71,7 +81,7 @@ class LowRank(Algorithm):
         return [*self.network.hidden_layers, self.network.class_layer]
 
     def _factorised(self, kernel: np.ndarray) -> list[keras.Variable]:
-        """The higher-order SVD of the kernel, stacked with small random slices for the sources."""
+        """Take the higher-order SVD of the kernel, stacked with small random slices."""
         noise = np.random.default_rng(0).normal(size=(*kernel.shape, self.num_domains))
         stack = np.dstack([kernel, 0.1 * kernel.std() * noise])
         bases = []

@@ -21,9 +21,22 @@ VARIANCE_PACE = 10
 @register
 class MIRO(Algorithm):
     """Minimises the mean loss + `penalty` × Σ over stages of the mean of ((z − z₀)²/v + log v) / 2.
+    It is by Cha et al. (2022).
 
     z is the output of a stage that learns, and z₀ that of the oracle: the network as it was when
-    this algorithm was made. Each channel has a learnt variance v.
+    this algorithm was made. Each channel has a learnt variance v. It is meant for fine-tuning, and
+    costs a second forward pass and a copy of the weights that learn.
+
+    Args:
+        penalty: how hard the stages are held to the oracle's.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> encoder = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)])
+        >>> net = dg.Classifier(encoder, num_classes=2, hidden=[8])
+        >>> method = dg.MIRO(net, num_domains=2, penalty=0.1)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "balanced"
@@ -36,7 +49,8 @@ class MIRO(Algorithm):
     ) -> None:
         super().__init__(network, num_domains, **kwargs)
         self.penalty = penalty
-        if not (stages := self.stage_outputs(self.network.blank_inputs())):
+        stages = self.stage_outputs(self.network.blank_inputs())
+        if not stages:
             raise UserError(
                 "MIRO holds a backbone's stages near their pretrained outputs, and this "
                 f"{type(network).__name__} has no stage that learns. Freeze less of a built-in "
@@ -85,7 +99,7 @@ class MIRO(Algorithm):
         return stages
 
     def _changing(self) -> list[keras.Variable]:
-        """Frozen weights serve the oracle as they are."""
+        """List the weights that training changes. Frozen ones serve the oracle as they are."""
         layers = all_layers(self.network)
         norms = [
             x for x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable
@@ -95,7 +109,7 @@ class MIRO(Algorithm):
 
 
 def _surprise(outputs: Tensor, oracles: Tensor, variances: Tensor) -> Tensor:
-    """For each example."""
+    """Compute each example's negative log-likelihood of the oracle's outputs."""
     gaps = tf.cast(outputs, variances.dtype) - tf.cast(tf.stop_gradient(oracles), variances.dtype)
     each = tf.square(gaps) / variances + tf.math.log(variances)
     return tf.reduce_mean(each, axis=list(range(1, each.shape.rank))) / 2

@@ -16,10 +16,22 @@ from dg_keras.tensors import Batch, Tensor
 
 @register
 class Mixup(Algorithm):
-    """Blends each input with one of another domain, and the blend's losses on their two labels.
+    """Minimises the loss on blends of two domains' inputs, blended likewise over their labels.
+    It is by Zhang et al. (2018).
 
     Each example draws its own partner, and its own share from Beta(`alpha`, `alpha`). What is
-    blended is what the network is fed: pixels, or a frozen backbone's features or maps.
+    blended is what the network is fed: pixels, or a frozen backbone's features or maps, which is
+    manifold mixup (Verma et al. 2019). A detector makes a pass for each image's boxes.
+
+    Args:
+        alpha: near 0, most blends are nearly one of their two inputs; at 1, all shares are alike.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.Mixup(net, num_domains=2, alpha=0.4)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "balanced"
@@ -63,7 +75,7 @@ class Mixup(Algorithm):
         return self.mean(self.logged_losses(tf.nest.map_structure(blended, own, other), blends))
 
     def partners(self, batch: Batch) -> Tensor:
-        """For each example, a place in the global batch: of another domain, if there is one."""
+        """Draw each example's partner from the global batch: of another domain, if any."""
         everyone = self.gathered(batch["domains"])
         in_order = tf.sort(everyone)
         start, end = (tf.searchsorted(in_order, batch["domains"], s) for s in ("left", "right"))
@@ -75,7 +87,7 @@ class Mixup(Algorithm):
         return tf.gather(tf.argsort(everyone, stable=True), drawn)
 
     def shares(self, batch: Batch) -> Tensor:
-        """Every replica draws for the global batch, and keeps its own part."""
+        """Draw each example's share. A replica draws for the global batch, and keeps its part."""
         size, seed = tf.size(batch["domains"]), tf.cast(self.step_seed(), tf.int64)
         alpha = tf.constant(self.alpha, tf.float64)  # Small ones underflow in float32.
         pairs = tf.random.stateless_gamma((self.total(size), 2), (seed, 0), alpha, dtype=tf.float64)

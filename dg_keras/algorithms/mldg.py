@@ -1,31 +1,45 @@
-"""Meta-learning for domain generalisation (Li, Yang, Song and Hospedales 2018)."""
+"""Meta-learning for domain generalisation (Li et al. 2018), in three forms."""
 
 from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
-from dg_keras import randomness
 from dg_keras.algorithms.algorithm import Algorithm
-from dg_keras.algorithms.updates import first_rows, rows_of
+from dg_keras.algorithms.updates import domains_in_random_order, first_rows, rows_of
 from dg_keras.errors import UserError
 from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
+
+TINY = 1e-12
+"""Keeps the cosine and its derivative finite where a gradient vanishes."""
 
 
 @register
 class MLDG(Algorithm):
     """Minimises F(θ) + β·G(θ − α∇F(θ)): a step on some domains should help the others.
+    It is by Li, Yang, Song and Hospedales (2018).
 
     F is the mean of the meta-train domains' mean losses, and G that of the meta-test domains.
+    Each step draws these among the domains in its batch; a batch with one takes a plain step.
+    The update is exact through BatchNorm, which normalises the two parts apart, and dropout.
+    A network with no second derivative, as with bilinear resizing, needs `first_order`.
 
     Args:
-        alpha: the inner step's size. It must suit the scale of the features.
+        alpha: the inner step's size. It must suit the scale of the features: if G is the same
+            before and after the step, this is ERM, and if G is much higher after, α is too large.
         beta: the weight of the meta-test loss.
         meta_test_domains: how many are drawn each step. One always stays for meta-train.
         first_order: treat ∇F as a constant, rather than differentiate through it.
         sum_meta_train: F sums over its domains, as in the authors' code.
         log_inner_step: also log G(θ), at the cost of a forward pass, to see what α does.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.MLDG(net, num_domains=2, alpha=0.1)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "balanced"
@@ -95,7 +109,7 @@ class MLDG(Algorithm):
         return logs
 
     def meta_term(self, grad_f: list[Tensor], meta_test: Batch) -> tuple[Tensor, Tensor]:
-        """The meta-test loss, and what β weighs: here both are G(θ − α∇F). Variants differ."""
+        """Return the meta-test loss, and what β weighs. Here both are G(θ − α∇F)."""
         g = self.loss_at(self.adapted(grad_f), meta_test)
         return g, g
 
@@ -109,17 +123,15 @@ class MLDG(Algorithm):
     def meta_split(self, batch: Batch) -> tuple[Batch, Batch, Tensor]:
         """Draw the meta-test domains among those present. Every replica draws the same."""
         domains = batch["domains"]
-        _, present = self.domain_means(tf.zeros_like(domains, tf.float32), domains)
-        lots = randomness.uniform(self.step_seed()[None], self.num_domains, "meta-test")[0]
-        ranks = tf.math.invert_permutation(tf.argsort(tf.where(present, lots, 2.0), stable=True))
-        drawn = tf.minimum(self.meta_test_domains, tf.reduce_sum(tf.cast(present, tf.int32)) - 1)
+        ranks, present = domains_in_random_order(self, domains, "meta-test")
+        drawn = tf.minimum(self.meta_test_domains, present - 1)
         held_out = tf.gather(ranks < drawn, domains)
         # With one domain G does not count, but BatchNorm over no examples would give NaN.
         meta_test = rows_of({**batch, "held_out": held_out}, held_out | (drawn < 1))
         return rows_of(batch, ~held_out), meta_test, drawn > 0
 
     def loss_at(self, weights: list[Tensor], batch: Batch, logged: bool = True) -> Tensor:
-        """G with other weights. BatchNorm's running statistics do not learn from this pass."""
+        """Compute G with other weights. BatchNorm's running statistics learn nothing from it."""
         mapping = list(zip(self.network.trainable_weights, weights, strict=True))
         with keras.StatelessScope(mapping, collect_losses=True):
             terms = self.network.loss_terms(batch, training=True)
@@ -129,7 +141,7 @@ class MLDG(Algorithm):
             count = tf.math.count_nonzero(batch["held_out"], dtype=tf.int32)
             self.logbook.add_domains(*self.domain_totals(losses[:count], batch["domains"][:count]))
             if outputs is not None and self.compiled_scores:
-                self.update_metrics(*first_rows((batch, outputs), count))
+                self.update_metrics(first_rows(batch, count), first_rows(outputs, count))
         total, count = self.over_domains(losses, batch)
         return total / count
 
@@ -142,21 +154,28 @@ class MLDG(Algorithm):
         return loss, self.gradient(tape, loss, weights)
 
     def over_domains(self, losses: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The sum of the domains' mean losses, and how many domains there are."""
+        """Return the sum of the domains' mean losses, and the number of domains."""
         means, present = self.domain_means(losses, batch["domains"])
         return tf.reduce_sum(means), tf.reduce_sum(tf.cast(present, means.dtype))
 
 
-# SEAM MLDG-GC: the MLDG paper's variant that aligns the directions of the two gradients.
-
-
-TINY = 1e-12
-"""Keeps the cosine and its derivative finite where a gradient vanishes."""
-
-
 @register
 class MLDGGC(MLDG):
-    """Minimises F + β·G − β·α·cos(∇F, ∇G), all at θ."""
+    """Minimises F + β·G − β·α·cos(∇F, ∇G), all at θ: MLDG's variant that aligns the gradients.
+    It is from MLDG's paper (Li et al. 2018).
+
+    Args:
+        alpha: the weight of the cosine. It is no step size, and `train` gives it 0.05.
+        beta: the weight of both G and the cosine.
+        **kwargs: the other arguments of `MLDG`, but for `first_order`.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.MLDGGC(net, num_domains=2, alpha=0.05)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
+    """
 
     has_first_order = False
 
@@ -168,16 +187,24 @@ class MLDGGC(MLDG):
         return g, g - self.alpha * cosine
 
 
-def _dot(first: list[Tensor], second: list[Tensor]) -> Tensor:
-    return tf.add_n([tf.reduce_sum(a * b) for a, b in zip(first, second, strict=True)])
-
-
-# SEAM MLDG-GN: the MLDG paper's variant in which the inner step should leave nothing to learn.
-
-
 @register
 class MLDGGN(MLDG):
-    """Minimises F + β·‖∇G(θ − α∇F)‖², the gradient being taken at the adapted weights."""
+    """Minimises F + β·‖∇G(θ − α∇F)‖²: a variant whose inner step should leave nothing to learn.
+    It is from MLDG's paper (Li et al. 2018).
+
+    Args:
+        alpha: the inner step's size.
+        beta: the weight of the squared norm, which grows with the number of weights. `train` gives
+            it 0.0001, unless the preset trains only a small network.
+        **kwargs: the other arguments of `MLDG`, but for `first_order`.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.MLDGGN(net, num_domains=2, alpha=0.1, beta=0.01)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
+    """
 
     has_first_order = False
     # A squared norm grows with the number of weights, so β varies far more than in MLDG.
@@ -197,3 +224,7 @@ class MLDGGN(MLDG):
         squared_norm = tf.add_n([tf.reduce_sum(tf.square(gradient)) for gradient in grad_g])
         self.log("squared_gradient_norm", squared_norm)
         return g, squared_norm
+
+
+def _dot(first: list[Tensor], second: list[Tensor]) -> Tensor:
+    return tf.add_n([tf.reduce_sum(a * b) for a, b in zip(first, second, strict=True)])

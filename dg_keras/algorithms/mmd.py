@@ -6,7 +6,6 @@ import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
-from dg_keras.algorithms.pairs import mean_pair_distance, mean_shares
 from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
@@ -16,9 +15,20 @@ GAMMAS = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e3)
 @register
 class MMD(Algorithm):
     """Minimises the mean loss + `penalty` × the mean over pairs of domains of their squared MMD.
+    It is by Li et al. (2018).
 
     The kernel is Σ exp(−γ·‖a − b‖²) over `GAMMAS`. The estimate is the biased one, which compares
     each example with itself too.
+
+    Args:
+        penalty: the weight of the squared MMD.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.MMD(net, num_domains=2, penalty=0.5)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "balanced"
@@ -43,6 +53,24 @@ class MMD(Algorithm):
         discrepancy = mean_pair_distance(_kernel(self.gathered(features)), mean_shares(members))
         self.log("squared_mmd", discrepancy)
         return self.mean(losses) + self.penalty * discrepancy
+
+
+def mean_pair_distance(similarity: Tensor, shares: Tensor) -> Tensor:
+    """Average, over pairs of domains, the squared distance between their summaries.
+
+    A domain's summary is Σ share·φ(example), where φ is known only by the inner products in
+    `similarity` `[N, N]`. `shares` `[N, domains]` is zero for a domain that takes no part.
+    """
+    products = tf.matmul(shares, similarity @ shares, transpose_a=True)
+    count = tf.reduce_sum(tf.cast(tf.reduce_any(shares > 0, axis=0), shares.dtype))
+    # Σ over pairs of ‖a − b‖² = count·Σ‖a‖² − ‖Σa‖².
+    total = count * tf.linalg.trace(products) - tf.reduce_sum(products)
+    return tf.math.divide_no_nan(total, count * (count - 1) / 2)
+
+
+def mean_shares(members: Tensor, less: int = 0) -> Tensor:
+    """Turn one-hot domains into 1 / (its domain's count − `less`) for each example."""
+    return tf.math.divide_no_nan(members, tf.maximum(tf.reduce_sum(members, axis=0) - less, 0))
 
 
 def _kernel(features: Tensor) -> Tensor:

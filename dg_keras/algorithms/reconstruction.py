@@ -12,10 +12,10 @@ from dg_keras.tensors import Tensor
 
 
 class Reconstructing(Algorithm):
-    """Feature vectors are reconstructed whole, and images as thumbnails of side `thumbnail`.
+    """A method that reconstructs its inputs: vectors whole, and images as thumbnails.
 
-    Of a frozen prefix's maps, it is each channel's mean. A network that is to be fed maps says
-    how many channels they have in `map_channels`.
+    Cached maps are reconstructed as each channel's mean. A network that is to be fed maps says how
+    many channels they have in `map_channels`.
     """
 
     sampling = "balanced"
@@ -41,7 +41,7 @@ class Reconstructing(Algorithm):
         self.target_width = math.prod((thumbnail**2, shape[2]) if len(shape) == 3 else shape)
 
     def targets(self, inputs: Tensor) -> Tensor:
-        """Flat, centred and of variance 1 over the batch, so that settings suit any input."""
+        """Flatten and standardise the inputs over the batch, so that settings suit any."""
         if isinstance(inputs, dict):
             maps = [tf.cast(part, self.variable_dtype) for part in tf.nest.flatten(inputs)]
             means = [tf.reduce_mean(part, list(range(1, part.shape.rank - 1))) for part in maps]
@@ -55,7 +55,7 @@ class Reconstructing(Algorithm):
         return tf.math.divide_no_nan(centred, spread)
 
     def add_dense(self, name: str, *shape: int) -> list[keras.Variable]:
-        """A kernel whose first axis is its input, and its bias."""
+        """Add a kernel whose first axis is its input, and its bias."""
         scale = keras.initializers.RandomNormal(stddev=shape[0] ** -0.5)
         return [
             self.add_weight(shape, scale, name=f"{name}_kernel"),

@@ -14,10 +14,18 @@ from dg_keras.tensors import Batch, Tensor
 @register
 class RSC(Algorithm):
     """Minimises the mean loss with the features muted that the true class's logit rests on most.
+    It is by Huang et al. (2020).
 
     Args:
         muted_features: the share of an example's features, by their gradient of that logit.
         muted_examples: the share of the batch, by how far muting lowers the true class's chance.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.RSC(net, num_domains=2, muted_features=0.25)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "balanced"
@@ -49,7 +57,7 @@ class RSC(Algorithm):
         return self.mean(self.logged_losses({"loss": losses}, batch))
 
     def kept(self, features: Tensor, labels: Tensor) -> Tensor:
-        """Whether each feature of each example stays."""
+        """Mark the features of each example that are not muted."""
         classify, labels = self.network.classify, self.network.class_numbers(labels)
         truth = tf.one_hot(labels, self.network.num_classes, dtype=self.variable_dtype)
         # The class layer is linear, so a logit's gradient is its class's column of the kernel.
@@ -64,7 +72,7 @@ class RSC(Algorithm):
 
 
 def _among_highest(values: Tensor, rivals: Tensor, share: float) -> Tensor:
-    """Whether each reaches the quantile 1 − `share` of `rivals`, along the last axis."""
+    """Mark the values that reach the quantile 1 − `share` of `rivals`, along the last axis."""
     if not share:
         return tf.zeros_like(values, tf.bool)
     gaps = tf.cast(tf.shape(rivals)[-1] - 1, tf.float64)

@@ -30,10 +30,24 @@ _inspected: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
 def reseed_layers(model: keras.Layer, step_seed: Tensor) -> None:
+    """Make Keras's own random layers draw by the step and the replica alone."""
     for number, state in enumerate(seed_states(model)):
         start = randomness.derive(step_seed, number, replicas.index(), tf.range(2))
         # Halved, so that counting up from it cannot overflow 32 signed bits.
         state.assign(tf.cast(tf.bitwise.right_shift(start, 2), state.dtype))
+
+
+def domains_in_random_order(
+    model: keras.Model, domains: Tensor, stream: str
+) -> tuple[Tensor, Tensor]:
+    """Rank the domains at random, alike on every replica, and count those that the batch holds.
+
+    The domains that it lacks come last.
+    """
+    _, present = model.domain_means(tf.zeros_like(domains, tf.float32), domains)
+    lots = randomness.uniform(model.step_seed()[None], model.num_domains, stream)[0]
+    ranks = tf.math.invert_permutation(tf.argsort(tf.where(present, lots, 2.0), stable=True))
+    return ranks, tf.reduce_sum(tf.cast(present, tf.int32))
 
 
 def scales_loss(optimizer: keras.Optimizer) -> bool:
@@ -43,7 +57,7 @@ def scales_loss(optimizer: keras.Optimizer) -> bool:
 def whole_gradient(
     model: keras.Model, tape: tf.GradientTape, loss: Tensor, weights: list[Any]
 ) -> list[Tensor]:
-    """Summed over replicas, without the loss scale, and guarded against a wrong derivative."""
+    """Take a gradient over all replicas, unscaled, and guarded against a wrong derivative."""
     scale = model.optimizer.scale_loss(tf.ones((), loss.dtype))
     values = [w.value if isinstance(w, keras.Variable) else w for w in weights]
     seed = scale / replicas.count()
@@ -59,7 +73,7 @@ def whole_gradient(
 
 
 def check_for_an_idle_term(model: keras.Model, objective: Tensor, batch: Batch) -> None:
-    """Once for a model, as its first step is traced."""
+    """Refuse or warn of a term that changes no weight. It looks once, as a step is traced."""
     if model in _inspected or tf.executing_eagerly():
         return
     _inspected.add(model)
@@ -87,6 +101,8 @@ def rows_of(batch: Batch, keep: Tensor) -> Batch:
 
 
 def first_rows(parts: Any, count: Tensor) -> Any:
+    """Cut each tensor, and its Keras mask, to `count` rows."""
+
     def cut(part: Tensor) -> Tensor:
         rows = part[:count]
         if (mask := mask_of(part)) is not None:
@@ -117,7 +133,7 @@ def with_regularisers(model: keras.Model, tape: tf.GradientTape, objective: Tens
 
 
 def _one_after(value: Tensor) -> Tensor:
-    """A 1 that waits for `value`, so that no weight moves while a forward pass may yet read it.
+    """Make a 1 that waits for `value`, so that no weight moves while a pass may yet read it.
 
     TensorFlow's graph optimiser can drop that order for a pass behind `stop_gradient`.
     """
@@ -125,7 +141,7 @@ def _one_after(value: Tensor) -> Tensor:
 
 
 def apply_gradient(model: keras.Model, tape: tf.GradientTape, objective: Tensor) -> None:
-    """One step of the model's optimiser, with its `clip_norm` and `l2`."""
+    """Take one step of the model's optimiser, with its `clip_norm` and `l2`."""
     weights, optimizer = model.trainable_weights, model.optimizer
     l2, divisor = model.l2, model.whole_loss_divisor()
     with tape:
@@ -161,7 +177,7 @@ def apply_gradient(model: keras.Model, tape: tf.GradientTape, objective: Tensor)
 
 
 def _by_values(function: Callable[..., Tensor], *gradients: Tensor) -> Tensor:
-    """An `Embedding`'s gradient stays sparse, since Keras clips its rows before summing them."""
+    """Apply a function to gradients. An `Embedding`'s stays sparse, as Keras clips it by rows."""
     if not all(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
         return function(*map(tf.convert_to_tensor, gradients))
     values = function(*(gradient.values for gradient in gradients))

@@ -13,9 +13,19 @@ from dg_keras.tensors import Batch, Tensor
 @register
 class VREx(Annealed):
     """Minimises the mean of the domains' mean losses + λ × their variance.
+    It is by Krueger et al. (2021).
 
     Args:
         penalty: λ from `anneal_steps` on. Before, λ is 1, or `penalty` if that is less.
+        anneal_steps: the steps before λ rises.
+        rescale: divide the whole loss by λ while that is above 1.
+
+    Example:
+        >>> import dg_keras as dg, keras, numpy as np
+        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
+        >>> method = dg.VREx(net, num_domains=2, anneal_steps=100)
+        >>> method.compile(optimizer="adam")
+        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     with_lone_examples = "vrex compares the losses of single examples, not those of domains"

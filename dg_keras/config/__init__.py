@@ -1,1 +1,1 @@
-"""A run's config, presets, and the settings of algorithms and detectors."""
+"""A run's config: its keys, the presets, the table of methods, and users' own code."""

@@ -1,4 +1,4 @@
-"""The settings of a run. `presets` layers them: defaults < preset < what the user gives."""
+"""The keys of a run's config, each with its type, its default and its help."""
 
 import functools
 from collections.abc import Mapping
@@ -9,8 +9,9 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from dg_keras.config import user_code
-from dg_keras.config import value_types as descriptions
+from dg_keras.config.methods import METHODS
 from dg_keras.config.value_types import (
+    DESCRIPTIONS,
     Algo,
     Augmentations,
     Bands,
@@ -29,177 +30,200 @@ from dg_keras.data.io.yaml_files import as_wanted
 from dg_keras.errors import UserError, unknown
 from dg_keras.pipeline.sampling import Sampling
 
-ALGORITHM_NAMES = (
-    *("erm", "mldg", "mldg_gc", "mldg_gn", "dp", "groupdro", "coral", "irm", "dmtae", "dsn"),
-    *("lowrank", "mmd", "vrex", "mixup", "dann", "cdann", "fish", "fishr", "rsc", "miro"),
-)
-"""Here as well as in `algorithms`, so that `--help` can list them without TensorFlow."""
+ALGORITHM_NAMES = tuple(METHODS)
 RUN = "run"
-"""The namespace of the config's own keys, for one whose name a method's setting has too."""
+"""The namespace of the config's own keys: `run.momentum`, where a method has a `momentum` too."""
 
 
 class Config(pydantic.BaseModel):
-    """What is not given comes from `preset`, or else from the preset that suits the data.
+    """The settings of a run. It holds what you give; `train` fills in the rest from a preset.
 
-    Any other keyword is a setting of the algorithm or the detector, such as `alpha=0.1`.
-    `make reference` copies each key's description into docs/reference.md.
+    Args:
+        **values: any of the keys below, which docs/reference.md lists too; and any setting of the
+            method or the detector, bare (`alpha=0.1`) or under its owner (`mldg={"alpha": 0.1}`).
+            Text is converted as a flag's is, so `image_size="224"` and `unseen="a,b"` work.
+
+    Example:
+        >>> import dg_keras as dg
+        >>> config = dg.Config(dataset="shapes", algo="mldg", unseen="sketch", alpha=0.1)
+        >>> config.unseen, config.settings
+        (('sketch',), {'alpha': 0.1})
+        >>> config.replace(seed=3).seed
+        3
     """
 
     model_config = pydantic.ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
     )
 
     preset: str | None = None
-    """What `--config` sets: a preset or a YAML file. By default, the one that suits the data."""
+    """A preset or a YAML file to start from. Default: the preset that suits the data."""
     algo: Algo = "erm"
-    """A built-in algorithm, or `FILE.py:Class`. In Python, a class too."""
+    """The method: a built-in one, or `FILE.py:Class`."""
     seed: Count = 0
     """Decides the validation split, the first weights and every random draw."""
 
     dataset: Data = "pacs"
-    """A named data set, `tfds:NAME`, `FILE.py:function`, a path, or a list of them to join."""
+    """pacs, gwhd, shapes, shapes_boxes, vlcs, office_home, terra_incognita, domain_net,
+    office_caltech, camelyon17, iwildcam, spurious, `tfds:NAME`, `FILE.py:function`, or a path to a
+    folder, zip or annotation file. Give several to join them."""
     data_dir: str | None = None
-    """Holds the named data sets. By default `$DG_KERAS_DATA`, then the cache folder."""
+    """The folder that holds named data sets. Default: `$DG_KERAS_DATA`, then the cache folder."""
     split_scheme: str | None = None
-    """One of the data set's own split schemes, or one that [any data has](splits.md#the-gap)."""
+    """One of the data set's own split schemes; or, for any data, `mixed-to-test` or
+    `official_with_subsampled_test`."""
     side_csv: str | None = None
-    """A table with a row per image, whose columns become fields."""
+    """A table with a row per image, such as `image,site,date,plot`. Its columns become fields."""
     domain_pattern: str | None = None
-    """A regular expression that finds the domain in an image's path."""
+    """A regular expression that finds the domain in an image's path, such as `'^([^_]+)_'`."""
     domain_field: str | None = None
-    """The fields, comma-separated, that give the domain."""
+    """The fields of the annotations or the side CSV that give the domain, such as `site,date`."""
     group_pattern: str | None = None
-    """As `domain_pattern`, for the groups that no split divides."""
+    """A regular expression that finds an image's group in its path. No split divides a group."""
     group_field: str | None = None
-    """As `domain_field`, for those groups."""
+    """The fields that give an image's group, such as `site,plot`. No split divides a group."""
     bands: Bands = ()
-    """The [bands](maps.md#bands-and-values) of a TIFF that serve as red, green and blue."""
+    """The bands of a TIFF that serve as red, green and blue, such as `3,2,1`. A run remembers
+    them."""
     value_range: ValueRange = ()
-    """The values that serve as black and white, in images of more than 8 bits."""
+    """The values that serve as black and white in images of more than 8 bits, such as `0,10000`.
+    A run remembers them."""
     training_pixel_size: PositiveFloat | None = None
-    """Metres of ground that a pixel covers, if the files do not [say](maps.md#scale)."""
+    """The metres of ground that a pixel of the training images covers, such as 0.0005, if their
+    files do not say. It sets an orthomosaic's scale."""
     unseen: Names = ()
-    """Domains to test on, in place of the data's own splits; `none` trains on all."""
+    """The domains to test on, in place of the data's own splits. `none` trains on all."""
     val_domains: Names = ()
     """Whole domains to validate on."""
     val_fraction: Fraction = 0.1
-    """The part of each source domain that is held out; 0 keeps the last model."""
-    split_rule: Literal[1, 2] = 2
-    """The version of the [rules of splitting](splits.md#stored-runs). A run keeps its own."""
+    """The share of each source domain that validates. With 0, the last model is kept."""
+    split_rule: Annotated[int, Field(ge=1, le=2)] = 2
+    """The version of the rules of splitting. A run keeps the one that it began with."""
     oracle: bool = False
-    """Set a fifth of the test apart to [choose trials on](splits.md#the-oracle), as DomainBed."""
+    """Set a fifth of the test split apart to choose trials on, as DomainBed's oracle does."""
     image_size: Annotated[int, Field(ge=8, le=8192)] | Literal["auto"] = 224
-    """The side of the network's square. `auto` is the median longer side, from 128 to 512."""
+    """The side of the square that the network sees, in pixels. `auto` is the images' median
+    longer side, from 128 to 512."""
     tile: bool = False
     """Keep large images at their own scale, in tiles of `image_size`."""
     tile_overlap: Count | Literal["auto"] = "auto"
     """The pixels that neighbouring tiles share. `auto` covers 95% of the training boxes."""
     tile_scale: Annotated[float, Field(ge=0.01, le=4)] = 1.0
-    """With `tile`, images are first resized by this; 0.5 needs a quarter of the tiles."""
+    """The factor that resizes images before they are tiled. 0.5 needs a quarter of the tiles."""
     augment: Augmentations = ()
-    """[Built-in ones](networks.md#augmentation), such as `flip`, and `FILE.py:function`."""
+    """The augmentations: built-in ones such as `flip`, and `FILE.py:function`."""
     views: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """Train on this many fixed augmented [views](caching.md#views) of each image."""
+    """Train on this many fixed augmented views of each image, so that they can be cached."""
 
     backbone: str = "resnet18"
-    """A built-in backbone, `hf://OWNER/NAME`, such a model's folder, or your own `FILE.keras`."""
+    """small_cnn, resnet18, resnet50, dinov2_small, dinov2_base, siglip_base, alexnet,
+    `hf://OWNER/NAME`, the folder of such a model, or `FILE.keras`."""
     pretrained: bool = True
-    """Whether a built-in or hub backbone starts from its published weights."""
+    """Start a built-in or hub backbone from its published weights."""
     freeze: Extent = "none"
-    """`all`, `none`, or a number of the backbone's leading stages."""
+    """How much of the backbone stays fixed: `all`, `none`, or a number of its leading stages."""
     lora: Count = 0
-    """The rank of adapters that train in place of a transformer's blocks after `freeze`."""
+    """The rank of the adapters that train in place of a transformer's unfrozen blocks."""
     tapped_blocks: Sizes = ()
-    """The blocks of a transformer that a detector reads. By default `[6, 9, 12]` of 12."""
+    """The blocks of a transformer that a detector reads. Default: `[6, 9, 12]` of 12."""
     cache_prefix: bool | Literal["auto"] = "auto"
-    """Whether the frozen stages' maps are [cached](caching.md). `auto`: if only rounding shows."""
+    """Cache the maps of the frozen stages. `auto` does where that changes only rounding."""
     frozen_precision: Literal["float32", "bf16"] = "float32"
-    """Of cached features and maps: [`bf16`](speed.md#bf16) halves the wait, and rounds."""
+    """The precision that computes cached features and maps. `bf16` halves the wait, and rounds."""
     norm: Literal["batch", "fixed_statistics", "frozen"] = "batch"
-    """`batch`; `fixed_statistics` trains only BatchNorm's scale and shift; `frozen`, nothing."""
+    """What BatchNorm learns: all (`batch`), scale and shift (`fixed_statistics`), or nothing
+    (`frozen`)."""
     scale_features: bool = False
     """Centre frozen features, and scale their RMS length to 10, by the training split."""
     hidden: Sizes = ()
     """The widths of the head's ReLU layers, such as `[512]`."""
     text_pull: Strength = "none"
-    """How hard a head is held to its [classes' texts](networks.md#the-preset-best), or `auto`."""
+    """How hard a head is held to the texts of its classes: `none`, `auto` or a number."""
     descriptions: Descriptions = {}
-    """By class, one text or several to use in place of its name; or a YAML file of them."""
+    """For the preset `best`, texts to use in place of the classes' names: a YAML file of
+    `class: description` lines, or such a mapping."""
     dropout: Fraction = 0.0
-    """Before the class layer."""
+    """The rate of dropout before the class layer."""
     label_smoothing: Fraction = 0.0
     """The share of a classifier's target that is spread over all classes."""
     detector: str | None = None
-    """`fcos`, `faster_rcnn`, `retinanet`, `yolov8` or `FILE.py:Class`."""
+    """fcos, faster_rcnn, retinanet, yolov8 or `FILE.py:Class`."""
     detector_weights: str | None = None
     """A `.keras` file to start a detector from. It brings its own backbone and sizes."""
     init_from: str | None = None
     """A finished run whose model this one starts from."""
     choose_threshold: bool | Literal["sources"] = True
-    """Whether to [choose](metrics.md#counts) the counting threshold, and on what."""
+    """Choose a detector's counting threshold on validation. `sources` adds training images of the
+    domains that validation lacks."""
 
     batch_size: PositiveInt = 32
-    """The total over domains and devices."""
+    """The examples in a step, in total over domains and devices."""
     sampling: Sampling | None = None
-    """`uniform`, `balanced` or `inverse_size`. By default, the algorithm's."""
+    """How batches mix domains: `uniform`, `balanced` or `inverse_size`. Default: the method's."""
     steps: PositiveInt | None = None
-    """The length of the run. Give this or `epochs`."""
+    """The length of the run. A larger one extends a finished run."""
     epochs: PositiveInt | None = None
-    """An epoch is ⌈training examples / batch size⌉ steps."""
+    """The length of the run in passes over the training examples, in place of `steps`."""
     min_steps: PositiveInt | None = None
-    """A floor under `epochs`."""
+    """The fewest steps that `epochs` may come to."""
     optimizer: Literal["sgd", "adam"] = "adam"
-    """`adam`, whose ε is 1e-8, or `sgd`."""
+    """The optimiser: `adam`, whose epsilon is 1e-8, or `sgd`."""
     lr: NonNegativeFloat = 1e-3
     """The learning rate."""
     momentum: Fraction = 0.9
-    """For Adam, β₁."""
+    """SGD's momentum, or Adam's first beta."""
     l2: NonNegativeFloat = 0.0
-    """Added to the gradient, as PyTorch's `weight_decay` is."""
+    """This times each weight is added to its gradient, as with PyTorch's `weight_decay`."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled, as in AdamW."""
+    """Decoupled weight decay, as in AdamW."""
     clip_norm: PositiveFloat | None = None
     """A limit on the norm of the whole gradient."""
     schedule: Literal["constant", "cosine", "step"] = "constant"
-    """Of the learning rate: `constant`, `cosine` or `step`."""
+    """The learning rate's schedule: `constant`, `cosine` or `step`."""
     warmup_steps: Count = 0
-    """The rate first rises linearly for this long."""
+    """The steps over which the learning rate first rises linearly."""
     decay_every: PositiveInt = 15_000
-    """Steps between the drops of the `step` schedule."""
+    """The steps between the drops of the `step` schedule."""
     decay_factor: PositiveFloat = 0.1
-    """Multiplies the rate at each drop."""
+    """What each drop of the `step` schedule multiplies the learning rate by."""
     precision: Literal["float32", "bf16", "fp16", "auto"] = "float32"
-    """`float32`, `bf16`, `fp16`, or `auto`: bf16 where the hardware has it."""
+    """The precision of training: `float32`, `bf16`, `fp16`, or `auto` for bf16 where the hardware
+    has it."""
     validate_every: PositiveInt | None = None
-    """Steps between validations; by default an epoch. The last step is validated too."""
+    """The steps between validations. Default: an epoch. The last step is validated too."""
     average: Literal["none", "ema", "swad"] = "none"
     """Weight averaging: `none`, `ema` or `swad`."""
     average_decay: Fraction = 0.99
     """The share of `ema`'s average that each step keeps."""
     swad_patience: PositiveInt = 3
-    """The window opens at a validation loss that is the lowest of this many."""
+    """SWAD's window opens at a validation loss that is the lowest of this many."""
     swad_overfit_patience: PositiveInt = 6
-    """It closes before this many high losses in a row."""
+    """SWAD's window closes before this many high losses in a row."""
     swad_tolerance: Annotated[float, Field(ge=1)] = 1.3
-    """A loss is high above this multiple of the mean of those that opened the window."""
+    """For SWAD, a loss is high above this multiple of the mean of those that opened the window."""
 
     out: str | None = None
-    """The run folder. By default `runs/DATASET-ALGO-UNSEEN-SEED`."""
+    """The run folder. Default: `runs/DATASET-ALGO-UNSEEN-SEED`."""
     devices: PositiveInt | None = None
-    """How many to train on. By default all GPUs; without one, logical CPUs."""
+    """How many devices to train on. Default: all GPUs. With none, they are logical CPUs."""
     log_every: PositiveInt = 50
-    """Steps between rows of the history."""
+    """The steps between rows of the history."""
     log_pictures: bool = False
-    """Whether TensorBoard shows training images and detections, which then travel with the run."""
+    """Show training images and detections in TensorBoard. They then travel with the run."""
     checkpoint_seconds: NonNegativeFloat = 60.0
-    """Time between checkpoints."""
+    """The time between checkpoints."""
     export: bool = True
-    """Whether `train` writes the SavedModel."""
+    """Write the SavedModel when training ends."""
     cache_gb: NonNegativeFloat = 20.0
-    """If a run's maps take more gigabytes than this, they are computed when they are needed."""
+    """The most gigabytes that a run's maps may take. Larger ones are computed at each step."""
 
     settings: dict[str, Any] = {}
-    """By algorithm or detector, as `{"mldg": {"alpha": 0.1}}`; or bare, for those in use."""
+    """The settings of methods and detectors, as in `{"mldg": {"alpha": 0.1}}`. A bare one goes to
+    whichever is in use."""
 
     def __init__(self, /, **values: Any) -> None:
         try:
@@ -216,6 +240,7 @@ class Config(pydantic.BaseModel):
 
     @classmethod
     def of(cls, config: "ConfigLike") -> "Config":
+        """Make a config from a mapping of keys, a preset's name or a YAML file."""
         if isinstance(config, str | Path):
             return cls(preset=config)
         if not isinstance(config, Config | Mapping):
@@ -224,15 +249,17 @@ class Config(pydantic.BaseModel):
 
     @property
     def detector_name(self) -> str:
+        """The detector's name, or that of the user's class. It is empty for a classifier."""
         return user_code.name_in(self.detector or "")
 
     @property
     def algo_name(self) -> str:
-        """A user's algorithm goes by its class's name."""
+        """The method's name, or that of the user's class."""
         return user_code.name_in(self.algo)
 
     @property
     def algo_file(self) -> Path | None:
+        """The user's file that defines the method, if there is one."""
         return user_code.file_in(self.algo)
 
     @property
@@ -242,17 +269,18 @@ class Config(pydantic.BaseModel):
 
     @property
     def user_code(self) -> dict[str, list[str]]:
-        """By key, the classes and functions of the user's own that it names."""
+        """The user's own classes and functions that the config names, by key."""
         named = {"algo": [self.algo], "detector": [self.detector or ""], "augment": self.augment}
         found = {key: list(filter(user_code.is_users, names)) for key, names in named.items()}
         return {key: names for key, names in found.items() if names}
 
     def section(self, owner: str) -> dict[str, Any]:
-        """The settings in a namespace."""
-        return found if isinstance(found := self.settings.get(owner), dict) else {}
+        """Return the settings that stand under the name of a method or a detector."""
+        found = self.settings.get(owner)
+        return found if isinstance(found, dict) else {}
 
     def settings_in_use(self) -> dict[str, Any]:
-        """Those of the chosen algorithm and detector, keyed as `mldg.alpha`."""
+        """Return the settings of the chosen method and detector, keyed as `mldg.alpha`."""
         sections = self.model_dump(mode="json")["settings"]
         return {
             f"{owner}.{key}": value
@@ -261,10 +289,11 @@ class Config(pydantic.BaseModel):
         }
 
     def given(self) -> dict[str, Any]:
-        """The keys that were set explicitly."""
+        """Return the keys that were set explicitly, with their values."""
         return self.model_dump(exclude_unset=True)
 
     def replace(self, **changes: Any) -> Self:
+        """Return a copy with these keys changed."""
         return type(self)(**{**self.given(), **changes})
 
 
@@ -273,24 +302,28 @@ ConfigLike = Config | Mapping[str, Any] | str | Path
 
 
 def _with_settings_gathered(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Unfold dotted keys, and move whatever is no config key under `settings`."""
     values = functools.reduce(merged, (nested(key, value) for key, value in values.items()), {})
-    if isinstance(own := values.get(RUN), Mapping):
-        if stray := own.keys() - Config.model_fields.keys():
+    qualified = values.get(RUN)
+    if isinstance(qualified, Mapping):
+        if stray := qualified.keys() - Config.model_fields.keys():
             raise unknown("config key", str(min(stray)), Config.model_fields.keys() - {"settings"})
-        values = {**values, **own, RUN: dict.fromkeys(own)}  # Only the spelling is kept.
+        # The names stay under `run`, to show that no method's settings were meant.
+        values = {**values, **qualified, RUN: dict.fromkeys(qualified)}
     known = {
         key: str(value) if hasattr(value, "__fspath__") else value
         for key, value in values.items()
         if key in Config.model_fields
     }
     others = {key: value for key, value in values.items() if key not in known}
-    if others and isinstance(settings := known.get("settings", {}), Mapping):
+    settings = known.get("settings", {})
+    if others and isinstance(settings, Mapping):
         known["settings"] = merged(settings, others)
     return known
 
 
 def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """`upper` over `lower`, with nested mappings merged in the same way."""
+    """Put `upper` over `lower`, merging nested mappings in the same way."""
     result = dict(lower)
     for key, value in upper.items():
         both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
@@ -299,8 +332,8 @@ def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]
 
 
 def nested(key: str, value: Any) -> dict[str, Any]:
-    """`mldg.alpha` and 0.1 are {"mldg": {"alpha": 0.1}}."""
-    names_a_class = key.startswith(f"{descriptions.DESCRIPTIONS}.")  # Which may hold dots itself.
+    """Unfold a dotted key: `mldg.alpha` and 0.1 give `{"mldg": {"alpha": 0.1}}`."""
+    names_a_class = key.startswith(f"{DESCRIPTIONS}.")  # A class's name may hold dots itself.
     for part in reversed(key.split(".", 1 if names_a_class else -1)):
         value = {part: value}
     return value

@@ -1,22 +1,99 @@
-"""Presets, and the layering of a run's config: defaults < preset < what the user gives."""
+"""The built-in presets, and the stacking of a config's layers, each over the one before."""
 
+import functools
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from dg_keras.config import private_paths
 from dg_keras.config.keys import RUN, Config, merged
 from dg_keras.data.io.yaml_files import read_mapping
 from dg_keras.data.loading import is_name
-from dg_keras.errors import UserError, unknown
+from dg_keras.errors import UserError
 
-# SEAM Which `norm` a run has, where its BatchNorm layers are not those of a built-in backbone.
+LENGTH_KEYS = ("steps", "epochs", "min_steps")
+_DATASETS_WITH_PRESETS = ("pacs", "shapes", "shapes_boxes", "gwhd", "spurious")
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the presets inside the package; a checkout, beside it.
+_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+Origin = Literal["preset", "run", "user"]
+
+
+class Layer(NamedTuple):
+    """A preset, a run's stored config, or what a user wrote in a file or in flags."""
+
+    config: Config
+    origin: Origin
+    when: Any
+    """Further keys for some values of a key, as in `{backbone: {resnet50: {lr: 0.001}}}`."""
+    sweep: Any
+    """The section that only a sweep reads."""
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any], origin: Origin) -> "Layer":
+        keys = {key: v for key, v in values.items() if key not in ("preset", "when", "sweep")}
+        return cls(Config(**keys), origin, values.get("when", {}), values.get("sweep"))
+
+    def cases_for(self, config: Config) -> list[Config]:
+        """Pick the cases of `when` that hold for `config`. `other` stands for any value."""
+        try:
+            chosen = [
+                dict(cases.get(getattr(config, key), cases.get("other", {})))
+                for key, cases in self.when.items()
+            ]
+        except (AttributeError, TypeError, ValueError):
+            example = "when: {backbone: {resnet50: {lr: 0.001}}}"
+            raise UserError(f"`when` must name a config key, then its values: {example}") from None
+        return [Layer.of(case, self.origin).config for case in chosen if case]
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
+
+
+@functools.cache
+def preset_layers(name: str) -> tuple[Layer, ...]:
+    """Read a built-in preset and those that it builds on, lowest first."""
+    if name == "none":
+        return ()
+    values = read_mapping(_FOLDER / f"{name}.yaml")
+    return (*preset_layers(values["preset"]), Layer.of(values, "preset"))
+
+
+def preset_of_dataset(dataset: str | tuple[str, ...]) -> str | None:
+    """Name the preset of a named data set that has its own."""
+    name = str(dataset).casefold()
+    return name if name in _DATASETS_WITH_PRESETS and is_name(dataset) else None
+
+
+def stacked(layers: Sequence[Layer]) -> Config:
+    """Make one config of layers, lowest first. Their plain keys decide which cases hold."""
+    plain = _overlaid([layer.config for layer in layers])
+    parts = [part for layer in layers for part in (layer.config, *layer.cases_for(plain))]
+    return plain if len(parts) == len(layers) else _overlaid(parts)
+
+
+def _overlaid(configs: Sequence[Config]) -> Config:
+    values: dict[str, Any] = {}
+    for config in configs:
+        if config.steps and config.epochs:
+            raise UserError("Give steps or epochs, not both.")
+        if config.steps or config.epochs:
+            values |= dict.fromkeys(LENGTH_KEYS)
+        given = config.given()
+        given.get("settings", {}).pop(RUN, None)
+        # A bare setting outranks a section, so one from a lower layer must give way.
+        for owner in given.get("settings", {}):
+            for key in config.section(owner):
+                values.get("settings", {}).pop(key, None)
+        values = merged(values, given)
+    return Config(**values | {"preset": "none"})
 
 
 def has_kerascv_backbone(values: Mapping[str, Any], run: Path | None = None) -> bool:
-    """Whether a config's detector rests on one of KerasCV's backbones, as its model file tells.
+    """Tell from a detector's model file whether it rests on one of KerasCV's backbones.
 
     `run` is the folder of a run with this config, whose model may outlast the file it began from.
     """
@@ -24,127 +101,16 @@ def has_kerascv_backbone(values: Mapping[str, Any], run: Path | None = None) -> 
         return False
     models = [Path(folder, "model.keras") for folder in (run, values.get("init_from")) if folder]
     for file in filter(None, (*models, values.get("detector_weights"))):
-        with (
-            suppress(OSError, KeyError, zipfile.BadZipFile),
-            zipfile.ZipFile(Path(file).expanduser()) as model,
-        ):
-            return b"dg_keras>PyramidBackbone" not in model.read("config.json")
+        if architecture := saved_architecture(file):
+            return b"dg_keras>PyramidBackbone" not in architecture
     return values["detector"] == "yolov8"
 
 
-def norm_as_trained(values: Mapping[str, Any], run: Path) -> str:
-    """The `norm` that describes a run whose config records no `asked_norm`.
-
-    Such a run ignored the setting on KerasCV's backbones, and wholly froze the BatchNorm layers
-    of a `.keras` backbone for `fixed_statistics`.
-    """
-    if has_kerascv_backbone(values, run):
-        return "batch"
-    tunes_own_file = (
-        str(values.get("backbone")).endswith(".keras") and values.get("freeze") != "all"
-    )
-    return "frozen" if tunes_own_file and values["norm"] == "fixed_statistics" else values["norm"]
-
-
-FORMAT = 1
-"""Of config.yaml, results.json and checkpoints."""
-
-VARIANTS = {"mldg_gc": "alpha", "mldg_gn": "beta"}
-"""They take the settings of `mldg`. This one means something else, so a preset may give its own."""
-
-_LENGTH_KEYS = ("steps", "epochs", "min_steps")
-_PACKAGE = Path(__file__).parents[1]
-# A wheel holds the presets inside the package; a checkout, beside it.
-_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-
-
-Default = str | Callable[[Config], str]
-"""The preset beneath a request that names none, or how to choose it from the request's own keys."""
-
-
-class Layer(NamedTuple):
-    values: dict[str, Any]
-    is_users: bool
-    """Written by hand: neither a preset nor a run's own config.yaml."""
-    is_preset: bool = False
-
-
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
-
-
-def default_preset(dataset: str | tuple[str, ...], otherwise: Default) -> Default:
-    named = {"pacs", "shapes", "shapes_boxes", "gwhd", "spurious"}
-    return name if (name := str(dataset).casefold()) in named and is_name(dataset) else otherwise
-
-
-def read_config_file(path: Path) -> tuple[dict[str, Any], Any]:
-    """Its settings, and what a run recorded beside them."""
-    values = read_mapping(path)
-    if (version := values.pop("format", FORMAT)) != FORMAT:
-        raise UserError(f"{path} has format {version!r}; this dg_keras reads {FORMAT}. Upgrade it.")
-    recorded = values.pop("recorded", None)
-    values = private_paths.in_config(values, private_paths.found)
-    if private_paths.is_marked(str(values.get("data_dir"))):
-        values["data_dir"] = None  # This machine keeps its named data sets elsewhere.
-    if isinstance(recorded, dict) and "asked_norm" not in recorded and "norm" in values:
-        recorded["asked_norm"] = values["norm"]
-        values["norm"] = norm_as_trained(values, path.parent)
-    return values, recorded
-
-
-def _locate(name: str, folder: Path) -> Path:
-    if name in preset_names():
-        return _FOLDER / f"{name}.yaml"
-    path = folder / Path(name).expanduser()
-    if not path.suffix and not path.is_file():
-        raise unknown("preset", name, [*preset_names(), "FILE.yaml"])
-    return path
-
-
-def _stacked(layers: list[Layer], chosen: Config | None) -> Config:
-    """A layer's `when` section adds values for a `chosen` backbone, detector or other key."""
-    values: dict[str, Any] = {}
-    variants_own: dict[str, dict[str, float]] = {}
-    users_mldg: set[str] = set()
-    for layer, _, is_preset in layers:
-        for part in (layer, *_conditional(layer.get("when", {}), chosen)):
-            own = _own_part(part)
-            given = own.given()
-            users_mldg.update(() if is_preset else own.section("mldg"))
-            for name, key in VARIANTS.items() if is_preset else ():
-                if key in own.section(name):
-                    variants_own[name] = {key: given["settings"][name].pop(key)}
-                    if not given["settings"][name]:
-                        del given["settings"][name]
-            given.get("settings", {}).pop(RUN, None)
-            if given.get("steps") and given.get("epochs"):
-                raise UserError("Give steps or epochs, not both.")
-            if given.get("steps") or given.get("epochs"):
-                values |= dict.fromkeys(_LENGTH_KEYS)
-            # A bare setting outranks a section, so one from a lower layer must give way.
-            for section in given.get("settings", {}).values():
-                for key in section if isinstance(section, dict) else ():
-                    values.get("settings", {}).pop(key, None)
-            values = merged(values, given)
-    # What a user gives `mldg` reaches the variants, over what a preset has for them.
-    if chosen and chosen.algo in variants_own and VARIANTS[chosen.algo] not in users_mldg:
-        values = merged({"settings": {chosen.algo: variants_own[chosen.algo]}}, values)
-    return Config(**values)
-
-
-def _own_part(layer: Mapping[str, Any]) -> Config:
-    return Config(**{key: value for key, value in layer.items() if key not in ("when", "sweep")})
-
-
-def _conditional(when: Any, chosen: Config | None) -> list[dict[str, Any]]:
-    if chosen is None:
-        return []
-    try:
-        return [
-            dict(cases.get(getattr(chosen, key), cases.get("other", {})))
-            for key, cases in when.items()
-        ]
-    except (AttributeError, TypeError, ValueError):
-        example = "when: {backbone: {resnet50: {lr: 0.001}}}"
-        raise UserError(f"`when` must name a config key, then its values: {example}") from None
+def saved_architecture(file: str | Path) -> bytes:
+    """Read the JSON in a `.keras` file. A bad file gives nothing here, and an error on loading."""
+    with (
+        suppress(OSError, KeyError, zipfile.BadZipFile),
+        zipfile.ZipFile(Path(file).expanduser()) as model,
+    ):
+        return model.read("config.json")
+    return b""

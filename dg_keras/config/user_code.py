@@ -1,4 +1,7 @@
-"""A config names a user's own things as `FILE.py:name`, or holds the Python objects themselves."""
+"""A user's own classes and functions: loading them from `FILE.py:name`, and their checksums.
+
+Stored runs hold these checksums, so whatever changes one stops such a run from resuming.
+"""
 
 import dataclasses
 import dis
@@ -7,7 +10,7 @@ import hashlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
@@ -28,7 +31,10 @@ _first_contents: dict[int, tuple[Any, tuple[Any, ...]]] = {}
 
 
 class PythonObject(str):
-    """An object where a config has a name. Only the name, `python:NAME`, is ever stored."""
+    """A Python object that stands where a config has a name.
+
+    Only the name, `python:NAME`, is ever stored.
+    """
 
     value: Any
 
@@ -40,7 +46,7 @@ def python_object(value: Any, name: str) -> PythonObject:
 
 
 def value_of(text: str) -> Any:
-    """The object that `text` holds, or else the text. It is an error if neither may be used."""
+    """Return the object that `text` holds, or else the text. Refuse one that cannot be used."""
     if isinstance(text, PythonObject):
         return text.value
     if text.startswith(UNTRUSTED):
@@ -59,6 +65,7 @@ def value_of(text: str) -> Any:
 
 
 def is_users(text: str) -> bool:
+    """Tell `FILE.py:name` and `python:name` from a built-in name."""
     return ":" in text
 
 
@@ -73,9 +80,10 @@ def file_in(text: str) -> Path | None:
 
 
 def load(text: str, kind: str, fits: Callable[[Any], bool]) -> Any:
-    """The user's `kind` of thing. Its file is run, and a mistake there keeps its traceback."""
+    """Load a user's class or function by running its file. A mistake there keeps its traceback."""
     found = value_of(text)
-    if (file := file_in(text)) is None:
+    file = file_in(text)
+    if file is None:
         if not fits(found):
             raise UserError(f"{name_in(text)} is not a {kind}.")
         return found
@@ -101,15 +109,24 @@ def subclass_of(base: type) -> Callable[[Any], bool]:
     return lambda value: inspect.isclass(value) and issubclass(value, base) and value is not base
 
 
+def joint_checksum(texts: Sequence[str]) -> str:
+    """Return one checksum for all the code that a config key names."""
+    checksums = [checksum(text) for text in texts]
+    if len(checksums) == 1:
+        return checksums[0]
+    return hashlib.sha256("".join(checksums).encode()).hexdigest()
+
+
 def checksum(text: str) -> str:
-    """Of the file; or of an object's compiled code, since a notebook's classes have no file."""
-    if file := file_in(text):
+    """Hash the file, or an object's compiled code, since a notebook's classes have no file."""
+    file = file_in(text)
+    if file and file.is_file():
         return sha256_of(file)
     return hashlib.sha256(ascii(list(_essence(value_of(text), set()))).encode()).hexdigest()
 
 
 def _essence(thing: Any, seen: set[int]) -> Iterator[Any]:
-    """Code and plain values, with those of the user's own that the code refers to."""
+    """Yield an object's code and plain values, and those of the user's that it refers to."""
     if isinstance(thing, str | bytes | int | float | np.generic | Enum | None):
         yield thing
     elif isinstance(thing, tuple):
@@ -125,6 +142,7 @@ def _essence(thing: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _parts(thing: Any) -> tuple[Any, ...]:
+    """Return what an object is made of. A library's class or function counts by its name."""
     if isinstance(thing, list | dict | set | np.ndarray | SimpleNamespace) or (
         dataclasses.is_dataclass(thing) and not inspect.isclass(thing)
     ):
@@ -159,15 +177,17 @@ def _parts(thing: Any) -> tuple[Any, ...]:
 
 def _contents(thing: Any) -> tuple[Any, ...]:
     if isinstance(thing, np.ndarray):
-        return thing.shape, None if thing.dtype.hasobject else hashlib.sha256(
-            thing.tobytes()
-        ).digest()
-    if isinstance(thing, list | set):
-        return tuple(thing) if isinstance(thing, list) else (frozenset(thing),)
-    return tuple((thing if isinstance(thing, dict) else getattr(thing, "__dict__", {})).items())
+        digest = None if thing.dtype.hasobject else hashlib.sha256(thing.tobytes()).digest()
+        return thing.shape, digest
+    if isinstance(thing, list):
+        return tuple(thing)
+    if isinstance(thing, set):
+        return (frozenset(thing),)
+    fields = thing if isinstance(thing, dict) else getattr(thing, "__dict__", {})
+    return tuple(fields.items())
 
 
 def _globals_of(code: CodeType) -> set[str]:
-    """With those of its lambdas and comprehensions. `co_names` would add attributes' names."""
+    """Find the globals that code and its lambdas read. `co_names` would add attributes too."""
     own = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
     return own.union(*(_globals_of(part) for part in code.co_consts if isinstance(part, CodeType)))

@@ -1,6 +1,5 @@
-"""The types of config keys, and the other spellings that each takes."""
+"""The types of config keys, and the other forms in which each may be written."""
 
-import importlib
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
@@ -16,42 +15,52 @@ from pydantic import (
 )
 
 from dg_keras.config import user_code
+from dg_keras.config.methods import METHODS
 from dg_keras.data.dataset import DomainDataset
 from dg_keras.data.io.yaml_files import as_wanted, read_mapping
 from dg_keras.errors import UserError
 
+DESCRIPTIONS = "descriptions"
+"""The one config key whose value is a mapping of the user's own names."""
 AUGMENTATIONS = (
-    *("crop", "scale", "flip", "vertical_flip", "colour", "grey", "randaugment", "corruptions"),
-    *("noise", "blur", "jpeg", "fog", "contrast", "darkness", "pixelate"),
-)
+    "crop", "scale", "flip", "vertical_flip", "colour", "grey", "randaugment", "corruptions",
+    "noise", "blur", "jpeg", "fog", "contrast", "darkness", "pixelate",
+)  # fmt: skip
 
 
 def _as_list(value: Any) -> Any:
     """Let `a,b` and a lone value stand for lists, as they do in flags."""
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
-    return [] if value is None else [value] if isinstance(value, int) or callable(value) else value
+    if isinstance(value, int) or callable(value):
+        return [value]
+    return [] if value is None else value
 
 
 def _as_extent(value: Any) -> Any:
-    """`true` would otherwise count as one stage."""
-    return ("all" if value else "none") if isinstance(value, bool) else value
+    """Read `true` as `all`, where it would count as one stage."""
+    if isinstance(value, bool):
+        return "all" if value else "none"
+    return value
 
 
 def _as_strength(value: Any) -> Any:
-    """`true` would otherwise count as 1."""
-    return ("auto" if value else "none") if value is None or isinstance(value, bool) else value
+    """Read `true` as `auto`, where it would count as 1."""
+    if isinstance(value, bool | None):
+        return "auto" if value else "none"
+    return value
 
 
 def _name_or_object(value: Any, as_text: Callable[[Any], str]) -> str:
+    """Let a data set, a class or a function stand where a config has a name."""
     if isinstance(value, user_code.PythonObject):
         return value
     if isinstance(value, DomainDataset):
         return user_code.python_object(value, value.name)
     if isinstance(value, type) and value.__module__.startswith("dg_keras.algorithms."):
-        built_in = importlib.import_module("dg_keras.algorithms").ALGORITHMS
-        if names := [name for name, algorithm in built_in.items() if algorithm is value]:
-            return names[0]
+        for name, method in METHODS.items():
+            if method.class_name == value.__name__:
+                return name
     if hasattr(value, "__name__") and callable(value):
         return user_code.python_object(value, value.__name__)
     return as_text(str(value) if isinstance(value, PurePath) else value)
@@ -60,7 +69,7 @@ def _name_or_object(value: Any, as_text: Callable[[Any], str]) -> str:
 def _one_or_several(value: Any, as_text: Callable[[Any], str]) -> str | tuple[str, ...]:
     given = value if isinstance(value, list | tuple) and value else [value]
     sources = tuple(_name_or_object(source, as_text) for source in given)
-    return sources if sources[1:] else sources[0]
+    return sources if len(sources) > 1 else sources[0]
 
 
 def _augmentation(value: Any, as_text: Callable[[Any], str]) -> str:
@@ -82,39 +91,8 @@ def _low_and_high(ends: tuple[float, ...]) -> tuple[float, ...]:
     return ends
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Count = Annotated[int, Field(ge=0, lt=2**32)]
-Algo = Annotated[str, WrapValidator(_name_or_object)]
-Data = Annotated[str | tuple[str, ...], WrapValidator(_one_or_several)]
-Augmentation = Annotated[str, WrapValidator(_augmentation)]
-Augmentations = Annotated[tuple[Augmentation, ...], BeforeValidator(_as_list)]
-Sizes = Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_list)]
-Bands = Annotated[Sizes, AfterValidator(_one_or_three)]
-ValueRange = Annotated[tuple[float, ...], BeforeValidator(_as_list), AfterValidator(_low_and_high)]
-Extent = Annotated[Literal["all", "none"] | Count, BeforeValidator(_as_extent)]
-Strength = Annotated[Literal["none", "auto"] | PositiveFloat, BeforeValidator(_as_strength)]
-
-
-def explain(error: ValidationError, key: str | None = None) -> str:
-    """A line per bad key. A key with alternatives fails once for each."""
-    reasons: dict[str, list[str]] = {}
-    for problem in error.errors():
-        name = key or problem["loc"][0]
-        if isinstance(cause := problem.get("ctx", {}).get("error"), UserError):
-            return str(cause)
-        reasons.setdefault(f"{name} cannot be {problem['input']!r:.200}", []).append(problem["msg"])
-    return "\n".join(f"{what}: {'; or '.join(why)}." for what, why in reasons.items())
-
-
-# SEAM What users say of their classes, in place of the classes' names.
-
-
-DESCRIPTIONS = "descriptions"
-
-
 def read_descriptions(given: Any) -> dict[str, tuple[str, ...]]:
-    """From a mapping of classes to one text or several, or from a YAML file of one."""
+    """Read each class's texts from a mapping, or from a YAML file of one."""
     origin = DESCRIPTIONS
     if isinstance(given, str | PurePath):
         origin, given = str(given), read_mapping(Path(given).expanduser())
@@ -138,4 +116,29 @@ def read_descriptions(given: Any) -> dict[str, tuple[str, ...]]:
     return found
 
 
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(ge=0, lt=2**32)]
+Algo = Annotated[str, WrapValidator(_name_or_object)]
+Data = Annotated[str | tuple[str, ...], WrapValidator(_one_or_several)]
+Augmentation = Annotated[str, WrapValidator(_augmentation)]
+Augmentations = Annotated[tuple[Augmentation, ...], BeforeValidator(_as_list)]
+Sizes = Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_list)]
+Bands = Annotated[Sizes, AfterValidator(_one_or_three)]
+ValueRange = Annotated[tuple[float, ...], BeforeValidator(_as_list), AfterValidator(_low_and_high)]
+Extent = Annotated[Literal["all", "none"] | Count, BeforeValidator(_as_extent)]
+Strength = Annotated[Literal["none", "auto"] | PositiveFloat, BeforeValidator(_as_strength)]
 Descriptions = Annotated[dict[str, tuple[str, ...]], BeforeValidator(read_descriptions)]
+
+
+def explain(error: ValidationError, key: str | None = None) -> str:
+    """Word pydantic's error with a line for each bad key, however many of its types refused it."""
+    reasons: dict[str, list[str]] = {}
+    for problem in error.errors():
+        name = key or problem["loc"][0]
+        cause = problem.get("ctx", {}).get("error")
+        if isinstance(cause, UserError):
+            return str(cause)
+        reason = problem["msg"].removeprefix("Value error, ")
+        reasons.setdefault(f"{name} cannot be {problem['input']!r:.200}", []).append(reason)
+    return "\n".join(f"{what}: {'; or '.join(why)}." for what, why in reasons.items())

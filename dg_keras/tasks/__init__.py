@@ -1,4 +1,4 @@
-"""All that differs between classification and detection. Importing this needs no TensorFlow."""
+"""Each task's settings, metrics, rows and networks. Importing this needs no TensorFlow."""
 
 from dg_keras.tasks.classification import Classification
 from dg_keras.tasks.detection import Detection
@@ -8,10 +8,10 @@ TASKS: dict[str, Task] = {task.name: task for task in (Classification(), Detecti
 
 
 def task_named(name: str) -> Task:
-    """For a data set's `task`, or the one that a run recorded."""
+    """Return the task that a data set has, or that a run recorded."""
     return TASKS[name]
 
 
 def task_scored_by(metric: str) -> Task:
-    """For stored results, which name their metric and not their task."""
+    """Return the task of stored results, which name only their metric."""
     return TASKS[Detection.name if metric.startswith("detection_") else Classification.name]

@@ -1,8 +1,7 @@
-"""One label for each image."""
+"""The classification task: one label for each image."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +16,23 @@ from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.metrics.scoring import ByClass, ExampleScores, balanced_accuracy, by_class, macro_f1
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.tasks.output_files import OutputFiles
 from dg_keras.tasks.predictions_csv import CORNERS, Entry, entries_by_image, number_in
-from dg_keras.tasks.task import Task
+from dg_keras.tasks.task import Models, Task
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Classified:
-    image_name: str
-    label: str
-    score: float
-    """The label's probability."""
-
-
 class Classification(Task):
-    name, metric, number_columns = "classification", "accuracy", ("score",)
+    name = "classification"
+    metric = "accuracy"
+    number_columns = ("score",)
+    counts_objects = False
+
+    @property
+    def models(self) -> Models:
+        from dg_keras.tasks import classifier_models
+
+        return classifier_models
 
     def require_suitable(self, config: Config, dataset: DomainDataset) -> None:
         if config.detector or config.detector_weights:
@@ -66,13 +65,17 @@ class Classification(Task):
         return config.freeze == "all"
 
     def inherited(self, earlier: Config, folder: RunFolder) -> dict[str, Any]:
-        own_copy = {"backbone": folder.own_backbone} if folder.own_backbone else {}
-        return {"pretrained": earlier.pretrained and self.caches_backbone(earlier), **own_copy}
+        # A backbone that trained brings its weights with it.
+        keys: dict[str, Any] = {"pretrained": earlier.pretrained and self.caches_backbone(earlier)}
+        if folder.own_backbone:
+            keys["backbone"] = folder.own_backbone
+        return keys
 
     def judge(
         self, examples: Sequence[Example], answers: Sequence[Prediction], *_: Any, **__: Any
     ) -> ExampleScores:
-        values = [float(a.labels[:1] == (e.label,)) for e, a in zip(examples, answers, strict=True)]
+        pairs = zip(examples, answers, strict=True)
+        values = [float(answer.labels[:1] == (example.label,)) for example, answer in pairs]
 
         def classes_at(rows: Sequence[int]) -> ByClass:
             return by_class(
@@ -93,14 +96,6 @@ class Classification(Task):
     def counting(self, threshold: float | None) -> dict[str, Any]:
         if threshold is not None:
             raise UserError("A classifier has no boxes to count: leave out the threshold.")
-        return {}
-
-    def answer(self, name: str, prediction: Prediction, threshold: float) -> Classified:
-        return Classified(name, prediction.labels[0], float(prediction.scores[0]))
-
-    def further_files(self, wanted: OutputFiles) -> dict[str, Path]:
-        if wanted.coco or wanted.side_csv:
-            raise UserError("--coco and --side_csv need a detector, but this run is a classifier.")
         return {}
 
     def read_predictions(self, path: Path) -> dict[str, Prediction]:

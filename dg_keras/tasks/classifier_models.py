@@ -1,4 +1,4 @@
-"""Making and feeding a classifier."""
+"""Building a classifier from a config, and feeding it. `task.Models` describes each function."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -14,12 +14,8 @@ from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.classifier import Classifier, FeatureScaling
 from dg_keras.networks.detection.detector import interleaved
 from dg_keras.networks.detection.transfer import copy_classes
-from dg_keras.networks.ensemble import Ensemble
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.training_batches import Inputs, Loader, classification_loader
-from dg_keras.predict.classifier import EnsemblePredictor, LabelPredictor
-from dg_keras.predict.predictor import Predictor
-from dg_keras.tasks.text_head import TextHeadPredictor
 
 NETWORK = Classifier
 
@@ -56,8 +52,9 @@ def continued_network(
 ) -> Network:
     network = new_network(config, num_classes, inputs)
     pairs = list(zip(network.hidden_layers, source.hidden_layers, strict=True))
-    if isinstance(source.encoder, FeatureScaling) > isinstance(network.encoder, FeatureScaling):
-        _fold(source.encoder, [*source.hidden_layers, source.class_layer][0])
+    was_frozen = isinstance(source.encoder, FeatureScaling)
+    if was_frozen and not isinstance(network.encoder, FeatureScaling):
+        _fold_scaling_into(source.encoder, [*source.hidden_layers, source.class_layer][0])
     else:
         pairs.append((network.encoder, source.encoder))
     for ours, theirs in pairs:
@@ -72,7 +69,7 @@ def continued_network(
     return network
 
 
-def _fold(scaling: FeatureScaling, dense: keras.Layer) -> None:
+def _fold_scaling_into(scaling: FeatureScaling, dense: keras.Layer) -> None:
     """Make a frozen backbone's head take the unscaled features that fine-tuning will give it."""
     kernel, bias = dense.get_weights()
     kernel = kernel * scaling.scale.numpy()
@@ -88,10 +85,3 @@ def loader(
     augment: Collection[str],
 ) -> Loader:
     return classification_loader(inputs, examples, classes, int(config.image_size), augment)
-
-
-def predictor(config: Config, network: Network, classes: Sequence[str]) -> Predictor:
-    if isinstance(network, Ensemble):
-        return EnsemblePredictor(network, classes, int(config.image_size))
-    kind = TextHeadPredictor if hasattr(network, "text_verdict") else LabelPredictor
-    return kind(network, classes, int(config.image_size))

@@ -1,10 +1,7 @@
-"""A box and a class for each object."""
+"""The detection task: a box and a class for each object."""
 
 import logging
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +9,7 @@ import numpy as np
 
 from dg_keras.config import user_code
 from dg_keras.config.keys import Config
+from dg_keras.config.presets import saved_architecture
 from dg_keras.config.trust import UNTRUSTED
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io import limits, text_files
@@ -34,70 +32,35 @@ from dg_keras.metrics.scoring import ByClass, ExampleScores, by_class
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import object_scale
-from dg_keras.tasks.output_files import OutputFiles
 from dg_keras.tasks.predictions_csv import CORNERS, Entry, entries_by_image, number_in
-from dg_keras.tasks.task import Task
-
-# SEAM Which of the two default recipes suits what a user has asked for.
-
-
-FROZEN, FINE_TUNED = "detection_frozen", "detection"
-ON_TOKENS, ON_MAPS = (None, "fcos", "faster_rcnn"), ("retinanet", "yolov8")
-RESNET_EXTENTS = ("none", 0, 1, 2, 3, 4, 5)
-
-
-def default_preset(own: Config) -> str:
-    """The frozen transformer, unless `own` has a key that presumes a convolutional network."""
-    given = own.model_fields_set
-    if own.detector_weights and not own.init_from:
-        return FROZEN if _holds_transformer(own.detector_weights) else FINE_TUNED
-    if own.detector in ON_MAPS or not own.pretrained:
-        return FINE_TUNED
-    if "backbone" in given:
-        return FROZEN if is_plain_transformer(own.backbone) else FINE_TUNED
-    tunes_stages = "freeze" in given and own.freeze in RESNET_EXTENTS and not own.lora
-    presumes = tunes_stages or "norm" in given or own.detector not in ON_TOKENS
-    return FINE_TUNED if presumes else FROZEN
-
-
-def is_plain_transformer(backbone: str) -> bool:
-    from dg_keras.networks.backbones.catalogue import backbone_spec  # It needs TensorFlow.
-
-    return bool(backbone_spec(backbone).tapped_blocks)
-
-
-def _holds_transformer(file: str) -> bool:
-    """A file that cannot be read gets its message when it is loaded."""
-    with (
-        suppress(OSError, KeyError, zipfile.BadZipFile),
-        zipfile.ZipFile(Path(file).expanduser()) as model,
-    ):
-        return b'"tapped_blocks"' in model.read("config.json")
-    return False
-
+from dg_keras.tasks.task import Models, Task
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
-class Detected:
-    """The objects that count in an image, surest first."""
-
-    image_name: str
-    count: int
-    boxes: np.ndarray = field(repr=False)
-    """Rows of `x1 y1 x2 y2` in the upright image's pixels."""
-    labels: list[str] = field(repr=False)
-    scores: np.ndarray = field(repr=False)
-    copy_of: str | None = None
-    """The earlier image with the same content, if there is one. Leave this one out of a total."""
-
-
 class Detection(Task):
-    name, metric, number_columns = "detection", DETECTION_ACCURACY, ("score", *CORNERS)
+    name = "detection"
+    metric = DETECTION_ACCURACY
+    number_columns = ("score", *CORNERS)
+    counts_objects = True
+
+    @property
+    def models(self) -> Models:
+        from dg_keras.tasks import detector_models
+
+        return detector_models
 
     def default_preset(self, own: Config) -> str:
-        return default_preset(own)
+        """Freeze a pretrained plain transformer, and fine-tune any other backbone."""
+        if own.detector_weights and not own.init_from:
+            is_frozen = b'"tapped_blocks"' in saved_architecture(own.detector_weights)
+        elif own.detector in ("retinanet", "yolov8") or not own.pretrained:
+            is_frozen = False
+        elif "backbone" in own.model_fields_set:
+            is_frozen = _is_plain_transformer(own.backbone)
+        else:  # A user's own detector gets a ResNet.
+            is_frozen = not user_code.is_users(own.detector or "")
+        return "detection_frozen" if is_frozen else "detection"
 
     def require_suitable(self, config: Config, dataset: DomainDataset) -> None:
         if not config.detector:
@@ -119,7 +82,7 @@ class Detection(Task):
             )
 
     def least_image_size(self, config: Config, train: Sequence[Example], facts: Facts) -> float:
-        on_tokens = not config.tile and is_plain_transformer(config.backbone)
+        on_tokens = not config.tile and _is_plain_transformer(config.backbone)
         return object_scale.size_for_tokens(train, facts) if on_tokens else 0
 
     def settled(self, config: Config, train: Sequence[Example], facts: Facts) -> dict[str, Any]:
@@ -156,7 +119,8 @@ class Detection(Task):
 
     def stored_code(self, folder: RunFolder) -> str | None:
         config, recorded = folder.read_config()
-        if not user_code.is_users(named := config.detector or ""):
+        named = config.detector or ""
+        if not user_code.is_users(named):
             return None
         if not user_code.file_in(named) or not folder.detector_code.exists():
             return named
@@ -190,10 +154,10 @@ class Detection(Task):
             precisions = average_precisions([images[row] for row in rows]) if with_ap else {}
             return precisions | count_errors([excess[row] for row in rows])
 
-        counts = [
-            (len(i.true_boxes), count_above(i.scores, SCORE_THRESHOLD), int(found_boxes(*i).sum()))
-            for i in images
-        ]
+        counts = []
+        for image in images:
+            confident, hits = count_above(image.scores, SCORE_THRESHOLD), found_boxes(*image).sum()
+            counts.append((len(image.true_boxes), confident, int(hits)))
         values, boxes = [accuracy_of(*own) for own in counts], np.reshape(counts, (-1, 3))
         of_classes = _by_class(images, classes, count_threshold) if len(classes) > 1 else None
         return ExampleScores(values, metrics_of, excess, boxes, of_classes)
@@ -205,21 +169,6 @@ class Detection(Task):
             raise UserError(f"The threshold must be from 0 to 1, not {threshold}.")
         return {"counting": {"threshold": threshold, "source": "given"}}
 
-    def answer(self, name: str, prediction: Prediction, threshold: float) -> Detected:
-        sure = prediction.above(threshold)
-        assert sure.boxes is not None
-        return Detected(name, len(sure.labels), sure.boxes, list(sure.labels), sure.scores)
-
-    def further_files(self, wanted: OutputFiles) -> dict[str, Path]:
-        asked = {
-            "counts": wanted.out and wanted.beside("counts"),
-            "totals": wanted.side_csv and wanted.beside("totals"),
-            "COCO JSON": wanted.coco,
-            "GeoJSON": wanted.geojson,
-            "plots' counts": wanted.plots and wanted.out and wanted.beside("plots"),
-        }
-        return {kind: path for kind, path in asked.items() if path}
-
     def read_predictions(self, path: Path) -> dict[str, Prediction]:
         table = text_files.read_table(path, ["image_name", *self.number_columns], ["label"])
         found = {}
@@ -227,6 +176,12 @@ class Detection(Task):
             rows = np.reshape([numbers for _, numbers in entries], (-1, 5))
             found[name] = Prediction(tuple(label for label, _ in entries), rows[:, 0], rows[:, 1:])
         return found
+
+
+def _is_plain_transformer(backbone: str) -> bool:
+    from dg_keras.networks.backbones.catalogue import backbone_spec  # It needs TensorFlow.
+
+    return bool(backbone_spec(backbone).tapped_blocks)
 
 
 def _add_box(entries: list[Entry], label: str, row: text_files.Row) -> None:
@@ -241,13 +196,15 @@ def _add_box(entries: list[Entry], label: str, row: text_files.Row) -> None:
 
 
 def _by_class(images: Sequence[ImageBoxes], classes: Sequence[str], threshold: float) -> ByClass:
-    """Of the boxes that count, which are those that a user is given."""
+    """Tally, by class, the boxes above the counting threshold: those that a user is given."""
     true = (image.true_classes for image in images)
     said = (image.classes[image.scores > np.float32(threshold)] for image in images)
     hits = (image.true_classes[found_boxes(*image, threshold=threshold)] for image in images)
-    return by_class(
-        *([classes[at] for ids in part for at in ids if at >= 0] for part in (true, said, hits))
-    )
+
+    def names(parts: Iterable[np.ndarray]) -> list[str]:
+        return [classes[at] for ids in parts for at in ids if at >= 0]
+
+    return by_class(names(true), names(said), names(hits))
 
 
 def _image_boxes(example: Example, answer: Prediction, class_ids: Mapping[str, int]) -> ImageBoxes:

@@ -1,4 +1,4 @@
-"""Making and feeding a detector."""
+"""Building a detector from a config, and feeding it. `task.Models` describes each function."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -20,16 +20,14 @@ from dg_keras.networks.detection.transfer import rebuild_detector, with_classes
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.preprocessing import Tiling
 from dg_keras.pipeline.training_batches import Inputs, Loader, crop_loader, detection_loader
-from dg_keras.predict.detector import BoxPredictor
-from dg_keras.predict.predictor import Predictor
-from dg_keras.predict.tiled import TiledPredictor
 from dg_keras.tasks import object_scale
 
 NETWORK = Detector
 
 
 def setting_owners(config: Config) -> dict[str, Callable[..., Any]]:
-    if user_code.is_users(name := str(config.detector)):
+    name = str(config.detector)
+    if user_code.is_users(name):
         kind = "subclass of dg_keras.Detector"
         return {config.detector_name: user_code.load(name, kind, user_code.subclass_of(Detector))}
     return {name: detector_factory(name)}
@@ -40,7 +38,8 @@ def new_network(config: Config, num_classes: int, inputs: Inputs) -> Network:
     settings = dict(config.settings[name])
     if path := config.detector_weights:
         settings |= {"freeze": config.freeze, "norm": config.norm}
-        settings |= {"lora": config.lora} if config.lora else {}
+        if config.lora:
+            settings["lora"] = config.lora
         detector = load_detector(Path(path), num_classes, **settings)
         if not isinstance(detector, factory if inspect.isclass(factory) else KerasCVDetector):
             raise UserError(f"{path} holds a {type(detector).__name__}, but --detector is {name}.")
@@ -78,7 +77,8 @@ def continued_network(
     # The earlier threshold suited the earlier weights.
     settings["score_threshold"] = now.get("score_threshold", DEFAULT_THRESHOLD)
     settings |= {"freeze": config.freeze, "norm": config.norm}
-    settings |= {"lora": config.lora} if config.lora != earlier.lora else {}
+    if config.lora != earlier.lora:
+        settings["lora"] = config.lora
     return with_classes(source, num_classes, kept, settings)
 
 
@@ -96,13 +96,8 @@ def loader(
     return detection_loader(list(inputs), examples, classes, int(config.image_size), augment)
 
 
-def predictor(config: Config, network: Network, classes: Sequence[str]) -> Predictor:
-    if tiling := tiling_of(config):
-        return TiledPredictor(network, classes, tiling)
-    return BoxPredictor(network, classes, int(config.image_size))
-
-
 def tiling_of(config: Config) -> Tiling | None:
+    """Describe a run's tiles, if it has any."""
     if not config.tile:
         return None
     return Tiling(int(config.image_size), object_scale.span_of(config), int(config.tile_overlap))

@@ -1,10 +1,9 @@
 """What the rest of the package may ask of a task."""
 
-import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import DomainDataset, Example
@@ -13,48 +12,82 @@ from dg_keras.data.prediction import Prediction
 from dg_keras.metrics.detection import DEFAULT_THRESHOLD
 from dg_keras.metrics.pairing import pair_predictions
 from dg_keras.metrics.scoring import ExampleScores, by_domain
-from dg_keras.pages.attempts import Mistakes
 from dg_keras.runs.image_scores import stored_names, with_stored_names, write_image_scores
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.tasks.output_files import OutputFiles
 from dg_keras.tasks.predictions_csv import prediction_rows
 
 if TYPE_CHECKING:
-    from dg_keras.tasks.models import Models
+    from dg_keras.networks.network import Network
+    from dg_keras.pipeline.training_batches import Inputs, Loader
 
 
 class Task(ABC):
-    """Chosen once, by the data. The half that needs TensorFlow is under `models`."""
+    """Classification or detection. The data chooses it, once."""
 
     name: ClassVar[str]
     metric: ClassVar[str]
-    """What `judge` gives each image. `results.metric_for` says what leads a data set's scores."""
+    """The metric that `judge` gives each image."""
     number_columns: ClassVar[tuple[str, ...]]
-    """Those of a predictions file, after the image's name and the label."""
+    """The columns of a predictions file that follow the image's name and the label."""
+    counts_objects: ClassVar[bool]
+    """True if its answer for an image is a count, and false if it is a label."""
+
+    # Its settings and its networks.
 
     @property
+    @abstractmethod
     def models(self) -> "Models":
-        return cast("Models", importlib.import_module(f"dg_keras.tasks.{KINDS[self.name]}_models"))
-
-    @property
-    def mistakes(self) -> Mistakes:
-        return cast(Mistakes, importlib.import_module(f"dg_keras.study.{KINDS[self.name]}"))
+        """The module that builds and feeds its networks. It needs TensorFlow."""
 
     def default_preset(self, own: Config) -> str:
-        """The recipe for a user's own data, given what they have set."""
+        """Name the preset for a user's own data, given the keys that they have set."""
         return self.name
 
     @abstractmethod
     def require_suitable(self, config: Config, dataset: DomainDataset) -> None:
-        """Refuse the settings that are another task's."""
+        """Refuse the settings that this task cannot use."""
+
+    @abstractmethod
+    def inherited(self, earlier: Config, folder: RunFolder) -> dict[str, Any]:
+        """Return the keys that make a new run's network fit that of the run in `folder`."""
+
+    def caches_backbone(self, config: Config) -> bool:
+        """Tell whether the backbone's features are computed once, so that only a head trains."""
+        return False
+
+    def uses_backbone(self, config: Config) -> bool:
+        """Tell whether the network is built on the `backbone` that the config names."""
+        return True
+
+    def shows_stages(self, config: Config) -> bool:
+        """Tell whether a method can read the output of each of the backbone's stages."""
+        return True
+
+    def network_code(self, config: Config) -> Path | None:
+        """Return the user's file that defines the network, which its model needs to open."""
+        return None
+
+    def stored_code(self, folder: RunFolder) -> str | None:
+        """Name the user's class that a run's model needs, in the run's own copy of its file."""
+        return None
+
+    # What it takes from the training data.
 
     def least_image_size(self, config: Config, train: Sequence[Example], facts: Facts) -> float:
-        """What `image_size: auto` enlarges smaller images to."""
+        """Return the size that `image_size: auto` enlarges smaller images to."""
         return 0
 
+    @abstractmethod
     def settled(self, config: Config, train: Sequence[Example], facts: Facts) -> dict[str, Any]:
-        """The keys that it works out from the training data."""
+        """Return the config keys that it works out from the training data."""
+
+    def epoch(self, config: Config, train: list[Example], facts: Facts) -> list[Example]:
+        """List the examples of one pass over `train`."""
+        return train
+
+    def recorded(self, train: Sequence[Example]) -> dict[str, Any]:
+        """Return the fields that it adds to a run's `Recorded`."""
         return {}
 
     def require_visible(  # noqa: B027
@@ -68,37 +101,7 @@ class Task(ABC):
     ) -> None:
         """Refuse labelled images that the run shrinks until their objects cannot be seen."""
 
-    def epoch(self, config: Config, train: list[Example], facts: Facts) -> list[Example]:
-        """The examples of one pass over `train`."""
-        return train
-
-    def recorded(self, train: Sequence[Example]) -> dict[str, Any]:
-        """What it adds to a run's `Recorded`."""
-        return {}
-
-    def caches_backbone(self, config: Config) -> bool:
-        """Whether the backbone's output is computed once, and the run trains only what follows."""
-        return False
-
-    def uses_backbone(self, config: Config) -> bool:
-        """Whether the network is built on the `backbone` that the config names."""
-        return True
-
-    def shows_stages(self, config: Config) -> bool:
-        """Whether a method can read the output of each of the backbone's stages."""
-        return True
-
-    def network_code(self, config: Config) -> Path | None:
-        """The user's file that defines the network, without which its model would not open."""
-        return None
-
-    def stored_code(self, folder: RunFolder) -> str | None:
-        """The user's class that a run's model needs, named in the run's own copy of its file."""
-        return None
-
-    @abstractmethod
-    def inherited(self, earlier: Config, folder: RunFolder) -> dict[str, Any]:
-        """The keys that make a new run's network fit that of the run in `folder`."""
+    # Its metrics.
 
     @abstractmethod
     def judge(
@@ -109,7 +112,7 @@ class Task(ABC):
         with_ap: bool,
         count_threshold: float,
     ) -> ExampleScores:
-        """Score each example's answer."""
+        """Score each example's answer. `answers` are in the order of `examples`."""
 
     def judgement(
         self,
@@ -120,34 +123,23 @@ class Task(ABC):
         with_ap: bool = True,
         count_threshold: float = DEFAULT_THRESHOLD,
     ) -> ExampleScores:
-        """An image with no prediction scores as an empty one."""
+        """Score predictions that go by image name. A missing one scores as an empty one."""
         answers, known = pair_predictions(examples, predictions, classes)
         return self.judge(examples, answers, known, with_ap, count_threshold)
 
     def score_split(self, examples: Sequence[Example], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """A split's entry in `results.json`, from the arguments of `judgement`."""
+        """Make a split's entry in `results.json`, from the arguments of `judgement`."""
         return by_domain(examples, self.judgement(examples, *args, **kwargs))
 
+    @abstractmethod
     def counting(self, threshold: float | None) -> dict[str, Any]:
-        """What results say of a counting `threshold` that the user may have given."""
-        return {}
+        """Check a counting threshold that the user may have given, and word it for the results."""
 
-    @property
-    def counts_objects(self) -> bool:
-        """Whether its answer for an image is a count, or else a label."""
-        return bool(self.counting(None))
-
-    @abstractmethod
-    def answer(self, name: str, prediction: Prediction, threshold: float) -> Any:
-        """An item of `Run.predict`."""
-
-    @abstractmethod
-    def further_files(self, wanted: OutputFiles) -> dict[str, Path]:
-        """By kind, what `predict` writes besides the predictions."""
+    # Its rows in a predictions file.
 
     @abstractmethod
     def read_predictions(self, path: Path) -> dict[str, Prediction]:
-        """Each named image's prediction. All bad rows are named in one `UserError`."""
+        """Read each image's prediction. One `UserError` names all the bad rows."""
 
     def write_predictions(self, path: Path, predictions: Iterable[tuple[str, Prediction]]) -> None:
         with prediction_rows(path, self.number_columns) as write:
@@ -180,4 +172,39 @@ class Task(ABC):
         return {names.get(stored, stored): prediction for stored, prediction in said.items()}
 
 
-KINDS = {"classification": "classifier", "detection": "detector"}
+class Models(Protocol):
+    """What `classifier_models` and `detector_models` offer.
+
+    Every `config` is a plan's. Networks are made under the global dtype policy.
+    """
+
+    NETWORK: "type[Network]"
+    """The networks' base class, which shows the optional methods that an algorithm may need."""
+
+    def setting_owners(self, config: Config) -> dict[str, Callable[..., Any]]:
+        """Return what takes settings besides the algorithm, by namespace."""
+
+    def new_network(self, config: Config, num_classes: int, inputs: "Inputs") -> "Network":
+        """Build a network to train. `inputs` are the training split's."""
+
+    def continued_network(
+        self,
+        config: Config,
+        num_classes: int,
+        inputs: "Inputs",
+        source: "Network",
+        earlier: Config,
+        kept: Mapping[int, int],
+    ) -> "Network":
+        """Build one with the weights of an `earlier` run's. `kept` maps class ids to its ids."""
+
+    def loader(
+        self,
+        config: Config,
+        examples: Sequence[Example],
+        inputs: "Inputs",
+        classes: Sequence[str],
+        facts: Facts,
+        augment: Collection[str],
+    ) -> "Loader":
+        """Make the loader of batches for training, or for the validation loss."""

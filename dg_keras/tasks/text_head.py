@@ -1,6 +1,8 @@
 """A linear head that starts from its classes' texts, and is pulled towards them as it trains.
 
 The texts only set the weights and add a penalty, so the stored model is an ordinary classifier.
+The penalty is `text_pull` / 2 × the squared distance between the head and the texts' own. With
+`auto`, `text_trust` chooses it. A run that uses no text equals one without, weight for weight.
 """
 
 import hashlib
@@ -18,116 +20,78 @@ from dg_keras.algorithms import LowRank
 from dg_keras.config.keys import Config
 from dg_keras.config.namespaces import algorithm_class
 from dg_keras.data.dataset import DomainDataset, Example
-from dg_keras.data.io.image_facts import Facts
-from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError, counted, unknown
 from dg_keras.files import cache_dir
 from dg_keras.metrics.pairing import class_name_matcher
 from dg_keras.networks.backbones.catalogue import BackboneSpec, backbone_spec
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.stores import FeatureCache
-from dg_keras.predict.classifier import LabelPredictor
 from dg_keras.tasks import text_trust
 from dg_keras.tasks.text_trust import TextTrust
 
-# SEAM From classes' names, or their users' descriptions, to a vector for each class.
-
-
+log = logging.getLogger(__name__)
 TEMPLATES = ("an image of {}.", "a photo of {}.", "a bad photo of {}.", "art of {}.")
 _SERIAL_NUMBER = re.compile(r"n?\d+[\W_]+(?=[^\W\d_])")
 _DETERMINERS = ("a", "an", "the", "some", "no")
+_NAMES_SHOWN = 10
 
 
-def phrases_of(
-    classes: Sequence[str], descriptions: Mapping[str, Sequence[str]]
-) -> dict[str, Sequence[str]]:
-    """By class, its descriptions or else its name in words."""
-    spelt = class_name_matcher(classes)
-    described = {spelt(name): texts for name, texts in descriptions.items()}
-    names = zip(classes, _unnumbered(classes), strict=True)
-    return {name: described.get(name) or [_in_words(rest)] for name, rest in names}
+class ClassTexts:
+    """The text vector of each class, from its name or from its descriptions."""
+
+    def __init__(self, config: Config, classes: Sequence[str]) -> None:
+        """Embed the texts. This may build the text tower, which draws from the global seed."""
+        self.config, self.phrases = config, phrases_of(classes, config.descriptions)
+        spec = backbone_spec(config.backbone)
+        self.vectors = class_vectors(spec, self.phrases.values())
+
+    def anchor(
+        self, network: Network, train: Sequence[Example], inputs: np.ndarray, kept: Collection[int]
+    ) -> None:
+        """Start and pull the head's classes, as far as `train` bears their texts out.
+
+        The `kept` classes go on from the weights that an earlier run gave them.
+        """
+        config, ids = self.config, {name: at for at, name in enumerate(self.phrases)}
+        labels = np.array([ids[str(example.label)] for example in train])
+        features = inputs[:: len(inputs) // len(train)]  # One view of each image.
+        centre, scale = network.encoder.get_weights()
+        rows = np.hstack([(features - centre) * scale, np.ones_like(features[:, :1])])
+        # One length for all images keeps the head linear, and changes no image's best text.
+        kernel = self.vectors.T / np.linalg.norm(features, axis=1).mean()
+        texts = np.vstack([kernel / scale, centre @ kernel]).astype(rows.dtype)
+        logits = rows @ texts
+        is_given = config.text_pull != "auto"
+        if is_given:
+            trust = TextTrust(text_trust.fitting_texts(logits, labels), float(config.text_pull), {})
+        else:
+            trust = text_trust.choose_trust(rows, labels, train, texts, config.l2)
+        accuracy = float(np.mean(logits.argmax(1) == labels))
+        network.text_verdict = TextReport(self.phrases, trust, accuracy, is_given)
+        if trust.pull:
+            trusted = trust.fits | is_given
+            anchor = text_trust.anchor_of(texts, trusted)
+            fresh = trusted & ~np.isin(np.arange(len(ids)), list(kept))
+            parts = (anchor[:-1], anchor[-1])
+            for weight, own in zip(network.class_layer.weights, parts, strict=True):
+                weight.assign(np.where(fresh, own, weight.numpy()))
+                weight.regularizer = Pull(own, trust.pull * trusted, config.l2)
 
 
-def require_known(described: Collection[str], classes: Collection[str]) -> None:
-    spelt, seen = class_name_matcher(classes), dict[str, str]()
-    for name in described:
-        if spelt(name) not in classes:
-            raise unknown("class in descriptions:", name, classes)
-        if (other := seen.setdefault(spelt(name), name)) != name:
-            raise UserError(f"descriptions gives one class as {other} and {name}. Remove one.")
+class Pull(keras.regularizers.Regularizer):
+    """A penalty whose gradient, with the algorithm's `l2`, is (pull + l2) × (weights − anchor)."""
 
+    def __init__(self, anchor: np.ndarray, pulls: np.ndarray, l2: float) -> None:
+        self.anchor, self.pulls, self.l2 = anchor, pulls.astype(anchor.dtype), l2
 
-def class_vectors(spec: BackboneSpec, phrases: Collection[Sequence[str]]) -> np.ndarray:
-    """A row for each class. Its product with an image's features of length 1 is a logit."""
-    prompts = [[t.format(_with_article(p)) for p in own for t in TEMPLATES] for own in phrases]
-    rows = _embedded(spec, [prompt for own in prompts for prompt in own])
-    starts = np.cumsum([0, *map(len, prompts)])[:-1]
-    sums = np.add.reduceat(rows, starts)
-    return sums * (np.linalg.norm(rows[0]) / np.linalg.norm(sums, axis=1, keepdims=True))
-
-
-def _embedded(spec: BackboneSpec, texts: Sequence[str]) -> np.ndarray:
-    """Times the model's scale. The text tower is loaded only for texts that are not cached."""
-
-    def embed(missing: list[int]) -> np.ndarray:
-        assert spec.embed_texts
-        log.info("Embedding %s, which later runs will reuse.", counted(len(missing), "text"))
-        found = spec.embed_texts([texts[at] for at in missing])
-        return found.scale * found.vectors
-
-    digests = [hashlib.sha256(ascii(text).encode()).hexdigest() for text in texts]
-    cache = FeatureCache(cache_dir() / "features" / f"{spec.checksum}-texts-v1")
-    return cache.features(digests, embed)
-
-
-def _unnumbered(names: Sequence[str]) -> Sequence[str]:
-    """`001.ak47` loses its number, but `3_leaf` and `4_leaf` need theirs."""
-    rests = [name[found.end() :] for name in names if (found := _SERIAL_NUMBER.match(name))]
-    return rests if len(set(rests)) == len(names) else names
-
-
-def _in_words(name: str) -> str:
-    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name)
-    return " ".join(re.sub(r"[-_.,+/()\[\]]", " ", spaced).lower().split()) or name
-
-
-def _with_article(phrase: str) -> str:
-    if phrase.lower().partition(" ")[0] in _DETERMINERS and " " in phrase:
-        return phrase
-    return f"an {phrase}" if phrase.lower().startswith(tuple("aeiou")) else f"a {phrase}"
-
-
-log = logging.getLogger(__name__)
-MOST_NAMED = 10
-
-
-def require_suitable(config: Config, dataset: DomainDataset) -> None:
-    if not dataset.has_images:
-        obstacle = f"{dataset.name} holds ready-made features"
-    elif not backbone_spec(config.backbone).embed_texts:
-        obstacle = f"{config.backbone} reads no text"
-    elif config.freeze != "all":
-        obstacle = f"freeze is {config.freeze}"
-    elif config.hidden:
-        obstacle = "hidden gives it more layers"
-    elif not suits(algorithm_class(config)):
-        obstacle = f"{config.algo_name} needs a head of another kind"
-    else:
-        return require_known(config.descriptions, dataset.classes)
-    raise UserError(
-        "A head that starts from the classes' texts is one linear layer on a frozen SigLIP, such "
-        f"as siglip_base, but {obstacle}. For a head without texts, add --set text_pull=none."
-    )
-
-
-def suits(algorithm: Any) -> bool:
-    """LowRank trains factors in place of the layer's kernel, which no pull would reach."""
-    return not (algorithm.shapes_features or issubclass(algorithm, LowRank))
+    def __call__(self, weights: Any) -> Any:
+        change = ops.subtract(weights, self.anchor)
+        return ops.sum(change * (change * self.pulls / 2 - self.l2 * self.anchor))
 
 
 @dataclass(frozen=True)
 class TextReport:
-    """What a run made of its classes' texts."""
+    """What a run made of its classes' texts, for its log and its results."""
 
     phrases: Mapping[str, Sequence[str]]
     trust: TextTrust
@@ -169,74 +133,100 @@ class TextReport:
         else:
             log.warning("Warning: the head is a plain one, without texts. %s%s", alone, evidence)
         if misfits:
+            shown = misfits[:_NAMES_SHOWN]
+            if len(misfits) > _NAMES_SHOWN:
+                shown.append("...")
             log.warning(
                 "Warning: the texts of %s of %s classes do not fit their images%s: %s. Check the "
                 "labels, or say what these classes show with --descriptions.",
-                *(len(misfits), len(self.phrases)),
-                ", and are not used" * (trust.pull is not None and not self.is_given),
-                ", ".join(misfits[:MOST_NAMED]) + ", ..." * (len(misfits) > MOST_NAMED),
+                len(misfits),
+                len(self.phrases),
+                ", and are not used" if trust.pull and not self.is_given else "",
+                ", ".join(shown),
             )
 
 
-class ClassTexts:
-    def __init__(self, config: Config, classes: Sequence[str]) -> None:
-        """This may build the text tower, which draws from the global seed."""
-        self.config, self.phrases = config, phrases_of(classes, config.descriptions)
-        spec = backbone_spec(config.backbone)
-        self.vectors = class_vectors(spec, self.phrases.values())
-
-    def anchor(
-        self, network: Network, train: Sequence[Example], inputs: np.ndarray, kept: Collection[int]
-    ) -> None:
-        """Start and pull the head's classes, as far as `train` bears their texts out.
-
-        The `kept` classes go on from the weights that an earlier run gave them.
-        """
-        config, ids = self.config, {name: at for at, name in enumerate(self.phrases)}
-        labels = np.array([ids[str(example.label)] for example in train])
-        features = inputs[:: len(inputs) // len(train)]  # One view of each image.
-        centre, scale = network.encoder.get_weights()
-        rows = np.hstack([(features - centre) * scale, np.ones_like(features[:, :1])])
-        # One length for all images keeps the head linear, and changes no image's best text.
-        kernel = self.vectors.T / np.linalg.norm(features, axis=1).mean()
-        texts = np.vstack([kernel / scale, centre @ kernel]).astype(rows.dtype)
-        logits = rows @ texts
-        if is_given := config.text_pull != "auto":
-            trust = TextTrust(text_trust.fitting_texts(logits, labels), float(config.text_pull), {})
-        else:
-            trust = text_trust.choose_trust(rows, labels, train, texts, config.l2)
-        accuracy = float(np.mean(logits.argmax(1) == labels))
-        network.text_verdict = TextReport(self.phrases, trust, accuracy, is_given)
-        if trust.pull:
-            trusted = trust.fits | is_given
-            anchor = text_trust.anchor_of(texts, trusted)
-            fresh = trusted & ~np.isin(np.arange(len(ids)), list(kept))
-            parts = (anchor[:-1], anchor[-1])
-            for weight, own in zip(network.class_layer.weights, parts, strict=True):
-                weight.assign(np.where(fresh, own, weight.numpy()))
-                weight.regularizer = Pull(own, trust.pull * trusted, config.l2)
+def require_suitable(config: Config, dataset: DomainDataset) -> None:
+    """Refuse a `text_pull` unless the head is one linear layer on a backbone that reads text."""
+    if not dataset.has_images:
+        obstacle = f"{dataset.name} holds ready-made features"
+    elif not backbone_spec(config.backbone).embed_texts:
+        obstacle = f"{config.backbone} reads no text"
+    elif config.freeze != "all":
+        obstacle = f"freeze is {config.freeze}"
+    elif config.hidden:
+        obstacle = "hidden gives it more layers"
+    elif not suits(algorithm_class(config)):
+        obstacle = f"{config.algo_name} needs a head of another kind"
+    else:
+        return _require_known(config.descriptions, dataset.classes)
+    raise UserError(
+        "A head that starts from the classes' texts is one linear layer on a frozen SigLIP, such "
+        f"as siglip_base, but {obstacle}. For a head without texts, add --set text_pull=none."
+    )
 
 
-class Pull(keras.regularizers.Regularizer):
-    """With the algorithm's `l2` × weights, the gradient is (pull + l2) × (weights − anchor)."""
-
-    def __init__(self, anchor: np.ndarray, pulls: np.ndarray, l2: float) -> None:
-        self.anchor, self.pulls, self.l2 = anchor, pulls.astype(anchor.dtype), l2
-
-    def __call__(self, weights: Any) -> Any:
-        change = ops.subtract(weights, self.anchor)
-        return ops.sum(change * (change * self.pulls / 2 - self.l2 * self.anchor))
+def suits(algorithm: Any) -> bool:
+    """Tell whether a method trains a plain linear head. LowRank trains factors in its place."""
+    return not (algorithm.shapes_features or issubclass(algorithm, LowRank))
 
 
-class TextHeadPredictor(LabelPredictor):
-    """Of a run in training, which has yet to say what it made of the texts."""
+def phrases_of(
+    classes: Sequence[str], descriptions: Mapping[str, Sequence[str]]
+) -> dict[str, Sequence[str]]:
+    """Give each class its descriptions, or else its name in words."""
+    class_named = class_name_matcher(classes)
+    described = {class_named(name): texts for name, texts in descriptions.items()}
+    names = zip(classes, _unnumbered(classes), strict=True)
+    return {name: described.get(name) or [_in_words(rest)] for name, rest in names}
 
-    def announce(self, train: Sequence[Example], facts: Facts) -> None:
-        super().announce(train, facts)
-        self.network.text_verdict.announce()
 
-    def calibrate(
-        self, config: Config, val: Sequence[Example], predictions: Mapping[str, Prediction]
-    ) -> dict[str, Any]:
-        found = super().calibrate(config, val, predictions)
-        return found | {"class_texts": self.network.text_verdict.as_results()}
+def _require_known(described: Collection[str], classes: Collection[str]) -> None:
+    class_named, seen = class_name_matcher(classes), dict[str, str]()
+    for name in described:
+        if class_named(name) not in classes:
+            raise unknown("class in descriptions:", name, classes)
+        other = seen.setdefault(class_named(name), name)
+        if other != name:
+            raise UserError(f"descriptions gives one class as {other} and {name}. Remove one.")
+
+
+def class_vectors(spec: BackboneSpec, phrases: Collection[Sequence[str]]) -> np.ndarray:
+    """Embed each class as a row, whose product with features of length 1 is a logit."""
+    prompts = [[t.format(_with_article(p)) for p in own for t in TEMPLATES] for own in phrases]
+    rows = _embedded(spec, [prompt for own in prompts for prompt in own])
+    starts = np.cumsum([0, *map(len, prompts)])[:-1]
+    sums = np.add.reduceat(rows, starts)
+    return sums * (np.linalg.norm(rows[0]) / np.linalg.norm(sums, axis=1, keepdims=True))
+
+
+def _embedded(spec: BackboneSpec, texts: Sequence[str]) -> np.ndarray:
+    """Embed texts, times the model's scale. Cached ones need no text tower."""
+
+    def embed(missing: list[int]) -> np.ndarray:
+        assert spec.embed_texts
+        log.info("Embedding %s, which later runs will reuse.", counted(len(missing), "text"))
+        found = spec.embed_texts([texts[at] for at in missing])
+        return found.scale * found.vectors
+
+    digests = [hashlib.sha256(ascii(text).encode()).hexdigest() for text in texts]
+    cache = FeatureCache(cache_dir() / "features" / f"{spec.checksum}-texts-v1")
+    return cache.features(digests, embed)
+
+
+def _unnumbered(names: Sequence[str]) -> Sequence[str]:
+    """Drop serial numbers, as in `001.ak47`, unless only they differ, as in `3_leaf`."""
+    rests = [name[found.end() :] for name in names if (found := _SERIAL_NUMBER.match(name))]
+    return rests if len(set(rests)) == len(names) else names
+
+
+def _in_words(name: str) -> str:
+    """Read `alarm_clock`, `Alarm-Clock` and `AlarmClock` as "alarm clock"."""
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name)
+    return " ".join(re.sub(r"[-_.,+/()\[\]]", " ", spaced).lower().split()) or name
+
+
+def _with_article(phrase: str) -> str:
+    if phrase.lower().partition(" ")[0] in _DETERMINERS and " " in phrase:
+        return phrase
+    return f"an {phrase}" if phrase.lower().startswith(tuple("aeiou")) else f"a {phrase}"

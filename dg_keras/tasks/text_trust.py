@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import scipy  # Its parts are imported on first use, which most runs are spared.
 
 from dg_keras.data.dataset import Example
+from dg_keras.tasks.softmax import fit_softmax
 
 PULLS = (10.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
-"""Strongest first. The first leaves the text all but alone."""
+"""The strengths to try, strongest first. The first leaves the texts all but alone."""
 CREDIBLE_GAP = 0.05
 """Texts that alone score further below a plain head than this have to prove their use."""
 MOST_FOLDS = 5
@@ -23,18 +23,20 @@ MOST_ITERATIONS = 40
 
 @dataclass(frozen=True)
 class TextTrust:
+    """Which texts a head uses, how hard it is pulled towards them, and the evidence."""
+
     fits: np.ndarray
-    """For each class, whether its text agrees with its images."""
+    """True for each class whose text agrees with its images."""
     pull: float | None
-    """None if the texts are not to be used."""
+    """The strength, or None if the texts are not to be used."""
     accuracies: dict[float | None, float]
-    """On what was left out, for each pull that was tried. None is the plain head."""
+    """The accuracy on what was left out, by pull. None stands for the plain head."""
     left_out: str | None = None
-    """`domains` or `examples`."""
+    """What was left out in turn: `domains` or `examples`."""
 
 
 def fitting_texts(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """A text fits if its class picks it most often, and no class picks it more often."""
+    """Find the texts that their class picks most often, and no other class more often."""
     count = logits.shape[1]
     rates = np.zeros((count, count))
     np.add.at(rates, (labels, logits.argmax(1)), 1)
@@ -44,14 +46,14 @@ def fitting_texts(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def anchor_of(texts: np.ndarray, trusted: np.ndarray) -> np.ndarray:
-    """What the trusted texts share changes no probability; without it, zero is a neutral class."""
+    """Centre the trusted texts, which changes no probability, so that zero is a neutral class."""
     return (texts - texts[:, trusted].mean(1, keepdims=True)) * trusted
 
 
 def choose_trust(
     rows: np.ndarray, labels: np.ndarray, examples: Sequence[Example], texts: np.ndarray, l2: float
 ) -> TextTrust:
-    """The strongest pull that is within a standard error of the best, on what is left out.
+    """Choose the strongest pull that is within a standard error of the best, on left-out data.
 
     Near-ties go to the texts, since they know domains that the sources do not show. But doubtful
     texts must beat a plain head by two: the best of several pulls often does by one, by luck.
@@ -62,17 +64,22 @@ def choose_trust(
     if 2 * fits.sum() <= len(fits):  # So few may fit by chance.
         return TextTrust(fits, None, {})
     folds, left_out = folds_of(examples, labels)
-    if not (judged := _is_learnable(folds, labels)).any():
+    judged = _is_learnable(folds, labels)
+    if not judged.any():
         return TextTrust(fits, PULLS[0], {})
     anchor, candidates = anchor_of(texts, fits), [*PULLS, None]
     right = np.zeros((len(candidates), len(rows)))
     for fold in np.unique(folds[judged]):
         kept = np.random.default_rng(0).permutation(np.flatnonzero(folds != fold))
         kept = kept[: max(MOST_FITTED, FITTED_PER_CLASS * len(fits))]
-        data, out, head = (rows[kept], labels[kept]), folds == fold, anchor
-        for at, pull in enumerate(candidates):
-            towards, start = (anchor, head) if pull else (0 * anchor, head - anchor)
-            head = fitted_head(*data, towards, l2 + (pull or 0) * fits, start)
+        train, truth, out, change = rows[kept], labels[kept], folds == fold, np.zeros_like(anchor)
+        for at, pull in enumerate(candidates):  # Each fit starts from the one before.
+            towards = anchor if pull else np.zeros_like(anchor)
+            pulls = l2 + (pull or 0) * fits
+            change = fit_softmax(
+                train, truth, train @ towards, pulls, iterations=MOST_ITERATIONS, start=change
+            )
+            head = towards + change
             right[at, out] = (rows[out] @ head).argmax(1) == labels[out]
 
     right, folds = right[:, judged], folds[judged]
@@ -88,13 +95,13 @@ def choose_trust(
 
 
 def _is_clear(gains: np.ndarray, weights: np.ndarray, errors: float) -> np.ndarray:
-    """For each row of paired differences, whether its mean exceeds so many standard errors."""
+    """Tell which rows of paired differences have a mean above so many standard errors."""
     means = gains @ weights
     return means > errors * np.sqrt(np.square(gains - means[:, None]) @ np.square(weights))
 
 
 def folds_of(examples: Sequence[Example], labels: np.ndarray) -> tuple[np.ndarray, str]:
-    """Each example's fold: its domain's, or its group's if few classes are in two domains."""
+    """Deal examples into folds by domain, or by group if few classes are in two domains."""
 
     def dealt(keys: list[str]) -> np.ndarray:
         return np.unique(keys, return_inverse=True)[1] % MOST_FOLDS
@@ -106,29 +113,6 @@ def folds_of(examples: Sequence[Example], labels: np.ndarray) -> tuple[np.ndarra
 
 
 def _is_learnable(folds: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Whether its class is in another fold too. If not, it would count for the texts unfairly."""
+    """Find the examples whose class is in another fold too. Any other would favour the texts."""
     classes, _ = np.unique([labels, folds], axis=1)
     return np.bincount(classes)[labels] > 1
-
-
-def fitted_head(
-    rows: np.ndarray, labels: np.ndarray, anchor: np.ndarray, pulls: np.ndarray, start: np.ndarray
-) -> np.ndarray:
-    """Minimises the mean cross-entropy + each class's pull / 2 × its squared distance."""
-    truth = np.eye(anchor.shape[1], dtype=rows.dtype)[labels]
-    # Classes may differ a thousandfold in their pulls, which would slow the search.
-    units = 1 / np.sqrt(pulls + PULLS[-1])
-
-    def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        change = flat.reshape(anchor.shape) * units
-        logs = scipy.special.log_softmax(rows @ (anchor + change).astype(rows.dtype), axis=1)
-        loss = np.sum(pulls * change**2) / 2 - np.sum(logs * truth, dtype=float) / len(rows)
-        gradient = ((np.exp(logs) - truth).T @ rows).T / len(rows) + pulls * change
-        return loss, (gradient * units).ravel()
-
-    options = {"maxiter": MOST_ITERATIONS, "ftol": 1e-5}
-    first = ((start - anchor) / units).ravel()
-    found = scipy.optimize.minimize(
-        loss_and_gradient, first, jac=True, method="L-BFGS-B", options=options
-    )
-    return (anchor + found.x.reshape(anchor.shape) * units).astype(rows.dtype)

@@ -15,13 +15,15 @@ from dg_keras.tasks.task import Task
 from dg_keras.training.request import Request
 
 ARCHITECTURE = ("detector", "backbone", "tapped_blocks", "hidden", "scale_features")
-"""The weights depend on these."""
-HABITS = ("image_size", "tile", "freeze", "lora", "norm")
-"""These carry over unless the new run has its own."""
+"""The keys that the weights depend on."""
+CARRIED_OVER = ("image_size", "tile", "freeze", "lora", "norm")
+"""The keys that a new run takes over, unless it has its own."""
 
 
 @dataclass(frozen=True)
 class EarlierRun:
+    """A finished run whose model can learn further."""
+
     folder: RunFolder
     config: Config
     recorded: Recorded
@@ -30,7 +32,7 @@ class EarlierRun:
     def at(cls, path: str) -> "EarlierRun":
         folder = RunFolder(path)
         config, recorded = folder.read_config()
-        folder.read_results()
+        folder.read_results()  # It refuses a run that has not finished.
         if recorded.combination and recorded.combination.how == "ensemble":
             raise UserError(
                 f"{folder.path} is an ensemble, which cannot learn further. Use one of its "
@@ -39,7 +41,7 @@ class EarlierRun:
         return cls(folder, config, recorded)
 
     def beneath(self, request: Request, dataset: DomainDataset, task: Task) -> Request:
-        """`request`, with what it leaves open filled in from this run."""
+        """Fill in, from this run, what `request` leaves open."""
         stored, inputs = self.config, "images" if dataset.has_images else "features"
         if (self.recorded.task, self.recorded.inputs) != (task.name, inputs):
             raise UserError(
@@ -52,10 +54,10 @@ class EarlierRun:
             architecture["backbone"] = self.folder.own_backbone
         request = request.filled_in(architecture | task.inherited(stored, self.folder))
         own = request.own
-        habits = stored.model_dump(include=set(HABITS) - own.model_fields_set)
-        if habits.get("tile", own.tile) and "tile_scale" not in own.model_fields_set:
-            habits["tile_scale"] = stored.tile_scale
-        request = request.filled_in(habits)
+        carried = stored.model_dump(include=set(CARRIED_OVER) - own.model_fields_set)
+        if carried.get("tile", own.tile) and "tile_scale" not in own.model_fields_set:
+            carried["tile_scale"] = stored.tile_scale
+        request = request.filled_in(carried)
         if task.caches_backbone(request.own) and not task.caches_backbone(stored):
             raise UserError(
                 f"The run in {self.folder.path} trained its backbone, which freeze=all would "
@@ -68,23 +70,27 @@ class EarlierRun:
             raise UserError("Give init_from or detector_weights, not both.")
         for key in ARCHITECTURE:
             ours, theirs = getattr(given, key), getattr(self.config, key)
-            may_have_moved = key == "backbone" and all(
-                name.endswith(".keras") for name in (ours, theirs)
-            )
-            if key == "backbone" and (spec := backbone_spec(ours)).pinned_name:
-                may_have_moved = spec.checksum == self.recorded.checksums.get("backbone")
             if key == "detector":
                 ours, theirs = given.detector_name or None, self.config.detector_name or None
-            if key in given.model_fields_set and ours != theirs and not may_have_moved:
+            if key not in given.model_fields_set or ours == theirs:
+                continue
+            if key != "backbone" or not self._may_have_moved_to(ours):
                 raise UserError(
                     f"The run in {self.folder.path} has {key} {theirs}, not {ours}. Leave out "
                     f"{key}: --init_from brings it."
                 )
 
+    def _may_have_moved_to(self, backbone: str) -> bool:
+        """Tell whether another name may stand for this run's backbone."""
+        spec = backbone_spec(backbone)
+        if spec.pinned_name:
+            return spec.checksum == self.recorded.checksums.get("backbone")
+        return backbone.endswith(".keras") and self.config.backbone.endswith(".keras")
+
 
 def kept_classes(classes: Sequence[str], earlier: Sequence[str]) -> dict[int, int]:
-    """The earlier id of each class that stays. A lone class stays, whatever it is now called."""
+    """Map the id of each class that stays to its earlier id. A lone class stays under any name."""
     if len(classes) == len(earlier) == 1:
         return {0: 0}
-    spelt = map(class_name_matcher(earlier), classes)
-    return {at: earlier.index(name) for at, name in enumerate(spelt) if name in earlier}
+    names = map(class_name_matcher(earlier), classes)
+    return {at: earlier.index(name) for at, name in enumerate(names) if name in earlier}

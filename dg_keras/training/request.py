@@ -1,117 +1,168 @@
+"""What a user asks for, and the config that it comes to. This needs no TensorFlow.
+
+The layers, lowest first: the keys' defaults, presets, what a begun run keeps, the user's files,
+and the user's flags.
+"""
+
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from dg_keras.config import trust
+from dg_keras.config import presets, trust, user_code
 from dg_keras.config.keys import RUN, Config, merged
-from dg_keras.config.presets import (
-    _FOLDER,
-    Default,
-    Layer,
-    _locate,
-    _own_part,
-    _stacked,
-    read_config_file,
-)
-from dg_keras.errors import UserError
+from dg_keras.config.methods import METHODS
+from dg_keras.config.presets import Layer
+from dg_keras.errors import UserError, unknown
+from dg_keras.runs.run_folder import RunFolder, read_config_file
+from dg_keras.tasks.task import Task
 
-_MOST_LAYERS = 10
+_MOST_FILES = 10
+_RECIPE_KEYS = {"backbone", "freeze", "lora"}
+"""A preset's other values depend on these."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """What a user gives, and the files beneath it, read once. The data will choose the default."""
+    """What a user gives, with the files and presets that it names. Each is read once."""
 
     given: Config
-    files: list[Layer]
-    """Lowest first."""
+    named: tuple[Layer, ...]
+    """The layers beneath `given`, lowest first."""
     takes_default: bool
-    """Whether the lowest layer names no preset of its own."""
+    """True if the lowest names no preset, so that the data's default preset goes beneath it."""
 
     @classmethod
     def read(cls, given: Config) -> Self:
         files: list[Layer] = []
-        name, folder, of_a_run = given.preset, Path(), False
-        while name and name != "none":
-            if len(files) == _MOST_LAYERS:
+        name, folder, is_of_a_run = given.preset, Path(), False
+        while name and name not in ("none", *presets.preset_names()):
+            if len(files) == _MOST_FILES:
                 raise UserError(f"The presets beneath {given.preset} name each other in a circle.")
-            path = _locate(str(name), folder)
+            path = folder / Path(str(name)).expanduser()
+            if not path.suffix and not path.is_file():
+                raise unknown("preset", str(name), [*presets.preset_names(), "FILE.yaml"])
             values, recorded = read_config_file(path)
-            is_preset = path.parent == _FOLDER
-            if of_a_run := of_a_run or bool(recorded) or _lies_in_a_run(path):
+            is_of_a_run = is_of_a_run or bool(recorded) or _lies_in_a_run(path)
+            if is_of_a_run:
                 _require_trust(values, recorded, given)
-            files.insert(0, Layer(values, not is_preset and not recorded, is_preset))
-            name, folder = values.pop("preset", None), path.parent
-        return cls(given, files, takes_default=not name)
+            files.insert(0, Layer.of(values, "run" if recorded else "user"))
+            name, folder = values.get("preset"), path.parent
+        named = (*presets.preset_layers(name or "none"), *files)
+        return cls(given, named, takes_default=not name)
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [*self.named, Layer(self.given, "user", when={}, sweep=None)]
 
     @functools.cached_property
     def own(self) -> Config:
-        """Without the default preset."""
-        return self.over("none")
-
-    def over(self, default: Default) -> Config:
-        layers = self._layers(default)
-        return _stacked(layers, _stacked(layers, None)).replace(preset="none")
-
-    def filled_in(self, values: Mapping[str, Any]) -> Self:
-        """As if `values` had been given too, where nothing else was."""
-        given = self.given.given()
-        open_keys = {key: value for key, value in values.items() if given.get(key) is None}
-        return replace(self, given=Config(**merged(given, Config(**{RUN: open_keys}).given())))
+        """The config without the default preset. It is enough to load the data and find the run."""
+        return presets.stacked(self.layers)
 
     @property
     def written(self) -> list[Config]:
         """The layers that the user wrote by hand."""
-        return [self.given, *(_own_part(file.values) for file in self.files if file.is_users)]
+        return [layer.config for layer in self.layers if layer.origin == "user"]
 
-    def sets(self, key: str) -> bool:
-        """Whether anything but a preset gives this config key a value."""
-        files = [file for file in self.files if not file.is_preset]
-        return key in replace(self, files=files).own.model_fields_set
+    @functools.cached_property
+    def without_presets(self) -> Config:
+        return presets.stacked([layer for layer in self.layers if layer.origin != "preset"])
 
-    def bare_keys(self, owner: str) -> set[str]:
-        """The config keys that the user may have meant for `owner`: they named no namespace."""
-        return {
-            key
-            for part in self.written
-            for key in part.model_fields_set
-            if not any(key in part.section(name) for name in (RUN, owner))
-        }
+    def given_names(self) -> list[str]:
+        """List the keys that the user chose, by a preset or not, and the settings that they set."""
+        names = set(self.own.model_fields_set)
+        for name in self.without_presets.settings:
+            names.update(self.without_presets.section(name) or [name])
+        return sorted(names - {"preset", "out", "settings"})
 
-    def default_named(self, default: Default) -> str:
-        """The preset that lies beneath it."""
-        if not self.takes_default:
-            return "none"
-        return default if isinstance(default, str) else default(self.own)
+    def resolved(self, task: Task, kept: Mapping[str, Any] | None = None) -> Config:
+        """Return the config with the default preset beneath it. `kept` replaces presets' values."""
+        chosen = self.own.model_fields_set - {"settings"}
+        kept = {key: value for key, value in (kept or {}).items() if key not in chosen}
+        lower = [layer for layer in self.layers if layer.origin == "preset"]
+        upper = [layer for layer in self.layers if layer.origin != "preset"]
+        if kept:
+            upper.insert(0, Layer.of(kept, "run"))
+        if self.takes_default:
+            lower = self._default(task, presets.stacked(upper) if kept else self.own)
+        return presets.stacked([*lower, *upper])
 
-    def _layers(self, default: Default) -> list[Layer]:
-        beneath = Request.read(Config(preset=self.default_named(default))).files
-        return [*beneath, *self.files, Layer(self.given.given(), is_users=True)]
+    def kept_by(self, folder: RunFolder) -> dict[str, Any]:
+        """Return a begun run's config as a preset, so that it goes on whatever the defaults are.
+
+        What the user gave the run is left out: a command that drops it asks for another run.
+        """
+        stored, recorded = folder.read_config()
+        kept: dict[str, Any] = {"split_rule": stored.split_rule}
+        is_edited = any(
+            recorded.checksums.get(key) != user_code.joint_checksum(names)
+            for key, names in self.own.user_code.items()
+        )
+        if is_edited or folder.nan_note.exists():  # It may start anew.
+            return kept
+        if stored.algo_name == self.own.algo_name:
+            for name, value in stored.settings_in_use().items():
+                if name.partition(".")[2] not in recorded.given:
+                    kept[name] = value
+        recipe = _RECIPE_KEYS & self.own.model_fields_set
+        if all(getattr(self.own, key) == getattr(stored, key) for key in recipe):
+            left_out = {*recorded.given, *presets.LENGTH_KEYS, "algo", "out", "preset", "settings"}
+            kept |= stored.model_dump(exclude=left_out)
+        return kept
+
+    def sweep_section(self, task: Task) -> dict[str, Any]:
+        """Merge what the presets and files say under `sweep`, which a single run ignores."""
+        default = self._default(task, self.own) if self.takes_default else []
+        sections = [layer.sweep or {} for layer in (*default, *self.named)]
+        if not all(isinstance(section, dict) for section in sections):
+            example = "sweep: {trials: 8, search: {lr: [1, 2]}}"
+            raise UserError(f"`sweep` must hold keys, as in {example}.")
+        return functools.reduce(merged, sections, {})
+
+    def filled_in(self, values: Mapping[str, Any]) -> Self:
+        """Return the request as if `values` had been given too, where no flag says otherwise."""
+        given = self.given.given()
+        open_keys = {key: value for key, value in values.items() if given.get(key) is None}
+        return replace(self, given=Config(**merged(given, Config(**{RUN: open_keys}).given())))
+
+    @staticmethod
+    def _default(task: Task, config: Config) -> list[Layer]:
+        name = presets.preset_of_dataset(config.dataset) or task.default_preset(config)
+        return list(presets.preset_layers(name))
 
 
-def resolve(config: Config, default: Default = "none") -> Config:
-    """Fill in `config` from its preset. `default` is the preset beneath one that names none."""
-    return Request.read(config).over(default)
+def resolve(config: Config) -> Config:
+    """Fill in a config from the files and presets that it names. Most mistakes show here."""
+    return Request.read(config).own
 
 
-def sweep_section(config: Config, default: Default = "none") -> dict[str, Any]:
-    """What the presets beneath `config` say under `sweep`, which a single run ignores."""
-    sections = [each.values.get("sweep") or {} for each in Request.read(config)._layers(default)]
-    if not all(isinstance(section, dict) for section in sections):
-        raise UserError("`sweep` must hold keys, as in sweep: {trials: 8, search: {lr: [1, 2]}}.")
-    return functools.reduce(merged, sections, {})
+def changed_defaults(given: Config, task: Task, folder: RunFolder) -> dict[str, Any]:
+    """Find what the begun run in `folder` keeps, where `given` would get another default.
+
+    A sweep hands these to its other runs, so that a table never mixes recipes.
+    """
+    request = Request.read(given)
+    today, kept = request.resolved(task), request.resolved(task, request.kept_by(folder))
+    keys = ["split_rule"] if today.init_from else ["split_rule", "backbone"]
+    changed = {key: getattr(kept, key) for key in keys if getattr(kept, key) != getattr(today, key)}
+    defaults = METHODS[today.algo].defaults if today.algo in METHODS else {}
+    for key, default in defaults.items():
+        value = kept.section(today.algo).get(key, default)
+        if key not in today.settings and value != today.section(today.algo).get(key, default):
+            changed[f"{today.algo}.{key}"] = value
+    return changed
 
 
 def _lies_in_a_run(path: Path) -> bool:
-    """Whoever sends a run could take `recorded` out of its config."""
+    """Tell a run's config by its neighbours, since whoever sends it could take `recorded` out."""
     parts = ("results.json", "model.keras", "checkpoint", "sweep.json")
     return path.name == "config.yaml" and any(path.with_name(name).exists() for name in parts)
 
 
 def _require_trust(values: Mapping[str, Any], recorded: Any, given: Config) -> None:
-    """A run's config may be someone else's, unlike a file that the user wrote."""
+    """Refuse the code in a run's config, which may be someone else's, unless it is trusted."""
     checksums = recorded.get("checksums") if isinstance(recorded, dict) else None
     if trust.is_granted() or trust.is_own(values, checksums if isinstance(checksums, dict) else {}):
         return

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import dg_keras as dg
-from dg_keras.algorithms import ALGORITHMS
+from dg_keras.config.namespaces import ALGORITHMS
 from tests.algorithms.toys import (
     Line,
     compiled,

@@ -11,8 +11,7 @@ import pytest
 import tensorflow as tf
 
 import dg_keras as dg
-from dg_keras.algorithms import ALGORITHMS
-from dg_keras.config.keys import ALGORITHM_NAMES
+from dg_keras.config.namespaces import ALGORITHMS
 from tests.algorithms.toys import compiled, conv_classifier, flat, image_batch, stream
 
 # Of four declared domains one is absent and one has a single example.
@@ -232,7 +231,3 @@ def test_it_takes_one_domain_of_images_and_is_saved_whole(name, tmp_path):
     model.save(tmp_path / "model.keras")
     reopened = keras.saving.load_model(tmp_path / "model.keras")
     np.testing.assert_array_equal(flat(reopened.weights), flat(model.weights))
-
-
-def test_the_help_lists_every_algorithm():
-    assert tuple(ALGORITHMS) == ALGORITHM_NAMES

@@ -6,8 +6,9 @@ import pytest
 import tensorflow as tf
 
 import dg_keras as dg
-from dg_keras.algorithms import ALGORITHMS, updates
+from dg_keras.algorithms import updates
 from dg_keras.backend.devices import Devices
+from dg_keras.config.namespaces import ALGORITHMS
 from tests.algorithms.toys import compiled, flat, stream
 
 INPUTS = np.random.default_rng(0).normal(size=(6, 5)).astype("float32")

@@ -6,15 +6,17 @@ import pytest
 import tensorflow as tf
 
 import dg_keras as dg
-from dg_keras.config.keys import ALGORITHM_NAMES
-from dg_keras.config.namespaces import RESERVED_NAMES
+from dg_keras.config.methods import METHODS
+
+QUICK = ("erm", "mldg", "mldg_gc", "mldg_gn", "dp", "groupdro", "coral", "irm")
+QUICK += ("dmtae", "dsn", "lowrank")
 
 
 def every_method(*quick):
-    """As a test's parameter. Of DomainBed's further methods, all but `quick` are slow."""
+    """Make a test's parameter of every method. All but `QUICK` and `quick` are marked slow."""
     return [
-        pytest.param(name, marks=[pytest.mark.slow] * (name not in (*RESERVED_NAMES, *quick)))
-        for name in ALGORITHM_NAMES
+        pytest.param(name, marks=() if name in (*QUICK, *quick) else pytest.mark.slow)
+        for name in METHODS
     ]
 
 

@@ -1,17 +1,20 @@
 import re
-from pathlib import Path
 
 import pytest
 
-from dg_keras.config import presets
 from dg_keras.config.keys import Config
 from dg_keras.errors import UserError
-from dg_keras.training.request import resolve
+from dg_keras.tasks import task_named
+from dg_keras.training.request import Request, resolve
 
 
-def resolved(tmp_path, text, default="pacs", **given):
+def with_default(**given):
+    return Request.read(Config(**given)).resolved(task_named("classification"))
+
+
+def resolved(tmp_path, text, **given):
     (tmp_path / "mine.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return resolve(Config(preset=tmp_path / "mine.yaml", **given), default)
+    return with_default(preset=tmp_path / "mine.yaml", **given)
 
 
 def test_flags_beat_the_file_which_beats_the_datas_preset(tmp_path):
@@ -27,12 +30,12 @@ def test_a_length_replaces_the_presets_however_that_gave_it():
 
 
 def test_a_backbone_brings_its_own_settings_but_flags_still_win():
-    config = resolve(Config(backbone="small_cnn", image_size=96), "pacs")
+    config = with_default(backbone="small_cnn", image_size=96)
     assert (config.freeze, config.image_size) == ("none", 96)
 
 
 def test_fine_tuning_does_not_keep_the_heads_recipe():
-    frozen, tuned = (resolve(Config(freeze=flag), "pacs") for flag in (True, False))
+    frozen, tuned = (with_default(freeze=flag) for flag in (True, False))
     assert (frozen.freeze, tuned.freeze) == ("all", "none")
     assert tuned.lr < frozen.lr / 50
 
@@ -63,7 +66,7 @@ def test_a_file_as_windows_saves_it(tmp_path, encoding):
         ("preset: mine.yaml", "circle"),
         ("preset: pacs_autors", "Did you mean 'pacs_authors'"),
         ("when: {colour: {red: {}}}", "`when` must name a config key"),
-        ("format: 2", "Upgrade"),
+        ("format: 9", "Upgrade"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
@@ -71,9 +74,12 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
         resolved(tmp_path, text)
 
 
-def test_the_manual_describes_every_key_and_preset():
-    pages = (Path(__file__).parents[1] / f"docs/{p}.md" for p in ("configuration", "reference"))
-    manual = "".join(page.read_text(encoding="utf-8") for page in pages)
-    assert [
-        key for key in (*Config.model_fields, *presets.preset_names()) if f"`{key}`" not in manual
-    ] == []
+def test_every_key_describes_itself():
+    assert [key for key, field in Config.model_fields.items() if not field.description] == []
+
+
+def test_keys_take_the_text_of_a_flag():
+    config = Config(image_size="224", freeze="3", split_rule="1", cache_prefix="true", hidden="8,4")
+    found = (config.image_size, config.freeze, config.split_rule, config.cache_prefix)
+    assert repr(found) == "(224, 3, 1, True)" and config.hidden == (8, 4)
+    assert Config(image_size="auto").image_size == "auto"

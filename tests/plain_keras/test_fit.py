@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import layers
 
 import dg_keras as dg
-from dg_keras.algorithms import ALGORITHMS
+from dg_keras.config.namespaces import ALGORITHMS
 from tests.algorithms.toys import flat
 from tests.plain_keras.scripts import (
     CLASSES,

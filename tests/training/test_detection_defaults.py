@@ -13,12 +13,12 @@ from dg_keras.networks.backbones.dinov2 import DINOv2
 from dg_keras.networks.backbones.simple_cnns import SmallCNN
 from dg_keras.networks.detection.fcos import FCOS
 from dg_keras.runs import continuation
-from dg_keras.runs.run_data import LoadedData
 from dg_keras.study.plan_file import PlannedRun
-from dg_keras.study.planner import keeping_its_default, plan_sweep
 from dg_keras.study.records import Record
 from dg_keras.study.run_settings import settings_of, unlike
+from dg_keras.tasks import task_named
 from dg_keras.training.plan import make_plan
+from dg_keras.training.request import changed_defaults
 from tests.training.samples import TINY_FCOS, detection_config
 
 SHAPES = {"disc": "ellipse", "block": "rectangle", "ring": "ellipse"}
@@ -65,11 +65,14 @@ def test_the_default_is_a_frozen_transformer_whose_maps_are_cached(keys, boxes):
 @pytest.mark.parametrize(
     "keys",
     [
-        *({"backbone": "resnet18"}, {"backbone": "small_cnn"}, {"pretrained": False}),
-        *({"detector": "retinanet"}, {"detector": "yolov8"}, {"freeze": 3}, {"norm": "batch"}),
+        {"backbone": "resnet18"},
+        {"backbone": "small_cnn"},
+        {"pretrained": False},
+        {"detector": "retinanet"},
+        {"detector": "yolov8"},
     ],
 )
-def test_a_key_that_presumes_convolutions_means_what_it_meant(keys, boxes):
+def test_a_convolutional_network_is_fine_tuned(keys, boxes):
     assert planned(boxes, **keys).config == planned(boxes, preset="detection", **keys).config
 
 
@@ -80,9 +83,10 @@ def test_a_file_of_weights_gets_the_recipe_of_its_backbone(boxes, tmp_path):
         assert planned(boxes, detector_weights=file).config.freeze == freeze
 
 
-def test_freezing_more_stages_than_a_resnet_has_means_the_transformers(boxes):
-    config = planned(boxes, freeze=9).config
-    assert (config.backbone, config.freeze, config.lr) == ("dinov2_small", 9, 5e-5)
+@pytest.mark.parametrize("stages", [5, 6])
+def test_freeze_does_not_choose_the_backbone(stages, boxes):
+    config = planned(boxes, freeze=stages).config
+    assert (config.backbone, config.freeze, config.lr) == ("dinov2_small", stages, 5e-5)
 
 
 def test_the_released_recipe_keeps_its_name(boxes):
@@ -99,7 +103,8 @@ def begin_as_released(plan):
     stored = yaml.safe_load(plan.folder.config_file.read_text())
     for key in ("distance_activation", "giou_weight"):
         del stored.get("settings", stored)["fcos"][key]
-    plan.folder.config_file.write_text(yaml.safe_dump(stored))
+    del stored["recorded"]["given"]
+    plan.folder.config_file.write_text(yaml.safe_dump(stored | {"format": 1}))
     plan.folder.results_file.write_text(json.dumps({}))
 
 
@@ -118,27 +123,51 @@ def test_a_run_begun_on_the_earlier_default_goes_on_by_the_same_command(
         continuation.is_finished(other.folder, other.config, other.recorded)
 
 
-def test_a_sweep_begun_on_the_earlier_default_keeps_it_for_runs_still_to_come(boxes, tmp_path):
-    loaded, given = LoadedData(), dg.Config(dataset=boxes, unseen="neon")
-    arms = {"old": {"backbone": "resnet18"}, "new": {"config": "detection_frozen"}}
-    plan = plan_sweep(given, {"seeds": 2, "arm": arms}, loaded)
-    for run in sorted(plan.runs, key=lambda run: run.method != "old")[:3]:
-        assert keeping_its_default(plan, tmp_path, loaded) is plan
-        keys = {**run.config, "preset": "detection", "out": tmp_path / run.folder}
-        begin_as_released(make_plan(dg.Config(**keys)))
-    kept = keeping_its_default(plan, tmp_path, loaded).runs
-    backbones = {(run.method, run.config.get("backbone")) for run in kept}
-    assert backbones == {("erm", "resnet18"), ("old", "resnet18"), ("new", None)}
+def begin(plan, **changes):
+    """Store the run as a version with other defaults would have."""
+    continuation.begin(plan.folder, plan.config.replace(**changes), plan.recorded)
+    plan.folder.results_file.write_text("{}")
 
 
-def test_a_row_that_starts_from_a_resnet_is_no_sign_of_the_earlier_default(boxes, tmp_path):
-    begin_as_released(planned(boxes, preset="detection", out=tmp_path / "start"))
-    loaded, given = LoadedData(), dg.Config(dataset=boxes, unseen="neon")
-    arms = {"warm": {"init_from": str(tmp_path / "start")}}
-    plan = plan_sweep(given, {"seeds": 1, "arm": arms}, loaded)
-    (warm,) = [run for run in plan.runs if run.method == "warm"]
-    begin_as_released(planned(boxes, preset="detection", out=tmp_path / warm.folder))
-    assert keeping_its_default(plan, tmp_path, loaded) is plan
+def goes_on(plan):
+    return continuation.is_finished(plan.folder, plan.config, plan.recorded)
+
+
+def test_a_begun_runs_config_is_its_preset(boxes, tmp_path):
+    plan = planned(boxes, out=tmp_path, algo="mldg_gn")
+    begin(plan, lr=0.5, mldg_gn={"beta": 1.0}, fcos={"head_convs": 3})
+    again = planned(boxes, out=tmp_path, algo="mldg_gn")
+    assert goes_on(again) and again.config.lr == 0.5
+    with pytest.raises(dg.UserError, match=r"lr was 0\.5, and is now 0\.002"):
+        goes_on(planned(boxes, out=tmp_path, algo="mldg_gn", preset="detection_frozen"))
+
+
+@pytest.mark.parametrize(
+    "keys", [{"lr": 0.5}, {"nms_iou": 0.1}, {"algo": "dp"}, {"preset": "detection"}], ids=str
+)
+def test_a_command_that_drops_what_was_given_is_another_run(keys, boxes, tmp_path):
+    begin(planned(boxes, out=tmp_path, **keys))
+    assert goes_on(planned(boxes, out=tmp_path, **keys))
+    with pytest.raises(dg.UserError, match="holds a different run"):
+        goes_on(planned(boxes, out=tmp_path))
+
+
+def test_another_recipe_in_a_used_folder_is_refused_as_such(folders, tmp_path):
+    begin(planned(folders, out=tmp_path))
+    with pytest.raises(dg.UserError, match="holds a different run"):
+        goes_on(planned(folders, out=tmp_path, backbone="small_cnn"))
+
+
+def test_a_run_on_an_earlier_default_hands_it_to_those_that_name_no_recipe(boxes, tmp_path):
+    begin_as_released(begun := planned(boxes, preset="detection", out=tmp_path))
+    given, task = dg.Config(dataset=boxes, unseen="neon"), task_named("detection")
+    kept = changed_defaults(given, task, begun.folder)
+    assert kept == {"backbone": "resnet18"}
+    assert make_plan(given, kept=kept).config == begun.config.replace(out=None)
+    named = make_plan(given.replace(preset="detection_frozen"), kept=kept)
+    assert named.config.backbone == "dinov2_small"
+    for own in ({"backbone": "resnet18"}, {"init_from": tmp_path}):
+        assert changed_defaults(given.replace(**own), task, begun.folder) == {}
 
 
 def test_a_released_run_is_averaged_with_a_later_seed(boxes, tmp_path):

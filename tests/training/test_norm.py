@@ -55,8 +55,8 @@ def as_released(run, norm):
     """Make its config.yaml that of a run which asked for `norm`, from before `asked_norm`."""
     file = RunFolder(run).config_file
     values = yaml.safe_load(file.read_text())
-    del values["recorded"]["asked_norm"]
-    file.write_text(yaml.safe_dump(values | {"norm": norm}))
+    del values["recorded"]["asked_norm"], values["recorded"]["given"]
+    file.write_text(yaml.safe_dump(values | {"norm": norm, "format": 1}))
 
 
 IMAGES = np.random.default_rng(0).uniform(0, 255, (2, 32, 32, 3)).astype("float32")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dg_keras as dg
-from dg_keras.config.keys import ALGORITHM_NAMES
+from dg_keras.config.methods import METHODS
 from dg_keras.data.named.generated import SIDE, spurious
 from dg_keras.training.plan import make_plan
 
@@ -46,6 +46,6 @@ def test_every_method_runs_and_irm_and_vrex_come_near_the_ceiling(tmp_path):
     assert not dg.sweep({"dataset": "spurious"}, algos="all", seeds=1, out=tmp_path).failures
     scores = {
         algo: dg.load_run(tmp_path / f"{algo}-own_splits-0").results["splits"]["test"]["mean"]
-        for algo in ALGORITHM_NAMES
+        for algo in METHODS
     }
     assert scores["erm"] < 0.2 and min(scores["irm"], scores["vrex"]) > 0.65

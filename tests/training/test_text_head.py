@@ -13,16 +13,15 @@ import tensorflow as tf
 from PIL import Image
 
 import dg_keras as dg
-from dg_keras import cli
-from dg_keras.cli.train import config_from
 from dg_keras.networks.backbones import catalogue
 from dg_keras.networks.backbones.siglip import TextEmbeddings
 from dg_keras.runs.run_data import LoadedData
 from dg_keras.study.planner import plan_sweep
+from dg_keras.tasks.softmax import fit_softmax
 from dg_keras.tasks.text_head import phrases_of
-from dg_keras.tasks.text_trust import fitted_head
 from dg_keras.training.plan import make_plan
 from dg_keras.training.trainer import starting_network
+from tests.cli.calling import config_from
 from tests.training import samples
 
 COLOURS = ("red", "green", "blue")
@@ -106,7 +105,7 @@ def test_training_ends_at_the_minimum_of_the_loss_and_the_pull(best, tmp_path):
     network, features, labels = started(config)
     rows = np.hstack([network.encoder(features), np.ones((48, 1), "float32")])
     anchor = head_of(network)
-    expected = fitted_head(rows, np.array(labels), anchor, np.full(3, 0.05), anchor)
+    expected = anchor + fit_softmax(rows, np.array(labels), rows @ anchor, 0.05, iterations=40)
     assert dg.train(config)["class_texts"]["source"] == "given"
     assert np.abs(expected - anchor).max() > 0.05
     np.testing.assert_allclose(head_of(dg.load_model(tmp_path)), expected, atol=0.01)
@@ -147,9 +146,8 @@ def test_useless_names_give_the_plain_head_and_a_warning(best, names, tmp_path, 
 
 def test_descriptions_stand_for_names_and_are_part_of_the_run(best, tmp_path):
     (file := tmp_path / "classes.yaml").write_text("01: something red\nNo: [green, a green leaf]\n")
-    flags = cli.flags_of("train")
-    flags(["train", f"--descriptions={file}", "--set=descriptions.2.10=blue, like the sky"])
-    described = config_from(flags).descriptions
+    flags = (f"--descriptions={file}", "--set=descriptions.2.10=blue, like the sky")
+    described = config_from(*flags).descriptions
     data = write_colours(tmp_path / "data", ("01", "no", "2.10"))
     config = best.replace(dataset=data, out=tmp_path / "run", descriptions=described)
     said = dg.train(config)["class_texts"]

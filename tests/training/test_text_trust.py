@@ -6,6 +6,7 @@ from scipy import special
 
 from dg_keras.data.dataset import Example
 from dg_keras.tasks import text_trust
+from dg_keras.tasks.softmax import fit_softmax
 from dg_keras.tasks.text_trust import PULLS, choose_trust
 
 TEXTS = 3 * np.eye(7, 4, dtype="float32")
@@ -25,7 +26,8 @@ def simulated(domains=3, noise=0.6, cue=0.0):
 def test_a_fit_is_where_the_gradient_of_its_objective_vanishes():
     rows, labels, _ = simulated()
     pulls = np.array([1, 0.1, 0.1, 0.01])
-    head = text_trust.fitted_head(rows, labels, TEXTS, pulls, 0 * TEXTS).astype(float)
+    change = fit_softmax(rows, labels, rows @ TEXTS, pulls, iterations=40, start=-TEXTS)
+    head = (TEXTS + change).astype(float)
 
     def objective(head):
         losses = -special.log_softmax(rows @ head, axis=1)[np.arange(600), labels]

@@ -1,4 +1,8 @@
-"""Reading YAML that a user wrote."""
+"""Reading YAML that a user wrote, safely and with messages that name the fault.
+
+YAML cannot tell the name `010` or `no` from a number or a boolean. So such a value keeps the text
+that was typed, until `as_wanted` learns from its annotation which of the two is meant.
+"""
 
 import re
 import typing
@@ -12,39 +16,47 @@ import yaml
 from dg_keras.data.io.text_files import read_text
 from dg_keras.errors import UserError
 
-# SEAM YAML cannot tell the name `010` from a number, so a value keeps both until its use is known.
+MAX_BYTES = 4 << 20
+MAX_DEPTH = 20
+MAX_ALIASES = 20
+"""Aliases of aliases multiply: a few dozen can stand for gigabytes."""
+_TAG = "tag:yaml.org,2002:"
+_CAUSES = {
+    r"^ *\t": "is indented with a tab, which counts as 8 columns: indent with spaces",
+    r"[^\S \t]": "has a no-break or other special space: type a plain one",
+    r"^```": "is a Markdown fence: remove it",
+}
 
 
-class Spelt:
-    """A number or boolean whose `str` is what was typed: `010`, `1.10`, `12:30` or `no`."""
-
-    value: float
-    spelling: str
-
-    def __str__(self) -> str:
-        return self.spelling
-
-    __repr__ = __str__
-
-
-class _SpeltInt(Spelt, int):
-    pass
-
-
-class _SpeltFloat(Spelt, float):
-    pass
+def read_mapping(path: Path) -> dict[str, Any]:
+    """Read a file of `key: value` lines."""
+    if not path.is_file():
+        raise UserError(f"No such file: {path}")
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_BYTES:,} bytes.")
+    text = read_text(path)
+    try:  # YAML forbids the tabs that people type.
+        content = parse(text.expandtabs(), str(path))
+    except _NotYaml as error:
+        raise UserError(f"{error}{_unseen_causes(text)}") from None
+    if not isinstance(content, dict | None):
+        raise UserError(f"{path} must hold `key: value` lines.{_unseen_causes(text)}")
+    return {str(key): value for key, value in (content or {}).items()}
 
 
-def spelt(value: float, spelling: str) -> Any:
-    if _text_of(value) == spelling:
-        return value
-    number = _SpeltFloat(value) if isinstance(value, float) else _SpeltInt(value)
-    number.value, number.spelling = value, spelling
-    return number
+def parse(text: str, origin: str) -> Any:
+    """Parse YAML. `origin` names the file or the flag in messages."""
+    try:
+        return _Loader(text, origin).get_single_data()
+    except UserError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:
+        reason = " ".join(str(error).replace('in "<unicode string>", ', "in ").split())
+        raise _NotYaml(f"{origin} is not plain YAML: {reason}") from None
 
 
 def as_wanted(value: Any, annotation: Any = Any) -> Any:
-    """`value` in plain types: as it was typed where the annotation takes text alone."""
+    """Convert parsed YAML to plain types: to the typed text, if the annotation is only text."""
     if isinstance(value, list):
         return [as_wanted(item, annotation) for item in value]
     if isinstance(value, dict):
@@ -53,7 +65,7 @@ def as_wanted(value: Any, annotation: Any = Any) -> Any:
         return {as_wanted(key, keys): as_wanted(item, items) for key, item in value.items()}
     if isinstance(value, int | float) and all(map(_is_text, _kinds(annotation))):
         return _text_of(value)
-    return value.value if isinstance(value, Spelt) else value
+    return value.value if isinstance(value, _AsTyped) else value
 
 
 def _text_of(value: float) -> str:
@@ -61,7 +73,7 @@ def _text_of(value: float) -> str:
 
 
 def _kinds(annotation: Any) -> Iterator[Any]:
-    """The types inside unions and sequences."""
+    """Yield the types inside unions and sequences."""
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Literal:
         yield from map(type, parts)
@@ -78,57 +90,48 @@ def _is_mapping(kind: Any) -> bool:
 
 
 def _is_text(kind: Any) -> bool:
-    """Or else of no use to a number."""
+    """Tell whether a type is text, or has no use for a number either."""
     named = isinstance(kind, type) and issubclass(kind, str | PurePath | NoneType)
     return named or kind is ... or _is_mapping(kind)
 
 
-MAX_BYTES = 4 << 20
-MAX_DEPTH = 20
-MAX_ALIASES = 20
-"""Aliases of aliases multiply: a few dozen can stand for gigabytes."""
-_TAG = "tag:yaml.org,2002:"
-_CAUSES = {
-    r"^ *\t": "is indented with a tab, which counts as 8 columns: indent with spaces",
-    r"[^\S \t]": "has a no-break or other special space: type a plain one",
-    r"^```": "is a Markdown fence: remove it",
-}
+class _AsTyped:
+    """A number or boolean whose `str` is what was typed: `010`, `1.10`, `12:30` or `no`."""
+
+    value: float
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    __repr__ = __str__
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise UserError(f"No such file: {path}")
-    if path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path} is over the limit of {MAX_BYTES:,} bytes.")
-    text = read_text(path)
-    try:  # YAML forbids the tabs that people type.
-        content = parse(text.expandtabs(), str(path))
-    except _NotYaml as error:
-        raise UserError(f"{error}{_unseen_causes(text)}") from None
-    if not isinstance(content, dict | None):
-        raise UserError(f"{path} must hold `key: value` lines.{_unseen_causes(text)}")
-    return {str(key): value for key, value in (content or {}).items()}
+class _TypedInt(_AsTyped, int):
+    pass
 
 
-def parse(text: str, origin: str) -> Any:
-    """Its numbers and booleans keep their spelling, for `yaml_values.as_wanted` to choose from."""
-    try:
-        return _Loader(text, origin).get_single_data()
-    except UserError:
-        raise
-    except (yaml.YAMLError, ValueError) as error:
-        reason = " ".join(str(error).replace('in "<unicode string>", ', "in ").split())
-        raise _NotYaml(f"{origin} is not plain YAML: {reason}") from None
+class _TypedFloat(_AsTyped, float):
+    pass
+
+
+def _with_text(value: float, text: str) -> Any:
+    if _text_of(value) == text:
+        return value
+    number = _TypedFloat(value) if isinstance(value, float) else _TypedInt(value)
+    number.value, number.text = value, text
+    return number
 
 
 def _unseen_causes(text: str) -> str:
-    """What an editor does not show, or a paste brings along."""
-    lines = list(enumerate(text.splitlines(), start=1))
-    firsts = {
-        cause: next((number for number, line in lines if re.search(pattern, line)), None)
-        for pattern, cause in _CAUSES.items()
-    }
-    return "".join(f"\nLine {number} {cause}." for cause, number in firsts.items() if number)
+    """Name the faults that an editor does not show, or that a paste brings along."""
+    notes = []
+    for pattern, cause in _CAUSES.items():
+        for number, line in enumerate(text.splitlines(), start=1):
+            if re.search(pattern, line):
+                notes.append(f"\nLine {number} {cause}.")
+                break
+    return "".join(notes)
 
 
 class _NotYaml(UserError):
@@ -154,7 +157,7 @@ class _Loader(yaml.SafeLoader):
         return event
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Looks for repeats before `<<` brings in keys, which a mapping may override."""
+        """Refuse a repeated key, before `<<` brings in keys that a mapping may override."""
         mapping = super().compose_mapping_node(anchor)
         lines: dict[Any, int] = {}
         for key, _ in mapping.value:
@@ -170,10 +173,8 @@ class _Loader(yaml.SafeLoader):
         text = self.construct_scalar(node)
         try:
             if node.tag == f"{_TAG}int" and re.fullmatch(r"[-+]?0[0-9_]+", text):
-                return spelt(
-                    int(text.replace("_", "")), text
-                )  # Padded, as flags read it; not octal.
-            return spelt(yaml.SafeLoader.yaml_constructors[node.tag](self, node), text)
+                return _with_text(int(text.replace("_", "")), text)  # Padded, and not octal.
+            return _with_text(yaml.SafeLoader.yaml_constructors[node.tag](self, node), text)
         except (ValueError, LookupError, OverflowError):  # It only looks like one, as `0x_` does.
             return text
 
