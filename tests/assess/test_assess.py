@@ -23,7 +23,8 @@ from dg_keras.predict.predicting import BrokenImages
 from dg_keras.predict.reference_making import extend_reference
 from dg_keras.runs.run_data import LoadedData
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.training.trainer import train_with
+from dg_keras.training.plan import make_plan
+from dg_keras.training.trainer import train_plan
 from tests.training import samples
 
 ODD = "=<b>dark.png"
@@ -70,7 +71,8 @@ def run(root):
 def features_run(tmp_path_factory):
     root = tmp_path_factory.mktemp("vectors")
     config = samples.config_for(samples.write_features(root / "data"), root / "run")
-    train_with(config, LoadedData())  # As a sweep does.
+    loaded = LoadedData()
+    train_plan(make_plan(config, loaded), loaded)  # As a sweep does.
     return root / "run"
 
 
