@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 QUICK_PIXELS = 10**8
 """Scoring more than this many waits to be asked for: they are some 400 images of 512 px."""
 MOST_DISPUTED = 30
-INHERITED = "format algo dataset seed selected_step steps counting data_fingerprint data_digest"
+INHERITED = "algo dataset seed selected_step steps counting data_fingerprint data_digest"
 """The keys of results.json that adapting leaves true."""
 
 

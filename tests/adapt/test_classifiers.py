@@ -18,7 +18,7 @@ from dg_keras.files import sha256_of
 from dg_keras.predict.reference import Reference
 from tests.training import samples
 
-FORMAT_1 = Path(__file__).parents[2] / "fixtures/format_1"
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/format_1"
 
 
 @pytest.fixture
@@ -261,7 +261,8 @@ def test_without_labels_the_model_stays_and_a_sheet_asks_for_the_labels_that_dec
 
     results = run.adapt(rows, out=tmp_path / "alone")
     assert sha256_of(tmp_path / "alone/model.keras") == sha256_of(run.path / "model.keras")
-    assert "It keeps the old model.\nWithout labels, nothing can show" in results.table()
+    outcome, reason, *_ = results.table().splitlines()
+    assert outcome.startswith("The model is unchanged") and reason.startswith("Without labels")
     header, *lines = (asked := tmp_path / "alone/to_label.csv").read_text().splitlines()
     filled = [
         (name, run.classes[classes[int(name)]], checksum)
