@@ -1,7 +1,9 @@
 """Random changes to one training image, decided by its seed alone.
 
-`kinds` names those to make, as `--augment` does. Images are float32 with values 0-255. Raise
-`views.VERSION` with any change to the pixels that a seed gives.
+`kinds` names those to make, as `--augment` does. They come in a fixed order: the crop or scale,
+flips, `randaugment`, `colour`, `grey` and one corruption. `crop`, `flip`, `colour` and `grey` have
+DomainBed's ranges. Images are float32 with values 0-255. Raise `views.VERSION` with any change to
+the pixels that a seed gives.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""The benchmarks that are a folder for each domain, as DomainBed or their makers leave them."""
+"""The benchmarks that are a folder for each domain, as DomainBed or their makers leave them.
+
+Users fetch them. Only Office-Caltech has been read from the real files; the others are tested on
+generated copies of their layouts.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,9 @@
-"""The Global Wheat Head Dataset 2021 (David et al.), as WILDS (Koh et al.) or Zenodo keeps it."""
+"""The Global Wheat Head Dataset 2021 (David et al.), as WILDS (Koh et al.) or Zenodo keeps it.
+
+WILDS's schemes need its CSV files; the images may be Zenodo's. With Zenodo's files alone,
+`official` is rebuilt from the domains' names. WILDS lists three images twice, so in most schemes
+one of them is both trained on and scored, and training leaves it out.
+"""
 
 import unicodedata
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Camelyon17 (Bándi et al.) and iWildCam (Beery et al.), as WILDS (Koh et al.) keeps them."""
+"""Camelyon17 (Bándi et al.) and iWildCam (Beery et al.), as WILDS (Koh et al.) keeps them.
+
+They have WILDS's splits, and their groups are slides and sequences. WILDS's headline figures are
+`pooled_accuracy` and `macro_f1`. A model is chosen by mean accuracy over the validation domains,
+also for iWildCam, where WILDS uses macro F1.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

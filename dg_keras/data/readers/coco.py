@@ -1,4 +1,10 @@
-"""COCO's JSON: lists of images, categories, and annotations that tie the two together."""
+"""COCO's JSON: lists of images, categories, and annotations that tie the two together.
+
+Boxes come from `bbox`. Regions with `iscrowd` are left out, so a detection on one counts as false.
+Images lie beside the file or its `annotations` folder, or in `images/`, perhaps in a folder named
+after the file or its split. An image's `domain` and `split` keys outrank what the file's name and
+the image's folders give. Its further keys are fields, as are `attributes` on which its boxes agree.
+"""
 
 import re
 from collections.abc import Callable

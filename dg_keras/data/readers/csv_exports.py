@@ -1,4 +1,11 @@
-"""Other tools' tables: TensorFlow's and Kaggle's with a row per box, Roboflow's of classes."""
+"""Other tools' tables: TensorFlow's detection CSV, Kaggle's wheat CSV and Roboflow's classes.
+
+TensorFlow's has a row per box, in pixels: `filename`, `xmin` to `ymax`, and perhaps `class`,
+`domain`, `split` and `group`. A row without class and corners is an image without boxes. Images are
+found as COCO's are. Kaggle's has `image_id`, `bbox` as `[x, y, width, height]` and the domain as
+`source`, with images beside it, in `train/` or in `images/`. Roboflow's has a row per image and a
+column of 0 and 1 for each class. In all three, further columns are fields.
+"""
 
 import re
 from collections import defaultdict
@@ -25,7 +32,7 @@ _OF_THE_IMAGE = ("domain", "split", "group")
 _WHEAT_COLUMNS = ("image_id", "bbox")
 
 
-# TensorFlow's detection CSV: `filename`, `class` and `xmin` to `ymax`.
+# TensorFlow's detection CSV
 
 
 def owns_boxes(file: Path) -> bool:
@@ -71,7 +78,7 @@ def _read_boxes_file(file: AnnotationFile, builder: DatasetBuilder, in_use: Sequ
             builder.add(example, objects, size=(first.get("width"), first.get("height")))
 
 
-# Kaggle's 2020 wheat CSV: `image_id`, `bbox`, and the domain as `source`.
+# Kaggle's 2020 wheat CSV
 
 
 def owns_wheat(file: Path) -> bool:
@@ -119,7 +126,7 @@ def read_wheat(given: AnnotatedPath) -> DomainDataset:
     return DomainDataset(name, "detection", builder.examples, builder.problems)
 
 
-# Roboflow's `_classes.csv`: a row per image, and a column of 0 and 1 for each class.
+# Roboflow's `_classes.csv`
 
 
 def owns_classes(file: Path) -> bool:

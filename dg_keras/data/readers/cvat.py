@@ -1,4 +1,10 @@
-"""CVAT for images 1.1: one XML file for a job, a task or a project."""
+"""CVAT for images 1.1: one XML file for a job, a task or a project.
+
+Turned boxes, polygons, ellipses and masks give the upright box around them. Other shapes are left
+out. The domain is an attribute `domain`, else a subset that is no split, else the image's folder.
+The split is the subset. The fields are `task`, `subset`, `tags`, the attributes of tags, and those
+on which the boxes agree. Without boxes, an image's tag is its class.
+"""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,8 @@
-"""A folder of `domain/class/image`, as DomainBed keeps its data sets, or of `split/class/image`."""
+"""A folder of `domain/class/image`, as DomainBed keeps its data sets, or of `split/class/image`.
+
+A level of folders, at any depth, gives the splits if every name on it is a split's. Classes that
+are named as dates or batches are an error, unless their names begin with `class`.
+"""
 
 import re
 from collections import Counter, defaultdict

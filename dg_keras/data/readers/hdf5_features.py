@@ -1,4 +1,9 @@
-"""Ready-made features, in the HDF5 files that come with the MLDG authors' code."""
+"""Ready-made features, in the HDF5 files that come with the MLDG authors' code.
+
+Each holds `images` (N × D) and `labels` (N). A source domain trains on `DOMAIN_train_features.hdf5`
+and validates on `DOMAIN_val_features.hdf5`, if it has both. An unseen one is tested on
+`DOMAIN_features.hdf5`.
+"""
 
 import re
 from collections import defaultdict

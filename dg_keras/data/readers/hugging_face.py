@@ -1,4 +1,10 @@
-"""Hugging Face's image folders: a `metadata` file with each image's `label` or `objects`."""
+"""Hugging Face's image folders: a `metadata` file with each image's `label` or `objects`.
+
+    {"file_name": "a.jpg", "objects": {"bbox": [[10, 20, 40, 40]], "categories": [0]}}
+
+`file_name` is relative to the file, and a `bbox` is `[x, y, width, height]`. Numbered classes keep
+their numbers as names. Other keys are fields, and `domain` and `split` outrank the paths.
+"""
 
 import json
 import re

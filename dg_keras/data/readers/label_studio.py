@@ -1,6 +1,10 @@
 """Label Studio's own JSON, and what sets its COCO and YOLO exports apart from other tools'.
 
-Its own JSON is a list of tasks, whose regions are in percent of the image.
+Its own JSON is a list of tasks, whose regions are in percent of the image. Rectangles, polygons and
+ellipses give the upright box around them; other regions are left out. Further keys of a task's
+`data` are fields, as is each control of choices, and those named `domain` and `split` outrank the
+paths. Without boxes, a choice is the class. An image's URL is never fetched: put the file in
+`images/`.
 """
 
 import json

@@ -1,4 +1,10 @@
-"""LabelMe: a JSON file per image, with its shapes and its flags."""
+"""LabelMe: a JSON file per image, with its shapes and its flags.
+
+Shapes give the upright box around them, and polygons of one label and `group_id` give one box.
+Points and lines are left out. The domain is a flag `domain:NAME`, else the image's folder, and
+folders give the split. Without boxes, the flag that is set is the class. `imageData` stands in for
+a missing image.
+"""
 
 import base64
 import math

@@ -1,4 +1,10 @@
-"""Lists of `path label` lines, as PACS and DomainNet publish their splits."""
+"""Lists of `path label` lines, as PACS and DomainNet publish their splits.
+
+Where labels and parent folders pair up, the folders name the classes; otherwise the numbers do. The
+domain is the folder above the class, else the list's name, else the image's folder. The split is in
+the list's name, else in the folders. Images lie beside the list or one folder up, directly or in
+`images/` or `kfold/`.
+"""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,12 @@
-"""A manifest: a table with a row per image, its domain, and its label or boxes."""
+"""A manifest: a table with a row per image, its domain, and its label or boxes.
+
+    image_name,BoxesString,LabelsString,domain,split
+    a.jpg,10 20 50 60;70 20 95 64,head;weed,north,train
+    b.jpg,no_box,,south,test
+
+`label` stands in place of the boxes for classification. Images lie beside the file or in `images/`.
+Rows of one `group` stay in one split, and further columns are fields.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -1,6 +1,7 @@
 """`tfds:NAME[/CONFIG][@FEATURE]`: a data set that TensorFlow Datasets has prepared on this disk.
 
-Its images are unpacked into the cache once, since training reads them in any order.
+It needs an `image` feature, and `label` or `objects` with `bbox`. Nothing is downloaded. Its images
+are unpacked into the cache once, since training reads them in any order.
 """
 
 import hashlib

@@ -1,4 +1,12 @@
-"""Pascal VOC: an XML file per image, beside it or in a parallel `Annotations` folder."""
+"""Pascal VOC: an XML file per image, beside it or in a parallel `Annotations` folder.
+
+The domain is a `<domain>` element, else the image's folder. Splits come from lists, as in
+`ImageSets/Main`, else from folders. Elements outside the objects are fields. Without boxes, the
+class is an object's name, a `<tag>`, or given by `ImageSets/Main/CLASS_SPLIT.txt`.
+
+Coordinates are taken as written, since a file does not say whether it counts from 1, as the
+original VOC does. `difficult` objects are kept, though VOC's own evaluation ignores them.
+"""
 
 import re
 from collections import defaultdict

@@ -1,6 +1,10 @@
 """YOLO: a text file per image with `class x y width height` lines, as fractions of the image.
 
-Its classes and splits come from Ultralytics's `data.yaml`, Darknet's `obj.data`, or lists alone.
+Label files lie beside their images or under `labels/`, and the domain is the image's folder. Class
+names come from the nearest `data.yaml`, `classes.txt` or `*.names` at or above a label file;
+without one, the numbers are the names. Splits come from `data.yaml`, else from Darknet's `obj.data`
+and lists such as `train.txt`, else from folders. Keypoints are errors, and so are polygons, except
+Roboflow's.
 """
 
 import os

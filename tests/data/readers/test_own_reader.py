@@ -10,7 +10,7 @@ from tests.cli.test_check import check_json
 from tests.data.formats import assert_reported
 from tests.data.samples import put
 
-PAGE = Path(__file__).parents[3] / "docs/extending.md"
+PAGE = Path(__file__).parents[3] / "docs/python.md"
 HEAD = "from dg_keras import DomainDataset, Example\n"
 
 
