@@ -10,10 +10,10 @@ import keras
 import numpy as np
 
 import dg_keras as dg
-from dg_keras.config.keys import ALGORITHM_NAMES
+from dg_keras.config.methods import METHODS
 from dg_keras.training import checkpoints
 
-ALGORITHMS = ALGORITHM_NAMES
+ALGORITHMS = tuple(METHODS)
 ON_DETECTORS = (
     *("erm", "mldg", "dp", "groupdro", "mldg_gc", "mldg_gn", "coral"),
     *("mmd", "vrex", "mixup", "dann", "fish", "miro"),
