@@ -10,8 +10,8 @@ from typing import Any
 
 from absl import flags as absl
 
-from dg_keras.config.keys import ALGORITHM_NAMES as METHODS
 from dg_keras.config.keys import Config
+from dg_keras.config.methods import METHODS
 from dg_keras.config.presets import preset_names
 from dg_keras.errors import UserError, unknown
 
