@@ -37,9 +37,8 @@ def windows_seen(run_folder, monkeypatch):
         def of_batch(self, canvases, shapes):
             for canvas in canvases:
                 seen.append(canvas)
-XXX                found = ndimage.find_objects(
-                    ndimage.label(canvas[..., 0] - canvas[..., 1] > 100)[0]
-                )
+                is_red = canvas[..., 0] - canvas[..., 1] > 100
+                found = ndimage.find_objects(ndimage.label(is_red)[0])
                 boxes = [(x.start, y.start, x.stop, y.stop) for y, x in found]
                 observation = Observation(np.ones((1, width), np.float32))
                 yield Prediction(
