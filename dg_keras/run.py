@@ -12,7 +12,7 @@ from dg_keras.predict.predicting import BrokenImages, PredictionSummary, predict
 from dg_keras.runs.results import Results
 
 if TYPE_CHECKING:
-    from dg_keras.assess.assessing import Assessment
+    from dg_keras.assess.verdict import Assessment
     from dg_keras.networks.network import Network
 
 log = logging.getLogger(__name__)

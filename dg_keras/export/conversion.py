@@ -1,4 +1,9 @@
-"""Converting a network to one ONNX or LiteRT file, which must give the run's answers."""
+"""Converting a network to one ONNX or LiteRT file, which must give the run's answers.
+
+The file takes one resized photo, and holds the normalisation, the network and suppression. Before
+it is written, it runs in its own runtime on a few images. That catches a broken file, but is too
+little to measure accuracy: benchmarks/exports.py does that.
+"""
 
 import gc
 import json

@@ -118,14 +118,14 @@ def _claimed(model: Model, target: Path, written: list[Path]) -> Iterator[None]:
     is_in_the_run = target.resolve().is_relative_to(folder.path.resolve())
     with folder.locked() if is_in_the_run else nullcontext():
         (config, recorded), results = folder.read_config(), folder.read_results()
-        if model.results.get("steps") != results.get("steps"):
+        if model.results["steps"] != results["steps"]:
             raise UserError(
                 f"The run in {folder.path} has trained on since it was opened, and this would "
                 "export its old model. Open it again with load_run."
             )
         # Unlike the fingerprint, the digest is the same for every seed.
-        data = [results.get("data_digest") or recorded.data_fingerprint, *config.unseen]
-        data += [adaptation.data_fingerprint for adaptation in recorded.adaptations or ()]
+        data = [results["data_digest"] or recorded.data_fingerprint, *config.unseen]
+        data += [adaptation.data_fingerprint for adaptation in recorded.adaptations]
         with outputs.claimed(
             written,
             inputs=data_files(config),

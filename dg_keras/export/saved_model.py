@@ -1,5 +1,10 @@
 """The SavedModel: encoded images in, answers out, with no need of dg_keras.
 
+It takes `image_bytes`, a batch of JPEG, PNG, WebP, GIF or 24-bit BMP files of any sizes; or rows of
+`features`. A classifier gives `label` and `probabilities`, in the order of
+assets.extra/classes.json. A detector gives `boxes` in the upright image's pixels, best first, their
+`scores`, `labels` and `classes`, the `num_detections` in use, and the `count` above its threshold.
+
 Building and tracing a frozen backbone take several times as long as training a head on it. So all
 of such a model but the head's weights is kept in the cache, and put together again for later heads.
 """
@@ -62,9 +67,9 @@ def _png_choice(recorded: Recorded | None) -> tuple[dict[int, list[int]], list[f
     """Return the bands, by how many a file has, and the range of values for a 16-bit PNG."""
     if recorded is None:
         return {}, []
-    by_count = (recorded.bands_by_count or {}).items()
+    by_count = recorded.bands_by_count.items()
     bands = {count: chosen for count, chosen in by_count if max(chosen) <= count <= 3}
-    return bands, (recorded.ranges_by_type or {}).get("uint16", [])
+    return bands, recorded.ranges_by_type.get("uint16", [])
 
 
 def _trace_and_save(
@@ -206,7 +211,3 @@ def _source_digest() -> str:
     for path in sorted(Path(files.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
-
-
-def export_with_backbone(head, backbone, target, recorded=None):  # INTERIM
-    write_saved_model(head, target, recorded, backbone)

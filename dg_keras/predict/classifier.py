@@ -41,7 +41,8 @@ class LabelPredictor(Predictor):
         probabilities, observation = found["probabilities"], None
         if self.observes:
             observation = Observation(found["features"][None], probabilities=probabilities)
-        return Prediction((found["label"].decode(),), probabilities.max(), observation=observation)
+        score = probabilities[probabilities.argmax()]  # Several times as quick as `max`.
+        return Prediction((found["label"].decode(),), score, observation=observation)
 
 
 def with_backbone(head: Predictor, backbone: keras.Layer) -> Predictor:

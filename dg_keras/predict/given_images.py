@@ -63,10 +63,14 @@ class GivenImages:
         return cls(named, {name: fingerprint_of(one) for name, one in named.items()}, are_listed)
 
     @property
+    def are_features(self) -> bool:
+        return isinstance(next(iter(self.named.values()), None), np.ndarray)
+
+    @property
     def inputs(self) -> Any:
         """The images as a predictor takes them: a list, or an array of features."""
         sources = list(self.named.values())
-        return np.stack(sources) if sources and isinstance(sources[0], np.ndarray) else sources
+        return np.array(sources) if self.are_features else sources
 
     def warn(self, text: str) -> None:
         """Log a warning, and keep it for the assessment's page."""

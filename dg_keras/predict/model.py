@@ -145,6 +145,3 @@ def predictor_for(config: Config, network: "Network", classes: Sequence[str]) ->
     if tiling := tiling_of(config):
         return TiledPredictor(network, classes, tiling)
     return BoxPredictor(network, classes, int(config.image_size))
-
-
-Location = str | Path | None  # INTERIM

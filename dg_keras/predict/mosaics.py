@@ -1,4 +1,9 @@
-"""A detector on a mosaic: window by window, with the boxes merged across the seams."""
+"""A detector on a mosaic: window by window, with the boxes merged across the seams.
+
+Memory holds only a batch of windows, and the boxes. A window with no data is skipped. In one with
+some, copies of the data fill the rest, since a detector finds fewer objects beside a flat colour. A
+window that is all black or white is taken for an unmarked border; a narrower border goes unnoticed.
+"""
 
 import math
 from collections import defaultdict

@@ -124,7 +124,8 @@ def predict_images(
     predictor = (model.bf16_predictor if precision == "bf16" else model.whole_predictor).observing()
     from dg_keras.predict.predictor import require_suitable_inputs
 
-    require_suitable_inputs(predictor, given.inputs)
+    if given.named:
+        require_suitable_inputs(predictor, given.inputs)
     if threshold is not None:
         predictor = predictor.counting_above(threshold)
     if given.scale and given.window_size:
@@ -137,6 +138,7 @@ def predict_images(
     found = _in_turn(predictor, replace(given, named=sound), maps or MapFiles({}, model.classes))
 
     def attempts() -> Attempts:
+        counts_above = np.float32(predictor.threshold)
         for name in progress_bar("Predicting", "image", list(given.named), delay=1):
             attempt = UserError(faults[name]) if name in faults else next(found)
             if isinstance(attempt, Prediction) and attempt.complete_above > counts_above:
@@ -146,7 +148,6 @@ def predict_images(
                 )
             yield name, attempt
 
-    counts_above = np.float32(predictor.threshold)
     return predictor.threshold, attempts()
 
 

@@ -20,7 +20,6 @@ from dg_keras.networks.network import Network
 from dg_keras.pipeline.inference_batches import preprocessed_groups, raising_errors, stacked
 from dg_keras.pipeline.preprocessing import Fit, Tiling
 from dg_keras.pipeline.training_batches import Inputs
-from dg_keras.predict.interim import Interim
 from dg_keras.tensors import Tensor
 
 PIXELS_PER_BATCH = 1 << 20
@@ -30,7 +29,7 @@ Outputs = dict[str, Tensor]
 _SIZES_AND_THRESHOLD = (tf.TensorSpec((None, 2), tf.int32), tf.TensorSpec(()))
 
 
-class Predictor(Interim, ABC):
+class Predictor(ABC):
     """Turns images, or rows of features, into a `Prediction` each.
 
     Validation, `predict` and every export compute the same `outputs`.

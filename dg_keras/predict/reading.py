@@ -64,7 +64,7 @@ def read_images(
     `for_maps` says that places are wanted, as for --geojson. The network is not loaded.
     """
     rules = _rules(model, options, for_maps)
-    if not isinstance(given.inputs, list):  # Ready-made features.
+    if given.are_features:
         return given
 
     named, faults = dict(given.named), {}
@@ -151,7 +151,11 @@ def _photo_or_mosaic(source: Any, rules: _Rules) -> Any:
 
 
 def _needs_windows(path: Path, header: tiff.TiffHeader, rules: _Rules) -> bool:
-    """Tell whether a TIFF must be read as a mosaic."""
+    """Tell whether a TIFF must be read as a mosaic.
+
+    Any TIFF must if it is too large to decode, or has a --scale. A GeoTIFF must also if a flag
+    needs its ground, if it is large, or if its objects would not be at their training size.
+    """
     if rules.scale or images.is_too_large(path, header.size):
         return True
     if not (rules.is_detector and tiff.is_georeferenced(path, header)):
@@ -263,6 +267,3 @@ def _tell_scales(mosaics: Mapping[str, Mosaic], given: GivenImages) -> None:
 
 def _subject(names: list[str]) -> str:
     return f"{names[0]} and {len(names) - 1:,} more are" if len(names) > 1 else f"{names[0]} is"
-
-
-Reader = None  # INTERIM

@@ -4,7 +4,7 @@ A photo that is far larger than those of training shows either the usual scene i
 more ground, whose objects the shrinking hides. Its size cannot tell which, so the detector looks at
 a few both whole and in parts. In a photo of more ground, the parts show objects that the whole hid,
 and it is surer of those. What they show within the whole's boxes says nothing: many objects are
-still found when enlarged.
+still found when enlarged. The trial can err, mostly on a single photo or at only twice the length.
 """
 
 import logging
@@ -27,7 +27,8 @@ from dg_keras.errors import UserError
 from dg_keras.geo.ground import Ground
 from dg_keras.geo.mosaic import SPANS, Mosaic, Patch, WindowSize
 from dg_keras.predict.given_images import as_png
-from dg_keras.runs.recorded import Recorded, training_pixel_size, training_side
+from dg_keras.runs.migrate import training_pixel_size, training_side
+from dg_keras.runs.recorded import Recorded
 from dg_keras.tasks.object_scale import SMALLEST_SIDE, span_of
 
 if TYPE_CHECKING:

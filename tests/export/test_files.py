@@ -143,7 +143,7 @@ def test_without_the_extra_it_says_what_to_install(format, package, stored, monk
 
 @pytest.mark.parametrize("shape", [(64, 64), (40, 200), (333, 129)])
 def test_the_manuals_tiles_are_predicts(shape):
-    exec(manual.scripts()["photos.py"], script := {})
+    script = runpy.run_path(manual.EXAMPLES / "photos.py")
     windows = Tiling(32, 64, 16).windows(tf.constant(shape)).numpy()
     for length, ours in zip(shape, (windows[:, 0, 1::2], windows[0, :, 0::2]), strict=True):
         assert [list(tile[:2]) for tile in script["tiles_along"](length, 64, 16)] == ours.tolist()

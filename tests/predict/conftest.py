@@ -39,10 +39,10 @@ def windows_seen(run_folder, monkeypatch):
                 seen.append(canvas)
                 is_red = canvas[..., 0] - canvas[..., 1] > 100
                 found = ndimage.find_objects(ndimage.label(is_red)[0])
-                boxes = [(x.start, y.start, x.stop, y.stop) for y, x in found]
+                corners = [(x.start, y.start, x.stop, y.stop) for y, x in found]
                 observation = Observation(np.ones((1, width), np.float32))
                 yield Prediction(
-                    (self.classes[0],) * len(boxes), [0.9] * len(boxes), boxes, observation
+                    (self.classes[0],) * len(found), [0.9] * len(found), corners, observation
                 )
 
     monkeypatch.setattr(mosaics, "BoxPredictor", Finder)
