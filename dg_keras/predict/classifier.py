@@ -64,6 +64,3 @@ def with_backbone(head: Predictor, backbone: keras.Layer) -> Predictor:
         for ours, theirs in zip(whole.layers[1:], network.layers[1:], strict=True):
             ours.set_weights(theirs.get_weights())
     return LabelPredictor(whole, head.classes, side).computed_by(head.engine)
-
-
-EnsemblePredictor = LabelPredictor  # INTERIM

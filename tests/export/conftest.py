@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def detector(boxes, tmp_path_factory):  # noqa: F811
     keras.utils.set_random_seed(0)
     starting_network(plan, []).save(plan.folder.model)
     plan.folder.write_config(plan.config, plan.recorded)
-    plan.folder.results_file.write_text("{}")
+    plan.folder.results_file.write_text(json.dumps({"format": 2, "steps": 0, "data_digest": None}))
     return dg.load_run(out)
 
 
