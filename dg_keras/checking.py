@@ -1,11 +1,12 @@
-"""`dg.check`: a data set's summary, and everything that is wrong with it. Needs no TensorFlow."""
+"""`dg.check`: a data set's summary, its faults, and contact sheets. Needs no TensorFlow."""
 
 import hashlib
+import itertools
 import math
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from html import escape
 from pathlib import Path
@@ -19,7 +20,7 @@ from dg_keras import files, outputs
 from dg_keras.config.keys import Config
 from dg_keras.config.private_paths import without_folders
 from dg_keras.data.checks import find_problems
-from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of
+from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, images_of
 from dg_keras.data.domains.originals import originals_of
 from dg_keras.data.io import images
 from dg_keras.data.io.image_facts import Facts, facts_in
@@ -28,65 +29,256 @@ from dg_keras.data.splits.splitting import Splits, split_dataset
 from dg_keras.errors import UserError, counted
 from dg_keras.metrics.detection import DETECTION_F1
 from dg_keras.metrics.scoring import shortlist
+from dg_keras.pages.rendering import encodable
 from dg_keras.runs.results import MOST_CLASSES, metric_for
 from dg_keras.runs.run_data import read_data, source_of, split_as_configured
 
-# SEAM A picture for each domain: a sample of its images, with their boxes or classes.
-
-
 MOST_SHEETS = 100
-_COLUMNS, _ROWS = 4, 3
-_CELL_SIDES = (200, 480)
-_LINE, _GAP = 22, 6
+_LARGEST_CLASSES = 5
+"""Of many classes, the table shows so many of the largest, and then the smallest."""
+_COLUMNS, _ROWS, _CELL_SIDES, _LINE, _GAP = 4, 3, (200, 480), 22, 6
 _COLOURS = ("#00c8ff", "#ff2878", "#ffd600", "#b478ff", "#ff8c00", "#50ff78", "#ffffff", "#ff9ed2")
-# Raise the number when sheets come to look different: it is part of the cache's key.
-_MARK = b"dg_keras contact sheet 2"
+_SHEET_VERSION = b"dg_keras contact sheet 2"
+"""A part of the cache's key. Raise the number when sheets come to look different."""
 
 
-def write_sheets(dataset: DomainDataset, facts: Facts, folder: Path | None) -> dict[str, Path]:
-    """Each domain's sheet, in `folder` or else in the cache, where it is drawn only once."""
-    sound = defaultdict(list)
-    for example, found in facts.items():
-        if found.size:
-            sound[example.domain].append(example)
-    samples = {domain: _sample(sound[domain]) for domain in sorted(sound)[:MOST_SHEETS]}
-    titles = {domain: f"{domain}: {counted(len(sound[domain]), 'image')}" for domain in samples}
+def check(
+    dataset: DataSource | Sequence[DataSource],
+    *,
+    data_dir: str | Path | None = None,
+    split_scheme: str | None = None,
+    side_csv: str | Path | None = None,
+    domain_pattern: str | None = None,
+    domain_field: str | None = None,
+    group_pattern: str | None = None,
+    group_field: str | None = None,
+    bands: str | Sequence[int] = (),
+    value_range: str | Sequence[float] = (),
+    unseen: str | Sequence[str] = (),
+    val_domains: str | Sequence[str] = (),
+    sheets: str | Path | None = None,
+) -> "DataCheck":
+    """Count a data set's examples, decode every image, and list every problem.
+
+    It also draws a contact sheet for each domain: a sample of its images, with their labels. Only
+    data that cannot be read at all raises an error.
+
+    Args:
+        dataset: the data, as `load_dataset` takes it, as it does the keywords up to `group_field`.
+        bands: the bands of a TIFF that serve as red, green and blue.
+        value_range: the values for black and white, in images of more than 8 bits.
+        unseen: the domains to test on.
+        val_domains: whole domains to validate on.
+        sheets: a folder for the contact sheets, or `"none"`. By default, in the cache folder.
+
+    Example:
+        >>> import dg_keras as dg
+        >>> found = dg.check("shapes", unseen="sketch", sheets="none")
+        >>> list(found["domains_by_split"]["test"]), found.errors
+        (['sketch'], [])
+    """
+    config = Config(
+        data_dir=data_dir,
+        split_scheme=split_scheme,
+        side_csv=side_csv,
+        domain_pattern=domain_pattern,
+        domain_field=domain_field,
+        group_pattern=group_pattern,
+        group_field=group_field,
+        bands=bands,
+        value_range=value_range,
+        unseen=unseen,
+        val_domains=val_domains,
+    )
+    source: dict[str, Any] = source_of(config) | {"dataset": dataset}
+    data = read_data(**source)
+    if not config.unseen and not data.has_splits:
+        config = config.replace(unseen="none")
+    # With no examples, every row is at fault, and all are to be listed.
+    splits = (
+        split_as_configured(data, config) if data.examples else split_dataset(data, unseen=["none"])
+    )
+    found = _summary(data, splits)
+    if sheets == "none":
+        return found
+    folder = Path(sheets).expanduser() if sheets else None
+    if folder:
+        _require_outside(folder, dataset, data)
+    try:
+        found["sheets"] = _write_sheets(data, folder)
+    except OSError as error:
+        if folder:
+            raise
+        note = f"The cache cannot take the contact sheets ({error}). Pass --sheets DIR."
+        found["notes"].append(note)
+    if len(data.domains) > len(found["sheets"]) == MOST_SHEETS:
+        found["notes"].append(f"Only the first {MOST_SHEETS} domains have a contact sheet.")
+    return found
+
+
+class DataCheck(dict[str, Any]):
+    """What `dg-keras check --json` prints. It shows itself as that command's text."""
+
+    @property
+    def errors(self) -> list[Problem]:
+        """The problems that would stop training."""
+        return [Problem(**found) for found in self["problems"] if found["severity"] == "error"]
+
+    def __repr__(self) -> str:
+        tables = "\n\n".join(self._tables("simple"))
+        return encodable("\n".join([*self._heading(), f"\n{tables}\n", *self._remarks()]))
+
+    def _repr_html_(self) -> str:
+        title, classes = map(escape, self._heading())
+        remarks = "".join(f"<div>{escape(remark)}</div>" for remark in self._remarks())
+        return encodable(
+            f"<p><b>{title}</b><br>{classes}</p>{''.join(self._tables('html'))}"
+            f'<div style="max-height: 30em; overflow: auto; white-space: pre-wrap">{remarks}</div>'
+        )
+
+    def _heading(self) -> list[str]:
+        counts = [counted(self["examples"], "example"), counted(len(self["domains"]), "domain")]
+        if self["boxes"]:
+            counts.insert(1, counted(self["boxes"], "box", "boxes"))
+        if self["empty_images"]:
+            counts.append(counted(self["empty_images"], "empty image"))
+        return [
+            f"{self['dataset']}: {self['task']}, {', '.join(counts)}",
+            f"Classes: {shortlist(self['classes'], MOST_CLASSES)}",
+        ]
+
+    def _tables(self, form: str) -> list[str]:
+        columns = dict(self["domains_by_split"])
+        if self["groups_by_domain"]:
+            columns["groups"] = self["groups_by_domain"]
+        tables = [_grid("domain", self["domains"], columns, form)]
+        names, counts = self["classes"], self["class_counts"]
+        if len(names) > MOST_CLASSES:
+            by_size = sorted(names, key=lambda name: -counts[name])
+            gap = f"({len(names) - MOST_CLASSES:,} more in --json)"
+            names = [*by_size[:_LARGEST_CLASSES], gap, *by_size[_LARGEST_CLASSES - MOST_CLASSES :]]
+        if len(names) > 1:
+            columns = {"boxes" if self["boxes"] else "images": counts}
+            for split, own in self["classes_by_split"].items():
+                columns[split] = dict.fromkeys(counts, 0) | own
+            tables.append(_grid("class", names, columns, form))
+        return tables
+
+    def _remarks(self) -> Iterator[str]:
+        if groups := Counter(self["groups"]):
+            largest = ", ".join(f"{name} ({size:,})" for name, size in groups.most_common(3))
+            yield (
+                f"Groups: {len(groups):,}, with {counted(groups.total(), 'image')} in all. "
+                f"The largest: {largest}"
+            )
+        if sheets := self["sheets"]:
+            yield f"Contact sheets: {Path(next(iter(sheets.values()))).parent}"
+        yield from self["notes"]
+        yield from (f"{found['severity']}: {Problem(**found)}" for found in self["problems"])
+        errors = len(self.errors)
+        yield f"{counted(errors, 'error')}, {counted(len(self['problems']) - errors, 'warning')}"
+
+
+def _grid(title: str, names: Sequence[str], columns: dict[str, dict[str, int]], form: str) -> str:
+    return tabulate(
+        [[name, *(sizes.get(name, "") for sizes in columns.values())] for name in names],
+        headers=[title, *columns],
+        tablefmt=form,
+        disable_numparse=True,
+        colglobalalign="right",
+        colalign=["left"] if names else None,
+    )
+
+
+def _summary(dataset: DomainDataset, splits: Splits) -> DataCheck:
+    examples, parts = dataset.examples, splits.parts
+    problems = find_problems(dataset, splits, facts_in(dataset))
+    groups = {(e.domain, e.group) for part in parts.values() for e in part if e.group}
+    notes = [*dataset.notes, *splits.notes]
+    if metric_for(dataset, splits) == DETECTION_F1:
+        notes.append("Empty images are common, so detectors are scored by F1.")
+    return DataCheck(
+        dataset=dataset.name,
+        task=dataset.task,
+        examples=len(dataset),
+        boxes=sum(len(example.box_labels) for example in examples),
+        classes=list(dataset.classes),
+        empty_images=sum(e.boxes is not None and not e.box_labels for e in examples),
+        class_counts=_class_counts(examples),
+        classes_by_split={name: _class_counts(part) for name, part in parts.items()},
+        classes_by_domain={name: _class_counts(own) for name, own in _by_domain(examples).items()},
+        domains=_tally(example.domain for example in examples),
+        groups=_tally(example.group for example in examples if example.group is not None),
+        splits={name: len(part) for name, part in parts.items()},
+        domains_by_split={name: _tally(e.domain for e in part) for name, part in parts.items()},
+        groups_by_domain=_tally(domain for domain, _ in groups),
+        in_distribution=splits.in_distribution,
+        selection=splits.selection,
+        notes=notes,
+        problems=[
+            {"severity": p.severity, "origin": p.origin, "message": p.message} for p in problems
+        ],
+        sheets={},
+    )
+
+
+def _by_domain(examples: Iterable[Example]) -> dict[str, list[Example]]:
+    found = defaultdict(list)
+    for example in examples:
+        found[example.domain].append(example)
+    return dict(sorted(found.items()))
+
+
+def _class_counts(examples: Sequence[Example]) -> dict[str, int]:
+    """Count each class's images or, for detection, its boxes."""
+    return _tally(name for example in examples for name in example.class_names)
+
+
+def _tally(names: Iterable[str]) -> dict[str, int]:
+    return dict(sorted(Counter(names).items()))
+
+
+def _require_outside(folder: Path, given: object, dataset: DomainDataset) -> None:
+    """Refuse a folder among the data, where a sheet would be read as one of its images."""
+    sources = given if isinstance(given, list | tuple) else [given]
+    places = {Path(each).expanduser() for each in sources if isinstance(each, str | os.PathLike)}
+    for example in dataset.examples:
+        if file := example.file:
+            named_by_path = file.as_posix().endswith(f"/{example.name}")
+            places.add(file.parents[example.name.count("/") if named_by_path else 0])
+    for place in places:
+        if folder.resolve().is_relative_to(place.resolve()):
+            raise UserError(f"--sheets {folder} is inside the data, in {place}. Choose another.")
+
+
+def _write_sheets(dataset: DomainDataset, folder: Path | None) -> dict[str, str]:
+    """Write each domain's sheet into `folder`, or else into the cache, where it is drawn once."""
+    facts = facts_in(dataset)
+    readable = _by_domain(example for example, found in facts.items() if found.size)
+    samples = {domain: _sample(readable[domain]) for domain in list(readable)[:MOST_SHEETS]}
+    titles = {domain: f"{domain}: {counted(len(readable[domain]), 'image')}" for domain in samples}
     shown = [example for sample in samples.values() for example in sample]
     captions = {
         e: e.label or f"{without_folders(str(original.path))} ({len(e.box_labels)})"
         for e, original in originals_of(shown).items()
     }
-    colours = {name: _COLOURS[at % len(_COLOURS)] for at, name in enumerate(dataset.classes)}
+    colours = dict(zip(dataset.classes, itertools.cycle(_COLOURS)))
     drawn = [(facts[e].digest, e.box_labels, np.asarray(e.boxes).tolist()) for e in shown]
-    key = hashlib.sha256(ascii([_MARK, titles, colours, drawn, *captions.values()]).encode())
-    cached = files.cache_dir() / "sheets" / f"{_file_stem(dataset.name)}-{key.hexdigest()[:12]}"
-    paths = _paths(samples, folder or cached)
+    key = ascii([_SHEET_VERSION, titles, colours, drawn, *captions.values()])
+    name = f"{_file_stem(dataset.name)}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
+    paths = _sheet_paths(samples, folder or files.cache_dir() / "sheets" / name)
     digests = (found.digest for found in facts.values() if found.digest)
-    claim = outputs.claimed(list(paths.values()), made_from=digests) if folder else nullcontext()
-    with claim:
+    with outputs.claimed(list(paths.values()), made_from=digests) if folder else nullcontext():
         for domain, path in paths.items():
             if folder or not path.exists():
                 sheet = _sheet(titles[domain], samples[domain], captions, colours, facts)
                 with files.atomic(path) as target:
                     sheet.save(target, quality=90, subsampling=0)
-    return paths
-
-
-def require_outside(folder: Path, data: Iterable[Path], dataset: DomainDataset) -> None:
-    """Among the data, a sheet would be read as one of its images."""
-    held = set(data)
-    for example in dataset.examples:
-        if file := example.file:
-            named_by_path = file.as_posix().endswith(f"/{example.name}")
-            depth = example.name.count("/") if named_by_path else 0
-            held.add(file.parents[depth])
-    for place in held:
-        if folder.resolve().is_relative_to(place.resolve()):
-            raise UserError(f"--sheets {folder} is inside the data, in {place}. Choose another.")
+    return {domain: str(path) for domain, path in paths.items()}
 
 
 def _sample(examples: Sequence[Example]) -> list[Example]:
-    """Spread evenly over the names, and over groups if there are enough."""
+    """Pick a sheet's images evenly over the names, and over groups if there are enough."""
     ordered = sorted(examples, key=lambda example: example.name)
     one_a_group = list({example.group or example: example for example in ordered}.values())
     pool = one_a_group if len(one_a_group) >= _COLUMNS * _ROWS else ordered
@@ -94,13 +286,8 @@ def _sample(examples: Sequence[Example]) -> list[Example]:
     return [pool[at * len(pool) // count] for at in range(count)]
 
 
-def _file_stem(name: str) -> str:
-    return re.sub(r"[^\w-]", "_", name)[:50]
-
-
-def _paths(domains: Iterable[str], folder: Path) -> dict[str, Path]:
-    paths: dict[str, Path] = {}
-    taken = set()
+def _sheet_paths(domains: Iterable[str], folder: Path) -> dict[str, Path]:
+    paths, taken = {}, set()
     for domain in domains:
         stem = _file_stem(domain)
         while stem.casefold() in taken:
@@ -108,6 +295,10 @@ def _paths(domains: Iterable[str], folder: Path) -> dict[str, Path]:
         taken.add(stem.casefold())
         paths[domain] = folder / f"{stem}.jpg"
     return paths
+
+
+def _file_stem(name: str) -> str:
+    return re.sub(r"[^\w-]", "_", name)[:50]
 
 
 def _sheet(
@@ -139,15 +330,10 @@ def _sheet(
     return sheet
 
 
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in text[-200:])
-
-
 def _cell(
     example: Example, size: tuple[int, int], side: int, colours: Mapping[str, str]
 ) -> Image.Image:
-    assert not isinstance(example.source, np.ndarray)
-    cell = images.picture(example.source, side)
+    cell = images.picture(images_of([example])[0], side)
     cell = cell.resize([max(1, round(length * side / max(size))) for length in size])
     if example.boxes is not None:
         pen = ImageDraw.Draw(cell)
@@ -157,215 +343,5 @@ def _cell(
     return cell
 
 
-_LARGEST = 5
-"""Of many classes, the table shows so many of the largest, and then the smallest."""
-
-
-class DataCheck(dict[str, Any]):
-    """What `dg-keras check --json` prints. It shows itself as that command's text."""
-
-    @property
-    def errors(self) -> list[Problem]:
-        """The problems that would stop training."""
-        return [Problem(**found) for found in self["problems"] if found["severity"] == "error"]
-
-    def __repr__(self) -> str:
-        tables = "\n\n".join(self._tables("simple"))
-        return _encodable("\n".join([*self._heading(), f"\n{tables}\n", *self._remarks()]))
-
-    def _repr_html_(self) -> str:
-        title, classes = map(escape, self._heading())
-        remarks = "".join(f"<div>{escape(remark)}</div>" for remark in self._remarks())
-        return _encodable(
-            f"<p><b>{title}</b><br>{classes}</p>{''.join(self._tables('html'))}"
-            f'<div style="max-height: 30em; overflow: auto; white-space: pre-wrap">{remarks}</div>'
-        )
-
-    def _heading(self) -> list[str]:
-        counts = [counted(self["examples"], "example"), counted(len(self["domains"]), "domain")]
-        if self["boxes"]:
-            counts.insert(1, counted(self["boxes"], "box", "boxes"))
-        if self["empty_images"]:
-            counts.append(counted(self["empty_images"], "empty image"))
-        return [
-            f"{self['dataset']}: {self['task']}, {', '.join(counts)}",
-            f"Classes: {shortlist(self['classes'], MOST_CLASSES)}",
-        ]
-
-    def _tables(self, form: str) -> list[str]:
-        columns = list(self["domains_by_split"].items())
-        if self["groups_by_domain"]:
-            columns.append(("groups", self["groups_by_domain"]))
-        tables = [_grid("domain", self["domains"], columns, form)]
-        if len(names := self["classes"]) > 1:
-            counts = self["class_counts"]
-            if len(names) > MOST_CLASSES:
-                by_size = sorted(names, key=lambda name: -counts[name])
-                gap = f"({len(names) - MOST_CLASSES:,} more in --json)"
-                names = [*by_size[:_LARGEST], gap, *by_size[_LARGEST - MOST_CLASSES :]]
-            by_split = [
-                (split, dict.fromkeys(counts, 0) | own)
-                for split, own in self["classes_by_split"].items()
-            ]
-            total = "boxes" if self["boxes"] else "images"
-            tables.append(_grid("class", names, [(total, counts), *by_split], form))
-        return tables
-
-    def _remarks(self) -> list[str]:
-        remarks = []
-        if groups := Counter(self["groups"]):
-            largest = ", ".join(f"{name} ({size:,})" for name, size in groups.most_common(3))
-            remarks.append(
-                f"Groups: {len(groups):,}, with {counted(groups.total(), 'image')} in all. "
-                f"The largest: {largest}"
-            )
-        if sheets := self["sheets"]:
-            remarks.append(f"Contact sheets: {Path(next(iter(sheets.values()))).parent}")
-        errors = len(self.errors)
-        return [
-            *remarks,
-            *self["notes"],
-            *(f"{found['severity']}: {Problem(**found)}" for found in self["problems"]),
-            f"{counted(errors, 'error')}, {counted(len(self['problems']) - errors, 'warning')}",
-        ]
-
-
-def check(
-    dataset: DataSource | Sequence[DataSource],
-    *,
-    data_dir: str | Path | None = None,
-    split_scheme: str | None = None,
-    side_csv: str | Path | None = None,
-    domain_pattern: str | None = None,
-    domain_field: str | None = None,
-    group_pattern: str | None = None,
-    group_field: str | None = None,
-    bands: str | Sequence[int] = (),
-    value_range: str | Sequence[float] = (),
-    unseen: str | Sequence[str] = (),
-    val_domains: str | Sequence[str] = (),
-    sheets: str | Path | None = None,
-) -> DataCheck:
-    """Decode every image, and list every problem. Only data that cannot be read raises.
-
-    Args:
-        dataset: as for `load_dataset`, as are the keywords up to `group_field`.
-        bands: those of a TIFF that serve as red, green and blue.
-        value_range: the values for black and white, in images of more than 8 bits.
-        unseen: the domains to test on.
-        val_domains: whole domains to validate on.
-        sheets: a folder for the contact sheets, or `"none"`. By default, in the cache folder.
-    """
-    config = Config(
-        data_dir=data_dir,
-        split_scheme=split_scheme,
-        side_csv=side_csv,
-        domain_pattern=domain_pattern,
-        domain_field=domain_field,
-        group_pattern=group_pattern,
-        group_field=group_field,
-        bands=bands,
-        value_range=value_range,
-        unseen=unseen,
-        val_domains=val_domains,
-    )
-    source: dict[str, Any] = source_of(config) | {"dataset": dataset}
-    data = read_data(**source)
-    if not config.unseen and not data.has_splits:
-        config = config.replace(unseen="none")
-    # With no examples, every row is at fault, and all are to be listed.
-    splits = (
-        split_as_configured(data, config) if data.examples else split_dataset(data, unseen=["none"])
-    )
-    facts = facts_in(data)
-    summary = _summary(data, splits, find_problems(data, splits, facts))
-    if sheets and sheets != "none":
-        folder = Path(sheets).expanduser()
-        require_outside(folder, _paths_among(dataset), data)
-        summary["sheets"] = _sheets(data, facts, folder, summary["notes"])
-    elif sheets in (None, ""):
-        summary["sheets"] = _sheets(data, facts, None, summary["notes"])
-    return summary
-
-
-def _paths_among(dataset: DataSource | Sequence[DataSource]) -> list[Path]:
-    sources = dataset if isinstance(dataset, list | tuple) else [dataset]
-    return [
-        Path(source).expanduser() for source in sources if isinstance(source, str | os.PathLike)
-    ]
-
-
-def _sheets(
-    dataset: DomainDataset, facts: Facts, folder: Path | None, notes: list[str]
-) -> dict[str, str]:
-    try:
-        paths = write_sheets(dataset, facts, folder)
-    except OSError as error:
-        if folder:
-            raise
-        notes.append(f"The cache cannot take the contact sheets ({error}). Pass --sheets DIR.")
-        return {}
-    if len(dataset.domains) > len(paths) == MOST_SHEETS:
-        notes.append(f"Only the first {len(paths)} domains have a contact sheet.")
-    return {domain: str(path) for domain, path in paths.items()}
-
-
-def _summary(dataset: DomainDataset, splits: Splits, problems: list[Problem]) -> DataCheck:
-    examples, parts = dataset.examples, splits.parts
-    grouped = {(e.domain, e.group) for part in parts.values() for e in part if e.group}
-    by_domain = defaultdict(list)
-    for example in examples:
-        by_domain[example.domain].append(example)
-    notes = [*dataset.notes, *splits.notes]
-    if metric_for(dataset, splits) == DETECTION_F1:
-        notes.append("Empty images are common, so detectors are scored by F1.")
-    return DataCheck(
-        dataset=dataset.name,
-        task=dataset.task,
-        examples=len(dataset),
-        boxes=sum(len(example.box_labels) for example in examples),
-        classes=list(dataset.classes),
-        empty_images=sum(e.boxes is not None and not e.box_labels for e in examples),
-        class_counts=_class_counts(examples),
-        classes_by_split={name: _class_counts(part) for name, part in parts.items()},
-        classes_by_domain={name: _class_counts(own) for name, own in sorted(by_domain.items())},
-        domains=_tally([example.domain for example in examples]),
-        groups=_tally([example.group for example in examples if example.group is not None]),
-        splits={name: len(part) for name, part in parts.items()},
-        domains_by_split={name: _tally([e.domain for e in part]) for name, part in parts.items()},
-        groups_by_domain=_tally([domain for domain, _ in grouped]),
-        in_distribution=splits.in_distribution,
-        selection=splits.selection,
-        notes=notes,
-        problems=[
-            {"severity": p.severity, "origin": p.origin, "message": p.message} for p in problems
-        ],
-        sheets={},
-    )
-
-
-def _class_counts(examples: Sequence[Example]) -> dict[str, int]:
-    """Of images, or for detection of boxes."""
-    return _tally([name for example in examples for name in example.class_names])
-
-
-def _grid(
-    title: str, names: Sequence[str], columns: Sequence[tuple[str, dict[str, int]]], form: str
-) -> str:
-    return tabulate(
-        [[name, *(sizes.get(name, "") for _, sizes in columns)] for name in names],
-        headers=[title, *(header for header, _ in columns)],
-        tablefmt=form,
-        disable_numparse=True,
-        colglobalalign="right",
-        colalign=["left"] if names else None,
-    )
-
-
-def _tally(names: list[str]) -> dict[str, int]:
-    return dict(sorted(Counter(names).items()))
-
-
-def _encodable(text: str) -> str:
-    """A file's name may not be UTF-8."""
-    return text.encode(errors="backslashreplace").decode()
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in text[-200:])

@@ -1,41 +1,24 @@
-"""Pictures of predictions, for TensorBoard and `--draw`."""
+"""Drawing predictions and the truth on images, for galleries and TensorBoard."""
 
 import io
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from dg_keras.config.private_paths import without_folders
-from dg_keras.data.dataset import Example, images_of
 from dg_keras.data.io import images
 from dg_keras.data.io.images import Source
 from dg_keras.data.prediction import Prediction
-from dg_keras.pages.rendering import address_of
 
 TRUE_COLOUR = (0, 200, 255)
 PREDICTED_COLOUR = (255, 40, 120)
 MOST_NAMED = 20
 """With more boxes than this, class names would hide the picture."""
-
-
-def draw(
-    source: Source,
-    prediction: Prediction,
-    threshold: float,
-    true_boxes: np.ndarray | None = None,
-    longest_side: int | None = None,
-) -> np.ndarray:
-    """The image with its predicted class, or with its boxes that score above `threshold`."""
-    picture = images.picture(source, longest_side)
-    scale = picture.width / images.upright_size(source)[0]
-    return np.asarray(Overlay(shown(prediction, threshold), true_boxes).on(picture, scale))
-
-
-def shown(prediction: Prediction, threshold: float) -> Prediction:
-    return prediction if prediction.boxes is None else prediction.above(threshold)
+DRAWN_SUFFIX = ".drawn.jpg"
+DRAWN_MARK = b"dg_keras drawing"
+"""The comment in a JPEG that was drawn on, which tells it from a photo under any name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +48,7 @@ class Overlay:
         return ", ".join(f"{count:,} {name}" for name, count in counts if name)
 
     def on(self, picture: Image.Image, scale: float = 1.0, *, words: bool = True) -> Image.Image:
-        """`scale` takes the boxes' pixels to the picture's. Without `words`, lines are bolder."""
+        """Draw on a copy of `picture`, scaling the boxes. Without `words`, lines are bolder."""
         said = self.prediction
         named = self.names_classes and len(said.labels) <= MOST_NAMED
         captions = [
@@ -80,23 +63,22 @@ class Overlay:
         return drawn
 
 
-def _write_in_corner(picture: Image.Image, text: str) -> None:
-    pen, size = ImageDraw.Draw(picture), max(11, min(picture.size) // 24)
-    text = " ".join(text.split())
-    room = 0.9 * picture.width / pen.textlength(text, ImageFont.load_default(size))
-    font, margin = ImageFont.load_default(max(8, size * min(room, 1))), size // 4
-    _, _, right, bottom = pen.textbbox((margin, margin), text, font)
-    pen.rectangle((0, 0, right + margin, bottom + margin), "black")
-    pen.text((margin, margin), text, "white", font)
+def shown(prediction: Prediction, threshold: float) -> Prediction:
+    """Keep what a picture shows: a class, or the boxes that score above `threshold`."""
+    return prediction if prediction.boxes is None else prediction.above(threshold)
 
 
-def middle(source: Source, boxes: np.ndarray | None, side: int) -> tuple[bytes, np.ndarray | None]:
-    """The central square of an image as a PNG, and the boxes moved with it."""
-    pixels = np.asarray(images.picture(source))
-    top, left = (max(length - side, 0) // 2 for length in pixels.shape[:2])
-    png = io.BytesIO()
-    Image.fromarray(pixels[top : top + side, left : left + side]).save(png, "PNG")
-    return png.getvalue(), None if boxes is None else boxes - np.array([left, top] * 2)
+def draw(
+    source: Source,
+    prediction: Prediction,
+    threshold: float,
+    true_boxes: np.ndarray | None = None,
+    longest_side: int | None = None,
+) -> np.ndarray:
+    """Draw an image with its predicted class, or with its boxes that score above `threshold`."""
+    picture = images.picture(source, longest_side)
+    scale = picture.width / images.upright_size(source)[0]
+    return np.asarray(Overlay(shown(prediction, threshold), true_boxes).on(picture, scale))
 
 
 def draw_boxes(
@@ -105,15 +87,12 @@ def draw_boxes(
     predicted: Iterable[tuple[np.ndarray, str]] = (),
     thinnest: int = 1,
 ) -> np.ndarray:
-    """True boxes are blue; predicted ones are pink, each with its caption."""
+    """Draw true boxes in blue, and predicted ones in pink, each with its caption."""
     picture, predicted = Image.fromarray(pixels), list(predicted)
     # On a large photo, lines and captions must not bury small objects.
     usual_side = np.median([max(box[2:] - box[:2]) for box, _ in predicted] or [np.inf])
-    pen, line = (
-        ImageDraw.Draw(picture),
-        max(thinnest, round(min(max(picture.size) / 400, usual_side / 25))),
-    )
-    font = ImageFont.load_default(7 + 3 * line)
+    line = max(thinnest, round(min(max(picture.size) / 400, usual_side / 25)))
+    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(7 + 3 * line)
     for box in () if true_boxes is None else true_boxes:
         pen.rectangle(np.sort(box.reshape(2, 2), axis=0).ravel().tolist(), None, TRUE_COLOUR, line)
     for box, caption in predicted:
@@ -125,40 +104,20 @@ def draw_boxes(
     return np.asarray(picture)
 
 
-# SEAM Small copies of a data set's images, to embed in a page. Needs no TensorFlow.
+def _write_in_corner(picture: Image.Image, text: str) -> None:
+    pen, size = ImageDraw.Draw(picture), max(11, min(picture.size) // 24)
+    text = " ".join(text.split())
+    room = 0.9 * picture.width / pen.textlength(text, ImageFont.load_default(size))
+    font, margin = ImageFont.load_default(max(8, size * min(room, 1))), size // 4
+    _, _, right, bottom = pen.textbbox((margin, margin), text, font)
+    pen.rectangle((0, 0, right + margin, bottom + margin), "black")
+    pen.text((margin, margin), text, "white", font)
 
 
-Boxes = Sequence[Sequence[float]]
-
-
-@dataclass(frozen=True)
-class Picture:
-    name: str
-    caption: str
-    detail: str
-    address: str
-    """A `data:` address, which holds the image itself."""
-    size: tuple[int, int]
-    """Of the original, in whose pixels the boxes are."""
-    true_boxes: Boxes
-    predicted_boxes: Boxes
-
-
-def picture_of(
-    example: Example, longest_side: int, caption: str, detail: str, predicted_boxes: Boxes = ()
-) -> Picture:
-    (source,) = images_of([example])
-    encoded = io.BytesIO()
-    images.picture(source, longest_side).save(encoded, "JPEG", quality=85)
-    address = address_of(encoded.getvalue())
-    true_boxes = [] if example.boxes is None else example.boxes.tolist()
-    size = images.upright_size(source)
-    name = without_folders(example.name)
-    return Picture(name, caption, detail, address, size, true_boxes, predicted_boxes)
-
-
-DRAWN_SUFFIX = ".drawn.jpg"
-
-
-DRAWN_MARK = b"dg_keras drawing"
-"""The comment in a JPEG that was drawn on, which tells it under any name."""
+def middle(source: Source, boxes: np.ndarray | None, side: int) -> tuple[bytes, np.ndarray | None]:
+    """Cut out the central square of an image as a PNG, and move the boxes with it."""
+    pixels = np.asarray(images.picture(source))
+    top, left = (max(length - side, 0) // 2 for length in pixels.shape[:2])
+    png = io.BytesIO()
+    Image.fromarray(pixels[top : top + side, left : left + side]).save(png, "PNG")
+    return png.getvalue(), None if boxes is None else boxes - np.array([left, top] * 2)

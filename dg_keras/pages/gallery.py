@@ -1,106 +1,120 @@
-"""Drawn copies of images, and the pages that show them. Needs no TensorFlow.
+"""The one gallery: cards of drawn images, and pages of them. Needs no TensorFlow.
 
-A page holds small pictures of its own and links to the drawn ones. It is written as soon as it is
-full, so neither this process nor a browser ever holds more than one.
+`predict --draw` and `evaluate --draw` write whole pages. A report shows a few of the same cards.
 """
 
-import base64
-import io
 import logging
 import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
+from PIL import Image
+
 from dg_keras import outputs
-from dg_keras.data.dataset import file_of
+from dg_keras.data.dataset import Example, file_of
 from dg_keras.data.io import images
-from dg_keras.data.prediction import Prediction
+from dg_keras.data.io.images import Source
+from dg_keras.data.prediction import NO_BOXES, Prediction
 from dg_keras.errors import UserError, counted
 from dg_keras.files import atomic, write_text
 from dg_keras.pages.drawing import DRAWN_MARK, DRAWN_SUFFIX, Overlay, shown
-from dg_keras.pages.rendering import templates_beside
+from dg_keras.pages.rendering import data_url, rendered
 
 log = logging.getLogger(__name__)
 PER_PAGE = 100
 SMALL_SIDE = 400
 
 
-@dataclass(frozen=True)
-class _Card:
+class Card(NamedTuple):
+    """One image in a gallery, as `templates/cards.html` shows it."""
+
     name: str
     headline: str
     details: Sequence[str]
-    is_fault: bool
+    is_fault: bool = True
     address: str = ""
-    """A `data:` address, which holds the small picture itself."""
+    """A `data:` address that holds its small picture, if it has one."""
     link: str = ""
 
 
-def page_path(folder: Path, number: int = 1) -> Path:
-    return folder / ("gallery.html" if number == 1 else f"gallery-{number}.html")
+def card_of(name: str, source: Source, overlay: Overlay, details: Sequence[str], side: int) -> Card:
+    """Draw a small copy of an image, whose longer side is at most `side`."""
+    picture = images.picture(source, side)
+    return _card(name, picture, images.upright_size(source)[0], overlay, details)
 
 
-def require_room(folder: Path, names: Sequence[str], made_from: Sequence[str]) -> None:
-    """Refuse a folder in which a page or a picture would replace anything but an earlier one."""
-    outputs.require_replaceable(_files(folder, names), made_from=made_from)
+def _card(
+    name: str, small: Image.Image, width: int, overlay: Overlay, details: Sequence[str]
+) -> Card:
+    drawn = overlay.on(small, small.width / width, words=False)
+    address = data_url(drawn, quality=75, subsampling=0)  # So that thin lines keep their colour.
+    return Card(name, overlay.headline, [overlay.by_class, *details], address=address)
 
 
-@contextmanager
-def new_gallery(
-    folder: Path, names: Sequence[str], made_from: Sequence[str], title: str, note: str
-) -> Iterator["Gallery"]:
-    """A gallery for pictures of these names. `made_from` is as `outputs.claimed` takes it."""
-    gallery = Gallery(folder, len(names), title, note)
-    with outputs.claimed(_files(folder, names), made_from=made_from):
-        yield gallery
-        gallery.finish()
+class Comparison(NamedTuple):
+    """An example's truth beside its prediction."""
+
+    example: Example
+    overlay: Overlay
+    rank: tuple[float, float]
+    """Its place in a gallery of mistakes, which is lowest for the worst."""
+    detail: str
+    is_wrong: bool
+
+
+def compare(example: Example, answer: Prediction, value: float, names_classes: bool) -> Comparison:
+    """Set an answer beside the truth. `value` is its score, from 0 to 1."""
+    if example.label is not None:
+        score = float(answer.scores[0]) if answer.labels else 0.0
+        overlay = Overlay(answer, true_label=example.label)
+        return Comparison(example, overlay, (value, score if value else -score), "", not value)
+    truth = NO_BOXES if example.boxes is None else example.boxes
+    overlay = Overlay(answer, truth, names_classes=names_classes)
+    rank = value, -max(len(truth), len(answer.labels))
+    return Comparison(example, overlay, rank, f"{value:.0%} match", is_wrong=value < 0.5)
 
 
 class Gallery:
-    """Takes `image_count` images in the order to show them."""
+    """Writes a drawn copy of each image, and pages of cards that link to them.
+
+    A page is written as soon as it is full, so neither this process nor a browser holds two.
+    """
 
     def __init__(self, folder: Path, image_count: int, title: str, note: str) -> None:
-        self._folder, self._pages = folder, _page_count(image_count)
-        self._words = {"title": title, "note": f"{counted(image_count, 'image')}. {note}"}
-        self._cards: list[_Card] = []
-        self._written = 0
-        self._template = templates_beside(__file__).get_template("gallery.html")
+        self._folder, self._pages, self._written = folder, _page_count(image_count), 0
+        self._title, self._note = title, f"{counted(image_count, 'image')}. {note}"
+        self._cards: list[Card] = []
 
-    def add(
+    def draw(
         self,
         name: str,
-        source: images.Source,
+        source: Source,
         overlay: Overlay,
         details: Sequence[str] = (),
-        *,
-        is_wrong: bool = False,
-        saved_as: str | None = None,
-    ) -> None:
-        picture, target = images.picture(source), _drawn_path(self._folder, saved_as or name)
+        file: str = "",
+    ) -> Card:
+        """Save the drawn copy of an image under `file`, or else its name, and make its card."""
+        picture, target = images.picture(source), _drawn_path(self._folder, file or name)
         width = images.upright_size(source)[0]  # A mosaic's picture is reduced.
-        # With no subsampling, thin lines keep their colour.
+        drawn = overlay.on(picture, picture.width / width, words=picture.width == width)
         with atomic(target) as staged:
-            overlay.on(picture, picture.width / width, words=picture.width == width).save(
-                staged, quality=90, subsampling=0, comment=DRAWN_MARK
-            )
-        small = io.BytesIO()
+            drawn.save(staged, quality=90, subsampling=0, comment=DRAWN_MARK)
         picture.thumbnail((SMALL_SIDE, SMALL_SIDE))
-        drawn = overlay.on(picture, picture.width / width, words=False)
-        drawn.save(small, "JPEG", quality=75, subsampling=0)
-        address = f"data:image/jpeg;base64,{base64.b64encode(small.getvalue()).decode()}"
         link = quote(os.fsencode(target.relative_to(self._folder).as_posix()))
-        details = [overlay.by_class, *details]
-        self._show(_Card(name, overlay.headline, details, is_wrong, address, link))
+        return _card(name, picture, width, overlay, details)._replace(link=link)
 
-    def add_without_picture(self, name: str, headline: str, details: Sequence[str]) -> None:
-        self._show(_Card(name, headline, details, is_fault=True))
+    def add(self, card: Card) -> None:
+        self._cards.append(card)
+        if len(self._cards) == PER_PAGE:
+            self._write_page()
 
     def finish(self) -> None:
+        """Write the last page, and remove the further pages of an earlier gallery."""
         if self._written < self._pages:
             self._write_page()
         number = self._written + 1
@@ -109,49 +123,73 @@ class Gallery:
             number += 1
         log.info("Wrote the gallery to %s", page_path(self._folder))
 
-    def _show(self, card: _Card) -> None:
-        self._cards.append(card)
-        if len(self._cards) == PER_PAGE:
-            self._write_page()
-
     def _write_page(self) -> None:
         self._written = number = self._written + 1
         steps = (0, 1, 2, 10, 100)
         near = {1, self._pages, *(number + way * step for step in steps for way in (-1, 1))}
         links = {n: page_path(self._folder, n).name for n in sorted(near) if 0 < n <= self._pages}
-        page = self._template.render(cards=self._cards, number=number, links=links, **self._words)
-        # A file's name need not be valid text.
-        write_text(page_path(self._folder, number), page.encode(errors="backslashreplace").decode())
+        words = {"title": self._title, "note": self._note}
+        page = rendered("gallery.html", cards=self._cards, number=number, links=links, **words)
+        write_text(page_path(self._folder, number), page)
         self._cards = []
+
+
+@contextmanager
+def new_gallery(
+    folder: Path, names: Sequence[str], made_from: Sequence[str], title: str, note: str
+) -> Iterator[Gallery]:
+    """Open a gallery for pictures of these names. `made_from` is as `outputs.claimed` takes it."""
+    gallery = Gallery(folder, len(names), title, note)
+    with outputs.claimed(_files(folder, names), made_from=made_from):
+        yield gallery
+        gallery.finish()
 
 
 @contextmanager
 def gallery_of_predictions(
     folder: Path,
-    named: Mapping[str, images.Source],
+    named: Mapping[str, Source],
     classes: Sequence[str],
     threshold: float,
     made_from: Sequence[str] = (),
 ) -> Iterator[Callable[[str, Prediction | UserError], None]]:
-    """A function that draws each named image's prediction, or shows why it has none."""
+    """Yield a function that draws a named image's prediction, or shows why it has none."""
 
     def draw(name: str, attempt: Prediction | UserError) -> None:
         if isinstance(attempt, UserError):
-            gallery.add_without_picture(
-                name, "Could not be read", [fault_of(name, named[name], attempt)]
-            )
+            gallery.add(Card(name, "Could not be read", [fault_of(name, named[name], attempt)]))
         else:
             overlay = Overlay(shown(attempt, threshold), names_classes=len(classes) > 1)
-            gallery.add(name, named[name], overlay)
+            gallery.add(gallery.draw(name, named[name], overlay)._replace(is_fault=False))
 
     note = "Choose one to see it at full size."
     with new_gallery(folder, list(named), made_from, "Predictions", note) as gallery:
         yield draw
 
 
-def fault_of(name: str, source: images.Source, error: UserError) -> str:
-    """A message names a file by its path, which a page that is passed on must not show."""
+def require_room(folder: Path, names: Sequence[str], made_from: Sequence[str]) -> None:
+    """Refuse a folder in which a page or a picture would replace anything but an earlier one."""
+    outputs.require_replaceable(_files(folder, names), made_from=made_from)
+
+
+def fault_of(name: str, source: Source, error: UserError) -> str:
+    """Word an error with the image's name for its path, which a page must not give away."""
     return str(error).replace(str(file), name) if (file := file_of(source)) else str(error)
+
+
+def page_path(folder: Path, number: int = 1) -> Path:
+    return folder / ("gallery.html" if number == 1 else f"gallery-{number}.html")
+
+
+def path_inside(folder: Path, name: str) -> Path:
+    """Place an image's name in `folder`, so that no part of the name leads out of it."""
+    parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
+    return folder.joinpath(*(re.sub(r"^[. ]+$|(?<=^.):", "__", part) for part in parts))
+
+
+def _drawn_path(folder: Path, name: str) -> Path:
+    # The suffix is added, so that no original is lost and no two names meet.
+    return path_inside(folder, name + DRAWN_SUFFIX)
 
 
 def _page_count(image_count: int) -> int:
@@ -161,14 +199,3 @@ def _page_count(image_count: int) -> int:
 def _files(folder: Path, names: Sequence[str]) -> list[Path]:
     pages = [page_path(folder, number + 1) for number in range(_page_count(len(names)))]
     return [*pages, *(_drawn_path(folder, name) for name in names)]
-
-
-def _drawn_path(folder: Path, name: str) -> Path:
-    """The suffix is added, so that no original is lost and no two names meet."""
-    return path_inside(folder, name + DRAWN_SUFFIX)
-
-
-def path_inside(folder: Path, name: str) -> Path:
-    """Where an image of this name goes. No part of the name may lead out of `folder`."""
-    parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
-    return folder.joinpath(*(re.sub(r"^[. ]+$|(?<=^.):", "__", part) for part in parts))

@@ -1,17 +1,24 @@
-"""The one set-up of Jinja, so that every page escapes users' text."""
+"""Filling in the templates of every page. Users' text is escaped, and stays text."""
 
 import base64
+import io
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from PIL import Image
 
-from dg_keras.study.scores import Score
+
+def rendered(template: str, **values: Any) -> str:
+    """Fill in a file of `pages/templates/`."""
+    return encodable(_templates().get_template(template).render(**values))
 
 
-def templates_beside(module_file: str) -> jinja2.Environment:
+@cache
+def _templates() -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(module_file).with_name("templates")),
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -19,12 +26,24 @@ def templates_beside(module_file: str) -> jinja2.Environment:
     )
 
 
-def rendered(template: str, **values: Any) -> str:
-    templates = templates_beside(__file__)
-    templates.tests["score"] = lambda cell: isinstance(cell, Score)
-    page = templates.get_template(template).render(**values)
-    return page.encode(errors="backslashreplace").decode()  # A folder's name may not be UTF-8.
+def data_url(picture: Image.Image, **options: Any) -> str:
+    """Encode a picture as a `data:` address, with Pillow's `options` for a JPEG."""
+    picture.save(encoded := io.BytesIO(), "JPEG", **options)
+    return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 
-def address_of(jpeg: bytes) -> str:
+def encodable(text: str) -> str:
+    """Spell out the bytes of a file's name that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def visible(value: object) -> str:
+    """Spell out line breaks and terminal codes, which no table or XML file can hold."""
+    text = str(value)
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def address_of(jpeg: bytes) -> str:  # INTERIM
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"

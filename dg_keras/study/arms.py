@@ -1,6 +1,5 @@
 """The rows of a sweep: its methods and its named arms, each crossed with the varied keys."""
 
-import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,32 +7,48 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from dg_keras.config import namespaces, presets, value_types
-from dg_keras.config.keys import ALGORITHM_NAMES, RUN, Config
+from dg_keras.config import namespaces
+from dg_keras.config.keys import RUN, Config
+from dg_keras.config.methods import METHODS
+from dg_keras.config.namespaces import ALGORITHMS
+from dg_keras.config.value_types import DESCRIPTIONS
 from dg_keras.data.dataset import DomainDataset
 from dg_keras.data.io.yaml_files import as_wanted
 from dg_keras.errors import UserError, unknown
+from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.detection.catalogue import DETECTORS
 from dg_keras.runs.run_data import SOURCE_KEYS
 from dg_keras.study.design import NO_RANGE, SHARED_KEYS, Design, Range
-from dg_keras.study.methods import own_ranges, suitable_methods
-from dg_keras.study.naming import bare, flat, row_name, value_text, with_values
-from dg_keras.tasks import task_named
-from dg_keras.training.request import resolve
+from dg_keras.study.naming import (
+    LENGTH_KEYS,
+    bare_key,
+    distinct,
+    flatten,
+    groups_by,
+    row_name,
+    value_text,
+    with_values,
+)
+from dg_keras.tasks import task_named, text_head
+from dg_keras.tasks.task import Task
+from dg_keras.training.request import Request
 
 log = logging.getLogger(__name__)
+LEARNING_RATES = "around(5)"
 
 
 @dataclass(frozen=True)
 class Arm:
+    """One row of a sweep, as it is asked for."""
+
     stem: str
     """The method's name, or the one that the user gave."""
     keys: Mapping[str, Any]
-    """What it sets over the sweep's config."""
+    """The flat keys that it sets over the sweep's config."""
     varied: Mapping[str, str] = field(default_factory=dict)
-    """Those of its keys that `--vary` set, each with a label for its value."""
+    """The keys that `--vary` set, each with a label for its value."""
     values: Mapping[str, Any] = field(default_factory=dict)
-    """The config of its runs, but for fold, seed and trial."""
+    """What its runs are given, but for fold, seed and trial."""
     ranges: tuple[Range, ...] = ()
     default_sampling: str | None = None
 
@@ -45,12 +60,13 @@ class Arm:
         return replace(self, keys={**self.keys, key: value}, varied={**self.varied, key: label})
 
     def sets(self, key: str) -> bool:
-        same = {"steps", "epochs"} if key in ("steps", "epochs") else {bare(key)}
-        return not same.isdisjoint(map(bare, self.keys))
+        same = set(LENGTH_KEYS) if key in LENGTH_KEYS else {bare_key(key)}
+        return not same.isdisjoint(map(bare_key, self.keys))
 
 
 @contextmanager
 def blaming(row: str) -> Iterator[None]:
+    """Put a row's name before the message of any `UserError`."""
     try:
         yield
     except UserError as error:
@@ -58,129 +74,157 @@ def blaming(row: str) -> Iterator[None]:
 
 
 class Arms:
-    def __init__(
-        self, given: Config, design: Design, dataset: DomainDataset, default: presets.Default
-    ) -> None:
-        self.given, self.design, self.dataset, self.default = given, design, dataset, default
-        self.task, self.shared = task_named(dataset.task), resolve(given, default)
+    """Works out a sweep's rows, and refuses keys that no row, or the wrong row, would use."""
+
+    def __init__(self, request: Request, design: Design, dataset: DomainDataset) -> None:
+        self.given, self.design, self.dataset = request.given, design, dataset
+        self.task = task_named(dataset.task)
+        self.shared = request.resolved(self.task)
         self.ranges = [Range.parse(key, declared) for key, declared in design.search.items()]
-        self.known = {*Config.model_fields, *ALGORITHM_NAMES, *DETECTORS, RUN}
+        self.known = {*Config.model_fields, *METHODS, *DETECTORS, RUN}
         """The bare keys and the namespaces that some row has."""
 
     def all(self) -> list[Arm]:
-        named = [self._named(name, keys) for name, keys in self.design.arm.items()]
-        arms = [*self._methods(named), *named]
+        if not all(name.strip() for name in self.design.arm):
+            raise UserError("An arm needs a name.")
+        named = [
+            Arm(name, {_config_key(key): value for key, value in flatten(keys).items()})
+            for name, keys in self.design.arm.items()
+        ]
+        arms = self._methods(named) + named
         # A setting applies only if its owner does, and a config key may choose that.
         for key in sorted(self.design.vary, key=lambda key: key not in Config.model_fields):
-            arms = self._crossed(arms, key)
-        arms = [self._with_values(arm) for arm in arms]
+            arms = self._crossed(arms, _config_key(key), self.design.vary[key])
+        arms = [self._completed(arm) for arm in arms]
         if self.design.trials > 1 and not self.ranges and not any(arm.ranges for arm in arms):
             raise UserError(NO_RANGE)
-        for one, other in itertools.combinations(arms, 2):
-            if one.name.casefold() == other.name.casefold():
-                raise UserError(f"Two rows are called {other.name}. Rename an arm or a class.")
-        for key in (*flat(self.given.settings), *self.design.search):
+        for same in groups_by(arms, lambda arm: arm.name.casefold()):
+            if len(same) > 1:
+                raise UserError(f"Two rows are called {same[1].name}. Rename an arm or a class.")
+        for key in (*flatten(self.given.settings), *self.design.search):
             if (start := key.partition(".")[0]) not in self.known:
                 kind = "algorithm or detector" if "." in key else "config key"
                 raise unknown(kind, start, self.known - {"settings"})
         return arms
 
-    def _methods(self, named: list[Arm]) -> Iterator[Arm]:
-        plain = {"algo": self.shared.algo}
+    def _methods(self, named: list[Arm]) -> list[Arm]:
+        """Make a row for each of `--algos`, or the default row if no arm stands in its place."""
+        plain = ({}, {"algo": self.shared.algo})
         if not self.design.algos and any(
-            arm.stem == self.shared.algo_name or dict(arm.keys) in ({}, plain) for arm in named
+            arm.stem == self.shared.algo_name or arm.keys in plain for arm in named
         ):
-            return  # An arm stands in the place of the default row.
+            return []
         asked = self.design.algos or (self.shared.algo,)
-        suitable = self._all_but_namesakes(asked, named) if "all" in asked else []
-        for algo in dict.fromkeys(
-            n for one in asked for n in (suitable if one == "all" else [one])
-        ):
-            yield Arm(self.given.replace(algo=algo).algo_name, {"algo": algo})
-
-    def _all_but_namesakes(self, asked: tuple[Any, ...], named: list[Arm]) -> list[str]:
-        """A user's class or arm keeps its name, though a later method has it too."""
         own = [self.given.replace(algo=algo) for algo in asked if algo != "all"]
-        rows = [*(c.algo_name for c in own if "algo" in c.user_code), *(a.stem for a in named)]
-        suitable = suitable_methods(self.shared, self.dataset)
-        taken = {row.casefold() for row in rows}.intersection(suitable)
-        taken -= {*namespaces.RESERVED_NAMES}
-        for name in sorted(taken):
+        taken = {config.algo_name.casefold() for config in own if "algo" in config.user_code}
+        taken |= {arm.stem.casefold() for arm in named}
+        suitable = suitable_methods(self.shared, self.dataset) if "all" in asked else []
+        for name in sorted(taken.intersection(suitable)):
             log.warning("Warning: the built-in %s is left out, since a row has its name.", name)
-        return [name for name in suitable if name not in taken]
+            suitable.remove(name)
+        algos = distinct(algo for one in asked for algo in (suitable if one == "all" else [one]))
+        return [Arm(self.given.replace(algo=algo).algo_name, {"algo": algo}) for algo in algos]
 
-    def _named(self, name: str, keys: Mapping[str, Any]) -> Arm:
-        if not name.strip():
-            raise UserError("An arm needs a name.")
-        return Arm(name, {_config_key(key): value for key, value in flat(keys).items()})
-
-    def _crossed(self, arms: list[Arm], written: str) -> list[Arm]:
-        key, values = _config_key(written), self.design.vary[written]
-        labels = _labels(key, values)
-        takers = [a for a in arms if key in Config.model_fields or _applies(key, self._names_of(a))]
+    def _crossed(self, arms: list[Arm], key: str, values: list[Any]) -> list[Arm]:
+        """Replace each row that has `key`, and does not set it, with a row for each value."""
+        labelled = list(zip(values, _labels(key, values), strict=True))
+        takers = [a for a in arms if key in Config.model_fields or _applies(key, self._read(a)[1])]
         if not takers and "." not in key:
             raise unknown("config key", key, self.known - {"settings"})
         if not (takers := [arm for arm in takers if not arm.sets(key)]):
             raise UserError(f"--vary {key} would change no row.")
         crossed = []
         for arm in arms:
-            variants = [arm.with_varied(key, *pair) for pair in zip(values, labels, strict=True)]
-            crossed += variants if arm in takers else [arm]
+            crossed += (
+                [arm.with_varied(key, *each) for each in labelled] if arm in takers else [arm]
+            )
         return crossed
 
-    def _names_of(self, arm: Arm) -> set[str]:
-        """Its namespaces, and the settings in them."""
-        config = self._resolved(arm)
+    def _read(self, arm: Arm) -> tuple[Config, set[str]]:
+        """Resolve a row's config, and list its namespaces and the settings in them."""
         with blaming(arm.name):
+            given = Config(**with_values(self.given.given(), arm.keys))
+            config = Request.read(given).resolved(self.task)
             self.task.require_suitable(config, self.dataset)
             algorithm = namespaces.algorithm_class(config)
             owners = self.task.models.setting_owners(config) | {config.algo_name: algorithm}
         names = {RUN, *owners, *namespaces.base_names(algorithm)}
         names.update(*map(namespaces.settings_of, owners.values()))
         self.known |= names
-        return names
+        return config, names
 
-    def _resolved(self, arm: Arm) -> Config:
-        with blaming(arm.name):
-            config = Config(**with_values(self.given.given(), arm.keys))
-            return resolve(config, self.default)
+    def _completed(self, arm: Arm) -> Arm:
+        """Give a row its values and ranges. A bare setting goes only to the rows that have it."""
+        config, names = self._read(arm)
+        self._require_own_keys(arm, config, names)
+        values = {key: value for key, value in self.given.given().items() if key != "out"}
+        settings = self.given.settings.items()
+        values["settings"] = {k: v for k, v in settings if isinstance(v, dict) or k in names}
+        algo = config.algo
+        if config.algo_file:
+            algo = f"{config.algo_file.absolute()}:{config.algo_name}"
+        values = with_values(values, {**arm.keys, "algo": algo})
+        ranges = tuple(r for r in self.ranges if _applies(r.key, names) and not arm.sets(r.key))
+        if self.design.trials > 1 and not self.ranges:
+            with blaming(arm.name):
+                ranges = tuple(_own_ranges(Config(**values), self.task))
+        sampling = namespaces.algorithm_class(config).sampling
+        return replace(arm, values=values, ranges=ranges, default_sampling=sampling)
 
-    def _with_values(self, arm: Arm) -> Arm:
-        """A bare setting of the sweep's goes only to the rows that have it."""
-        names, config = self._names_of(arm), self._resolved(arm)
+    def _require_own_keys(self, arm: Arm, config: Config, names: set[str]) -> None:
         barred = {key for key in SOURCE_KEYS if getattr(config, key) != getattr(self.shared, key)}
-        if barred := barred | SHARED_KEYS & {key.removeprefix(f"{RUN}.") for key in arm.keys}:
+        barred |= SHARED_KEYS & {key.removeprefix(f"{RUN}.") for key in arm.keys}
+        if barred:
             raise UserError(
                 f"{arm.name} cannot have its own {min(barred)}: a table's rows share their data, "
                 "folds and seeds. Give the sweep that value."
             )
         for key in arm.keys:
-            if "." in key and (owner := key.partition(".")[0]) not in {
-                *names,
-                value_types.DESCRIPTIONS,
-            }:
+            if "." in key and (owner := key.partition(".")[0]) not in {*names, DESCRIPTIONS}:
                 raise UserError(f"{arm.name} sets {key}, but does not use {owner}.")
-        from_files = {key for key in flat(config.settings) if "." not in key}
+        from_files = {key for key in flatten(config.settings) if "." not in key}
         if stray := from_files - {*names, *self.given.settings, *arm.keys}:
-            refusal = unknown(
-                "config key", min(stray), {*names, *Config.model_fields} - {"settings"}
-            )
+            error = unknown("config key", min(stray), {*names, *Config.model_fields} - {"settings"})
             hint = "In a config file, give a setting under its method, as in mldg: {alpha: 1}."
-            raise UserError(f"For {arm.name}: {refusal}\n{hint}")
-        values = {key: value for key, value in self.given.given().items() if key != "out"}
-        settings = self.given.settings.items()
-        values["settings"] = {k: v for k, v in settings if isinstance(v, dict) or k in names}
-        algo = (
-            f"{config.algo_file.absolute()}:{config.algo_name}" if config.algo_file else config.algo
-        )
-        values = with_values(values, {**arm.keys, "algo": algo})
-        applying = (r for r in self.ranges if _applies(r.key, names))
-        ranges = [r for r in applying if not arm.sets(r.key)]
-        if self.design.trials > 1 and not self.ranges:
-            with blaming(arm.name):
-                ranges = list(own_ranges(Config(**values), self.dataset, self.default))
-        sampling = namespaces.algorithm_class(config).sampling
-        return replace(arm, values=values, ranges=tuple(ranges), default_sampling=sampling)
+            raise UserError(f"For {arm.name}: {error}\n{hint}")
+
+
+def suitable_methods(config: Config, dataset: DomainDataset) -> list[str]:
+    """List the built-in methods that can train the network which `config` describes."""
+    task = task_named(dataset.task)
+    has_stages = learns_features = True
+    if task.caches_backbone(config) or not dataset.has_images:
+        # A hidden layer is added for a method that needs one, unless the config rules it out.
+        learns_features = bool(config.hidden) or "hidden" not in config.model_fields_set
+    elif not task.uses_backbone(config):
+        has_stages = task.shows_stages(config) and config.freeze != "all"
+    elif config.freeze == "all":
+        has_stages, learns_features = False, bool(backbone_spec(config.backbone).tapped_blocks)
+    return [
+        name
+        for name, algorithm in ALGORITHMS.items()
+        if all(hasattr(task.models.NETWORK, method) for method in algorithm.needs)
+        and (learns_features or not algorithm.shapes_features)
+        and (has_stages or "learning_stages" not in algorithm.needs)
+        and (config.text_pull == "none" or text_head.suits(algorithm))
+    ]
+
+
+def _own_ranges(given: Config, task: Task) -> Iterator[Range]:
+    """Yield the learning rate's range and the method's own, but for the keys that are given."""
+    request = Request.read(given)
+    config = request.resolved(task)
+    algorithm, name = namespaces.algorithm_class(config), config.algo_name
+    owners = task.models.setting_owners(config)
+    settings = namespaces.complete_settings(config, algorithm, owners, request.written)[name]
+    if "lr" not in given.model_fields_set:
+        yield Range.about(f"{RUN}.lr" if "lr" in settings else "lr", LEARNING_RATES, config.lr)
+    not_inherited = METHODS[config.algo].defaults if config.algo in METHODS else {}
+    for key, declared in algorithm.search_ranges:
+        bases = [] if key in not_inherited else namespaces.base_names(algorithm)
+        spellings = {key, *(f"{owner}.{key}" for owner in (name, *bases))}
+        if key in settings and spellings.isdisjoint(flatten(given.settings)):
+            yield Range.about(f"{name}.{key}", declared, settings[key])
 
 
 def _applies(key: str, names: set[str]) -> bool:
@@ -192,11 +236,10 @@ def _config_key(key: str) -> str:
 
 
 def _labels(key: str, values: list[Any]) -> list[str]:
+    """Label the values of a varied key. Files go by their names, if those tell them apart."""
     if not values or any(isinstance(value, Mapping) for value in values):
         raise UserError(f"--vary {key} needs a list of plain values. For sets of keys, use --arm.")
-    is_field = (
-        key in Config.model_fields and key != value_types.DESCRIPTIONS
-    )  # They go by their files.
+    is_field = key in Config.model_fields and key != DESCRIPTIONS
     texts = [
         value_text(getattr(Config(**{key: value}), key) if is_field else as_wanted(value))
         for value in values

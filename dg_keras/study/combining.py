@@ -1,13 +1,14 @@
-"""What `dg-keras combine` wraps."""
+"""`dg.combine` and `sweep --combine`: ensembles and weight averages of finished runs."""
 
 import gc
 import itertools
 import logging
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from dg_keras import outputs
 from dg_keras.backend.startup import require_tensorflow
@@ -15,33 +16,48 @@ from dg_keras.config import private_paths, trust
 from dg_keras.config.keys import Config
 from dg_keras.errors import UserError
 from dg_keras.files import sha256_of
-from dg_keras.predict.model import Model
 from dg_keras.progress import progress_bar
 from dg_keras.runs.results import Results
 from dg_keras.runs.run_data import LoadedData
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.study.combined_run import CombinedRun, ensembling_of
-from dg_keras.study.members import Member, combined_rows, record_of, require_combinable, ways_in
+from dg_keras.study.members import (
+    Member,
+    combination_of,
+    combined_rows,
+    require_combinable,
+    require_ensembles,
+    ways_in,
+)
+from dg_keras.study.naming import groups_by
 from dg_keras.study.plan_file import FAILURE_NAME, PLAN_NAME, SweepPlan, read_plan, write_failure
 from dg_keras.study.records import read_record
-from dg_keras.tasks import task_named
 
 log = logging.getLogger(__name__)
-Given = str | Path | Model
+
+
+class OpenedRun(Protocol):
+    """What `combine` needs of a `dg.Run`."""
+
+    @property
+    def path(self) -> Path: ...
+
+
+GivenRun = str | Path | OpenedRun
 
 
 def combine(
-    runs: Given | Iterable[Given],
-    *more: Given,
+    runs: GivenRun | Iterable[GivenRun],
+    *more: GivenRun,
     how: str | None = None,
     out: str | Path,
     dataset: str | Path | Sequence[str | Path] | None = None,
     trust_code: bool = False,
 ) -> Results:
-    """Do what `dg-keras combine` does: make one run of several finished ones. Nothing trains.
+    """Make one run of several finished ones, as an ensemble or a weight average. Nothing trains.
 
     Args:
-        runs, more: each a `Run` or its folder. One that is itself combined stands for its members.
+        runs: each a `Run` or its folder. One that is itself combined stands for its members.
+        more: further runs.
         how: `"ensemble"`, the mean of classifiers' probabilities, or `"average"`, the mean of
             the weights. By default, as a lone combined run was made, and otherwise an ensemble.
         out: a new folder. Repeating a finished combination only gives its results again.
@@ -50,40 +66,43 @@ def combine(
 
     Returns:
         The new run's results.json, with its folder under `"run"`.
+
+    Example:
+        >>> import dg_keras as dg
+        >>> config = {"dataset": "shapes", "unseen": "sketch", "steps": 2, "export": False}
+        >>> runs = [dg.train({**config, "seed": seed})["run"] for seed in (0, 1)]
+        >>> dg.combine(runs, how="ensemble", out="together")["algo"]
+        'erm [ensemble of 2 runs]'
     """
     require_tensorflow()
-    given = [*([runs] if isinstance(runs, Given) else runs), *more]
+    given = [*(runs if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]), *more]
+    target = RunFolder(Path(out).expanduser().resolve())
     with trust.granted(trust_code):
-        return _combine(given, how, out, {"dataset": dataset} if dataset else {})
+        named = [_member(run if isinstance(run, str | os.PathLike) else run.path) for run in given]
+        members = list({m.folder.path.resolve(): m for run in named for m in _within(run)}.values())
+        if len(members) < 2:
+            raise UserError("Name two different runs or more to combine.")
+        earlier = named[0].recorded.combination if len(named) == 1 else None
+        ways = ways_in(how or (earlier.how if earlier else "ensemble"))
+        if len(ways) != 1:
+            raise UserError("--how takes either ensemble or average: each makes a run of its own.")
+        require_combinable(ways[0], members)
+        record = combination_of(ways[0], members)
+        if any(target.path.is_relative_to(run.folder.path.resolve()) for run in named + members):
+            raise UserError(f"{out} is one of the runs, or inside one. Choose another --out.")
+        if target.config_file.is_file() and target.read_config()[1].combination == record:
+            log.info("The combination in %s has already finished.", out)
+        elif target.path.is_file() or (target.path.exists() and any(target.path.iterdir())):
+            raise UserError(f"{out} exists, and is not empty. Choose another --out.")
+        else:
+            from dg_keras.study.combined_run import CombinedRun  # It needs TensorFlow.
 
-
-def _combine(
-    given: list[Given], how: str | None, out: str | Path, location: dict[str, Any]
-) -> Results:
-    named = [_member(each.path if isinstance(each, Model) else each) for each in given]
-    members = list({m.folder.path.resolve(): m for run in named for m in _within(run)}.values())
-    if len(members) < 2:
-        raise UserError("Name two different runs or more to combine.")
-    earlier = named[0].recorded.combination if len(named) == 1 else None
-    if len(ways := ways_in(how or (earlier.how if earlier else "ensemble"))) != 1:
-        raise UserError("--how takes either ensemble or average: each makes a run of its own.")
-    require_combinable(ways[0], members)
-    target, record = RunFolder(Path(out).expanduser().resolve()), record_of(ways[0], members)
-    if any(target.path.is_relative_to(run.folder.path.resolve()) for run in (*named, *members)):
-        raise UserError(f"{out} is one of the runs, or inside one. Choose another --out.")
-    if target.config_file.is_file() and target.read_config()[1].combination == record:
-        log.info("The combination in %s has already finished.", out)
-    elif target.path.is_file() or (target.path.exists() and any(target.path.iterdir())):
-        raise UserError(f"{out} exists, and is not empty. Choose another --out.")
-    else:
-        from dg_keras.study.combined_run import CombinedRun  # It needs TensorFlow.
-
-        with suppress(OSError):
-            target.path.rmdir()  # Whatever it once held is gone.
-        with outputs.claimed([target.path], made_from=[record.model_dump_json()]):
-            CombinedRun(record, members, LoadedData(), location).complete(
-                target.path, with_model=True
-            )
+            with suppress(OSError):
+                target.path.rmdir()  # Whatever it once held is gone.
+            location = {"dataset": dataset} if dataset else {}
+            with outputs.claimed([target.path], made_from=[record.model_dump_json()]):
+                combined = CombinedRun(record, members, LoadedData(), location)
+                combined.write(target.path, with_model=True)
     return Results(target.read_results(), run=str(Path(out).expanduser()))
 
 
@@ -96,6 +115,7 @@ def _member(path: str | Path) -> Member:
 
 
 def _within(run: Member) -> Iterator[Member]:
+    """Yield the members of a combined run, or else the run itself."""
     if not run.recorded.combination or run.recorded.adaptations:
         yield run
         return
@@ -111,34 +131,34 @@ def _within(run: Member) -> Iterator[Member]:
         yield member
 
 
-# SEAM Scoring the combinations that a sweep's plan asks for, as far as its runs have finished.
-
-
-def require_something_to_combine(plan: SweepPlan, source: Config, loaded: LoadedData) -> None:
-    """Before any run trains."""
+def require_something_to_combine(plan: SweepPlan, task: str) -> None:
     if plan.combine and len({(run.seed, run.trial) for run in plan.runs}) == 1:
         raise UserError("--combine needs several runs of a row: add --seeds or --trials.")
     if "ensemble" in plan.combine:
-        scheme = plan.runs[0].config.get("split_scheme")
-        ensembling_of(task_named(loaded.dataset(source.replace(split_scheme=scheme)).task))
+        require_ensembles(task)
 
 
 def combine_sweep(folder: Path, source: Config, loaded: LoadedData) -> dict[str, str]:
-    """The reason for each combination that failed. No model is kept: they would fill the disk."""
+    """Score the combinations whose runs have finished. Return the reason for each that failed.
+
+    No model is kept, since they would fill the disk.
+    """
+    from dg_keras.study.combined_run import CombinedRun  # It needs TensorFlow.
+
     if not (plan := read_plan(folder)) or not plan.combine:
         return {}
-    records, waiting, failures = [read_record(folder, run) for run in plan.runs], [], {}
-    for method in dict.fromkeys(run.method for run in plan.runs):
-        rows, _ = combined_rows([run for run in records if run.planned.method == method], plan)
-        wanted = (each for row in rows.values() for each in row)
+    waiting, failures = [], {}
+    for runs in groups_by(plan.runs, lambda run: run.method):
+        rows, _ = combined_rows([read_record(folder, run) for run in runs], plan)
+        wanted = itertools.chain(*rows.values())
         waiting += [each for each in wanted if each.members and not each.record(folder).results]
     location = {"dataset": source.dataset, "data_dir": source.data_dir}
     for each in progress_bar("Combining", "model", waiting, disable=not waiting):
         target = folder / each.planned.folder
         _clear(RunFolder(target))
         try:
-            job = CombinedRun(each.combination(folder), each.members, loaded, location)
-            job.complete(target, with_model=False)
+            combined = CombinedRun(each.combination(folder), each.members, loaded, location)
+            combined.write(target, with_model=False)
         except UserError as error:
             failures[each.planned.folder] = str(error)
             write_failure(target, f"{error}\n")

@@ -1,4 +1,4 @@
-"""Tables as text for the terminal, Markdown and CSV. Names stay text in each."""
+"""A report's tables as terminal text, Markdown, CSV and LaTeX. Names stay text in each."""
 
 import csv
 import io
@@ -6,49 +6,95 @@ import math
 import re
 import textwrap
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from tabulate import tabulate
 
 from dg_keras.data.io.text_files import as_cell
-from dg_keras.pages.rendering import rendered
-from dg_keras.study.charts import Figure, LinePanel
+from dg_keras.pages.rendering import visible
+from dg_keras.study.charts import Figure
 from dg_keras.study.outcome import Outcome
-from dg_keras.study.scores import Score, Table, best_scores, scores_in
+from dg_keras.study.scores import Score
+from dg_keras.study.tables import Table, scores_in
 
-# SEAM A study's figures as plain data: the rows of report.csv, and `Report.figures`.
-
-
-FIGURE_KEYS = (
-    *("method", "fold", "split", "in_distribution", "quantity", "domain"),
-    *("mean", "low", "high", "seeds", "by_seed", "verdict", "problem"),
-    *("baseline", "images_low", "images_high", "selection", "detectable", "class"),
-    "drawn_split",
+TERMINAL_WIDTH = 100
+# An underscore inside a word is plain text in Markdown. A colon or @ could start a link.
+_MARKDOWN_MARKS = re.compile(
+    r"[\\`*\[\]<>|&~$#@]|:(?=//)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])|^[-+](?= )"
 )
 
 
+def as_terminal(title: str, summary: Sequence[str], tables: Iterable[Table]) -> str:
+    """Print the summary and the main tables. A note that several tables have is given once."""
+    remarks = [_wrapped(f"* {line}", indent="  ") for line in summary[1:]]
+    blocks, said = ["\n".join([_wrapped(f"{title}: {summary[0]}"), *remarks])], set[str]()
+    for table in tables:
+        if not table.is_detail:
+            heads, *rows = _grid(table, visible)
+            sides = _sides(table, "left", "right")
+            grid = tabulate(rows, heads, disable_numparse=True, colalign=sides)
+            notes = "\n".join(_wrapped(note) for note in table.notes if note not in said)
+            blocks += [visible(table.title), grid, notes]
+            said.update(table.notes)
+    return "\n\n".join(filter(None, blocks))
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(visible(text), TERMINAL_WIDTH, subsequent_indent=indent)
+
+
+def _grid(table: Table, escape: Callable[[object], str]) -> list[list[str]]:
+    return [[escape(cell) for cell in row] for row in (table.heads, *table.rows)]
+
+
+def _sides(table: Table, left: str, right: str) -> list[str]:
+    return [left if at in table.text_columns else right for at in range(len(table.heads))]
+
+
+def as_markdown(
+    title: str, summary: Sequence[str], tables: Iterable[Table], plots: Mapping[str, Figure]
+) -> str:
+    """Write every table as Markdown. `plots` holds figures by the files that show them."""
+    blocks = [f"# {_markdown(title)}", *map(_markdown, summary)]
+    for table in tables:
+        heads, *rows = _grid(table, _markdown)
+        lines = [f"| {' | '.join(row)} |" for row in (heads, _sides(table, "---", "---:"), *rows)]
+        blocks += [f"## {_markdown(table.title)}", "\n".join(lines), *map(_markdown, table.notes)]
+    for name, plot in plots.items():
+        blocks += [f"## {plot.title}", f"![{plot.caption}]({name})"]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _markdown(text: object) -> str:
+    return _MARKDOWN_MARKS.sub(r"\\\g<0>", visible(text))
+
+
 def figure_data(outcome: Outcome, scores: Iterable[Score]) -> list[dict[str, Any]]:
-    """A figure that several tables show is given once."""
-    distinct = {
+    """Turn scores into the rows of report.csv. One that several tables show is given once.
+
+    Figures are fractions, or objects for counts. An empty `fold` is the mean over unseen domains.
+    `low` and `high` bound the interval over seeds, and `images_low` and `images_high` a
+    difference's over images. `detectable` is infinite if the images are too few to show any gain.
+    """
+    once = {
         (s.method, s.fold, s.split, s.quantity, s.domain, s.class_name, s.metric): s for s in scores
     }
     selections, is_drawn = cache(outcome.selections), cache(outcome.is_drawn)
-    return [
-        _figure(score, selections(score.method, score.fold)) | {"drawn_split": is_drawn(score.fold)}
-        for score in distinct.values()
-    ]
+    return [_figure(s, selections(s.method, s.fold), is_drawn(s.fold)) for s in once.values()]
 
 
-def _figure(score: Score, selections: list[str]) -> dict[str, Any]:
+def _figure(score: Score, selections: list[str], is_drawn: bool) -> dict[str, Any]:
     low, high = (score.estimate and score.estimate.interval) or (None, None)
-    is_bounded = score.over_images and math.isfinite(score.over_images[0])
-    images_low, images_high = (is_bounded and score.over_images) or (None, None)
+    images_low = images_high = None
+    if score.over_images and math.isfinite(score.over_images[0]):
+        images_low, images_high = score.over_images
+    is_difference = score.quantity == "difference"
     quantity: str = score.quantity
     if score.metric.key:  # So that a filter on the task's own quantities meets no other metric.
-        quantity = score.metric.key + "_difference" * (quantity == "difference")
+        quantity = f"{score.metric.key}_difference" if is_difference else score.metric.key
     return {
         "method": score.method,
         "fold": score.fold,
@@ -61,7 +107,7 @@ def _figure(score: Score, selections: list[str]) -> dict[str, Any]:
         "high": high,
         "seeds": len(score.by_seed),
         "by_seed": dict(score.by_seed),
-        "verdict": score.verdict if score.quantity == "difference" else None,
+        "verdict": score.verdict if is_difference else None,
         "problem": score.problem,
         "baseline": score.baseline,
         "images_low": images_low,
@@ -69,58 +115,14 @@ def _figure(score: Score, selections: list[str]) -> dict[str, Any]:
         "selection": " ".join(selections) or None,
         "detectable": score.detectable,
         "class": score.class_name,
+        "drawn_split": is_drawn,
     }
 
 
-TERMINAL_WIDTH = 100
-# An underscore inside a word is plain text in Markdown. A colon or @ could start a link.
-_MARKDOWN_MARKS = re.compile(
-    r"[\\`*\[\]<>|&~$#@]|:(?=//)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])|^[-+](?= )"
-)
-
-
-def visible(value: object) -> str:
-    """With line breaks and terminal codes spelled out."""
-    text = str(value)
-    return text if text.isprintable() else "".join(map(_visible_character, text))
-
-
-def _visible_character(character: str) -> str:
-    return character if character.isprintable() else ascii(character)[1:-1]
-
-
-def as_terminal(title: str, summary: Sequence[str], tables: Iterable[Table]) -> str:
-    remarks = (_wrapped([f"* {line}"], indent="  ") for line in summary[1:])
-    blocks, said = ["\n".join([_wrapped([f"{title}: {summary[0]}"]), *remarks])], set[str]()
-    for table in tables:
-        if not table.is_detail:
-            heads, *rows = grid_of(table, visible)
-            sides = sides_of(table, "left", "right")
-            grid = tabulate(rows, heads, disable_numparse=True, colalign=sides)
-            notes = [note for note in table.notes if note not in said]
-            blocks += [visible(table.title), grid, _wrapped(notes)]
-            said.update(notes)
-    return "\n\n".join(filter(None, blocks))
-
-
-def as_markdown(
-    title: str, summary: Sequence[str], tables: Iterable[Table], plots: Mapping[str, Figure]
-) -> str:
-    """`plots` holds figures by the files that show them."""
-    blocks = [f"# {_markdown(title)}", *map(_markdown, summary)]
-    for table in tables:
-        heads, *rows = grid_of(table, _markdown)
-        lines = [f"| {' | '.join(row)} |" for row in (heads, sides_of(table, "---", "---:"), *rows)]
-        blocks += [f"## {_markdown(table.title)}", "\n".join(lines), *map(_markdown, table.notes)]
-    for name, plot in plots.items():
-        blocks += [f"## {plot.title}", f"![{plot.caption}]({name})"]
-    return "\n\n".join(blocks) + "\n"
-
-
-def as_csv(figures: Iterable[Mapping[str, Any]]) -> str:
+def as_csv(figures: Sequence[Mapping[str, Any]]) -> str:
     text = io.StringIO()
-    rows = ([_csv_cell(figure[column]) for column in FIGURE_KEYS] for figure in figures)
-    csv.writer(text, lineterminator="\n").writerows([FIGURE_KEYS, *rows])
+    rows = [map(_csv_cell, figure.values()) for figure in figures]
+    csv.writer(text, lineterminator="\n").writerows([figures[0].keys(), *rows])
     return text.getvalue()
 
 
@@ -137,179 +139,115 @@ def _csv_cell(value: object) -> str:
     return str(value).lower()
 
 
-def _markdown(text: object) -> str:
-    return _MARKDOWN_MARKS.sub(r"\\\g<0>", visible(text))
-
-
-def grid_of(table: Table, escape: Callable[[object], str]) -> list[list[str]]:
-    return [[escape(cell) for cell in row] for row in (table.heads, *table.rows)]
-
-
-def sides_of(table: Table, left: str, right: str) -> list[str]:
-    return [left if at in table.text_columns else right for at in range(len(table.heads))]
-
-
-def _wrapped(notes: Iterable[str], indent: str = "") -> str:
-    wrapper = textwrap.TextWrapper(TERMINAL_WIDTH, subsequent_indent=indent)
-    return "\n".join(wrapper.fill(visible(note)) for note in notes)
-
-
-# SEAM Tables as LaTeX, which every engine compiles whatever the names in them.
-
-
 MOST_WAITING_TABLES = 16
 """LaTeX stops if too many floats wait for a page."""
 FEW_COLUMNS, HEAD_WIDTH, LONG_TEXT = 5, 12, 45
 """Longer heads and cells are wrapped, as they would shrink their table beyond reading."""
-_INTERVAL = re.compile(r"[-+][\d.]+ to [-+][\d.]+")
 _GREEK = (
     "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi mathit{o} pi rho "
     "varsigma sigma tau upsilon phi chi psi omega"
 )
-_LETTERS = {chr(at): f"$\\{name}$" for at, name in enumerate(_GREEK.split(), start=0x3B1)}
-_MARKS = str.maketrans(
+_TEXT_COMMANDS = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "`": "asciigrave"}
+_TEXT_COMMANDS |= {"<": "less", ">": "greater", "|": "bar", "'": "quotesingle"}
+_LATEX_MARKS = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {mark: f"{{{mark}}}" for mark in "[]*"}  # After \\, these would be its arguments.
-    | _LETTERS
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "`": r"\textasciigrave{}",
-        "'": r"\textquotesingle{}",
-        '"': r"\texttt{\char34}",
-        "±": r"$\pm$",
-        "→": r"$\to$",
-    }
+    | {mark: f"\\text{name}{{}}" for mark, name in _TEXT_COMMANDS.items()}
+    | {chr(at): f"$\\{name}$" for at, name in enumerate(_GREEK.split(), start=0x3B1)}
+    | {'"': r"\texttt{\char34}", "±": r"$\pm$", "→": r"$\to$"}
 )
 # What pdfLaTeX's default fonts have: most of two blocks of Latin letters, and some marks.
 _MISSING_LATIN = "ÐðÞþĄąĐđĘęĦħĮįĸĿŀŉŊŋŦŧŲųſ"
-_KNOWN = (
+_IN_FONTS = (
     rf"[ -~±°µ§→\u2013\u2014\u2018\u2019\u201c\u201d…\u03b1-\u03c9]|(?![{_MISSING_LATIN}])[À-ſ]"
 )
-_FOREIGN = re.compile(rf"((?:(?!{_KNOWN}).)+)")
-_FITTING = (
-    r"\providecommand{\dgfit}[1]{\sbox0{#1}%",
-    r"\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi",
-    r"\ifdim\dimexpr\ht0+\dp0>.7\textheight\sbox0{\resizebox*{!}{.7\textheight}{\usebox0}}\fi",
-    r"\usebox0}",
-)
-_FALLBACK = r"\providecommand{\dgtext}[2]{\ifdefined\Umathcode#1\else#2\fi}"
+_NOT_IN_FONTS = re.compile(rf"((?:(?!{_IN_FONTS}).)+)")
+_PREAMBLE = r"""% Needs \usepackage{booktabs,graphicx}.
+\providecommand{\dgfit}[1]{\sbox0{#1}%
+\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi
+\ifdim\dimexpr\ht0+\dp0>.7\textheight\sbox0{\resizebox*{!}{.7\textheight}{\usebox0}}\fi
+\usebox0}"""
+_FALLBACK = r"""% XeLaTeX and LuaLaTeX print the first argument, and pdfLaTeX the second.
+\providecommand{\dgtext}[2]{\ifdefined\Umathcode#1\else#2\fi}"""
 
 
 def as_latex(title: str, summary: Sequence[str], tables: Sequence[Table]) -> str:
-    """The summary is printed beneath the first table, since it says how the rows differ."""
-    lines = []
-    best = best_scores(scores_in(tables))
-    remarks = [*summary, *["The best score in each comparison is bold."] * bool(best)]
+    """Write tables that every engine compiles. The summary stands beneath the first.
+
+    The escapes use only what pdfLaTeX's default fonts have, with no further package. Any other
+    letter is printed without its accents, or as `[U+5C0F]`; XeLaTeX and LuaLaTeX print it as it is.
+    """
+    lines, best, remarks = [], _best_scores(scores_in(tables)), list(summary)
+    if best:
+        remarks.append("The best score in each comparison is bold.")
     for number, table in enumerate(tables):
         if number and not number % MOST_WAITING_TABLES:
             lines += ["", r"\clearpage"]
-        lines += ["", r"\begin{table}[htbp]", r"\centering", *_table(table, best)]
+        lines += ["", r"\begin{table}[htbp]", r"\centering", *_latex_table(table, best)]
         if notes := [*table.notes, *(() if number else remarks)]:
-            lines += [r"\par\smallskip\footnotesize\raggedright", *map(_escaped, notes)]
+            lines += [r"\par\smallskip\footnotesize\raggedright", *map(_latex, notes)]
         lines.append(r"\end{table}")
-    head = [f"% {visible(title)}", r"% Needs \usepackage{booktabs,graphicx}.", *_FITTING]
     if any(r"\dgtext" in line for line in lines):
-        head += ["% XeLaTeX and LuaLaTeX print the first argument, and pdfLaTeX the second."]
-        head += [_FALLBACK]
-    return "\n".join([*head, *lines]) + "\n"
+        lines.insert(0, _FALLBACK)
+    return "\n".join([f"% {visible(title)}", _PREAMBLE, *lines]) + "\n"
 
 
-def _table(table: Table, best: set[Score]) -> list[str]:
+def _best_scores(scores: Iterable[Score]) -> set[Score]:
+    """Find the scores that no other row beats, to the digits shown, and that have a rival."""
+    contests = defaultdict(list)
+    for score in scores:
+        competes = not (score.stands_apart or score.finds_nothing)
+        if competes and score.estimate and score.quantity in ("mean", "worst", "domain"):
+            shown = float(score.metric.text(score.estimate.mean))
+            contest = (score.fold, score.split, score.quantity, score.domain, score.metric)
+            contests[contest].append((-shown if score.metric.lower_is_better else shown, score))
+    best = set()
+    for rivals in contests.values():
+        if len({score.method for _, score in rivals}) > 1:
+            top = max(merit for merit, _ in rivals)
+            best |= {score for merit, score in rivals if merit == top}
+    return best
+
+
+def _latex_table(table: Table, best: set[Score]) -> list[str]:
     def cell(content: object) -> str:
-        text = _escaped(content)
+        text = _latex(content)
         if isinstance(content, str) and len(content) > LONG_TEXT:
             return rf"\parbox[t]{{22em}}{{\raggedright {text}\strut}}"
         return rf"{{\bfseries\boldmath {text}}}" if content in best else text
 
-    sides, grid = sides_of(table, "l", "r"), grid_of(table, cell)
+    sides, grid = _sides(table, "l", "r"), _grid(table, cell)
     if len(sides) > FEW_COLUMNS:
-        grid[0] = list(map(_head, table.heads, sides))
+        grid[0] = list(map(_latex_head, table.heads, sides))
     heads, *rows = [" & ".join(row) + r" \\" for row in grid]
-    return [
-        rf"\caption{{{_escaped(table.title)}.}}",
-        r"\smallskip",
-        rf"\dgfit{{\begin{{tabular}}{{{''.join(sides)}}}",
-        *(r"\toprule", heads, r"\midrule", *rows, r"\bottomrule"),
-        r"\end{tabular}}",
-    ]
+    start = [rf"\caption{{{_latex(table.title)}.}}", r"\smallskip"]
+    start.append(rf"\dgfit{{\begin{{tabular}}{{{''.join(sides)}}}")
+    return [*start, r"\toprule", heads, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}"]
 
 
-def _head(text: str, side: str) -> str:
+def _latex_head(text: str, side: str) -> str:
     lines = textwrap.wrap(visible(text), HEAD_WIDTH, break_long_words=False, break_on_hyphens=False)
-    stack = r"\\".join(map(_escaped, lines))
-    return (
-        rf"\begin{{tabular}}[b]{{@{{}}{side}@{{}}}}{stack}\end{{tabular}}" if lines[1:] else stack
-    )
+    stack = r"\\".join(map(_latex, lines))
+    if len(lines) < 2:
+        return stack
+    return rf"\begin{{tabular}}[b]{{@{{}}{side}@{{}}}}{stack}\end{{tabular}}"
 
 
-def _escaped(text: object) -> str:
+def _latex(text: object) -> str:
     # macOS spells an accent in a folder's name as a character of its own, which TeX cannot place.
-    parts = _FOREIGN.split(unicodedata.normalize("NFC", visible(text)))
-    parts[0::2] = (re.sub("-(?=-)", "-{}", part.translate(_MARKS)) for part in parts[0::2])
-    parts[1::2] = (rf"\dgtext{{{part}}}{{{''.join(map(_spelt, part))}}}" for part in parts[1::2])
+    parts = _NOT_IN_FONTS.split(unicodedata.normalize("NFC", visible(text)))
+    parts[0::2] = (re.sub("-(?=-)", "-{}", part.translate(_LATEX_MARKS)) for part in parts[0::2])
+    parts[1::2] = (rf"\dgtext{{{part}}}{{{''.join(map(_in_ascii, part))}}}" for part in parts[1::2])
     escaped = "".join(parts)
-    is_figure = text.estimate if isinstance(text, Score) else _INTERVAL.fullmatch(str(text))
-    return escaped.replace("-", "$-$") if is_figure else escaped
+    is_interval = re.fullmatch(r"[-+][\d.]+ to [-+][\d.]+", str(text))
+    if is_interval or (isinstance(text, Score) and text.estimate):
+        return escaped.replace("-", "$-$")
+    return escaped
 
 
-def _spelt(character: str) -> str:
-    """A letter without its accents, or else its code point."""
+def _in_ascii(character: str) -> str:
+    """Spell a letter without its accents, or else give its code point."""
     base = unicodedata.normalize("NFD", character)[0]
-    return (
-        base
-        if base.isascii() and base.isalpha()
-        else rf"{{[}}U+{ord(character):04X}]\hspace{{0pt}}"
-    )
-
-
-# SEAM A figure of line charts as an SVG file of its own, for a paper or a manual.
-
-
-MOST_COLUMNS = 3
-_MARGIN, _LINE, _LETTER, _SWATCH = 12, 20, 7, 30
-"""In pixels. Text cannot be measured here, so a letter is taken to be wide."""
-
-
-def as_svg(figure: Figure) -> str:
-    # XML has no way to hold a control character.
-    colours = {visible(name): colour for name, colour in figure.colours.items()}
-    panels = [
-        (visible(heading), _printable(panel))
-        for heading, own in figure.groups.items()
-        for panel in own
-        if isinstance(panel, LinePanel)
-    ]
-    columns = min(len(panels), 2 if len(panels) == 4 else MOST_COLUMNS)
-    width = 2 * _MARGIN + columns * LinePanel.WIDTH
-    legend, x, y = [], _MARGIN, _MARGIN + _LINE
-    for name in colours:
-        length = _SWATCH + _LETTER * len(name)
-        if x > _MARGIN and x + length > width:
-            x, y = _MARGIN, y + _LINE
-        legend.append((x, y, name))
-        x += length
-    top, pitch = y + _LINE + _MARGIN, LinePanel.HEIGHT + 2 * _LINE
-    places = [
-        (_MARGIN + at % columns * LinePanel.WIDTH, top + at // columns * pitch, heading, panel)
-        for at, (heading, panel) in enumerate(panels)
-    ]
-    return rendered(
-        "figure.svg",
-        title=figure.title,
-        width=width,
-        height=top + math.ceil(len(panels) / columns) * pitch,
-        margin=_MARGIN,
-        colours=colours,
-        legend=legend,
-        places=places,
-    )
-
-
-def _printable(panel: LinePanel) -> LinePanel:
-    curves = {visible(name): curve for name, curve in panel.curves.items()}
-    return replace(panel, title=visible(panel.title), curves=curves)
+    if base.isascii() and base.isalpha():
+        return base
+    return rf"{{[}}U+{ord(character):04X}]\hspace{{0pt}}"

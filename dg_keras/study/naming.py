@@ -1,68 +1,66 @@
-"""Config values keyed as `--set` takes them, such as `lr` and `mldg.alpha`."""
+"""Flat config keys such as `mldg.alpha`, and the names of rows that are made of them."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from dg_keras.config import value_types
 from dg_keras.config.keys import RUN, Config, merged, nested
+from dg_keras.config.value_types import DESCRIPTIONS
 from dg_keras.errors import UserError, unknown
 
-_LENGTHS = ("steps", "epochs")
+Item = TypeVar("Item")
+LENGTH_KEYS = {"steps", "epochs"}
+_SELF_EXPLAINING = ("backbone", "detector", "optimizer", "average", "preset", "augment")
+"""Keys whose values need no key beside them in a row's name."""
 
 
-def flat(values: Mapping[str, Any]) -> dict[str, Any]:
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Key nested config values as `--set` takes them."""
     found: dict[str, Any] = {}
     for key, value in values.items():
-        if isinstance(value, Mapping) and key != value_types.DESCRIPTIONS:
+        if isinstance(value, Mapping) and key != DESCRIPTIONS:
             prefix = "" if key == "settings" else f"{key}."
-            found |= {prefix + inner: leaf for inner, leaf in flat(value).items()}
+            found |= {prefix + inner: leaf for inner, leaf in flatten(value).items()}
         else:
             found[str(key)] = value
     return found
 
 
-def bare(key: str) -> str:
+def bare_key(key: str) -> str:
+    """Drop a key's namespace: `mldg.alpha` gives `alpha`."""
     return key.rpartition(".")[2]
 
 
 def with_values(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`values`, as `Config.given` has them, with flat `changes` over them."""
+    """Lay flat `changes` over `values`, which are as `Config.given` returns them."""
     result = dict(values)
-    if changes.keys() & _LENGTHS:
-        result = {key: old for key, old in result.items() if key not in _LENGTHS}
+    if changes.keys() & LENGTH_KEYS:
+        result = {key: old for key, old in result.items() if key not in LENGTH_KEYS}
     for key, value in changes.items():
         if key in Config.model_fields:
             result[key] = value
-        elif key.startswith((f"{RUN}.", f"{value_types.DESCRIPTIONS}.")):
+        elif key.startswith((f"{RUN}.", f"{DESCRIPTIONS}.")):
             result = merged(result, Config(**nested(key, value)).given())
         else:  # A bare setting would outrank the new one.
-            settings = {k: v for k, v in result.get("settings", {}).items() if k != bare(key)}
+            settings = {k: v for k, v in result.get("settings", {}).items() if k != bare_key(key)}
             result["settings"] = merged(settings, nested(key, value))
     return result
 
 
-# SEAM Short names for the rows of a table, and finding the row that a user means.
-
-
-_SELF_EXPLAINING = ("backbone", "detector", "optimizer", "average", "preset", "augment")
-"""Keys whose values need no key beside them."""
-
-
 def row_name(method: str, variant: Mapping[str, Any]) -> str:
-    """Such as `erm (resnet50, lr=0.01)`."""
-    parts = ", ".join(_part(key, value) for key, value in variant.items())
+    """Name a row by its method and what sets it apart, as in `erm (resnet50, lr=0.01)`."""
+    parts = ", ".join(_name_part(key, value) for key, value in variant.items())
     return f"{method} ({parts})" if parts else method
 
 
-def states(name: str, key: str, values: Iterable[Any]) -> bool:
-    """Whether a row's name gives its value for a key."""
-    parts = re.split(r"[(),] ?", name)[1:]
-    return all(_part(key, value) in parts or _part(bare(key), value) in parts for value in values)
+def name_states(name: str, key: str, values: Iterable[Any]) -> bool:
+    """Tell whether a row's name already gives its values for a key."""
+    parts = set(re.split(r"[(),] ?", name)[1:])
+    return all(parts & {_name_part(key, v), _name_part(bare_key(key), v)} for v in values)
 
 
-def _part(key: str, value: Any) -> str:
+def _name_part(key: str, value: Any) -> str:
     text = value_text(value)
     alone = key in _SELF_EXPLAINING and text != "none" and re.fullmatch(r"[\w+]+", text)
     return text if alone else f"{key}={text}"
@@ -77,7 +75,7 @@ def value_text(value: Any) -> str:
 
 
 def row_named(name: str, rows: Collection[str]) -> str:
-    """The row of that name, or else the only one whose name has all its words."""
+    """Find the row of that name, or else the only one whose name has all its words."""
     if name in rows:
         return name
     fitting = [row for row in rows if _words(name) == _words(row)]
@@ -93,22 +91,18 @@ def _words(name: str) -> set[str]:
     return set(re.findall(r"[^\s(),=]+", name.casefold()))
 
 
-# SEAM Gathering like items, in the order in which they first come.
-
-
-Item = TypeVar("Item")
+def listed(names: Sequence[str]) -> str:
+    """Join names as in `a, b and c`."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def groups_by(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """Gather the items that have equal keys, in the order in which they first come."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
 
 
-def distinct(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(names))
-
-
-def listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+def distinct(items: Iterable[Item]) -> list[Item]:
+    return list(dict.fromkeys(items))

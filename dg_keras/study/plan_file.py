@@ -1,4 +1,4 @@
-"""A sweep's plan, as it is stored in the sweep's folder. Needs no TensorFlow."""
+"""A sweep's plan: the list of its runs, as `sweep.json` stores it. Needs no TensorFlow."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from dg_keras.runs.recorded import How
 
 PLAN_NAME = "sweep.json"
 FAILURE_NAME = "failure.txt"
-"""In the folder of a run whose last attempt failed. It holds the reason."""
+"""The file that says why a run's last attempt failed, in that run's folder."""
 CHOSEN = "chosen"
 """The name of the row that takes, in each fold and seed, the best of a sweep's other rows."""
 
@@ -24,10 +24,12 @@ Selection = Literal["source_validation", "leave_one_domain_out", "oracle"]
 
 
 class PlannedRun(pydantic.BaseModel, frozen=True):
+    """One run of a sweep, and its place in the table."""
+
     folder: str
-    """Relative to the sweep's folder."""
+    """Its folder, relative to the sweep's."""
     method: str
-    """The table's row."""
+    """The name of its row."""
     fold: str
     """The unseen domain, or the split scheme, or `own_splits`."""
     seed: int
@@ -37,7 +39,7 @@ class PlannedRun(pydantic.BaseModel, frozen=True):
     config: dict[str, Any]
     """What `train` is given, but for `out`. An object in memory is stored only by its name."""
     default_sampling: str | None = None
-    """The method's own, which a run's config.yaml does not name."""
+    """The method's own sampler, which a run's config.yaml does not name."""
     extended_to: int | None = None
     """Its steps, if its folder held the results of a shorter run when the plan was written."""
 
@@ -46,10 +48,10 @@ class SweepPlan(pydantic.BaseModel, frozen=True):
     format: Literal[1] = 1
     dataset: str
     folds_are: Literal["domains", "schemes"]
-    """`domains`: each fold leaves a domain out. `schemes`: each brings its own splits."""
+    """With `domains`, each fold leaves a domain out. With `schemes`, each brings its splits."""
     selection: Selection = "source_validation"
     chooses_row: bool = False
-    """Whether its report has the row `CHOSEN`."""
+    """True if the report has the row `CHOSEN`."""
     baseline: str | None = None
     """The row that the others are compared with, if the user named one."""
     combine: list[How] = []
@@ -57,18 +59,8 @@ class SweepPlan(pydantic.BaseModel, frozen=True):
     runs: list[PlannedRun]
 
 
-def write_plan(folder: Path, plan: SweepPlan) -> None:
-    stored = _with_paths(plan, private_paths.marked)
-    files.write_text(folder / PLAN_NAME, stored.model_dump_json(indent=1) + "\n")
-
-
-def write_failure(run_folder: Path, reason: str) -> None:
-    with suppress(OSError):  # A full disk may be the very reason.
-        files.write_text(run_folder / FAILURE_NAME, private_paths.without_folders(reason))
-
-
 def read_plan(folder: Path) -> SweepPlan | None:
-    """None if the folder holds no sweep."""
+    """Read the plan of the sweep in `folder`, or return None if it holds none."""
     path = folder / PLAN_NAME
     try:
         return _with_paths(SweepPlan.model_validate_json(path.read_bytes()), private_paths.found)
@@ -83,8 +75,13 @@ def read_plan(folder: Path) -> SweepPlan | None:
         ) from None
 
 
+def write_plan(folder: Path, plan: SweepPlan) -> None:
+    stored = _with_paths(plan, private_paths.marked)
+    files.write_text(folder / PLAN_NAME, stored.model_dump_json(indent=1) + "\n")
+
+
 def _with_paths(plan: SweepPlan, change: Callable[[str], str]) -> SweepPlan:
-    change = cache(change)  # Its runs name the same few paths.
+    change = cache(change)  # The runs all name the same few paths.
     runs = [
         run.model_copy(update={"config": private_paths.in_config(run.config, change)})
         for run in plan.runs
@@ -92,7 +89,18 @@ def _with_paths(plan: SweepPlan, change: Callable[[str], str]) -> SweepPlan:
     return plan.model_copy(update={"runs": runs})
 
 
-# SEAM Dividing a sweep among machines.
+def write_failure(run_folder: Path, reason: str) -> None:
+    with suppress(OSError):  # A full disk may be the very reason.
+        files.write_text(run_folder / FAILURE_NAME, private_paths.without_folders(reason))
+
+
+def read_failure(run_folder: Path) -> str | None:
+    """Read why a run failed, without the traceback that may follow."""
+    try:
+        text = (run_folder / FAILURE_NAME).read_text("utf-8", errors="replace").strip()
+    except FileNotFoundError:
+        return None
+    return " ".join(text.partition("\n\n")[0].split())
 
 
 def parse_shard(text: str) -> tuple[int, int]:
@@ -103,7 +111,7 @@ def parse_shard(text: str) -> tuple[int, int]:
 
 
 def share_of(runs: Sequence[PlannedRun], number: int, shards: int) -> list[PlannedRun]:
-    """Dealt out method by method, since methods differ in cost. Shard n is shard 0."""
+    """Deal a shard its runs, row by row, since methods differ in cost. Shard n is shard 0."""
     dealt = sorted(runs, key=lambda run: run.method)[number % shards :: shards]
     chosen = {run.folder for run in dealt}
     return [run for run in runs if run.folder in chosen]

@@ -6,7 +6,7 @@ from dg_keras.data.named import domainbed, pacs
 from dg_keras.data.splits.schemes import ID_SCHEME, OOD_SCHEME
 from dg_keras.study.outcome import Outcome
 from dg_keras.study.rows import ORACLE_MARK
-from dg_keras.study.scores import Table
+from dg_keras.study.tables import Table
 
 TITLE = "Published results, in % (not run here)"
 ORACLE_TITLE = "Published results with oracle selection, in % (not run here)"
@@ -83,7 +83,7 @@ _ORACLE = {
         "MLDG, first order": "59.3 19.6 46.8 13.4 60.1 50.4 41.6",
     },
 }
-"""The same, with test-domain validation."""
+"""The same figures, with test-domain validation."""
 
 _WHEAT_PAPER = ("Faster R-CNN, ResNet-50", "Domain penalisation paper")
 _WHEAT_HEADS = ("official", f"{ID_SCHEME} (in-distribution)", OOD_SCHEME)
@@ -111,12 +111,12 @@ def published_tables(outcome: Outcome) -> Iterator[Table]:
             notes = [_APART, *_edition_notes(benchmark), *_copy_notes(outcome, benchmark)]
             notes += _pretraining_notes(outcome)
             yield Table(title, (*heads, *domains, "mean"), _domainbed_rows(outcome), notes, text)
-    elif dataset == "gwhd" and outcome.folds_are == "schemes" and not outcome.is_oracle:
+    elif dataset == "gwhd" and outcome.schemes and not outcome.is_oracle:
         yield Table(TITLE, (*heads, *_WHEAT_HEADS), _WHEAT, [_WHEAT_NOTE, _APART], text)
 
 
 def _domainbed_rows(outcome: Outcome) -> Sequence[Sequence[str]]:
-    """Take those whose models were selected as the study's were."""
+    """Take DomainBed's rows whose models were selected as the study's were."""
     figures, mark = (_ORACLE, ORACLE_MARK) if outcome.is_oracle else (_BENCHMARKS, "")
     own = figures[outcome.dataset.casefold()]
     return [(name + mark, *_DOMAINBED, *values.split()) for name, values in own.items()]
@@ -130,7 +130,7 @@ def _edition_notes(benchmark: domainbed.Benchmark) -> list[str]:
 
 
 def _copy_notes(outcome: Outcome, benchmark: domainbed.Benchmark) -> list[str]:
-    """The warning of wrong counts is long gone from the console when a report is read."""
+    """Note a test domain that lacks its usual number of images, as the console once did."""
     unusual = []
     for fold in outcome.folds:
         for run in outcome.unadapted(fold)[:1]:

@@ -11,23 +11,21 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import filelock
 import numpy as np
 
 from dg_keras.backend.devices import dtype_policy
 from dg_keras.backend.keras_internals import preserve_random_state
-from dg_keras.cache.rules import has_begun
 from dg_keras.config.keys import Config
 from dg_keras.errors import UserError, counted
 from dg_keras.progress import progress_bar
 from dg_keras.runs import continuation
-from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_data import LoadedData, data_digest
 from dg_keras.runs.run_folder import FolderInUse, RunFolder
 from dg_keras.study.arms import blaming
-from dg_keras.study.naming import flat
+from dg_keras.study.naming import distinct, flatten, groups_by
 from dg_keras.study.plan_file import (
     FAILURE_NAME,
     PlannedRun,
@@ -37,176 +35,211 @@ from dg_keras.study.plan_file import (
     write_failure,
     write_plan,
 )
-from dg_keras.study.planner import require_same_domains
 from dg_keras.study.records import read_record
+from dg_keras.tasks import task_named
 from dg_keras.training.plan import Plan, make_plan
-from dg_keras.training.request import resolve
+from dg_keras.training.request import changed_defaults, resolve
 from dg_keras.training.trainer import (
     announce_task,
     build_algorithm,
     network_without_texts,
-    train_with,
+    train_plan,
 )
-
-# SEAM Trying each kind of run up to its first step, so that a bad row stops a sweep at once.
-
-
-_FOLD_KEYS = ("unseen", "split_scheme")
-_STAND_IN_FEATURES = (2, 512)
-
-
-def one_of_each_kind(runs: Sequence[PlannedRun], but_like: Collection[str]) -> list[PlannedRun]:
-    """Runs of a row are of one kind if they differ only in their fold, and in drawn numbers.
-
-    A kind with a run in one of the folders `but_like` has proved itself.
-    """
-    kinds: dict[str, list[PlannedRun]] = {}
-    for run in runs:
-        values = flat(run.config).items()
-        words = [(k, v) for k, v in values if k not in _FOLD_KEYS and type(v) not in (int, float)]
-        if not run.held_out:
-            kinds.setdefault(repr((run.method, bool(run.trial), words)), []).append(run)
-    return [same[0] for same in kinds.values() if not any(r.folder in but_like for r in same)]
-
-
-def rehearse(plan: Plan) -> None:
-    """Build the network and the algorithm, which alone know all that they refuse."""
-    if plan.takes_features and plan.earlier:
-        return  # Only the real features would fit that run's weights.
-    features = np.eye(*_STAND_IN_FEATURES, dtype="float32")
-    try:
-        with preserve_random_state(), dtype_policy("float32"):
-            network = network_without_texts(plan, features if plan.takes_features else [])
-            build_algorithm(plan, network)
-    except UserError:
-        raise
-    except Exception:  # A fault in a user's own code: its run will record the traceback.
-        return
-
 
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LOOKS = 0.5
 
 
-class Outdated(NamedTuple):
-    """A run that rests on an edited file, with what it would record today."""
+class Runner:
+    """Starts, resumes or extends the sweep in a folder."""
 
-    run: PlannedRun
-    config: Config
-    recorded: Recorded
+    def __init__(self, plan: SweepPlan, folder: Path, loaded: LoadedData) -> None:
+        if RunFolder(folder).config_file.exists():
+            raise UserError(f"{folder} holds a single run. Give the sweep a folder of its own.")
+        self.plan, self.folder, self.loaded = plan, folder, loaded
+        self.source = resolve(self._config(plan.runs[0]))
+        self.dataset = loaded.dataset(self.source)
+        self.kept = self._kept_defaults()
+        self._ready: dict[str, Plan] = {}
+        """The plans that were made for the checks, by folder, until their runs train."""
 
+    def run(self, shard: tuple[int, int]) -> dict[str, str]:
+        """Finish a shard's runs. Return the reason for each one that failed, by its folder."""
+        announce_task(self.dataset)
+        done = self._prepare()
+        own = share_of(self.plan.runs, *shard)
+        waiting, put_off, failures = deque(r for r in own if r.folder not in done), set(), {}
+        initial = len(own) - len(waiting)
+        with progress_bar("Sweep", "run", smoothing=0, total=len(own), initial=initial) as bar:
+            while waiting:
+                run = waiting.popleft()
+                bar.set_postfix_str(run.folder, refresh=sys.stderr.isatty())
+                if run.folder in put_off:
+                    _wait_for(RunFolder(self.folder / run.folder))
+                try:
+                    reason = self._attempt(run)
+                except FolderInUse:  # Its owner may yet die, so it is looked at again later.
+                    put_off.add(run.folder)
+                    waiting.append(run)
+                    continue
+                if reason:
+                    failures[run.folder] = reason
+                    log.warning("%s failed: %s", run.folder, reason)
+                bar.update()
+                gc.collect()  # Keras's `clear_session` would also reset the caller's own settings.
+        return failures
 
-def run_sweep(
-    plan: SweepPlan, folder: Path, loaded: LoadedData, shard: tuple[int, int] = (0, 1)
-) -> dict[str, str]:
-    """Finish this shard's runs. The result holds the reason for each one that failed."""
-    if RunFolder(folder).config_file.exists():
-        raise UserError(f"{folder} holds a single run. Give the sweep a folder of its own.")
-    # Before the plan is replaced: a table must not mix the results of two studies.
-    first = resolve(_config(plan.runs[0], folder))
-    announce_task(loaded.dataset(first))
-    require_same_domains(folder, loaded.dataset(first))
-    _require_same_data(folder, plan, first, loaded)
-    lengths, outdated = _survey(plan, folder, loaded)
-    for run in one_of_each_kind(plan.runs, but_like=lengths.keys()):
-        with blaming(run.method):
-            rehearse(make_plan(_config(run, folder), loaded))
-    if outdated:
-        _set_aside(outdated, folder)
-    runs = [run.model_copy(update={"extended_to": lengths.get(run.folder)}) for run in plan.runs]
-    write_plan(folder, plan.model_copy(update={"runs": runs}))
-    done = {name for name, steps in lengths.items() if steps is None}
-    own = share_of(plan.runs, *shard)
-    waiting, put_off, failures = deque(r for r in own if r.folder not in done), set(), {}
-    counts = {"total": len(own), "initial": len(own) - len(waiting)}
-    with progress_bar("Sweep", "run", smoothing=0, **counts) as bar:
-        while waiting:
-            run = waiting.popleft()
-            bar.set_postfix_str(run.folder, refresh=sys.stderr.isatty())
-            if run.folder in put_off:
-                _wait_for(RunFolder(folder / run.folder))
-            try:
-                reason = _attempt(run, folder, loaded)
-            except FolderInUse:  # Its owner may yet die, so it is looked at again after the rest.
-                put_off.add(run.folder)
-                waiting.append(run)
-                continue
-            if reason:
-                failures[run.folder] = reason
-                log.warning("%s failed: %s", run.folder, reason)
-            bar.update()
-            gc.collect()  # Keras's `clear_session` would also reset the caller's own settings.
-    return failures
+    def plan_of(self, run: PlannedRun) -> Plan:
+        """Hand over the plan that the checks made for a run, or else make it."""
+        if run.folder in self._ready:
+            return self._ready.pop(run.folder)
+        return make_plan(self._config(run), self.loaded, kept=self.kept)
 
+    def _config(self, run: PlannedRun) -> Config:
+        return Config(**run.config, out=self.folder / run.folder)
 
-def _require_same_data(folder: Path, plan: SweepPlan, first: Config, loaded: LoadedData) -> None:
-    """Earlier runs that the new plan leaves out would not object to other data themselves."""
-    earlier, planned = read_plan(folder), {run.folder for run in plan.runs}
-    dropped = [run for run in earlier.runs if run.folder not in planned] if earlier else []
-    dataset = loaded.dataset(first)
-    today = cache(lambda: data_digest(dataset, loaded.facts(first)))
-    for record in (read_record(folder, run) for run in dropped):
-        digest = record.results and record.results.data_digest
-        is_read_alike = record.stored and record.stored.config.split_scheme == dataset.split_scheme
-        if digest and is_read_alike and digest != today():
-            raise UserError(
-                f"{folder} holds a sweep of other data, whose plan and report this one would "
-                "replace. Choose another --out."
-            )
+    def _kept_defaults(self) -> dict[str, Any]:
+        """Find the older defaults that begun runs keep. The rest get them too, to be comparable."""
+        kept, task = {}, task_named(self.dataset.task)
+        places = (RunFolder(file.parent) for file in self.folder.glob("*/config.yaml"))
+        begun = {place.path.name: place for place in places if place.has_begun}
+        firsts = (run for run in self.plan.runs if run.folder in begun and not run.trial)
+        for run in {run.method: run for run in firsts}.values():
+            kept |= changed_defaults(self._config(run), task, begun[run.folder])
+        # Runs that the plan no longer has count too.
+        rules = {place.read_config()[0].split_rule for place in begun.values()}
+        if older := rules - {Config().split_rule}:
+            kept["split_rule"] = min(older)
+        return kept
 
+    def _prepare(self) -> set[str]:
+        """Check every run, and only then replace the stored plan. Return the finished folders."""
+        self._require_same_data()
+        lengths, outdated = self._survey()
+        for run in _one_of_each_kind(self.plan.runs, proven=lengths.keys()):
+            with blaming(run.method):
+                self._ready[run.folder] = self.plan_of(run)
+                _rehearse(self._ready[run.folder])
+        if outdated:
+            self._set_aside(outdated)
+        runs = [r.model_copy(update={"extended_to": lengths.get(r.folder)}) for r in self.plan.runs]
+        write_plan(self.folder, self.plan.model_copy(update={"runs": runs}))
+        return {name for name, steps in lengths.items() if steps is None}
 
-def _config(run: PlannedRun, folder: Path) -> Config:
-    return Config(**run.config, out=folder / run.folder)
-
-
-def _survey(
-    plan: SweepPlan, folder: Path, loaded: LoadedData
-) -> tuple[dict[str, int | None], list[Outdated]]:
-    """Look at the runs that have begun. Other settings or data in a finished one are an error.
-
-    Returns:
-        By folder, for each run whose results stand, its steps if it must go on; and the runs
-        that rest on a file which has since been edited.
-    """
-    lengths, outdated = {}, []
-    for run in plan.runs:
-        place = RunFolder(folder / run.folder)
-        if not (place.results_file.exists() or has_begun(place)):
-            continue
-        wanted = make_plan(_config(run, folder), loaded)
-        if continuation.outdating_edits(place, wanted.config, wanted.recorded):
-            outdated.append(Outdated(run, wanted.config, wanted.recorded))
-        elif place.results_file.exists():
-            is_finished = continuation.is_finished(place, wanted.config, wanted.recorded)
-            lengths[run.folder] = None if is_finished else wanted.steps
-    return lengths, outdated
-
-
-def _set_aside(outdated: list[Outdated], folder: Path) -> None:
-    """Move the runs whole to a new folder under `earlier/`, where no table reads them."""
-    (earlier := folder / "earlier").mkdir(exist_ok=True)
-    with filelock.FileLock(earlier / ".lock"):  # Shards start together, and one moves them all.
-        runs, reasons = [], set()
-        for run, config, recorded in outdated:
-            place = RunFolder(folder / run.folder)
-            if edits := continuation.outdating_edits(place, config, recorded):
-                with place.locked():  # It is an error if the old code still trains there.
-                    runs.append(run)
-                reasons.update(edits)
-        if not runs:
+    def _require_same_data(self) -> None:
+        """Refuse other data for the runs that the new plan drops, which nothing else looks at."""
+        if not (earlier := read_plan(self.folder)):
             return
-        places = (earlier / str(number) for number in itertools.count(1))
-        kept = next(place for place in places if not place.exists())
-        kept.mkdir()
-        for run in runs:
-            (folder / run.folder).rename(kept / run.folder)
-    log.warning(
-        "Training %s again: %s. %s moved to %s.",
-        ", ".join(dict.fromkeys(run.method for run in runs)),
-        "; ".join(sorted(reasons)),
-        counted(len(runs), "old run has", "old runs have"),
-        kept,
-    )
+        planned, dataset = {run.folder for run in self.plan.runs}, self.dataset
+        today = cache(lambda: data_digest(dataset, self.loaded.facts(self.source)))
+        for run in (read_record(self.folder, r) for r in earlier.runs if r.folder not in planned):
+            if not run.results:
+                continue
+            if earlier.folds_are == "domains" and run.planned.fold not in dataset.domains:
+                raise UserError(
+                    f"{self.folder} holds a sweep that tested on {run.planned.fold!r}, but the "
+                    f"domains of {dataset.name} are {', '.join(dataset.domains)}. "
+                    "Choose another --out."
+                )
+            is_read_alike = run.stored and run.stored.config.split_scheme == dataset.split_scheme
+            if is_read_alike and run.results.data_digest and run.results.data_digest != today():
+                raise UserError(
+                    f"{self.folder} holds a sweep of other data, whose plan and report this one "
+                    "would replace. Choose another --out."
+                )
+
+    def _survey(self) -> tuple[dict[str, int | None], list[tuple[PlannedRun, Plan]]]:
+        """Look at the runs that have begun. Other settings or data in a finished one are an error.
+
+        Returns:
+            For each folder with results, the steps to go on to, or None if it is finished; and the
+            runs that rest on a file which has since been edited.
+        """
+        lengths, outdated = {}, []
+        for run in self.plan.runs:
+            place = RunFolder(self.folder / run.folder)
+            if not (place.results_file.exists() or place.has_begun):
+                continue
+            plan = self.plan_of(run)
+            if continuation.outdating_edits(place, plan.config, plan.recorded):
+                outdated.append((run, plan))
+            elif not place.results_file.exists():
+                self._ready[run.folder] = plan
+            elif continuation.is_finished(place, plan.config, plan.recorded):
+                lengths[run.folder] = None
+            else:  # A whole sweep may grow, and all its plans would fill the memory.
+                lengths[run.folder] = plan.steps
+        return lengths, outdated
+
+    def _set_aside(self, outdated: list[tuple[PlannedRun, Plan]]) -> None:
+        """Move the runs whole to a new folder under `earlier/`, where no table reads them."""
+        (earlier := self.folder / "earlier").mkdir(exist_ok=True)
+        with filelock.FileLock(earlier / ".lock"):  # Shards start together, and one moves them all.
+            runs, reasons = [], set()
+            for run, plan in outdated:
+                self._ready.pop(run.folder, None)  # It was planned as the old run's sequel.
+                if edits := continuation.outdating_edits(plan.folder, plan.config, plan.recorded):
+                    with plan.folder.locked():  # It is an error if the old code still trains there.
+                        runs.append(run)
+                    reasons.update(edits)
+            if not runs:
+                return
+            places = (earlier / str(number) for number in itertools.count(1))
+            kept = next(place for place in places if not place.exists())
+            kept.mkdir()
+            for run in runs:
+                (self.folder / run.folder).rename(kept / run.folder)
+        log.warning(
+            "Training %s again: %s. %s moved to %s.",
+            ", ".join(distinct(run.method for run in runs)),
+            "; ".join(sorted(reasons)),
+            counted(len(runs), "old run has", "old runs have"),
+            kept,
+        )
+
+    def _attempt(self, run: PlannedRun) -> str | None:
+        """Train a run, and return the reason if it fails. A user's method may raise anything."""
+        (self.folder / run.folder / FAILURE_NAME).unlink(missing_ok=True)
+        try:
+            train_plan(self.plan_of(run), self.loaded)
+        except FolderInUse:
+            raise
+        except Exception as error:
+            reason, details = str(error), ""
+            if not isinstance(error, UserError):
+                reason, details = f"{type(error).__name__}: {error}", f"\n{traceback.format_exc()}"
+            write_failure(self.folder / run.folder, f"{reason}\n{details}")
+            return reason
+        return None
+
+
+def _one_of_each_kind(runs: Sequence[PlannedRun], proven: Collection[str]) -> list[PlannedRun]:
+    """Pick a run of each kind that has none in a `proven` folder.
+
+    Runs of a row are of one kind if they differ only in their fold, and in drawn numbers.
+    """
+
+    def kind(run: PlannedRun) -> str:
+        values = flatten(run.config | {"unseen": None, "split_scheme": None})
+        words = {key: value for key, value in values.items() if type(value) not in (int, float)}
+        return repr((run.method, bool(run.trial), words))
+
+    kinds = groups_by((run for run in runs if not run.held_out), kind)
+    return [same[0] for same in kinds if not any(run.folder in proven for run in same)]
+
+
+def _rehearse(plan: Plan) -> None:
+    """Build a run's network and algorithm, so that a row which they refuse stops the sweep now."""
+    if plan.takes_features and plan.earlier:
+        return  # Only the real features would fit that run's weights.
+    stand_ins = np.eye(2, 512, dtype="float32") if plan.takes_features else []
+    try:
+        with preserve_random_state(), dtype_policy("float32"):
+            build_algorithm(plan, network_without_texts(plan, stand_ins))
+    except UserError:
+        raise
+    except Exception:  # A fault in a user's own code: its run will record the traceback.
+        return
 
 
 def _wait_for(folder: RunFolder) -> None:
@@ -215,19 +248,3 @@ def _wait_for(folder: RunFolder) -> None:
             return
         log.info("Waiting for the process that is using %s.", folder.path)
         time.sleep(SECONDS_BETWEEN_LOOKS)
-
-
-def _attempt(run: PlannedRun, folder: Path, loaded: LoadedData) -> str | None:
-    """The reason, if it fails. A user's own method may raise anything."""
-    (folder / run.folder / FAILURE_NAME).unlink(missing_ok=True)
-    try:
-        train_with(_config(run, folder), loaded)
-    except FolderInUse:
-        raise
-    except Exception as error:
-        ours = isinstance(error, UserError)
-        reason = str(error) if ours else f"{type(error).__name__}: {error}"
-        details = "" if ours else f"\n{traceback.format_exc()}"
-        write_failure(folder / run.folder, f"{reason}\n{details}")
-        return reason
-    return None

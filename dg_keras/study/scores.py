@@ -1,13 +1,26 @@
-"""One figure of a report: its value for each seed, and what it is a figure of."""
+"""One figure of a report, with its intervals and its verdict.
+
+The interval over seeds is a t interval. A difference between two rows has a second one, from
+resampling the test images. `metrics/intervals.py` computes both. With m rows beside the
+baseline, each is at the level 1 − 0.05/m (Bonferroni). Neither covers the choice of domains.
+"""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from dg_keras.metrics import intervals
+from dg_keras.metrics.detection import DETECTION_F1, mean_f1
+from dg_keras.metrics.pairing import match_names
+from dg_keras.runs.image_scores import ImageScores
+from dg_keras.study.naming import groups_by
+from dg_keras.study.records import Record
+from dg_keras.study.study_data import StudyData
 
 Quantity = Literal["mean", "worst", "domain", "difference", "domain_difference", "gap", "class"]
 NO_IMAGE_SCORES, NOT_A_MEAN, ONE_MODEL = "no image scores", "not resampled", "one model"
@@ -17,7 +30,7 @@ FINDS_NOTHING, NO_OBJECTS = "the leader finds nothing", "no objects"
 @dataclass(frozen=True)
 class Metric:
     key: str | None = None
-    """Among a split's `metrics` in results.json. None is the task's own score."""
+    """Its key among a split's `metrics` in results.json, or None for the task's own score."""
     name: str = ""
     unit: str = "in %"
     scale: int = 100
@@ -31,16 +44,18 @@ class Metric:
 MAIN = Metric()
 COUNT_ERROR = Metric("count_mae", "count error", "in objects an image; lower is better", 1, 2, True)
 WORST = Metric("worst", "worst test domain")
-"""Of a difference in each run's lowest domain, which need not be the same one."""
+"""The score of each run's lowest domain, which need not be the same one in all runs."""
 OTHER_METRICS = (Metric("ap50", "AP50"), COUNT_ERROR, Metric("macro_f1", "macro F1"))
-"""Each has a table if the runs' results hold it."""
+"""The metrics that get a table if the runs' results hold them."""
 
 
 @dataclass(frozen=True, eq=False)
 class Score:
+    """A figure's value for each seed, and what it is a figure of. It prints as `61.2 ± 0.4`."""
+
     method: str
     fold: str | None
-    """None for the mean over folds."""
+    """The fold or scheme, or None for the mean over folds."""
     split: str
     quantity: Quantity
     domain: str | None = None
@@ -48,20 +63,20 @@ class Score:
     class_name: str | None = None
     in_distribution: bool = False
     finds_nothing: bool = False
-    """Whether most of its detectors hit no object. Of a difference: those of the side ahead."""
+    """True if most of its detectors hit no object; for a difference, those of the side ahead."""
     stands_apart: bool = False
-    """Whether its models are adapted or combined, and so in no contest with the others."""
+    """True if its models are adapted or combined, and so in no contest with the others."""
     spans_seeds: bool = False
-    """Whether it is of one model that several seeds went into."""
+    """True if it is of one model that several seeds went into."""
     by_seed: Mapping[int, float] = field(default_factory=dict)
     problem: str | None = None
-    """Why there is no figure. Then no seed has a value, so that none can be averaged."""
+    """The reason that there is no figure. Then no seed has a value, so none can be averaged."""
     baseline: str | None = None
     comparisons: int = 1
     over_images: tuple[float, float] | None = None
     """A difference's interval from resampling the test images."""
     not_resampled: str = NO_IMAGE_SCORES
-    """Why it has none."""
+    """The reason that `over_images` is None."""
 
     @cached_property
     def estimate(self) -> intervals.Estimate | None:
@@ -71,23 +86,23 @@ class Score:
 
     @property
     def verdict(self) -> str:
-        """Better or worse only if neither other seeds nor other test images could explain it."""
+        """Say better or worse only if neither other seeds nor other images could explain it."""
         if self.estimate is None:
             return "no verdict"
         if self.reason:
             return f"no verdict: {self.reason}"
-        if self._may_be_chance():
+        if self._may_be_chance(self.estimate):
             return "not distinguishable"
         return "better" if (self.estimate.mean < 0) == self.metric.lower_is_better else "worse"
 
     @property
     def reason(self) -> str | None:
-        """Why a difference that has a figure has no verdict."""
+        """Say why a difference that has a figure has no verdict."""
         if self.estimate is None:
             return None
         if self.estimate.margin is None:
             return ONE_MODEL if self.spans_seeds else "one seed"
-        if self._may_be_chance():
+        if self._may_be_chance(self.estimate):
             return None
         if self.finds_nothing:
             return FINDS_NOTHING
@@ -97,11 +112,10 @@ class Score:
             return "too few test images or groups"
         return None if intervals.verdict(self.estimate) else "the seeds do not vary"
 
-    def _may_be_chance(self) -> bool:
-        assert self.estimate
+    def _may_be_chance(self, estimate: intervals.Estimate) -> bool:
         low, high = self.over_images or (-math.inf, math.inf)
         covers_zero = math.isfinite(low) and max(low, -high) <= intervals.ROUNDING
-        return covers_zero or intervals.verdict(self.estimate) == "not distinguishable"
+        return covers_zero or intervals.verdict(estimate) == "not distinguishable"
 
     @cached_property
     def detectable(self) -> float | None:
@@ -126,24 +140,24 @@ class Score:
         return "unbounded" if math.isinf(self.over_images[0]) else " to ".join(ends)
 
     def minus(self, other: "Score", quantity: Quantity) -> "Score":
-        """Paired by seed."""
+        """Subtract another score, seed by seed."""
         mine, theirs = self.by_seed, other.by_seed
         if self.spans_seeds and other.estimate:  # No seed of theirs is its twin.
             theirs = dict.fromkeys(mine, other.estimate.mean)
         by_seed = {seed: mine[seed] - theirs[seed] for seed in mine if seed in theirs}
-        problem = None
-        if not by_seed:
-            problem = "incomplete" if self.problem or other.problem else "no seed in common"
-            problem = NO_OBJECTS if self.problem == NO_OBJECTS else problem
         ahead = self if (sum(by_seed.values()) < 0) == self.metric.lower_is_better else other
-        difference = replace(self, quantity=quantity, by_seed=by_seed, problem=problem)
-        return replace(difference, finds_nothing=ahead.finds_nothing)
+        found = replace(self, quantity=quantity, by_seed=by_seed, finds_nothing=ahead.finds_nothing)
+        if by_seed or self.problem == NO_OBJECTS:
+            return found
+        return found.withheld(
+            "incomplete" if self.problem or other.problem else "no seed in common"
+        )
 
-    def withheld(self, problem: str) -> "Score":
-        return replace(self, by_seed={}, problem=problem)
+    def withheld(self, problem: str | None) -> "Score":
+        """Replace the figure with `problem`, if there is one."""
+        return replace(self, by_seed={}, problem=problem) if problem else self
 
     def __str__(self) -> str:
-        """As `61.2 ± 0.4`."""
         if self.estimate is None:
             return str(self.problem)
         sign = "+" if self.quantity in ("difference", "domain_difference") else ""
@@ -152,44 +166,93 @@ class Score:
         return mean if margin is None else f"{mean} ± {self.metric.text(margin)}"
 
 
-def best_scores(scores: Iterable[Score]) -> set[Score]:
-    """Those that no other row beats, to the digits shown. A row with no rival is not best."""
-    contests = defaultdict(list)
-    for score in scores:
-        if (
-            score.estimate
-            and not (score.stands_apart or score.finds_nothing)
-            and score.quantity in ("mean", "worst", "domain")
-        ):
-            shown = float(score.metric.text(score.estimate.mean))
-            contest = (score.fold, score.split, score.quantity, score.domain, score.metric)
-            contests[contest].append((-shown if score.metric.lower_is_better else shown, score))
-    best = set()
-    for rivals in contests.values():
-        if len({score.method for _, score in rivals}) > 1:
-            top = max(merit for merit, _ in rivals)
-            best |= {score for merit, score in rivals if merit == top}
-    return best
+class _Fold(NamedTuple):
+    numbers: np.ndarray
+    """The scores by run and then by image. A row's run is followed by its baseline's."""
+    domains: np.ndarray
+    units: list[str]
+    """The unit of each image: itself, or its group, which is resampled whole."""
 
 
-# SEAM A table of a report, before it takes the form of any file.
+def resampled(difference: Score, pairs: Sequence[tuple[Record, Record]], data: StudyData) -> Score:
+    """Give a difference its interval over images, or over groups. Seeds are averaged within it."""
+    if difference.metric not in (MAIN, COUNT_ERROR):
+        return replace(difference, not_resampled=NOT_A_MEAN)
+    is_main = difference.metric == MAIN
+    by_f1 = is_main and pairs[0][0].metric == DETECTION_F1
+    read = data.test_boxes if by_f1 else data.image_scores
+    column = "values" if is_main else "count_errors"
+    folds = []
+    for of_fold in groups_by(pairs, lambda pair: pair[0].planned.fold):
+        found = [read(run) for pair in of_fold for run in pair]
+        kept = [each for each in found if each]
+        scores = [_by_name(each, kept[0]) for each in kept]
+        numbers = [getattr(each, "boxes" if by_f1 else column) for each in scores]
+        if len(scores) < len(found) or any(each is None for each in numbers):
+            return difference
+        if not all(np.array_equal(each.names, scores[0].names) for each in scores):
+            return replace(difference, not_resampled="other test images")
+        units = _units(scores, data.todays_groups(of_fold[0][0]))
+        folds.append(_Fold(np.abs(np.array(numbers)), scores[0].domains, units))
+    if by_f1:
+        return replace(difference, over_images=_f1_interval(folds, difference.comparisons))
+    interval = intervals.resampled_interval(
+        np.concatenate([(f.numbers[0::2] - f.numbers[1::2]).mean(axis=0) for f in folds]),
+        np.concatenate([_weights(fold.domains, by_domain=is_main) for fold in folds]),
+        np.concatenate([fold.units for fold in folds]),
+        difference.comparisons,
+    )
+    return replace(difference, over_images=interval)
 
 
-Cell = str | Score
+def _by_name(scores: ImageScores, first: ImageScores) -> ImageScores:
+    """Sort the images, and name them as `first` does: a run may have kept whole paths."""
+    if not np.array_equal(scores.names, first.names):
+        names = match_names(scores.names.tolist(), first.names.tolist())
+        scores = scores._replace(names=np.array([names.get(n, n) for n in scores.names.tolist()]))
+    order = np.lexsort((scores.names, scores.domains))
+    return ImageScores._make(None if each is None else each[order] for each in scores)
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    heads: Sequence[str]
-    rows: Sequence[Sequence[Cell]]
-    notes: Sequence[str] = ()
-    text_columns: Sequence[int] = (0,)
-    """These are set to the left, and figures to the right."""
-    is_detail: bool = False
-    """The terminal leaves it out."""
+def _units(scores: Sequence[ImageScores], todays: dict[tuple[str, str], str]) -> list[str]:
+    # Where only some runs know of groups, theirs hold.
+    groups = max((each.groups for each in scores), key=lambda g: np.count_nonzero(g != ""))
+    units = []
+    for kept, domain, name in zip(groups, scores[0].domains, scores[0].names, strict=True):
+        group = kept or todays.get((domain, name))
+        units.append(f"group/{group}" if group else f"image/{domain}/{name}")
+    return units
 
 
-def scores_in(tables: Iterable[Table]) -> list[Score]:
-    cells = (cell for table in tables for row in table.rows for cell in row)
-    return [cell for cell in cells if isinstance(cell, Score)]
+def _weights(domains: np.ndarray, *, by_domain: bool) -> np.ndarray:
+    """Give each image its share of its fold's score."""
+    if not by_domain:
+        return np.full(len(domains), 1 / len(domains))
+    _, members, counts = np.unique(domains, return_inverse=True, return_counts=True)
+    return 1 / (len(counts) * counts[members])
+
+
+def _f1_interval(folds: Sequence[_Fold], comparisons: int) -> tuple[float, float]:
+    """Compute F1 anew from the counts of boxes in each half of the units, as it is no mean."""
+    from scipy import sparse  # Slow to import.
+
+    domains: dict[tuple[int, str], int] = {}
+    units = defaultdict[str, Counter[int]](Counter)
+    runs = len(folds[0].numbers)
+    for number, fold in enumerate(folds):
+        rows = fold.numbers.swapaxes(0, 1).reshape(len(fold.units), -1)
+        for unit, domain, row in zip(fold.units, fold.domains, rows, strict=True):
+            start = domains.setdefault((number, domain), len(domains)) * len(row)
+            units[unit].update({start + at: row[at] for at in np.flatnonzero(row).tolist()})
+    kinds = Counter(tuple(sorted(boxes.items())) for boxes in units.values())
+    matrix = sparse.dok_array((len(kinds), len(domains) * runs * 3))
+    for at, kind in enumerate(kinds):
+        for column, count in kind:
+            matrix[at, column] = count
+
+    def difference(halves: np.ndarray) -> np.ndarray:
+        scores = mean_f1(halves.reshape(len(halves), len(domains), runs, 3).swapaxes(1, 2))
+        return (scores[:, 0::2] - scores[:, 1::2]).mean(axis=1)
+
+    counts = np.array(list(kinds.values()))
+    return intervals.interval_over_halves(matrix.tocsc(), counts, difference, comparisons)

@@ -1,31 +1,38 @@
-"""What a study found, in the one sentence that opens its report."""
+"""The sentences that open a report: what it found, and what keeps its runs from being alike."""
 
-import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dg_keras.config.private_paths import without_folders
-from dg_keras.study import run_settings
-from dg_keras.study.mistakes import classes_never_predicted
-from dg_keras.study.naming import distinct, flat, listed, states, value_text
+from dg_keras.metrics.scoring import never_predicted, shortlist
+from dg_keras.study.naming import distinct, listed, name_states, value_text
 from dg_keras.study.outcome import Outcome
-from dg_keras.study.records import Record
-from dg_keras.study.rows import is_adapted
-from dg_keras.study.run_settings import differing
-from dg_keras.study.scores import Cell, Score, Table
-from dg_keras.study.tables import gap_scores, has_gap
+from dg_keras.study.run_settings import contrasts, pairs_of, settings_of, unlike, unplanned
+from dg_keras.study.scores import Score
 
-MOST_NAMED = 4
+MOST_NAMED, MOST_VALUES = 4, 3
 _FINDINGS = {
     "better": ("is better than", "are better than"),
     "worse": ("is worse than", "are worse than"),
     "not distinguishable": ("cannot be told apart from", "cannot be told apart from"),
 }
+_MODEL_CHOICES = {
+    "source_validation": "on source validation",
+    "held_out_domains": "on held-out validation domains",
+    "test_domain": "on a test domain, which is therefore not unseen",
+    "last": "as the last step's, with no validation split",
+    "oracle": "as the last step's",
+}
+_TRIAL_CHOICES = {
+    "source_validation": "by their validation scores",
+    "leave_one_domain_out": "by leaving out each source domain in turn",
+    "oracle": "by an oracle: their scores on a fifth of the test domain",
+}
 
 
 def verdict(outcome: Outcome) -> str:
-    """Put the main table's verdicts into words. It claims nothing that the table does not."""
+    """Put the main table's verdicts into one sentence, which claims nothing more than it does."""
     if not outcome.chosen():
         return "There is no result yet."
     fold, place = _main_test(outcome)
@@ -35,15 +42,15 @@ def verdict(outcome: Outcome) -> str:
         score = outcome.score(first, fold)
         found = f"scores {score}%" if score.estimate else f"has no score ({score})"
         clauses = [f"{outcome.label(first)} {found}"]
-    if has_gap(outcome) and (gap := gap_scores(outcome, first)[-1]).estimate:
+    if outcome.has_gap and (gap := outcome.gap_scores(first)[-1]).estimate:
         clauses.append(f"the generalisation gap of {outcome.label(first)} is {gap} points")
     start = "With oracle selection, in" if outcome.is_oracle else "In"
-    return f"{start} {outcome.metric} on {place}, {'; '.join(clauses)}."
+    return without_folders(f"{start} {outcome.metric} on {place}, {'; '.join(clauses)}.")
 
 
 def _main_test(outcome: Outcome) -> tuple[str | None, str]:
-    """Of several schemes, the first that is out of distribution."""
-    if outcome.folds_are == "domains":
+    """Pick and describe the test of the verdict: of schemes, the first out of distribution."""
+    if not outcome.schemes:
         count = len(outcome.folds)
         return None, f"{count} unseen domains" if count > 1 else f"the unseen {outcome.folds[0]}"
     fold = min(outcome.schemes, key=lambda scheme: outcome.in_distribution(scheme, "test"))
@@ -62,28 +69,40 @@ def _comparisons(outcome: Outcome, fold: str | None) -> Iterator[str]:
         baseline += " [test-domain selection]"
     for finding, (of_one, of_several) in _FINDINGS.items():
         if found := rows.pop(finding, []):
-            yield f"{_named(outcome, found)} {of_several if found[1:] else of_one} {baseline}"
+            verb = of_several if len(found) > 1 else of_one
+            yield f"{_largest(outcome, found)} {verb} {baseline}"
     for reason, found in rows.items():
-        yield f"there is no verdict on {_named(outcome, found)} against {baseline} ({reason})"
+        yield f"there is no verdict on {_largest(outcome, found)} against {baseline} ({reason})"
 
 
-def _named(outcome: Outcome, differences: Sequence[Score]) -> str:
-    """The rows with the largest differences, each with its own."""
+def _largest(outcome: Outcome, differences: Sequence[Score]) -> str:
+    """Name the rows with the largest differences, each with its figure."""
     largest = sorted(differences, key=lambda own: -abs(own.estimate.mean) if own.estimate else 0)
-    names = [outcome.label(own.method) + f" ({own})" * bool(own.estimate) for own in largest]
+    names = [outcome.label(own.method) + (f" ({own})" if own.estimate else "") for own in largest]
     if len(names) > MOST_NAMED:
         names[MOST_NAMED - 1 :] = [f"{len(names) - MOST_NAMED + 1} other rows"]
     return listed(names)
 
 
-# SEAM Sentences on all that keeps a report's runs from being like for like.
-
-
-MOST_VALUES = 3
-
-
-def caveats(outcome: Outcome) -> list[str]:
-    return [*_of_data(outcome), *_of_selection(outcome), *_within(outcome), *_between(outcome)]
+def notes_on(outcome: Outcome) -> list[str]:
+    """Say how many runs finished and how they were chosen, and then give every caveat."""
+    counts = Counter(record.setback for record in outcome.records)
+    setbacks = "".join(f", {counts[kind]} {kind}" for kind in ("failed", "missing") if counts[kind])
+    line = f"{counts[None]} of {len(outcome.records)} runs finished{setbacks}."
+    ways = {way for method in outcome.methods for way in outcome.selections(method)}
+    if chosen := [words for way, words in _MODEL_CHOICES.items() if way in ways]:
+        line += f" Models were chosen {', or '.join(chosen)}."
+    searches = defaultdict(list)
+    for name, row in outcome.own_rows.items():
+        searches[row.trials, row.selection].append(name)
+    for (trials, selection), names in searches.items():
+        whose = f" of {listed(names)}" if len(searches) > 1 else ""
+        if trials > 1:
+            line += f" The best of {trials} trials{whose} was chosen {_TRIAL_CHOICES[selection]}."
+    notes = [line, *outcome.notes]
+    for caveats in (_of_data, _of_selection, _within_rows, _between_rows, _never_predicted):
+        notes += caveats(outcome)
+    return list(map(without_folders, notes))
 
 
 def _of_data(outcome: Outcome) -> Iterator[str]:
@@ -93,9 +112,8 @@ def _of_data(outcome: Outcome) -> Iterator[str]:
             "their scores do not compare with published ones."
         )
     if conflict := outcome.data.conflict(outcome.unadapted()):
-        one, other = (run.planned.folder for run in conflict)
         yield (
-            f"Warning: {one} and {other} ran on different data. "
+            f"Warning: {conflict} ran on different data. "
             "Runs that did are neither averaged nor paired."
         )
     elif not outcome.data.vouches_for(outcome.chosen()):
@@ -106,14 +124,12 @@ def _of_data(outcome: Outcome) -> Iterator[str]:
 
 
 def _of_selection(outcome: Outcome) -> Iterator[str]:
-    for run in outcome.chosen():
-        if folder := outcome.data.false_domain(run):
-            yield (
-                f"Warning: runs took the folder {folder!r} for a domain, which it is not, so they "
-                "may have trained on images of their test domain, and are not compared. "
-                "Train them anew."
-            )
-            break
+    if folder := next(filter(None, map(outcome.data.false_domain, outcome.chosen())), None):
+        yield (
+            f"Warning: runs took the folder {folder!r} for a domain, which it is not, so they "
+            "may have trained on images of their test domain, and are not compared. "
+            "Train them anew."
+        )
     if names := list(filter(outcome.saw_test_domain, outcome.methods)):
         yield (
             f"Warning: the models of {listed(names)} were chosen on labels from a test domain, "
@@ -125,53 +141,50 @@ def _of_selection(outcome: Outcome) -> Iterator[str]:
             "the test domain, and are scored on the rest. Theirs are no scores of an unseen "
             "domain, and they are compared only with each other."
         )
-    if names := distinct(run.planned.method for run in outcome.chosen() if is_adapted(run)):
+    if names := distinct(run.planned.method for run in outcome.chosen() if run.is_adapted):
         yield (
             f"Warning: the models of {listed(names)} were adapted to a target's images. They have "
             "seen the target, so their scores are not those of domain generalisation."
         )
 
 
-def _within(outcome: Outcome) -> Iterator[str]:
+def _within_rows(outcome: Outcome) -> Iterator[str]:
+    """Name the settings in which the runs of one row differ."""
     warnings, notes = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
     for name, row in outcome.own_rows.items():
-        runs = list(dict.fromkeys([*row.first_trials, *outcome.chosen(method=name)]))
-        unlike = run_settings.unlike(runs)
-        others = [key for key in run_settings.unplanned(runs) if key not in unlike]
-        for keys, rows in ((unlike, warnings), (others, notes)):
+        runs = distinct([*row.first_trials, *outcome.chosen(method=name)])
+        settings, grave = [settings_of(run) for run in runs if run.stored], unlike(runs)
+        harmless = [key for key in unplanned(runs) if key not in grave]
+        for keys, rows in ((grave, warnings), (harmless, notes)):
             if keys:
-                rows[listed([f"{key} ({_spread(runs, key)})" for key in keys])].append(name)
-    for keys_text, names in warnings.items():
-        yield f"Warning: the runs of {listed(names)} differ in {keys_text}, so are not averaged."
-    for keys_text, names in notes.items():
-        yield f"The runs of {listed(names)} differ in {keys_text}."
+                parts = [f"{key} ({_values([own.get(key) for own in settings])})" for key in keys]
+                rows[listed(parts)].append(name)
+    for text, names in warnings.items():
+        yield f"Warning: the runs of {listed(names)} differ in {text}, so are not averaged."
+    for text, names in notes.items():
+        yield f"The runs of {listed(names)} differ in {text}."
 
 
-def _between(outcome: Outcome) -> Iterator[str]:
+def _between_rows(outcome: Outcome) -> Iterator[str]:
+    """Name the settings in which a row differs from its baseline, unless their names do."""
     rows = defaultdict(list)
     for name, baseline in outcome.baselines.items():
         ours, theirs = outcome.rows[name], outcome.rows[baseline]
         if ours.recipes or theirs.recipes:
             continue
-        found = run_settings.contrasts(
-            run_settings.pairs_of(ours.first_trials, theirs.first_trials)
-        )
+        found = contrasts(pairs_of(ours.first_trials, theirs.first_trials))
         if ours.trials != theirs.trials:
-            found["trials"] = [ours.trials], [theirs.trials]
-        parts = [
-            f"{key} ({_values(a)} against {_values(b)})"
-            for key, (a, b) in found.items()
-            if not (states(name, key, a) and states(baseline, key, b))
-        ]
+            found["trials"] = [(ours.trials, theirs.trials)]
+        parts = []
+        for key, pairs in found.items():
+            own, base = zip(*pairs, strict=True)
+            if not (name_states(name, key, own) and name_states(baseline, key, base)):
+                parts.append(f"{key} ({_values(own)} against {_values(base)})")
         if parts:
-            rows[baseline, listed(parts), ours.algo != theirs.algo].append(name)
-    for (baseline, keys_text, other_method), names in rows.items():
-        verb = "also " * other_method + ("differs" if len(names) == 1 else "differ")
-        yield f"{listed(names)} {verb} from {baseline} in {keys_text}."
-
-
-def _spread(runs: Sequence[Record], key: str) -> str:
-    return _values([run_settings.settings_of(run).get(key) for run in runs if run.stored])
+            rows[baseline, listed(parts), "also " if ours.algo != theirs.algo else ""].append(name)
+    for (baseline, text, also), names in rows.items():
+        verb = "differs" if len(names) == 1 else "differ"
+        yield f"{listed(names)} {also}{verb} from {baseline} in {text}."
 
 
 def _values(values: Sequence[Any]) -> str:
@@ -180,82 +193,17 @@ def _values(values: Sequence[Any]) -> str:
         if len(values) > MOST_VALUES:
             return f"{value_text(values[0])} to {value_text(values[-1])}"
     texts = distinct(map(value_text, values))
-    return ", ".join(texts[:MOST_VALUES]) + ", ..." * (len(texts) > MOST_VALUES)
+    if len(texts) > MOST_VALUES:
+        texts[MOST_VALUES:] = ["..."]
+    return ", ".join(texts)
 
 
-# SEAM What stands behind the scores: how runs were chosen, and which are not there.
-
-
-LONGEST_REASON = 300
-_MODEL_CHOICES = {
-    "source_validation": "on source validation",
-    "held_out_domains": "on held-out validation domains",
-    "test_domain": "on a test domain, which is therefore not unseen",
-    "last": "as the last step's, with no validation split",
-    "oracle": "as the last step's",
-}
-_TRIAL_CHOICES = {
-    "source_validation": "by their validation scores",
-    "leave_one_domain_out": "by leaving out each source domain in turn",
-    "oracle": "by an oracle: their scores on a fifth of the test domain",
-}
-
-
-def summary(outcome: Outcome) -> list[str]:
-    """Sentences for the head of a report."""
-    counts = Counter(record.setback for record in outcome.records)
-    setbacks = "".join(f", {counts[kind]} {kind}" for kind in ("failed", "missing") if counts[kind])
-    line = f"{counts[None]} of {len(outcome.records)} runs finished{setbacks}."
-    ways = {run.results.selection for run in outcome.chosen() if run.results}
-    if chosen := [words for way, words in _MODEL_CHOICES.items() if way in ways]:
-        line += f" Models were chosen {', or '.join(chosen)}."
-    searches = defaultdict(list)
-    for name, row in outcome.own_rows.items():
-        searches[row.trials, row.selection].append(name)
-    for (trials, selection), names in searches.items():
-        whose = f" of {listed(names)}" * (len(searches) > 1)
-        if trials > 1:
-            line += f" The best of {trials} trials{whose} was chosen {_TRIAL_CHOICES[selection]}."
-    notes = [line, *outcome.notes, *caveats(outcome), *classes_never_predicted(outcome)]
-    return list(map(without_folders, notes))
-
-
-def unfinished_runs(records: Iterable[Record]) -> Iterator[Table]:
-    """Runs with one setback share a row, since a search may have thousands."""
-    groups = defaultdict(list)
-    for record in records:
-        if record.setback:
-            failure = without_folders(record.failure or "")
-            reason = textwrap.shorten(failure, LONGEST_REASON, placeholder=" ...")
-            groups[record.planned.method, record.setback, reason].append(record.planned.folder)
-    rows = [
-        [method, setback, str(len(folders)), folders[0], reason]
-        for (method, setback, reason), folders in groups.items()
-    ]
-    if rows:
-        heads = ["method", "state", "runs", "first folder", "reason"]
-        note = "A figure that needs one of these runs is marked, and never averaged without it."
-        yield Table("Unfinished runs", heads, rows, [note], (0, 1, 3, 4), is_detail=True)
-
-
-def chosen_trials(outcome: Outcome) -> Iterator[Table]:
-    tried = defaultdict(list)
-    for run in (record.planned for record in outcome.records):
-        if run.held_out is None:
-            tried[run.method, run.fold, run.seed].append(flat(run.config))
-    rows: list[list[Cell]] = []
-    for (method, fold, seed), choice in outcome.choices.items():
-        if choice.record and choice.validation is not None and method in outcome.own_rows:
-            run = choice.record.planned
-            values = flat(run.config)
-            keys = [key for key in differing(tried[method, fold, seed]) if key in values]
-            settings = ", ".join(f"{key}={_short(values[key])}" for key in keys)
-            score = f"{100 * choice.validation:.1f}"
-            rows.append([method, fold, str(seed), str(run.trial), score, settings])
-    if rows:
-        heads = ["method", "fold", "seed", "trial", "validation, %", "settings"]
-        yield Table("Chosen trials", heads, rows, text_columns=(0, 1, 5), is_detail=True)
-
-
-def _short(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else without_folders(str(value))
+def _never_predicted(outcome: Outcome) -> Iterator[str]:
+    """Name the classes that some run never predicts, which a mean over runs would hide."""
+    methods = defaultdict(list)
+    for method in outcome.own_rows:
+        of_runs = filter(None, map(outcome.data.classes, outcome.chosen(method=method)))
+        if missed := sorted({name for classes in of_runs for name in never_predicted(classes)}):
+            methods[shortlist(missed, 8)].append(method)
+    for classes, names in methods.items():
+        yield f"Never predicted on the test, by some run of {listed(names)}: {classes}."

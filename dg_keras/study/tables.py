@@ -1,13 +1,19 @@
-"""The tables of a study's own scores."""
+"""The tables of a study's scores, before they take the form of any file."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+import itertools
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+from dg_keras.config.private_paths import without_folders
 from dg_keras.data.splits.schemes import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, ORACLE_SPLIT
 from dg_keras.metrics.intervals import POWER
-from dg_keras.study.outcome import Outcome
-from dg_keras.study.records import Choice
-from dg_keras.study.rows import Row
+from dg_keras.study.naming import distinct, flatten
+from dg_keras.study.outcome import MISSING, Outcome
+from dg_keras.study.records import Record
+from dg_keras.study.run_settings import differing
 from dg_keras.study.scores import (
     FINDS_NOTHING,
     MAIN,
@@ -16,12 +22,11 @@ from dg_keras.study.scores import (
     ONE_MODEL,
     OTHER_METRICS,
     WORST,
-    Cell,
     Metric,
     Score,
-    Table,
 )
 
+Cell = str | Score
 METHODS_PER_DOMAIN_TABLE, METHODS_PER_GAP_TABLE = 6, 3
 _RESAMPLING_NOTE = (
     "The interval over images comes from resampling the test images, or their groups. "
@@ -39,6 +44,10 @@ _EMPTY_IMAGES_NOTE = (
     "With so many empty images, counting nothing may have the least error, so no row is called "
     "better by it."
 )
+_COMBINED_NOTE = (
+    "Each combination is compared with the row that it is made of. One of trials takes all of a "
+    "seed's trials; one of seeds takes each seed's chosen run."
+)
 _REASONS = {
     FINDS_NOTHING: "A detector that hits no object owes its lead to the images, so it is not "
     "called better.",
@@ -51,142 +60,84 @@ _REASONS = {
 }
 
 
+@dataclass(frozen=True)
+class Table:
+    title: str
+    heads: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    notes: Sequence[str] = ()
+    text_columns: Sequence[int] = (0,)
+    """The columns that are set to the left. Figures are set to the right."""
+    is_detail: bool = False
+    """True for a table that the terminal leaves out."""
+
+
+def scores_in(tables: Iterable[Table]) -> list[Score]:
+    cells = (cell for table in tables for row in table.rows for cell in row)
+    return [cell for cell in cells if isinstance(cell, Score)]
+
+
 def score_tables(outcome: Outcome) -> list[Table]:
+    """Make all the tables of a study's own scores, in the order of the report."""
     tests = [test for run in outcome.chosen() if (test := run.split("test"))]
     others = [m for m in OTHER_METRICS if any(m.key in test.metrics for test in tests)]
     recipes = [_recipes(outcome, name) for name, row in outcome.rows.items() if row.recipes]
-    if outcome.folds_are == "domains":
+    if not outcome.schemes:
         main, *further = (_unseen_domains(outcome, metric) for metric in (MAIN, *others))
         by_domain = _differences_by_domain(outcome, None)
         return [main, *by_domain, *further, *recipes, *_validation(outcome)]
-    tables = [_gap(outcome), *_gap_by_domain(outcome)] if has_gap(outcome) else []
-    for fold in outcome.schemes:
-        tables += [_scheme(outcome, fold), *_differences_by_domain(outcome, fold)]
-        tables += _worst_domain(outcome, fold)
-        tables += [_other_metric(outcome, fold, metric) for metric in others]
-    details = [table for fold in outcome.schemes for table in _by_domain(outcome, fold)]
+    tables = list(_gap(outcome)) if outcome.has_gap else []
+    for scheme in outcome.schemes:
+        tables += _scheme(outcome, scheme, others)
+    details = [table for scheme in outcome.schemes for table in _by_domain(outcome, scheme)]
     return tables + recipes + details
 
 
-def has_gap(outcome: Outcome) -> bool:
-    return set(GAP_SCHEMES) <= set(outcome.schemes)
+def combined_tables(combined: Outcome) -> list[Table]:
+    return [
+        replace(table, title=f"Combined runs. {table.title}", notes=[_COMBINED_NOTE, *table.notes])
+        for table in score_tables(combined)
+        if not table.is_detail
+    ]
 
 
 def folds_and_mean(outcome: Outcome) -> list[str | None]:
     return [*outcome.folds, None] if len(outcome.folds) > 1 else [*outcome.folds]
 
 
-def split_label(outcome: Outcome, fold: str | None, split: str) -> str:
-    return f"{split} (in-distribution)" if outcome.in_distribution(fold, split) else split
+def method_parts(methods: Sequence[str], size: int) -> Iterator[tuple[Sequence[str], str]]:
+    """Yield as many methods as fit across a page, with what to add to their table's title."""
+    starts = range(0, len(methods), size)
+    for number, start in enumerate(starts, start=1):
+        part = f" ({number} of {len(starts)})" if len(starts) > 1 else ""
+        yield methods[start : start + size], part
 
 
 def _unseen_domains(outcome: Outcome, metric: Metric) -> Table:
     folds = folds_and_mean(outcome)
-    return _compared(
-        outcome,
-        None,
-        metric,
-        f"Test {metric.name or outcome.metric} on each unseen domain, {metric.unit}",
-        [fold or "mean" for fold in folds],
-        [[outcome.score(m, fold, metric=metric) for fold in folds] for m in outcome.methods],
-    )
+    title = f"Test {metric.name or outcome.metric} on each unseen domain, {metric.unit}"
+    scores = [[outcome.score(m, fold, metric=metric) for fold in folds] for m in outcome.methods]
+    return _compared(outcome, None, metric, title, [fold or "mean" for fold in folds], scores)
 
 
-def _differences_by_domain(outcome: Outcome, scheme: str | None) -> Iterator[Table]:
-    """Show where a row gains and loses. With no `scheme`, each fold is a domain."""
-    places: dict[str, tuple[str, str | None]] = {fold: (fold, None) for fold in outcome.folds}
-    title = f"Difference from {outcome.baseline_name} by domain, in points of {outcome.metric}"
-    if scheme:
-        places = {domain: (scheme, domain) for domain in outcome.test_counts(scheme)}
-        title = f"{outcome.scheme_title(scheme)}: d{title[1:]}"
-    compared = list(outcome.baselines) if len(places) > 1 else []
-    for methods, part in method_parts(compared, METHODS_PER_DOMAIN_TABLE):
-        rows: list[list[Cell]] = [
-            [name, *(outcome.domain_difference(method, *place) for method in methods)]
-            for name, place in places.items()
-        ]
-        heads = ["domain", *map(outcome.label, methods)]
-        yield Table(title + part, heads, rows, [_BY_DOMAIN_NOTE], is_detail=has_gap(outcome))
-
-
-def _recipes(outcome: Outcome, name: str) -> Table:
-    def cell(fold: str, seed: int) -> str:
-        choice = outcome.choices.get((name, fold, seed), Choice(problem="missing"))
-        if choice.record is None or choice.validation is None:
-            return str(choice.problem)
-        recipe = outcome.rows[name].recipes[choice.record.planned.trial]
-        return f"{recipe}: {100 * choice.validation:.1f}"
-
-    seeds = outcome.seeds[name]
-    selected_by = "validation score" if outcome.by_f1 else outcome.metric
-    return Table(
-        f"The recipes of {name}, with their {selected_by} on source domains left out, in %",
-        ["fold", *(f"seed {seed}" for seed in seeds)],
-        [[fold, *(cell(fold, seed) for seed in seeds)] for fold in outcome.folds],
-        ["Each had the best mean over the source domains, left out in turn. No test score counts."],
-        range(1 + len(seeds)),
-    )
-
-
-def _validation(outcome: Outcome) -> Iterator[Table]:
-    split = ORACLE_SPLIT if outcome.is_oracle else "val"
-    if split in outcome.splits(None):
-        folds = folds_and_mean(outcome)
-        kind = "in-distribution" if outcome.in_distribution(None, split) else "held-out domains"
-        if outcome.is_oracle:
-            kind = "oracle, on a fifth of the test domain"
-        elif any(map(outcome.saw_test_domain, outcome.methods)):
-            kind = "not held out from the test"
-        yield Table(
-            f"Validation {outcome.metric} ({kind}) with each domain unseen, in %",
-            ["method", *(fold or "mean" for fold in folds)],
-            [
-                [outcome.label(m), *(outcome.score(m, fold, split) for fold in folds)]
-                for m in outcome.methods
-            ],
-            ["These scores chose the models, so they are optimistic."],
-            is_detail=True,
-        )
-
-
-def _scheme(outcome: Outcome, fold: str) -> Table:
-    splits = [*(split for split in outcome.splits(fold) if split != "test"), "test"]
-    *others, test = [split_label(outcome, fold, split) for split in splits]
-    return _compared(
-        outcome,
-        fold,
-        MAIN,
-        f"{outcome.scheme_title(fold)}: {outcome.metric}, in %, with domains weighted equally",
-        [*others, f"{test} {outcome.mean_name}", "worst test domain"],
-        [
-            [*(outcome.score(m, fold, s) for s in splits), outcome.score(m, fold, "test", "worst")]
-            for m in outcome.methods
-        ],
-    )
-
-
-def _worst_domain(outcome: Outcome, fold: str) -> Iterator[Table]:
-    if outcome.baselines and len(outcome.test_counts(fold)) > 1:
-        scheme = outcome.scheme_title(fold)
-        yield _compared(
-            outcome,
-            fold,
-            WORST,
-            f"{scheme}: {outcome.metric} on each run's {WORST.name}, {WORST.unit}",
-            [split_label(outcome, fold, "test")],
-            [[outcome.score(method, fold, "test", "worst")] for method in outcome.methods],
-        )
-
-
-def _other_metric(outcome: Outcome, fold: str, metric: Metric) -> Table:
-    return _compared(
-        outcome,
-        fold,
-        metric,
-        f"{outcome.scheme_title(fold)}: {metric.name} over all test images, {metric.unit}",
-        [split_label(outcome, fold, "test")],
-        [[outcome.score(method, fold, metric=metric)] for method in outcome.methods],
-    )
+def _scheme(outcome: Outcome, scheme: str, other_metrics: Sequence[Metric]) -> Iterator[Table]:
+    """Yield a scheme's main table, its differences by domain, and one for each further metric."""
+    name, test = outcome.scheme_title(scheme), outcome.split_label(scheme)
+    splits = [split for split in outcome.splits(scheme) if split != "test"]
+    heads = [outcome.split_label(scheme, split) for split in splits]
+    heads += [f"{test} {outcome.mean_name}", WORST.name]
+    worst = {m: [outcome.score(m, scheme, "test", "worst")] for m in outcome.methods}
+    scores = [[outcome.score(m, scheme, s) for s in (*splits, "test")] + worst[m] for m in worst]
+    title = f"{name}: {outcome.metric}, in %, with domains weighted equally"
+    yield _compared(outcome, scheme, MAIN, title, heads, scores)
+    yield from _differences_by_domain(outcome, scheme)
+    if outcome.baselines and len(outcome.test_counts(scheme)) > 1:
+        title = f"{name}: {outcome.metric} on each run's {WORST.name}, {WORST.unit}"
+        yield _compared(outcome, scheme, WORST, title, [test], list(worst.values()))
+    for metric in other_metrics:
+        title = f"{name}: {metric.name} over all test images, {metric.unit}"
+        scores = [[outcome.score(m, scheme, metric=metric)] for m in outcome.methods]
+        yield _compared(outcome, scheme, metric, title, [test], scores)
 
 
 def _compared(
@@ -197,12 +148,15 @@ def _compared(
     heads: list[str],
     scores: list[list[Score]],
 ) -> Table:
-    """A row for each method, ending with its difference from its baseline."""
+    """Make a table with a row for each method, which ends with its difference from its baseline."""
     rows: list[list[Cell]] = [
         [outcome.label(method), str(len(outcome.seeds[method])), *row]
         for method, row in zip(outcome.methods, scores, strict=True)
     ]
-    heads, notes = ["method", "seeds", *heads], [_interval_note(outcome)]
+    heads = ["method", "seeds", *heads]
+    notes = ["Each cell is the mean over seeds ± half its 95% t interval."]
+    if all(len(seeds) == 1 for seeds in outcome.seeds.values()):
+        notes = ["One seed gives no interval and no verdict."]
     if not outcome.compares_by(metric):
         return Table(title, heads, rows, [*notes, _EMPTY_IMAGES_NOTE])
     if not outcome.baselines:
@@ -223,110 +177,147 @@ def _compared(
     for row, difference in zip(rows, differences, strict=True):
         row += [cell(difference) if difference else "" for cell in columns.values()]
     heads += columns
-    notes += dict.fromkeys(_REASONS[d.reason] for d in differences if d and d.reason in _REASONS)
-    return Table(title, heads, rows, notes, (0, len(heads) - 1))
-
-
-def _interval_note(outcome: Outcome) -> str:
-    if all(len(seeds) == 1 for seeds in outcome.seeds.values()):
-        return "One seed gives no interval and no verdict."
-    return "Each cell is the mean over seeds ± half its 95% t interval."
+    notes += distinct(_REASONS[d.reason] for d in differences if d and d.reason in _REASONS)
+    return Table(title, heads, rows, notes, text_columns=(0, len(heads) - 1))
 
 
 def _difference_note(outcome: Outcome) -> str:
-    note = "Differences in the test score are paired by seed"
     pairs = [pair for pair in outcome.baselines.items() if not outcome.spans_seeds(pair[0])]
+    note = "Differences in the test score are paired by seed"
     if not pairs:
         note = "Differences are in the test score"
     if any(outcome.seeds[own] != outcome.seeds[base] for own, base in pairs):
         note += ", over the seeds that both rows have"
-    if (count := len(outcome.baselines)) > 1 and max(map(len, outcome.seeds.values())) > 1:
-        note += f"; their intervals allow for {count} comparisons (Bonferroni)"
+    if len(outcome.baselines) > 1 and max(map(len, outcome.seeds.values())) > 1:
+        note += f"; their intervals allow for {len(outcome.baselines)} comparisons (Bonferroni)"
     return f"{note}."
 
 
-def _by_domain(outcome: Outcome, fold: str) -> Iterator[Table]:
-    counts = outcome.test_counts(fold)
+def _differences_by_domain(outcome: Outcome, scheme: str | None) -> Iterator[Table]:
+    """Show where a row gains and loses. With no `scheme`, each fold is a domain."""
+    places: list[tuple[str, str | None]] = [(fold, None) for fold in outcome.folds]
+    start = "Difference"
+    if scheme:
+        places = [(scheme, domain) for domain in outcome.test_counts(scheme)]
+        start = f"{outcome.scheme_title(scheme)}: difference"
+    title = f"{start} from {outcome.baseline_name} by domain, in points of {outcome.metric}"
+    compared = list(outcome.baselines) if len(places) > 1 else []
+    for methods, part in method_parts(compared, METHODS_PER_DOMAIN_TABLE):
+        rows: list[list[Cell]] = []
+        for fold, domain in places:
+            scores = [outcome.minus_baseline(m, fold, "domain_difference", domain) for m in methods]
+            rows.append([domain or fold, *scores])
+        heads = ["domain", *map(outcome.label, methods)]
+        yield Table(title + part, heads, rows, [_BY_DOMAIN_NOTE], is_detail=outcome.has_gap)
+
+
+def _by_domain(outcome: Outcome, scheme: str) -> Iterator[Table]:
+    counts = outcome.test_counts(scheme)
+    title = f"{outcome.scheme_title(scheme)}: {outcome.split_label(scheme)} by domain, in %"
     for methods, part in method_parts(outcome.methods if counts else [], METHODS_PER_DOMAIN_TABLE):
         rows: list[list[Cell]] = [
-            [name, str(count), *(outcome.score(m, fold, "test", "domain", name) for m in methods)]
+            [name, str(count), *(outcome.score(m, scheme, "test", "domain", name) for m in methods)]
             for name, count in counts.items()
         ]
-        rows.append(["mean", str(sum(counts.values())), *(outcome.score(m, fold) for m in methods)])
-        test = split_label(outcome, fold, "test")
-        title = f"{outcome.scheme_title(fold)}: {test} by domain, in %{part}"
-        yield Table(title, ["domain", "images", *map(outcome.label, methods)], rows, is_detail=True)
+        means = [outcome.score(method, scheme) for method in methods]
+        rows.append(["mean", str(sum(counts.values())), *means])
+        heads = ["domain", "images", *map(outcome.label, methods)]
+        yield Table(title + part, heads, rows, is_detail=True)
 
 
-def gap_scores(outcome: Outcome, method: str, domain: str | None = None) -> list[Score]:
-    """ID, OOD and their gap."""
-    inside, outside = (
-        outcome.score(method, fold, "test", "mean" if domain is None else "domain", domain)
-        for fold in (ID_SCHEME, OOD_SCHEME)
-    )
-    gap = inside.minus(outside, "gap")
-    if not gap.problem and (flaw := outcome.gap_flaw(method)):
-        gap = gap.withheld(flaw)
-    return [inside, outside, gap]
-
-
-def _gap_title(outcome: Outcome, rest: str) -> str:
-    is_ours = any(map(outcome.is_drawn, GAP_SCHEMES))
-    return f"Generalisation gap{rest}" + ", on splits drawn by dg_keras" * is_ours
-
-
-def _gap(outcome: Outcome) -> Table:
-    notes = [
+def _gap(outcome: Outcome) -> Iterator[Table]:
+    """Yield the table of the generalisation gap, and those of the gap in each domain."""
+    drawn = ", on splits drawn by dg_keras" if any(map(outcome.is_drawn, GAP_SCHEMES)) else ""
+    note = (
         f"ID (in-distribution) is {ID_SCHEME}, which trains on other images of the test domains. "
         f"OOD is {OOD_SCHEME}, which does not. The gap is ID less OOD, paired by seed."
-    ]
-    rows: list[list[Cell]] = [[outcome.label(m), *gap_scores(outcome, m)] for m in outcome.methods]
-    return Table(_gap_title(outcome, ", in %"), ["method", "ID", "OOD", "gap"], rows, notes)
+    )
+    rows: list[list[Cell]] = [[outcome.label(m), *outcome.gap_scores(m)] for m in outcome.methods]
+    yield Table(f"Generalisation gap, in %{drawn}", ["method", "ID", "OOD", "gap"], rows, [note])
 
-
-def _gap_by_domain(outcome: Outcome) -> Iterator[Table]:
     counts = outcome.test_counts(OOD_SCHEME) | outcome.test_counts(ID_SCHEME)
     for methods, part in method_parts(outcome.methods if counts else [], METHODS_PER_GAP_TABLE):
-        rows: list[list[Cell]] = []
+        rows = []
         for domain, count in [*counts.items(), (None, sum(counts.values()))]:
-            by_kind = zip(*(gap_scores(outcome, m, domain) for m in methods), strict=True)
-            rows.append([domain or "mean", str(count), *(s for kind in by_kind for s in kind)])
+            by_kind = zip(*(outcome.gap_scores(m, domain) for m in methods), strict=True)
+            rows.append([domain or "mean", str(count), *itertools.chain(*by_kind)])
         heads = [f"{kind} {method}" for kind in ("ID", "OOD", "gap") for method in methods]
-        title = _gap_title(outcome, " by domain, in %") + part
+        title = f"Generalisation gap by domain, in %{drawn}{part}"
         yield Table(title, ["domain", "images", *heads], rows)
 
 
-def method_parts(methods: Sequence[str], size: int) -> Iterator[tuple[Sequence[str], str]]:
-    """As many methods as fit across a page, and what to add to their table's title."""
-    starts = range(0, len(methods), size)
-    for number, start in enumerate(starts, start=1):
-        yield methods[start : start + size], f" ({number} of {len(starts)})" * (len(starts) > 1)
+def _validation(outcome: Outcome) -> Iterator[Table]:
+    split, folds = ORACLE_SPLIT if outcome.is_oracle else "val", folds_and_mean(outcome)
+    if split not in outcome.splits(None):
+        return
+    kind = "in-distribution" if outcome.in_distribution(None, split) else "held-out domains"
+    if outcome.is_oracle:
+        kind = "oracle, on a fifth of the test domain"
+    elif any(map(outcome.saw_test_domain, outcome.methods)):
+        kind = "not held out from the test"
+    yield Table(
+        f"Validation {outcome.metric} ({kind}) with each domain unseen, in %",
+        ["method", *(fold or "mean" for fold in folds)],
+        [[outcome.label(m), *(outcome.score(m, f, split) for f in folds)] for m in outcome.methods],
+        ["These scores chose the models, so they are optimistic."],
+        is_detail=True,
+    )
 
 
-# SEAM A sweep's ensembles and weight averages, each against the row whose runs it is made of.
-# SEAM
-# SEAM They are a family of comparisons apart, so asking for them changes no other interval or verdict.
+def _recipes(outcome: Outcome, name: str) -> Table:
+    """Show which row was chosen in each fold and seed."""
+
+    def cell(fold: str, seed: int) -> str:
+        choice = outcome.choices.get((name, fold, seed), MISSING)
+        if choice.record is None or choice.validation is None:
+            return str(choice.problem)
+        recipe = outcome.rows[name].recipes[choice.record.planned.trial]
+        return f"{recipe}: {100 * choice.validation:.1f}"
+
+    seeds = outcome.seeds[name]
+    selected_by = "validation score" if outcome.by_f1 else outcome.metric
+    return Table(
+        f"The recipes of {name}, with their {selected_by} on source domains left out, in %",
+        ["fold", *(f"seed {seed}" for seed in seeds)],
+        [[fold, *(cell(fold, seed) for seed in seeds)] for fold in outcome.folds],
+        ["Each had the best mean over the source domains, left out in turn. No test score counts."],
+        text_columns=range(1 + len(seeds)),
+    )
 
 
-_NOTE = (
-    "Each combination is compared with the row that it is made of. One of trials takes all of a "
-    "seed's trials; one of seeds takes each seed's chosen run."
-)
+def chosen_trials(outcome: Outcome) -> Iterator[Table]:
+    """Show the trial that won in each row, fold and seed, with the settings that it drew."""
+
+    def short(value: Any) -> str:
+        return f"{value:.3g}" if isinstance(value, float) else without_folders(str(value))
+
+    tried = defaultdict(list)
+    for run in (record.planned for record in outcome.records if not record.planned.held_out):
+        tried[run.method, run.fold, run.seed].append(flatten(run.config))
+    rows = []
+    for place, choice in outcome.choices.items():
+        if choice.record and choice.validation is not None and place in tried:
+            run, values = choice.record.planned, flatten(choice.record.planned.config)
+            keys = [key for key in differing(tried[place]) if key in values]
+            settings = ", ".join(f"{key}={short(values[key])}" for key in keys)
+            rows.append([*map(str, place), str(run.trial), MAIN.text(choice.validation), settings])
+    if rows:
+        heads = ["method", "fold", "seed", "trial", "validation, %", "settings"]
+        yield Table("Chosen trials", heads, rows, text_columns=(0, 1, 5), is_detail=True)
 
 
-def combined_outcome(outcome: Outcome) -> Outcome | None:
-    rows, baselines = {}, {}
-    for name, row in outcome.own_rows.items():
-        for label, records in row.combined.items():
-            rows[name], own = row, {"method": f"{name} [{label}]"}
-            runs = [replace(run, planned=run.planned.model_copy(update=own)) for run in records]
-            rows[own["method"]], baselines[own["method"]] = Row(runs, row.source, row.plan), name
-    return Outcome(rows, baselines, outcome.data) if rows else None
-
-
-def combined_tables(combined: Outcome) -> list[Table]:
-    return [
-        replace(table, title=f"Combined runs. {table.title}", notes=[_NOTE, *table.notes])
-        for table in score_tables(combined)
-        if not table.is_detail
+def unfinished_runs(records: Iterable[Record]) -> Iterator[Table]:
+    """List the failed and missing runs. Like ones share a line, as a search may have thousands."""
+    groups = defaultdict(list)
+    for run in records:
+        if run.setback:
+            reason = textwrap.shorten(without_folders(run.failure or ""), 300, placeholder=" ...")
+            groups[run.planned.method, run.setback, reason].append(run.planned.folder)
+    rows = [
+        [method, setback, str(len(folders)), folders[0], reason]
+        for (method, setback, reason), folders in groups.items()
     ]
+    if rows:
+        heads = ["method", "state", "runs", "first folder", "reason"]
+        note = "A figure that needs one of these runs is marked, and never averaged without it."
+        yield Table("Unfinished runs", heads, rows, [note], (0, 1, 3, 4), is_detail=True)

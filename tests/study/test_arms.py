@@ -3,9 +3,7 @@
 import pytest
 
 import dg_keras as dg
-from dg_keras.algorithms import ALGORITHMS
 from dg_keras.cli import main
-from dg_keras.study.run_settings import DEFAULT_SAMPLING
 from tests.study.test_planning import planned
 from tests.training.samples import write_boxes, write_features
 
@@ -132,5 +130,4 @@ def test_a_bad_row_is_refused_before_anything_is_written(
 
 
 def test_the_report_knows_each_methods_own_sampler():
-    assert {name: algorithm.sampling for name, algorithm in ALGORITHMS.items()} == DEFAULT_SAMPLING
     assert rows(algos=["mldg"])["mldg"].default_sampling == dg.MLDG.sampling

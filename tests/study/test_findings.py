@@ -7,7 +7,7 @@ from scipy import stats
 
 import dg_keras as dg
 from dg_keras.data.prediction import Prediction
-from dg_keras.study.figures import training_figures
+from dg_keras.study.charts import training_figures
 from dg_keras.study.outcome import read_outcome
 from tests.data.test_schemes import ID, OOD, toy
 from tests.study.fabricated import figure, split_of, write_predicted_run, write_run, write_sweep

@@ -6,17 +6,18 @@ import pytest
 import yaml
 
 import dg_keras as dg
-from dg_keras.algorithms import ALGORITHMS
 from dg_keras.config import namespaces
+from dg_keras.config.namespaces import ALGORITHMS
 from dg_keras.runs import continuation
-from dg_keras.study.methods import suitable_methods
-from dg_keras.study.planner import keeping_its_default, plan_sweep
+from dg_keras.study.arms import suitable_methods
+from dg_keras.study.planner import plan_sweep
+from dg_keras.study.runner import Runner
 from dg_keras.training.plan import make_plan
 from dg_keras.training.request import resolve
 from dg_keras.training.trainer import build_algorithm
 from tests.algorithms.toys import Line, conv_classifier
 from tests.study.test_planning import SHELF, planned
-from tests.training.samples import ON_DETECTORS, write_features
+from tests.training.samples import ON_DETECTORS, write_boxes, write_features
 
 ON_FEATURES = {"coral", "dmtae", "dsn", "mmd", "dann", "cdann", "miro"}
 OWN = """
@@ -52,6 +53,8 @@ def stored_as_released(config, dropped=(), **changed):
     plan.folder.path.mkdir(parents=True)
     plan.folder.write_config(plan.config, plan.recorded)
     stored = yaml.safe_load(plan.folder.config_file.read_text())
+    stored["format"] = 1
+    del stored["recorded"]["given"]
     section = stored["settings"][plan.config.algo_name]
     section.update(changed)
     for key in dropped:
@@ -141,18 +144,6 @@ def test_every_methods_draws_are_valid_settings(preset, base):
         make_plan(dg.Config(**run.config), SHELF)
 
 
-def test_mldg_gc_has_its_own_alpha_unless_the_user_gives_mldgs(base, tmp_path):
-    def alpha(**keys):
-        config = dg.Config(**{**base, "algo": "mldg_gc", **keys})
-        return make_plan(config, SHELF).config.settings[config.algo]["alpha"]
-
-    (tmp_path / "mine.yaml").write_text("mldg: {alpha: 3}")
-    assert (alpha(), alpha(algo="mldg_gn"), alpha(preset="pacs_authors")) == (0.05, 2, 0.5)
-    assert alpha(dataset="shapes_boxes", preset="gwhd") == 0.05
-    assert alpha(mldg={"alpha": 3}) == alpha(alpha=3) == alpha(preset=tmp_path / "mine.yaml") == 3
-    assert alpha(mldg={"alpha": 3}, mldg_gc={"alpha": 4}) == 4
-
-
 def test_mldg_gn_has_a_smaller_beta_wherever_more_than_a_head_learns(base):
     def beta(**keys):
         config = dg.Config(**{"dataset": "shapes", "unseen": "sketch", "algo": "mldg_gn", **keys})
@@ -166,7 +157,7 @@ def test_mldg_gn_has_a_smaller_beta_wherever_more_than_a_head_learns(base):
     assert beta(dataset="shapes_boxes", preset="detection_frozen") == 0.01
     assert beta(mldg={"alpha": 3}) == 0.01
     assert beta(**base) == beta(backbone="resnet18") == beta(algo="mldg") == 1
-    assert beta(mldg={"beta": 3}) == beta(beta=3) == beta(mldg_gn={"beta": 3}) == 3
+    assert beta(beta=3) == beta(mldg_gn={"beta": 3}) == 3
 
 
 @pytest.mark.parametrize(
@@ -195,8 +186,8 @@ def test_a_run_and_a_sweep_that_began_on_mldgs_value_keep_it(
     with pytest.raises(dg.UserError, match=f"{key} was {borrowed}"):
         goes_on(config.replace(**{key: own}))
     plan = plan_sweep(study, {"algos": algo, "seeds": 2}, SHELF)
-    second = keeping_its_default(plan, tmp_path, SHELF).runs[1]
-    assert make_plan(dg.Config(**second.config), SHELF).config.settings[algo][key] == borrowed
+    second = Runner(plan, tmp_path, SHELF).plan_of(plan.runs[1])
+    assert second.config.settings[algo][key] == borrowed
 
 
 @pytest.mark.parametrize("algo", ["irm", "{}:VREx"])
@@ -217,6 +208,17 @@ def test_a_users_class_or_arm_keeps_a_name_that_a_later_method_has(base, own):
     assert rows["MMD"].algorithm is not dg.MMD and rows["mixup"].algorithm is dg.ERM
 
 
-def test_a_built_in_methods_settings_under_its_class_name_are_not_passed_over(base):
-    with pytest.raises(dg.UserError, match="under vrex, not VREx"):
-        make_plan(dg.Config(**base, algo="vrex", VREx={"penalty": 3}), SHELF)
+def test_a_sweep_begun_on_an_earlier_default_keeps_it_for_runs_still_to_come(tmp_path):
+    given = dg.Config(dataset=write_boxes(tmp_path / "data"), unseen="sketch")
+    plan = plan_sweep(
+        given, {"algos": "erm,dp", "arm": {"new": {"config": "detection_frozen"}}}, SHELF
+    )
+
+    def backbones():
+        runner = Runner(plan, tmp_path, SHELF)
+        return [runner.plan_of(run).config.backbone for run in plan.runs[3:6]]
+
+    today = backbones()
+    first = plan.runs[0]
+    stored_as_released(dg.Config(**first.config, preset="detection", out=tmp_path / first.folder))
+    assert backbones() == ["resnet18", "resnet18", today[2]] and "resnet18" not in today

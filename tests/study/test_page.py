@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,12 +14,12 @@ from PIL import ExifTags, Image
 
 import dg_keras as dg
 from dg_keras.cli import main
-from dg_keras.data.dataset import Example
 from dg_keras.data.loading import load_dataset
 from dg_keras.data.prediction import Prediction
-from dg_keras.pages.drawing import picture_of
+from dg_keras.pages.drawing import PREDICTED_COLOUR, TRUE_COLOUR, Overlay
+from dg_keras.pages.gallery import card_of
 from dg_keras.study import charts
-from dg_keras.study.mistakes import confusion, find_mistakes
+from dg_keras.study.mistakes import confusion_matrix, find_mistakes
 from dg_keras.study.outcome import read_outcome
 from tests.study.fabricated import plan_sweep, write_predicted_run, write_report
 
@@ -83,6 +82,10 @@ def sweep(tmp_path):
     return tmp_path / "sweep"
 
 
+def picture_at(address):
+    return Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2])))
+
+
 def seen_in_a_browser(sweep, probe):
     tmp_path = sweep.parent
     browser = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
@@ -127,11 +130,12 @@ def test_a_browser_draws_the_page_and_shows_a_domain_named_script_as_text(sweep)
 
 def test_confusions_and_worst_mistakes(sweep):
     found = find_mistakes(read_outcome(sweep), pictures=True)
-    assert found.confusions["erm"][0].counts == [[4, 0], [2, 2]]
-    assert found.confusions["dp"][0].counts == [[4, 0], [1, 3]]
-    assert [(picture.name, picture.detail) for picture in found.galleries["plain unseen"]] == [
-        ("plain/dog/0.png", "3 of 3 wrong; 0.60"),
-        ("plain/dog/1.png", "1 of 3 wrong; 0.90"),
+    assert found.matrices["erm"][0].counts == [[4, 0], [2, 2]]
+    assert found.matrices["dp"][0].counts == [[4, 0], [1, 3]]
+    cards = found.galleries["plain unseen"]
+    assert [(card.name, card.headline, card.details[2]) for card in cards] == [
+        ("plain/dog/0.png", f"{CLASSES[0]} 0.60, truly dog", "3 of 3 wrong"),
+        ("plain/dog/1.png", f"{CLASSES[0]} 0.90, truly dog", "1 of 3 wrong"),
     ]
 
 
@@ -185,14 +189,18 @@ def test_a_detectors_worst_images_show_true_and_confident_boxes(tmp_path):
     write_report(tmp_path / "run")
     page = (tmp_path / "run/report.html").read_text()
     assert re.findall(r'alt="(.*?)"', page) == ["3.png", "2.png"]
-    assert re.findall(r'"predicted" d="(.*?)"', page) == ["", "M0.0 0.0H50.0V50.0H0.0Z"]
-    assert page.count('viewBox="0 0 800 400"') == 2
+    assert re.findall(r"<b>(.*?)</b>", page) == ["0 counted, truly 2", "1 counted, truly 2"]
+    missed, half = map(picture_at, re.findall(r'src="(.*?)"', page))
+    assert half.size == (384, 192)
+    edges = [(missed, (12, 23)), (half, (12, 23)), (half, (72, 48))]
+    colours = np.array([picture.getpixel(at) for picture, at in edges])
+    assert colours == pytest.approx(np.array([TRUE_COLOUR, PREDICTED_COLOUR, TRUE_COLOUR]), abs=50)
 
 
 def test_of_many_classes_the_most_confused_are_shown_and_no_image_of_theirs_is_lost():
     pairs = Counter({(f"c{n:02}", f"c{n:02}"): 5 for n in range(40)})
     pairs.update({(f"c{n}", f"c{n + 6}"): 3 for n in range(20, 26)} | {("c20", "c00"): 1})
-    found = confusion("", pairs)
+    found = confusion_matrix("", pairs)
     assert found.classes == [f"c{n}" for n in range(20, 32)]
     assert found.counts[0] == [5, 0, 0, 0, 0, 0, 3, 0, 0, 0, 0, 0, 1]
 
@@ -202,10 +210,9 @@ def test_a_picture_is_upright_on_white_and_of_the_right_brightness(tmp_path):
     exif[ExifTags.Base.Orientation] = 6
     Image.new("RGBA", (40, 20)).save(tmp_path / "clear.png", exif=exif)
     Image.new("I;16", (40, 20), 100 * 256).save(tmp_path / "deep.png")
-    example = Example("", "", b"")
+    overlay = Overlay(Prediction(("dog",), [1]))
     for name, size, grey in (("clear.png", (5, 10), 255), ("deep.png", (10, 5), 100)):
-        address = picture_of(replace(example, source=tmp_path / name), 10, "", "").address
-        image = Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2])))
+        image = picture_at(card_of(name, tmp_path / name, overlay, [], 10).address)
         assert image.size == size
         assert np.asarray(image) == pytest.approx(grey, abs=2)
 

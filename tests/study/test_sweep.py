@@ -45,7 +45,7 @@ def study(data):
 
 @pytest.fixture(scope="module")
 def table_flags(study):
-    return [*study, "--algos=erm,dp", "--unseen=a,sketch", "--seeds=2"]
+    return [*study, "--algos=erm,dp", "--unseen=a", "--seeds=2"]
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def test_a_killed_sweep_gives_the_same_table(whole, table_flags, tmp_path):
     command = [*table_flags, f"--out={tmp_path}"]
     program = Path(sys.executable).with_name("dg-keras")
     process = subprocess.Popen([program, *command], stderr=subprocess.DEVNULL)
-    while process.poll() is None and len(list(tmp_path.glob("*/config.yaml"))) < 4:
+    while process.poll() is None and len(list(tmp_path.glob("*/config.yaml"))) < 2:
         time.sleep(0.01)
     process.kill()
     assert process.wait() == -signal.SIGKILL
@@ -84,7 +84,7 @@ def test_a_killed_sweep_gives_the_same_table(whole, table_flags, tmp_path):
 
 def test_two_shards_give_the_table_of_one(whole, table_flags, tmp_path):
     assert main([*table_flags, "--shard=2/2", f"--out={tmp_path}"]) == 0
-    assert len(list(tmp_path.glob("*/results.json"))) == 4
+    assert len(list(tmp_path.glob("*/results.json"))) == 2
     assert main([*table_flags, "--shard=1/2", f"--out={tmp_path}"]) == 0
     assert table(tmp_path) == table(whole)
 

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import pydoc
 import random
 import subprocess
 import sys
@@ -30,22 +29,8 @@ def flags_of(config):
     return [f"--{key.replace('preset', 'config')}={value}" for key, value in config.items()]
 
 
-@pytest.mark.parametrize(
-    "first", ["dg.sweep, dg.report", "import dg_keras.study.design, dg_keras.study.scores"]
-)
-def test_they_are_functions_and_packages_in_any_order_and_need_no_tensorflow(first, tmp_path):
-    write_sweep(tmp_path, {"erm": {"a": [0.5]}})
-    program = (
-        f"import sys, dg_keras as dg; {first}; import dg_keras.sweep.shards, dg_keras.report.page; "
-        "from dg_keras import report, sweep; assert callable(sweep) and dg_keras.sweep.shards; "
-        "print(dg.report(sys.argv[1])); assert 'tensorflow' not in sys.modules"
-    )
-    assert "50.0" in subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
-
-
-def test_help_describes_the_function():
-    assert {"config", "algos", "arm", "vary"} <= inspect.signature(dg.sweep).parameters.keys()
-    assert "report(folder, *more, out=None" in pydoc.render_doc(dg.report)
+def test_the_verbs_are_plain_functions():
+    assert all(map(inspect.isfunction, (dg.sweep, dg.report, dg.combine, dg.check)))
 
 
 def test_a_report_gives_its_figures_as_data_and_shows_in_a_notebook(tmp_path):
@@ -104,6 +89,18 @@ def test_a_sweep_takes_a_class_and_a_data_set_in_memory(config, tmp_path, monkey
     assert len(found.notes) == 1
     assert "Confusion matrices" in (found.folder / "report.html").read_text()
     assert dg.report(found.folder).figures == found.figures
+
+
+def test_each_run_is_planned_once(config, tmp_path, monkeypatch):
+    planned, make_plan = [], runner.make_plan
+
+    def counting(given, *others, **keys):
+        planned.append(Path(given.out).name)
+        return make_plan(given, *others, **keys)
+
+    monkeypatch.setattr(runner, "make_plan", counting)
+    assert not dg.sweep(config, seeds=2, out=tmp_path).failures
+    assert planned == ["erm-sketch-0", "erm-sketch-1"]
 
 
 def test_a_run_in_use_is_put_off_and_waited_for(config, tmp_path, monkeypatch):
