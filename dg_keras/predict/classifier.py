@@ -1,6 +1,7 @@
 """A classifier's answers: a label and its probability."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -37,7 +38,7 @@ class LabelPredictor(Predictor):
         label = tf.gather(self.classes, tf.argmax(found, axis=1))
         return {"probabilities": found, "label": label, "features": features}
 
-    def _prediction(self, found: dict[str, np.ndarray], shape: Tensor) -> Prediction:
+    def _prediction(self, found: dict[str, Any], shape: Tensor) -> Prediction:
         probabilities, observation = found["probabilities"], None
         if self.observes:
             observation = Observation(found["features"][None], probabilities=probabilities)

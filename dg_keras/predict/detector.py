@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -90,7 +91,7 @@ class BoxPredictor(Predictor):
         height, width = (max(int(side * self._scale(shape) + 1e-3), 1) for side in shape)
         return canvas[:height, :width]
 
-    def _prediction(self, found: dict[str, np.ndarray], shape: Tensor) -> Prediction:
+    def _prediction(self, found: dict[str, Any], shape: Tensor) -> Prediction:
         used = slice(found.get("num_detections"))  # A tiled image has no unused slots.
         labels = tuple(self.classes[at] for at in found["classes"][used].tolist())
         scores, boxes = found["scores"][used], found["boxes"][used]

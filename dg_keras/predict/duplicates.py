@@ -91,7 +91,7 @@ def _exact_copies(paths: Mapping[str, Path], given: GivenImages) -> dict[str, li
 
     Only files whose fingerprints begin alike are read whole.
     """
-    alike, sets = defaultdict(list), {}
+    alike, sets = defaultdict(list), dict[str, list[str]]()
     for name in paths:
         alike[given.fingerprints[name].partition("-")[0]].append(name)
     for names in alike.values():

@@ -142,7 +142,7 @@ class Predictor(ABC):
         self._compiled = tf.function(self.outputs, signature, autograph=False)
 
     @abstractmethod
-    def _prediction(self, found: dict[str, np.ndarray], shape: Tensor) -> Prediction:
+    def _prediction(self, found: dict[str, Any], shape: Tensor) -> Prediction:
         """Convert one image's part of the `outputs`, given its (height, width)."""
 
     def _compile(self) -> None:

@@ -125,7 +125,7 @@ def shrunk_photos(
             f"--scale {usual / side:.3g}."
         )
 
-    alike, faults = defaultdict(list), {}
+    alike, faults = defaultdict(list), dict[str, str]()
     for name, side in sides.items():
         if side >= LARGER * usual:
             alike[round(math.log2(side / usual))].append(name)

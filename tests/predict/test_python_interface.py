@@ -119,7 +119,7 @@ def test_each_images_score_is_kept(run):
 
 
 def test_results_stay_a_plain_mapping_and_show_as_a_table(run):
-    assert yaml.safe_load(yaml.safe_dump(run.results)) == json.loads(json.dumps(run.results))
+    assert yaml.safe_load(yaml.safe_dump(dict(run.results))) == json.loads(json.dumps(run.results))
     page = type(run.results)({**run.results, "dataset": "<b>"})._repr_html_()
     assert "&lt;b&gt;" in page and "sketch" in page
     assert (run.results["devices"], run.results["precision"]) == (["CPU:0"], "float32")
