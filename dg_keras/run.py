@@ -178,10 +178,9 @@ class Run:
             >>> 0 <= scores["splits"]["val"]["mean"] <= 1
             True
         """
-        from dg_keras.evaluation import changes_to_data, evaluate_run  # INTERIM
+        from dg_keras.evaluation import evaluate
 
-        changes = changes_to_data(keys if dataset is None else {"dataset": dataset, **keys})
-        return evaluate_run(self.model.folder, lambda: self.model._loaded, changes, split)
+        return evaluate(self.model, dataset, split, **keys)
 
     def assess(
         self,
