@@ -23,7 +23,6 @@ PARTLY_LABELLED = "partly labelled"
 """A `Problem.unless`, for what is no fault where only some images should have labels."""
 DOMAINS_GIVEN = "domains given"
 """A `Problem.unless`, for what is no fault where flags say what the domains are."""
-PASSED_OVER = "A folder that names a split, or only holds images, is no domain."
 _LISTED_ERRORS = 20
 
 
@@ -191,9 +190,6 @@ class DomainDataset:
         if len(matches) != 1:
             raise unknown("domain", name, self.domains)
         return matches[0]
-
-    def why_no_domain(self, name: str) -> str:
-        return ""
 
 
 def with_problems(dataset: DomainDataset, problems: Iterable[Problem]) -> DomainDataset:
