@@ -4,15 +4,24 @@ import difflib
 from collections.abc import Callable, Iterable, Sequence
 
 DIVERGED = "became NaN or infinite"
-"""In the message of such a run, by which a sweep knows a bad trial from a broken one."""
+"""The words in a diverged run's message, by which a sweep tells a bad trial from a broken one."""
 _LISTED_NAMES = 8
 _LISTED_CHOICES = 24
 Warn = Callable[[str], None]
-"""Takes a warning that is to be kept, as for a page, besides being logged."""
+"""A function that logs a warning, and also keeps it, as for a page."""
 
 
 class UserError(ValueError):
-    """A mistake that the user can mend. Commands print its message alone and exit 2."""
+    """A mistake that the user can mend. Commands print its message alone and exit 2.
+
+    Example:
+        >>> import dg_keras as dg
+        >>> try:
+        ...     dg.Config(steps=0)
+        ... except dg.UserError as error:
+        ...     print(error)
+        steps cannot be 0: Input should be greater than 0.
+    """
 
 
 class Diverged(UserError):
@@ -39,6 +48,6 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def listed_with_verb(names: Sequence[str]) -> str:
-    """The first few names, and the verb that agrees with them."""
+    """List the first few names, followed by "is" or "are"."""
     more = f" and {len(names) - _LISTED_NAMES:,} more" if len(names) > _LISTED_NAMES else ""
     return f"{', '.join(names[:_LISTED_NAMES])}{more} {'is' if len(names) == 1 else 'are'}"

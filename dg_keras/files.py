@@ -18,13 +18,13 @@ from dg_keras.errors import UserError
 
 PARTIAL_PREFIX = ".partial-"
 NOTE_NAME = "about.txt"
-"""In a folder of the cache, a line that says what it holds."""
+"""The file in which a folder of the cache says what it holds."""
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REPLACED = ".replaced"
 
 Guard = Callable[[Path, Path], None]
 guards: dict[Path, Guard] = {}
-"""By place, what `atomic` asks before a new file replaces a target. `outputs` fills it."""
+"""The checks that `atomic` makes before it replaces a target, by place. `outputs` adds them."""
 _tidied: set[Path] = set()
 
 
@@ -37,19 +37,19 @@ class NoRoom(OSError):
 
 
 def cache_dir() -> Path:
-    """Where downloads and computed features are kept."""
+    """Find the folder that keeps downloads and computed features."""
     return Path(os.environ.get("DG_KERAS_CACHE") or platformdirs.user_cache_dir("dg_keras"))
 
 
 def in_words(size: int) -> str:
-    """A number of bytes."""
+    """Write a number of bytes with its unit, as in 2.4 MB."""
     power = min(max(len(str(size)) - 1, 3) // 3, 4)
     return f"{size / 1000**power:.1f} {' kMGT'[power]}B"
 
 
 @contextmanager
 def writing(target: Path) -> Iterator[None]:
-    """A full disk in this block is reported with the path, which the system leaves out."""
+    """Report a full disk in this block with the path, which the system's error leaves out."""
     try:
         yield
     except NoRoom:
@@ -115,7 +115,7 @@ def sole_use(lock_file: Path) -> Iterator[bool]:
 
 
 def place_of(path: Path) -> Path:
-    """One name for all the ways to a path. A link stays itself, since writing replaces the link."""
+    """Resolve a path's folders. A link at its end stays, since writing replaces the link."""
     return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
 
 
@@ -132,7 +132,7 @@ def sha256_of(path: Path) -> str:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
-    """The arrays of an `.npz` file; None if it is damaged, which its CRCs show, or gone."""
+    """Read an `.npz` file, or give None if it is gone or its CRCs show that it is damaged."""
     try:
         with np.load(path) as archive:
             return dict(archive)
@@ -152,7 +152,7 @@ def _guard_of(target: Path) -> Guard | None:
 
 
 def _discard(staging: Path) -> None:
-    """A folder that had made way, for one that never came, goes back."""
+    """Delete a staging folder, and put back any folder whose replacement never came."""
     for replaced in staging.glob(f"*{_REPLACED}"):
         if replaced.is_dir() and not (place := staging.parent / replaced.stem).exists():
             replaced.replace(place)
@@ -160,7 +160,7 @@ def _discard(staging: Path) -> None:
 
 
 def _flush(written: Path) -> None:
-    """Without this, a power cut could keep the rename and lose the contents."""
+    """Flush to disk, or a power cut could keep the rename and lose the contents."""
     for path in written.rglob("*") if written.is_dir() else [written]:
         if path.is_file():
             with path.open("rb+") as file:

@@ -27,7 +27,7 @@ _LITTER = frozenset({RECEIPTS, ".lock", ".ds_store", "thumbs.db", "desktop.ini"}
 
 class _Receipt(NamedTuple):
     checksums: list[str]
-    """The last version's, and the one before, since the receipt is written first."""
+    """The checksums of the last two versions, since the receipt is written before the file."""
     sample: list[str]
 
 
@@ -76,7 +76,7 @@ def require_replaceable(
 
 
 def is_ours(path: Path) -> bool:
-    """Whether it is just as a command wrote it, so that deleting it loses nobody's work."""
+    """Tell whether a path is as a command wrote it, so that deleting it loses nobody's work."""
     receipt = _receipt_of(path)
     return bool(receipt and path.exists() and _checksum(path) in receipt.checksums)
 
@@ -106,7 +106,7 @@ class _Rule:
         _receipt_path(target).write_text(json.dumps(receipt._asdict()))
 
     def _others_files(self, target: Path) -> list[Path]:
-        """Those to set aside. It raises for any that must stay where they are."""
+        """List the files to set aside, or raise for one that must stay where it is."""
         if not target.exists():
             return []
         if not (target.is_file() or target.is_dir()):
@@ -130,7 +130,7 @@ class _Rule:
 
 
 def _require_no_inputs(targets: list[Path], inputs: Iterable[Path]) -> None:
-    """Files are told by the system's numbers for them, so that links do not hide one."""
+    """Refuse a target that is an input. Inodes are compared, so that links do not hide one."""
     by_identity = {_identity(target): target for target in targets}
     folders = [target for target in targets if target.is_dir()]
     for given in filter(os.path.exists, inputs):
@@ -152,7 +152,7 @@ def _refusal(path: Path, reason: str, *, movable: bool = False) -> UserError:
 
 
 def _set_aside(path: Path, within: Path) -> None:
-    """It goes beside `within`, which is about to be replaced whole."""
+    """Move a file beside `within`, which is about to be replaced whole."""
     names = (f"{path.stem}.kept-{number}{path.suffix}" for number in itertools.count(1))
     kept = next(free for name in names if not (free := within.with_name(name)).exists())
     path.rename(kept)
@@ -199,7 +199,7 @@ def _checksum(path: Path) -> str:
 
 
 def _entries(folder: Path) -> list[Path]:
-    """All but what a file browser or a command leaves in passing."""
+    """List a folder, without what a file browser or a command leaves in passing."""
     return sorted(
         path
         for path in folder.iterdir()

@@ -10,7 +10,7 @@ SECONDS_BETWEEN_LOGGED = 10
 
 
 def progress_bar(title: str, unit: str, items: Any = None, **options: Any) -> tqdm:
-    """Beneath another bar, it goes when it ends. A log gets no codes that move the cursor."""
+    """Make a progress bar. A nested one vanishes at its end, and a log gets no cursor codes."""
     if not sys.stderr.isatty():
         options |= {"position": 0, "mininterval": SECONDS_BETWEEN_LOGGED}
     return tqdm(items, title, unit=unit, leave=None, maxinterval=math.inf, **options)
