@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from dg_keras.predict.predictor import Predictor
 
 log = logging.getLogger(__name__)
-LoadedPredictor = tuple["Predictor", "FrozenBackbone | None"]
 
 
 class Model:
@@ -50,15 +49,29 @@ class Model:
         self.task = task_named(self.recorded.task)
         self._before_model = before_model
 
-    @property
+    @cached_property
     def predictor(self) -> "Predictor":
         """The network as it is stored: a head alone, if the backbone was frozen."""
-        return self._loaded[0]
+        self._before_model()
+        from dg_keras.networks.backbones.engine import Engine
 
-    @property
+        predictor = predictor_for(self.config, load_network(self.folder), self.classes)
+        return predictor.computed_by(Engine.nearest("float32"))
+
+    @cached_property
     def backbone(self) -> "FrozenBackbone | None":
         """The frozen backbone that gives `predictor` its features, if there is one."""
-        return self._loaded[1]
+        if self.recorded.inputs == "features" or not self.predictor.feature_width:
+            return None
+        from dg_keras.cache.features import FrozenBackbone
+        from dg_keras.networks.backbones.engine import Engine
+
+        name = str(self.folder.own_backbone or self.config.backbone)
+        engine = Engine.named(self.recorded.engine)
+        backbone = FrozenBackbone(name, self.predictor.image_size, engine=engine)
+        if backbone.spec.checksum != self.recorded.checksums["backbone"]:
+            raise UserError(f"The weights of {name} are not those that this run trained on.")
+        return backbone
 
     @cached_property
     def whole_predictor(self) -> "Predictor":
@@ -88,27 +101,10 @@ class Model:
             return Reference.read(self.folder.reference)
         return None
 
-    @cached_property
-    def _loaded(self) -> LoadedPredictor:
-        self._before_model()
-        return load_predictor(self.folder)
 
-
-def load_predictor(folder: RunFolder) -> LoadedPredictor:
-    """Load a fresh copy of a run's network as it is stored, and its frozen backbone if any."""
-    from dg_keras.cache.features import FrozenBackbone
-    from dg_keras.networks.backbones.engine import Engine
-
-    config, recorded = folder.read_config()
-    predictor = predictor_for(config, load_network(folder), recorded.classes)
-    predictor = predictor.computed_by(Engine.nearest("float32"))
-    if recorded.inputs == "features" or not predictor.feature_width:
-        return predictor, None
-    name = str(folder.own_backbone or config.backbone)
-    backbone = FrozenBackbone(name, predictor.image_size, engine=Engine.named(recorded.engine))
-    if backbone.spec.checksum != recorded.checksums["backbone"]:
-        raise UserError(f"The weights of {name} are not those that this run trained on.")
-    return predictor, backbone
+def load_predictor(folder: RunFolder) -> tuple:  # INTERIM
+    model = Model(folder.path, trust_code=folder.trust_code)
+    return model.predictor, model.backbone
 
 
 def load_network(folder: RunFolder, code: Path | None = None) -> "Network":

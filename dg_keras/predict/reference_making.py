@@ -15,7 +15,7 @@ from dg_keras.data.io.images import Source
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.predict.given_images import as_png
-from dg_keras.predict.model import LoadedPredictor, Model, load_predictor
+from dg_keras.predict.model import Model
 from dg_keras.predict.reference import MOST_ROWS, Reference, measures_of, round_robin
 from dg_keras.progress import progress_bar
 from dg_keras.runs.run_data import dataset_of, fingerprint, split_as_configured
@@ -81,30 +81,24 @@ def _make_missing(model: Model, dataset: Any) -> Reference:
 
 
 def extend_reference(
-    earlier: Model,
-    new: RunFolder,
-    named: Mapping[str, Any],
-    domain: str,
-    loaded: LoadedPredictor | None = None,
+    model: Model, new: RunFolder, named: Mapping[str, Any], domain: str, _: Any = None
 ) -> None:
-    """Write an adapted run's reference: that of `earlier`, and a sample of a site's images.
-
-    The two runs must have the same backbone, or nearly, since the earlier rows are kept.
+    """Write an adapted run's reference: the model's own, and a sample of a site's images.
 
     Args:
+        model: the earlier run, whose loaded network may have been refitted. Its rows are kept.
         named: the site's images, as in `GivenImages.named`. Broken ones are passed over.
         domain: what to call the site.
-        loaded: the new run's predictor and frozen backbone. By default they are read from `new`.
     """
-    known = reference_of(earlier)
+    known = reference_of(model)
     examples = [Example(name, domain, source) for name, source in named.items()]
     drawn = np.random.default_rng(0).permutation(len(examples))[: 2 * SITE_ROWS]
     examples = [examples[at] for at in sorted(drawn)]
     if facts := facts_of(examples):
         examples = [example for example in examples if not facts[example].error]
     if examples:
-        predictor, backbone = loaded or load_predictor(new)
-        known = known.joined(make_reference(predictor, backbone, examples, facts, SITE_ROWS))
+        site = make_reference(model.predictor, model.backbone, examples, facts, SITE_ROWS)
+        known = known.joined(site)
     known.write(new.reference)
 
 
