@@ -1,7 +1,7 @@
 """Each image's score, which a run keeps so that a report can resample them without the data."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -10,8 +10,6 @@ import numpy as np
 
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io.text_files import csv_rows, from_cell, read_table
-from dg_keras.data.prediction import Prediction
-from dg_keras.metrics.detection import SCORE_THRESHOLD, count_above
 from dg_keras.metrics.scoring import ExampleScores
 from dg_keras.runs.run_folder import RunFolder
 
@@ -95,18 +93,3 @@ def read_image_scores(folder: RunFolder, split: str) -> ImageScores | None:
         count_errors=np.array(errors, float) if errors else None,
         boxes=np.array(boxes) if boxes else None,
     )
-
-
-def with_boxes(
-    scores: ImageScores, predictions: Mapping[str, Prediction], count_threshold: float
-) -> ImageScores:
-    """For a stored run that kept no `boxes`. They follow from the rest, without the data."""
-    predicted, counts = (
-        np.array([count_above(predictions[name].scores, threshold) for name in scores.names])
-        for threshold in (SCORE_THRESHOLD, count_threshold)
-    )
-    true = counts - scores.count_errors
-    hits = scores.values * (true + predicted) / (1 + scores.values)
-    boxes = np.stack([true, predicted, hits], axis=1)
-    fits = np.allclose(boxes, boxes.round(), atol=1e-3) and (boxes >= 0).all()
-    return scores._replace(boxes=boxes.round().astype(int)) if fits else scores

@@ -100,15 +100,6 @@ class Recorded(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
     combination: Combination | None = None
     """The runs that this one combines. The config is then the first member's."""
 
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _without_none(cls, values: Any) -> Any:
-        return (
-            {k: v for k, v in values.items() if v is not None}
-            if isinstance(values, dict)
-            else values
-        )
-
     @property
     def trained_on(self) -> set[str]:
         """Every domain that has shaped the model."""
@@ -166,15 +157,3 @@ def flaws_for_run(
     if any(problem.severity == "error" for problem in problems):
         return image_facts.flaw_problems(facts, tolerated=learnt_flaws(config, recorded))
     return problems
-
-
-def training_side(config: Config, recorded: Recorded) -> int | None:
-    from dg_keras.runs import migrate
-
-    return migrate.training_side(config, recorded)
-
-
-def training_pixel_size(config: Config, recorded: Recorded) -> float | None:
-    from dg_keras.runs import migrate
-
-    return migrate.training_pixel_size(config, recorded)

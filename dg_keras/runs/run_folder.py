@@ -226,7 +226,7 @@ def _settings_and_record(document: dict[str, Any]) -> tuple[dict[str, Any], Any]
 
 def _with_paths(recorded: Recorded, change: Callable[[str], str]) -> Recorded:
     """Apply `change` to the paths of the runs and the sites that a run was made from."""
-    values = Recorded.model_validate(dict(recorded)).model_dump()
+    values = recorded.model_dump()
     for adaptation in values["adaptations"]:
         adaptation["run"] = change(adaptation["run"])
         adaptation["site"] = list(map(change, adaptation["site"]))

@@ -82,10 +82,6 @@ def train(config: ConfigLike, *, callbacks: Any = None, trust_code: bool = False
         return train_plan(plan, loaded, callbacks, with_reference=True, started=started)
 
 
-def train_with(config: Config, loaded: LoadedData) -> Results:
-    return train_plan(make_plan(config, loaded, announce_task), loaded)
-
-
 def train_plan(
     plan: Plan,
     loaded: LoadedData,

@@ -9,7 +9,8 @@ from PIL import Image
 import dg_keras as dg
 from dg_keras.runs.run_data import LoadedData
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.study.planner import keeping_its_default, plan_sweep
+from dg_keras.study.planner import plan_sweep
+from dg_keras.study.runner import Runner
 from dg_keras.training.plan import make_plan
 from tests.data.test_copies import photo
 from tests.training.samples import config_for
@@ -103,8 +104,8 @@ def test_a_stored_run_keeps_its_split_and_is_not_tested_on_its_copies(earlier, t
 def test_a_stored_sweep_splits_its_further_runs_as_it_did_the_first(earlier, tmp_path):
     def rules():
         plan = plan_sweep(earlier, {"seeds": 2, "algos": ["erm"]}, loaded := LoadedData())
-        runs = keeping_its_default(plan, tmp_path, loaded).runs
-        return [dg.Config(**run.config).split_rule for run in runs]
+        runner = Runner(plan, tmp_path, loaded)
+        return [runner.plan_of(run).config.split_rule for run in plan.runs]
 
     assert rules() == [2, 2]
     shutil.copytree(earlier.out, tmp_path / "erm-east-0")
