@@ -82,7 +82,7 @@ class AnnotationFile:
         return Example(name, domain, source, split=split, origin=origin, fields=fields)
 
 
-def read_annotation_files(
+def read_each(
     given: AnnotatedPath,
     read_file: Callable[[AnnotationFile, DatasetBuilder], None],
     *,

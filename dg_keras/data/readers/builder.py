@@ -1,10 +1,7 @@
-"""Build a data set from what annotations say of each image: its boxes, tags and fields."""
+"""Build a data set from what annotations say of each image: its boxes or its tags."""
 
-import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from dg_keras.data.dataset import BoxFormat, DomainDataset, Example, Problem, widespread_in
 from dg_keras.data.io import layout, text_files
@@ -15,7 +12,6 @@ LabelledBox = tuple[str, list[float]]
 """An object's class, and its box. That is empty if the object is named but not drawn."""
 SkippedShape = tuple[str, str]
 """The class and kind of a shape that gives no box, such as a point."""
-_NAMED_TAG = re.compile(r"([^:=]+)[:=](.+)")  # Such as `site:north`, which is no class.
 
 
 @dataclass
@@ -61,7 +57,7 @@ class DatasetBuilder:
         undrawn = {label for label, box in objects if not box}
         if undrawn:
             self._lacking_boxes.append(example)
-        plain_tags = {tag.strip() for tag in tags if tag.strip() and not _NAMED_TAG.fullmatch(tag)}
+        plain_tags = {tag.strip() for tag in tags if not parsing.NAMED_TAG.fullmatch(tag)} - {""}
         if undrawn or plain_tags:
             self._tags[example] = undrawn | plain_tags
 
@@ -132,51 +128,3 @@ def _stated_size(width: object, height: object) -> tuple[float, float] | None:
     except UserError:
         return None
     return size if min(size) > 0 else None
-
-
-# An example's `fields`: all else that an annotation says of it, as text for `--domain_field`.
-
-
-def joined_fields(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Make fields of names and values. Several values under one name are joined by `+`."""
-    return {name: "+".join(sorted(values)) for name, values in _by_name(pairs).items()}
-
-
-def agreed_fields(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Make fields of the attributes on which an image's boxes agree."""
-    return {name: min(values) for name, values in _by_name(pairs).items() if len(values) == 1}
-
-
-def tag_fields(tags: Sequence[str]) -> dict[str, str]:
-    """Make the field `tags`, and a field of its own of each tag such as `site:north`."""
-    named = [(match[1], match[2]) for match in map(_NAMED_TAG.fullmatch, tags) if match]
-    return joined_fields(named + [("tags", tag) for tag in tags])
-
-
-def json_fields(record: Mapping[str, Any], depth: int = 2) -> dict[str, str]:
-    """Make fields of an object. A nested value goes by its own key, unless an outer has that."""
-    inner: dict[str, str] = {}
-    own = []
-    for key, value in record.items():
-        items = value if isinstance(value, list) else [value]
-        if isinstance(value, dict) and depth:
-            inner |= json_fields(value, depth - 1)
-        elif isinstance(value, list) and key in ("tags", "user_tags"):
-            inner |= tag_fields([_as_text(item) for item in items])
-        else:
-            own += [(key, _as_text(item)) for item in items]
-    return inner | joined_fields(own)
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return str(value) if isinstance(value, str | int | float) else ""
-
-
-def _by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, set[str]]:
-    values = defaultdict(set)
-    for name, value in pairs:
-        if value.strip() not in ("", "__undefined__"):  # CVAT's list in which nothing is chosen
-            values[name.strip()].add(" ".join(value.split()))
-    return values

@@ -15,19 +15,9 @@ from typing import Any
 from dg_keras.data.dataset import DomainDataset, Problem
 from dg_keras.data.domains import originals
 from dg_keras.data.io import layout
-from dg_keras.data.readers import label_studio, parsing
-from dg_keras.data.readers.annotation_files import (
-    AnnotatedPath,
-    AnnotationFile,
-    read_annotation_files,
-)
-from dg_keras.data.readers.builder import (
-    DatasetBuilder,
-    LabelledBox,
-    SkippedShape,
-    agreed_fields,
-    json_fields,
-)
+from dg_keras.data.readers import annotation_files, label_studio, parsing
+from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile
+from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox, SkippedShape
 from dg_keras.data.readers.parsing import Record, json_text
 from dg_keras.errors import UserError
 
@@ -47,7 +37,7 @@ def owns(file: Path) -> bool:
 
 
 def read(given: AnnotatedPath) -> DomainDataset:
-    return read_annotation_files(given, _read_file, may_overlap=True)
+    return annotation_files.read_each(given, _read_file, may_overlap=True)
 
 
 @dataclass
@@ -78,7 +68,7 @@ def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
             others = {key: value for key, value in record.items() if key not in _NO_FIELDS}
             example = replace(
                 file.example(name, source, image.origin, stated),
-                fields=agreed_fields(image.attributes) | json_fields(others),
+                fields=parsing.agreed_fields(image.attributes) | parsing.json_fields(others),
                 original_name=_name_before_roboflow(record),
             )
             size = record.get("width"), record.get("height")
@@ -129,7 +119,7 @@ def _is_drawn(record: Any) -> bool:
 def _add_annotation(image: _Image, record: Record, label: str, has_boxes: bool) -> None:
     attributes = record["attributes"] if isinstance(record.get("attributes"), dict) else {}
     if attributes:  # CVAT writes these.
-        image.attributes += json_fields(attributes).items()
+        image.attributes += parsing.json_fields(attributes).items()
     # CVAT marks each mask and ellipse as a crowd, though it is one object.
     if record.get("iscrowd") in (1, "1", "true") and "occluded" not in attributes:
         image.crowds.append((label, "a region marked iscrowd"))

@@ -17,13 +17,9 @@ from pathlib import Path
 from dg_keras.data.dataset import DomainDataset, Example, Problem
 from dg_keras.data.io import layout, text_files, walking
 from dg_keras.data.io.text_files import Row
-from dg_keras.data.readers import manifest, parsing, unread_labels
-from dg_keras.data.readers.annotation_files import (
-    AnnotatedPath,
-    AnnotationFile,
-    read_annotation_files,
-)
-from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox, agreed_fields
+from dg_keras.data.readers import annotation_files, manifest, parsing, unread_labels
+from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile
+from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox
 from dg_keras.data.readers.unread_labels import CLASS_COLUMNS, CORNERS
 from dg_keras.errors import UserError
 
@@ -42,7 +38,7 @@ def owns_boxes(file: Path) -> bool:
 
 
 def read_boxes(given: AnnotatedPath) -> DomainDataset:
-    return read_annotation_files(given, partial(_read_boxes_file, in_use=given.fields_in_use))
+    return annotation_files.read_each(given, partial(_read_boxes_file, in_use=given.fields_in_use))
 
 
 def _read_boxes_file(file: AnnotationFile, builder: DatasetBuilder, in_use: Sequence[str]) -> None:
@@ -69,7 +65,7 @@ def _read_boxes_file(file: AnnotationFile, builder: DatasetBuilder, in_use: Sequ
         first = rows[0]
         with parsing.reporting(first.origin, builder.problems):
             objects = _objects(rows, parse, builder.problems)
-            fields = agreed_fields(pair for row in rows for pair in row.others.items())
+            fields = parsing.agreed_fields(pair for row in rows for pair in row.others.items())
             fields |= {column: first[column] for column in _OF_THE_IMAGE if first.get(column)}
             example = file.example(
                 layout.image_name(first[image_column]), image, first.origin, fields
@@ -134,7 +130,7 @@ def owns_classes(file: Path) -> bool:
 
 
 def read_classes(given: AnnotatedPath) -> DomainDataset:
-    return read_annotation_files(given, _read_classes_file)
+    return annotation_files.read_each(given, _read_classes_file)
 
 
 def _read_classes_file(file: AnnotationFile, builder: DatasetBuilder) -> None:

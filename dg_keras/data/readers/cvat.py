@@ -13,19 +13,9 @@ from xml.etree.ElementTree import Element
 
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io import layout, limits, text_files, walking
-from dg_keras.data.readers import parsing
-from dg_keras.data.readers.annotation_files import (
-    AnnotatedPath,
-    AnnotationFile,
-    read_annotation_files,
-)
-from dg_keras.data.readers.builder import (
-    DatasetBuilder,
-    LabelledBox,
-    agreed_fields,
-    joined_fields,
-    tag_fields,
-)
+from dg_keras.data.readers import annotation_files, parsing
+from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile
+from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox
 from dg_keras.errors import UserError
 
 _ROOT_TAG = re.compile(r"<(\w+:)?annotations[\s>]", re.I)
@@ -39,7 +29,7 @@ def owns(file: Path) -> bool:
 
 
 def read(given: AnnotatedPath) -> DomainDataset:
-    return read_annotation_files(given, _read_file, may_overlap=True)
+    return annotation_files.read_each(given, _read_file, may_overlap=True)
 
 
 def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
@@ -94,10 +84,10 @@ def _fields(image: Element, task: Element | None) -> dict[str, str]:
         own["task"] = task.findtext("name", "")
     tags = image.findall("tag")
     return (
-        joined_fields(own.items())
-        | agreed_fields(_attributes([shape for shape in image if shape.tag != "tag"]))
-        | tag_fields([tag.get("label", "") for tag in tags])
-        | joined_fields(_attributes(tags))
+        parsing.joined_fields(own.items())
+        | parsing.agreed_fields(_attributes([shape for shape in image if shape.tag != "tag"]))
+        | parsing.tag_fields([tag.get("label", "") for tag in tags])
+        | parsing.joined_fields(_attributes(tags))
     )
 
 

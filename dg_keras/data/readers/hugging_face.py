@@ -14,13 +14,9 @@ from typing import Any
 
 from dg_keras.data.dataset import DomainDataset, Problem
 from dg_keras.data.io import layout, text_files, walking
-from dg_keras.data.readers import parsing
-from dg_keras.data.readers.annotation_files import (
-    AnnotatedPath,
-    AnnotationFile,
-    read_annotation_files,
-)
-from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox, json_fields
+from dg_keras.data.readers import annotation_files, parsing
+from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile
+from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox
 from dg_keras.data.readers.parsing import Record, json_text
 from dg_keras.errors import UserError
 
@@ -42,7 +38,7 @@ def owns(file: Path) -> bool:
 
 
 def read(given: AnnotatedPath) -> DomainDataset:
-    return read_annotation_files(given, _read_file)
+    return annotation_files.read_each(given, _read_file)
 
 
 def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
@@ -55,7 +51,7 @@ def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
                 raise UserError(f"{unread!r} is read only inside 'objects'; move it there")
             labels = _as_list(record.get("label", record.get("labels")))
             builder.add(
-                file.example(name, finder.find(name), origin, json_fields(others)),
+                file.example(name, finder.find(name), origin, parsing.json_fields(others)),
                 _objects(record.get("objects")),
                 tags=[json_text({"label": label}, "label") for label in labels],
                 box_format="xywh",

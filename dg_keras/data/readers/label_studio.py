@@ -19,19 +19,9 @@ from urllib.parse import unquote
 from dg_keras.data.dataset import DomainDataset, Problem
 from dg_keras.data.domains import originals
 from dg_keras.data.io import images, layout, text_files, walking
-from dg_keras.data.readers import parsing
-from dg_keras.data.readers.annotation_files import (
-    AnnotatedPath,
-    AnnotationFile,
-    read_annotation_files,
-)
-from dg_keras.data.readers.builder import (
-    DatasetBuilder,
-    LabelledBox,
-    SkippedShape,
-    joined_fields,
-    json_fields,
-)
+from dg_keras.data.readers import annotation_files, parsing
+from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile
+from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox, SkippedShape
 from dg_keras.data.readers.parsing import Record, json_text
 from dg_keras.errors import UserError
 
@@ -53,7 +43,7 @@ def owns(file: Path) -> bool:
 
 
 def read(given: AnnotatedPath) -> DomainDataset:
-    return read_annotation_files(given, _read_file)
+    return annotation_files.read_each(given, _read_file)
 
 
 def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
@@ -73,8 +63,8 @@ def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
             name, image = uploads.locate(layout.image_name(json_text(task["data"], key)))
             size = _size(results, image)
             objects, skipped, choices = _regions_and_choices(results, size)
-            fields = json_fields({k: v for k, v in task["data"].items() if k != key})
-            fields |= joined_fields((c, v) for c, values in choices.items() for v in values)
+            fields = parsing.json_fields({k: v for k, v in task["data"].items() if k != key})
+            fields |= parsing.joined_fields((c, v) for c, values in choices.items() for v in values)
             example = file.example(name, image, origin, fields)
             builder.add(example, objects, tags=_classes(choices), skipped=skipped, size=size)
     message = "a task that is skipped or not yet annotated is left out"

@@ -17,7 +17,7 @@ from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io import layout
 from dg_keras.data.readers import parsing
 from dg_keras.data.readers.annotation_files import AnnotatedPath, ImagePairing
-from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox, tag_fields
+from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox
 from dg_keras.data.readers.parsing import Record
 from dg_keras.errors import UserError, unknown
 
@@ -66,7 +66,7 @@ def _read_file(file: Path, root: Path, pairing: ImagePairing, builder: DatasetBu
 
     flags = content["flags"] if isinstance(content.get("flags"), dict) else {}
     tags = [flag for flag, on in flags.items() if parsing.is_true(on) and flag not in _NO_CLASSES]
-    fields = tag_fields(tags)
+    fields = parsing.tag_fields(tags)
     name = layout.relative_name(image, root)
     folders = name.split("/")[:-1]
     example = Example(

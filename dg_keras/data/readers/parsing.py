@@ -1,11 +1,11 @@
-"""Parse lines, JSON, XML, numbers and shapes, and turn what is malformed into problems."""
+"""Parse lines, JSON, XML, shapes and fields, and turn what is malformed into problems."""
 
 import io
 import json
 import math
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +21,7 @@ from dg_keras.errors import UserError
 Record = dict[str, Any]
 Part = TypeVar("Part")
 Parsed = TypeVar("Parsed")
+NAMED_TAG = re.compile(r"([^:=]+)[:=](.+)")  # Such as `site:north`, which is no class.
 
 
 class _AlreadyReportedError(UserError):
@@ -232,3 +233,51 @@ def box_around_ellipse(x: float, y: float, a: float, b: float, degrees: float) -
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     across, down = math.hypot(a * cos, b * sin), math.hypot(a * sin, b * cos)
     return [round(value, 2) for value in (x - across, y - down, x + across, y + down)]
+
+
+# An example's `fields`: all else that an annotation says of it, as text for `--domain_field`.
+
+
+def joined_fields(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Make fields of names and values. Several values under one name are joined by `+`."""
+    return {name: "+".join(sorted(values)) for name, values in _by_name(pairs).items()}
+
+
+def agreed_fields(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Make fields of the attributes on which an image's boxes agree."""
+    return {name: min(values) for name, values in _by_name(pairs).items() if len(values) == 1}
+
+
+def tag_fields(tags: Sequence[str]) -> dict[str, str]:
+    """Make the field `tags`, and a field of its own of each tag such as `site:north`."""
+    named = [(match[1], match[2]) for match in map(NAMED_TAG.fullmatch, tags) if match]
+    return joined_fields(named + [("tags", tag) for tag in tags])
+
+
+def json_fields(record: Record, depth: int = 2) -> dict[str, str]:
+    """Make fields of an object. A nested value goes by its own key, unless an outer has that."""
+    inner: dict[str, str] = {}
+    own = []
+    for key, value in record.items():
+        items = value if isinstance(value, list) else [value]
+        if isinstance(value, dict) and depth:
+            inner |= json_fields(value, depth - 1)
+        elif isinstance(value, list) and key in ("tags", "user_tags"):
+            inner |= tag_fields([_as_text(item) for item in items])
+        else:
+            own += [(key, _as_text(item)) for item in items]
+    return inner | joined_fields(own)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value) if isinstance(value, str | int | float) else ""
+
+
+def _by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, set[str]]:
+    values = defaultdict(set)
+    for name, value in pairs:
+        if value.strip() not in ("", "__undefined__"):  # CVAT's list in which nothing is chosen
+            values[name.strip()].add(" ".join(value.split()))
+    return values

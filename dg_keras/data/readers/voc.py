@@ -19,7 +19,7 @@ from dg_keras.data.dataset import DomainDataset, Example, Problem
 from dg_keras.data.io import layout, limits, text_files
 from dg_keras.data.readers import annotation_files, parsing
 from dg_keras.data.readers.annotation_files import UNLISTED, AnnotatedPath, ImagePairing
-from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox, joined_fields, tag_fields
+from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox
 from dg_keras.errors import UserError
 
 MAX_XML_BYTES = 32 << 20
@@ -97,7 +97,9 @@ def _fields(annotation: Element) -> dict[str, str]:
     """Make fields of the elements outside the objects, at any depth."""
     parts = [part for part in annotation if part.tag not in ("object", "size", "filename")]
     texts = [(element.tag, element.text or "") for part in parts for element in part.iter()]
-    return tag_fields([text for tag, text in texts if tag == "tag"]) | joined_fields(texts)
+    return parsing.tag_fields(
+        [text for tag, text in texts if tag == "tag"]
+    ) | parsing.joined_fields(texts)
 
 
 def _text(element: Element, path: str) -> str:
