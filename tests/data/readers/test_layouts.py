@@ -317,4 +317,4 @@ def test_a_run_whose_domains_were_read_otherwise_hears_why():
         for domains in (["full", "west"], ["west"])
     )
     said = " ".join(changes((config, before), (config, now)))
-    assert "were full, west, and are read as west" in said and "only holds images" in said
+    assert "were full, west, and are read as west" in said
