@@ -309,7 +309,7 @@ def _draw_worst_first(
             except UserError as error:  # Predictions can be scored without the images.
                 faults.append(error)
                 details.append(fault_of(name, source, error))
-                gallery.add(Card(name, each.overlay.headline, details))
+                gallery.add(Card(name, each.overlay.headline, details, is_fault=True))
     if faults:
         log.warning("Warning: %s not drawn. %s", counted(len(faults), "image"), faults[0])
 

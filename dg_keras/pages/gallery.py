@@ -36,7 +36,7 @@ class Card(NamedTuple):
     name: str
     headline: str
     details: Sequence[str]
-    is_fault: bool = True
+    is_fault: bool = False
     address: str = ""
     """A `data:` address that holds its small picture, if it has one."""
     link: str = ""
@@ -157,10 +157,11 @@ def gallery_of_predictions(
 
     def draw(name: str, attempt: Prediction | UserError) -> None:
         if isinstance(attempt, UserError):
-            gallery.add(Card(name, "Could not be read", [fault_of(name, named[name], attempt)]))
+            fault = fault_of(name, named[name], attempt)
+            gallery.add(Card(name, "Could not be read", [fault], is_fault=True))
         else:
             overlay = Overlay(shown(attempt, threshold), names_classes=len(classes) > 1)
-            gallery.add(gallery.draw(name, named[name], overlay)._replace(is_fault=False))
+            gallery.add(gallery.draw(name, named[name], overlay))
 
     note = "Choose one to see it at full size."
     with new_gallery(folder, list(named), made_from, "Predictions", note) as gallery:

@@ -24,7 +24,7 @@ from dg_keras.errors import UserError
 from dg_keras.networks.ensemble import Ensemble, average_into
 from dg_keras.networks.network import Network
 from dg_keras.predict.classifier import with_backbone
-from dg_keras.predict.model import load_network, load_predictor
+from dg_keras.predict.model import Model, load_network
 from dg_keras.runs.recorded import Combination
 from dg_keras.runs.results import domain_exposure, results
 from dg_keras.runs.run_data import LoadedData, data_digest, fingerprint, split_as_configured
@@ -41,7 +41,8 @@ class MemberModel:
     """A member's model, which reads the features or maps that its run cached."""
 
     def __init__(self, member: Member, facts: Facts, loaded: LoadedData) -> None:
-        self.predictor, self.backbone = load_predictor(member.folder)
+        model = Model(member.folder.path, trust_code=member.folder.trust_code)
+        self.predictor, self.backbone = model.predictor, model.backbone
         if self.backbone:
             self.backbone.loaded = loaded.feature_rows
         self.feeder = Feeder(member.config, member.recorded, facts, self.backbone)

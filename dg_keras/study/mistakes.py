@@ -202,7 +202,7 @@ def _worst(models: Sequence[Answers], count: int, side: int) -> list[Card]:
         share = f"{len(own)} of {len(models)} wrong" if len(models) > 1 else ""
         (source,), name = images_of([worst.example]), without_folders(worst.example.name)
         details = [worst.detail, share, worst.example.domain]
-        cards.append(card_of(name, source, worst.overlay, details, side))
+        cards.append(card_of(name, source, worst.overlay, details, side)._replace(is_fault=True))
     return cards
 
 

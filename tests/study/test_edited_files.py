@@ -5,7 +5,7 @@ import re
 import pytest
 
 import dg_keras as dg
-from dg_keras.runs.continuation import changes, edits
+from dg_keras.runs.continuation import changes
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import FolderInUse, RunFolder
 from tests.training.samples import write_features
@@ -93,4 +93,5 @@ def test_a_changed_file_is_named_but_another_choice_is_no_edit(key, name, tmp_pa
     assert not changes(before, before)
 
     other = run_with(key, name.format(path).replace("ine", "ore"), "b")
-    assert changes(before, other) and not edits(before, other)
+    found = changes(before, other)
+    assert found and "has changed since" not in " ".join(found)
