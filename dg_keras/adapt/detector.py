@@ -124,7 +124,8 @@ class CrossValidation:
 
     def held_out_predictions(self, tuner: "HeadTuner") -> Predictions:
         """Predict each image with a head that never saw it. Give nothing if a head diverges."""
-        site, said = self.site, {}
+        site = self.site
+        said: Predictions = {}
         parts = site.folds_of(self.boxed, HEAD_FOLDS, self.seed)
         folds = [[self.boxed[at] for at in part] for part in parts]
         # An image with a count alone goes with its group, if any.

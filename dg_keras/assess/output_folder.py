@@ -165,7 +165,9 @@ class OutputFolder:
             table=table,
             private=without_folders,
             run=bare(run),
-            site=bare(site) if isinstance(site, str | os.PathLike) else "the images given",
+            site=bare(os.fspath(site))
+            if isinstance(site, str | os.PathLike)
+            else "the images given",
             reasons={REASON_WORDS[reason]: count for reason, count in assessment.reasons.items()},
             classes=weakest_first(assessment.class_scores),
             shown=shown,
