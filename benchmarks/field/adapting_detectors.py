@@ -1,6 +1,5 @@
 """Adapting detectors with ten labelled photos of a domain, scored on its others."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -106,8 +105,7 @@ def with_counts(target: Target) -> dict[str, float]:
             image_size=target.predictor.image_size,
         )
         remembering.counting_above = lambda _: remembering
-        model = copy.copy(target.model)
-        model.predictor = remembering
+        model = SimpleNamespace(**vars(target.model), predictor=remembering)
         site = Site(labelled, counts={example: len(example.box_labels) for example in labelled})
         detector.refit(model, SimpleNamespace(inputs=list), site, [], seed)
         return count_error(rest, remembering.threshold)
