@@ -35,7 +35,6 @@ from dg_keras.data.io import images
 from dg_keras.data.io.image_facts import checked_images, facts_of
 from dg_keras.data.io.images import Source
 from dg_keras.data.prediction import Prediction
-from dg_keras.predict.model import load_predictor
 from dg_keras.predict.reference import Reason
 from dg_keras.predict.reference_making import observed, reference_of
 from dg_keras.runs.run_data import dataset_of, split_as_configured
@@ -75,7 +74,7 @@ class Trial:
         self.facts, self.domains = facts_of(self.examples), defaultdict(list)
         for example in self.examples:
             self.domains[example.domain].append(example)
-        self.predictor, self.backbone = load_predictor(model.folder)
+        self.predictor, self.backbone = model.predictor, model.backbone
         self.feeder = Feeder(model.config, model.recorded, self.facts, self.backbone)
         if not self.predictor.tiling:
             self.feeder.attach(self.predictor)

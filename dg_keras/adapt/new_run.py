@@ -215,8 +215,7 @@ class NewRun:
             model.reference.write(folder.reference)
         else:  # Only the labelled images, since nobody has looked at the others.
             named = {example.name: example.source for example in self.site.labelled}
-            domain = "+".join(self.record.domains)
-            extend_reference(model, folder, named, domain, (model.predictor, model.backbone))
+            extend_reference(model, folder, named, "+".join(self.record.domains))
 
     def _scores(self, folder: RunFolder, wanted: bool | None) -> dict[str, Any]:
         """Score the run's own splits, less the images that it or the old run learnt from."""

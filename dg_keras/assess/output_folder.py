@@ -3,7 +3,6 @@
 Nothing in it that a person has worked on is replaced.
 """
 
-import io
 import logging
 import math
 import os
@@ -29,7 +28,7 @@ from dg_keras.geo.mosaic import Patch
 from dg_keras.metrics.scoring import weakest_first
 from dg_keras.pages.drawing import DRAWN_MARK, DRAWN_SUFFIX, TRUE_COLOUR
 from dg_keras.pages.gallery import path_inside
-from dg_keras.pages.rendering import address_of, rendered
+from dg_keras.pages.rendering import data_url, rendered
 from dg_keras.predict.reference import REASON_WORDS, round_robin
 
 log = logging.getLogger(__name__)
@@ -171,9 +170,9 @@ class OutputFolder:
             reasons={REASON_WORDS[reason]: count for reason, count in assessment.reasons.items()},
             classes=weakest_first(assessment.class_scores),
             shown=shown,
-            pictures={name: _address(self._named[name], PICTURE_SIDE) for name in names},
+            pictures={name: _embedded(self._named[name], PICTURE_SIDE) for name in names},
             neighbours={
-                name: [(example, _address(example.source, NEIGHBOUR_SIDE)) for example in examples]
+                name: [(example, _embedded(example.source, NEIGHBOUR_SIDE)) for example in examples]
                 for name, examples in nearest.items()
             },
         )
@@ -190,12 +189,10 @@ def _most_unfamiliar(assessment: Assessment) -> list[int]:
     return (shown if len(shown) else judged[:FEWEST_SHOWN]).tolist()
 
 
-def _address(source: Any, side: int) -> str | None:
+def _embedded(source: Any, side: int) -> str | None:
     if not isinstance(source, np.ndarray):
         with suppress(UserError):  # It may have gone since it was read.
-            encoded = io.BytesIO()
-            images.picture(source, side).save(encoded, "JPEG", quality=80)
-            return address_of(encoded.getvalue())
+            return data_url(images.picture(source, side), quality=80)
     return None
 
 
