@@ -102,11 +102,6 @@ class Model:
         return None
 
 
-def load_predictor(folder: RunFolder) -> tuple:  # INTERIM
-    model = Model(folder.path, trust_code=folder.trust_code)
-    return model.predictor, model.backbone
-
-
 def load_network(folder: RunFolder, code: Path | None = None) -> "Network":
     """Load a run's model.keras. `code` defines a user's detector, in place of the run's copy."""
     from dg_keras.backend.devices import prepare_for_inference

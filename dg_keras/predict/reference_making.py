@@ -80,9 +80,7 @@ def _make_missing(model: Model, dataset: Any) -> Reference:
     return Reference.read(path) or reference
 
 
-def extend_reference(
-    model: Model, new: RunFolder, named: Mapping[str, Any], domain: str, _: Any = None
-) -> None:
+def extend_reference(model: Model, new: RunFolder, named: Mapping[str, Any], domain: str) -> None:
     """Write an adapted run's reference: the model's own, and a sample of a site's images.
 
     Args:
