@@ -9,7 +9,6 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from dg_keras.config import user_code
-from dg_keras.config.methods import METHODS
 from dg_keras.config.value_types import (
     DESCRIPTIONS,
     Algo,
@@ -30,7 +29,6 @@ from dg_keras.data.io.yaml_files import as_wanted
 from dg_keras.errors import UserError, unknown
 from dg_keras.pipeline.sampling import Sampling
 
-ALGORITHM_NAMES = tuple(METHODS)
 RUN = "run"
 """The namespace of the config's own keys: `run.momentum`, where a method has a `momentum` too."""
 

@@ -117,9 +117,9 @@ def _require_known_sections(
     for name in sorted(set(names) - known):
         if not name[:1].isupper():
             raise unknown("algorithm or detector", name, known)
-        namespace = meant.get(name.casefold())
-        if namespace and any(layer.section(name) for layer in written):
-            raise UserError(f"{namespace} takes settings under {namespace}, not {name}.")
+        right = meant.get(name.casefold())
+        if right and any(layer.section(name) for layer in written):
+            raise UserError(f"{right} takes settings under {right}, not {name}.")
 
 
 def _require_one_owner_each(
@@ -247,7 +247,8 @@ def _passed_by_name(constructor: Owner) -> set[str]:
         tree = ast.parse(textwrap.dedent(inspect.getsource(constructor)))
     except (OSError, SyntaxError):  # Typed at a prompt, it has no source.
         return set()
-    passed, popped = set(), set()
+    passed: set[str] = set()
+    popped = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Constant):  # As in `depth=kwargs.pop("depth", 1)`.
             popped.add(node.value)

@@ -10,8 +10,3 @@ TASKS: dict[str, Task] = {task.name: task for task in (Classification(), Detecti
 def task_named(name: str) -> Task:
     """Return the task that a data set has, or that a run recorded."""
     return TASKS[name]
-
-
-def task_scored_by(metric: str) -> Task:
-    """Return the task of stored results, which name only their metric."""
-    return TASKS[Detection.name if metric.startswith("detection_") else Classification.name]

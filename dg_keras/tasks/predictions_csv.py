@@ -1,4 +1,4 @@
-"""The predictions file, as far as it is the same for every task."""
+"""Writing and reading the predictions file, as far as it is the same for every task."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +25,7 @@ Entry = tuple[str, list[float]]
 def prediction_rows(
     path: Path, number_columns: Sequence[str]
 ) -> Iterator[Callable[[str, Prediction], None]]:
-    """A function that writes an image's rows. A name that comes again is written once."""
+    """Yield a function that writes an image's rows. A name that comes again is written once."""
     written = set()
 
     def add(name: str, prediction: Prediction) -> None:
@@ -50,7 +50,7 @@ def prediction_rows(
 def entries_by_image(
     table: Table, add: Callable[[list[Entry], str, Row], None]
 ) -> dict[str, list[Entry]]:
-    """`add` puts a row, with its label, among those of its image, or raises `UserError`."""
+    """Group a table's rows by image. `add` appends one, or raises a `UserError` that is listed."""
     found: dict[str, list[Entry]] = defaultdict(list)
     problems = list(table.problems)
     for row in table.rows:
@@ -63,9 +63,10 @@ def entries_by_image(
         except UserError as error:
             problems.append(Problem("error", row.origin, str(error)))
     if problems:
-        more = len(problems) - _PROBLEMS_SHOWN
-        lines = [*problems[:_PROBLEMS_SHOWN], *([f"... and {more} more"] if more > 0 else [])]
-        raise UserError("\n  ".join(["The predictions have bad rows:", *map(str, lines)]))
+        lines = ["The predictions have bad rows:", *map(str, problems[:_PROBLEMS_SHOWN])]
+        if len(problems) > _PROBLEMS_SHOWN:
+            lines.append(f"... and {len(problems) - _PROBLEMS_SHOWN} more")
+        raise UserError("\n  ".join(lines))
     return found
 
 
