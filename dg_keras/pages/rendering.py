@@ -43,7 +43,3 @@ def visible(value: object) -> str:
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
-def address_of(jpeg: bytes) -> str:  # INTERIM
-    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
