@@ -1,4 +1,9 @@
-"""The detection accuracy of one image, as WILDS defines it for the wheat benchmark."""
+"""A detector's scores: detection accuracy, F1, errors of counts, and average precision.
+
+Detection accuracy is WILDS's score for the wheat benchmark. It gives an empty image full marks if
+nothing is found in it, so where such images are common, a detector that finds nothing can lead.
+F1 then takes its place: an empty image adds nothing to that, but false alarms cost.
+"""
 
 import math
 from collections import defaultdict
@@ -7,32 +12,24 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
-from faster_coco_eval import COCO, COCOeval_faster
 
 from dg_keras.data.dataset import Example
 from dg_keras.data.named import gwhd
 from dg_keras.data.prediction import Prediction
 
 SCORE_THRESHOLD = 0.5
+"""The score above which WILDS takes a box into account."""
 IOU_THRESHOLD = 0.5
+DEFAULT_THRESHOLD = 0.5
+"""The score above which a box is counted, unless a run has chosen another."""
+THRESHOLDS = tuple(percent / 100 for percent in range(1, 100))
+DETECTION_ACCURACY, DETECTION_F1 = "detection_accuracy", "detection_f1"
+BOX_COUNTS = ("true", "predicted", "hits")
+"""The last axis of every array of counts here."""
+COMMON_SHARE, FEWEST_EMPTY = 0.25, 5
+ENOUGH_DOMAINS = 3
+SAMPLE_SIZE, MOST_OF_A_DOMAIN = 256, 32
 _BOXES_AT_ONCE = 512  # A large photo holds thousands, and each meets every true box.
-
-
-def detection_accuracy(
-    true_boxes: np.ndarray,
-    boxes: np.ndarray,
-    scores: np.ndarray,
-    true_classes: np.ndarray | None = None,
-    classes: np.ndarray | None = None,
-) -> float:
-    """TP / (TP + FP + FN). Without classes, any prediction may take any true box."""
-    hits = found_boxes(true_boxes, boxes, scores, true_classes, classes).sum()
-    return accuracy_of(len(true_boxes), int((scores > SCORE_THRESHOLD).sum()), int(hits))
-
-
-def accuracy_of(true: int, predicted: int, hits: int) -> float:
-    """From an image's numbers of boxes. An empty image in which nothing is found scores 1."""
-    return hits / (predicted + true - hits) if true or predicted else 1.0
 
 
 def found_boxes(
@@ -43,14 +40,16 @@ def found_boxes(
     classes: np.ndarray | None = None,
     threshold: float = SCORE_THRESHOLD,
 ) -> np.ndarray:
-    """Whether each true box is taken by a prediction that scores above `threshold`.
+    """Mark each true box that is taken by a prediction which scores above `threshold`.
 
-    Each takes its highest-IoU true box, with no score order and no second choice, so two
-    predictions on one object are one hit and one false alarm.
+    As in WILDS, each takes its highest-IoU true box, with no score order and no second choice, so
+    two predictions on one object are one hit and one false alarm. Without classes, any will do.
     """
-    confident = np.flatnonzero(scores > np.float32(threshold))
     taken = np.zeros(len(true_boxes), bool)
-    for start in range(0, len(confident) if len(true_boxes) else 0, _BOXES_AT_ONCE):
+    if not len(true_boxes):
+        return taken
+    confident = np.flatnonzero(scores > np.float32(threshold))
+    for start in range(0, len(confident), _BOXES_AT_ONCE):
         rows = confident[start : start + _BOXES_AT_ONCE]
         overlaps = pairwise_iou(boxes[rows], true_boxes)
         if true_classes is not None and classes is not None:
@@ -60,7 +59,7 @@ def found_boxes(
 
 
 def pairwise_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """IoU of every pair, in float32 like WILDS so that values at the threshold fall alike."""
+    """Compute the IoU of every pair, in float32 like WILDS so that borderline ones fall alike."""
     ax1, ay1, ax2, ay2 = first.astype(np.float32).T[:, :, None]
     bx1, by1, bx2, by2 = second.astype(np.float32).T[:, None, :]
     # A diverged network's infinite or NaN boxes overlap nothing.
@@ -72,30 +71,19 @@ def pairwise_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)
 
 
-# SEAM The score of detectors where empty images are common, and the rule for when they are.
-# SEAM
-# SEAM Detection accuracy gives an empty image full marks if nothing is found in it, so a detector that
-# SEAM finds nothing anywhere can lead. F1 counts boxes: such an image adds nothing, but false alarms cost.
-
-
-DETECTION_ACCURACY, DETECTION_F1 = "detection_accuracy", "detection_f1"
-BOX_COUNTS = ("true", "predicted", "hits")
-"""The last axis of every array of counts here."""
-COMMON_SHARE, FEWEST_EMPTY = 0.25, 5
-_WHEAT_FILES = {stem for files in gwhd.SCHEMES.values() for stem in files.values()}
-
-Emptiness = tuple[int, int]
-"""Of a domain: its empty images, and all its images."""
+def accuracy_of(true: int, predicted: int, hits: int) -> float:
+    """Compute an image's detection accuracy, TP / (TP + FP + FN). With no box at all it is 1."""
+    return hits / (predicted + true - hits) if true or predicted else 1.0
 
 
 def f1_of(boxes: np.ndarray) -> float:
-    """From counts of true boxes, predicted ones and hits. NaN if there is no true box."""
+    """Compute F1 from one row of `BOX_COUNTS`. It is NaN if there is no true box."""
     true, predicted, hits = boxes
     return float(2 * hits / (true + predicted)) if true else math.nan
 
 
 def domain_f1s(boxes: np.ndarray) -> np.ndarray:
-    """Each domain's F1, from counts of the shape (..., domains, 3).
+    """Compute each domain's F1, from counts of the shape (..., domains, 3).
 
     A domain without objects has NaN. Its false alarms are shared among the others, in proportion
     to their objects.
@@ -108,19 +96,19 @@ def domain_f1s(boxes: np.ndarray) -> np.ndarray:
 
 
 def mean_f1(boxes: np.ndarray) -> np.ndarray:
-    """The mean of `charged_f1` over the domains that have objects; NaN if none has."""
+    """Average `domain_f1s` over the domains that have objects. It is NaN if none has."""
     scores = domain_f1s(boxes)
     with np.errstate(invalid="ignore"):
         return np.nansum(scores, axis=-1) / np.isfinite(scores).sum(axis=-1)
 
 
 def boxes_in(domains: Iterable[Mapping[str, Any]]) -> np.ndarray:
-    """The counts in some domains' entries of `results.json`."""
+    """Read a row of `BOX_COUNTS` from each of some domains' entries in `results.json`."""
     return np.array([[domain["boxes"][key] for key in BOX_COUNTS] for domain in domains])
 
 
 def with_f1_as_score(split: Mapping[str, Any]) -> dict[str, Any]:
-    """A split's entry in `results.json`, with its detection accuracies moved to `metrics`."""
+    """Rescore a split's entry in `results.json` by F1, and keep its accuracies under `metrics`."""
     boxes = boxes_in(split["domains"].values())
     domains = {
         name: {
@@ -142,12 +130,14 @@ def with_f1_as_score(split: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_wheat_benchmark(dataset_name: str) -> bool:
-    """It keeps WILDS's own score, also when one of its files is read alone."""
-    return dataset_name == "gwhd" or dataset_name in _WHEAT_FILES
+    """Tell whether this is `gwhd` or one of its files, which always keep WILDS's own score."""
+    return dataset_name == "gwhd" or any(
+        dataset_name in files.values() for files in gwhd.SCHEMES.values()
+    )
 
 
 def leading_metric(examples: Sequence[Example], *, domains_stand_alone: bool = False) -> str:
-    """The score for these images, as a whole and in each of the splits that the data gives them.
+    """Choose F1 if images are often empty, overall or in any split; otherwise detection accuracy.
 
     With `domains_stand_alone`, any one domain may be a whole test or validation split.
     """
@@ -156,34 +146,28 @@ def leading_metric(examples: Sequence[Example], *, domains_stand_alone: bool = F
     by_split = defaultdict(list)
     for example in examples:
         by_split[example.split].append(example)
-    parts = [_emptiness(part) for part in (examples, *by_split.values())]
+    parts = [_empty_counts(part) for part in (examples, *by_split.values())]
     if domains_stand_alone:
         parts += [[domain] for domain in parts[0]]
     return DETECTION_F1 if any(map(often_empty, parts)) else DETECTION_ACCURACY
 
 
-def often_empty(domains: Collection[Emptiness], fewest: int = FEWEST_EMPTY) -> bool:
-    """Whether finding nothing would earn a quarter of the marks, or most of one domain's."""
+def often_empty(domains: Collection[tuple[int, int]], fewest: int = FEWEST_EMPTY) -> bool:
+    """Tell whether finding nothing would earn a quarter of the marks, or most of one domain's.
+
+    `domains` has, for each, its number of empty images and its number of images.
+    """
     empty, images = np.array(list(domains)).T
     share = max((empty / images).mean(), empty.sum() / images.sum())
     mostly_empty = (2 * empty > images) & (empty >= FEWEST_EMPTY)
     return bool((share >= COMMON_SHARE and empty.sum() >= fewest) or mostly_empty.any())
 
 
-def _emptiness(examples: Iterable[Example]) -> list[Emptiness]:
+def _empty_counts(examples: Iterable[Example]) -> list[tuple[int, int]]:
     by_domain = defaultdict(list)
     for example in examples:
         by_domain[example.domain].append(not example.box_labels)
     return [(sum(empty), len(empty)) for empty in by_domain.values()]
-
-
-# SEAM How far counts are from the truth, and the score threshold that brings them nearest.
-
-
-DEFAULT_THRESHOLD = 0.5
-THRESHOLDS = tuple(percent / 100 for percent in range(1, 100))
-ENOUGH_DOMAINS = 3
-SAMPLE_SIZE, MOST_OF_A_DOMAIN = 256, 32
 
 
 def count_above(scores: np.ndarray, threshold: float) -> int:
@@ -191,7 +175,7 @@ def count_above(scores: np.ndarray, threshold: float) -> int:
 
 
 def count_errors(excess: Sequence[int]) -> dict[str, float]:
-    """From each image's predicted count less its true one."""
+    """Compute the counts' MAE, RMSE and bias, from each image's count less its true one."""
     errors = np.asarray(excess, float)
     return {
         "count_mae": float(np.abs(errors).mean()),
@@ -201,7 +185,7 @@ def count_errors(excess: Sequence[int]) -> dict[str, float]:
 
 
 def threshold_sample(train: Sequence[Example], val: Sequence[Example]) -> list[Example]:
-    """Images of the domains that validation lacks, if it has too few of its own to go by.
+    """Sample training images of other domains, if validation has too few to set a threshold by.
 
     The best threshold differs more between domains than between seen and unseen images.
     """
@@ -221,11 +205,11 @@ def threshold_sample(train: Sequence[Example], val: Sequence[Example]) -> list[E
 def best_threshold(
     examples: Sequence[Example], predictions: Mapping[str, Prediction], lowest: float = 0.0
 ) -> float:
-    """The one with the least count MAE, each domain weighing the same; of equals, the middle one.
+    """Choose the threshold with the least count MAE, each domain weighing the same.
 
-    Where empty images are common, counting nothing may have the least. The MAE is then taken as a
-    share of the true and the predicted count together, by which counting nothing is the worst.
-    `lowest` is the score below which the detector returns nothing.
+    Of equals it takes the middle one. Where empty images are common, counting nothing may have
+    the least. The MAE is then taken as a share of the true and the predicted count together, by
+    which counting nothing is the worst. The detector returns nothing below the score `lowest`.
     """
     candidates = [threshold for threshold in THRESHOLDS if threshold >= lowest] or [lowest]
     errors, totals = defaultdict(list), defaultdict(list)
@@ -240,9 +224,6 @@ def best_threshold(
     return candidates[best[len(best) // 2]]
 
 
-# SEAM COCO's average precision, from faster-coco-eval.
-
-
 class ImageBoxes(NamedTuple):
     """One image's truth and detections, with classes as ids from 0; -1 is no class."""
 
@@ -254,14 +235,14 @@ class ImageBoxes(NamedTuple):
 
 
 def average_precisions(images: Sequence[ImageBoxes]) -> dict[str, float]:
-    """`ap50` and `ap50_95` over the classes that have a true box; empty if none has."""
-    truth = _as_coco(
-        (image.true_boxes, image.true_classes, np.ones(len(image.true_boxes))) for image in images
-    )
-    if not truth.anns:
+    """Compute COCO's `ap50` and `ap50_95` over the classes that have a true box, if any has."""
+    from faster_coco_eval import COCO, COCOeval_faster
+
+    truth = _as_coco((x.true_boxes, x.true_classes, np.ones(len(x.true_boxes))) for x in images)
+    if not truth["annotations"]:
         return {}
-    found = _as_coco((image.boxes, image.classes, image.scores) for image in images)
-    evaluator = COCOeval_faster(truth, found, "bbox", print_function=lambda *_: None)
+    found = _as_coco((x.boxes, x.classes, x.scores) for x in images)
+    evaluator = COCOeval_faster(COCO(truth), COCO(found), "bbox", print_function=lambda *_: None)
     evaluator.params.areaRng = [[0, np.inf]]
     evaluator.params.areaRngLbl = ["all"]
     # COCO's cap of 100 detections an image would cut the recall of crowded ones.
@@ -272,7 +253,7 @@ def average_precisions(images: Sequence[ImageBoxes]) -> dict[str, float]:
     return {"ap50": float(precision[0].mean()), "ap50_95": float(precision.mean())}
 
 
-def _as_coco(images: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> COCO:
+def _as_coco(images: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> dict[str, list]:
     image_records: list[dict] = []
     annotations: list[dict] = []
     for image_id, (boxes, classes, scores) in enumerate(images, start=1):
@@ -293,4 +274,4 @@ def _as_coco(images: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> COC
                 }
             )
     categories = [{"id": id_} for id_ in {record["category_id"] for record in annotations}]
-    return COCO({"images": image_records, "annotations": annotations, "categories": categories})
+    return {"images": image_records, "annotations": annotations, "categories": categories}

@@ -20,6 +20,8 @@ Verdict = Literal["better", "worse", "not distinguishable"]
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean, with its interval."""
+
     mean: float
     margin: float | None
     """Half the interval's width. One value gives none."""
@@ -30,7 +32,7 @@ class Estimate:
 
 
 def estimate(values: Sequence[float], comparisons: int = 1) -> Estimate:
-    """The mean and its interval, so wide that `comparisons` of them hold at once (Bonferroni)."""
+    """Estimate a mean, with an interval so wide that `comparisons` hold at once (Bonferroni)."""
     count, mean = len(values), fmean(values)
     if count == 1:
         return Estimate(mean, None)
@@ -43,7 +45,7 @@ def _tail(comparisons: int) -> float:
 
 
 def detectable_over_seeds(differences: Sequence[float], comparisons: int = 1) -> float:
-    """The true gain at which `estimate` excludes zero with the chance `POWER`, at this spread."""
+    """Find the true gain at which `estimate` excludes zero with the chance `POWER`."""
     count = len(differences)
     quantile = stdtrit(count - 1, 1 - _tail(comparisons))
     shift = float(nctdtrinc(count - 1, 1 - POWER, quantile))
@@ -51,13 +53,13 @@ def detectable_over_seeds(differences: Sequence[float], comparisons: int = 1) ->
 
 
 def detectable_over_images(interval: tuple[float, float], comparisons: int = 1) -> float:
-    """The same for a `resampled_interval`, whose mean is taken to be normal."""
+    """Find the true gain at which a `resampled_interval` excludes zero with the chance `POWER`."""
     quantile = float(ndtri(1 - _tail(comparisons)))
     return (interval[1] - interval[0]) / 2 * (1 + float(ndtri(POWER)) / quantile)
 
 
 def verdict(difference: Estimate) -> Verdict | None:
-    """Whether an interval of paired differences excludes zero. None if it cannot tell.
+    """Judge paired differences by whether their interval excludes zero; None if it cannot tell.
 
     Scores are discrete, so a few seeds can give one and the same difference by chance. An
     interval of no width is then no evidence that the difference is real.
@@ -74,7 +76,7 @@ def verdict(difference: Estimate) -> Verdict | None:
 def resampled_interval(
     differences: np.ndarray, weights: np.ndarray, units: np.ndarray, comparisons: int = 1
 ) -> tuple[float, float]:
-    """For the weighted mean of paired differences, from its value on random halves of the units.
+    """Find an interval for a weighted mean of paired differences, from random halves of the units.
 
     It excludes zero just when the test that flips each unit's sign rejects, which for right and
     wrong answers is McNemar's exact test. Unlike a bootstrap's it holds for few units: with too
@@ -98,13 +100,13 @@ def interval_over_halves(
     statistic: Callable[[np.ndarray], np.ndarray],
     comparisons: int = 1,
 ) -> tuple[float, float]:
-    """The spread of any function of sums over units, on random halves of the units.
+    """Find an interval for any function of sums over units, from random halves of the units.
 
     Args:
-        kinds: a matrix, dense or sparse, with a row of numbers for each kind of unit.
-        counts: how many units are of each kind.
-        statistic: from the sums of those rows over each half, its value, or NaN if it has none.
-        comparisons: as for `estimate`.
+        kinds: A matrix, dense or sparse, with a row of numbers for each kind of unit.
+        counts: How many units are of each kind.
+        statistic: From the sums of those rows over each half, its value, or NaN if it has none.
+        comparisons: As for `estimate`.
     """
     generator, rows = np.random.default_rng(0), max(1, _DRAWS_AT_ONCE // max(kinds.shape))
     shapes = [(min(rows, RESAMPLES - start), len(counts)) for start in range(0, RESAMPLES, rows)]

@@ -1,4 +1,4 @@
-"""Pairing the names and labels in a predictions file with a data set's own."""
+"""Pair predictions with a data set's examples, and report what does not pair up."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,67 +13,23 @@ from dg_keras.data.prediction import NO_BOXES, Prediction
 from dg_keras.errors import UserError
 from dg_keras.metrics.scoring import positions_by_key, shortlist
 
-
-def match_names(true_names: Collection[str], predicted_names: Collection[str]) -> dict[str, str]:
-    """The predicted name for each true name that has one.
-
-    Beyond equal names, one side may leave out the extension (as the 2021 wheat challenge does) or
-    leading folders, or differ in letter case or slashes, if only one pairing is then possible.
-    """
-    truths, predicted = set(true_names), set(predicted_names)
-    matches = {name: name for name in truths & predicted}
-    spare = predicted - truths
-    if not spare or len(matches) == len(truths):
-        return matches
-    pairs = _shortenings(truths, spare) | {
-        (true, name) for name, true in _shortenings(spare, truths)
-    }
-    true_uses = Counter(true for true, _ in pairs)
-    predicted_uses = Counter(name for _, name in pairs)
-    for true, name in pairs:
-        if true_uses[true] == predicted_uses[name] == 1:
-            matches.setdefault(true, name)
-    return matches
-
-
-def class_name_matcher(classes: Collection[str]) -> Callable[[str], str]:
-    """A function from a label to the class that it spells in any letter case, or to itself."""
-    uses = Counter(map(folded, classes))
-    spellings = {folded(name): name for name in classes if uses[folded(name)] == 1}
-    return cache(lambda label: spellings.get(folded(label)) or label)
-
-
-def _shortenings(full_names: set[str], short_names: set[str]) -> set[tuple[str, str]]:
-    """Each (full, short) where `short` is `full`, perhaps less leading folders or its extension."""
-    by_spelling = defaultdict(list)
-    for short in short_names:
-        by_spelling[folded(short)].append(short)
-    pairs: set[tuple[str, str]] = set()
-    for full in full_names:
-        parts = folded(full).split("/")
-        for kept in ("/".join(parts[start:]) for start in range(len(parts))):
-            for spelling in (kept, image_id(kept)):
-                pairs.update((full, short) for short in by_spelling.get(spelling, ()))
-    return pairs
-
-
 _NOTHING = Prediction((), np.zeros(0, np.float32), NO_BOXES)
-
-
 _A_FEW, _A_FEW_SHARE = 4, 0.02
 
 
 def pair_predictions(
     examples: Sequence[Example], predictions: Mapping[str, Prediction], classes: Sequence[str]
 ) -> tuple[list[Prediction], list[str]]:
-    """Each example's prediction, with labels spelt as the data spells them; and all classes."""
+    """Return each example's prediction, with its labels named as in the data; and all classes."""
     if not examples:
         raise UserError("There are no examples to score.")
     matches = match_names([example.name for example in examples], predictions.keys())
     answers = [predictions[matches[e.name]] if e.name in matches else _NOTHING for e in examples]
     known = sorted({*classes, *classes_of(examples)})
-    spell = class_name_matcher(known)
-    return [replace(answer, labels=tuple(map(spell, answer.labels))) for answer in answers], known
+    as_class = class_name_matcher(known)
+    return [
+        replace(answer, labels=tuple(map(as_class, answer.labels))) for answer in answers
+    ], known
 
 
 def coverage_warnings(
@@ -81,7 +37,7 @@ def coverage_warnings(
     predictions: Mapping[str, Prediction],
     classes: Sequence[str] | None = None,
 ) -> list[str]:
-    """What of the two sides does not pair up. `classes` defaults to those of `examples`.
+    """Warn of images, predictions and labels that have no partner on the other side.
 
     It is an error if so much is amiss that the scores would be those of the file, not the model.
     """
@@ -109,9 +65,9 @@ def coverage_warnings(
     known = {*(classes or ()), *classes_of(examples)}
     if labels_are_compared(examples, known):
         labels = [label for name in sorted(used) for label in predictions[name].labels]
-        spell = class_name_matcher(known)
-        if strange := [label for label in labels if spell(label) not in known]:
-            said = {name: set(map(spell, predictions[own].labels)) for name, own in matches.items()}
+        as_class = class_name_matcher(known)
+        if strange := [label for label in labels if as_class(label) not in known]:
+            said = {n: set(map(as_class, predictions[own].labels)) for n, own in matches.items()}
             _require_same_class_names(examples, said, known)
             warnings.append(
                 f"{len(strange)} of {len(labels)} predicted labels are not classes of the data "
@@ -124,30 +80,32 @@ def coverage_warnings(
 def _require_most_images(
     examples: Sequence[Example], predictions: Mapping[str, Prediction], absent: set[str]
 ) -> None:
-    """A file that never says of an image that nothing was found may mean that by leaving it out."""
+    """Refuse predictions that lack more than a few images, overall or of any one domain."""
     is_detection = any(example.boxes is not None for example in examples)
-    only_finds = is_detection and all(each.labels for each in predictions.values())
-    expected = [example for example in examples if example.class_names or not only_finds]
-    parts = [("", list(range(len(expected))), 0.5 if only_finds else _A_FEW_SHARE)]
+    # A file that never says that nothing was found in an image may mean that by leaving it out.
+    omits_empty = is_detection and all(each.labels for each in predictions.values())
+    expected = [example for example in examples if example.class_names or not omits_empty]
+    parts = [("", list(range(len(expected))), 0.5 if omits_empty else _A_FEW_SHARE)]
     for domain, rows in positions_by_key([example.domain for example in expected]).items():
         parts.append((f" of {domain}", rows, 0.5))
     for whose, rows, share in parts:
         missing = [expected[row].name for row in rows if expected[row].name in absent]
         if len(missing) > max(_A_FEW, share * len(rows)):
-            raise UserError(
-                f"{len(missing):,} of the {len(rows):,} images{whose}"
-                f"{' with objects' * only_finds} are absent from the predictions, such as "
-                f"{missing[0]!r}, so the scores would be too low. Predict them too, or score data "
-                "without them."
-                + " If nothing was found in an image, give it a row with only its name."
-                * is_detection
+            kind = f"images{whose} with objects" if omits_empty else f"images{whose}"
+            message = (
+                f"{len(missing):,} of the {len(rows):,} {kind} are absent from the predictions, "
+                f"such as {missing[0]!r}, so the scores would be too low. Predict them too, or "
+                "score data without them."
             )
+            if is_detection:
+                message += " If nothing was found in an image, give it a row with only its name."
+            raise UserError(message)
 
 
 def _require_same_class_names(
     examples: Sequence[Example], said: Mapping[str, set[str]], known: set[str]
 ) -> None:
-    """A class is called otherwise if it is never said, and its images mostly get unknown labels."""
+    """Refuse predictions that never say some class, and mostly give its images unknown labels."""
     ever_said = set[str]().union(*said.values())
     unknown_labels = defaultdict(list)
     for example in examples:
@@ -165,5 +123,47 @@ def _require_same_class_names(
 
 
 def labels_are_compared(examples: Sequence[Example], classes: Collection[str]) -> bool:
-    """Boxes of a lone class are right whatever they are called."""
+    """Tell whether labels matter. Boxes of a lone class are right whatever they are called."""
     return len(classes) > 1 or any(example.label is not None for example in examples)
+
+
+def match_names(true_names: Collection[str], predicted_names: Collection[str]) -> dict[str, str]:
+    """Map each true name to its predicted name, if it has one.
+
+    Beyond equal names, one side may leave out the extension (as the 2021 wheat challenge does) or
+    leading folders, or differ in letter case or slashes, if only one pairing is then possible.
+    """
+    truths, predicted = set(true_names), set(predicted_names)
+    matches = {name: name for name in truths & predicted}
+    spare = predicted - truths
+    if not spare or len(matches) == len(truths):
+        return matches
+    pairs = _shortenings(truths, spare)
+    pairs |= {(true, name) for name, true in _shortenings(spare, truths)}
+    true_uses = Counter(true for true, _ in pairs)
+    predicted_uses = Counter(name for _, name in pairs)
+    for true, name in pairs:
+        if true_uses[true] == predicted_uses[name] == 1:
+            matches.setdefault(true, name)
+    return matches
+
+
+def class_name_matcher(classes: Collection[str]) -> Callable[[str], str]:
+    """Make a function from a label to the class that it names in any letter case, or to itself."""
+    uses = Counter(map(folded, classes))
+    by_folded_name = {folded(name): name for name in classes if uses[folded(name)] == 1}
+    return cache(lambda label: by_folded_name.get(folded(label)) or label)
+
+
+def _shortenings(full_names: set[str], short_names: set[str]) -> set[tuple[str, str]]:
+    """Find each (full, short) where `short` is `full`, less any leading folders or extension."""
+    by_folded_name = defaultdict(list)
+    for short in short_names:
+        by_folded_name[folded(short)].append(short)
+    pairs: set[tuple[str, str]] = set()
+    for full in full_names:
+        parts = folded(full).split("/")
+        for kept in ("/".join(parts[start:]) for start in range(len(parts))):
+            for form in (kept, image_id(kept)):
+                pairs.update((full, short) for short in by_folded_name.get(form, ()))
+    return pairs

@@ -6,10 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dg_keras.metrics.detection import detection_accuracy
+from dg_keras.metrics.detection import SCORE_THRESHOLD, accuracy_of, found_boxes
 
 SQUARE = [2, 2, 10, 10]
 FAR = [50, 50, 60, 60]
+
+
+def detection_accuracy(true_boxes, boxes, scores, true_classes, classes):
+    hits = found_boxes(true_boxes, boxes, scores, true_classes, classes).sum()
+    return accuracy_of(len(true_boxes), (scores > SCORE_THRESHOLD).sum(), hits)
 
 
 def accuracy(truth, boxes, scores, true_classes=None, classes=None):
