@@ -21,7 +21,6 @@ from typing import Any
 import numpy as np
 import torch
 import torchvision
-from absl import flags
 from torchvision.models import detection
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
@@ -35,8 +34,8 @@ from benchmarks.detection_parity_case import (
     results_of,
 )
 from dg_keras import randomness
-from dg_keras.cli import convert
 from dg_keras.networks.detection.catalogue import load_detector
+from dg_keras.networks.torch_checkpoints import convert
 
 TOLERANCE = 1e-3
 REFERENCE = Path(__file__).parents[1] / "tests/networks/detection/torchvision_reference.json"
@@ -149,10 +148,7 @@ def converted(peer: torch.nn.Module, older_names: bool, folder: Path) -> Any:
         added = re.compile(r"(?<=_blocks\.\d)\.0|(?<=^rpn\.head\.conv)\.0\.0")
         state = {added.sub("", key): value for key, value in state.items()}
     torch.save(state, folder / "peer.pth")
-    values = flags.FlagValues()
-    convert.define(values)
-    values(["convert", "--out", str(folder / "ours.keras")])
-    convert.run(values, [str(folder / "peer.pth")])
+    convert(folder / "peer.pth", folder / "ours.keras", epsilon=None)
     return load_detector(folder / "ours.keras", max_detections=100)
 
 

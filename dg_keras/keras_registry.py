@@ -29,12 +29,12 @@ def register_when_keras_is_imported() -> None:
 def register_all() -> None:
     """Import every saved class. Each then takes the place of its stand-in."""
     import dg_keras.algorithms
+    import dg_keras.backend.optimizers
     import dg_keras.networks.backbones.catalogue
     import dg_keras.networks.detection.faster_rcnn
     import dg_keras.networks.detection.fcos
     import dg_keras.networks.detection.kerascv.adapter
-    import dg_keras.networks.ensemble
-    import dg_keras.training.optimizers  # noqa: F401
+    import dg_keras.networks.ensemble  # noqa: F401
 
 
 def _register_stand_ins(keras: ModuleType) -> None:

@@ -12,7 +12,7 @@ from dg_keras.tensors import Batch, Tensor
 
 
 def derive(seed: Tensor, *parts: Tensor) -> Tensor:
-    """A new uint32 seed from a seed and integers, such as a step and positions. Broadcasts."""
+    """Derive uint32 seeds from a seed and integers, such as a step and positions. It broadcasts."""
     state = _scramble(_as_word(seed))
     for part in parts:
         state = _scramble(state + _scramble(_as_word(part) + 0x9E3779B9))
@@ -20,14 +20,14 @@ def derive(seed: Tensor, *parts: Tensor) -> Tensor:
 
 
 def uniform(seeds: Tensor, count: Tensor, stream: str) -> Tensor:
-    """Float32 `[len(seeds), count]` in [0, 1). Different `stream` names are independent."""
+    """Draw float32 `[len(seeds), count]` in [0, 1). Different `stream` names are independent."""
     starts = derive(seeds, zlib.crc32(stream.encode()))
     words = _scramble(starts[:, None] + _scramble(_as_word(tf.range(count))))
     return tf.cast(tf.bitwise.right_shift(words, 8), tf.float32) / 2**24
 
 
 def seeds_of(batch: Batch) -> Tensor:
-    """The seeds that an algorithm put in the batch; fresh ones for a batch made by hand."""
+    """Return the seeds that an algorithm put in the batch, or fresh ones if it has none."""
     if "seeds" in batch:
         return batch["seeds"]
     size = tf.shape(tf.nest.flatten(batch["inputs"])[0])[:1]
@@ -41,7 +41,7 @@ def _as_word(value: Tensor) -> Tensor:
 
 
 def _scramble(word: Tensor) -> Tensor:
-    """MurmurHash3's finaliser: a bijection in which every input bit affects every output bit."""
+    """Apply MurmurHash3's finaliser, a bijection in which each bit affects all the others."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         word = tf.bitwise.bitwise_xor(word, tf.bitwise.right_shift(word, shift)) * factor
     return tf.bitwise.bitwise_xor(word, tf.bitwise.right_shift(word, 16))

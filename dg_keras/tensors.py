@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 Tensor: TypeAlias = Any
 Batch: TypeAlias = dict[str, Any]
-"""`inputs`, `labels` and `domains`; an algorithm adds `seeds`, one per example."""
+"""A dict of `inputs`, `labels` and `domains`. An algorithm adds `seeds`, one per example."""
 
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
-"""Backbones normalise this colour to zero, so a detector's canvas is padded with it."""
+"""The colour that backbones normalise to zero, with which a detector's canvas is padded."""

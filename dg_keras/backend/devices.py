@@ -1,4 +1,4 @@
-"""Where a run computes: one device, several, or several workers; and in what precision."""
+"""Where a run computes (one device, several, or several workers), and in what precision."""
 
 import json
 import logging
@@ -13,59 +13,93 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 from tensorflow.python.data.ops.multi_device_iterator_ops import _PerDeviceGenerator
-from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from dg_keras.backend.startup import processor_flags
 from dg_keras.errors import UserError, counted
 from dg_keras.tensors import Tensor
 
-# SEAM Getting GPUs ready, and saying so when one is there that TensorFlow cannot use.
-
-
 log = logging.getLogger(__name__)
+POLICIES = {"float32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 DRIVER_FILE = Path("/proc/driver/nvidia/version")
+PREFETCHED = 2
+"""How many shares of batches wait on each device."""
 
 
-def prepare_gpus() -> None:
-    """Call it before TensorFlow's first operation, so that memory is taken as it is needed."""
-    for gpu in tf.config.get_visible_devices("GPU"):
-        # A program that has used the GPU, or has divided it, has made its own choice.
-        with suppress(RuntimeError, ValueError):
-            tf.config.experimental.set_memory_growth(gpu, True)
-    _warn_of_an_unusable_gpu()
+class Devices:
+    """The devices of a run. Make it before TensorFlow's first operation, which fixes them.
 
+    Args:
+        count: How many devices to use; by default every GPU, or one CPU. A cluster in `TF_CONFIG`
+            takes its place.
+    """
 
-@cache
-def _warn_of_an_unusable_gpu() -> None:
-    """TensorFlow's own warning is one of many lines at start-up, which the commands hide."""
-    hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    has_driver = DRIVER_FILE.exists() or shutil.which("nvidia-smi")
-    if has_driver and not hidden_on_purpose and not tf.config.list_physical_devices("GPU"):
-        log.warning(
-            "Warning: this machine has an NVIDIA driver, but TensorFlow finds no GPU, so the CPU "
-            "does the work. Install CUDA's libraries with `pip install '.[gpu]'` in dg_keras's "
-            "folder, or set CUDA_VISIBLE_DEVICES=-1 if the CPU is what you want."
+    def __init__(self, count: int | None) -> None:
+        prepare_for_inference()
+        self.strategy, self.workers, self.is_chief = tf.distribute.get_strategy(), 1, True
+        if _has_cluster():
+            self.strategy = _multi_worker_strategy()
+            jobs = self.strategy.cluster_resolver.cluster_spec().as_dict()
+            self.workers = len(jobs.get("chief", [])) + len(jobs.get("worker", []))
+            self.is_chief = self.strategy.extended.should_checkpoint
+        elif len(names := _local_devices(count)) > 1:
+            self.strategy = _mirrored_strategy(tuple(names))
+
+    @property
+    def replicas(self) -> int:
+        return self.strategy.num_replicas_in_sync
+
+    def description(self) -> list[str]:
+        """Name each replica, as in "CPU:0", "GPU:1 (its model)" or "worker 1 GPU:0"."""
+        names = [f"GPU:{at} ({model})" for at, model in enumerate(_gpu_models())]
+        each = self.replicas // self.workers
+        names = names[:each] or [f"CPU:{at}" for at in range(each)]
+        if self.workers == 1:
+            return names
+        # Other workers' models are not known here.
+        return [f"worker {at} {name.split()[0]}" for at in range(self.workers) for name in names]
+
+    @contextmanager
+    def scope(self, precision: str) -> Iterator[None]:
+        """Mirror the layers made in this block on the devices, computing in `precision`."""
+        with dtype_policy(precision), self.strategy.scope():
+            yield
+
+    def feed(self, batches: Callable[[Sequence[int]], tf.data.Dataset]) -> Callable[[], Tensor]:
+        """Return a function that gives each replica its next share of a batch.
+
+        `batches` is told which replicas this process feeds, and gives their shares in turn.
+        """
+        for_each = self.strategy.experimental_distribute_values_from_function
+        numbers = self.strategy.experimental_local_results(
+            for_each(lambda replica: replica.replica_id_in_sync_group)
+        )
+        shares = batches(numbers)
+        if self.replicas > 1:
+            names = self.strategy.extended.worker_devices
+        else:
+            names = [gpu.name for gpu in tf.config.list_logical_devices("GPU")[:1]]
+        on_the_host = not names or (len(names) == 1 and "CPU" in names[0])
+        iterators = [iter(shares)] if on_the_host else prefetch_to(names, shares)
+        own = dict(zip(numbers, iterators, strict=True))
+        return lambda: for_each(lambda replica: next(own[replica.replica_id_in_sync_group]))
+
+    def mean_over_workers(self, value: float) -> float:
+        """Average a number over the workers, which must all call this at the same point."""
+        if self.workers == 1:
+            return value
+        return float(self._mean(tf.constant(float(value), tf.float64)))
+
+    @cached_property
+    def _mean(self) -> Callable[[Tensor], Tensor]:
+        strategy = self.strategy
+        return tf.function(
+            lambda x: strategy.reduce("mean", strategy.run(tf.identity, (x,)), None),
+            autograph=False,
         )
 
 
-def gpu_models() -> list[str]:
-    """Such as "NVIDIA A100-SXM4-40GB", for each GPU, or each part of one that was divided."""
-    return [
-        tf.config.experimental.get_device_details(gpu).get("device_name", "unknown model")
-        for gpu in tf.config.get_visible_devices("GPU")
-        for _ in tf.config.get_logical_device_configuration(gpu) or [gpu]
-    ]
-
-
-# SEAM Copying batches to their devices while the step before them runs.
-
-
-AHEAD = 2
-"""How many shares wait on each device."""
-
-
-def dealt_to(devices: Sequence[str], shares: tf.data.Dataset) -> list[tf.data.Iterator]:
-    """An iterator on each device, among which `shares` are dealt in turn.
+def prefetch_to(devices: Sequence[str], shares: tf.data.Dataset) -> list[tf.data.Iterator]:
+    """Deal `shares` in turn to an iterator on each device, while the step before them runs.
 
     A distributed data set does the same, with iterators whose autotuning cannot be turned off.
     The autotuner can miss its signal to stop, and then holds a run's end up for up to a minute.
@@ -77,7 +111,7 @@ def dealt_to(devices: Sequence[str], shares: tf.data.Dataset) -> list[tf.data.It
             devices=list(devices), **shares._flat_structure
         )
         deal = tf.raw_ops.MultiDeviceIteratorInit(
-            dataset=shares._variant_tensor, multi_device_iterator=dealer, max_buffer_size=AHEAD
+            dataset=shares._variant_tensor, multi_device_iterator=dealer, max_buffer_size=PREFETCHED
         )
     options = tf.data.Options()
     options.autotune.enabled = False
@@ -87,105 +121,16 @@ def dealt_to(devices: Sequence[str], shares: tf.data.Dataset) -> list[tf.data.It
         with tf.device(device):
             own = _PerDeviceGenerator(number, dealer, deal, source, shares.element_spec, True)
             own.shares = shares  # The dealer alone would not keep their Python functions alive.
-            iterators.append(iter(own.prefetch(AHEAD).with_options(options)))
+            iterators.append(iter(own.prefetch(PREFETCHED).with_options(options)))
     return iterators
 
 
-POLICIES = {"float32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
-
-
-class Devices:
-    """Make it before TensorFlow's first operation: the set of devices is fixed from then on."""
-
-    def __init__(self, count: int | None) -> None:
-        prepare_gpus()
-        self.strategy, self.workers, self.is_chief = tf.distribute.get_strategy(), 1, True
-        if _names_a_cluster():
-            self.strategy = _across_workers()
-            jobs = self.strategy.cluster_resolver.cluster_spec().as_dict()
-            self.workers = len(jobs.get("chief", [])) + len(jobs.get("worker", []))
-            self.is_chief = self.strategy.extended.should_checkpoint
-        elif len(names := _local_devices(count)) > 1:
-            self.strategy = _mirrored(tuple(names))
-
-    @property
-    def replicas(self) -> int:
-        return self.strategy.num_replicas_in_sync
-
-    def description(self) -> list[str]:
-        """A name for each replica: "CPU:0", "GPU:1 (its model)", or "worker 1 GPU:0"."""
-        names = [f"GPU:{at} ({model})" for at, model in enumerate(gpu_models())]
-        each = self.replicas // self.workers
-        names = names[:each] or [f"CPU:{at}" for at in range(each)]
-        if self.workers == 1:
-            return names
-        # Other workers' models are not known here.
-        return [f"worker {at} {name.split()[0]}" for at in range(self.workers) for name in names]
-
-    @contextmanager
-    def scope(self, precision: str) -> Iterator[None]:
-        """Layers made inside are mirrored on the devices, and compute in `precision`."""
-        with dtype_policy(precision), self.strategy.scope():
-            yield
-
-    def feed(self, batches: Callable[[Sequence[int]], tf.data.Dataset]) -> Callable[[], Tensor]:
-        """A function that gives each replica its next share.
-
-        `batches` is told which replicas this process feeds, and gives their shares in turn.
-        """
-        for_each = self.strategy.experimental_distribute_values_from_function
-        numbers = self.strategy.experimental_local_results(
-            for_each(lambda replica: replica.replica_id_in_sync_group)
-        )
-        shares, names = batches(numbers), self._local_names()
-        on_the_host = len(names) == 1 and "CPU" in names[0]
-        iterators = [iter(shares)] if on_the_host else dealt_to(names, shares)
-        own = dict(zip(numbers, iterators, strict=True))
-        return lambda: for_each(lambda replica: next(own[replica.replica_id_in_sync_group]))
-
-    def _local_names(self) -> Sequence[str]:
-        if self.replicas > 1:
-            return self.strategy.extended.worker_devices
-        found = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
-        return [found[0].name]
-
-    def mean_over_workers(self, value: float) -> float:
-        """Every worker must call this at the same point."""
-        if self.workers == 1:
-            return value
-        return float(self._reduce(tf.constant(float(value), tf.float64)))
-
-    @cached_property
-    def _reduce(self) -> Callable[[Tensor], Tensor]:
-        strategy = self.strategy
-        return tf.function(
-            lambda x: strategy.reduce("mean", strategy.run(tf.identity, (x,)), None),
-            autograph=False,
-        )
-
-
-@contextmanager
-def dtype_policy(precision: str) -> Iterator[None]:
-    """`precision` is the config's word for it, or the name of a Keras policy."""
-    earlier = keras.config.dtype_policy()
-    keras.config.set_dtype_policy(POLICIES.get(precision, precision))
-    try:
-        yield
-    finally:
-        keras.config.set_dtype_policy(earlier)
-
-
-def prepare_for_inference() -> None:
-    """What `Devices` does for training. Call it before loading a model."""
-    prepare_gpus()
-
-
-# One of each for a process: a second would reuse the first one's keys for collective operations.
-_across_workers = cache(tf.distribute.MultiWorkerMirroredStrategy)
+# A process has one of each: a second would reuse the first one's keys for collective operations.
+_multi_worker_strategy = cache(tf.distribute.MultiWorkerMirroredStrategy)
 
 
 @cache
-def _mirrored(names: tuple[str, ...]) -> tf.distribute.Strategy:
+def _mirrored_strategy(names: tuple[str, ...]) -> tf.distribute.Strategy:
     class Mirrored(tf.distribute.MirroredStrategy):
         # Nor may its keys be those of a caller's own strategy, or of one with other devices.
         _collective_key_base = 1000 * len(names)
@@ -193,7 +138,7 @@ def _mirrored(names: tuple[str, ...]) -> tf.distribute.Strategy:
     return Mirrored(list(names))
 
 
-def _names_a_cluster() -> bool:
+def _has_cluster() -> bool:
     try:
         return bool(json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster"))
     except (ValueError, AttributeError) as error:
@@ -201,10 +146,11 @@ def _names_a_cluster() -> bool:
 
 
 def _local_devices(count: int | None) -> list[str]:
-    if found := len(gpu_models()):
-        if count and count > found:
-            raise UserError(f"--devices is {count}, but TensorFlow finds {counted(found, 'GPU')}.")
-        return [f"GPU:{number}" for number in range(count or found)]
+    """Name `count` GPUs. With no GPU, divide the processor into that many devices."""
+    if gpus := len(_gpu_models()):
+        if count and count > gpus:
+            raise UserError(f"--devices is {count}, but TensorFlow finds {counted(gpus, 'GPU')}.")
+        return [f"GPU:{number}" for number in range(count or gpus)]
     count = count or 1
     if count > 1:
         processor = tf.config.list_physical_devices("CPU")[0]
@@ -219,44 +165,72 @@ def _local_devices(count: int | None) -> list[str]:
     return [f"CPU:{number}" for number in range(count)]
 
 
-# SEAM What the machine computes in natively.
+def _gpu_models() -> list[str]:
+    """Name the model of each GPU, or of each part of one that was divided."""
+    return [
+        tf.config.experimental.get_device_details(gpu).get("device_name", "unknown model")
+        for gpu in tf.config.get_visible_devices("GPU")
+        for _ in tf.config.get_logical_device_configuration(gpu) or [gpu]
+    ]
+
+
+def prepare_for_inference() -> None:
+    """Have GPUs take memory as it is needed. Call it before TensorFlow's first operation."""
+    for gpu in tf.config.get_visible_devices("GPU"):
+        # A program that has used the GPU, or has divided it, has made its own choice.
+        with suppress(RuntimeError, ValueError):
+            tf.config.experimental.set_memory_growth(gpu, True)
+    _warn_of_an_unusable_gpu()
+
+
+@cache
+def _warn_of_an_unusable_gpu() -> None:
+    # TensorFlow's own warning is one of many lines at start-up, which the commands hide.
+    hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    has_driver = DRIVER_FILE.exists() or shutil.which("nvidia-smi")
+    if has_driver and not hidden_on_purpose and not tf.config.list_physical_devices("GPU"):
+        log.warning(
+            "Warning: this machine has an NVIDIA driver, but TensorFlow finds no GPU, so the CPU "
+            "does the work. Install CUDA's libraries with `pip install '.[gpu]'` in dg_keras's "
+            "folder, or set CUDA_VISIBLE_DEVICES=-1 if the CPU is what you want."
+        )
 
 
 def computes_in_bfloat16() -> bool:
-    """Where the hardware does not, bfloat16 is only slower."""
+    """Tell whether the hardware has bfloat16. Where it does not, that type is only slower."""
     if gpus := tf.config.get_visible_devices("GPU"):
         details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
         return all(found.get("compute_capability", (0,))[0] >= 8 for found in details)
     return "avx512_bf16" in processor_flags()
 
 
-# SEAM Keeping float32 exact.
+@contextmanager
+def dtype_policy(precision: str) -> Iterator[None]:
+    """Make this block's layers compute in `precision`: a key of `POLICIES`, or a Keras policy."""
+    earlier = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(POLICIES.get(precision, precision))
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(earlier)
 
 
-_lock = threading.Lock()
-_found_on_entry: list[bool] = []
+_tf32_lock = threading.Lock()
+_tf32_on_entry: list[bool] = []
 
 
 @contextmanager
 def exact_float32() -> Iterator[None]:
-    """Inside, GPUs do not multiply float32 as TF32, which keeps 10 of its 23 bits.
+    """Keep GPUs from multiplying float32 as TF32, which has 10 of its 23 bits, in this block.
 
     TensorFlow reads the switch as an operation runs, so this must enclose the computing and not
     only the tracing. The switch is the process's: the last thread or block to leave restores it.
     """
-    with _lock:
-        _found_on_entry.append(tf.config.experimental.tensor_float_32_execution_enabled())
+    with _tf32_lock:
+        _tf32_on_entry.append(tf.config.experimental.tensor_float_32_execution_enabled())
         tf.config.experimental.enable_tensor_float_32_execution(False)
     try:
         yield
     finally:
-        with _lock:
-            tf.config.experimental.enable_tensor_float_32_execution(_found_on_entry.pop())
-
-
-# SEAM Whether TensorFlow has been asked for the same result from every run.
-
-
-def determinism_is_on() -> bool:
-    """By `TF_DETERMINISTIC_OPS=1` or `enable_op_determinism`. No public name tells."""
-    return bool(is_op_determinism_enabled())
+        with _tf32_lock:
+            tf.config.experimental.enable_tensor_float_32_execution(_tf32_on_entry.pop())

@@ -1,4 +1,4 @@
-"""Tracing a function for runtimes other than TensorFlow."""
+"""The private parts of TensorFlow that exports need: freezing a graph, and SavedModels' files."""
 
 import gc
 from collections.abc import Callable
@@ -13,27 +13,25 @@ from tensorflow.python.trackable import base
 
 from dg_keras.tensors import Tensor
 
-_tracing = ContextVar("tracing_portably", default=False)
+OBJECT_GRAPH = base.OBJECT_GRAPH_PROTO_KEY
+"""The entry among a SavedModel's variables that says which object owns each of them."""
+is_freezing = ContextVar("is_freezing", default=False)
+"""True while `freeze_graph` traces. The graph then takes one example, and suits ONNX and LiteRT."""
 
 
 class FrozenGraph(NamedTuple):
-    """A concrete function of one input, whose weights are constants."""
+    """A concrete function of one input whose weights are constants, with its outputs in order."""
 
     function: Any
     input_name: str
     output_names: list[str]
-    """In the order of the function's outputs."""
-
-
-def portable_forms_wanted() -> bool:
-    """Whether the graph being traced, for one example, must suit ONNX and LiteRT."""
-    return _tracing.get()
 
 
 def freeze_graph(
     compute: Callable[[Tensor], dict[str, Tensor]], spec: tf.TensorSpec
 ) -> FrozenGraph:
-    token, eagerly = _tracing.set(True), tf.config.functions_run_eagerly()
+    """Trace a function in the forms that other runtimes have, and make its weights constants."""
+    token, eagerly = is_freezing.set(True), tf.config.functions_run_eagerly()
     # Inner functions are then traced in line. Keras wraps a grouped convolution in one for XLA,
     # which no converter opens.
     tf.config.run_functions_eagerly(True)
@@ -41,7 +39,7 @@ def freeze_graph(
         traced = tf.function(compute, autograph=False).get_concrete_function(spec)
     finally:
         tf.config.run_functions_eagerly(eagerly)
-        _tracing.reset(token)
+        is_freezing.reset(token)
     function = convert_variables_to_constants_v2(
         traced, lower_control_flow=False, aggressive_inlining=True
     )
@@ -49,12 +47,6 @@ def freeze_graph(
     return FrozenGraph(function, spec.name, sorted(traced.structured_outputs))
 
 
-# SEAM What TensorFlow keeps to itself of a SavedModel's folder.
-
-
-OBJECT_GRAPH = base.OBJECT_GRAPH_PROTO_KEY
-"""Among the variables, the entry that says whose each of them is."""
-
-
 def write_fingerprint(folder: Path) -> None:
+    """Write the fingerprint of a SavedModel whose files were put together by hand."""
     fingerprinting_utils.write_fingerprint(str(folder))

@@ -1,4 +1,4 @@
-"""TensorFlow's errors, in a user's terms."""
+"""Turn failures inside TensorFlow's graphs into errors that a user can act on."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,26 +11,13 @@ import tensorflow as tf
 from dg_keras.errors import UserError
 from dg_keras.tensors import Tensor
 
+_START, _END = "<dg_keras>", "</dg_keras>"
 _raised_in_graphs: ContextVar[list[UserError]] = ContextVar("raised_in_graphs")
-
-
-def call_python(function: Callable[..., Any], inputs: Sequence[Tensor], kinds: Any) -> Tensor:
-    """`tf.numpy_function`, whose `UserError` the `explained_failures` around it raises as it is."""
-    raised = _raised_in_graphs.get([])
-
-    def noting(*values: Any) -> Any:
-        try:
-            return function(*values)
-        except UserError as error:
-            raised.append(error)
-            raise
-
-    return tf.numpy_function(noting, inputs, kinds)
 
 
 @contextmanager
 def explained_failures() -> Iterator[None]:
-    """For what lies in a user's hands: memory, disk, other workers and their files."""
+    """Raise a `UserError` if memory, the disk, another worker or `call_python` fails here."""
     raised: list[UserError] = []
     token = _raised_in_graphs.set(raised)
     try:
@@ -52,14 +39,22 @@ def explained_failures() -> Iterator[None]:
         _raised_in_graphs.reset(token)
 
 
-# SEAM Checks on values inside a graph, whose failure reaches the user as a plain error.
+def call_python(function: Callable[..., Any], inputs: Sequence[Tensor], kinds: Any) -> Tensor:
+    """Call `tf.numpy_function`, and keep any `UserError` for the `explained_failures` around it."""
+    raised = _raised_in_graphs.get([])
 
+    def keeping_errors(*values: Any) -> Any:
+        try:
+            return function(*values)
+        except UserError as error:
+            raised.append(error)
+            raise
 
-_START, _END = "<dg_keras>", "</dg_keras>"
+    return tf.numpy_function(keeping_errors, inputs, kinds)
 
 
 def require_none(faulty: Tensor, values: Tensor, message: str) -> tf.Operation | None:
-    """Stop if any of `values` is `faulty`. The highest of them takes the place of `{}`."""
+    """Stop if any of `values` is `faulty`. The highest such one takes the place of `{}`."""
     before, _, after = message.partition("{}")
     if tf.executing_eagerly():
         if tf.reduce_any(faulty):
@@ -71,15 +66,18 @@ def require_none(faulty: Tensor, values: Tensor, message: str) -> tf.Operation |
     return tf.raw_ops.Assert(condition=~tf.reduce_any(faulty), data=words)
 
 
-def class_message(count: int) -> str:
-    return f"A label is {{}}, but the model has {count} classes, from 0 to {count - 1}."
-
-
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    """Raise the message of a graph's failed `require_none` as a `UserError`."""
     try:
         yield
     except tf.errors.OpError as error:
         if found := re.search(rf"{_START}(.*?)\] \[(\S*)\] \[(.*?){_END}", error.message):
             raise UserError("".join(found.groups())) from None
         raise
+
+
+def require_classes(faulty: Tensor, labels: Tensor, count: int) -> tf.Operation | None:
+    """Stop at any `faulty` label, as one that is not among a model's `count` classes."""
+    message = f"A label is {{}}, but the model has {count} classes, from 0 to {count - 1}."
+    return require_none(faulty, labels, message)

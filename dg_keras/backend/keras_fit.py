@@ -1,4 +1,4 @@
-"""Where an algorithm hooks into Keras's `fit` and `evaluate`, which takes private names."""
+"""The private hooks by which an algorithm runs under Keras's `fit` and `evaluate`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -48,14 +48,15 @@ class BatchAdapter(DataAdapter):
         self.is_distributed = not isinstance(self._dataset, tf.data.Dataset)
 
     def spec_after(self, function: Callable[[Any], Any]) -> Any:
-        """That of what `function` makes of a batch."""
+        """Return the spec of what `function` makes of a batch."""
         spec = self._dataset.element_spec
         if self.is_distributed:
             spec = tf.nest.map_structure(lambda x: getattr(x, "_value_specs", [x])[0], spec)
-        return _mapped(_empty_dataset(spec), function).element_spec
+        empty = tf.data.Dataset.from_generator(tuple, output_signature=spec)
+        return _mapped(empty, function).element_spec
 
     def pass_through(self, function: Callable[[Any], Any]) -> None:
-        """Apply it to every batch, unless they are already on their way to the replicas."""
+        """Apply `function` to every batch, unless they are already on their way to replicas."""
         if not self.is_distributed:
             self._dataset = _mapped(self._dataset, function)
 
@@ -74,10 +75,13 @@ class BatchAdapter(DataAdapter):
 
 
 def is_stream(data: Any) -> bool:
-    """Whether it gives batches, and is not arrays."""
-    kinds = (data_adapters.is_tf_dataset, data_adapters.is_torch_dataloader)
-    is_ours = isinstance(data, GeneratorType | keras.utils.PyDataset)
-    return is_ours or any(is_kind(data) for is_kind in (*kinds, data_adapters.is_grain_dataset))
+    """Tell whether `data` gives batches, as opposed to being arrays."""
+    return (
+        isinstance(data, GeneratorType | keras.utils.PyDataset)
+        or data_adapters.is_tf_dataset(data)
+        or data_adapters.is_torch_dataloader(data)
+        or data_adapters.is_grain_dataset(data)
+    )
 
 
 def _mapped(dataset: tf.data.Dataset, function: Callable[[Any], Any]) -> tf.data.Dataset:
@@ -88,17 +92,13 @@ def _mapped(dataset: tf.data.Dataset, function: Callable[[Any], Any]) -> tf.data
     return dataset.map(on_batch)
 
 
-def _empty_dataset(spec: Any) -> tf.data.Dataset:
-    return tf.data.Dataset.from_generator(tuple, output_signature=spec)
-
-
 class _AnyPyDataset(PyDatasetAdapter):
     def _standardize_batch(self, batch: Any) -> Any:
         return tuple(batch) if isinstance(batch, list) else batch
 
 
 class _Directions(MetricsList):
-    """It names scores and says which way each is better, but measures nothing."""
+    """A metric that measures nothing, but tells callbacks which way each score is better."""
 
     def __init__(self, is_better_higher: dict[str, bool]) -> None:
         super().__init__([], name="directions")
@@ -120,20 +120,16 @@ class _Directions(MetricsList):
 class OwnStepsModel(keras.Model):
     """A model whose batches are not (x, y) pairs, and whose steps keep their own running means."""
 
-    def step_input(self, data: Any) -> Batch:
-        """What a step is given for an element of the data."""
-        raise NotImplementedError
-
     def final_logs(self, last: Logs) -> Logs:
-        """Those of an epoch or an evaluation that has just ended, from its last step's."""
+        """Return the logs of an epoch or an evaluation that has ended, given its last step's."""
         raise NotImplementedError
 
     def listed_names(self, logs: Logs) -> list[str]:
-        """Those whose values `evaluate` returns, in order."""
+        """Name the logs whose values `evaluate` returns, in order."""
         raise NotImplementedError
 
     def directions(self) -> dict[str, bool]:
-        """For names in the logs that Keras does not know, whether higher is better."""
+        """Say whether higher is better, for each name in the logs that Keras does not know."""
         raise NotImplementedError
 
     @property
@@ -143,7 +139,7 @@ class OwnStepsModel(keras.Model):
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        """Callbacks look here to learn which way is better, if they are given no `mode`."""
+        """Keras's metrics, and one from which a callback with no `mode` learns what is better."""
         return [*super().metrics, _Directions(self.directions())]
 
     @property
@@ -151,7 +147,7 @@ class OwnStepsModel(keras.Model):
         return super().metrics_names[:-1]
 
     def forget_scores(self) -> None:
-        """Keras keeps the last `compile`'s metrics, if the next has none."""
+        """Drop the last `compile`'s metrics, which Keras would keep if the next has none."""
         self._compile_metrics = None
 
     @contextmanager
@@ -169,7 +165,7 @@ class OwnStepsModel(keras.Model):
     def _make_function(self, step: Callable[[Batch], Logs]) -> Callable[[Any], Logs]:
         @tf.autograph.experimental.do_not_convert
         def own_step(data: Any) -> Logs:
-            return step(self.step_input(data))
+            return step(data)
 
         if self.run_eagerly or self.jit_compile or self.steps_per_execution > 1:
             return super()._make_function(own_step)
@@ -177,7 +173,6 @@ class OwnStepsModel(keras.Model):
 
         @tf.function(autograph=False, reduce_retracing=True)
         def next_step(iterator: Any) -> dict[tuple[str, ...], Tensor]:
-            """Each tensor that leaves a graph costs as much as a small layer, so only one does."""
             data = iterator.get_next()
             first = tf.nest.flatten(strategy.experimental_local_results(data), True)[0]
             # Or a step would be counted, and weights decay, when the data has failed or run out.
@@ -185,6 +180,7 @@ class OwnStepsModel(keras.Model):
                 logs = strategy.run(own_step, (data,))
             shares = {name: strategy.experimental_local_results(logs[name]) for name in logs}
             names = tuple(name for name, own in shares.items() if _is_number(own[0]))
+            # Each tensor that leaves a graph costs as much as a small layer, so only one does.
             table = [[tf.cast(share, tf.float32) for share in shares[name]] for name in names]
             return {names: tf.reduce_mean(table, axis=1)}
 
@@ -207,7 +203,7 @@ class OwnStepsModel(keras.Model):
         return function
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        """The model is built from the data's spec, before Keras is called."""
+        """Do nothing, since the model is built from the data's spec before Keras is called."""
 
     def _get_metrics_result_or_logs(self, logs: Logs) -> Logs:
         return self.final_logs(logs)
@@ -221,12 +217,12 @@ def _is_number(value: Any) -> bool:
 
 
 def try_update(metric: keras.Metric, *specs: Any) -> None:
-    """Trace an update, which changes no value."""
+    """Trace a metric's update, so that it makes its variables. No value changes."""
     given = keras.tree.map_structure(lambda x: keras.KerasTensor(x.shape, x.dtype.name), specs)
     output_spec(metric.update_state, *given)
 
 
 def is_better_higher(metric: keras.Metric) -> bool | None:
-    """None for a metric that does not say."""
+    """Tell whether a metric is better when higher; None if it does not say."""
     direction = getattr(metric, "_direction", None)
     return direction and direction == "up"

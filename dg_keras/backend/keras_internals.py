@@ -1,6 +1,5 @@
-"""What Keras's layers and optimisers offer only under private names."""
+"""What Keras, KerasCV and KerasHub offer only under private names."""
 
-import importlib
 import random
 import threading
 from collections.abc import Iterable, Iterator
@@ -19,35 +18,38 @@ from tensorflow.python.eager.context import context
 
 from dg_keras.tensors import Tensor
 
-_NEED_AN_EXAMPLE = tuple(
-    f"keras.src.layers.{family}" for family in ("convolutional", "pooling", "reshaping")
-)
 mask_of, set_mask = backend.get_keras_mask, backend.set_keras_mask
 
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
-    """The model, and its layers at every depth."""
+    """Return the model, and its layers at every depth."""
     return model._flatten_layers()
 
 
 def seed_states(model: keras.Layer) -> list[keras.Variable]:
-    """What the model's random layers, such as `Dropout`, draw from."""
+    """Return the states that the model's random layers, such as `Dropout`, draw from."""
     return [source.state for layer in all_layers(model) for source in layer._seed_generators]
 
 
+def metrics_of_layers(model: keras.Model) -> list[keras.Metric]:
+    """Return the metrics that a model and its layers update themselves."""
+    return [metric for layer in all_layers(model) for metric in layer._metrics]
+
+
 def fails_on_empty_batch(layer: keras.Layer) -> bool:
-    """Whether it is of a kind, among Keras's own, that may."""
-    return type(layer).__module__.startswith(_NEED_AN_EXAMPLE)
+    """Tell whether a layer is of a kind, among Keras's own, that may need at least one example."""
+    families = ("convolutional", "pooling", "reshaping")
+    return type(layer).__module__.startswith(tuple(f"keras.src.layers.{x}" for x in families))
 
 
 def build_for(model: keras.Model, inputs: Any) -> None:
-    """Make the weights that wait for a first call. `inputs` are symbolic."""
+    """Make the weights that wait for a first call, from symbolic inputs."""
     if not all(layer.built for layer in all_layers(model)):
         backend.compute_output_spec(model, inputs)
 
 
 def declared_spec(model: keras.Layer) -> Any:
-    """The spec of the inputs of a model that begins with `keras.Input`; or None."""
+    """Return the spec of the inputs of a model that begins with `keras.Input`; or None."""
     inputs = getattr(getattr(model, "_functional", None) or model, "_inputs_struct", None)
     if inputs is None:
         return None
@@ -55,43 +57,33 @@ def declared_spec(model: keras.Layer) -> Any:
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
-    """What the model's `compile` was given, if it was called."""
+    """Return what the model's `compile` was given, if it was called."""
     return dict(model._compile_config.config) if model.compiled else {}
 
 
 def last_compile(model: keras.Model) -> object:
-    """An object that each call of the model's `compile` makes anew."""
+    """Return an object that each call of the model's `compile` makes anew."""
     return model._compile_config
 
 
-def metrics_kept_by(detector: keras.Model) -> Any:
-    """Those that a KerasCV detector's `compile` was given."""
-    return getattr(detector, "_user_metrics", None)
-
-
-def metrics_of_layers(model: keras.Model) -> list[keras.Metric]:
-    """The metrics that a model and its layers update themselves."""
-    return [metric for layer in all_layers(model) for metric in layer._metrics]
-
-
 def take_added_losses(model: keras.Layer) -> list[Tensor]:
-    """What layers gave `add_loss` in the last pass. They then forget it, so that it counts once."""
+    """Remove and return what layers gave `add_loss` in the last pass, so that it counts once."""
     if backend.in_stateless_scope():
-        holders = [backend.get_stateless_scope().losses]
+        lists = [backend.get_stateless_scope().losses]
     else:
-        holders = [layer._losses for layer in all_layers(model)]
-    losses = [loss for holder in holders for loss in holder[:]]
-    for holder in holders:
-        holder.clear()
+        lists = [layer._losses for layer in all_layers(model)]
+    losses = [loss for own in lists for loss in own[:]]
+    for own in lists:
+        own.clear()
     return losses
 
 
 def keep_added_losses_apart(layer: keras.Layer) -> None:
-    """Replicas are traced in threads that take turns, and Keras keeps one list for them all."""
-    vars(layer)["_losses"] = _ListOfThisThread()
+    """Give a layer a list of added losses for each replica's thread, where Keras keeps one."""
+    vars(layer)["_losses"] = _ThreadLocalList()
 
 
-class _ListOfThisThread(threading.local):
+class _ThreadLocalList(threading.local):
     def __init__(self) -> None:
         self.items: list[Tensor] = []
 
@@ -113,12 +105,9 @@ def clipped_by(optimizer: keras.Optimizer, gradients: list[Tensor]) -> list[Tens
     return optimizer._clip_gradients(gradients)
 
 
-# SEAM Seeding a run without reseeding the program that asked for it.
-
-
 @contextmanager
 def preserve_random_state() -> Iterator[None]:
-    """Keras's initialisers draw from the global generators, so a run must seed those."""
+    """Restore the global generators after this block, in which a run seeds them for its layers."""
     python, numpy = random.getstate(), np.random.get_state()
     names = (GLOBAL_RANDOM_SEED, GLOBAL_SEED_GENERATOR)
     of_keras = {name: global_state.get_global_attribute(name) for name in names}
@@ -135,17 +124,34 @@ def preserve_random_state() -> Iterator[None]:
         tensorflow._rng = generator
 
 
-# SEAM What KerasHub offers only under private names. It is imported when first asked for.
+def kerascv_metrics(detector: keras.Model) -> Any:
+    """Return the metrics that a KerasCV detector's `compile` was given."""
+    return getattr(detector, "_user_metrics", None)
 
 
-_OF_TRANSFORMERS = {
-    **{"vit": "vit", "deit": "deit", "swin": "swin_transformer"},
-    **{"dinov2": "dinov2", "dinov2_with_registers": "dinov2", "dinov3_vit": "dinov3"},
-}
+def kerascv_box_coding() -> tuple[Any, Any]:
+    """Return KerasCV's functions from boxes to their offsets against anchors, and back."""
+    from keras_cv.src.bounding_box import converters
+
+    return converters._encode_box_to_deltas, converters._decode_deltas_to_boxes
 
 
-def converter_of(family: str) -> ModuleType:
-    """It has `backbone_cls`, `convert_backbone_config` and `convert_weights`."""
-    origin = "transformers" if family in _OF_TRANSFORMERS else "timm"
-    name = _OF_TRANSFORMERS.get(family, family)
-    return importlib.import_module(f"keras_hub.src.utils.{origin}.convert_{name}")
+def kerashub_converter(family: str) -> ModuleType:
+    """Return the module that makes KerasHub's model of a family, and loads its weights."""
+    from keras_hub.src.utils.timm import preset_loader as timm
+    from keras_hub.src.utils.transformers import preset_loader as transformers
+
+    return {
+        "vit": transformers.convert_vit,
+        "deit": transformers.convert_deit,
+        "swin": transformers.convert_swin_transformer,
+        "dinov2": transformers.convert_dinov2,
+        "dinov2_with_registers": transformers.convert_dinov2,
+        "dinov3_vit": transformers.convert_dinov3,
+        "resnet": timm.convert_resnet,
+        "densenet": timm.convert_densenet,
+        "efficientnet": timm.convert_efficientnet,
+        "mobilenet": timm.convert_mobilenet,
+        "cspnet": timm.convert_cspnet,
+        "vgg": timm.convert_vgg,
+    }[family]

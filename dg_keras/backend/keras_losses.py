@@ -1,4 +1,4 @@
-"""The loss that `compile` is given, for each example. It needs Keras's private names."""
+"""Apply the loss that `compile` is given to each example, by way of Keras's private names."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,7 +30,7 @@ class LossTarget(NamedTuple):
 
     @property
     def function_name(self) -> str:
-        """As `sparse_categorical_crossentropy`, for one of Keras's own losses."""
+        """The name of the loss's function if it is one of Keras's own, and otherwise empty."""
         function: Any = getattr(self.loss, "fn", None)
         return function.__name__ if getattr(function, "__module__", "").startswith("keras.") else ""
 
@@ -40,7 +40,7 @@ class LossTarget(NamedTuple):
 
 
 class ExampleLoss:
-    """Gives a loss for each example, such that their mean is the loss that Keras computes.
+    """A loss for each example, such that their mean is the loss that Keras computes.
 
     A loss that gives one number for a whole batch, as Dice does, is computed on each domain's
     part of the batch. That number is then the loss of each of the domain's examples.
@@ -48,16 +48,17 @@ class ExampleLoss:
 
     def __init__(self, loss: Any, loss_weights: Any, output_names: list[str] | None) -> None:
         self._matcher = _Matcher(loss, loss_weights, output_names=output_names)
-        self._is_by_example: dict[str, bool] = {}
+        self._by_example: dict[str, bool] = {}
 
     def targets(self, labels: Any, outputs: Any, sample_weight: Any = None) -> list[LossTarget]:
-        """Matched by Keras's rules. Labels and outputs may be only their specs."""
+        """Match losses to outputs by Keras's rules. Labels and outputs may be only specs."""
         return self._matcher.matched(labels, outputs, sample_weight)
 
     def weighted(self, target: LossTarget, domains: Tensor) -> Tensor:
-        if target.name not in self._is_by_example:
-            self._is_by_example[target.name] = _gives_rows(target)
-        if self._is_by_example[target.name]:
+        """Return each example's loss on one output, times that output's loss weight."""
+        if target.name not in self._by_example:
+            self._by_example[target.name] = _keeps_batch_axis(target)
+        if self._by_example[target.name]:
             losses = _of_each_example(target)
         else:
             losses = _of_each_domain(target, domains)
@@ -95,8 +96,8 @@ def _values(loss: keras.Loss, truth: Any, output: Any) -> Tensor:
     return loss.call(*keras.tree.map_structure(as_floats, (truth, output)))
 
 
-def _gives_rows(target: LossTarget) -> bool:
-    """Whether the loss keeps the batch's axis. A trace with a known batch size shows that."""
+def _keeps_batch_axis(target: LossTarget) -> bool:
+    """Tell whether the loss keeps the batch's axis, from a trace with a known batch size."""
     if type(target.loss).__call__ is not keras.Loss.__call__:
         return False
     specs = keras.tree.map_structure(
@@ -138,7 +139,7 @@ def _of_each_example(target: LossTarget) -> Tensor:
 
 
 def _aligned(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """As Keras aligns them; and an example's one weight also covers all its pixels."""
+    """Align ranks as Keras does, and let an example's one weight cover all its pixels too."""
     values, weights = squeeze_or_expand_to_same_rank(values, weights)
     while weights.shape.rank < values.shape.rank:
         weights = weights[..., None]
@@ -173,7 +174,7 @@ def _of_each_domain(target: LossTarget, domains: Tensor) -> Tensor:
 
 @contextmanager
 def _as_on_one_device() -> Iterator[None]:
-    """Or Keras would divide the loss by the number of replicas."""
+    """Hide the replicas from Keras, which would divide the loss by their number."""
     distribute_lib._push_per_thread_mode(distribute_lib._DefaultReplicaThreadMode())
     try:
         yield

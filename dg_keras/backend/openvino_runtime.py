@@ -1,6 +1,5 @@
-"""OpenVINO, without its telemetry. Nothing else here may import it."""
+"""Run OpenVINO without its telemetry. No other module may import the package."""
 
-import importlib
 import importlib.util
 import os
 import sys
@@ -21,7 +20,7 @@ PRECISIONS = {"float32": "f32", "bf16": "bf16"}
 
 
 def is_usable() -> bool:
-    """On x86-64 Linux without a GPU, unless the user has asked for TensorFlow alone."""
+    """Tell whether OpenVINO serves here: on x86-64 Linux without a GPU, unless turned off."""
     return (
         os.environ.get("DG_KERAS_OPENVINO") != "0"
         and "avx2" in processor_flags()
@@ -32,31 +31,33 @@ def is_usable() -> bool:
 
 @cache
 def openvino() -> ModuleType:
-    """The package does without its converter if that cannot be imported."""
+    """Import the package without its converter, which it treats as optional."""
     if "openvino" in sys.modules:
         return sys.modules["openvino"]
     sys.modules[CONVERTER] = None  # type: ignore[assignment]
     try:
-        package = importlib.import_module("openvino")
+        import openvino as package
     finally:
         del sys.modules[CONVERTER]
-    vars(package)["__getattr__"] = _left_out
+    vars(package)["__getattr__"] = _late_converter
     return package
 
 
-def _left_out(name: str) -> Any:
-    """For a user's program that goes on to convert a model itself."""
+def _late_converter(name: str) -> Any:
+    """Import the converter late, for a user's program that goes on to convert a model itself."""
     if name != "convert_model":
         raise AttributeError(f"module 'openvino' has no attribute {name!r}")
     return importlib.import_module(CONVERTER).convert_model
 
 
 def compiled(model: Any, precision: str) -> Callable[[np.ndarray], list[np.ndarray]]:
-    """A function from a model's one input to its outputs, on as many threads as TensorFlow has."""
+    """Compile a model of one input into a function, on as many threads as TensorFlow has."""
     options = {"INFERENCE_PRECISION_HINT": PRECISIONS[precision], "ENABLE_CPU_PINNING": False}
     asked = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
     threads = tf.config.threading.get_intra_op_parallelism_threads()
-    if threads := threads or (int(asked) if asked.isdigit() else 0):
+    if not threads and asked.isdigit():
+        threads = int(asked)
+    if threads:
         options["INFERENCE_NUM_THREADS"] = threads
     request = openvino().Core().compile_model(model, "CPU", options).create_infer_request()
     in_use = threading.Lock()

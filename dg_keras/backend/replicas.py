@@ -11,15 +11,17 @@ EXCHANGED = (tf.float16, tf.float32, tf.float64, tf.int64)
 
 
 def count() -> int:
+    """Return the number of replicas."""
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
 def index() -> Tensor:
+    """Return this replica's number."""
     return tf.distribute.get_replica_context().replica_id_in_sync_group if count() > 1 else 0
 
 
 def total(values: Tensor) -> Tensor:
-    """The sum over replicas of a tensor, or of each in a list. It is differentiable."""
+    """Sum a tensor, or each in a list, over the replicas. The sum is differentiable."""
     if count() == 1:
         return values
     parts = [
@@ -35,19 +37,18 @@ def total(values: Tensor) -> Tensor:
 
 
 def positions(size: Tensor) -> Tensor:
-    """Where this replica's `size` examples stand in the global batch."""
+    """Return where this replica's `size` examples stand in the global batch."""
     return tf.reduce_sum(_sizes(size)[: index()]) + tf.range(size)
 
 
 def gathered(rows: Tensor) -> Tensor:
-    """The rows of every replica, in the global batch's order. It is differentiable."""
+    """Join the rows of every replica in the global batch's order, differentiably."""
     if count() == 1:
         return rows
     sizes = _sizes(tf.shape(rows)[0])
     around = [tf.reduce_sum(sizes[: index()]), tf.reduce_sum(sizes[index() + 1 :])]
-    padded = tf.pad(
-        tf.cast(rows, _carrier(rows.dtype)), [around, *[[0, 0]] * (rows.shape.rank - 1)]
-    )
+    other_axes = [[0, 0]] * (rows.shape.rank - 1)
+    padded = tf.pad(tf.cast(rows, _carrier(rows.dtype)), [around, *other_axes])
     # In a loop of steps, a collective fails if its shape changes, as a short last batch's does.
     # Only workers need one, and they take one step in each call.
     whole = _local_total(padded) if _in_one_process() else total(padded)
@@ -70,7 +71,7 @@ def _in_one_process() -> bool:
 
 @tf.custom_gradient
 def _local_total(values: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """`total` by plain copies between devices. Like any sum over replicas, it is its own slope."""
+    """Sum over replicas by plain copies between devices. Such a sum is its own gradient."""
     parts = tf.distribute.get_replica_context().merge_call(
         lambda strategy, each: strategy.experimental_local_results(each), (values,)
     )

@@ -393,13 +393,14 @@ def convert(
     It reads fasterrcnn_resnet50_fpn and fcos_resnet50_fpn, under today's key names or the older
     ones, and alexnet. It needs PyTorch, which the extra `convert` installs.
     """
-    from dg_keras.networks.converting import convert
-
     sources = [*arguments, checkpoint] if checkpoint else arguments
     if len(sources) != 1:
         raise UserError("Name one checkpoint: dg-keras convert CHECKPOINT --out FILE.keras")
+    _import_tensorflow()
+    from dg_keras.networks.torch_checkpoints import convert
+
     source, target = Path(sources[0]).expanduser(), Path(out).expanduser()
-    print(f"Wrote {target}: {convert(source, target, epsilon, before_model=_import_tensorflow)}")
+    print(f"Wrote {target}: {convert(source, target, epsilon)}")
 
 
 @command(

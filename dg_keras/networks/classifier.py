@@ -1,4 +1,4 @@
-"""An encoder with a linear or MLP head, trained with cross-entropy."""
+"""The classifier: an encoder with a linear or MLP head, trained with cross-entropy."""
 
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
@@ -10,28 +10,42 @@ from keras import ops
 
 from dg_keras import randomness
 from dg_keras.backend import replicas
-from dg_keras.backend.failures import class_message, require_none
+from dg_keras.backend.failures import require_classes
 from dg_keras.backend.keras_internals import declared_spec
 from dg_keras.backend.keras_losses import ExampleLoss
 from dg_keras.errors import UserError
-from dg_keras.networks.backbones.backbone import Prefix
-from dg_keras.networks.network import BLANK_SIDE, Network, register, unfrozen_stages
+from dg_keras.networks.backbones.backbone import Prefix, unfrozen_stages
+from dg_keras.networks.network import BLANK_SIDE, Network, register
 from dg_keras.tensors import Batch, Tensor
 
 
 @register
 class Classifier(Network):
-    """Calling it gives logits; `predictions` gives probabilities.
+    """An encoder with a linear or MLP head. A call gives logits, and `predictions` probabilities.
+
+    Methods that work on the class layer, such as IRM, need it in place of a plain Keras model.
 
     Args:
-        encoder: any Keras model or layer that gives one feature vector per example.
-        hidden: the widths of ReLU layers between the encoder and the class layer.
-        dropout: the share of the class layer's inputs dropped in training.
+        encoder: Any Keras model or layer that gives one feature vector per example.
+        num_classes: The number of classes. Labels are numbers from 0, or one-hot rows.
+        hidden: The widths of ReLU layers between the encoder and the class layer.
+        dropout: The share of the class layer's inputs that is dropped in training.
+        label_smoothing: The share of each label that is spread over all the classes.
+
+    Example:
+        >>> import keras, numpy as np, dg_keras as dg
+        >>> encoder = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8, "relu")])
+        >>> network = dg.Classifier(encoder, num_classes=2)
+        >>> x = np.zeros((3, 4), "float32")
+        >>> network.predictions(x).numpy()[0].tolist()
+        [0.5, 0.5]
+        >>> network.example_losses({"inputs": x, "labels": np.array([0, 1, 1])}).shape
+        TensorShape([3])
     """
 
     takes_prefix = True
     example_loss: ExampleLoss | None = None
-    """That of `compile`, in place of the cross-entropy."""
+    """The loss that `compile` was given, which takes the place of the cross-entropy."""
 
     def __init__(
         self,
@@ -55,28 +69,14 @@ class Classifier(Network):
             self.build(input_shape)
 
     def build(self, input_shape: Any) -> None:
+        """Make the weights for inputs of this shape, if the encoder declares none itself."""
         inputs = keras.tree.map_shape_structure(lambda shape: keras.Input(shape[1:]), input_shape)
         self.class_layer.build(self.features(inputs).shape)
         self.example_shape = tuple(keras.tree.flatten(inputs)[0].shape[1:])
         self._built_for = SimpleNamespace(inputs=inputs)  # Or Keras would track the structure.
 
-    def blank_inputs(self) -> Tensor:
-        if not hasattr(self, "_built_for"):
-            raise UserError(
-                "This method sizes its weights from the network. Begin the encoder with "
-                "keras.Input, or call network.build(input_shape) first."
-            )
-        return keras.tree.map_structure(
-            lambda part: ops.zeros((1, *(side or BLANK_SIDE for side in part.shape[1:]))),
-            self._built_for.inputs,
-        )
-
-    def learning_stages(self) -> list[keras.Layer]:
-        """The encoder's; over a frozen one, the hidden layers."""
-        return unfrozen_stages(self.encoder) or list(self.hidden_layers)
-
     def features(self, inputs: Tensor, training: bool = False) -> Tensor:
-        """What the class layer sees."""
+        """Compute what the class layer sees: the encoder's features after any hidden layers."""
         features = self.encoder(inputs, training=training)
         if len(features.shape) != 2:
             raise UserError(
@@ -88,23 +88,22 @@ class Classifier(Network):
         return features
 
     def logits(self, inputs: Tensor, training: bool = False, seeds: Tensor = None) -> Tensor:
+        """Compute the logits. `seeds`, one for each example, decide what dropout drops."""
         return self(inputs, training=training, seeds=seeds)
-
-    def _prefix_function(self) -> Callable[[Tensor], Prefix] | None:
-        return self.encoder.prefix if getattr(self.encoder, "has_prefix", False) else None
-
-    def learns_features(self) -> bool:
-        return len(self.trainable_weights) > len(self.class_layer.trainable_weights)
 
     def call(self, inputs: Tensor, training: bool = False, seeds: Tensor = None) -> Tensor:
         return self.classify(self.features(inputs, training), training, seeds)
 
+    def predictions(self, inputs: Tensor) -> Tensor:
+        return ops.softmax(self(inputs))
+
     def classify(self, features: Tensor, training: bool = False, seeds: Tensor = None) -> Tensor:
-        """From features to logits."""
+        """Compute the logits from `features`, with dropout in training."""
         features = self.dropped(features, seeds) if training else features
         return ops.cast(self.class_layer(features), self.variable_dtype)
 
     def dropped(self, features: Tensor, seeds: Tensor = None) -> Tensor:
+        """Apply the head's dropout to `features`, by each example's seed."""
         if not self.dropout:
             return features
         seeds = randomness.seeds_of({"inputs": features}) if seeds is None else seeds
@@ -129,6 +128,7 @@ class Classifier(Network):
         return [{"loss": self.losses_of_logits(logits, labels)} for labels in labellings]
 
     def losses_of_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Compute each example's loss from its logits and its label."""
         if self.example_loss:
             outputs = logits if self.loss_takes_logits else keras.activations.softmax(logits)
             (target,) = self.example_loss.targets(labels, outputs)
@@ -146,7 +146,7 @@ class Classifier(Network):
         return losses
 
     def class_numbers(self, labels: Tensor) -> Tensor:
-        """One int32 for each example, from numbers or from one-hot rows."""
+        """Return one int32 for each example, from labels that are numbers or one-hot rows."""
         if self._is_one_hot(labels):
             return ops.cast(ops.argmax(labels, axis=1), "int32")
         return ops.reshape(ops.cast(labels, "int32"), (-1,))
@@ -155,8 +155,30 @@ class Classifier(Network):
         shape: Any = getattr(labels, "shape", ())
         return len(shape) == 2 and (shape[1] or 1) > 1
 
+    def blank_inputs(self) -> Tensor:
+        """Return a batch of one blank example, by which a method sizes its own weights."""
+        if not hasattr(self, "_built_for"):
+            raise UserError(
+                "This method sizes its weights from the network. Begin the encoder with "
+                "keras.Input, or call network.build(input_shape) first."
+            )
+        return keras.tree.map_structure(
+            lambda part: ops.zeros((1, *(side or BLANK_SIDE for side in part.shape[1:]))),
+            self._built_for.inputs,
+        )
+
+    def learning_stages(self) -> list[keras.Layer]:
+        """Return the encoder's stages that train; over a frozen one, the hidden layers."""
+        return unfrozen_stages(self.encoder) or list(self.hidden_layers)
+
+    def _prefix_function(self) -> Callable[[Tensor], Prefix] | None:
+        return self.encoder.prefix if getattr(self.encoder, "has_prefix", False) else None
+
+    def learns_features(self) -> bool:
+        return len(self.trainable_weights) > len(self.class_layer.trainable_weights)
+
     def use_losses(self, losses: Mapping[str, Any]) -> None:
-        """A loss is given probabilities, or logits if it says `from_logits`."""
+        """Take `compile`'s loss, which gets probabilities, or logits if it says `from_logits`."""
         given = dict(losses)
         loss = given.pop("loss", None)
         super().use_losses(given)
@@ -172,7 +194,7 @@ class Classifier(Network):
         if not self._is_one_hot(labels):
             classes = self.class_numbers(labels)
             faulty = (classes < 0) | (classes >= self.num_classes)
-            return [require_none(faulty, classes, class_message(self.num_classes))]
+            return [require_classes(faulty, classes, self.num_classes)]
         if labels.shape[1] != self.num_classes:
             raise UserError(
                 f"The one-hot labels have {labels.shape[1]} classes, and the model "
@@ -181,10 +203,8 @@ class Classifier(Network):
         return []
 
     def served_inputs(self, seen: Any) -> Any:
-        return seen if (own := declared_spec(self.encoder)) is None else own
-
-    def predictions(self, inputs: Tensor) -> Tensor:
-        return ops.softmax(self(inputs))
+        declared = declared_spec(self.encoder)
+        return seen if declared is None else declared
 
     def get_config(self) -> dict[str, Any]:
         own = ("num_classes", "hidden", "dropout", "label_smoothing")
@@ -196,20 +216,15 @@ class Classifier(Network):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Classifier":
-        return cls(
-            **{**config, "encoder": keras.saving.deserialize_keras_object(config["encoder"])}
-        )
-
-
-# SEAM Brings a frozen backbone's features to a common scale, whichever backbone it is.
-
-
-LENGTH = 10.0
+        encoder = keras.saving.deserialize_keras_object(config["encoder"])
+        return cls(**{**config, "encoder": encoder})
 
 
 @register
 class FeatureScaling(keras.Layer):
-    """Does nothing until `adapt`; then centres features, and scales their RMS length to 10."""
+    """Centres a frozen backbone's features and gives them a common scale, once it is adapted."""
+
+    LENGTH = 10.0
 
     def __init__(self, width: int, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
@@ -219,10 +234,10 @@ class FeatureScaling(keras.Layer):
         self.built = True
 
     def adapt(self, features: np.ndarray) -> None:
+        """Fit the layer, so that these features get a mean of 0 and an RMS length of `LENGTH`."""
         self.centre.assign(features.mean(axis=0, dtype=np.float64))
-        self.scale.assign(
-            LENGTH / (np.sqrt(features.var(axis=0, dtype=np.float64).sum()) or LENGTH)
-        )
+        length = np.sqrt(features.var(axis=0, dtype=np.float64).sum())
+        self.scale.assign(self.LENGTH / length if length else 1.0)
 
     def call(self, features: Tensor) -> Tensor:
         return (features - self.centre) * self.scale

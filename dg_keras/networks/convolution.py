@@ -1,4 +1,9 @@
-"""A convolution followed by BatchNorm, padded as PyTorch pads."""
+"""Convolutions that are padded as PyTorch pads, in whichever form trains fastest on a CPU.
+
+Every form is made of slices and matrix products, so TensorFlow differentiates it to any order.
+Inference always uses TensorFlow's own convolution, so that an exported model suits any device.
+Each form's docstring says how much longer a preset's forward and backward pass takes without it.
+"""
 
 import math
 from collections.abc import Mapping
@@ -11,79 +16,8 @@ from keras import ops
 
 from dg_keras.backend.devices import computes_in_bfloat16
 from dg_keras.backend.startup import lacks_avx512
-from dg_keras.networks.layer_hooks import NormMode, accepts_empty_batch
+from dg_keras.networks.layer_hooks import NormMode, call_nonempty
 from dg_keras.tensors import Tensor
-
-# SEAM A 3×3 convolution with fewer multiplications (Lavin and Gray 2016).
-# SEAM
-# SEAM Tiles of inputs and the kernel are each moved to a basis in which convolving is multiplying.
-# SEAM It is made of slices and matrix products, so TensorFlow differentiates it to any order.
-
-
-class Winograd:
-    """`points` are where the polynomials are evaluated, besides infinity."""
-
-    def __init__(self, *points: float) -> None:
-        self.span, self.step = len(points) + 1, len(points) - 1
-
-        def evaluation(terms: int) -> np.ndarray:
-            return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
-
-        along_one_axis = (
-            np.linalg.inv(evaluation(self.span)).T,
-            evaluation(3),
-            evaluation(self.step).T,
-        )
-        self._of_input, self._of_kernel, self._to_output = (np.kron(m, m) for m in along_one_axis)
-
-    def convolve(self, maps: Tensor, kernel: Tensor) -> Tensor:
-        """With stride 1 and "same" padding."""
-        (rows, columns), (channels, filters) = maps.shape[1:3], kernel.shape[2:]
-        step, places = self.step, self.span**2
-        down, across = math.ceil(rows / step), math.ceil(columns / step)
-        tiles = _mixed(self._of_input, self._tiles(maps, down, across))
-        kernels = tf.reshape(_mixed(self._of_kernel, kernel), (places, channels, filters))
-        outputs = _mixed(self._to_output, tf.reshape(tiles, (places, -1, channels)) @ kernels)
-        outputs = tf.reshape(outputs, (step, step, -1, across, filters))
-        outputs = tf.transpose(outputs, (2, 0, 3, 1, 4))
-        outputs = tf.reshape(outputs, (-1, down * step, across * step, filters))
-        if rows % step or columns % step:
-            return tf.slice(outputs, (0, 0, 0, 0), (-1, rows, columns, -1))
-        return outputs
-
-    def _tiles(self, maps: Tensor, down: int, across: int) -> Tensor:
-        """`[span, span, B, down, across·C]`: for each place in a tile, that pixel of every tile.
-
-        A tile is a block of `step`² pixels, and two rows and columns of the next blocks. Gathering
-        them would be shorter, but its gradient is four times as slow.
-        """
-        (_, rows, columns, channels), step = maps.shape, self.step
-        below, right = (down + 1) * step - rows - 1, (across + 1) * step - columns - 1
-        padded = tf.pad(maps, ((0, 0), (1, below), (1, right), (0, 0)))
-        blocks = tf.reshape(padded, (-1, step, across + 1, step, channels))
-        blocks = tf.transpose(blocks, (1, 3, 0, 2, 4))
-        blocks = tf.reshape(blocks, (step, step, -1, down + 1, (across + 1) * channels))
-        # `tf.slice` likewise: indexing makes a strided slice, whose gradient is slower still.
-        own = tf.slice(blocks, (0, 0, 0, 0, 0), (-1, -1, -1, -1, across * channels))
-        wide = tf.concat([own, tf.slice(blocks, (0, 0, 0, 0, channels), (-1, 2, -1, -1, -1))], 1)
-        own = tf.slice(wide, (0, 0, 0, 0, 0), (-1, -1, -1, down, -1))
-        return tf.concat([own, tf.slice(wide, (0, 0, 0, 1, 0), (2, -1, -1, -1, -1))], 0)
-
-
-def _mixed(matrix: np.ndarray, values: Tensor) -> Tensor:
-    return tf.constant(matrix, values.dtype) @ tf.reshape(values, (matrix.shape[1], -1))
-
-
-LARGE_TILES = Winograd(0, 3 / 4, -3 / 4, 4 / 3, -4 / 3)
-"""F(4×4, 3×3), with a quarter of the multiplications. In float32 it is good to about 2e-6."""
-SMALL_TILES = Winograd(0, 1, -1)
-"""F(2×2, 3×3), with four ninths. It only adds and halves, so 16 bits are enough."""
-
-
-# SEAM A convolution, padded as PyTorch pads, in whichever form trains fastest.
-# SEAM
-# SEAM Inference always uses TensorFlow's own, so that an exported model suits any device.
-
 
 WIDE = 128
 """With fewer channels, moving the pixels costs more than the other forms save."""
@@ -91,27 +25,30 @@ FEW_FILTERS = 8
 """Without AVX-512, TensorFlow's own convolution takes as long for so few as for dozens."""
 SMALL_SIDE = 8
 """On outputs this small oneDNN's gradients are slow, and at 2×2 many times so."""
+USUAL_BATCH_SIZE = 32
 
 
 def convolve(maps: Tensor, kernel: Tensor, stride: int = 1, training: bool = False) -> Tensor:
-    size, sides = kernel.shape[0], tuple(maps.shape[1:3])
+    """Convolve `[B, H, W, C]` maps with a square kernel, padding all sides evenly."""
+    size, _, channels, filters = kernel.shape
+    sides = tuple(maps.shape[1:3])
     if training and size == 3 and all(sides) and not tf.config.get_visible_devices("GPU"):
-        form, side, width = LARGE_TILES, LARGE_TILES.span, WIDE
+        tiles, least_side, least_width = LARGE_TILES, LARGE_TILES.span, WIDE
         if maps.dtype.size < tf.float32.size:
             if maps.dtype != tf.bfloat16 or not computes_in_bfloat16():
                 # TensorFlow would emulate each product, and in bfloat16 truncate its result.
                 exact = tf.cast(maps, tf.float32), tf.cast(kernel, tf.float32)
                 return tf.cast(convolve(*exact, stride, training), maps.dtype)
             # Large tiles would round too much. Small ones save less, so they pay on larger maps.
-            form, side, width = SMALL_TILES, SMALL_SIDE, 2 * WIDE
+            tiles, least_side, least_width = SMALL_TILES, SMALL_SIDE, 2 * WIDE
         elif lacks_avx512():
-            if stride == 1 and kernel.shape[3] <= FEW_FILTERS < kernel.shape[2] // 4:
+            if stride == 1 and filters <= FEW_FILTERS < channels // 4:
                 return _by_shifts(maps, kernel)
             if min(sides) > 2 * SMALL_SIDE:
-                width = WIDE // 2
-        if stride == 1 and min(sides) > side and min(kernel.shape[2:]) >= width:
-            return form.convolve(maps, kernel)
-        if max(sides) <= SMALL_SIDE * stride and kernel.shape[2] >= WIDE:
+                least_width = WIDE // 2
+        if stride == 1 and min(sides) > least_side and min(channels, filters) >= least_width:
+            return tiles.convolve(maps, kernel)
+        if max(sides) <= SMALL_SIDE * stride and channels >= WIDE:
             return _by_patches(maps, kernel, stride)
     if stride == 1:
         return ops.conv(maps, kernel, padding="same")
@@ -119,40 +56,12 @@ def convolve(maps: Tensor, kernel: Tensor, stride: int = 1, training: bool = Fal
 
 
 def pad_evenly(maps: Tensor, width: int) -> Tensor:
-    """Keras's "same" pads a strided window on one side only; PyTorch's weights expect both."""
+    """Pad both sides, as PyTorch's weights expect. Keras pads a strided window on one."""
     return ops.pad(maps, ((0, 0), (width, width), (width, width), (0, 0))) if width else maps
 
 
-def _by_patches(maps: Tensor, kernel: Tensor, stride: int) -> Tensor:
-    """One matrix product, with a row for each output pixel."""
-    size, _, channels, filters = kernel.shape
-    padded = pad_evenly(maps, size // 2)
-    numbers = np.arange(np.prod(padded.shape[1:3]), dtype=np.int32).reshape(padded.shape[1:3])
-    windows = np.lib.stride_tricks.sliding_window_view(numbers, (size, size))[::stride, ::stride]
-    starts = tf.range(tf.shape(maps)[0]) * numbers.size
-    patches = tf.gather(tf.reshape(padded, (-1, channels)), starts[:, None] + windows.ravel())
-    outputs = tf.reshape(patches, (-1, size**2 * channels)) @ tf.reshape(kernel, (-1, filters))
-    return tf.reshape(outputs, (-1, *windows.shape[:2], filters))
-
-
-def _by_shifts(maps: Tensor, kernel: Tensor) -> Tensor:
-    """A plane of products for each filter and each of the nine taps; then the taps' sum."""
-    (rows, columns, channels), filters = maps.shape[1:], kernel.shape[3]
-    taps = tf.reshape(tf.transpose(kernel, (0, 1, 3, 2)), (-1, channels))
-    planes = tf.matmul(taps, tf.reshape(maps, (-1, channels)), transpose_b=True)
-    planes = tf.pad(tf.reshape(planes, (-1, rows, columns)), ((0, 0), (1, 1), (1, 1)))
-    shifted = [
-        tf.slice(own, (0, *divmod(tap, 3)), (-1, rows, columns))
-        for tap, own in enumerate(tf.split(planes, 9))
-    ]
-    return tf.transpose(tf.reshape(tf.add_n(shifted), (filters, -1, rows, columns)), (1, 2, 3, 0))
-
-
-USUAL_BATCH_SIZE = 32
-
-
 class ConvNorm(keras.Layer):
-    """Stored statistics are folded into the kernel, unless it trains on maps smaller than it."""
+    """A convolution, BatchNorm and perhaps a ReLU. Stored statistics are folded into the kernel."""
 
     def __init__(
         self,
@@ -167,7 +76,7 @@ class ConvNorm(keras.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.size, self.stride, self.relu, self.mode = size, stride, relu, norm
+        self.stride, self.relu, self.mode = stride, relu, norm
         self.kernel = self.add_weight(
             name="kernel",
             shape=(size, size, in_channels, out_channels),
@@ -186,25 +95,29 @@ class ConvNorm(keras.Layer):
             return self._folded(maps)
         if self.trainable and self.mode == "batch":
             # The blank image that stands in for an empty batch must stay out of the statistics.
-            maps = accepts_empty_batch(ConvNorm._convolve)(self, maps, self.kernel, training)
+            maps = call_nonempty(self._convolve, maps, self.kernel, training)
             return self._activated(self.norm(maps, training=True))
-        return accepts_empty_batch(ConvNorm._folded)(self, maps, training)
+        return call_nonempty(self._folded, maps, training)
+
+    def load_torch(self, state: Mapping[str, np.ndarray], conv: str, norm: str) -> None:
+        """Take the weights of the two PyTorch layers with these names."""
+        self.kernel.assign(state[f"{conv}.weight"].transpose(2, 3, 1, 0))
+        self.norm.gamma.assign(state[f"{norm}.weight"])
+        self.norm.beta.assign(state[f"{norm}.bias"])
+        self.norm.moving_mean.assign(state[f"{norm}.running_mean"])
+        self.norm.moving_variance.assign(state[f"{norm}.running_var"])
 
     def _folded(self, maps: Tensor, training: bool = False) -> Tensor:
-        norm = self.norm
+        norm, sides = self.norm, maps.shape[1:3]
         scale = norm.gamma * ops.rsqrt(norm.moving_variance + norm.epsilon)
         shift = ops.cast(norm.beta - norm.moving_mean * scale, self.compute_dtype)
-        if training and self._has_small_maps(maps):
+        pixels = math.prod(sides) / self.stride**2 if all(sides) else math.inf
+        if training and USUAL_BATCH_SIZE * pixels < math.prod(self.kernel.shape[:3]):
+            # Scaling outputs that are fewer than the kernel's values saves `pacs_last_stage` 20%.
             outputs = self._convolve(maps, self.kernel, training) * ops.cast(scale, shift.dtype)
         else:
             outputs = self._convolve(maps, self.kernel * scale, training)
         return self._activated(ops.add(outputs, shift))
-
-    def _has_small_maps(self, maps: Tensor) -> bool:
-        """Whether a usual batch's outputs are fewer than the kernel's values."""
-        sides = maps.shape[1:3]
-        pixels = math.prod(sides) / self.stride**2 if all(sides) else math.inf
-        return USUAL_BATCH_SIZE * pixels < math.prod(self.kernel.shape[:3])
 
     def _activated(self, maps: Tensor) -> Tensor:
         return ops.relu(maps) if self.relu else maps
@@ -212,9 +125,98 @@ class ConvNorm(keras.Layer):
     def _convolve(self, maps: Tensor, kernel: Tensor, training: bool) -> Tensor:
         return convolve(maps, ops.cast(kernel, self.compute_dtype), self.stride, training)
 
-    def load_torch(self, state: Mapping[str, np.ndarray], conv: str, norm: str) -> None:
-        self.kernel.assign(state[f"{conv}.weight"].transpose(2, 3, 1, 0))
-        self.norm.gamma.assign(state[f"{norm}.weight"])
-        self.norm.beta.assign(state[f"{norm}.bias"])
-        self.norm.moving_mean.assign(state[f"{norm}.running_mean"])
-        self.norm.moving_variance.assign(state[f"{norm}.running_var"])
+
+def _by_patches(maps: Tensor, kernel: Tensor, stride: int) -> Tensor:
+    """Convolve as one matrix product, with a row for each output pixel.
+
+    Without it, `pacs_last_stage` takes 1.4 times as long, and 2.0 times in bf16.
+    """
+    size, _, channels, filters = kernel.shape
+    padded = pad_evenly(maps, size // 2)
+    numbers = np.arange(np.prod(padded.shape[1:3]), dtype=np.int32).reshape(padded.shape[1:3])
+    windows = np.lib.stride_tricks.sliding_window_view(numbers, (size, size))[::stride, ::stride]
+    starts = tf.range(tf.shape(maps)[0]) * numbers.size
+    patches = tf.gather(tf.reshape(padded, (-1, channels)), starts[:, None] + windows.ravel())
+    outputs = tf.reshape(patches, (-1, size**2 * channels)) @ tf.reshape(kernel, (-1, filters))
+    return tf.reshape(outputs, (-1, *windows.shape[:2], filters))
+
+
+def _by_shifts(maps: Tensor, kernel: Tensor) -> Tensor:
+    """Convolve as a plane of products for each filter and tap, which are shifted and summed.
+
+    Without it, `detection_frozen` takes 1.2 times as long on AVX2's kernels.
+    """
+    (rows, columns, channels), filters = maps.shape[1:], kernel.shape[3]
+    taps = tf.reshape(tf.transpose(kernel, (0, 1, 3, 2)), (-1, channels))
+    planes = tf.matmul(taps, tf.reshape(maps, (-1, channels)), transpose_b=True)
+    planes = tf.pad(tf.reshape(planes, (-1, rows, columns)), ((0, 0), (1, 1), (1, 1)))
+    shifted = [
+        tf.slice(own, (0, *divmod(tap, 3)), (-1, rows, columns))
+        for tap, own in enumerate(tf.split(planes, 9))
+    ]
+    return tf.transpose(tf.reshape(tf.add_n(shifted), (filters, -1, rows, columns)), (1, 2, 3, 0))
+
+
+class Winograd:
+    """A 3×3 convolution with fewer multiplications (Lavin and Gray 2016).
+
+    Tiles of inputs and the kernel are each moved to a basis in which convolving is multiplying:
+    the values of polynomials at `points` and at infinity. Without it, `detection` takes 1.36 times
+    as long, and 1.2 times in bf16; and `detection_frozen` 1.3 times on AVX2's kernels.
+    """
+
+    def __init__(self, *points: float) -> None:
+        self.span, self.step = len(points) + 1, len(points) - 1
+
+        def evaluation(terms: int) -> np.ndarray:
+            return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+        along_one_axis = (
+            np.linalg.inv(evaluation(self.span)).T,
+            evaluation(3),
+            evaluation(self.step).T,
+        )
+        self._of_input, self._of_kernel, self._to_output = (np.kron(m, m) for m in along_one_axis)
+
+    def convolve(self, maps: Tensor, kernel: Tensor) -> Tensor:
+        """Convolve with stride 1 and "same" padding."""
+        (rows, columns), (channels, filters) = maps.shape[1:3], kernel.shape[2:]
+        step, places = self.step, self.span**2
+        down, across = math.ceil(rows / step), math.ceil(columns / step)
+        tiles = _transform(self._of_input, self._tiles(maps, down, across))
+        kernels = tf.reshape(_transform(self._of_kernel, kernel), (places, channels, filters))
+        outputs = _transform(self._to_output, tf.reshape(tiles, (places, -1, channels)) @ kernels)
+        outputs = tf.reshape(outputs, (step, step, -1, across, filters))
+        outputs = tf.transpose(outputs, (2, 0, 3, 1, 4))
+        outputs = tf.reshape(outputs, (-1, down * step, across * step, filters))
+        if rows % step or columns % step:
+            return tf.slice(outputs, (0, 0, 0, 0), (-1, rows, columns, -1))
+        return outputs
+
+    def _tiles(self, maps: Tensor, down: int, across: int) -> Tensor:
+        """Cut maps into `[span, span, B, down, across·C]`: each place's pixel of every tile.
+
+        A tile is a block of `step`² pixels, and two rows and columns of the next blocks. Gathering
+        them would be shorter, but its gradient is four times as slow.
+        """
+        (_, rows, columns, channels), step = maps.shape, self.step
+        below, right = (down + 1) * step - rows - 1, (across + 1) * step - columns - 1
+        padded = tf.pad(maps, ((0, 0), (1, below), (1, right), (0, 0)))
+        blocks = tf.reshape(padded, (-1, step, across + 1, step, channels))
+        blocks = tf.transpose(blocks, (1, 3, 0, 2, 4))
+        blocks = tf.reshape(blocks, (step, step, -1, down + 1, (across + 1) * channels))
+        # `tf.slice` likewise: indexing makes a strided slice, whose gradient is slower still.
+        own = tf.slice(blocks, (0, 0, 0, 0, 0), (-1, -1, -1, -1, across * channels))
+        wide = tf.concat([own, tf.slice(blocks, (0, 0, 0, 0, channels), (-1, 2, -1, -1, -1))], 1)
+        own = tf.slice(wide, (0, 0, 0, 0, 0), (-1, -1, -1, down, -1))
+        return tf.concat([own, tf.slice(wide, (0, 0, 0, 1, 0), (2, -1, -1, -1, -1))], 0)
+
+
+def _transform(matrix: np.ndarray, values: Tensor) -> Tensor:
+    return tf.constant(matrix, values.dtype) @ tf.reshape(values, (matrix.shape[1], -1))
+
+
+LARGE_TILES = Winograd(0, 3 / 4, -3 / 4, 4 / 3, -4 / 3)
+"""F(4×4, 3×3), with a quarter of the multiplications. In float32 it is good to about 2e-6."""
+SMALL_TILES = Winograd(0, 1, -1)
+"""F(2×2, 3×3), with four ninths. It only adds and halves, so 16 bits are enough."""

@@ -1,4 +1,4 @@
-"""Several classifiers as one, which gives the mean of their probabilities."""
+"""Join several classifiers: by the mean of their probabilities, or of their weights."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,11 +15,12 @@ from dg_keras.tensors import Batch, Tensor
 
 @register
 class Ensemble(Network):
-    """Calling it gives the logarithms of its `predictions`, which serve as logits.
+    """Classifiers whose probabilities are averaged. A call gives the logarithms, as logits.
 
     Args:
-        backbone: a frozen layer whose features every member takes. It runs once.
-        shares_prefix: whether the members' frozen stages are the same, and so run once.
+        members: The classifiers.
+        backbone: A frozen layer whose features every member takes. It runs once.
+        shares_prefix: Whether the members' frozen stages are the same, and so run once.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class Ensemble(Network):
 
     @property
     def encoder(self) -> keras.Layer:
-        """The first member's, whose features tell how familiar an image is."""
+        """The first member's encoder, whose features tell how familiar an image is."""
         return self.members[0].encoder
 
     def predictions(self, inputs: Tensor) -> Tensor:
@@ -54,25 +55,25 @@ class Ensemble(Network):
         return ops.sparse_categorical_crossentropy(labels, self(batch["inputs"]), from_logits=True)
 
     def get_config(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("backbone", "shares_prefix")}
-        parts = keras.saving.serialize_keras_object({**own, "members": list(self.members)})
-        return {**keras.Layer.get_config(self), **parts}
+        layers = {"backbone": self.backbone, "members": list(self.members)}
+        layers = keras.saving.serialize_keras_object(layers)
+        return {**keras.Layer.get_config(self), **layers, "shares_prefix": self.shares_prefix}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Ensemble":
         return cls(**keras.saving.deserialize_keras_object(config))
 
 
-# SEAM The mean of several networks' weights, as DiWA takes it (Ramé et al. 2022).
-
-
 def average_into(first: Network, others: Iterable[Network]) -> None:
-    """BatchNorm's running statistics are averaged with the rest. `others` may be changed."""
+    """Give `first` the mean of all these networks' weights, as DiWA does (Ramé et al. 2022).
+
+    BatchNorm's running statistics are averaged with the rest. `others` may be changed.
+    """
     # In float64, so that frozen weights come out to the bit, and their cached maps still serve.
     sums, count = [np.asarray(weight, np.float64) for weight in first.get_weights()], 1
     for other in others:
         if [tuple(weight.shape) for weight in other.weights] != [total.shape for total in sums]:
-            raise UserError("These runs' networks differ in shape, so have no average.")
+            raise UserError("These runs' networks differ in shape, so they cannot be averaged.")
         if isinstance(getattr(first, "encoder", None), FeatureScaling):
             _rescale(other, first.encoder)
         sums = [total + weight for total, weight in zip(sums, other.get_weights(), strict=True)]
@@ -82,7 +83,7 @@ def average_into(first: Network, others: Iterable[Network]) -> None:
 
 
 def _rescale(head: Network, scaling: FeatureScaling) -> None:
-    """Each head has its own training images' scaling. It takes another, and answers as before."""
+    """Give a head another feature scaling than its own, without changing its answers."""
     (centre, scale), (new_centre, new_scale) = head.encoder.get_weights(), scaling.get_weights()
     dense = [*head.hidden_layers, head.class_layer][0]
     kernel, bias = dense.get_weights()

@@ -1,4 +1,4 @@
-"""Running convolutions on a batch with no images, as a replica may have to."""
+"""Change what layers do when called: take empty batches, show outputs, or keep statistics."""
 
 import functools
 import threading
@@ -19,49 +19,68 @@ from dg_keras.networks.network import register
 from dg_keras.tensors import Tensor
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def accepts_empty_batch(method: Method) -> Method:
-    """Give an empty batch one blank image, and drop its results.
-
-    On an empty batch, TensorFlow's CPU convolution returns the wrong shape and max-pooling's
-    gradient aborts the process. A conditional would not do: every replica must run the same
-    reductions, and give gradients for the same weights.
-    """
-
-    @functools.wraps(method)
-    def padded(self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = batch.get("inputs", batch) if isinstance(batch, dict) else batch
-        images = tf.nest.flatten(inputs)[0]
-        if images.shape[0]:
-            return method(self, batch, *args, **kwargs)
-        size = tf.shape(images)[0]
-        filled = tf.nest.map_structure(lambda part: _with_blanks(part, size), batch)
-        results = method(self, filled, *args, **kwargs)
-        return tf.nest.map_structure(lambda part: part[:size], results)
-
-    return cast(Method, padded)
-
-
-def _with_blanks(part: Tensor, size: Tensor) -> Tensor:
-    part = tf.convert_to_tensor(part)
-    if part.shape.rank == 0:
-        return part
-    # With nothing to add, padding passes its input on without a copy.
-    filled = tf.pad(part, [[0, tf.maximum(1 - size, 0)], *[[0, 0]] * (part.shape.rank - 1)])
-    return tf.ensure_shape(filled, (None, *part.shape[1:]))
-
-
-# SEAM Seeing what some of a network's layers give, during a pass that is made for another purpose.
-
-
+NormMode = Literal["batch", "fixed_statistics", "frozen"]
+"""Ordinary BatchNorm; stored statistics with a trained scale and shift; or nothing trained."""
 # Each replica is traced in its own thread, and they take turns in the middle of a pass.
 _this_thread = threading.local()
 
 
+def call_nonempty(function: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call a function on a batch. An empty one gets a blank example, whose results are dropped.
+
+    A replica's share may be empty. TensorFlow's CPU convolution then returns the wrong shape, and
+    max-pooling's gradient aborts the process. A conditional would not do: every replica must run
+    the same reductions, and give gradients for the same weights.
+    """
+    inputs = batch.get("inputs", batch) if isinstance(batch, dict) else batch
+    images = tf.nest.flatten(inputs)[0]
+    if images.shape[0]:
+        return function(batch, *args, **kwargs)
+    size = tf.shape(images)[0]
+
+    def filled(part: Tensor) -> Tensor:
+        part = tf.convert_to_tensor(part)
+        if part.shape.rank == 0:
+            return part
+        # With nothing to add, padding passes its input on without a copy.
+        padding = [[0, tf.maximum(1 - size, 0)]] + [[0, 0]] * (part.shape.rank - 1)
+        return tf.ensure_shape(tf.pad(part, padding), (None, *part.shape[1:]))
+
+    results = function(tf.nest.map_structure(filled, batch), *args, **kwargs)
+    return tf.nest.map_structure(lambda part: part[:size], results)
+
+
+def accepts_empty_batch(method: Method) -> Method:
+    """Decorate a method, so that its first argument goes through `call_nonempty`."""
+
+    @functools.wraps(method)
+    def padded(self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        return call_nonempty(MethodType(method, self), batch, *args, **kwargs)
+
+    return cast(Method, padded)
+
+
+def prepare_for_replicas(model: keras.Layer) -> None:
+    """Make Keras's own layers give one device's result when a batch is shared among several."""
+    for layer in all_layers(model):
+        keep_added_losses_apart(layer)
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.synchronized = True
+        elif fails_on_empty_batch(layer) and not hasattr(layer.call, "takes_empty_batches"):
+            layer.call = MethodType(_taking_empty_batches(layer.call), layer)
+
+
+def _taking_empty_batches(call: Callable[..., Any]) -> Callable[..., Any]:
+    def padded(_: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        return call_nonempty(call, *args, **kwargs)
+
+    vars(padded).update(vars(call), takes_empty_batches=True)  # `call` may be marked as recording.
+    return padded
+
+
 @contextmanager
 def recorded_outputs(layers: Sequence[keras.Layer]) -> Iterator[list[Tensor]]:
-    """A list that gains the first output of each call of one of `layers`."""
+    """Give a list that gains the first output of each call of one of `layers` in this block."""
     for layer in layers:
         if not hasattr(layer.call, "records"):
             layer.call = _recording(layer.call, id(layer))
@@ -74,12 +93,12 @@ def recorded_outputs(layers: Sequence[keras.Layer]) -> Iterator[list[Tensor]]:
         listeners.pop()
 
 
-def _recording(call: Any, layer: int) -> Any:
+def _recording(call: Any, layer_id: int) -> Any:
     @functools.wraps(call)
     def recorded(*args: Any, **kwargs: Any) -> Any:
         found = call(*args, **kwargs)
         for wanted, outputs in getattr(_this_thread, "listeners", ()):
-            if layer in wanted:
+            if layer_id in wanted:
                 outputs.append(keras.tree.flatten(found)[0])
         return found
 
@@ -87,15 +106,8 @@ def _recording(call: Any, layer: int) -> Any:
     return recorded
 
 
-# SEAM The setting `norm`, for a model that is made of Keras's own BatchNorm layers.
-
-
-NormMode = Literal["batch", "fixed_statistics", "frozen"]
-"""Ordinary BatchNorm; stored statistics with a trained scale and shift; or nothing trained."""
-
-
 def learning_norms(model: keras.Layer) -> list[keras.layers.BatchNormalization]:
-    """The model's BatchNorm layers, at any depth, that are not frozen."""
+    """Return the model's BatchNorm layers, at any depth, that are not frozen."""
     norms = (x for x in all_layers(model) if isinstance(x, keras.layers.BatchNormalization))
     return [layer for layer in norms if layer.trainable]
 
@@ -122,7 +134,7 @@ def _with_stored_statistics(
 
 @register
 class StoredStatistics(keras.Layer):
-    """Wraps a model so that it keeps its `norm` when it is saved and loaded."""
+    """A wrapper that keeps a model's `norm` when it is saved and loaded."""
 
     def __init__(self, model: keras.Model, norm: NormMode, **kwargs: Any) -> None:
         # The model decides the precision of its own inputs.
@@ -144,20 +156,3 @@ class StoredStatistics(keras.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**{**config, "model": keras.saving.deserialize_keras_object(config["model"])})
-
-
-def prepare_for_replicas(model: keras.Layer) -> None:
-    """Make Keras's own layers give one device's result when a batch is shared among several."""
-    for layer in all_layers(model):
-        keep_added_losses_apart(layer)
-        if isinstance(layer, keras.layers.BatchNormalization):
-            layer.synchronized = True
-        elif fails_on_empty_batch(layer) and not hasattr(layer.call, "takes_empty_batches"):
-            layer.call = MethodType(_taking_empty_batches(layer.call), layer)
-
-
-def _taking_empty_batches(call: Callable[..., Any]) -> Callable[..., Any]:
-    """`call` is bound, and may already record its outputs."""
-    padded = accepts_empty_batch(lambda _, *args, **kwargs: call(*args, **kwargs))
-    vars(padded).update(vars(call), takes_empty_batches=True)
-    return padded

@@ -1,4 +1,4 @@
-"""Which network serves a model that a user gives an algorithm."""
+"""Wrap the Keras model that a user gives an algorithm, so that it is a `Network`."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -9,26 +9,39 @@ import keras
 import tensorflow as tf
 
 from dg_keras.backend import keras_internals
-from dg_keras.backend.failures import class_message, require_none
+from dg_keras.backend.failures import require_classes, require_none
 from dg_keras.backend.keras_losses import ExampleLoss, LossTarget
 from dg_keras.errors import UserError, unknown
 from dg_keras.networks.layer_hooks import recorded_outputs
 from dg_keras.networks.network import BLANK_SIDE, Network, register
 from dg_keras.tensors import Batch, Tensor
 
-# SEAM A user's whole Keras model as a network. The loss of `compile` judges each example.
-
-
-_NEEDS_A_LAYER = ("features", "learning_stages")
 _last_pass = threading.local()  # Each replica is traced in its own thread.
+
+
+def as_network(model: Any, feature_layer: str | None = None) -> Network:
+    """Return a `Network` as it is, and wrap a KerasCV detector or any other Keras model."""
+    if not isinstance(model, keras.Model):
+        raise UserError(f"An algorithm trains a keras.Model, not a {type(model).__name__}.")
+    is_kerascv_detector = hasattr(model, "label_encoder") and hasattr(model, "bounding_box_format")
+    if not isinstance(model, Network) and not is_kerascv_detector:
+        return OwnModel(model, feature_layer)
+    if feature_layer is not None:
+        raise UserError(f"A {type(model).__name__} has its own features: give no feature_layer.")
+    if isinstance(model, Network):
+        return model
+    from dg_keras.networks.detection.kerascv.adapter import OwnDetector
+
+    return OwnDetector(model)
 
 
 @register
 class OwnModel(Network):
-    """An algorithm makes one of any `keras.Model` that it is given, and trains that in place.
+    """A user's `keras.Model`, trained in place. The loss of `compile` judges each example.
 
     Args:
-        feature_layer: the name of the layer whose output is an example's features. A map or a
+        model: The model, which may have no `train_step` or `compute_loss` of its own.
+        feature_layer: The name of the layer whose output is an example's features. A map or a
             sequence is averaged over its positions.
     """
 
@@ -39,7 +52,11 @@ class OwnModel(Network):
         super().__init__(**{**kwargs, "dtype": model.dtype_policy, "autocast": False})
         for method in ("train_step", "test_step", "compute_loss", "compute_metrics"):
             if getattr(type(model), method) is not getattr(keras.Model, method):
-                _refuse_own(model, method)
+                raise UserError(
+                    f"{type(model).__name__} has its own {method}, which an algorithm would pass "
+                    "over. Give compile the loss, or subclass dg.Network and return each example's "
+                    "from example_losses."
+                )
         if getattr(model, "preprocessor", None) is not None:
             raise UserError(
                 f"{type(model).__name__} applies its preprocessor in its own fit, which an "
@@ -49,7 +66,7 @@ class OwnModel(Network):
         self.output_names = getattr(model, "output_names", None)
         self.example_loss: ExampleLoss | None = None
         if feature_layer is not None:
-            self.learning_stages()
+            self.learning_stages()  # It refuses an unknown name.
         self.built = True
 
     def call(self, inputs: Any, training: bool = False) -> Any:
@@ -75,7 +92,7 @@ class OwnModel(Network):
         self.example_loss = ExampleLoss(loss, weights, self.output_names)
 
     def lacking(self, method: str) -> str | None:
-        if method in _NEEDS_A_LAYER and self.feature_layer is None:
+        if method in ("features", "learning_stages") and self.feature_layer is None:
             last = [layer.name for layer in self.model.layers[-4:-1]]
             return (
                 f"Name the layer that gives the features: feature_layer=one of {last} or another."
@@ -92,7 +109,8 @@ class OwnModel(Network):
         return self.model.compute_output_spec(inputs)
 
     def served_inputs(self, seen: Any) -> Any:
-        return seen if (own := keras_internals.declared_spec(self.model)) is None else own
+        declared = keras_internals.declared_spec(self.model)
+        return seen if declared is None else declared
 
     def label_checks(self, batch: Batch, outputs: Any) -> list[Any]:
         return [_class_check(target) for target in self._loss().targets(batch["labels"], outputs)]
@@ -173,6 +191,7 @@ class OwnModel(Network):
         return terms
 
     def _with_features(self, forward: Callable[[], Any]) -> tuple[Any, Tensor]:
+        """Return the result of a forward pass, and the features that it computed."""
         with recorded_outputs(self.learning_stages()) as seen:
             result = forward()
         if len(seen) != 1:
@@ -183,15 +202,8 @@ class OwnModel(Network):
         return result, tf.reduce_mean(seen[0], axis=list(range(1, seen[0].shape.rank - 1)))
 
 
-def _refuse_own(model: keras.Model, method: str) -> None:
-    raise UserError(
-        f"{type(model).__name__} has its own {method}, which an algorithm would pass over. Give "
-        "compile the loss, or subclass dg.Network and return each example's from example_losses."
-    )
-
-
 def _class_check(target: LossTarget) -> Any:
-    """Under XLA or on a GPU, Keras would turn a class that the model lacks into NaN."""
+    """Check a cross-entropy's labels, since under XLA or on a GPU a wrong one just gives NaN."""
     name, truth, settings = target.function_name, target.truth, target.settings
     if not name.endswith("crossentropy") or not isinstance(truth, tf.Tensor):
         return None
@@ -214,19 +226,4 @@ def _class_check(target: LossTarget) -> Any:
     faulty = (labels < 0) | (labels >= count)
     if (ignored := settings.get("ignore_class")) is not None:
         faulty &= labels != ignored
-    return require_none(faulty, labels, class_message(count))
-
-
-def as_network(model: Any, feature_layer: str | None = None) -> Network:
-    if not isinstance(model, keras.Model):
-        raise UserError(f"An algorithm trains a keras.Model, not a {type(model).__name__}.")
-    is_kerascv_detector = hasattr(model, "label_encoder") and hasattr(model, "bounding_box_format")
-    if not isinstance(model, Network) and not is_kerascv_detector:
-        return OwnModel(model, feature_layer)
-    if feature_layer is not None:
-        raise UserError(f"A {type(model).__name__} has its own features: give no feature_layer.")
-    if isinstance(model, Network):
-        return model
-    from dg_keras.networks.detection.kerascv.adapter import OwnDetector
-
-    return OwnDetector(model)
+    return require_classes(faulty, labels, count)

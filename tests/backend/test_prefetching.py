@@ -5,7 +5,7 @@ import tensorflow as tf
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from dg_keras.backend import devices
-from dg_keras.backend.devices import AHEAD, Devices, dealt_to
+from dg_keras.backend.devices import PREFETCHED, Devices, prefetch_to
 
 
 def counting(_):
@@ -38,7 +38,7 @@ def test_a_traced_step_reads_each_share_from_its_replicas_device():
 
 def test_batches_are_fetched_before_they_are_asked_for():
     # The host alone holds no more than this many, so the last has made room by moving on.
-    beyond_the_host, reached = 1 + AHEAD + 1, threading.Event()
+    beyond_the_host, reached = 1 + PREFETCHED + 1, threading.Event()
 
     def note(number):
         if number >= beyond_the_host:
@@ -48,16 +48,16 @@ def test_batches_are_fetched_before_they_are_asked_for():
     shares = tf.data.Dataset.counter().map(lambda at: tf.numpy_function(note, [at], tf.int64))
     options = tf.data.Options()
     options.autotune.enabled = False
-    [iterator] = dealt_to(["/device:CPU:1"], shares.with_options(options))
+    [iterator] = prefetch_to(["/device:CPU:1"], shares.with_options(options))
     assert int(next(iterator)) == 0
     assert reached.wait(60)
 
 
 def test_the_devices_side_has_no_autotuner_and_only_stages_that_a_gpu_has():
-    [iterator] = dealt_to(["/device:CPU:1"], counting(None))
+    [iterator] = prefetch_to(["/device:CPU:1"], counting(None))
     assert iterator._dataset.options().autotune.enabled is False
     options, prefetch, arrival = stages(iterator)
-    assert int(prefetch._buffer_size) == AHEAD
+    assert int(prefetch._buffer_size) == PREFETCHED
     assert {stage._variant_tensor.device[-5:] for stage in (options, prefetch, arrival)} == {
         "CPU:1"
     }
@@ -73,5 +73,7 @@ def test_one_gpu_is_prefetched_to_and_one_cpu_is_not(gpus, copied_to, monkeypatc
     monkeypatch.setattr(
         tf.config, "list_logical_devices", lambda k: found if k == "GPU" else listed(k)
     )
-    monkeypatch.setattr(devices, "dealt_to", lambda on, shares: asked.append(on) or [iter(shares)])
+    monkeypatch.setattr(
+        devices, "prefetch_to", lambda on, shares: asked.append(on) or [iter(shares)]
+    )
     assert (int(one.feed(counting)()), asked) == (10, copied_to)

@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 import dg_keras as dg
-from dg_keras.algorithms import ALGORITHMS
 from dg_keras.backend import replicas
 from dg_keras.backend.devices import Devices
+from dg_keras.config.namespaces import ALGORITHMS
 from tests.algorithms.toys import compiled, every_method
 
 WORKERS_WITH_GPUS_SUM = {tf.float16, tf.float32, tf.float64, tf.int64}

@@ -18,7 +18,7 @@ from dg_keras.networks.backbones.engine import Engine
 from dg_keras.networks.backbones.hub_families import architecture_of
 from dg_keras.networks.backbones.hub_layers import HubTransformer
 from dg_keras.networks.ensemble import Ensemble
-from dg_keras.predict.classifier import EnsemblePredictor
+from dg_keras.predict.classifier import LabelPredictor, with_backbone
 
 pytestmark = pytest.mark.skipif(not openvino_runtime.is_usable(), reason="OpenVINO is not usable")
 
@@ -89,8 +89,8 @@ def test_a_function_of_one_image_computes_no_blank_ones_beside_it(monkeypatch):
 
 def test_an_ensemble_of_heads_keeps_its_engine_over_the_backbone():
     head = dg.Classifier(keras.Sequential([keras.Input((64,)), keras.layers.Identity()]), 2)
-    heads = EnsemblePredictor(Ensemble([head, head]), ["a", "b"], 28).computed_by(Engine())
-    assert heads.on_top_of(DINOv2(64, 1, 28, "all")).engine == Engine()
+    heads = LabelPredictor(Ensemble([head, head]), ["a", "b"], 28).computed_by(Engine())
+    assert with_backbone(heads, DINOv2(64, 1, 28, "all")).engine == Engine()
 
 
 def test_what_may_still_train_is_left_to_tensorflow():

@@ -32,11 +32,12 @@ DAMAGE = {
 def test_a_damaged_file_is_called_so(damage, saved, tmp_path):
     (tmp_path / "model.keras").write_bytes(DAMAGE[damage](saved.read_bytes()))
     with pytest.raises(UserError, match=r"model\.keras is damaged") as refusal:
-        load_keras_file(tmp_path / "model.keras", {"Doubling": Doubling})
+        load_keras_file(tmp_path / "model.keras")
     assert "not found" not in str(refusal.value)
 
 
 def test_a_users_class_is_needed_and_can_be_given(saved):
     with pytest.raises(UserError, match=r"Cannot open the model"):
         load_keras_file(saved)
-    assert type(load_keras_file(saved, {"Doubling": Doubling}).layers[-1]) is Doubling
+    with keras.saving.custom_object_scope({"Doubling": Doubling}):
+        assert type(load_keras_file(saved).layers[-1]) is Doubling

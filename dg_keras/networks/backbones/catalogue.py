@@ -1,18 +1,18 @@
-"""What is known of a backbone before it is made, and how to make it."""
+"""Backbones by name: the built-in ones of `BACKBONES`, hub models, and users' `.keras` files."""
 
 import json
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import keras
-import numpy as np
 
 from dg_keras.errors import UserError, unknown
 from dg_keras.files import sha256_of
-from dg_keras.networks.backbones import hub_families, siglip, simple_cnns
+from dg_keras.networks.backbones import hub_families, siglip
 from dg_keras.networks.backbones.backbone import (
     CONVOLUTIONAL_PYRAMID,
     IMAGENET,
@@ -21,63 +21,54 @@ from dg_keras.networks.backbones.backbone import (
     freeze_leading,
 )
 from dg_keras.networks.backbones.dinov2 import DINOv2
-from dg_keras.networks.backbones.hub_files import (
-    CONFIG,
-    PREPROCESSOR,
-    SCHEME,
-    HubCheckpoint,
-    HubWeights,
-)
+from dg_keras.networks.backbones.hub_files import CONFIG, SCHEME, HubCheckpoint, HubWeights
 from dg_keras.networks.backbones.hub_layers import HubTransformer, Swin, TimmNetwork
 from dg_keras.networks.backbones.resnet import ResNet
-from dg_keras.networks.backbones.siglip import TextEmbeddings
-from dg_keras.networks.backbones.simple_cnns import SmallCNN
-from dg_keras.networks.backbones.transformer import TOKEN_STRIDE, usual_taps
+from dg_keras.networks.backbones.simple_cnns import SmallCNN, alexnet
+from dg_keras.networks.backbones.transformer import TOKEN_STRIDE
 from dg_keras.networks.layer_hooks import NormMode, StoredStatistics, learning_norms
 from dg_keras.networks.network import load_keras_file
 
-
-class Weights(Protocol):
-    @property
-    def sha256(self) -> str: ...
-
-    def arrays(self) -> dict[str, np.ndarray]: ...
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class BackboneSpec:
-    """Making or reading a spec builds no layer. Only a hub model's downloads anything."""
+    """What is known of a backbone before it is made, and how to make it.
+
+    Attributes:
+        make: A function from an image size, the stages to freeze and a mode for BatchNorm, to the
+            layer. It takes `tapped_blocks` and `lora` by name, if the spec declares them.
+        stages: How many stages can be frozen; None if only the model's own file tells.
+        pyramid: The strides of the layer's `feature_maps`; None if no detector can take it.
+        tapped_blocks: For a plain transformer, the blocks whose tokens are those maps by default.
+        takes_lora: Whether `lora` applies.
+        takes_engine: Whether an `Engine` can compute the layer's frozen stages.
+        normalisation: How the layer itself scales pixels; None if only its own file tells.
+        weights: The pretrained arrays, which the layer's `load_torch` takes.
+        how_to_pretrain: What a user must do, if the pretrained weights cannot be downloaded.
+        file: A user's own `.keras` file.
+        pinned_name: A hub model's name with its commit, or a folder's absolute path.
+        folder_files: For a folder, those of its files that make the backbone.
+        embed_texts: For a family with a text tower, a function that loads it and embeds texts.
+        unfaithful: A function from an image size to why the weights would not give their maker's
+            features there, or to None.
+    """
 
     make: Callable[..., keras.Layer]
-    """From an image size, the stages to freeze and a mode for BatchNorm, to the layer.
-
-    It takes `tapped_blocks` and `lora` by name, if the spec declares them.
-    """
     stages: int | None
-    """How many can be frozen; None if only the model's own file tells."""
     pyramid: tuple[int, ...] | None = None
-    """The strides of the layer's `feature_maps`; None if no detector can take it."""
     tapped_blocks: tuple[int, ...] = ()
-    """For a plain transformer, the blocks whose tokens are those maps, unless others are chosen."""
     takes_lora: bool = False
     takes_engine: bool = False
-    """Whether an `Engine` can compute the layer's frozen stages."""
     normalisation: Normalisation | None = IMAGENET
-    """What the layer itself does to pixels first; None if only the model's own file tells."""
-    weights: Weights | None = None
-    """Pretrained weights, which the layer's `load_torch` takes."""
+    weights: HubWeights | HubCheckpoint | None = None
     how_to_pretrain: str | None = None
-    """For a family whose pretrained weights cannot be downloaded, what its user must do."""
     file: Path | None = None
-    """A user's own `.keras` file."""
     pinned_name: str | None = None
-    """For a hub model, its name with the commit; for a folder, its absolute path."""
     folder_files: tuple[Path, ...] = ()
-    """For a folder, those of its files that make the backbone."""
-    embed_texts: Callable[[Sequence[str]], TextEmbeddings] | None = None
-    """For a family with a text tower, which each call loads."""
+    embed_texts: Callable[[Sequence[str]], siglip.TextEmbeddings] | None = None
     unfaithful: Callable[[int], str | None] | None = None
-    """From an image size, to why the weights would not give their maker's features there."""
 
     @property
     def checksum(self) -> str | None:
@@ -103,7 +94,7 @@ class BackboneSpec:
         lora: int = 0,
         checked: bool = True,
     ) -> keras.Layer:
-        """A layer from RGB images with values 0-255 to a vector of features each.
+        """Make the layer, which turns RGB images with values 0-255 into a vector of features each.
 
         With `for_detector`, it has the `feature_maps` that `pyramid` declares. A run's is not
         `checked` by `require_faithful` here, since a stored run keeps the features that it had.
@@ -131,17 +122,27 @@ class BackboneSpec:
         return backbone
 
 
-def of_transformer(depth: int) -> dict[str, Any]:
-    """What the spec of any plain transformer with this many blocks declares."""
-    taps = usual_taps(depth)
-    pyramid = (TOKEN_STRIDE,) * len(taps)
-    return {"stages": 1 + depth, "pyramid": pyramid, "tapped_blocks": taps, "takes_lora": True}
+def backbone_spec(name: str) -> BackboneSpec:
+    """Find the spec of a built-in backbone, a user's `.keras` file, a hub model or its folder.
+
+    It builds no layer, and downloads nothing but a hub model's configs.
+    """
+    if name in BACKBONES:
+        return BACKBONES[name]
+    if name.endswith(".keras"):
+        make = partial(_users_model, Path(name))
+        return BackboneSpec(make, stages=None, normalisation=None, file=Path(name))
+    if name.startswith(SCHEME) or Path(name).expanduser().is_dir():
+        return _checkpoint_spec(name)
+    if "/" in name:
+        raise UserError(
+            f"The backbone {name} is not a folder. A model on the Hub is hf://OWNER/NAME."
+        )
+    raise unknown("backbone", name, (*BACKBONES, "hf://OWNER/NAME", "FOLDER", "FILE.keras"))
 
 
-# SEAM A user's `.keras` file as a backbone.
-
-
-def _opened(path: Path, image_size: int, freeze: Freeze, norm: NormMode) -> keras.Layer:
+def _users_model(path: Path, image_size: int, freeze: Freeze, norm: NormMode) -> keras.Layer:
+    """Open a user's file as a backbone, whose stages are its layers that have weights."""
     model = load_keras_file(path)
     try:
         output = model(keras.Input((image_size, image_size, 3)))
@@ -162,141 +163,129 @@ def _opened(path: Path, image_size: int, freeze: Freeze, norm: NormMode) -> kera
     return model
 
 
-def users_model_spec(path: Path) -> BackboneSpec:
-    """Its stages are its layers that have weights."""
-    return BackboneSpec(partial(_opened, path), stages=None, normalisation=None, file=path)
+def _untrained_alexnet(image_size: int, freeze: Freeze, norm: NormMode) -> keras.Model:
+    log.warning("Warning: this AlexNet is untrained, so results are not comparable to the paper's.")
+    model = alexnet(image_size)
+    freeze_leading([layer for layer in model.layers if layer.weights], freeze)
+    return model
 
 
-# SEAM The spec of a model on the Hub or in a folder.
+def _convolutional(layer: Callable[..., keras.Layer], **facts: Any) -> BackboneSpec:
+    def make(image_size: int, freeze: Freeze, norm: NormMode) -> keras.Layer:
+        return layer(frozen_stages=freeze, norm=norm)
+
+    return BackboneSpec(make, stages=5, pyramid=CONVOLUTIONAL_PYRAMID, **facts)
 
 
-def checkpoint_spec(name: str) -> BackboneSpec:
-    """It reads the configs; the weights wait until they or their checksum are asked for."""
+def _with_attention(layer: Callable[..., keras.Layer], **facts: Any) -> BackboneSpec:
+    def make(image_size: int, freeze: Freeze, norm: NormMode, **options: Any) -> keras.Layer:
+        return layer(image_size=image_size, frozen_stages=freeze, **options)
+
+    return BackboneSpec(make, takes_lora=True, **facts)
+
+
+def _transformer(layer: Callable[..., keras.Layer], depth: int, **facts: Any) -> BackboneSpec:
+    """Describe a plain transformer, tapped at a half, three quarters and the whole of its depth."""
+    taps = tuple(sorted({max(depth * quarters // 4, 1) for quarters in (2, 3, 4)}))
+    pyramid = (TOKEN_STRIDE,) * len(taps)
+    return _with_attention(layer, stages=1 + depth, pyramid=pyramid, tapped_blocks=taps, **facts)
+
+
+def _hub_spec(
+    architecture: Mapping[str, Any], normalisation: Normalisation, **facts: Any
+) -> BackboneSpec:
+    family, arguments = architecture["family"], (json.dumps(architecture), normalisation)
+    facts["normalisation"] = normalisation
+    if family in hub_families.PLAIN_TRANSFORMERS:
+        layer, depth = partial(HubTransformer, *arguments), architecture["num_hidden_layers"]
+        return _transformer(layer, depth, takes_engine=family == "siglip", **facts)
+    if family == "swin":
+        layer = partial(Swin, *arguments)
+        return _with_attention(layer, stages=5, pyramid=CONVOLUTIONAL_PYRAMID, **facts)
+    return _convolutional(partial(TimmNetwork, *arguments), **facts)
+
+
+def _checkpoint_spec(name: str) -> BackboneSpec:
+    """Read a hub model's configs. Its weights wait until they or their checksum are asked for."""
     source = HubCheckpoint.named(name)
     config = source.json(CONFIG)
+
+    def embed_texts(texts: Sequence[str]) -> siglip.TextEmbeddings:
+        tower = config.get("text_config", {})
+        return siglip.embed_texts(texts, tower, source.file(siglip.VOCABULARY), source.arrays())
+
     try:
         architecture = hub_families.architecture_of(config, name)
-        if "model_type" in config:
-            normalisation = hub_families.processor_normalisation(source.json(PREPROCESSOR))
-        else:
-            normalisation = hub_families.timm_normalisation(config)
-        spec = _untrained(architecture, normalisation)
+        return _hub_spec(
+            architecture,
+            hub_families.normalisation_of(source),
+            weights=source,
+            pinned_name=source.name,
+            folder_files=tuple(source.files) if source.folder else (),
+            embed_texts=embed_texts if architecture["family"] == "siglip" else None,
+            unfaithful=partial(hub_families.unfaithful, architecture),
+        )
     except KeyError as error:
         raise UserError(f"The configs of {name} do not give its {error}.") from None
-    if architecture["family"] == "siglip":
-        tower = config.get("text_config", {})
-        spec = replace(
-            spec,
-            embed_texts=lambda texts: siglip.embedded(
-                texts, tower, source.file(siglip.VOCABULARY), source.arrays()
-            ),
-        )
-    files = tuple(source.files) if source.folder else ()
-    unfaithful = partial(hub_families.unfaithful, architecture)
-    return replace(
-        spec, weights=source, pinned_name=source.name, folder_files=files, unfaithful=unfaithful
-    )
 
 
-def siglip_base(weights: HubWeights, vocabulary_sha256: str) -> BackboneSpec:
-    """Its sizes are transformers' defaults, so nothing is downloaded to learn them."""
-    architecture = hub_families.architecture_of({"model_type": "siglip"}, weights.repository)
+def _siglip_base(weights: HubWeights, vocabulary_sha256: str) -> BackboneSpec:
+    # Its sizes are transformers' defaults, so nothing is downloaded to learn them.
     vocabulary = replace(weights, file_name=siglip.VOCABULARY, sha256=vocabulary_sha256)
-    return replace(
-        _untrained(architecture, Normalisation((127.5,) * 3, (127.5,) * 3)),
+    return _hub_spec(
+        hub_families.architecture_of({"model_type": "siglip"}, weights.repository),
+        Normalisation((127.5,) * 3, (127.5,) * 3),
         weights=weights,
-        embed_texts=lambda x: siglip.embedded(x, {}, vocabulary.path(), weights.arrays()),
-    )
-
-
-def _untrained(architecture: Mapping[str, Any], normalisation: Normalisation) -> BackboneSpec:
-    known, family = (json.dumps(architecture), normalisation), architecture["family"]
-    if family in hub_families.PLAIN_TRANSFORMERS:
-        return BackboneSpec(
-            lambda size, freeze, _, **options: HubTransformer(*known, size, freeze, **options),
-            normalisation=normalisation,
-            takes_engine=family == "siglip",
-            **of_transformer(architecture["num_hidden_layers"]),
-        )
-    levels: dict[str, Any] = {"stages": 5, "pyramid": CONVOLUTIONAL_PYRAMID}
-    levels["normalisation"] = normalisation
-    if family == "swin":
-        return BackboneSpec(
-            lambda size, freeze, _, **options: Swin(*known, size, freeze, **options),
-            takes_lora=True,
-            **levels,
-        )
-    return BackboneSpec(
-        lambda _, freeze, norm: TimmNetwork(*known, freeze, norm),
-        **levels,
-    )
-
-
-# SEAM Backbones by name. A family is one entry of `BACKBONES`.
-
-
-def _resnet(depth: int, weights: HubWeights) -> BackboneSpec:
-    return BackboneSpec(
-        lambda _, freeze, norm: ResNet(depth, freeze, norm),
-        stages=5,
-        pyramid=CONVOLUTIONAL_PYRAMID,
-        weights=weights,
-    )
-
-
-def _dinov2(width: int, weights: HubWeights) -> BackboneSpec:
-    return BackboneSpec(
-        lambda size, freeze, _, **options: DINOv2(width, 12, size, freeze, **options),
-        weights=weights,
-        takes_engine=True,
-        **of_transformer(depth=12),
+        embed_texts=lambda x: siglip.embed_texts(x, {}, vocabulary.path(), weights.arrays()),
     )
 
 
 BACKBONES = {
-    "small_cnn": BackboneSpec(
-        lambda _, freeze, norm: SmallCNN(frozen_stages=freeze, norm=norm),
-        stages=5,
-        pyramid=CONVOLUTIONAL_PYRAMID,
-    ),
+    "small_cnn": _convolutional(SmallCNN),
     "alexnet": BackboneSpec(
-        lambda image_size, freeze, _: simple_cnns.untrained_alexnet(image_size, freeze),
+        _untrained_alexnet,
         stages=7,
-        how_to_pretrain=simple_cnns.HOW_TO_PRETRAIN,
+        how_to_pretrain="AlexNet's ImageNet weights come from torchvision's file: run `dg-keras "
+        "convert alexnet-owt-7be5be79.pth --out alexnet.keras`, then train with --backbone "
+        "alexnet.keras. For random weights, which are not the paper's, --set pretrained=false.",
     ),
-    "resnet18": _resnet(
-        18,
-        HubWeights(
+    "resnet18": _convolutional(
+        partial(ResNet, 18),
+        weights=HubWeights(
             "timm/resnet18.a1_in1k",
             "491b427b45c94c7fb0e78b5474cc919aff584bbf",
             "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
         ),
     ),
-    "resnet50": _resnet(
-        50,
-        HubWeights(
+    "resnet50": _convolutional(
+        partial(ResNet, 50),
+        weights=HubWeights(
             "timm/resnet50.a1_in1k",
             "767268603ca0cb0bfe326fa87277f19c419566ef",
             "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
         ),
     ),
-    "dinov2_small": _dinov2(
-        384,
-        HubWeights(
+    "dinov2_small": _transformer(
+        partial(DINOv2, 384),
+        depth=12,
+        takes_engine=True,
+        weights=HubWeights(
             "facebook/dinov2-small",
             "ed25f3a31f01632728cabb09d1542f84ab7b0056",
             "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
         ),
     ),
-    "dinov2_base": _dinov2(
-        768,
-        HubWeights(
+    "dinov2_base": _transformer(
+        partial(DINOv2, 768),
+        depth=12,
+        takes_engine=True,
+        weights=HubWeights(
             "facebook/dinov2-base",
             "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
             "d73036b56966966d07975d696bde331762f37297e2f095de8cea0040c3aa0841",
         ),
     ),
-    "siglip_base": siglip_base(
+    "siglip_base": _siglip_base(
         HubWeights(
             "google/siglip-base-patch16-224",
             "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
@@ -305,18 +294,3 @@ BACKBONES = {
         vocabulary_sha256="1e5036bed065526c3c212dfbe288752391797c4bb1a284aa18c9a0b23fcaf8ec",
     ),
 }
-
-
-def backbone_spec(name: str) -> BackboneSpec:
-    """The spec of a built-in backbone, a user's `.keras` file, a hub model or its folder."""
-    if name in BACKBONES:
-        return BACKBONES[name]
-    if name.endswith(".keras"):
-        return users_model_spec(Path(name))
-    if name.startswith(SCHEME) or Path(name).expanduser().is_dir():
-        return checkpoint_spec(name)
-    if "/" in name:
-        raise UserError(
-            f"The backbone {name} is not a folder. A model on the Hub is hf://OWNER/NAME."
-        )
-    raise unknown("backbone", name, (*BACKBONES, "hf://OWNER/NAME", "FOLDER", "FILE.keras"))

@@ -19,7 +19,11 @@ HEAD_WIDTH = 64
 
 
 class Block(keras.Layer):
-    """With `class_token_only`, the other tokens are attended to but not computed."""
+    """Attention and an MLP. Saved files name its weights by this class's name.
+
+    With `class_token_only`, the other tokens are attended to but not computed, which saves most
+    of one block in twelve.
+    """
 
     def __init__(self, width: int, class_token_only: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -68,7 +72,10 @@ class Block(keras.Layer):
 
 @register
 class DINOv2(Transformer):
+    """DINOv2 with random weights, of `depth` blocks. The other arguments are a `Transformer`'s."""
+
     has_plain_blocks = True
+    saved_arguments = (*Transformer.saved_arguments, "width", "depth")
 
     def __init__(
         self,
@@ -102,10 +109,7 @@ class DINOv2(Transformer):
             block.load_torch(state, f"encoder.layer.{index}")
         self.norm.set_weights([state["layernorm.weight"], state["layernorm.bias"]])
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "width": self.width, "depth": self.depth}
-
-    def _plain(self, block: Block) -> PlainBlock:
+    def _plain_block(self, block: Block) -> PlainBlock:
         return PlainBlock(
             attention_norm=Norm.of(block.attention_norm),
             query=Linear.of(block.query),

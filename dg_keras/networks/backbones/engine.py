@@ -1,7 +1,8 @@
-"""OpenVINO in TensorFlow's place, for the frozen stages of a transformer.
+"""Compute the frozen stages of a plain transformer with OpenVINO, in TensorFlow's place.
 
 It is used only in functions that `Engine.applied` wraps, so a network itself, and whatever is
-trained or exported from it, stays a plain graph.
+trained or exported from it, stays a plain graph. The stages are rebuilt in the forms that
+OpenVINO's kernels fuse.
 """
 
 import logging
@@ -19,27 +20,114 @@ from scipy import sparse
 
 from dg_keras.backend import openvino_runtime
 from dg_keras.backend.devices import computes_in_bfloat16
-from dg_keras.backend.openvino_runtime import openvino
 from dg_keras.networks.backbones.backbone import Normalisation, bicubic_matrix
 from dg_keras.tensors import Tensor
 
-# SEAM A plain transformer's frozen stages as an OpenVINO graph, in the forms that its kernels fuse.
-
-
 Node = Any
-STRIP = 32
-"""A kernel is transposed several times as fast in strips of this many rows."""
+log = logging.getLogger(__name__)
+TOKENS_PER_CALL = 1100
+"""Enough to repay reading the weights, and few enough for the processor's caches."""
+MOST_IMAGES_PER_CALL = 4
+current_engine: ContextVar["Engine | None"] = ContextVar("engine", default=None)
+
+
+@dataclass(frozen=True)
+class Engine:
+    """OpenVINO, in `float32` or `bf16`."""
+
+    precision: str = "float32"
+
+    @classmethod
+    def nearest(cls, precision: str) -> Self | None:
+        """Choose this machine's engine for a precision. None stands for TensorFlow, in float32."""
+        usable = openvino_runtime.is_usable()
+        if precision == "bf16" and not (usable and computes_in_bfloat16()):
+            log.warning(
+                "Warning: the frozen stages are computed in float32, since bf16 needs OpenVINO, "
+                "on x86-64 Linux without a GPU, and a processor with AVX-512 BF16."
+            )
+            precision = "float32"
+        return cls(precision) if usable else None
+
+    @classmethod
+    def named(cls, name: str | None) -> Self | None:
+        """Choose the engine that is `nearest` to the one whose `name` a run recorded."""
+        return cls.nearest(name.removeprefix("openvino-")) if name else None
+
+    @property
+    def name(self) -> str:
+        return f"openvino-{self.precision}"
+
+    def folders_in(self, entry: Path) -> list[Path]:
+        """List where in a cache's entry to look, in turn. Only the first is written to.
+
+        What TensorFlow has computed lies in the entry itself, and serves as float32.
+        """
+        return [entry / self.name, entry] if self.precision == "float32" else [entry / self.name]
+
+    def applied(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function for `tf.function`. It keeps the frozen weights found while tracing."""
+
+        def within(*arguments: Any) -> Any:
+            token = current_engine.set(self)
+            try:
+                return function(*arguments)
+            finally:
+                current_engine.reset(token)
+
+        # TensorFlow counts retracing by a function's code, which all of these would share.
+        return partial(within)
+
+    def outputs(self, stages: "FrozenStages", images: Tensor) -> list[Tensor]:
+        """Compute the outputs of `graph_of` for a batch of any size."""
+        most = min(MOST_IMAGES_PER_CALL, images.shape[0] or MOST_IMAGES_PER_CALL)
+        count = int(np.clip(TOKENS_PER_CALL // len(stages.offsets), 1, most))
+        resize, shapes = _resizing(images.shape[1:3], stages.resized), stages.output_shapes
+        group_shape = (count, *stages.resized, 3)
+        # Not before it is needed: a run may find all its maps in the cache.
+        run = cache(lambda: openvino_runtime.compiled(graph_of(stages, count), self.precision))
+
+        def in_groups(pixels: np.ndarray) -> list[np.ndarray]:
+            results = [np.empty((len(pixels), *shape), np.float32) for shape in shapes]
+            for start in range(0, len(pixels), count):
+                # Always filled up, so that an image's rounding never depends on the others.
+                group, own = np.zeros(group_shape, np.float32), pixels[start : start + count]
+                for at, image in enumerate(own):
+                    group[at] = resize(image)
+                for result, rows in zip(results, run()(group), strict=True):
+                    result[start : start + count] = rows[: len(own)]
+            return results
+
+        pixels = tf.cast(images, tf.float32)
+        found = tf.nest.flatten(tf.numpy_function(in_groups, [pixels], [tf.float32] * len(shapes)))
+        for part, shape in zip(found, shapes, strict=True):
+            part.set_shape((images.shape[0], *shape))
+        return found
+
+
+def _resizing(before: Sequence[int], after: Sequence[int]) -> Callable[[np.ndarray], np.ndarray]:
+    """Make a function that does what `resampled` does, but skips its matrices' zeros."""
+    if tuple(before) == tuple(after):
+        return lambda image: image
+    down, across = (
+        sparse.csr_array(bicubic_matrix(*sides, antialias=True), dtype=np.float32)
+        for sides in zip(before, after, strict=True)
+    )
+    across = sparse.kron(across, np.eye(3, dtype=np.float32), "csr")
+    across.eliminate_zeros()
+    return lambda image: (down @ image.reshape(len(image), -1) @ across.T).reshape(*after, 3)
 
 
 class Linear(NamedTuple):
+    """A linear layer's weights, and a `factor` that multiplies its outputs."""
+
     kernel: np.ndarray
     bias: np.ndarray
     factor: np.ndarray | float = 1.0
-    """Multiplies the outputs."""
 
     @classmethod
     def of(cls, layer: keras.Layer) -> "Linear":
-        """Of a dense layer, with its heads joined; or of a convolution whose patches never meet."""
+        """Read a dense layer, joining any heads, or a convolution whose patches never meet."""
         # Views, not copies. TensorFlow copies a variable that is assigned while one is held.
         kernel, bias = (
             np.asarray(memoryview(tf.identity(weight.value))) for weight in layer.weights
@@ -77,6 +165,8 @@ class PlainBlock(NamedTuple):
 
 
 class FrozenStages(NamedTuple):
+    """All that is needed to compute a transformer's frozen stages, as arrays."""
+
     normalisation: Normalisation
     resized: tuple[int, int]
     """The height and width that images are brought to."""
@@ -90,13 +180,14 @@ class FrozenStages(NamedTuple):
 
     @property
     def output_shapes(self) -> list[tuple[int, ...]]:
-        """Those of `graph_of`, for one image."""
-        every, cut = self.offsets.shape, any(block.class_token_only for block in self.blocks)
-        return [*[every] * len(self.tapped), (1, every[1]) if cut else every]
+        """The shapes of the outputs of `graph_of`, for one image."""
+        tokens, width = self.offsets.shape
+        last_tokens = 1 if any(block.class_token_only for block in self.blocks) else tokens
+        return [(tokens, width)] * len(self.tapped) + [(last_tokens, width)]
 
 
 def graph_of(stages: FrozenStages, count: int) -> Any:
-    """From `count` resized images to each tapped block's normalised tokens, then the last ones."""
+    """Build a model from `count` resized images to each tapped block's tokens, then the last."""
     build = _Builder()
     images = build.ops.parameter([count, *stages.resized, 3], np.float32)
     tokens, taps = build.embeddings(images, stages), []
@@ -104,17 +195,18 @@ def graph_of(stages: FrozenStages, count: int) -> Any:
         tokens = build.block(tokens, block)
         if number in stages.tapped:
             taps.append(build.norm(tokens, stages.norm))
-    return openvino().Model([*taps, tokens], [images])
+    return openvino_runtime.openvino().Model([*taps, tokens], [images])
 
 
 class _Builder:
     def __init__(self) -> None:
-        self.ops = openvino().opset15
+        self.ops = openvino_runtime.openvino().opset15
 
     def embeddings(self, images: Node, stages: FrozenStages) -> Node:
         ops, patch, count = self.ops, stages.patch, images.shape[0]
         rows, columns = (side // patch for side in stages.resized)
-        if (whole := [rows * patch, columns * patch]) != list(stages.resized):
+        whole = [rows * patch, columns * patch]
+        if whole != list(stages.resized):
             images = ops.slice(images, [0, 0], whole, [1, 1], [1, 2])
         cells = ops.transpose(
             ops.reshape(images, [count * rows, patch, columns, 3 * patch], False), [0, 2, 1, 3]
@@ -129,15 +221,15 @@ class _Builder:
 
     def block(self, tokens: Node, block: PlainBlock) -> Node:
         ops, (count, _, width) = self.ops, tokens.shape
-        asking = normed = self.norm(tokens, block.attention_norm)
+        query_inputs = normed = self.norm(tokens, block.attention_norm)
         if block.class_token_only:
-            tokens, asking = (ops.slice(x, [0], [1], [1], [1]) for x in (tokens, normed))
+            tokens, query_inputs = (ops.slice(x, [0], [1], [1], [1]) for x in (tokens, normed))
 
         def heads(inputs: Node, layer: Linear) -> Node:
             shape = [count, inputs.shape[1], block.heads, width // block.heads]
             return ops.transpose(ops.reshape(self.dense(inputs, layer), shape, False), [0, 2, 1, 3])
 
-        queries = heads(asking, block.query.times((width // block.heads) ** -0.5))
+        queries = heads(query_inputs, block.query.times((width // block.heads) ** -0.5))
         attention = ops.softmax(ops.matmul(queries, heads(normed, block.key), False, True), 3)
         attended = ops.matmul(attention, heads(normed, block.value), False, False)
         attended = ops.reshape(ops.transpose(attended, [0, 2, 1, 3]), list(tokens.shape), False)
@@ -150,101 +242,6 @@ class _Builder:
         return self.ops.add(self.ops.multiply(standard, layer.gamma), layer.beta)
 
     def dense(self, tokens: Node, layer: Linear) -> Node:
-        rows = np.empty(layer.kernel.shape[::-1], np.float32)
-        for start in range(0, len(layer.kernel), STRIP):
-            rows[:, start : start + STRIP] = (layer.kernel[start : start + STRIP] * layer.factor).T
+        rows = np.ascontiguousarray((layer.kernel * layer.factor).T, np.float32)
         product = self.ops.matmul(tokens, self.ops.constant(rows, shared_memory=True), False, True)
         return self.ops.add(product, layer.bias * layer.factor)
-
-
-log = logging.getLogger(__name__)
-TOKENS_PER_CALL = 1100
-"""Enough to repay reading the weights, and few enough for the processor's caches."""
-MOST_IMAGES_PER_CALL = 4
-
-in_force: ContextVar["Engine | None"] = ContextVar("engine", default=None)
-
-
-@dataclass(frozen=True)
-class Engine:
-    precision: str = "float32"
-
-    @classmethod
-    def nearest(cls, precision: str) -> Self | None:
-        """The one that this machine has for it. None stands for TensorFlow, in float32."""
-        usable = openvino_runtime.is_usable()
-        if precision == "bf16" and not (usable and computes_in_bfloat16()):
-            log.warning(
-                "Warning: the frozen stages are computed in float32, since bf16 needs OpenVINO, "
-                "on x86-64 Linux without a GPU, and a processor with AVX-512 BF16."
-            )
-            precision = "float32"
-        return cls(precision) if usable else None
-
-    @classmethod
-    def named(cls, name: str | None) -> Self | None:
-        return cls.nearest(name.removeprefix("openvino-")) if name else None
-
-    @property
-    def name(self) -> str:
-        """As a run records it."""
-        return f"openvino-{self.precision}"
-
-    def folders_in(self, entry: Path) -> list[Path]:
-        """Where in a cache's entry to look, in turn. It writes only to the first.
-
-        What TensorFlow has computed lies in the entry itself, and serves as float32.
-        """
-        return [entry / self.name, *[entry] * (self.precision == "float32")]
-
-    def applied(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For `tf.function`. It keeps the frozen weights that it finds as it traces."""
-
-        def within(*arguments: Any) -> Any:
-            token = in_force.set(self)
-            try:
-                return function(*arguments)
-            finally:
-                in_force.reset(token)
-
-        # TensorFlow counts retracing by a function's code, which all of these would share.
-        return partial(within)
-
-    def outputs(self, stages: FrozenStages, images: Tensor) -> list[Tensor]:
-        """Those of `graph_of`, for a batch of any size."""
-        most = min(MOST_IMAGES_PER_CALL, images.shape[0] or MOST_IMAGES_PER_CALL)
-        count = int(np.clip(TOKENS_PER_CALL // len(stages.offsets), 1, most))
-        resize, shapes = _resizing(images.shape[1:3], stages.resized), stages.output_shapes
-        group_shape = (count, *stages.resized, 3)
-        # Not before it is needed: a run may find all its maps in the cache.
-        run = cache(lambda: openvino_runtime.compiled(graph_of(stages, count), self.precision))
-
-        def in_groups(pixels: np.ndarray) -> list[np.ndarray]:
-            results = [np.empty((len(pixels), *shape), np.float32) for shape in shapes]
-            for start in range(0, len(pixels), count):
-                # Always filled up, so that an image's rounding never depends on the others.
-                group, own = np.zeros(group_shape, np.float32), pixels[start : start + count]
-                for at, image in enumerate(own):
-                    group[at] = resize(image)
-                for result, rows in zip(results, run()(group), strict=True):
-                    result[start : start + count] = rows[: len(own)]
-            return results
-
-        pixels = tf.cast(images, tf.float32)
-        found = tf.nest.flatten(tf.numpy_function(in_groups, [pixels], [tf.float32] * len(shapes)))
-        for part, shape in zip(found, shapes, strict=True):
-            part.set_shape((images.shape[0], *shape))
-        return found
-
-
-def _resizing(before: Sequence[int], after: Sequence[int]) -> Callable[[np.ndarray], np.ndarray]:
-    """What `embeddings.resampled` does with antialiasing, skipping its matrices' zeros."""
-    if tuple(before) == tuple(after):
-        return lambda image: image
-    down, across = (
-        sparse.csr_array(bicubic_matrix(*sides, antialias=True), dtype=np.float32)
-        for sides in zip(before, after, strict=True)
-    )
-    across = sparse.kron(across, np.eye(3, dtype=np.float32), "csr")
-    across.eliminate_zeros()
-    return lambda image: (down @ image.reshape(len(image), -1) @ across.T).reshape(*after, 3)

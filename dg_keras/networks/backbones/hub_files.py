@@ -1,4 +1,4 @@
-"""Files on the Hugging Face Hub, pinned by revision and checksum."""
+"""The files of pretrained models: on the Hugging Face Hub, pinned and checked, or in a folder."""
 
 import hashlib
 import json
@@ -10,61 +10,182 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import keras
 import numpy as np
 import safetensors.numpy
-from huggingface_hub import errors
-from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from dg_keras.errors import UserError
 from dg_keras.files import sha256_of
 
-FILE_NAME = "model.safetensors"
+SCHEME = "hf://"
+WEIGHTS, CONFIG, PREPROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"
+_REMEDIES = {
+    WEIGHTS: "Only weights in one safetensors file are read. Load the model with transformers "
+    "or timm, save it to a folder in that form, and name the folder.",
+    PREPROCESSOR: "It says how to scale pixels. Save the model and its image processor to one "
+    "folder with save_pretrained, and name the folder.",
+    CONFIG: "A backbone is a model that transformers or timm has saved.",
+}
+_HEADS_PREFIX = re.compile(r"^(vit|deit|swin|dinov2|dinov2_with_registers|model)\.")
+"""A model with a head keeps its backbone's weights under this."""
 
 
 @dataclass(frozen=True)
 class HubWeights:
+    """One file of a built-in backbone, whose commit and checksum are known beforehand."""
+
     repository: str
     revision: str
     sha256: str
-    file_name: str = FILE_NAME
+    file_name: str = WEIGHTS
 
     def path(self) -> Path:
-        """Downloaded once, and checked every time."""
-        path = download(self.repository, self.file_name, self.revision)
+        """Download the file once, and check it every time."""
+        path = _download(self.repository, self.file_name, self.revision)
         if sha256_of(path) != self.sha256:
-            raise discard(path, self.repository, self.revision)
+            raise _discard(path, self.repository, self.revision)
         return path
 
     def arrays(self) -> dict[str, np.ndarray]:
         return safetensors.numpy.load_file(self.path())
 
 
-def download(repository: str, file_name: str, revision: str) -> Path:
+@dataclass(frozen=True)
+class HubCheckpoint:
+    """A model as transformers or timm saves it: a `folder`, or a `repository` at a commit."""
+
+    folder: Path | None = None
+    repository: str = ""
+    revision: str = ""
+
+    @classmethod
+    def named(cls, name: str) -> "HubCheckpoint":
+        """Find the checkpoint that a folder's path or `hf://OWNER/NAME[@REVISION]` stands for."""
+        if not name.startswith(SCHEME):
+            return cls(folder=Path(name).expanduser().absolute())
+        parts = re.fullmatch(rf"{SCHEME}([\w.-]+/[\w.-]+)(?:@(\S+))?", name)
+        if not parts:
+            raise UserError(f"A hub model is hf://OWNER/NAME or hf://OWNER/NAME@REVISION: {name}")
+        return cls(repository=parts[1], revision=_commit(parts[1], parts[2] or "main"))
+
+    @property
+    def name(self) -> str:
+        """A name that means the same files from any working folder, and on any later day."""
+        return str(self.folder or f"{SCHEME}{self.repository}@{self.revision}")
+
+    @property
+    def is_of_timm(self) -> bool:
+        return "model_type" not in self.json(CONFIG)
+
+    @property
+    def files(self) -> list[Path]:
+        """All the files that decide the features of an image."""
+        names = [CONFIG, WEIGHTS] if self.is_of_timm else [CONFIG, WEIGHTS, PREPROCESSOR]
+        return [self.file(name) for name in names]
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256("".join(map(self._checked_digest, self.files)).encode()).hexdigest()
+
+    def file(self, name: str) -> Path:
+        if not self.folder:
+            return _download(self.repository, name, self.revision)
+        if not (self.folder / name).is_file():
+            raise _absent(self.name, name)
+        return self.folder / name
+
+    def json(self, name: str) -> dict[str, Any]:
+        content = self.file(name).read_bytes()
+        try:
+            return dict(json.loads(content))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"The {name} of {self.name} is not a JSON object: {error}") from None
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        path = self.file(WEIGHTS)
+        self._checked_digest(path)
+        try:
+            return safetensors.numpy.load_file(path)
+        except (safetensors.SafetensorError, TypeError) as error:
+            raise UserError(f"Cannot read {path}: {error}. Copy or save it again.") from None
+
+    def _checked_digest(self, path: Path) -> str:
+        """Compute a file's SHA-256. For a large file on the Hub, that is its name in the cache."""
+        facts, published = path.stat(), path.resolve().name
+        digest = _digest(path, facts.st_size, facts.st_mtime_ns)
+        if not self.folder and len(published) == len(digest) and published != digest:
+            raise _discard(path, self.repository, self.revision)
+        return digest
+
+
+class CheckpointArrays:
+    """A checkpoint in the form that KerasHub's converters read, with a note of what they leave."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.arrays = {_HEADS_PREFIX.sub("", key): values for key, values in arrays.items()}
+        self.unread = set(self.arrays)
+
+    def get_tensor(self, key: str) -> np.ndarray:
+        key = _HEADS_PREFIX.sub("", key)
+        if key not in self.arrays:
+            raise UserError(f"The checkpoint has no {key}, which its config calls for.")
+        self.unread.discard(key)
+        return self.arrays[key]
+
+    def port_weight(
+        self, keras_variable: Any, hf_weight_key: str, hook_fn: Callable[..., Any] | None = None
+    ) -> None:
+        values = self.get_tensor(hf_weight_key)
+        try:
+            converted = hook_fn(values, list(keras_variable.shape)) if hook_fn else values
+            keras_variable.assign(converted)
+        except ValueError:
+            raise UserError(
+                f"The checkpoint's {hf_weight_key} has the shape {values.shape}, which does not "
+                "fit its config."
+            ) from None
+
+
+@cache
+def _commit(repository: str, revision: str) -> str:
+    """Resolve a revision once in a process, so that all parts of a study mean the same files."""
+    return _download(repository, CONFIG, revision).parent.name
+
+
+@cache
+def _digest(path: Path, size: int, modified: int) -> str:
+    return sha256_of(path)
+
+
+def _download(repository: str, file_name: str, revision: str) -> Path:
+    from huggingface_hub import constants, errors  # Slow, and opening a model needs neither.
+
+    hub = constants.ENDPOINT
     try:
         return Path(huggingface_hub.hf_hub_download(repository, file_name, revision=revision))
     except errors.GatedRepoError:
         raise UserError(
-            f"{repository} is gated. Accept its terms at {huggingface_hub.constants.ENDPOINT}/"
-            f"{repository}, then run `hf auth login` or set HF_TOKEN."
+            f"{repository} is gated. Accept its terms at {hub}/{repository}, then run "
+            "`hf auth login` or set HF_TOKEN."
         ) from None
     except errors.RepositoryNotFoundError:
         raise UserError(
-            f"{huggingface_hub.constants.ENDPOINT} has no model {repository}. Check its name; "
-            "if it is private, run `hf auth login` or set HF_TOKEN."
+            f"{hub} has no model {repository}. Check its name; if it is private, run "
+            "`hf auth login` or set HF_TOKEN."
         ) from None
     except errors.RevisionNotFoundError:
         raise UserError(
             f"{repository} has no revision {revision}. Name a branch, a tag or a commit."
         ) from None
+    except errors.RemoteEntryNotFoundError:
+        raise _absent(SCHEME + repository, file_name) from None
     except Exception as error:  # Its HTTP and Xet clients' errors share no other base.
         cause = error.__cause__ or error  # "Not in the cache" may stand for any of them.
         reason = str(cause) or type(cause).__name__
         raise _failure(repository, file_name, revision, reason) from None
 
 
-def discard(path: Path, repository: str, revision: str) -> UserError:
-    """Remove a downloaded file whose checksum is wrong, and give the error to raise."""
+def _discard(path: Path, repository: str, revision: str) -> UserError:
+    """Remove a downloaded file whose checksum is wrong, and return the error to raise."""
     # The snapshot's file is a link: unless its target goes too, it is only linked again.
     for damaged in (path.resolve(), path):
         damaged.unlink(missing_ok=True)
@@ -74,7 +195,7 @@ def discard(path: Path, repository: str, revision: str) -> UserError:
 
 def _failure(repository: str, file_name: str, revision: str, reason: str) -> UserError:
     # A config comes first, and the model's other files would then be missing too.
-    wanted = f"{repository} {file_name}" if not file_name.endswith(".json") else repository
+    wanted = repository if file_name.endswith(".json") else f"{repository} {file_name}"
     return UserError(
         f"Could not download the weights {repository} from "
         f"{huggingface_hub.constants.ENDPOINT}: {reason}\n"
@@ -84,136 +205,5 @@ def _failure(repository: str, file_name: str, revision: str, reason: str) -> Use
     )
 
 
-# SEAM A model as transformers or timm saves it: on the Hugging Face Hub, or in a folder.
-
-
-SCHEME = "hf://"
-CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
-REMEDIES = {
-    FILE_NAME: "Only weights in one safetensors file are read. Load the model with transformers "
-    "or timm, save it to a folder in that form, and name the folder.",
-    PREPROCESSOR: "It says how to scale pixels. Save the model and its image processor to one "
-    "folder with save_pretrained, and name the folder.",
-    CONFIG: "A backbone is a model that transformers or timm has saved.",
-}
-
-
-@dataclass(frozen=True)
-class HubCheckpoint:
-    """Either a `folder`, or a `repository` at a commit."""
-
-    folder: Path | None = None
-    repository: str = ""
-    revision: str = ""
-
-    @classmethod
-    def named(cls, name: str) -> "HubCheckpoint":
-        if not name.startswith(SCHEME):
-            return cls(folder=Path(name).expanduser().absolute())
-        if not (parts := re.fullmatch(rf"{SCHEME}([\w.-]+/[\w.-]+)(?:@(\S+))?", name)):
-            raise UserError(f"A hub model is hf://OWNER/NAME or hf://OWNER/NAME@REVISION: {name}")
-        return cls(repository=parts[1], revision=_commit(parts[1], parts[2] or "main"))
-
-    @property
-    def name(self) -> str:
-        """One that means the same files from any working folder, and on any later day."""
-        return str(self.folder or f"{SCHEME}{self.repository}@{self.revision}")
-
-    @property
-    def files(self) -> list[Path]:
-        """All that decides the features of an image."""
-        is_timms = "model_type" not in self.json(CONFIG)
-        return list(map(self.file, [CONFIG, FILE_NAME] + [PREPROCESSOR] * (not is_timms)))
-
-    @property
-    def sha256(self) -> str:
-        return hashlib.sha256("".join(map(self._checked, self.files)).encode()).hexdigest()
-
-    def file(self, name: str) -> Path:
-        if not self.folder:
-            return _downloaded(self.repository, name, self.revision)
-        if not (self.folder / name).is_file():
-            raise _absent(self.name, name)
-        return self.folder / name
-
-    def json(self, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self.file(name).read_bytes()))
-        except UserError:
-            raise
-        except (ValueError, TypeError) as error:
-            raise UserError(f"The {name} of {self.name} is not a JSON object: {error}") from None
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        self._checked(path := self.file(FILE_NAME))
-        try:
-            return safetensors.numpy.load_file(path)
-        except (safetensors.SafetensorError, TypeError) as error:
-            raise UserError(f"Cannot read {path}: {error}. Copy or save it again.") from None
-
-    def _checked(self, path: Path) -> str:
-        """The file's SHA-256, which for a large file on the Hub is its name in the cache."""
-        facts, published = path.stat(), path.resolve().name
-        digest = _digest(path, facts.st_size, facts.st_mtime_ns)
-        if not self.folder and len(published) == len(digest) and published != digest:
-            raise discard(path, self.repository, self.revision)
-        return digest
-
-
-@cache
-def _commit(repository: str, revision: str) -> str:
-    """Asked once in a process, so that all parts of a run or a study mean the same files."""
-    return _downloaded(repository, CONFIG, revision).parent.name
-
-
-@cache
-def _digest(path: Path, size: int, modified: int) -> str:
-    return sha256_of(path)
-
-
-def _downloaded(repository: str, name: str, revision: str) -> Path:
-    try:
-        return download(repository, name, revision)
-    except UserError as error:
-        if isinstance(error.__context__, RemoteEntryNotFoundError):
-            raise _absent(SCHEME + repository, name) from None
-        raise
-
-
 def _absent(model: str, name: str) -> UserError:
-    return UserError(f"{model} has no {name}. {REMEDIES.get(name, '')}".strip())
-
-
-WRAPPER = re.compile(r"^(vit|deit|swin|dinov2|dinov2_with_registers|model)\.")
-"""A model with a head keeps its backbone's weights under this."""
-
-
-class Arrays:
-    """A checkpoint in the form that converters read, which notes what they leave."""
-
-    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self.arrays = {WRAPPER.sub("", key): values for key, values in arrays.items()}
-        self.unread = set(self.arrays)
-
-    def get_tensor(self, key: str) -> np.ndarray:
-        self.unread.discard(key := WRAPPER.sub("", key))
-        if key not in self.arrays:
-            raise UserError(f"The checkpoint has no {key}, which its config calls for.")
-        return self.arrays[key]
-
-    def port_weight(
-        self,
-        keras_variable: keras.Variable,
-        hf_weight_key: str,
-        hook_fn: Callable[[np.ndarray, list[int]], np.ndarray] | None = None,
-    ) -> None:
-        values = self.get_tensor(hf_weight_key)
-        try:
-            keras_variable.assign(
-                hook_fn(values, list(keras_variable.shape)) if hook_fn else values
-            )
-        except ValueError:
-            raise UserError(
-                f"The checkpoint's {hf_weight_key} has the shape {values.shape}, which does not "
-                "fit its config."
-            ) from None
+    return UserError(f"{model} has no {name}. {_REMEDIES.get(name, '')}".strip())

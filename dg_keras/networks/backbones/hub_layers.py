@@ -1,6 +1,7 @@
-"""Making KerasHub's model for an architecture, and giving it a checkpoint's weights.
+"""Hub models as backbones: plain transformers, Swin and timm's networks, on KerasHub's layers.
 
-KerasHub's converters are handed arrays and never a name, so they download nothing.
+KerasHub's converters are handed arrays and never a name, so they download nothing. Each class
+takes `architecture`, the JSON of what `architecture_of` gives, and the model's `normalisation`.
 """
 
 import contextlib
@@ -8,7 +9,6 @@ import io
 import json
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import numpy as np
 from keras import ops
 
 from dg_keras.backend.devices import dtype_policy
-from dg_keras.backend.keras_internals import all_layers, converter_of
+from dg_keras.backend.keras_internals import all_layers, kerashub_converter
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones import siglip
 from dg_keras.networks.backbones.backbone import (
@@ -29,9 +29,15 @@ from dg_keras.networks.backbones.backbone import (
     freeze_leading,
 )
 from dg_keras.networks.backbones.engine import PlainBlock
-from dg_keras.networks.backbones.hub_files import Arrays
-from dg_keras.networks.backbones.transformer import Embeddings, Patches, Transformer, adapters_for
-from dg_keras.networks.layer_hooks import NormMode, accepts_empty_batch
+from dg_keras.networks.backbones.hub_files import CheckpointArrays
+from dg_keras.networks.backbones.transformer import (
+    Embeddings,
+    Patches,
+    Transformer,
+    lora_scope,
+    make_adapters,
+)
+from dg_keras.networks.layer_hooks import NormMode, accepts_empty_batch, call_nonempty
 from dg_keras.networks.network import register
 from dg_keras.tensors import Tensor
 
@@ -39,16 +45,17 @@ NOT_OF_BACKBONE = re.compile(
     r"^(\w*classifier|head|fc|pooler|pre_logits|conv_head|decoder|text_model|logit_\w+)\b"
     r"|(num_batches_tracked|relative_position_index|position_ids|mask_token)$"
 )
+PROBE_SIDE = 64
 
 
-class Converted:
+class KerasHubModel:
     """KerasHub's whole `model`. Keras does not look inside this, so only parts taken are saved."""
 
     def __init__(
         self, architecture: Mapping[str, Any], policy: keras.DTypePolicy, **overrides: Any
     ) -> None:
         family, self.architecture = architecture["family"], architecture
-        self.converter: Any = siglip if family == "siglip" else converter_of(family)
+        self.converter: Any = siglip if family == "siglip" else kerashub_converter(family)
         try:
             settings = self.converter.convert_backbone_config(architecture) | overrides
             with dtype_policy(policy.name):
@@ -61,7 +68,8 @@ class Converted:
             ) from None
 
     def load(self, state: Mapping[str, np.ndarray]) -> None:
-        arrays = Arrays(state)
+        """Load a checkpoint's arrays, and refuse it if the model has no place for some."""
+        arrays = CheckpointArrays(state)
         with contextlib.redirect_stdout(io.StringIO()):  # Some converters print every name.
             self.converter.convert_weights(self.model, arrays, self.architecture)
         if left := sorted(key for key in arrays.unread if not NOT_OF_BACKBONE.search(key)):
@@ -71,13 +79,8 @@ class Converted:
             )
 
 
-# SEAM ViT, DeiT, DINOv2, DINOv3 and SigLIP, on KerasHub's blocks.
-# SEAM
-# SEAM KerasHub's embeddings suit one image size, so their weights are copied into ours.
-
-
-class Parts(NamedTuple):
-    """Of KerasHub's model. Leading tokens beyond those that `positions` covers have none."""
+class TransformerParts(NamedTuple):
+    """The parts of KerasHub's model. Register tokens are `leading`, but have no `positions`."""
 
     patches: keras.Layer
     leading: list[keras.Variable]
@@ -86,21 +89,25 @@ class Parts(NamedTuple):
     norm: keras.Layer
 
 
-def _parts_of(model: keras.Model, family: str) -> Parts:
+def _parts_of(model: keras.Model, family: str) -> TransformerParts:
     if family == "siglip":
         first, blocks = model.embedding, model.encoder_layers
         positions = first.position_embedding.embeddings
-        return Parts(first.patch_embedding, [], positions, blocks, model.post_layer_norm)
+        return TransformerParts(first.patch_embedding, [], positions, blocks, model.post_layer_norm)
     if family in ("vit", "deit"):
         first, encoder = model.layers[1:3]
         leading = _present(first, "class_token", "distillation_token")
         positions = getattr(first.position_embedding, "embeddings", first.position_embedding)
         blocks = encoder.encoder_layers
-        return Parts(first.patch_embedding, leading, positions, blocks, encoder.layer_norm)
+        return TransformerParts(
+            first.patch_embedding, leading, positions, blocks, encoder.layer_norm
+        )
     first, blocks = model.embeddings, model.encoder.layers
     leading = _present(first, "cls_token", "register_tokens")
     positions = getattr(first, "position_embeddings", None)
-    return Parts(first.patch_embeddings.projection, leading, positions, blocks, model.layernorm)
+    return TransformerParts(
+        first.patch_embeddings.projection, leading, positions, blocks, model.layernorm
+    )
 
 
 def _present(layer: keras.Layer, *names: str) -> list[keras.Variable]:
@@ -109,10 +116,13 @@ def _present(layer: keras.Layer, *names: str) -> list[keras.Variable]:
 
 @register
 class HubTransformer(Transformer):
-    """Its features are its class token, or what SigLIP's pooling gives. Dropout is always off.
+    """ViT, DeiT, DINOv2, DINOv3 or SigLIP. Its features are the class token, or SigLIP's pooling.
 
-    `architecture` is the JSON of what `families.architecture_of` gives.
+    KerasHub's embeddings suit one image size, so their weights are copied into ours. Dropout is
+    always off.
     """
+
+    saved_arguments = (*Transformer.saved_arguments, "architecture", "normalisation")
 
     def __init__(
         self,
@@ -127,8 +137,8 @@ class HubTransformer(Transformer):
         super().__init__(image_size, tapped_blocks, lora, **kwargs)
         self.architecture, self.normalisation = architecture, Normalisation(*normalisation)
         config = json.loads(architecture)
-        self.family, self._converted = config["family"], Converted(config, self.dtype_policy)
-        model, patch = self._converted.model, config["patch_size"]
+        self.family, self._source = config["family"], KerasHubModel(config, self.dtype_policy)
+        model, patch = self._source.model, config["patch_size"]
         parts = _parts_of(model, self.family)
         for layer in all_layers(model):
             if isinstance(layer, keras.layers.LayerNormalization):  # Most converters ignore it.
@@ -153,28 +163,23 @@ class HubTransformer(Transformer):
                 layer.trainable = False
 
     def load_torch(self, state: Mapping[str, np.ndarray]) -> None:
-        self._converted.load(state)
-        theirs, ours = _parts_of(self._converted.model, self.family), self.stages[0]
+        self._source.load(state)
+        theirs, ours = _parts_of(self._source.model, self.family), self.stages[0]
         ours.patches.set_weights(theirs.patches.get_weights())
         if theirs.leading:
             ours.class_token.assign(ops.concatenate(theirs.leading, axis=1))
         if theirs.positions is not None:
             positions = theirs.positions.numpy().reshape(-1, ours.width)
-            registers = self._converted.architecture.get("num_register_tokens", 0)
+            registers = self._source.architecture.get("num_register_tokens", 0)
             ours.load_positions(np.insert(positions, 1, np.zeros((registers, ours.width)), axis=0))
-
-    def get_config(self) -> dict[str, Any]:
-        normalisation = list(map(list, self.normalisation))
-        own = {"architecture": self.architecture, "normalisation": normalisation}
-        return {**super().get_config(), **own}
 
     def _pooled(self, tokens: Tensor) -> Tensor:
         return tokens[:, 0] if self.pooling is None else self.pooling(tokens, training=False)
 
-    def _plain(self, block: keras.Layer) -> PlainBlock:
+    def _plain_block(self, block: keras.Layer) -> PlainBlock:
         return siglip.plain_block(block)
 
-    def _through(self, block: keras.Layer, tokens: Tensor, patches: Patches) -> Tensor:
+    def _run_block(self, block: keras.Layer, tokens: Tensor, patches: Patches) -> Tensor:
         options, first = {}, self.stages[0]
         if self.rotations is not None:
             blank = ops.zeros((1, *(first.patch * count for count in patches), 1))
@@ -184,21 +189,11 @@ class HubTransformer(Transformer):
         return outputs[0] if isinstance(outputs, tuple) else outputs
 
 
-# SEAM Swin (Liu et al. 2021) on KerasHub's blocks. Its four levels serve as a ResNet's do.
-
-
-COARSEST = CONVOLUTIONAL_PYRAMID[-1]
-
-
 class Level(keras.Layer):
-    """From a map to a map: `merge` joins 2×2 tokens, or embeds pixels; then come the blocks."""
+    """A stage of Swin, from map to map: `merge` joins 2×2 tokens or embeds pixels, then blocks."""
 
     def __init__(
-        self,
-        merge: Any,
-        blocks: Sequence[keras.Layer],
-        shape: tuple[int, int, int],
-        **kwargs: Any,
+        self, merge: Any, blocks: Sequence[keras.Layer], shape: tuple[int, int, int], **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.merge, self.blocks, self.shape = merge, list(blocks), shape
@@ -220,7 +215,9 @@ class Level(keras.Layer):
 
 @register
 class Swin(ConvolutionalBackbone):
-    """Its stages are the embeddings and four levels. Images must be `image_size` square."""
+    """Swin (Liu et al. 2021), for images `image_size` square. Its features are the mean token."""
+
+    saved_arguments = ("architecture", "normalisation", "image_size", "frozen_stages", "lora")
 
     def __init__(
         self,
@@ -235,9 +232,17 @@ class Swin(ConvolutionalBackbone):
         self.architecture, self.normalisation = architecture, Normalisation(*normalisation)
         self.image_size, self.lora = image_size, lora
         config, policy = json.loads(architecture), self.dtype_policy
-        _require_suitable(config, image_size)
-        self._converted = Converted(config, policy, image_shape=(image_size, image_size, 3))
-        model = self._converted.model
+        if config["patch_size"] != 4 or len(config["depths"]) != len(CONVOLUTIONAL_PYRAMID):
+            raise UserError("A Swin backbone must have patches of 4 px and four levels.")
+        coarsest = CONVOLUTIONAL_PYRAMID[-1]
+        least = coarsest * config["window_size"]
+        if image_size % coarsest or image_size < least:
+            raise UserError(
+                f"This Swin needs an image_size that is a multiple of {coarsest} and at least "
+                f"{least}, not {image_size}."
+            )
+        self._source = KerasHubModel(config, policy, image_shape=(image_size, image_size, 3))
+        model = self._source.model
         self.map_channels = [level.dim for level in model.stages]
         sides = [image_size // stride for stride in CONVOLUTIONAL_PYRAMID]
         shapes = list(zip(sides, sides, self.map_channels, strict=True))
@@ -251,11 +256,11 @@ class Swin(ConvolutionalBackbone):
         if lora or self.frozen_stages == len(self.stages):
             self.last_norm.trainable = False
         if lora:
-            self.adapters = adapters_for(self.stages, self.frozen_stages, lora, policy)
+            self.adapters = make_adapters(self, self.stages)
         self.built = True
 
     def feature_maps(self, images: Tensor | Prefix, training: bool = False) -> list[Tensor]:
-        """Each token normalised: Swin's own grow from level to level."""
+        """Compute the maps with each token normalised, since Swin's grow from level to level."""
         if not isinstance(images, Mapping) and set(images.shape[1:3]) != {self.image_size}:
             raise UserError(f"This Swin was made for images of {self.image_size} px square.")
         *earlier, last = super().feature_maps(images, training)
@@ -263,17 +268,11 @@ class Swin(ConvolutionalBackbone):
         return [*map(_standardised, earlier), ops.reshape(tokens, (-1, *last.shape[1:]))]
 
     def load_torch(self, state: Mapping[str, np.ndarray]) -> None:
-        self._converted.load(state)
+        self._source.load(state)
 
-    def get_config(self) -> dict[str, Any]:
-        own = ("architecture", "image_size", "frozen_stages", "lora")
-        config = {**super().get_config(), **{name: getattr(self, name) for name in own}}
-        return {**config, "normalisation": list(map(list, self.normalisation))}
-
-    def _through(self, index: int, maps: Tensor, training: bool) -> Tensor:
-        place = index - max(self.frozen_stages, 1)
-        with self.adapters[place].applied() if self.lora and place >= 0 else nullcontext():
-            return super()._through(index, maps, training)
+    def _run_stage(self, index: int, maps: Tensor, training: bool) -> Tensor:
+        with lora_scope(self, index):
+            return super()._run_stage(index, maps, training)
 
 
 def _standardised(maps: Tensor) -> Tensor:
@@ -281,29 +280,15 @@ def _standardised(maps: Tensor) -> Tensor:
     return centred * ops.rsqrt(ops.mean(ops.square(centred), axis=-1, keepdims=True) + 1e-5)
 
 
-def _require_suitable(config: Mapping[str, Any], image_size: int) -> None:
-    if config["patch_size"] != 4 or len(config["depths"]) != len(CONVOLUTIONAL_PYRAMID):
-        raise UserError("A Swin backbone must have patches of 4 px and four levels.")
-    least = COARSEST * config["window_size"]
-    if image_size % COARSEST or image_size < least:
-        raise UserError(
-            f"This Swin needs an image_size that is a multiple of {COARSEST} and at least {least}, "
-            f"not {image_size}."
-        )
-
-
-# SEAM timm's convolutional networks: KerasHub's model, cut into five stages where its maps shrink.
-
-
-STEM_STRIDE = 2
-PROBE_SIDE = 64
-
-
 @register
 class TimmNetwork(ConvolutionalBackbone):
-    """Unless `norm` is `batch`, it trains as it predicts, with no dropout."""
+    """One of timm's convolutional networks, cut into five stages where its maps shrink.
 
-    stem_stride = STEM_STRIDE
+    Unless `norm` is `batch`, it trains as it predicts, with no dropout.
+    """
+
+    stem_stride = 2
+    saved_arguments = ("architecture", "normalisation", "frozen_stages", "norm")
 
     def __init__(
         self,
@@ -315,11 +300,11 @@ class TimmNetwork(ConvolutionalBackbone):
     ) -> None:
         super().__init__(**kwargs)
         self.architecture, self.normalisation = architecture, Normalisation(*normalisation)
-        self.norm, self._converted = norm, Converted(json.loads(architecture), self.dtype_policy)
-        model = self._converted.model
+        self.norm, self._source = norm, KerasHubModel(json.loads(architecture), self.dtype_policy)
+        model = self._source.model
         ends = [model.inputs[0], *_stage_ends(model)]
         stages = [keras.Model(start, end) for start, end in pairwise(ends)]
-        if self._converted.architecture["family"] == "densenet":
+        if self._source.architecture["family"] == "densenet":
             stages[:2] = map(_padded_evenly, stages[:2])
         self.stages = stages
         for layer in all_layers(model):
@@ -329,22 +314,17 @@ class TimmNetwork(ConvolutionalBackbone):
         self.built = True
 
     def load_torch(self, state: Mapping[str, np.ndarray]) -> None:
-        self._converted.load(state)
+        self._source.load(state)
 
-    def get_config(self) -> dict[str, Any]:
-        own = ("architecture", "frozen_stages", "norm")
-        config = {**super().get_config(), **{name: getattr(self, name) for name in own}}
-        return {**config, "normalisation": list(map(list, self.normalisation))}
-
-    def _through(self, index: int, maps: Tensor, training: bool) -> Tensor:
+    def _run_stage(self, index: int, maps: Tensor, training: bool) -> Tensor:
         stage = self.stages[index]
         if training and self.norm == "batch" and stage.trainable:
             return stage(maps, training=True)  # A blank image must stay out of the statistics.
-        return accepts_empty_batch(type(stage).__call__)(stage, maps, training=False)
+        return call_nonempty(stage, maps, training=False)
 
 
 def _padded_evenly(stage: keras.Model) -> keras.Model:
-    """KerasHub's DenseNet pads its two strided windows on one side, which shifts every map."""
+    """Mend a strided stage of KerasHub's DenseNet, which pads one side and so shifts every map."""
     first = stage.layers[1]
     first.padding, (size, _) = "valid", getattr(first, "kernel_size", None) or first.pool_size
     maps = keras.Input(stage.input_shape[1:], dtype=first.compute_dtype)
@@ -353,7 +333,7 @@ def _padded_evenly(stage: keras.Model) -> keras.Model:
 
 
 def _stage_ends(model: keras.Model) -> list[keras.KerasTensor]:
-    """For each stride, the last map that everything after it depends on alone."""
+    """Find, for each stride, the last map that everything after it depends on alone."""
     operations, flatten = model.operations[1:], keras.tree.flatten
     last_use = {id(x): at for at, step in enumerate(operations) for x in flatten(step.input)}
     cuts, needed_until = [], 0
@@ -364,7 +344,7 @@ def _stage_ends(model: keras.Model) -> list[keras.KerasTensor]:
         needed_until = max(needed_until, *(last_use.get(id(x), at) for x in outputs))
     probes = keras.Model(model.inputs[0], cuts)(ops.zeros((1, PROBE_SIDE, PROBE_SIDE, 3)))
     by_stride = {PROBE_SIDE / maps.shape[1]: cut for cut, maps in zip(cuts, probes, strict=True)}
-    ends = [by_stride.get(stride) for stride in (STEM_STRIDE, *CONVOLUTIONAL_PYRAMID)]
+    ends = [by_stride.get(stride) for stride in (TimmNetwork.stem_stride, *CONVOLUTIONAL_PYRAMID)]
     if any(end is None for end in ends) or ends[-1] is not model.outputs[0]:
         raise UserError("This network does not halve its maps five times. Choose another variant.")
     return ends

@@ -10,7 +10,7 @@ from keras import ops
 from dg_keras.errors import unknown
 from dg_keras.networks.backbones.backbone import ConvolutionalBackbone, Freeze, freeze_leading
 from dg_keras.networks.convolution import ConvNorm, pad_evenly
-from dg_keras.networks.layer_hooks import NormMode, accepts_empty_batch
+from dg_keras.networks.layer_hooks import NormMode, call_nonempty
 from dg_keras.networks.network import register
 from dg_keras.tensors import Tensor
 
@@ -18,9 +18,11 @@ BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}
 
 
 class Stem(ConvNorm):
+    """The first convolution, and max-pooling."""
+
     def call(self, maps: Tensor, training: bool = False) -> Tensor:
         maps = super().call(maps, training)
-        return accepts_empty_batch(Stem._pooled)(self, maps) if training else self._pooled(maps)
+        return call_nonempty(self._pooled, maps) if training else self._pooled(maps)
 
     def _pooled(self, maps: Tensor) -> Tensor:
         # After a ReLU, padding with zeros never changes a maximum.
@@ -28,6 +30,8 @@ class Stem(ConvNorm):
 
 
 class Block(keras.Layer):
+    """A residual block. Saved files name its weights by this class's name."""
+
     def __init__(
         self, in_channels: int, width: int, stride: int, bottleneck: bool, **conv: Any
     ) -> None:
@@ -72,7 +76,16 @@ class Stage(keras.Layer):
 
 @register
 class ResNet(ConvolutionalBackbone):
-    """`frozen_stages` counts from the stem: 2 freezes the stem and the first stage."""
+    """A ResNet with random weights. `backbone_spec("resnet18").create` gives a pretrained one.
+
+    Args:
+        depth: 18 or 50.
+        frozen_stages: How many stages stay as they are, counting the stem as the first.
+        norm: How BatchNorm trains: `batch`, `fixed_statistics` or `frozen`.
+        epsilon: BatchNorm's ε.
+    """
+
+    saved_arguments = ("depth", "frozen_stages", "norm", "epsilon")
 
     def __init__(
         self,
@@ -105,7 +118,3 @@ class ResNet(ConvolutionalBackbone):
         for number, stage in enumerate(self.stages[1:], start=1):
             for position, block in enumerate(stage.blocks):
                 block.load_torch(state, f"{prefix}layer{number}.{position}")
-
-    def get_config(self) -> dict[str, Any]:
-        own = ("depth", "frozen_stages", "norm", "epsilon")
-        return {**super().get_config(), **{name: getattr(self, name) for name in own}}

@@ -1,4 +1,7 @@
-"""SigLIP (Zhai et al. 2023): a converter like KerasHub's, which has only its layers."""
+"""SigLIP (Zhai et al. 2023): loading its two towers into KerasHub's layers, and embedding texts.
+
+KerasHub has no converter for it. The first three functions here have the form of one.
+"""
 
 import string
 from collections.abc import Mapping, Sequence
@@ -11,8 +14,21 @@ import numpy as np
 from dg_keras.backend.devices import dtype_policy
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.engine import Linear, Norm, PlainBlock
-from dg_keras.networks.backbones.hub_files import Arrays
+from dg_keras.networks.backbones.hub_files import CheckpointArrays
 from dg_keras.progress import progress_bar
+
+TOWER_DEFAULTS = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "layer_norm_eps": 1e-6,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "hidden_act": "gelu_pytorch_tanh",
+}
+"""transformers' defaults, which it leaves out of a tower's config."""
+TEXT_DEFAULTS = {**TOWER_DEFAULTS, "vocab_size": 32_000, "max_position_embeddings": 64}
+VOCABULARY = "spiece.model"
+BATCH_SIZE = 8
 
 
 def backbone_cls(**settings: Any) -> keras.Model:
@@ -26,7 +42,9 @@ def convert_backbone_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return {**_sizes(config), "patch_size": config["patch_size"], "image_shape": (side, side, 3)}
 
 
-def convert_weights(tower: keras.Model, arrays: Any, config: Mapping[str, Any]) -> None:
+def convert_weights(
+    tower: keras.Model, arrays: CheckpointArrays, config: Mapping[str, Any]
+) -> None:
     patches, name = tower.embedding.patch_embedding, "vision_model.embeddings.patch_embedding"
     arrays.port_weight(patches.kernel, f"{name}.weight", lambda x, _: x.transpose(2, 3, 1, 0))
     arrays.port_weight(patches.bias, f"{name}.bias")
@@ -42,7 +60,72 @@ def convert_weights(tower: keras.Model, arrays: Any, config: Mapping[str, Any]) 
     _port(arrays, name, {**layers, "mlp.fc1": head.mlp.fc1, "mlp.fc2": head.mlp.fc2})
 
 
-def text_tower(config: Mapping[str, Any], arrays: Any) -> keras.Model:
+def plain_block(block: keras.Layer) -> PlainBlock:
+    """Read one of the image tower's blocks for an `Engine`."""
+    query, key, value, mix = map(Linear.of, _projections(block.self_attn))
+    return PlainBlock(
+        attention_norm=Norm.of(block.layer_norm1),
+        query=query,
+        key=key,
+        value=value,
+        mix=mix,
+        mlp_norm=Norm.of(block.layer_norm2),
+        expand=Linear.of(block.mlp.fc1),
+        contract=Linear.of(block.mlp.fc2),
+        heads=block.num_heads,
+        gelu="tanh",
+    )
+
+
+class TextEmbeddings(NamedTuple):
+    """A row of length 1 for each text.
+
+    For an image's features scaled to length 1, the logits are `scale * vectors @ features + bias`.
+    """
+
+    vectors: np.ndarray
+    scale: float
+    bias: float
+
+
+def embed_texts(
+    texts: Sequence[str],
+    config: Mapping[str, Any],
+    vocabulary: Path,
+    state: Mapping[str, np.ndarray],
+) -> TextEmbeddings:
+    """Load the text tower, and embed texts in the space of the image tower's features."""
+    if isinstance(texts, str) or not len(texts):
+        raise UserError("Give a list of one or more texts.")
+    config, arrays = {**TEXT_DEFAULTS, **config}, CheckpointArrays(state)
+    ids = _token_ids(texts, vocabulary, config["max_position_embeddings"])
+    with dtype_policy("float32"):
+        tower = _text_tower(config, arrays)
+    # Rounding depends on a batch's size; a cached vector must depend on its text alone.
+    full = np.pad(ids, [(0, -len(ids) % BATCH_SIZE), (0, 0)]).reshape(-1, BATCH_SIZE, ids.shape[1])
+    batches = progress_bar("Embedding texts", "batch", full)
+    vectors = np.concatenate([tower({"token_ids": batch}) for batch in batches])[: len(ids)]
+    return TextEmbeddings(
+        vectors / np.linalg.norm(vectors, axis=1, keepdims=True),
+        scale=float(np.exp(arrays.get_tensor("logit_scale").item())),
+        bias=float(arrays.get_tensor("logit_bias").item()),
+    )
+
+
+def _token_ids(texts: Sequence[str], vocabulary: Path, length: int) -> np.ndarray:
+    """Tokenise as in pretraining: lower case, no punctuation, cut or padded to `length`."""
+    import sentencepiece
+
+    tokenizer = sentencepiece.SentencePieceProcessor(model_file=str(vocabulary))
+    ids = np.full((len(texts), length), tokenizer.eos_id(), "int32")
+    for row, text in zip(ids, texts, strict=True):
+        words = text.lower().translate(str.maketrans("", "", string.punctuation)).split()
+        pieces = tokenizer.encode(" ".join(words))[: length - 1]
+        row[: len(pieces)] = pieces
+    return ids
+
+
+def _text_tower(config: Mapping[str, Any], arrays: CheckpointArrays) -> keras.Model:
     import keras_hub
 
     tower = keras_hub.models.SigLIPTextEncoder(
@@ -60,18 +143,6 @@ def text_tower(config: Mapping[str, Any], arrays: Any) -> keras.Model:
     return tower
 
 
-def plain_block(block: keras.Layer) -> PlainBlock:
-    query, key, value, mix = map(Linear.of, _projections(block.self_attn))
-    return PlainBlock(
-        *(Norm.of(block.layer_norm1), query, key, value, mix),
-        mlp_norm=Norm.of(block.layer_norm2),
-        expand=Linear.of(block.mlp.fc1),
-        contract=Linear.of(block.mlp.fc2),
-        heads=block.num_heads,
-        gelu="tanh",
-    )
-
-
 def _sizes(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "hidden_dim": config["hidden_size"],
@@ -82,7 +153,7 @@ def _sizes(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _port_tower(tower: keras.Model, arrays: Any, name: str, last_norm: str) -> None:
+def _port_tower(tower: keras.Model, arrays: CheckpointArrays, name: str, last_norm: str) -> None:
     positions = tower.embedding.position_embedding.embeddings
     arrays.port_weight(positions, f"{name}.embeddings.position_embedding.weight")
     for index, block in enumerate(tower.encoder_layers):
@@ -98,68 +169,8 @@ def _projections(attention: keras.Layer) -> list[keras.Layer]:
     return [getattr(attention, f"{part}_dense") for part in ("query", "key", "value", "output")]
 
 
-def _port(arrays: Any, prefix: str, layers: Mapping[str, keras.Layer]) -> None:
-    """Norms and linear layers, whose weights PyTorch keeps transposed and with heads joined."""
+def _port(arrays: CheckpointArrays, prefix: str, layers: Mapping[str, keras.Layer]) -> None:
+    """Load norms and linear layers, which PyTorch keeps transposed and with heads joined."""
     for name, layer in layers.items():
         for part, weight in zip(("weight", "bias"), layer.weights, strict=True):
             arrays.port_weight(weight, f"{prefix}.{name}.{part}", lambda x, to: x.T.reshape(to))
-
-
-SIGLIP_TOWER = {
-    **{"hidden_size": 768, "intermediate_size": 3072, "layer_norm_eps": 1e-6},
-    **{"num_hidden_layers": 12, "num_attention_heads": 12, "hidden_act": "gelu_pytorch_tanh"},
-}
-"""transformers' defaults, which it leaves out of a tower's config."""
-
-
-class TextEmbeddings(NamedTuple):
-    """For an image's features scaled to length 1, a text's logit is scale·(vector·them) + bias."""
-
-    vectors: np.ndarray
-    """A row of length 1 for each text."""
-    scale: float
-    bias: float
-
-
-# SEAM SigLIP's embeddings of texts, in the space of its features of images.
-
-
-VOCABULARY = "spiece.model"
-DEFAULTS = {**SIGLIP_TOWER, "vocab_size": 32_000, "max_position_embeddings": 64}
-BATCH_SIZE = 8
-
-
-def embedded(
-    texts: Sequence[str],
-    config: Mapping[str, Any],
-    vocabulary: Path,
-    state: Mapping[str, np.ndarray],
-) -> TextEmbeddings:
-    if isinstance(texts, str) or not len(texts):
-        raise UserError("Give a list of one or more texts.")
-    config, arrays = {**DEFAULTS, **config}, Arrays(state)
-    ids = token_ids(texts, vocabulary, config["max_position_embeddings"])
-    with dtype_policy("float32"):
-        tower = text_tower(config, arrays)
-    # Rounding depends on a batch's size; a cached vector must depend on its text alone.
-    full = np.pad(ids, [(0, -len(ids) % BATCH_SIZE), (0, 0)]).reshape(-1, BATCH_SIZE, ids.shape[1])
-    batches = progress_bar("Embedding texts", "batch", full)
-    vectors = np.concatenate([tower({"token_ids": batch}) for batch in batches])[: len(ids)]
-    return TextEmbeddings(
-        vectors / np.linalg.norm(vectors, axis=1, keepdims=True),
-        scale=float(np.exp(arrays.get_tensor("logit_scale").item())),
-        bias=float(arrays.get_tensor("logit_bias").item()),
-    )
-
-
-def token_ids(texts: Sequence[str], vocabulary: Path, length: int) -> np.ndarray:
-    """As in pretraining: lower case, no punctuation, and cut or padded with the end mark."""
-    import sentencepiece
-
-    tokenizer = sentencepiece.SentencePieceProcessor(model_file=str(vocabulary))
-    ids = np.full((len(texts), length), tokenizer.eos_id(), "int32")
-    for row, text in zip(ids, texts, strict=True):
-        words = text.lower().translate(str.maketrans("", "", string.punctuation)).split()
-        pieces = tokenizer.encode(" ".join(words))[: length - 1]
-        row[: len(pieces)] = pieces
-    return ids

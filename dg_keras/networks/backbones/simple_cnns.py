@@ -1,6 +1,5 @@
-"""A network small enough to train from scratch on a laptop in seconds."""
+"""Two plain convolutional networks: a small one to train from scratch, and AlexNet."""
 
-import logging
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -22,9 +21,10 @@ from dg_keras.networks.network import register
 
 @register
 class SmallCNN(ConvolutionalBackbone):
-    """Five 3×3 convolutions of stride 2, each with BatchNorm and a ReLU."""
+    """Five 3×3 convolutions of stride 2, each with BatchNorm and a ReLU. It trains in seconds."""
 
     stem_stride = 2
+    saved_arguments = ("widths", "frozen_stages", "norm")
 
     def __init__(
         self,
@@ -42,25 +42,9 @@ class SmallCNN(ConvolutionalBackbone):
         self.frozen_stages = freeze_leading(self.stages, frozen_stages)
         self.built = True
 
-    def get_config(self) -> dict[str, Any]:
-        own = ("widths", "frozen_stages", "norm")
-        return {**super().get_config(), **{name: getattr(self, name) for name in own}}
 
-
-# SEAM torchvision's AlexNet, less its class layer, in stock Keras layers.
-
-
-log = logging.getLogger(__name__)
-ALEXNET_IMAGE_SIZE = 224
-HOW_TO_PRETRAIN = (
-    "AlexNet's ImageNet weights come from torchvision's file: run `dg-keras convert "
-    "alexnet-owt-7be5be79.pth --out alexnet.keras`, then train with --backbone "
-    "alexnet.keras. For random weights, which are not the paper's, --set pretrained=false."
-)
-
-
-def alexnet(image_size: int = ALEXNET_IMAGE_SIZE) -> keras.Model:
-    """With random weights. It takes RGB images with values 0-255, and gives 4,096 features."""
+def alexnet(image_size: int = 224) -> keras.Model:
+    """Make torchvision's AlexNet with random weights, from pixels 0-255 to 4,096 features."""
     if image_size < 63:
         raise UserError(f"AlexNet needs an image_size of at least 63, not {image_size}.")
     layers, scale = keras.layers, 1 / np.array(IMAGENET.std)
@@ -86,10 +70,3 @@ def alexnet(image_size: int = ALEXNET_IMAGE_SIZE) -> keras.Model:
         ],
         name="alexnet",
     )
-
-
-def untrained_alexnet(image_size: int, freeze: Freeze) -> keras.Model:
-    log.warning("Warning: this AlexNet is untrained, so results are not comparable to the paper's.")
-    model = alexnet(image_size)
-    freeze_leading([layer for layer in model.layers if layer.weights], freeze)
-    return model

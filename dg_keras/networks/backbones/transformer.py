@@ -1,8 +1,8 @@
-"""What vision transformers share: freezing, LoRA, and maps of tokens for detectors."""
+"""What vision transformers share: embeddings, freezing, LoRA, and maps of tokens for detectors."""
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +13,6 @@ from keras import ops
 
 from dg_keras.backend.keras_internals import all_layers
 from dg_keras.errors import UserError
-from dg_keras.networks.backbones import engine
 from dg_keras.networks.backbones.backbone import (
     Backbone,
     Freeze,
@@ -22,88 +21,40 @@ from dg_keras.networks.backbones.backbone import (
     freeze_leading,
     resampled,
 )
-from dg_keras.networks.backbones.engine import FrozenStages, Linear, Norm, PlainBlock
+from dg_keras.networks.backbones.engine import (
+    FrozenStages,
+    Linear,
+    Norm,
+    PlainBlock,
+    current_engine,
+)
 from dg_keras.networks.layer_hooks import accepts_empty_batch
 from dg_keras.tensors import Tensor
 
-# SEAM Low-rank adaptation (Hu et al. 2021) of attention's queries and values.
-
-
-PROJECTIONS = ("query", "value", "query_dense", "value_dense", "qkv")
-"""Their names in our blocks and KerasHub's. Swin has one projection, for keys too."""
-
-
-class Adapter(keras.Layer):
-    """The changes to one frozen stage's kernels, which start at zero.
-
-    Keras's own `enable_lora` merges them when it saves, so training could not go on from a file.
-    """
-
-    def __init__(self, stage: keras.Layer, rank: int, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        parts = (getattr(layer, name, None) for layer in all_layers(stage) for name in PROJECTIONS)
-        kernels = [part.kernel for part in parts if isinstance(part, keras.Layer)]
-        if rank > (width := min(kernel.shape[0] for kernel in kernels)):
-            raise UserError(f"lora, a rank, cannot be {rank}: the tokens' width is {width}.")
-        self._adapted = SimpleNamespace(kernels=kernels)  # Or Keras would count them as its own.
-        start = keras.initializers.VarianceScaling
-        self.downs = [
-            self.add_weight((k.shape[0], rank), start(1 / 3, "fan_in", "uniform"), autocast=False)
-            for k in kernels
-        ]
-        self.ups = [
-            self.add_weight((rank, math.prod(k.shape[1:])), "zeros", autocast=False)
-            for k in kernels
-        ]
-        self.built = True
-
-    def applied(self) -> keras.StatelessScope:
-        """A scope in which the stage computes with the changed kernels."""
-        changed = [
-            (kernel, ops.cast(kernel, up.dtype) + ops.reshape(ops.matmul(down, up), kernel.shape))
-            for kernel, down, up in zip(self._adapted.kernels, self.downs, self.ups, strict=True)
-        ]
-        return keras.StatelessScope(changed)
-
-
-def adapters_for(
-    stages: Sequence[keras.Layer], frozen: int, rank: int, policy: keras.DTypePolicy
-) -> list[Adapter]:
-    """Freeze all stages, and adapt those after the `frozen` ones. The first has no attention."""
-    adapted = stages[max(frozen, 1) :]
-    if not adapted:
-        raise UserError(
-            f"lora adapts the blocks after the frozen stages, and none is left. "
-            f"Freeze fewer: --set freeze={len(stages) - 1} adapts the last."
-        )
-    for stage in stages:
-        stage.trainable = False
-    return [Adapter(stage, rank, dtype=policy) for stage in adapted]
-
-
 TOKEN_STRIDE = 16
 """For a detector, images are resized so that a patch covers this many of their pixels."""
+LORA_PROJECTIONS = ("query", "value", "query_dense", "value_dense", "qkv")
+"""What LoRA adapts, in our blocks and KerasHub's. Swin has one projection, for keys too."""
 Patches = tuple[int, int]
-"""Rows and columns."""
-
-
-def usual_taps(depth: int) -> tuple[int, ...]:
-    """The blocks at a half, three quarters and the whole of the depth."""
-    return tuple(sorted({max(depth * quarters // 4, 1) for quarters in (2, 3, 4)}))
+"""The numbers of rows and columns of patches."""
 
 
 class Transformer(Backbone):
-    """Its stages are `Embeddings` and then each block; `norm` follows them.
-
-    With no `tapped_blocks`, it gives a vector for images that are `image_size` square. With them,
-    counted from 1, it gives their `feature_maps` for any canvas. `lora` is a rank.
+    """A backbone whose stages are `Embeddings` and then each block; `norm` follows them.
 
     A subclass makes the stages and the norm, and then calls `freeze_stages`.
+
+    Args:
+        image_size: The side of the square images that it takes, if it has no `tapped_blocks`.
+        tapped_blocks: For a detector, the blocks, counted from 1, whose tokens are the
+            `feature_maps`. It then takes any canvas.
+        lora: The rank of the adapters that train in place of the blocks, or 0.
     """
 
     norm: keras.Layer
     has_plain_blocks = False
-    """Whether it gives `_plain`, so that an `Engine` can compute its frozen stages."""
+    """True if it defines `_plain_block`, so that an `Engine` can compute its frozen stages."""
+    saved_arguments: tuple[str, ...] = ("image_size", "frozen_stages", "tapped_blocks", "lora")
 
     def __init__(
         self, image_size: int, tapped_blocks: Sequence[int], lora: int, **kwargs: Any
@@ -113,7 +64,7 @@ class Transformer(Backbone):
         self.tapped_blocks = tuple(sorted(set(tapped_blocks)))
 
     def stored_grid(self, patch: int, pretrained_grid: int) -> int:
-        """A detector keeps the pretrained positions, so its weights suit every image size."""
+        """Choose the side of the stored positions. A detector's suit every size of image."""
         if self.image_size < patch:
             raise UserError(
                 f"This backbone needs an image_size of at least {patch}, not {self.image_size}."
@@ -121,6 +72,7 @@ class Transformer(Backbone):
         return pretrained_grid if self.tapped_blocks else self.image_size // patch
 
     def freeze_stages(self, freeze: Freeze) -> None:
+        """Finish building: freeze the first stages and any after the last tap, and add LoRA."""
         depth = len(self.stages) - 1
         if not all(1 <= block <= depth for block in self.tapped_blocks):
             raise UserError(
@@ -128,35 +80,39 @@ class Transformer(Backbone):
                 f"{list(self.tapped_blocks)}."
             )
         self.frozen_stages = freeze_leading(self.stages, freeze)
-        self._used = 1 + max(self.tapped_blocks, default=depth)
-        for stage in self.stages[self._used :]:
+        self._used_stages = 1 + max(self.tapped_blocks, default=depth)
+        self._prefix_stages = min(max(self.frozen_stages, 1), self._used_stages)
+        for stage in self.stages[self._used_stages :]:
             stage.trainable = False
         if self.tapped_blocks or self.lora:  # Cached taps have been through the norm.
             self.norm.trainable = False
         if self.lora:
-            used = self.stages[: self._used]
-            self.adapters = adapters_for(used, self.frozen_stages, self.lora, self.dtype_policy)
+            self.adapters = make_adapters(self, self.stages[: self._used_stages])
         self.built = True
 
     @property
     def map_channels(self) -> list[int]:
         return [self.stages[0].width] * len(self.tapped_blocks)
 
+    @property
+    def suits_engine(self) -> bool:
+        return self.has_plain_blocks and self.has_prefix
+
     @accepts_empty_batch
     def call(self, images: Tensor | Prefix) -> Tensor:
         if self.tapped_blocks:
             return ops.mean(self.feature_maps(images)[-1], axis=(1, 2))
-        tokens, _ = self._run(self._as_prefix(images))
+        tokens, _ = self._tokens_and_taps(images)
         return self._pooled(self.norm(tokens))
 
     @accepts_empty_batch
     def feature_maps(self, images: Tensor | Prefix, training: bool = False) -> list[Tensor]:
-        """The normalised patch tokens of each tapped block, all at `TOKEN_STRIDE`."""
-        _, taps = self._run(self._as_prefix(images))
+        """Compute the normalised patch tokens of each tapped block, all at `TOKEN_STRIDE`."""
+        _, taps = self._tokens_and_taps(images)
         return [taps[f"block_{number}"] for number in self.tapped_blocks]
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, int]:
-        """Or Keras traces every block to learn it."""
+        # Without this, Keras would trace every block to learn the shape.
         shapes = input_shape.values() if isinstance(input_shape, Mapping) else [input_shape]
         return next(iter(shapes))[0], self.stages[0].width
 
@@ -164,85 +120,77 @@ class Transformer(Backbone):
         rows, columns = self._patches_of(prefix)
         return rows * TOKEN_STRIDE, columns * TOKEN_STRIDE
 
-    def get_config(self) -> dict[str, Any]:
-        own = ("image_size", "frozen_stages", "tapped_blocks", "lora")
-        return {**super().get_config(), **{name: getattr(self, name) for name in own}}
-
     def _pooled(self, tokens: Tensor) -> Tensor:
         return tokens[:, 0]
 
-    def _through(self, block: keras.Layer, tokens: Tensor, patches: Patches) -> Tensor:
+    def _run_block(self, block: keras.Layer, tokens: Tensor, patches: Patches) -> Tensor:
         return block(tokens)
 
-    @property
-    def suits_engine(self) -> bool:
-        return self.has_plain_blocks and self.has_prefix
+    def _plain_block(self, block: keras.Layer) -> PlainBlock:
+        raise NotImplementedError
 
     @accepts_empty_batch
     def _frozen_outputs(self, images: Tensor) -> Prefix:
-        """With no frozen stage, the embeddings."""
+        """Run the frozen stages, or the embeddings if there is none."""
         embeddings, (height, width) = self.stages[0], images.shape[1:3]
-        if resizes := self.tapped_blocks and embeddings.patch != TOKEN_STRIDE:
+        resizes = self.tapped_blocks and embeddings.patch != TOKEN_STRIDE
+        if resizes:
             height, width = (side // TOKEN_STRIDE * embeddings.patch for side in (height, width))
         patches = height // embeddings.patch, width // embeddings.patch
-        if (chosen := engine.in_force.get()) and self.suits_engine:
-            stages = self._frozen_stages(height, width)
-            *taps, tokens = chosen.outputs(stages, images)
+        engine = current_engine.get()
+        if engine and self.suits_engine:
+            stages = self._stages_for_engine(height, width)
+            *taps, tokens = engine.outputs(stages, images)
             named = zip(stages.tapped, taps, strict=True)
             parts = {f"block_{number}": self._as_map(tap, patches) for number, tap in named}
         else:
             pixels = self.normalised(images)
-            pixels = resampled(pixels, height, width, antialias=True) if resizes else pixels
-            tokens, parts = self._blocks(embeddings(pixels), patches, range(1, self._done))
-        name = f"stage_{self._done}"
+            if resizes:
+                pixels = resampled(pixels, height, width, antialias=True)
+            tokens, parts = self._run_blocks(embeddings(pixels), patches, 1, self._prefix_stages)
+        name = f"stage_{self._prefix_stages}"
         if not self.tapped_blocks:
             return {name: tokens}
-        if self._done < self._used:
+        if self._prefix_stages < self._used_stages:
             parts[name] = self._as_map(tokens, patches)
             if embeddings.leading:
                 parts[f"{name}_leading"] = tokens[:, : embeddings.leading]
         return parts
 
-    def _plain(self, block: keras.Layer) -> PlainBlock:
-        raise NotImplementedError
-
-    def _frozen_stages(self, height: int, width: int) -> FrozenStages:
-        first = self.stages[0]
-        with tf.init_scope():  # The weights' values, in the midst of tracing.
+    def _stages_for_engine(self, height: int, width: int) -> FrozenStages:
+        embeddings, count = self.stages[0], self._prefix_stages
+        with tf.init_scope():  # To read the weights' values in the midst of tracing.
             return FrozenStages(
-                *(self.normalisation, (height, width), first.patch, Linear.of(first.patches)),
-                offsets=first(tf.zeros((1, height, width, 3))).numpy()[0],
-                blocks=[self._plain(block) for block in self.stages[1 : self._done]],
-                tapped=[number for number in self.tapped_blocks if number < self._done],
+                normalisation=self.normalisation,
+                resized=(height, width),
+                patch=embeddings.patch,
+                patches=Linear.of(embeddings.patches),
+                offsets=embeddings(tf.zeros((1, height, width, 3))).numpy()[0],
+                blocks=[self._plain_block(block) for block in self.stages[1:count]],
+                tapped=[number for number in self.tapped_blocks if number < count],
                 norm=Norm.of(self.norm),
             )
 
-    @property
-    def _done(self) -> int:
-        """How many stages a prefix has been through."""
-        return min(max(self.frozen_stages, 1), self._used)
-
-    def _as_prefix(self, inputs: Tensor | Prefix) -> Prefix:
-        parts = inputs if isinstance(inputs, Mapping) else self._frozen_outputs(inputs)
-        return {name: ops.cast(part, self.compute_dtype) for name, part in parts.items()}
-
-    def _run(self, prefix: Prefix) -> tuple[Tensor, Prefix]:
-        """The remaining blocks: the last tokens, and all taps."""
-        name, patches = f"stage_{self._done}", self._patches_of(prefix)
+    def _tokens_and_taps(self, inputs: Tensor | Prefix) -> tuple[Tensor, Prefix]:
+        """Run whichever stages remain, and return the last tokens and every tapped map."""
+        prefix = inputs if isinstance(inputs, Mapping) else self._frozen_outputs(inputs)
+        prefix = {name: ops.cast(part, self.compute_dtype) for name, part in prefix.items()}
+        name, patches = f"stage_{self._prefix_stages}", self._patches_of(prefix)
         tokens = prefix.get(name)
         if self.tapped_blocks and tokens is not None:
             tokens = ops.reshape(tokens, (-1, patches[0] * patches[1], tokens.shape[-1]))
             if self.stages[0].leading:
                 tokens = ops.concatenate([prefix[f"{name}_leading"], tokens], axis=1)
-        tokens, taps = self._blocks(tokens, patches, range(self._done, self._used))
+        tokens, taps = self._run_blocks(tokens, patches, self._prefix_stages, self._used_stages)
         return tokens, prefix | taps
 
-    def _blocks(self, tokens: Tensor, patches: Patches, numbers: range) -> tuple[Tensor, Prefix]:
+    def _run_blocks(
+        self, tokens: Tensor, patches: Patches, start: int, stop: int
+    ) -> tuple[Tensor, Prefix]:
         taps = {}
-        for number in numbers:
-            is_adapted = self.lora and number >= self._done
-            with self.adapters[number - self._done].applied() if is_adapted else nullcontext():
-                tokens = self._through(self.stages[number], tokens, patches)
+        for number in range(start, stop):
+            with lora_scope(self, number):
+                tokens = self._run_block(self.stages[number], tokens, patches)
             if number in self.tapped_blocks:
                 taps[f"block_{number}"] = self._as_map(self.norm(tokens), patches)
         return tokens, taps
@@ -257,11 +205,8 @@ class Transformer(Backbone):
         return rows, columns
 
 
-# SEAM A transformer's first stage, from pixels to tokens, for any number of patches.
-
-
 class Embeddings(keras.Layer):
-    """`leading` learnt tokens, then the patches row by row.
+    """A transformer's first stage: from pixels to `leading` learnt tokens, then the patches.
 
     It holds positions for `grid`×`grid` patches, and resamples them for others. With a `grid` of
     0 it adds none.
@@ -308,8 +253,62 @@ class Embeddings(keras.Layer):
         return ops.concatenate([positions[: self.leading], wanted])
 
     def load_positions(self, positions: np.ndarray) -> None:
-        """Those of the leading tokens, then those of a square of any size."""
+        """Take pretrained positions: the leading tokens', then those of a square of any size."""
         first, rest = np.split(positions, [self.leading])
         along_one_side = bicubic_matrix(math.isqrt(len(rest)), self.grid, self.antialias)
         resized = np.kron(along_one_side, along_one_side) @ rest
         self.positions.assign(np.concatenate([first, resized]))
+
+
+class Adapter(keras.Layer):
+    """LoRA's changes (Hu et al. 2021) to one frozen stage's queries and values, starting at zero.
+
+    Keras's own `enable_lora` merges them when it saves, so training could not go on from a file.
+    """
+
+    def __init__(self, stage: keras.Layer, rank: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        parts = (getattr(x, name, None) for x in all_layers(stage) for name in LORA_PROJECTIONS)
+        kernels = [part.kernel for part in parts if isinstance(part, keras.Layer)]
+        width = min(kernel.shape[0] for kernel in kernels)
+        if rank > width:
+            raise UserError(f"lora, a rank, cannot be {rank}: the tokens' width is {width}.")
+        self._adapted = SimpleNamespace(kernels=kernels)  # Or Keras would count them as its own.
+        start = keras.initializers.VarianceScaling
+        self.downs = [
+            self.add_weight((k.shape[0], rank), start(1 / 3, "fan_in", "uniform"), autocast=False)
+            for k in kernels
+        ]
+        self.ups = [
+            self.add_weight((rank, math.prod(k.shape[1:])), "zeros", autocast=False)
+            for k in kernels
+        ]
+        self.built = True
+
+    def changed_kernels(self) -> list[tuple[keras.Variable, Tensor]]:
+        """Pair each of the stage's kernels with its adapted value."""
+        return [
+            (kernel, ops.cast(kernel, up.dtype) + ops.reshape(ops.matmul(down, up), kernel.shape))
+            for kernel, down, up in zip(self._adapted.kernels, self.downs, self.ups, strict=True)
+        ]
+
+
+def make_adapters(backbone: Backbone, stages: Sequence[keras.Layer]) -> list[Adapter]:
+    """Freeze `stages`, and adapt those that would have trained. The first has no attention."""
+    adapted = stages[max(backbone.frozen_stages, 1) :]
+    if not adapted:
+        raise UserError(
+            f"lora adapts the blocks after the frozen stages, and none is left. "
+            f"Freeze fewer: --set freeze={len(stages) - 1} adapts the last."
+        )
+    for stage in stages:
+        stage.trainable = False
+    return [Adapter(stage, backbone.lora, dtype=backbone.dtype_policy) for stage in adapted]
+
+
+def lora_scope(backbone: Backbone, stage: int) -> AbstractContextManager:
+    """Return a scope in which the stage with this number computes with any adapter's kernels."""
+    place = stage - max(backbone.frozen_stages, 1)
+    if backbone.lora and place >= 0:
+        return keras.StatelessScope(backbone.adapters[place].changed_kernels())
+    return nullcontext()

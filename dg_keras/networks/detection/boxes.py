@@ -1,7 +1,8 @@
-"""Geometry of `x1 y1 x2 y2` boxes, over any leading axes."""
+"""Geometry of `x1 y1 x2 y2` boxes over any leading axes, and look-ups in batches of them."""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import tensorflow as tf
 from keras import ops
@@ -10,6 +11,18 @@ from dg_keras.tensors import Tensor
 
 LARGEST_LOG_SCALE = math.log(1000 / 16)
 """Decoding grows a box by at most this much, so that `exp` cannot overflow."""
+
+
+class Truth(NamedTuple):
+    """A batch's true boxes `[B, M, 4]`, their classes `[B, M]`, and the slots in use."""
+
+    boxes: Tensor
+    classes: Tensor
+    mask: Tensor
+
+    @property
+    def slots(self) -> int:
+        return self.mask.shape[1]
 
 
 def sizes(boxes: Tensor) -> Tensor:
@@ -24,8 +37,13 @@ def area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
+def around(points: Tensor, distances: Tensor) -> Tensor:
+    """Make the boxes whose four sides lie at these distances from points."""
+    return ops.concatenate([points - distances[..., :2], points + distances[..., 2:]], axis=-1)
+
+
 def at_least(boxes: Tensor, side: float) -> Tensor:
-    """Whether both sides of each box reach `side`."""
+    """Mark the boxes whose sides both reach `side`."""
     return ops.all(sizes(boxes) >= side, axis=-1)
 
 
@@ -41,31 +59,46 @@ def unit_where_absent(boxes: Tensor, present: Tensor) -> Tensor:
 
 
 def overlap(first: Tensor, second: Tensor, axis: int) -> Tensor:
-    """The length that two boxes share along x (0) or y (1). Broadcasts."""
+    """Measure the length that two boxes share along x (0) or y (1). It broadcasts."""
     end = ops.minimum(first[..., axis + 2], second[..., axis + 2])
     return ops.relu(end - ops.maximum(first[..., axis], second[..., axis]))
 
 
-def hull_sizes(first: Tensor, second: Tensor) -> Tensor:
-    """The width and height of the smallest box around both."""
+def _hull_sizes(first: Tensor, second: Tensor) -> Tensor:
+    """Measure the width and height of the smallest box around both."""
     end = ops.maximum(first[..., 2:], second[..., 2:])
     return end - ops.minimum(first[..., :2], second[..., :2])
 
 
 def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
-    """`[B, N, M]` from `[B, N, 4]` and `[B, M, 4]`. One of each pair must have an area."""
+    """Compare `[B, N, 4]` with `[B, M, 4]` boxes. One of each pair must have an area."""
     first, second = first[:, :, None], second[:, None]
     shared = overlap(first, second, 0) * overlap(first, second, 1)
     return shared / (area(first) + area(second) - shared)
 
 
 def generalised_iou(first: Tensor, second: Tensor, epsilon: float = 1e-7) -> Tensor:
-    """IoU less the empty share of the enclosing box (Rezatofighi et al. 2019), box by box."""
+    """Compute IoU less the empty share of the enclosing box (Rezatofighi et al. 2019)."""
     shared = overlap(first, second, 0) * overlap(first, second, 1)
     union = area(first) + area(second) - shared
-    sides = hull_sizes(first, second)
+    sides = _hull_sizes(first, second)
     hull = sides[..., 0] * sides[..., 1]
     return shared / (union + epsilon) - (hull - union) / (hull + epsilon)
+
+
+def complete_iou(first: Tensor, second: Tensor, epsilon: float = 1e-7) -> Tensor:
+    """Compute KerasCV's form of CIoU (Zheng et al. 2020), which itself rounds to float32."""
+
+    def slant(boxes: Tensor) -> Tensor:
+        sides = sizes(boxes)
+        return ops.arctan(sides[..., 0] / (sides[..., 1] + epsilon))
+
+    shared = overlap(first, second, 0) * overlap(first, second, 1)
+    iou = shared / (area(first) + area(second) - shared + epsilon)
+    apart = ops.sum(ops.square(centres(first) - centres(second)), axis=-1)
+    diagonal = ops.sum(ops.square(_hull_sizes(first, second)), axis=-1) + epsilon
+    misshape = ops.square(4 / math.pi**2 * (slant(second) - slant(first)))
+    return iou - apart / diagonal - ops.square(misshape) / (misshape - iou + (1 + epsilon))
 
 
 @dataclass(frozen=True)
@@ -87,27 +120,24 @@ class BoxCoder:
         return ops.concatenate([centre - half, centre + half], -1)
 
 
-# SEAM Per-image look-ups that work when the batch size is unknown.
-
-
 def take(values: Tensor, indices: Tensor) -> Tensor:
-    """`values[b, indices[b, ...]]` for each image `b`, as one flat gather."""
+    """Gather `values[b, indices[b, ...]]` for each image `b`, in a batch of unknown size."""
     rows = ops.reshape(values, (-1, *values.shape[2:]))
     return tf.gather(rows, indices + first_rows(indices, length_of(values, 1)))
 
 
 def length_of(values: Tensor, axis: int) -> Tensor:
-    """A plain number if the graph knows it. With ragged labels, a batch's slots are unknown."""
+    """Return an axis's length, as a plain number unless the graph does not know it."""
     return tf.shape(values)[axis] if values.shape[axis] is None else values.shape[axis]
 
 
 def first_rows(like: Tensor, rows_per_image: int) -> Tensor:
-    """Where each image starts once the batch is flattened, shaped to broadcast with `like`."""
+    """Find where each image starts in a flattened batch, shaped to broadcast with `like`."""
     starts = tf.range(tf.shape(like)[0]) * rows_per_image
     return ops.reshape(starts, (-1, *[1] * (len(like.shape) - 1)))
 
 
 def flatten_maps(maps: Tensor, width: int) -> Tensor:
-    """`[B, H, W, A·width]` as `[B, H·W·A, width]`."""
+    """Reshape `[B, H, W, A·width]` to `[B, H·W·A, width]`."""
     _, rows, columns, channels = maps.shape
     return ops.reshape(maps, (-1, rows * columns * channels // width, width))

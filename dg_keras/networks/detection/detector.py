@@ -1,108 +1,70 @@
-"""What all detectors share."""
+"""`Detector`: what all detectors share, from reading labels to being saved."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from inspect import Parameter, signature
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from dg_keras.backend.failures import class_message, require_none
+from dg_keras.backend.failures import require_classes, require_none
 from dg_keras.errors import UserError
-from dg_keras.networks.backbones.backbone import Prefix
+from dg_keras.networks.backbones.backbone import Prefix, unfrozen_stages
 from dg_keras.networks.detection import boxes as geometry
+from dg_keras.networks.detection.boxes import Truth
 from dg_keras.networks.detection.pyramid import TokenPyramid, check_canvas
-from dg_keras.networks.network import BLANK_SIDE, Network, unfrozen_stages
+from dg_keras.networks.network import BLANK_SIDE, Network
 from dg_keras.pipeline.users_batches import has_boxes, padded
 from dg_keras.tensors import Batch, Tensor
 
-# SEAM What a class's constructor takes, counting what it passes on through `*args` and `**kwargs`.
-
-
-def takes_any_keyword(kind: type) -> bool:
-    return any(each.kind is each.VAR_KEYWORD for each in _all(kind))
-
-
-def constructor_keywords(kind: type, root: type) -> set[str]:
-    """All that can be given by name to `kind`, of the constructors down to that of `root`."""
-    names: set[str] = set()
-    for base in filter(lambda base: issubclass(base, root), kind.__mro__):
-        names.update(_own_parameters(base))
-        if not takes_any_keyword(base):
-            break
-    return names
-
-
-def arguments_by_name(kind: type, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of a call, and the constructor's own defaults for the rest."""
-    positional: dict[str, None] = {}
-    for base in kind.__mro__:
-        parameters = _all(base)
-        positional |= {p.name: None for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
-        if all(p.kind is not p.VAR_POSITIONAL for p in parameters):
-            break
-    defaults = {name: each.default for name, each in _own_parameters(kind).items()}
-    return {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}
-
-
-def _all(kind: Any) -> list[Parameter]:
-    return list(signature(kind.__init__).parameters.values())[1:]
-
-
-def _own_parameters(kind: type) -> dict[str, Parameter]:
-    """Those that the constructor itself names."""
-    return {p.name: p for p in _all(kind) if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-
-
-def interleaved(width: int, num_classes: int) -> np.ndarray:
-    """Each class's outputs in a layer that gives all classes' values anchor by anchor."""
-    return np.arange(width).reshape(-1, num_classes).T
-
-
 MAX_DETECTIONS = 300
-COMMON_SETTINGS = ("max_detections", "score_threshold")
 ASSIGNED = "assigned_settings"
-"""In a config, those of them that a subclass's constructor was not given, and may not take."""
-
-
-class Truth(NamedTuple):
-    """A batch's true boxes `[B, M, 4]`, their classes `[B, M]`, and the slots in use."""
-
-    boxes: Tensor
-    classes: Tensor
-    mask: Tensor
-
-    @property
-    def slots(self) -> int:
-        return self.mask.shape[1]
+"""A config's key for the common settings that a subclass's constructor may not take."""
 
 
 class Detector(Network):
-    """Finds boxes in RGB images with values 0-255, on a canvas whose sides are multiples of 32.
+    """A network that finds boxes in RGB images, and gives one loss for each image.
 
-    A subclass of FCOS or FasterRCNN overrides what it likes. A direct one must give:
+    A batch's `inputs` are float32 `[B, H, W, 3]` from 0 to 255, where H and W are fixed multiples
+    of 32. Its `labels` hold `boxes` `[B, M, 4]` as `x1 y1 x2 y2` in pixels, `classes` `[B, M]`
+    from 0, and the `mask` `[B, M]` of the slots in use. A box with no area is ignored.
 
-    - A constructor that takes `num_classes`, perhaps `backbone`, and settings, and that calls
-      `super().__init__(num_classes, **kwargs)`. Its arguments are saved, so they are plain values
-      or layers that Keras can save. An attribute with an argument's name is saved in its place.
-    - `loss_terms(batch, training)`: float32 terms, `[B]` each. `truth(batch)` reads the labels.
-    - `predictions(inputs)`: `boxes` `[B, K, 4]` in pixels, `scores` and int32 `classes` `[B, K]`,
-      best first, and int32 `num_detections` `[B]`. `suppression.suppress` gives all four,
-      and makes K larger for an image that has more boxes to count.
+    A subclass of FCOS or FasterRCNN overrides what it likes. A direct one defines `loss_terms` and
+    `predictions`; `class_layers` if it is to be carried over to other classes; and `features` if
+    it has no `backbone` and an algorithm needs them. Its constructor takes `num_classes`, perhaps
+    `backbone`, and settings, and calls `super().__init__(num_classes, **kwargs)`. Those arguments
+    are saved, or attributes of their names in their place, so they are plain values or layers.
+    The class needs no `get_config`, and no registration with Keras.
 
-    It gives `class_layers` if it is to be carried over to other classes, and `features` if it has
-    no `backbone` and an algorithm needs them. It need not be registered with Keras, and `build`
-    makes the weights of layers that have none yet.
+    Args:
+        num_classes: The number of classes, not counting the background.
+        max_detections: The most boxes returned for an image or a tile, unless more count.
+        score_threshold: Boxes above it are counted and drawn. A run chooses it on validation.
+
+    Example:
+        >>> import keras, numpy as np, dg_keras as dg
+        >>> from keras import ops
+        >>> class SameBox(dg.Detector):
+        ...     def __init__(self, num_classes, **kwargs):
+        ...         super().__init__(num_classes, **kwargs)
+        ...         self.box = self.add_weight((4,), "zeros")
+        ...     def loss_terms(self, batch, training=False):
+        ...         first_boxes = self.truth(batch).boxes[:, 0]
+        ...         return {"box": ops.mean(ops.abs(self.box - first_boxes), axis=1)}
+        >>> labels = {"boxes": np.float32([[[2, 2, 6, 6]]]), "classes": [[0]], "mask": [[True]]}
+        >>> batch = {"inputs": np.zeros((1, 32, 32, 3), "float32"), "labels": labels}
+        >>> SameBox(num_classes=1).example_losses(batch).numpy().tolist()
+        [4.0]
     """
 
     backbone: Any
     finds_boxes = True
     finest_stride = 4
-    """Of the backbone's maps that the detector reads."""
+    """The stride of the finest of the backbone's maps that the detector reads."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -112,7 +74,7 @@ class Detector(Network):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         detector = super().__new__(cls, *args, **kwargs)
         # In a namespace, because Keras would save the layers in a dictionary under its name.
-        detector._given = SimpleNamespace(**arguments_by_name(cls, args, kwargs))
+        detector._given = SimpleNamespace(**_arguments_by_name(cls, args, kwargs))
         return detector
 
     def __init__(
@@ -129,7 +91,7 @@ class Detector(Network):
         self._check_common_settings()
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
-        """If some layer waits for its first call, pass one blank image through them all."""
+        """Make the weights of layers that wait for a first call, for images of this shape."""
         if all(layer.built for layer in self.layers):
             return
         images = ops.zeros((1, *input_shape[1:]))
@@ -142,14 +104,28 @@ class Detector(Network):
         self.predictions(images)
 
     def loss_terms(self, batch: Batch, training: bool = False) -> dict[str, Tensor]:
-        """Named terms, each with one value per image that no other image affects."""
+        """Compute named float32 terms, each with one value per image that no other one affects.
+
+        Args:
+            batch: Images and labels, which `truth(batch)` reads.
+            training: Whether layers such as BatchNorm are in training mode.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define loss_terms.")
 
     def example_losses(self, batch: Batch, training: bool = False) -> Tensor:
         return sum(self.loss_terms(batch, training).values())
 
+    def predictions(self, inputs: Tensor) -> dict[str, Tensor]:
+        """Find the boxes in a batch of images. `suppression.suppress` makes this result.
+
+        Returns:
+            `boxes` `[B, K, 4]` in pixels, `scores` and int32 `classes` `[B, K]`, best first and
+            padded with zeros, and int32 `num_detections` `[B]`. K is `max_detections`, or more if
+            a run has more boxes to count. An image whose outputs are not finite gets NaN scores.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define predictions.")
+
     def call(self, inputs: Tensor) -> dict[str, Tensor]:
-        """`boxes`, `scores` and `classes`, best first and zero-padded, and `num_detections`."""
         if not isinstance(inputs, Mapping):
             self.__dict__["_seen"] = keras.KerasTensor((None, *inputs.shape[1:]))
         return self.predictions(inputs)
@@ -162,45 +138,58 @@ class Detector(Network):
         input_signature: Any = None,
         **kwargs: Any,
     ) -> None:
-        """As Keras's, for images of the size that it was last called on."""
-        if input_signature is None:
-            if (images := self.served_inputs(vars(self).get("_seen"))) is None:
-                raise UserError("The images' size is not known yet. Call predict first.")
-            input_signature = [images]
-        super().export(filepath, format, verbose, input_signature, **kwargs)
+        """Export as Keras does, by default for images of the size that it was last called on."""
+        inputs = input_signature or self.export_signature(vars(self).get("_seen"))
+        super().export(filepath, format, verbose, inputs, **kwargs)
+
+    def truth(self, batch: Batch) -> Truth:
+        """Read a batch's labels, with harmless values in the slots that are unused or empty."""
+        labels = batch["labels"]
+        boxes = self.precise(labels["boxes"])
+        mask = ops.cast(labels["mask"], "bool") & ops.all(geometry.sizes(boxes) > 0, axis=-1)
+        classes = ops.where(mask, ops.cast(labels["classes"], "int32"), 0)
+        return Truth(geometry.unit_where_absent(boxes, mask), classes, mask)
+
+    def precise(self, values: Tensor) -> Tensor:
+        """Cast to the type of boxes and losses: float32, unless the network is float64."""
+        return ops.cast(values, self.variable_dtype)
 
     def features(self, inputs: Tensor, training: bool = False) -> Tensor:
-        """The backbone's last map, averaged over positions; on tokens, the pyramid's level."""
-        if isinstance(pyramid := getattr(self, "pyramid", None), TokenPyramid):
-            return self.precise(pyramid.pooled(self.feature_maps(inputs, training)))
+        """Average the backbone's last map; on a transformer, the pyramid's level of stride 16."""
+        if self._is_on_tokens():
+            return self.precise(self.pyramid.pooled(self.feature_maps(inputs, training)))
         if not hasattr(self, "backbone"):
             raise UserError(f"With no backbone, {type(self).__name__} must define features.")
         return self.precise(self.backbone(inputs, training=training))
 
+    def feature_maps(self, images: Tensor, training: bool = False) -> list[Tensor]:
+        """Compute the backbone's maps, finest first. A prefix has none below `finest_stride`."""
+        check_canvas(self.canvas(images))
+        return self.backbone.feature_maps(images, training)
+
+    def canvas(self, inputs: Tensor | Prefix) -> Tensor:
+        """Return the images; or for a prefix, blank ones of their size, to read shapes from."""
+        if not isinstance(inputs, Mapping):
+            return inputs
+        count = ops.shape(next(iter(inputs.values())))[0]
+        return ops.zeros((count, *self._prefix_backbone().canvas_of(inputs), 3))
+
     def learns_features(self) -> bool:
-        on_tokens = isinstance(getattr(self, "pyramid", None), TokenPyramid)
-        return on_tokens or super().learns_features()
+        return self._is_on_tokens() or super().learns_features()
+
+    def learning_stages(self) -> list[keras.Layer]:
+        """List the backbone's stages that train."""
+        return unfrozen_stages(self._prefix_backbone())
 
     def blank_inputs(self) -> Tensor:
+        """Return a batch of one blank image, by which a method sizes its own weights."""
         backbone = self._prefix_backbone()
         takes_any_size = getattr(backbone, "tapped_blocks", None)
         side = BLANK_SIDE if takes_any_size else getattr(backbone, "image_size", BLANK_SIDE)
         return ops.zeros((1, side, side, 3))
 
-    def learning_stages(self) -> list[keras.Layer]:
-        return unfrozen_stages(self._prefix_backbone())
-
-    def feature_maps(self, images: Tensor, training: bool = False) -> list[Tensor]:
-        """Finest first. A prefix gives none finer than `finest_stride`, so count from the end."""
-        check_canvas(self.canvas(images))
-        return self.backbone.feature_maps(images, training)
-
-    def canvas(self, inputs: Tensor | Prefix) -> Tensor:
-        """The images; for a prefix, blank ones, which a graph that reads only shapes leaves out."""
-        if not isinstance(inputs, Mapping):
-            return inputs
-        count = ops.shape(next(iter(inputs.values())))[0]
-        return ops.zeros((count, *self._prefix_backbone().canvas_of(inputs), 3))
+    def _is_on_tokens(self) -> bool:
+        return isinstance(getattr(self, "pyramid", None), TokenPyramid)
 
     def _prefix_backbone(self) -> Any:
         return getattr(self, "backbone", None)
@@ -212,31 +201,19 @@ class Detector(Network):
         return partial(backbone.prefix, finest_stride=self.finest_stride)
 
     def class_layers(self) -> list[keras.Layer]:
-        """The layers whose outputs belong to particular classes."""
+        """List the layers whose outputs belong to particular classes."""
         raise UserError(f"To start from other classes, {type(self).__name__} needs class_layers.")
 
     def class_outputs(self, layer: keras.Layer) -> np.ndarray | None:
-        """For one of `class_layers`, a row of outputs for each class; None for a hidden layer."""
+        """Give a row for each class of its outputs in one of `class_layers`; None if hidden."""
         return interleaved(layer.bias.shape[0], self.num_classes)
 
     def untrained_copy(self, config: dict[str, Any], num_classes: int) -> Self:
-        """A detector from an edited copy of this one's config, for `num_classes` classes."""
+        """Make a detector for `num_classes` classes, from an edited copy of this one's config."""
         return self.from_config({**config, "num_classes": num_classes})
 
-    def precise(self, values: Tensor) -> Tensor:
-        """In the type for boxes and losses: float32, unless the network is float64."""
-        return ops.cast(values, self.variable_dtype)
-
-    def truth(self, batch: Batch) -> Truth:
-        """The labels, with harmless values in unused slots. A box with no area is not used."""
-        labels = batch["labels"]
-        boxes = self.precise(labels["boxes"])
-        mask = ops.cast(labels["mask"], "bool") & ops.all(geometry.sizes(boxes) > 0, axis=-1)
-        classes = ops.where(mask, ops.cast(labels["classes"], "int32"), 0)
-        return Truth(geometry.unit_where_absent(boxes, mask), classes, mask)
-
     def standard_batch(self, batch: Batch) -> Batch:
-        """Labels without a `mask` are KerasCV's: ragged, or padded with the class -1."""
+        """Give a `mask` to labels in KerasCV's forms: ragged, or padded with the class -1."""
         labels, images = batch.get("labels", {}), batch["inputs"]
         if not has_boxes(labels):
             raise UserError("A detector's labels are a dict of `boxes` and `classes`.")
@@ -244,20 +221,16 @@ class Detector(Network):
             raise UserError("The images are ragged. Resize them to one size before batching.")
         if "mask" in labels:
             return batch
-        # One more slot, so that a batch with no box at all has one.
         classes = tf.cast(padded(labels["classes"]), tf.int32)
         classes = classes[..., 0] if classes.shape.rank == 3 else classes
         boxes = tf.cast(padded(labels["boxes"]), tf.float32)
         boxes = tf.reshape(boxes, (tf.shape(classes)[0], tf.shape(classes)[1], 4))
+        # One more slot, so that a batch with no box at all has one.
         classes = tf.pad(classes, [[0, 0], [0, 1]], constant_values=-1)
         boxes = tf.ensure_shape(tf.pad(boxes, [[0, 0], [0, 1], [0, 0]]), (*classes.shape, 4))
         images = self.precise(images)
-        labels = {"boxes": self.in_pixels(boxes, images), "classes": classes, "mask": classes >= 0}
+        labels = {"boxes": self._in_pixels(boxes, images), "classes": classes, "mask": classes >= 0}
         return {**batch, "inputs": images, "labels": labels}
-
-    def in_pixels(self, boxes: Tensor, images: Tensor) -> Tensor:
-        """As `x1 y1 x2 y2`, from the format of a user's labels."""
-        return boxes
 
     def label_checks(self, batch: Batch, outputs: Any) -> list[Any]:
         labels = batch["labels"]
@@ -268,24 +241,28 @@ class Detector(Network):
         canvas = tf.cast(tf.reduce_max(tf.shape(self.canvas(batch["inputs"]))[1:3]), tf.float32)
 
         def if_all(faulty: Tensor) -> Tensor:
-            """One odd box is passed over. A wrong format shows in them all."""
+            # One odd box is passed over. A wrong format shows in them all.
             return used & tf.reduce_all(faulty | ~used)
 
-        remedy = f"Give the boxes as {self.label_format()}."
-        reversed_ = used & (side < 0)
-        many_reversed = 4 * tf.math.count_nonzero(reversed_) > tf.math.count_nonzero(used) + 4
+        remedy = f"Give the boxes as {self._label_format()}."
+        inverted = used & (side < 0)
+        many_inverted = 4 * tf.math.count_nonzero(inverted) > tf.math.count_nonzero(used) + 4
         return [
-            require_none(unknown, classes, class_message(self.num_classes)),
+            require_classes(unknown, classes, self.num_classes),
             require_none(if_all(reach <= 1.05), reach, f"No box reaches past pixel {{}}. {remedy}"),
             require_none(if_all(reach > 4 * canvas), reach, f"A box reaches pixel {{}}. {remedy}"),
-            require_none(reversed_ & many_reversed, side, f"A box has a side of {{}}. {remedy}"),
+            require_none(inverted & many_inverted, side, f"A box has a side of {{}}. {remedy}"),
         ]
 
-    def label_format(self) -> str:
+    def _in_pixels(self, boxes: Tensor, images: Tensor) -> Tensor:
+        """Convert boxes to `x1 y1 x2 y2` from the format of a user's labels."""
+        return boxes
+
+    def _label_format(self) -> str:
         return "x1 y1 x2 y2, in pixels"
 
     def found_boxes(self, inputs: Tensor) -> dict[str, Tensor]:
-        """The `boxes` in pixels, `scores` and `classes` of `predictions`, for scoring."""
+        """Predict `boxes` in pixels, `scores` and `classes`, whatever form `predictions` has."""
         return self.predictions(inputs)
 
     def served_inputs(self, seen: Any) -> Any:
@@ -294,9 +271,9 @@ class Detector(Network):
     def get_config(self) -> dict[str, Any]:
         base, given = keras.Layer.get_config(self), vars(self._given)
         own = {name: getattr(self, name, given[name]) for name in sorted(given.keys() - base)}
-        if others := {name: getattr(self, name) for name in COMMON_SETTINGS if name not in given}:
-            own[ASSIGNED] = others
-        if not takes_any_keyword(type(self)):
+        if others := [name for name in ("max_detections", "score_threshold") if name not in given]:
+            own[ASSIGNED] = {name: getattr(self, name) for name in others}
+        if not _parameters(type(self), Parameter.VAR_KEYWORD):
             base = {name: value for name, value in base.items() if name in given}
         return {**base, **keras.saving.serialize_keras_object(own)}
 
@@ -325,3 +302,41 @@ def require_fractions(**settings: float) -> None:
     for name, value in settings.items():
         if not 0 <= value <= 1:
             raise UserError(f"The detector's {name} must be from 0 to 1, not {value}.")
+
+
+def require_anchor_sizes(sizes: Sequence[float]) -> None:
+    if len(sizes) != 5 or min(sizes) <= 0:
+        raise UserError("anchor_sizes must be 5 sizes above 0, one for each level.")
+
+
+def interleaved(width: int, num_classes: int) -> np.ndarray:
+    """List each class's outputs in a layer that gives all classes' values anchor by anchor."""
+    return np.arange(width).reshape(-1, num_classes).T
+
+
+def constructor_keywords(kind: type[Detector]) -> set[str]:
+    """Name all that a detector's constructor takes, or passes on to its bases by `**kwargs`."""
+    names: set[str] = set()
+    for base in kind.__mro__:
+        if issubclass(base, Detector):
+            names.update(_parameters(base, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY))
+            if not _parameters(base, Parameter.VAR_KEYWORD):
+                break
+    return names
+
+
+def _arguments_by_name(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Name a call's arguments, any passed on by `*args` too, and add the constructor's defaults."""
+    positional: dict[str, Any] = {}
+    for base in kind.__mro__:
+        positional |= _parameters(base, Parameter.POSITIONAL_OR_KEYWORD)
+        if not _parameters(base, Parameter.VAR_POSITIONAL):
+            break
+    defaults = _parameters(kind, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+    return {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}
+
+
+def _parameters(kind: Any, *forms: Any) -> dict[str, Any]:
+    """Map each parameter of a constructor that has one of these forms to its default."""
+    _, *parameters = signature(kind.__init__).parameters.values()
+    return {each.name: each.default for each in parameters if each.kind in forms}

@@ -13,10 +13,10 @@ from dg_keras.errors import UserError
 from dg_keras.networks.backbones.backbone import Backbone
 from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection import targets
-from dg_keras.networks.detection.boxes import length_of, take
+from dg_keras.networks.detection.boxes import Truth, length_of, take
 from dg_keras.networks.detection.detector import (
     Detector,
-    Truth,
+    require_anchor_sizes,
     require_fractions,
     require_positive,
 )
@@ -41,26 +41,14 @@ from dg_keras.networks.detection.suppression import (
     suppress,
     with_slots,
 )
-from dg_keras.networks.detection.targets import Anchors, balanced_sample, best_truth, match_anchors
 from dg_keras.networks.layer_hooks import accepts_empty_batch
 from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
-LEVELS = 5
 SMALLEST_SIDE = 1e-2
 PROPOSALS_PER_OBJECT = 4
 """An object draws several proposals. With fewer than this for each, some objects may have none."""
 MOST_PROPOSALS = 10_000
-POSITIVE_SETTINGS = (
-    *("pyramid_channels", "region_bins", "head_width", "sampled_anchors", "sampled_regions"),
-    *("train_candidates", "train_proposals", "test_candidates", "test_proposals"),
-    *("anchor_positive_iou", "region_positive_iou"),
-)
-FRACTION_SETTINGS = (
-    *("anchor_positive_fraction", "anchor_positive_iou", "anchor_negative_iou"),
-    *("region_positive_fraction", "region_positive_iou"),
-    *("proposal_nms_iou", "min_score", "nms_iou"),
-)
 
 
 class Scene(NamedTuple):
@@ -69,14 +57,38 @@ class Scene(NamedTuple):
     images: Tensor
     levels: list[Tensor]
     table: LevelTable
-    anchors: list[Anchors]
+    anchors: list[targets.Anchors]
 
 
 @register
 class FasterRCNN(Detector):
     """A two-stage detector: propose regions, then classify and refine each one.
 
-    `num_classes` does not count the background. docs/detectors.md describes the settings.
+    The defaults are torchvision's, except that it keeps only 100 detections. Anchors and regions
+    are sampled by each image's seed, so a loss is the same in any batch and on any device.
+
+    Args:
+        backbone: Any of ours that has `feature_maps`.
+        pyramid_channels: The channels of the five levels (strides 4 to 64).
+        anchor_sizes: One size for each level, in pixels.
+        aspect_ratios: The anchors' heights over their widths.
+        sampled_anchors: The anchors in an image's loss.
+        anchor_positive_fraction: The largest share of positives among those anchors.
+        anchor_positive_iou: An anchor is positive from this IoU, or if it is the best for a box.
+        anchor_negative_iou: Any other anchor is negative below this IoU, and ignored above.
+        train_candidates: The proposals per level that enter suppression, in training.
+        train_proposals: The proposals per image that leave it, in training.
+        test_candidates: The proposals per level that enter suppression, in prediction.
+        test_proposals: The proposals per image that leave it, in prediction. To count a crowded
+            image, they double until there are four for each object found, or 10,000.
+        proposal_nms_iou: The overlap at which proposals are suppressed.
+        sampled_regions: The regions in an image's loss.
+        region_positive_fraction: The largest share of positives among those regions.
+        region_positive_iou: A region below this IoU is background.
+        region_bins: The side of RoIAlign's output.
+        head_width: The width of the second stage's two dense layers.
+        min_score: Boxes at or below it are not returned, unless the threshold is lower.
+        nms_iou: Suppression drops a box that overlaps a better one of its class by more.
     """
 
     takes_prefix = True
@@ -110,6 +122,23 @@ class FasterRCNN(Detector):
         **kwargs: Any,
     ) -> None:
         super().__init__(num_classes, max_detections, score_threshold, **kwargs)
+        require_anchor_sizes(anchor_sizes)
+        if not len(aspect_ratios) or min(aspect_ratios) <= 0:
+            raise UserError("aspect_ratios must be one or more ratios above 0.")
+        require_positive(pyramid_channels=pyramid_channels, head_width=head_width)
+        require_positive(sampled_anchors=sampled_anchors, anchor_positive_iou=anchor_positive_iou)
+        require_positive(sampled_regions=sampled_regions, region_positive_iou=region_positive_iou)
+        require_positive(train_candidates=train_candidates, train_proposals=train_proposals)
+        require_positive(test_candidates=test_candidates, test_proposals=test_proposals)
+        require_positive(region_bins=region_bins)
+        require_fractions(
+            anchor_positive_fraction=anchor_positive_fraction,
+            anchor_positive_iou=anchor_positive_iou,
+            anchor_negative_iou=anchor_negative_iou,
+            region_positive_fraction=region_positive_fraction,
+            region_positive_iou=region_positive_iou,
+        )
+        require_fractions(proposal_nms_iou=proposal_nms_iou, min_score=min_score, nms_iou=nms_iou)
         self.pyramid_channels, self.region_bins = pyramid_channels, region_bins
         self.anchor_sizes, self.aspect_ratios = tuple(anchor_sizes), tuple(aspect_ratios)
         self.sampled_anchors, self.sampled_regions = sampled_anchors, sampled_regions
@@ -121,7 +150,6 @@ class FasterRCNN(Detector):
         self.region_positive_fraction = region_positive_fraction
         self.region_positive_iou, self.head_width = region_positive_iou, head_width
         self.proposal_nms_iou, self.min_score, self.nms_iou = proposal_nms_iou, min_score, nms_iou
-        self._check_settings()
 
         policy = self.dtype_policy
         self.backbone = backbone
@@ -129,11 +157,11 @@ class FasterRCNN(Detector):
         self.proposal_head = ProposalHead(pyramid_channels, len(aspect_ratios), dtype=policy)
         pooled_width = pyramid_channels * region_bins**2
         self.region_head = RegionHead(pooled_width, head_width, num_classes, dtype=policy)
-        self.supports_jit = False  # XLA has neither batched suppression nor sparse products.
+        self.supports_jit = False  # XLA has no batched suppression.
         self.built = True
 
     def loss_terms(self, batch: Batch, training: bool = False) -> dict[str, Tensor]:
-        """`batch["proposals"]`, if present, holds the regions fixed: see `proposals`."""
+        """Compute both stages' losses. Any `batch["proposals"]` holds the regions fixed."""
         maps = self.feature_maps(batch["inputs"], training)
         return self._head_losses({**batch, "maps": maps}, training)
 
@@ -151,7 +179,7 @@ class FasterRCNN(Detector):
         }
 
     def proposals(self, inputs: Tensor, training: bool = False) -> Proposals:
-        """The regions that `loss_terms` would sample from."""
+        """Propose the regions that `loss_terms` would sample from."""
         scene = self._scene(inputs, self.feature_maps(inputs, training), training)
         return self._training_proposals(scene, training)
 
@@ -159,10 +187,11 @@ class FasterRCNN(Detector):
     def predictions(self, inputs: Tensor) -> dict[str, Tensor]:
         scene = self._scene(inputs, self.feature_maps(inputs))
         rated = self._rate_anchors(scene)
-        limits, state = (self.test_candidates, self.test_proposals), current_counting.get()
-        candidates, limit = map(state.fixed, limits) if state else limits
+        candidates, limit = self.test_candidates, self.test_proposals
+        if state := current_counting.get():
+            candidates, limit = state.fixed(candidates), state.fixed(limit)
         proposals = self._propose(scene, rated, candidates, limit)
-        logits, codes = self._judge(scene, proposals.boxes)
+        logits, codes = self._classify(scene, proposals.boxes)
         found = self._detections(scene, proposals, logits, codes)
         if state:
             state.note_cut(found["scores"], min(candidates, limit) // PROPOSALS_PER_OBJECT + 1)
@@ -216,12 +245,12 @@ class FasterRCNN(Detector):
     def _with_more_proposals(
         self, scene: Scene, rated: list[Tensor], room: Tensor
     ) -> dict[str, Tensor]:
-        """The usual number are pooled at a time, which bounds the memory."""
+        """Detect with `room` times the proposals, pooling the usual number at a time."""
         usual = self.test_proposals
         proposals = self._propose(scene, rated, room * self.test_candidates, room * usual)
         parts = tf.transpose(tf.reshape(proposals.boxes, (-1, room, usual, 4)), (1, 0, 2, 3))
         logits, codes = tf.map_fn(
-            tf.autograph.experimental.do_not_convert(lambda part: self._judge(scene, part)),
+            tf.autograph.experimental.do_not_convert(lambda part: self._classify(scene, part)),
             parts,
             fn_output_signature=(self.variable_dtype, self.variable_dtype),
             parallel_iterations=1,
@@ -242,7 +271,7 @@ class FasterRCNN(Detector):
         images, levels = self.canvas(inputs), self.pyramid(maps, training=training)
         levels = [*levels, levels[-1][:, ::2, ::2]]
         anchors = [
-            Anchors.on(Grid.of(level, images), size, self.aspect_ratios)
+            targets.Anchors.on(Grid.of(level, images), size, self.aspect_ratios)
             for level, size in zip(levels, self.anchor_sizes, strict=True)
         ]
         return Scene(images, levels, LevelTable(levels), anchors)
@@ -267,21 +296,25 @@ class FasterRCNN(Detector):
             limit=limit,
         )
 
-    def _judge(self, scene: Scene, regions: Tensor) -> tuple[Tensor, Tensor]:
-        logits, codes = self.region_head(roi_align(scene.table, regions, self.region_bins))
+    def _classify(
+        self, scene: Scene, regions: Tensor, for_loss: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        logits, codes = self.region_head(
+            roi_align(scene.table, regions, self.region_bins, for_loss)
+        )
         return self.precise(logits), self.precise(codes)
 
     def _anchor_losses(self, scene: Scene, truth: Truth, seeds: Tensor) -> dict[str, Tensor]:
-        iou, is_best = match_anchors(scene.anchors, truth)
+        iou, is_best = targets.match_anchors(scene.anchors, truth)
         positive = is_best | (iou >= self.anchor_positive_iou)
         negative = ~positive & (iou < self.anchor_negative_iou)
         draws = randomness.uniform(seeds, iou.shape[1], "anchors")
-        sample = balanced_sample(
+        sample = targets.balanced_sample(
             positive, negative, draws, self.sampled_anchors, self.anchor_positive_fraction
         )
         all_anchors = self.precise(np.concatenate([level.boxes() for level in scene.anchors]))
         anchors = ops.take(all_anchors, sample.indices, axis=0)
-        slots, _ = best_truth(anchors, truth)
+        slots, _ = targets.best_truth(anchors, truth)
 
         outputs = self.precise(self.proposal_head.at(scene.table, sample.indices))
         objectness = targets.sigmoid_cross_entropy(outputs[..., 0], self.precise(sample.positive))
@@ -302,12 +335,12 @@ class FasterRCNN(Detector):
             spare = [(0, 0), (0, max(self.sampled_regions - proposals.mask.shape[1], 0))]
             regions, present = tf.pad(regions, [*spare, (0, 0)]), tf.pad(present, spare)
         regions = geometry.unit_where_absent(regions, present)
-        slots, iou = best_truth(regions, truth)
+        slots, iou = targets.best_truth(regions, truth)
         positive = present & (iou >= self.region_positive_iou)
         # Draws go by rank among the regions present, so unused slots do not shift them.
         ranks = ops.maximum(ops.cumsum(ops.cast(present, "int32"), axis=1) - 1, 0)
         draws = take(randomness.uniform(seeds, length_of(present, 1), "regions"), ranks)
-        sample = balanced_sample(
+        sample = targets.balanced_sample(
             positive,
             present & ~positive,
             draws,
@@ -316,11 +349,9 @@ class FasterRCNN(Detector):
         )
         regions, slots = take(regions, sample.indices), take(slots, sample.indices)
         labels = ops.where(sample.positive, take(truth.classes, slots) + 1, 0)
-        is_label = self.precise(
-            labels[..., None] == ops.arange(self.num_classes + 1, dtype="int32")
-        )
+        is_label = targets.one_hot(labels, self.num_classes + 1, self.variable_dtype)
 
-        logits, codes = self._judge(scene, regions)
+        logits, codes = self._classify(scene, regions, for_loss=True)
         classification = -ops.sum(ops.log_softmax(logits) * is_label, axis=-1)
         own_codes = ops.sum(codes * is_label[..., 1:, None], axis=2)
         errors = own_codes - REGION_CODER.encode(take(truth.boxes, slots), regions)
@@ -329,11 +360,3 @@ class FasterRCNN(Detector):
             "classification": targets.sum_over(classification, sample.used) / count,
             "box": targets.sum_over(targets.smooth_l1(errors), sample.positive) / count,
         }
-
-    def _check_settings(self) -> None:
-        if len(self.anchor_sizes) != LEVELS or min(self.anchor_sizes) <= 0:
-            raise UserError(f"anchor_sizes must be {LEVELS} sizes above 0, one for each level.")
-        if not self.aspect_ratios or min(self.aspect_ratios) <= 0:
-            raise UserError("aspect_ratios must be one or more ratios above 0.")
-        require_positive(**{name: getattr(self, name) for name in POSITIVE_SETTINGS})
-        require_fractions(**{name: getattr(self, name) for name in FRACTION_SETTINGS})

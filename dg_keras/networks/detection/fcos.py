@@ -11,16 +11,10 @@ from dg_keras.errors import unknown
 from dg_keras.networks.backbones.backbone import Backbone
 from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection import targets
-from dg_keras.networks.detection.boxes import flatten_maps, length_of, take
-from dg_keras.networks.detection.detector import (
-    Detector,
-    Truth,
-    require_fractions,
-    require_positive,
-)
+from dg_keras.networks.detection.boxes import Truth, flatten_maps, length_of, take
+from dg_keras.networks.detection.detector import Detector, require_fractions, require_positive
 from dg_keras.networks.detection.pyramid import RARE_CLASS_BIAS, Grid, GroupNorm, conv, pyramid_on
-from dg_keras.networks.detection.suppression import best_candidates, marking_divergence, suppress
-from dg_keras.networks.detection.targets import Cut, highest
+from dg_keras.networks.detection.suppression import dense_detections, marking_divergence
 from dg_keras.networks.layer_hooks import accepts_empty_batch
 from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
@@ -29,7 +23,7 @@ STRIDES = (8, 16, 32, 64, 128)
 REACHES = ((0, 64), (64, 128), (128, 256), (256, 512), (512, math.inf))
 """A level takes a box if the box's farthest side is within this range of pixels from a point."""
 DISTANCES = {"relu": ops.relu, "softplus": lambda raw: ops.softplus(raw + 2)}
-"""In strides. With ReLU, boxes start as specks and half of their sides have no gradient."""
+"""From outputs to distances in strides. With ReLU, half of the sides start with no gradient."""
 
 
 class Tower(keras.Layer):
@@ -55,7 +49,7 @@ class Tower(keras.Layer):
         return ops.concatenate(outputs, axis=1)
 
 
-class Outputs(NamedTuple):
+class HeadOutputs(NamedTuple):
     """What the head says at each point of each level."""
 
     grids: list[Grid]
@@ -69,7 +63,20 @@ class Outputs(NamedTuple):
 class FCOS(Detector):
     """An anchor-free detector: each point of five levels gives a class, a box and its centre-ness.
 
-    docs/detectors.md describes the settings.
+    The defaults are torchvision's, except that it keeps only 100 detections.
+
+    Args:
+        backbone: Any of ours that has `feature_maps`.
+        pyramid_channels: The channels of the five levels (strides 8 to 128) and of the head.
+        head_convs: The convolutions in each of the two towers.
+        norm_groups: The groups of the towers' GroupNorm.
+        centre_radius: A point learns a box if it is within this many strides of the centre.
+        candidates: The boxes per level that enter suppression.
+        min_score: Boxes at or below it are not returned, unless the threshold is lower.
+        nms_iou: Suppression drops a box that overlaps a better one of its class by more.
+        distance_activation: Turns outputs into a point's distances from its box's sides.
+            `softplus` starts them at two strides, and learns sooner.
+        giou_weight: Multiplies the loss term `box`.
     """
 
     takes_prefix = True
@@ -128,9 +135,9 @@ class FCOS(Detector):
         slots, positive = assign_points(outputs.grids, truth, self.centre_radius)
         true_boxes = take(truth.boxes, slots)
         true_classes = ops.where(positive, take(truth.classes, slots), -1)
-        is_class = true_classes[..., None] == ops.arange(self.num_classes, dtype="int32")
+        is_class = targets.one_hot(true_classes, self.num_classes, self.variable_dtype)
 
-        focal = targets.focal_loss(outputs.class_logits, self.precise(is_class))
+        focal = targets.focal_loss(outputs.class_logits, is_class)
         box = 1 - geometry.generalised_iou(outputs.boxes, true_boxes)
         centre = targets.sigmoid_cross_entropy(
             outputs.centreness_logits, centreness(outputs.points, true_boxes)
@@ -149,36 +156,27 @@ class FCOS(Detector):
         centred = ops.sigmoid(outputs.centreness_logits)[..., None]
         scores = ops.sqrt(ops.sigmoid(outputs.class_logits) * centred)
         level_sizes = [grid.rows * grid.columns for grid in outputs.grids]
-        boxes, scores = best_candidates(outputs.boxes, scores, level_sizes, self.candidates)
-        found = suppress(
-            geometry.clip(boxes, images),
-            scores,
-            min_score=self.min_score,
-            max_iou=self.nms_iou,
-            limit=self.max_detections,
-        )
+        found = dense_detections(self, images, outputs.boxes, scores, level_sizes)
         raw = [outputs.class_logits, outputs.boxes, outputs.centreness_logits]
         return marking_divergence(found, images, raw)
 
     def class_layers(self) -> list[keras.Layer]:
         return [self.class_tower.last]
 
-    def _outputs(self, images: Tensor, maps: list[Tensor], training: bool = False) -> Outputs:
+    def _outputs(self, images: Tensor, maps: list[Tensor], training: bool = False) -> HeadOutputs:
         levels = self.pyramid(maps, training=training)
         grids = [Grid.of(level, images) for level in levels]
         points = self.precise(np.concatenate([grid.points() for grid in grids]))
         strides = np.repeat(STRIDES, [grid.rows * grid.columns for grid in grids])
         regression = self.precise(self.box_tower(levels, training=training))
-        distances = DISTANCES[self.distance_activation](regression[..., :4]) * self.precise(
-            strides[:, None]
-        )
-        boxes = ops.concatenate([points - distances[..., :2], points + distances[..., 2:]], -1)
+        in_strides = DISTANCES[self.distance_activation](regression[..., :4])
+        boxes = geometry.around(points, in_strides * self.precise(strides[:, None]))
         class_logits = self.precise(self.class_tower(levels, training=training))
-        return Outputs(grids, points, class_logits, boxes, regression[..., 4])
+        return HeadOutputs(grids, points, class_logits, boxes, regression[..., 4])
 
 
 def assign_points(grids: list[Grid], truth: Truth, radius: float) -> tuple[Tensor, Tensor]:
-    """For each point, the slot of its true box and whether it has one: both `[B, points]`.
+    """Find the slot of each point's true box, and whether it has one: both `[B, points]`.
 
     A point takes the smallest box that holds it near the centre and suits its level.
     """
@@ -201,16 +199,16 @@ def _strongest_claims(
     down = _reach(grid.ys, truth.boxes[..., 1::2], radius)[:, :, None]
     points = grid.rows * grid.columns
 
-    def claims(cut: Cut) -> Tensor:
+    def claims(cut: targets.Cut) -> Tensor:
         reach = ops.maximum(cut(across, 3), cut(down, 3))
         suited = ops.cast((reach > reaches[0]) & (reach < reaches[1]), "float32")
         return ops.reshape(suited * cut(preference, 3), (-1, points, length_of(reach, 3)))
 
-    return highest(claims, truth.slots, 2 * points)
+    return targets.highest(claims, truth.slots, 2 * points)
 
 
 def _reach(positions: np.ndarray, spans: Tensor, radius: float) -> Tensor:
-    """`[B, positions, M]`: the way to a span's farther end; infinite if not near its middle."""
+    """Measure from each position to each span's farther end; infinite if not near its middle."""
     at = ops.cast(positions[:, None], spans.dtype)
     start, end = spans[:, None, :, 0], spans[:, None, :, 1]
     near = (at > start) & (at < end) & (ops.abs(at - (start + end) / 2) < radius)
@@ -218,7 +216,7 @@ def _reach(positions: np.ndarray, spans: Tensor, radius: float) -> Tensor:
 
 
 def centreness(points: Tensor, boxes: Tensor) -> Tensor:
-    """1 at a box's centre, falling to 0 at its sides and beyond."""
+    """Compute centre-ness: 1 at a box's centre, falling to 0 at its sides and beyond."""
     before, after = points - boxes[..., :2], boxes[..., 2:] - points
     balance = ops.relu(ops.minimum(before, after)) / ops.maximum(before, after)
     return ops.sqrt(balance[..., 0] * balance[..., 1])

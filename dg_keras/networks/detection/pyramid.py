@@ -1,4 +1,7 @@
-"""Layers that have their weights as soon as they are made, initialised as torchvision's are."""
+"""Pyramids, which turn a backbone's maps into a detector's levels, and the layers of its heads.
+
+Layers have their weights as soon as they are made, initialised as torchvision's are.
+"""
 
 import math
 from collections.abc import Sequence
@@ -20,63 +23,36 @@ from dg_keras.networks.convolution import convolve
 from dg_keras.networks.network import register
 from dg_keras.tensors import Tensor
 
+COARSEST_STRIDE = CONVOLUTIONAL_PYRAMID[-1]
 RARE_CLASS_BIAS = -math.log(99)
 """A first probability of 0.01, so that the many background positions do not swamp early steps."""
 
 
-class Conv(keras.layers.Conv2D):
-    """Padded as PyTorch pads, whatever its stride."""
-
-    def call(self, maps: Tensor, training: bool = False) -> Tensor:
-        outputs = convolve(maps, ops.convert_to_tensor(self.kernel), self.strides[0], training)
-        return self.activation(ops.add(outputs, self.bias))
-
-
-def conv(in_channels: int, out_channels: int, size: int, **options: Any) -> Conv:
-    defaults = {"padding": "same", "kernel_initializer": keras.initializers.RandomNormal(0, 0.01)}
-    layer = Conv(out_channels, size, **{**defaults, **options})
-    layer.build((None, None, None, in_channels))
-    return layer
+def pyramid_on(
+    backbone: Backbone, channels: int, strides: Sequence[int], policy: keras.DTypePolicy
+) -> keras.Layer:
+    """Make the pyramid that suits a backbone, with a level for each stride, finest first."""
+    if getattr(backbone, "tapped_blocks", None):
+        return TokenPyramid(sum(backbone.map_channels), channels, strides, dtype=policy)
+    depths = map_channels(backbone)[CONVOLUTIONAL_PYRAMID.index(strides[0]) :]
+    return FeaturePyramid(depths, channels, len(strides) - len(depths), dtype=policy)
 
 
-def dense(in_width: int, out_width: int, **options: Any) -> keras.layers.Dense:
-    initializer = keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
-    layer = keras.layers.Dense(out_width, kernel_initializer=initializer, **options)
-    layer.build((None, in_width))
-    return layer
-
-
-class GroupNorm(keras.Layer):
-    """GroupNorm as per-channel sums and one multiply-add; Keras's broadcasts over five axes."""
-
-    def __init__(self, channels: int, groups: int, epsilon: float = 1e-5, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        if groups < 1 or channels % groups:
-            raise UserError(f"norm_groups ({groups}) must divide the {channels} channels.")
-        self.channels, self.groups, self.epsilon = channels, groups, epsilon
-        self.gamma = self.add_weight((channels,), "ones", name="gamma", autocast=False)
-        self.beta = self.add_weight((channels,), "zeros", name="beta", autocast=False)
-        self.built = True
-
-    def call(self, maps: Tensor) -> Tensor:
-        maps = ops.cast(maps, self.variable_dtype)
-        mean = self._group_mean(maps)
-        variance = ops.relu(self._group_mean(ops.square(maps)) - ops.square(mean))
-        scale = ops.rsqrt(variance + self.epsilon) * self.gamma
-        return ops.cast(maps * scale + (self.beta - mean * scale), self.compute_dtype)
-
-    def _group_mean(self, maps: Tensor) -> Tensor:
-        """`[B, 1, 1, C]`: for each channel, the mean over its group."""
-        width = self.channels // self.groups
-        sums = ops.reshape(ops.sum(maps, axis=(1, 2)), (-1, self.groups, width))
-        means = ops.sum(sums, axis=2, keepdims=True) / (maps.shape[1] * maps.shape[2] * width)
-        return ops.reshape(ops.tile(means, (1, 1, width)), (-1, 1, 1, self.channels))
-
-
-# SEAM The feature pyramid (Lin et al. 2017), and the grid of positions that each level covers.
-
-
-COARSEST_STRIDE = 32
+def map_channels(backbone: ConvolutionalBackbone) -> list[int]:
+    """Find the depth of each of a backbone's feature maps."""
+    if isinstance(backbone, Transformer):
+        raise UserError(
+            f"{type(backbone).__name__} has no feature maps at several strides. Only fcos and "
+            "faster_rcnn take a plain transformer, and in Python it needs tapped_blocks."
+        )
+    if not hasattr(backbone, "feature_maps"):
+        raise UserError(
+            f"A detector needs a backbone with feature maps; {type(backbone).__name__} has none."
+        )
+    if depths := getattr(backbone, "map_channels", None):
+        return list(depths)
+    blank = ops.zeros((1, COARSEST_STRIDE, COARSEST_STRIDE, 3))
+    return [maps.shape[-1] for maps in backbone.feature_maps(blank)]
 
 
 @dataclass(frozen=True)
@@ -96,11 +72,12 @@ class Grid:
         return cls(rows, columns, xs, ys)
 
     def points(self) -> np.ndarray:
-        """`[rows·columns, 2]` x and y, row by row."""
+        """List each position's x and y, row by row."""
         return np.stack(np.meshgrid(self.xs, self.ys), axis=-1).reshape(-1, 2)
 
 
 def check_canvas(images: Tensor) -> None:
+    """Refuse images whose sides do not divide into the cells of every map."""
     sides = tuple(images.shape[1:3])
     if any(side is None or side % COARSEST_STRIDE for side in sides):
         raise UserError(
@@ -109,41 +86,17 @@ def check_canvas(images: Tensor) -> None:
         )
 
 
-def map_channels(backbone: ConvolutionalBackbone) -> list[int]:
-    """The depth of each of a backbone's feature maps."""
-    if isinstance(backbone, Transformer):
-        raise UserError(
-            f"{type(backbone).__name__} has no feature maps at several strides. Only fcos and "
-            "faster_rcnn take a plain transformer, and in Python it needs tapped_blocks."
-        )
-    if not hasattr(backbone, "feature_maps"):
-        raise UserError(
-            f"A detector needs a backbone with feature maps; {type(backbone).__name__} has none."
-        )
-    if depths := getattr(backbone, "map_channels", None):
-        return list(depths)
-    blank = ops.zeros((1, COARSEST_STRIDE, COARSEST_STRIDE, 3))
-    return [maps.shape[-1] for maps in backbone.feature_maps(blank)]
-
-
 class FeaturePyramid(keras.Layer):
-    """A level for each of the last maps, finest first, then `extra_levels` strided ones."""
+    """A feature pyramid (Lin et al. 2017): a level for each of the last maps, then strided ones."""
 
     def __init__(
         self, in_channels: Sequence[int], channels: int, extra_levels: int = 0, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
 
-        def layer(depth: int, size: int, **options: Any) -> keras.Layer:
-            uniform = keras.initializers.LecunUniform()
-            return conv(
-                depth,
-                channels,
-                size,
-                kernel_initializer=uniform,
-                dtype=self.dtype_policy,
-                **options,
-            )
+        def layer(depth: int, size: int, strides: int = 1) -> keras.Layer:
+            options = {"strides": strides, "kernel_initializer": keras.initializers.LecunUniform()}
+            return conv(depth, channels, size, dtype=self.dtype_policy, **options)
 
         self.laterals = [layer(depth, 1) for depth in in_channels]
         self.smoothers = [layer(channels, 3) for _ in in_channels]
@@ -163,20 +116,17 @@ class FeaturePyramid(keras.Layer):
 
 
 def _doubled(maps: Tensor) -> Tensor:
-    """Nearest-neighbour upsampling by copying, since a resize has no second derivative."""
+    """Upsample by copying each cell, since a resize has no second derivative."""
     _, rows, columns, channels = maps.shape
     wide = ops.reshape(ops.concatenate([maps, maps], -1), (-1, rows, 2 * columns * channels))
     return ops.reshape(ops.concatenate([wide, wide], -1), (-1, 2 * rows, 2 * columns, channels))
 
 
-# SEAM A light pyramid on a transformer's tokens, in the manner of ViTDet (Li et al. 2022).
-
-
 class TokenPyramid(keras.Layer):
-    """A level for each of `strides`, which start at 4 or 8, from the joined maps of tokens.
+    """A light pyramid on a transformer's joined taps, in the manner of ViTDet (Li et al. 2022).
 
     Stride 16 is a projection of each token. Stride 8 is one to four cells, so that it sees all that
-    the token knows of its corners. Finer levels split again, and coarser ones are strided.
+    the token knows of its corners. Stride 4, if asked for, splits again. Coarser ones are strided.
     """
 
     def __init__(self, width: int, channels: int, strides: Sequence[int], **kwargs: Any) -> None:
@@ -202,41 +152,27 @@ class TokenPyramid(keras.Layer):
         return levels
 
     def pooled(self, maps: Sequence[Tensor]) -> Tensor:
-        """The mean over the level of stride 16."""
+        """Average the level of stride 16."""
         return self.projection(ops.concatenate([ops.mean(x, axis=(1, 2)) for x in maps], axis=-1))
 
 
-def pyramid_on(
-    backbone: Backbone, channels: int, strides: Sequence[int], policy: keras.DTypePolicy
-) -> keras.Layer:
-    """The pyramid that suits a backbone: from its `feature_maps` to a level for each stride."""
-    if getattr(backbone, "tapped_blocks", None):
-        return TokenPyramid(sum(backbone.map_channels), channels, strides, dtype=policy)
-    depths = map_channels(backbone)[CONVOLUTIONAL_PYRAMID.index(strides[0]) :]
-    return FeaturePyramid(depths, channels, len(strides) - len(depths), dtype=policy)
-
-
 def _shuffled(maps: Tensor) -> Tensor:
-    """Pixel shuffle: each cell's channels become those of 2×2 cells."""
+    """Turn each cell's channels into those of 2×2 cells, as a pixel shuffle does."""
     _, rows, columns, depth = maps.shape
     halves = ops.transpose(ops.reshape(maps, (-1, columns, 2, depth // 2)), (0, 2, 1, 3))
     return ops.reshape(halves, (-1, 2 * rows, 2 * columns, depth // 4))
 
 
-# SEAM One of our backbones in the form that KerasCV's detectors take.
-
-
-LEVELS = ("P3", "P4", "P5")
-
-
 class FeatureMaps(keras.Layer):
+    """The last three maps of a backbone."""
+
     def __init__(self, backbone: ConvolutionalBackbone) -> None:
         super().__init__(name="feature_maps", autocast=False)
         self.backbone, self.channels = backbone, map_channels(backbone)[1:]
         self.built = True
 
     def call(self, images: Tensor, training: bool = False) -> list[Tensor]:
-        return self.backbone.feature_maps(images, training)[-len(LEVELS) :]
+        return self.backbone.feature_maps(images, training)[-len(self.channels) :]
 
     def compute_output_shape(self, shape: tuple[int | None, ...]) -> list[tuple[int | None, ...]]:
         return [(shape[0], None, None, depth) for depth in self.channels]
@@ -244,14 +180,16 @@ class FeatureMaps(keras.Layer):
 
 @register
 class PyramidBackbone(keras.Model):
-    """A functional model with a named layer for each level, which KerasCV looks up."""
+    """One of our backbones as KerasCV takes one: a functional model with named levels."""
+
+    LEVELS = ("P3", "P4", "P5")
 
     def __init__(self, backbone: ConvolutionalBackbone, **kwargs: Any) -> None:
         images = keras.Input((None, None, 3), dtype=backbone.variable_dtype)
-        maps = zip(LEVELS, FeatureMaps(backbone)(images), strict=True)
+        maps = zip(self.LEVELS, FeatureMaps(backbone)(images), strict=True)
         levels = [keras.layers.Identity(name=name)(level) for name, level in maps]
         super().__init__(inputs=images, outputs=levels, **kwargs)
-        self.pyramid_level_inputs = {name: name for name in LEVELS}
+        self.pyramid_level_inputs = {name: name for name in self.LEVELS}
 
     @property
     def maps(self) -> FeatureMaps:
@@ -264,3 +202,55 @@ class PyramidBackbone(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**keras.saving.deserialize_keras_object(config))
+
+
+class Conv(keras.layers.Conv2D):
+    """A convolution that is padded as PyTorch pads, whatever its stride."""
+
+    def call(self, maps: Tensor, training: bool = False) -> Tensor:
+        outputs = convolve(maps, ops.convert_to_tensor(self.kernel), self.strides[0], training)
+        return self.activation(ops.add(outputs, self.bias))
+
+
+def conv(in_channels: int, out_channels: int, size: int, **options: Any) -> Conv:
+    defaults = {"padding": "same", "kernel_initializer": keras.initializers.RandomNormal(0, 0.01)}
+    layer = Conv(out_channels, size, **{**defaults, **options})
+    layer.build((None, None, None, in_channels))
+    return layer
+
+
+def dense(in_width: int, out_width: int, **options: Any) -> keras.layers.Dense:
+    initializer = keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
+    layer = keras.layers.Dense(out_width, kernel_initializer=initializer, **options)
+    layer.build((None, in_width))
+    return layer
+
+
+class GroupNorm(keras.Layer):
+    """GroupNorm as per-channel sums and one multiply-add.
+
+    With Keras's, which broadcasts over five axes, `detection_frozen` takes 1.16 times as long.
+    """
+
+    def __init__(self, channels: int, groups: int, epsilon: float = 1e-5, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if groups < 1 or channels % groups:
+            raise UserError(f"norm_groups ({groups}) must divide the {channels} channels.")
+        self.channels, self.groups, self.epsilon = channels, groups, epsilon
+        self.gamma = self.add_weight((channels,), "ones", name="gamma", autocast=False)
+        self.beta = self.add_weight((channels,), "zeros", name="beta", autocast=False)
+        self.built = True
+
+    def call(self, maps: Tensor) -> Tensor:
+        maps = ops.cast(maps, self.variable_dtype)
+        mean = self._group_mean(maps)
+        variance = ops.relu(self._group_mean(ops.square(maps)) - ops.square(mean))
+        scale = ops.rsqrt(variance + self.epsilon) * self.gamma
+        return ops.cast(maps * scale + (self.beta - mean * scale), self.compute_dtype)
+
+    def _group_mean(self, maps: Tensor) -> Tensor:
+        """Give each channel the mean over its group, as `[B, 1, 1, C]`."""
+        width = self.channels // self.groups
+        sums = ops.reshape(ops.sum(maps, axis=(1, 2)), (-1, self.groups, width))
+        means = ops.sum(sums, axis=2, keepdims=True) / (maps.shape[1] * maps.shape[2] * width)
+        return ops.reshape(ops.tile(means, (1, 1, width)), (-1, 1, 1, self.channels))

@@ -1,4 +1,4 @@
-"""All levels of a pyramid in one table, so that each look-up can choose its own level."""
+"""The parts of Faster R-CNN: its two heads, and the pooling of regions between them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,8 +8,6 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from dg_keras.backend.devices import determinism_is_on
-from dg_keras.backend.exporting import portable_forms_wanted
 from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection.boxes import BoxCoder, first_rows, flatten_maps, take
 from dg_keras.networks.detection.pyramid import conv, dense
@@ -17,9 +15,18 @@ from dg_keras.networks.detection.suppression import DISCARDED, best_boxes
 from dg_keras.networks.detection.targets import Anchors
 from dg_keras.tensors import Tensor
 
+ANCHOR_CODER = BoxCoder()
+REGION_CODER = BoxCoder(shift_weight=10.0, scale_weight=5.0)
+SMALLEST_PROPOSAL = 1e-3
+STRIDES = (4, 8, 16, 32)
+LEVEL_SIDES = (112, 224, 448)
+"""A region is pooled from the next level when the root of its area reaches each of these."""
+SAMPLES = 2
+"""Sampling points per bin, along each axis."""
+
 
 class LevelTable:
-    """`cells` is `[B, positions, C]`: level after level, each row by row."""
+    """All of a pyramid as `cells` `[B, positions, C]`, so that each look-up can choose a level."""
 
     def __init__(self, levels: Sequence[Tensor]) -> None:
         self.cells = ops.concatenate([flatten_maps(maps, maps.shape[-1]) for maps in levels], 1)
@@ -28,12 +35,12 @@ class LevelTable:
         self._starts = (sizes.cumsum() - sizes).astype(np.int32)
 
     def layout(self, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The first position, the rows and the columns of each level named."""
+        """Look up the first position, the rows and the columns of each level named."""
         rows, columns = self._shapes.T
         return tf.gather(self._starts, level), tf.gather(rows, level), tf.gather(columns, level)
 
     def patches(self, positions: Tensor) -> Tensor:
-        """`[B, N, 9·C]`: what a zero-padded 3×3 convolution sees at `[B, N]` positions."""
+        """Gather what a zero-padded 3×3 convolution sees at `[B, N]` positions: `[B, N, 9·C]`."""
         positions = positions[..., None]
         level = ops.sum(ops.cast(positions >= self._starts[1:], "int32"), -1, keepdims=True)
         start, rows, columns = self.layout(level)
@@ -45,13 +52,6 @@ class LevelTable:
         return ops.reshape(cells, (-1, positions.shape[1], 9 * cells.shape[-1]))
 
 
-# SEAM The first stage of Faster R-CNN: it scores and adjusts anchors, to propose regions.
-
-
-ANCHOR_CODER = geometry.BoxCoder()
-SMALLEST_SIDE = 1e-3
-
-
 class Proposals(NamedTuple):
     """Regions `[B, R, 4]`, best first, and the slots in use. They carry no gradient."""
 
@@ -60,7 +60,7 @@ class Proposals(NamedTuple):
 
 
 class ProposalHead(keras.Layer):
-    """Gives five numbers for an anchor: an objectness logit, then a box code."""
+    """The first stage, which gives each anchor an objectness logit and then a box code."""
 
     def __init__(self, channels: int, shapes: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -70,11 +70,11 @@ class ProposalHead(keras.Layer):
         self.built = True
 
     def call(self, maps: Tensor, training: bool = False) -> Tensor:
-        """`[B, anchors, 5]` for a whole level."""
+        """Rate every anchor of a level, as `[B, anchors, 5]`."""
         return flatten_maps(self.last(self.hidden(maps, training=training)), 5)
 
     def at(self, table: LevelTable, anchors: Tensor) -> Tensor:
-        """The same for `[B, N]` chosen anchors, so the backward pass skips all the others."""
+        """Rate `[B, N]` chosen anchors. Training on whole levels takes 1.2 times as long."""
         hidden = ops.relu(self._apply(self.hidden, table.patches(anchors // self.shapes)))
         count = anchors.shape[1]
         outputs = ops.reshape(self._apply(self.last, hidden), (-1, count * self.shapes, 5))
@@ -106,7 +106,8 @@ def propose(
         logits, best = ops.top_k(level[..., 0], taken)
         references = ops.take(ops.cast(level_anchors.boxes(), level.dtype), best, axis=0)
         boxes = geometry.clip(ANCHOR_CODER.decode(take(level, best)[..., 1:], references), images)
-        scores = ops.where(geometry.at_least(boxes, SMALLEST_SIDE), ops.sigmoid(logits), DISCARDED)
+        has_area = geometry.at_least(boxes, SMALLEST_PROPOSAL)
+        scores = ops.where(has_area, ops.sigmoid(logits), DISCARDED)
         padding = ((0, 0), (0, width - taken))
         level_boxes.append(ops.pad(boxes, (*padding, (0, 0))))
         level_scores.append(ops.pad(scores, padding, constant_values=DISCARDED))
@@ -117,13 +118,9 @@ def propose(
     return Proposals(geometry.unit_where_absent(boxes, mask), mask)
 
 
-# SEAM The second stage of Faster R-CNN: it classifies and refines pooled regions.
-
-
-REGION_CODER = BoxCoder(shift_weight=10.0, scale_weight=5.0)
-
-
 class RegionHead(keras.Layer):
+    """The second stage, which classifies and refines pooled regions."""
+
     def __init__(self, pooled_width: int, width: int, num_classes: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         policy = self.dtype_policy
@@ -135,7 +132,7 @@ class RegionHead(keras.Layer):
         self.built = True
 
     def call(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits `[B, R, 1 + classes]`, background first, and box codes `[B, R, classes, 4]`."""
+        """Give logits `[B, R, 1 + classes]`, background first, and codes `[B, R, classes, 4]`."""
         regions = pooled.shape[1]
         hidden = self.second(self.first(ops.reshape(pooled, (-1, self.pooled_width))))
         return (
@@ -144,78 +141,16 @@ class RegionHead(keras.Layer):
         )
 
 
-# SEAM Weighted sums of a table's rows, in the form that suits the device.
-# SEAM
-# SEAM Both forms are linear in the table, with exact derivatives of every order, and neither holds all
-# SEAM the terms of a sum in memory at once.
+def roi_align(table: LevelTable, regions: Tensor, bins: int, for_loss: bool = True) -> Tensor:
+    """Pool `[B, R, 4]` regions into `[B, R, bins, bins, C]`, as torchvision's unaligned RoIAlign.
 
-
-def weighted_sums(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    """`[N, C]`: `weights · table[rows]` summed over terms. Those two are constants `[N, terms]`."""
-    # The sparse product is the faster on a CPU, but its GPU kernel refuses to be deterministic,
-    # and other runtimes lack it.
-    if tf.config.get_visible_devices("GPU") or determinism_is_on() or portable_forms_wanted():
-        return _term_by_term(table, rows, weights)
-    return _by_sparse_product(table, rows, weights)
-
-
-def _by_sparse_product(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    terms, entries = rows.shape[1], tf.size(rows, tf.int64)
-    matrix = tf.SparseTensor(
-        tf.stack([tf.range(entries) // terms, tf.cast(tf.reshape(rows, (-1,)), tf.int64)], axis=1),
-        tf.reshape(weights, (-1,)),
-        tf.stack([entries // terms, tf.shape(table, tf.int64)[0]]),
-    )
-    return tf.sparse.sparse_dense_matmul(matrix, table)
-
-
-def _term_by_term(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    """Each of two maps is the other's gradient. A gather's own would keep every term's rows."""
-    terms = list(zip(tf.unstack(rows, axis=1), tf.unstack(weights[..., None], axis=1), strict=True))
-    length = tf.shape(table)[0]
-
-    def summed(term: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        total = term(*terms[0])
-        for at, weight in terms[1:]:
-            with tf.control_dependencies([total]):
-                total += term(at, weight)
-        return total
-
-    @tf.custom_gradient
-    def collect(cells: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        return summed(lambda at, weight: tf.gather(cells, at) * weight), spread
-
-    @tf.custom_gradient
-    def spread(sums: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        cells = summed(lambda at, weight: tf.math.unsorted_segment_sum(sums * weight, at, length))
-        return cells, collect
-
-    return collect(table)
-
-
-# SEAM RoIAlign (He et al. 2017) over a pyramid, with an exact second derivative.
-# SEAM
-# SEAM Pooling is linear in the maps, so each bin is a weighted sum of 16 cells. That reads only each
-# SEAM region's own level.
-
-
-STRIDES = (4, 8, 16, 32)
-LEVEL_SIDES = (112, 224, 448)
-"""A region moves to the next level when the root of its area reaches each of these."""
-SAMPLES = 2
-"""Sampling points per bin, along each axis."""
-
-
-def level_of(regions: Tensor) -> Tensor:
-    limits = ops.cast(np.square(LEVEL_SIDES) * (1 - 1e-6), regions.dtype)
-    return ops.sum(ops.cast(geometry.area(regions)[..., None] >= limits, "int32"), axis=-1)
-
-
-def roi_align(table: LevelTable, regions: Tensor, bins: int) -> Tensor:
-    """`[B, R, bins, bins, C]` from `[B, R, 4]` regions in pixels, as torchvision's unaligned."""
+    Each bin is a weighted sum of 16 cells of the region's own level. That is linear in the maps,
+    so its second derivative is exact.
+    """
     _, positions, channels = table.cells.shape
     regions = ops.stop_gradient(regions)
-    level = level_of(regions)
+    limits = ops.cast(np.square(LEVEL_SIDES) * (1 - 1e-6), regions.dtype)
+    level = ops.sum(ops.cast(geometry.area(regions)[..., None] >= limits, "int32"), axis=-1)
     start, rows, columns = table.layout(level)
     scaled = regions / ops.cast(tf.gather(STRIDES, level), regions.dtype)[..., None]
     row, row_weights = _taps(scaled[..., 1], scaled[..., 3], rows, bins)
@@ -228,12 +163,13 @@ def roi_align(table: LevelTable, regions: Tensor, bins: int) -> Tensor:
     weights = row_weights[:, :, None, :, None] * column_weights[:, None, :, None, :]
     cells = ops.reshape(ops.cast(table.cells, regions.dtype), (-1, channels))
     by_bin = (-1, (2 * SAMPLES) ** 2)
-    pooled = weighted_sums(cells, ops.reshape(sources, by_bin), ops.reshape(weights, by_bin))
+    sources, weights = ops.reshape(sources, by_bin), ops.reshape(weights, by_bin)
+    pooled = weighted_sums(cells, sources, weights, for_loss)
     return ops.reshape(pooled, (-1, regions.shape[1], bins, bins, channels))
 
 
 def _taps(start: Tensor, end: Tensor, length: Tensor, bins: int) -> tuple[Tensor, Tensor]:
-    """Along one axis, the cells that each bin reads and their weights: `[B·R, bins, taps]`."""
+    """Find the cells that each bin reads along one axis, and their weights: `[B·R, bins, taps]`."""
     start, end, length = (ops.reshape(values, (-1, 1, 1)) for values in (start, end, length))
     fractions = (np.arange(bins * SAMPLES).reshape(bins, SAMPLES) + 0.5) / (bins * SAMPLES)
     at = start + ops.maximum(end - start, 1.0) * ops.cast(fractions, start.dtype)
@@ -245,3 +181,34 @@ def _taps(start: Tensor, end: Tensor, length: Tensor, bins: int) -> tuple[Tensor
     cells = ops.concatenate([below, ops.minimum(below + 1, last)], axis=-1)
     weights = ops.concatenate([(1 - (at - below)) * share, (at - below) * share], axis=-1)
     return ops.cast(cells, "int32"), weights
+
+
+def weighted_sums(table: Tensor, rows: Tensor, weights: Tensor, for_loss: bool = True) -> Tensor:
+    """Sum `weights · table[rows]` over the terms of those two `[N, terms]` constants.
+
+    A gather's own gradient would keep every term's rows in memory. So `for_loss`, collecting and
+    spreading are each defined as the other's gradient. A SavedModel could not hold those.
+    """
+    terms = list(zip(tf.unstack(rows, axis=1), tf.unstack(weights[..., None], axis=1), strict=True))
+    length = tf.shape(table)[0]
+
+    def summed(term: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        total = term(*terms[0])
+        for at, weight in terms[1:]:
+            with tf.control_dependencies([total]):
+                total += term(at, weight)
+        return total
+
+    def gathered(cells: Tensor) -> Tensor:
+        return summed(lambda at, weight: tf.gather(cells, at) * weight)
+
+    @tf.custom_gradient
+    def collect(cells: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        return gathered(cells), spread
+
+    @tf.custom_gradient
+    def spread(sums: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        cells = summed(lambda at, weight: tf.math.unsorted_segment_sum(sums * weight, at, length))
+        return cells, collect
+
+    return collect(table) if for_loss else gathered(table)

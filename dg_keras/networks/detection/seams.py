@@ -1,4 +1,4 @@
-"""Merging the detections of overlapping tiles, so that each object is left once.
+"""Merge the detections of overlapping tiles, so that each object is left once.
 
 Boxes of neighbouring tiles that agree where both tiles can see are sightings of one object. Each
 point of the image belongs to one tile, and only the tile that owns an object's centre reports it.
@@ -13,16 +13,16 @@ from dg_keras.networks.detection import boxes as geometry
 from dg_keras.tensors import Tensor
 
 LINK_IOU = 0.4
-"""Below the usual 0.5, since each tile bounds only its own part of a slanted object."""
+"""The overlap that links two boxes: under 0.5, as each bounds only its part of a slanted object."""
 
 
 def merge_tiles(found: dict[str, Tensor], windows: Tensor) -> dict[str, Tensor]:
-    """One image's `boxes`, `scores` and `classes`, best first.
+    """Merge tiles' detections into one image's `boxes`, `scores` and `classes`, best first.
 
     Args:
-        found: a detector's padded predictions for each tile, row by row, with the boxes in the
+        found: A detector's padded predictions for each tile, row by row, with the boxes in the
             image's pixels and clipped to their tiles.
-        windows: `[rows, columns, 4]`, the tiles' own boxes.
+        windows: The tiles' own boxes, as `[rows, columns, 4]`.
     """
     windows = tf.cast(windows, tf.float32)
     frames = tf.reshape(windows, (-1, 4))
@@ -53,18 +53,18 @@ def merge_tiles(found: dict[str, Tensor], windows: Tensor) -> dict[str, Tensor]:
 
 
 def _neighbours(windows: Tensor) -> Tensor:
-    """`[pairs, 2]`: the tiles on the two sides of each seam."""
+    """List the tiles on the two sides of each seam, as `[pairs, 2]`."""
     ids = tf.reshape(tf.range(tf.size(windows) // 4), tf.shape(windows)[:2])
     sides = ((ids[:, :-1], ids[:, 1:]), (ids[:-1], ids[1:]))
     return tf.concat([tf.reshape(tf.stack(pair, -1), (-1, 2)) for pair in sides], 0)
 
 
 def _links(found: dict[str, Tensor], used: Tensor, frames: Tensor, pairs: Tensor) -> Tensor:
-    """`[links, 2]`: flat positions of boxes across a seam, each the other's best match."""
+    """Pair the boxes across seams that are each other's best match, by their flat positions."""
     slots = tf.shape(used)[1]
 
     def partners(pair: Tensor) -> Tensor:
-        """For each slot of the first tile, a slot of the second, or -1."""
+        """Give each slot of the first tile a slot of the second, or -1."""
         shared = _clipped(frames[pair[0]], frames[pair[1]])
         boxes = _clipped(tf.gather(found["boxes"], pair), shared)
         scores, classes, present = (
@@ -95,7 +95,7 @@ def _links(found: dict[str, Tensor], used: Tensor, frames: Tensor, pairs: Tensor
 
 
 def _components(links: Tensor, count: Tensor) -> Tensor:
-    """For each of `count` nodes, the lowest node that a chain of links reaches."""
+    """Label each of `count` nodes with the lowest node that a chain of links reaches."""
     ends = tf.concat([links, links[:, ::-1]], 0)
 
     def unsettled(lowest: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ def _components(links: Tensor, count: Tensor) -> Tensor:
 
 
 def _owners(points: Tensor, windows: Tensor) -> Tensor:
-    """The tile of each point. Neighbours divide their overlap down the middle."""
+    """Find the tile that owns each point. Neighbours divide their overlap down the middle."""
 
     def places(positions: Tensor, spans: Tensor) -> Tensor:
         middles = (spans[1:, 0] + spans[:-1, 1]) / 2

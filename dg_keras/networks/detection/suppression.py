@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from dg_keras.backend.exporting import portable_forms_wanted
+from dg_keras.backend.exporting import is_freezing
 from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection.boxes import take
 from dg_keras.tensors import Tensor
@@ -21,7 +22,7 @@ DISCARDED = -1.0
 
 @dataclass
 class Counting:
-    """Within `counting`, a detector's limits leave out no box that scores above `threshold`.
+    """A rule that lifts a detector's limits for every box that scores above `threshold`.
 
     A portable file has arrays of a fixed size, so there the limits stay, multiplied by `room`.
     """
@@ -29,7 +30,7 @@ class Counting:
     threshold: Tensor
     room: float | None = None
     cuts: list[Tensor] = field(default_factory=list)
-    """For each limit, by image, the highest score that a box which it left out may have."""
+    """The highest score that a box which a limit left out may have, by limit and by image."""
     _graph: tf.Graph = field(default_factory=tf.compat.v1.get_default_graph)
 
     @property
@@ -37,6 +38,7 @@ class Counting:
         return self.room is None
 
     def fixed(self, limit: int) -> int:
+        """Widen a limit by `room`."""
         return math.ceil(limit * (self.room or 1))
 
     def note_cut(self, scores: Tensor, limit: int) -> None:
@@ -52,7 +54,8 @@ current_counting: ContextVar[Counting | None] = ContextVar("counting", default=N
 @contextmanager
 def counting(threshold: Tensor, room: float | None = None) -> Iterator[Counting]:
     """Apply a `Counting` to the predictions that are traced in this block."""
-    token = current_counting.set(state := Counting(threshold, room))
+    state = Counting(threshold, room)
+    token = current_counting.set(state)
     try:
         yield state
     finally:
@@ -60,7 +63,7 @@ def counting(threshold: Tensor, room: float | None = None) -> Iterator[Counting]
 
 
 def score_at(scores: Tensor, rank: int | Tensor) -> Tensor:
-    """Each row's score at this position, or 0 if the rows are shorter."""
+    """Read each row's score at this position, or 0 if the rows are shorter."""
     padded = tf.pad(scores, [[0, 0], [0, 1]])
     return tf.gather(padded, tf.minimum(rank, tf.shape(scores)[1]), axis=1)
 
@@ -68,12 +71,13 @@ def score_at(scores: Tensor, rank: int | Tensor) -> Tensor:
 def suppress(
     boxes: Tensor, scores: Tensor, *, min_score: float, max_iou: float, limit: int
 ) -> dict[str, Tensor]:
-    """The best `limit` boxes that score above `min_score`, suppressed class by class.
+    """Keep the best `limit` boxes that score above `min_score`, suppressing class by class.
 
     `scores` is `[B, N, classes]`; `boxes` is `[B, N, classes, 4]`, or `[B, N, 1, 4]` if shared.
     Within `counting`, all that count are kept too, unless `limit` asks for a single box.
     """
-    if not (state := current_counting.get()) or limit == 1:
+    state = current_counting.get()
+    if not state or limit == 1:
         return best_boxes(boxes, scores, min_score, max_iou, limit)
     lowest, limit = tf.minimum(float(min_score), state.threshold), state.fixed(limit)
     if state.lifts_limits:
@@ -88,13 +92,13 @@ def suppress(
 
 
 def _number_kept(scores: Tensor, threshold: Tensor, limit: int) -> Tensor:
-    """For each image, `limit` or the number that count, whichever is more."""
+    """Count each image's scores above the threshold, but give at least `limit`."""
     counts = tf.cast(ops.cast(scores, "float32") > threshold, tf.int32)
     return tf.maximum(tf.reduce_sum(counts, tuple(range(1, len(scores.shape)))), limit)
 
 
 def _first_slots(found: dict[str, Tensor], counts: Tensor) -> dict[str, Tensor]:
-    """Each image keeps its own number, so that its answer is the same in any batch."""
+    """Keep each image's own number of slots, so that its answer is the same in any batch."""
     used = tf.sequence_mask(counts)
     slots = tf.shape(used)[1]
     return {
@@ -116,10 +120,10 @@ def with_slots(found: dict[str, Tensor], slots: Tensor) -> dict[str, Tensor]:
 def best_boxes(
     boxes: Tensor, scores: Tensor, min_score: Tensor, max_iou: float, limit: Tensor
 ) -> dict[str, Tensor]:
-    """As `suppress`, but its limits always hold."""
+    """Suppress as `suppress` does, with limits that always hold. It has no GPU kernel."""
     boxes, scores = (ops.stop_gradient(ops.cast(part, "float32")) for part in (boxes, scores))
-    if portable_forms_wanted():
-        return _of_one_image(boxes, scores, min_score, max_iou, limit)
+    if is_freezing.get():
+        return _portable_suppression(boxes, scores, min_score, max_iou, limit)
     kept = tf.image.combined_non_max_suppression(
         boxes,
         scores,
@@ -137,10 +141,10 @@ def best_boxes(
     }
 
 
-def _of_one_image(
+def _portable_suppression(
     boxes: Tensor, scores: Tensor, min_score: float, max_iou: float, limit: int
 ) -> dict[str, Tensor]:
-    """Other runtimes suppress one class. So each class's boxes move to a region of their own."""
+    """Suppress one image's boxes as other runtimes can: as one class, moved apart by class."""
     num_classes = scores.shape[-1]
     boxes = tf.reshape(boxes + tf.zeros_like(scores[..., None]), (-1, 4))
     scores = tf.reshape(scores, (-1,))
@@ -194,10 +198,24 @@ def marking_divergence(
     }
 
 
+def dense_detections(
+    detector: Any, images: Tensor, boxes: Tensor, scores: Tensor, level_sizes: Sequence[int]
+) -> dict[str, Tensor]:
+    """Turn a box and scores at every position into detections, by a detector's settings."""
+    boxes, scores = best_candidates(boxes, scores, level_sizes, detector.candidates)
+    return suppress(
+        geometry.clip(boxes, images),
+        scores,
+        min_score=detector.min_score,
+        max_iou=detector.nms_iou,
+        limit=detector.max_detections,
+    )
+
+
 def best_candidates(
     boxes: Tensor, scores: Tensor, level_sizes: Sequence[int], count: int
 ) -> tuple[Tensor, Tensor]:
-    """Each level's `count` best (position, class) pairs, in the form that `suppress` takes.
+    """Take each level's `count` best (position, class) pairs, in the form for `suppress`.
 
     `boxes` is `[B, positions, 4]` and `scores` is `[B, positions, classes]`. Within `counting`,
     all that count are kept too.

@@ -1,4 +1,8 @@
-"""Comparing every anchor with every true box in bounded memory, a few box slots at a time."""
+"""What each point, anchor or region should learn, and the losses by which it does.
+
+Matching compares every position with every true box. For crowded images it takes a few box slots
+at a time, with the same result. The losses have exact second derivatives everywhere.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,32 +14,35 @@ import tensorflow as tf
 from keras import ops
 
 from dg_keras.networks.detection import boxes as geometry
-from dg_keras.networks.detection.boxes import take
-from dg_keras.networks.detection.detector import Truth
+from dg_keras.networks.detection.boxes import Truth, take
 from dg_keras.networks.detection.pyramid import Grid
 from dg_keras.tensors import Tensor
 
 VALUES_AT_ONCE = 10_000_000
-"""For each image. Faster R-CNN's anchors at 512 px against 200 boxes are still one piece."""
-
+"""The limit for one image. Faster R-CNN's anchors at 512 px against 200 boxes are within it."""
+VALUES_PER_IOU = 4
+"""About how many numbers are held at once to work out one IoU."""
+NEARLY = 1 - 1e-6
+"""Overlaps that differ only by rounding count as a tie."""
 Cut = Callable[[Tensor, int], Tensor]
-"""Takes the slots of one piece from a tensor, given the axis that they lie along."""
+"""A function that takes the slots of one piece from a tensor, along a given axis."""
 
 
 def count_pieces(slots: int | None, values_per_slot: int) -> int:
-    """One, if the graph does not know how many slots there are."""
+    """Count the pieces that the slots are taken in: one, if the graph does not know how many."""
     return math.ceil((slots or 1) / max(VALUES_AT_ONCE // values_per_slot, 1))
 
 
 def best_of_slots(
     best_of: Callable[[Cut], Sequence[Tensor]], slots: int, values_per_slot: int
 ) -> Sequence[Tensor]:
-    """What `best_of` would give for all the slots together, without a gradient.
+    """Compute, piece by piece and without a gradient, what `best_of` gives for all the slots.
 
     Args:
-        best_of: for the slots that its argument cuts out, the highest scores, and then any
+        best_of: Gives the highest scores among the slots that its argument cuts out, and then any
             tensors of that shape that go with them. The earlier slot wins a tie.
-        values_per_slot: how many numbers `best_of` holds at once, for one slot of one image.
+        slots: The number of slots.
+        values_per_slot: How many numbers `best_of` holds at once, for one slot of one image.
     """
     pieces = count_pieces(slots, values_per_slot)
     if pieces == 1:
@@ -64,7 +71,7 @@ def best_of_slots(
 def highest(
     scores_of: Callable[[Cut], Tensor], slots: int, values_per_slot: int
 ) -> tuple[Tensor, Tensor]:
-    """The slot with the highest score, and that score. `scores_of` has slots as its last axis."""
+    """Find the best slot and its score. The last axis of what `scores_of` gives is the slots."""
 
     def best_of(cut: Cut) -> tuple[Tensor, Tensor]:
         scores = scores_of(cut)
@@ -75,38 +82,27 @@ def highest(
     return slot, score
 
 
-# SEAM Anchor boxes: a few shapes, repeated at every position of a level.
-
-
 @dataclass(frozen=True)
 class Anchors:
+    """A few `[shapes, 4]` boxes around the origin, repeated at every position of a level."""
+
     grid: Grid
     shapes: np.ndarray
-    """`[shapes, 4]` boxes around the origin."""
 
     @classmethod
     def on(cls, grid: Grid, size: float, aspect_ratios: Sequence[float]) -> "Anchors":
-        """Shapes of area `size`², with the given heights over widths, in whole pixels."""
+        """Make shapes of area `size`², with the given heights over widths, in whole pixels."""
         stretch = np.sqrt(aspect_ratios)
         half = np.maximum(np.round(np.stack([size / stretch, size * stretch], axis=1) / 2), 1)
         return cls(grid, np.concatenate([-half, half], axis=1))
 
     def boxes(self) -> np.ndarray:
-        """`[rows·columns·shapes, 4]`."""
+        """List all the anchors, as `[rows·columns·shapes, 4]`."""
         return (np.tile(self.grid.points(), 2)[:, None] + self.shapes).reshape(-1, 4)
 
 
-# SEAM Which true box, if any, each anchor or region should learn.
-
-
-NEARLY = 1 - 1e-6
-"""Overlaps that differ only by rounding count as a tie."""
-VALUES_PER_IOU = 4
-"""About how many numbers are held at once to work out one."""
-
-
 def best_truth(boxes: Tensor, truth: Truth) -> tuple[Tensor, Tensor]:
-    """For `[B, N, 4]` boxes, the slot of the true box that each overlaps most, and that IoU."""
+    """Find the slot of the true box that each of `[B, N, 4]` boxes overlaps most, and that IoU."""
 
     def ious(cut: Cut) -> Tensor:
         overlaps = geometry.pairwise_iou(boxes, cut(truth.boxes, 1))
@@ -116,7 +112,7 @@ def best_truth(boxes: Tensor, truth: Truth) -> tuple[Tensor, Tensor]:
 
 
 def match_anchors(levels: Sequence[Anchors], truth: Truth) -> tuple[Tensor, Tensor]:
-    """Each anchor's highest IoU, and whether it is among some true box's best: `[B, anchors]`.
+    """Find each anchor's highest IoU, and whether it is among some true box's best.
 
     A canvas of 1024 px has 262,000 anchors, too many to compare with 200 boxes directly. But IoU
     is s / (1 − s), where s = intersection / (sum of the areas), and on a grid s is the product of
@@ -137,7 +133,7 @@ def match_anchors(levels: Sequence[Anchors], truth: Truth) -> tuple[Tensor, Tens
 
 
 def _share_factors(anchors: Anchors, truth: Truth) -> tuple[Tensor, Tensor]:
-    """`[B, shapes, M, rows]` and `[B, shapes, M, columns]`; zero for unused slots."""
+    """Compute the factors `[B, shapes, M, rows]` and `[B, shapes, M, columns]` of s."""
     boxes = truth.boxes[:, None, :, None]
     shapes = anchors.shapes[:, None, None]
     down, across = (
@@ -149,7 +145,7 @@ def _share_factors(anchors: Anchors, truth: Truth) -> tuple[Tensor, Tensor]:
 
 
 def _highest_share(down: Tensor, across: Tensor) -> Tensor:
-    """`[B, shapes, rows, columns]`, over all the true boxes."""
+    """Find the highest s over all the true boxes, as `[B, shapes, rows, columns]`."""
     _, shapes, slots, rows = down.shape
 
     def best_of(cut: Cut) -> list[Tensor]:
@@ -163,16 +159,13 @@ def _peak(factor: Tensor) -> Tensor:
 
 
 def _by_position(values: Tensor) -> Tensor:
-    """`[B, shapes, rows, columns]` in the anchors' order."""
+    """Flatten `[B, shapes, rows, columns]` into the anchors' order."""
     _, shapes, rows, columns = values.shape
     return ops.reshape(ops.transpose(values, (0, 2, 3, 1)), (-1, rows * columns * shapes))
 
 
-# SEAM Drawing a balanced sample of anchors or regions for each image.
-
-
 class BalancedSample(NamedTuple):
-    """All `[B, size]`. Positives come first, and unused slots last."""
+    """A sample of anchors or regions, `[B, size]` each, with positives first and unused last."""
 
     indices: Tensor
     positive: Tensor
@@ -182,7 +175,7 @@ class BalancedSample(NamedTuple):
 def balanced_sample(
     positive: Tensor, negative: Tensor, draws: Tensor, size: int, positive_fraction: float
 ) -> BalancedSample:
-    """At most `positive_fraction` of `size` positives, filled up with negatives.
+    """Sample positives, up to `positive_fraction` of `size`, and fill up with negatives.
 
     All arguments are `[B, N]`; the candidates with the highest uniform `draws` are taken.
     An N that the graph does not know must be at least `size`.
@@ -202,31 +195,33 @@ def balanced_sample(
     return BalancedSample(indices, is_positive, used)
 
 
-# SEAM Element-wise losses, written so that their second derivatives are exact everywhere.
-
-
 def sigmoid_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return ops.softplus(logits) - logits * targets
 
 
 def focal_loss(logits: Tensor, targets: Tensor, alpha: float = 0.25) -> Tensor:
-    """Lin et al. 2017 with γ = 2, for targets of 0 or 1."""
+    """Compute the focal loss (Lin et al. 2017) with γ = 2, for targets of 0 or 1."""
     wrongness = logits * (1 - 2 * targets)
     weight = alpha * targets + (1 - alpha) * (1 - targets)
     return weight * ops.square(ops.sigmoid(wrongness)) * ops.softplus(wrongness)
 
 
 def smooth_l1(errors: Tensor, beta: float = 1 / 9) -> Tensor:
-    """Summed over the last axis."""
+    """Compute the smooth L1 loss, summed over the last axis."""
     size = ops.abs(errors)
     return ops.sum(ops.where(size < beta, ops.square(errors) / (2 * beta), size - beta / 2), -1)
 
 
+def one_hot(classes: Tensor, count: int, dtype: str) -> Tensor:
+    """Mark each position's class. A class of -1 gives a row of zeros."""
+    return ops.cast(classes[..., None] == ops.arange(count, dtype="int32"), dtype)
+
+
 def sum_over(losses: Tensor, included: Tensor) -> Tensor:
-    """Each image's total of its `included` losses."""
+    """Sum each image's `included` losses."""
     return ops.sum(losses * ops.cast(included, losses.dtype), axis=1)
 
 
 def count_of(included: Tensor, dtype: str) -> Tensor:
-    """How many are included in each image; at least 1, to divide by."""
+    """Count those included in each image, but give at least 1, to divide by."""
     return ops.maximum(ops.sum(ops.cast(included, dtype), axis=1), 1.0)

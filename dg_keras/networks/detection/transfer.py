@@ -1,4 +1,4 @@
-"""Carrying a detector's weights over to one with other classes, settings or precision."""
+"""Carry a detector's weights over to one with other classes, settings or precision."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,10 +9,54 @@ import numpy as np
 from dg_keras.backend.keras_internals import all_layers
 from dg_keras.errors import UserError, unknown
 from dg_keras.networks.backbones.transformer import Adapter
-from dg_keras.networks.detection import detector as constructors
-from dg_keras.networks.detection.detector import ASSIGNED, Detector
+from dg_keras.networks.detection.detector import ASSIGNED, Detector, constructor_keywords
 
-# SEAM Carrying what a network knows of some classes over to one with another list of classes.
+BACKBONE_SETTINGS = {"freeze": "frozen_stages", "frozen_stages": "frozen_stages", "norm": "norm"}
+"""The settings that go to a backbone, each with its key in the backbone's config."""
+NOT_SETTINGS = {"name", "trainable", "dtype", "backbone", "model", "num_classes", ASSIGNED}
+
+
+def rebuild_detector(
+    source: Detector, num_classes: int, settings: dict[str, Any], *, keep_classes: bool
+) -> Detector:
+    """Copy a detector with other settings, and with new class layers unless `keep_classes`."""
+    target = source.untrained_copy(_edited_config(source, settings), num_classes)
+    if shapes := source.get_build_config():
+        target.build_from_config(shapes)
+    layers = [] if keep_classes else target.class_layers()
+    fresh = {id(weight) for layer in layers for weight in layer.weights}
+    # New adapters change nothing yet, so a detector without any fits one with them.
+    added = set() if _adapter_weights(source) else _adapter_weights(target)
+    weights = [weight for weight in target.weights if id(weight) not in added]
+    pairs = zip(weights, source.weights, strict=False)
+    copied = [(new, old) for new, old in pairs if id(new) not in fresh]
+    if len(weights) != len(source.weights) or any(a.shape != b.shape for a, b in copied):
+        raise UserError(
+            f"The trained weights do not fit a detector with these settings: {settings}. "
+            "Leave out those that change the size of a layer."
+        )
+    for new, old in copied:
+        new.assign(old.numpy())
+    return target
+
+
+def with_classes(
+    source: Detector, num_classes: int, kept: Mapping[int, int], settings: dict[str, Any]
+) -> Detector:
+    """Copy a detector for new classes, keeping those that `kept` maps to the source's ids.
+
+    `settings` are as `load_detector` takes them.
+    """
+    if num_classes == source.num_classes and kept == {at: at for at in range(num_classes)}:
+        return rebuild_detector(source, num_classes, settings, keep_classes=True)
+    target = rebuild_detector(source, num_classes, settings, keep_classes=False)
+    for new, old in zip(target.class_layers(), source.class_layers(), strict=True):
+        ours, theirs = target.class_outputs(new), source.class_outputs(old)
+        if ours is not None and theirs is not None:
+            copy_classes(new, old, ours, theirs, kept)
+        elif [w.shape for w in new.weights] == [w.shape for w in old.weights]:
+            new.set_weights(old.get_weights())
+    return target
 
 
 def copy_classes(
@@ -37,53 +81,6 @@ def copy_classes(
         ours.assign(values)
 
 
-BACKBONE_SETTINGS = {"freeze": "frozen_stages", "frozen_stages": "frozen_stages", "norm": "norm"}
-"""Each with its key in a backbone's config."""
-NOT_SETTINGS = {"name", "trainable", "dtype", "backbone", "model", "num_classes", ASSIGNED}
-
-
-def rebuild_detector(
-    source: Detector, num_classes: int, settings: dict[str, Any], *, keep_classes: bool
-) -> Detector:
-    target = source.untrained_copy(_edited_config(source, settings), num_classes)
-    if shapes := source.get_build_config():
-        target.build_from_config(shapes)
-    layers = [] if keep_classes else target.class_layers()
-    fresh = {id(weight) for layer in layers for weight in layer.weights}
-    # New adapters change nothing yet, so a detector without any fits one with them.
-    added = set() if _adapter_weights(source) else _adapter_weights(target)
-    weights = [weight for weight in target.weights if id(weight) not in added]
-    pairs = zip(weights, source.weights, strict=False)
-    copied = [(new, old) for new, old in pairs if id(new) not in fresh]
-    if len(weights) != len(source.weights) or any(a.shape != b.shape for a, b in copied):
-        raise UserError(
-            f"The trained weights do not fit a detector with these settings: {settings}. "
-            "Leave out those that change the size of a layer."
-        )
-    for new, old in copied:
-        new.assign(old.numpy())
-    return target
-
-
-def with_classes(
-    source: Detector, num_classes: int, kept: Mapping[int, int], settings: dict[str, Any]
-) -> Detector:
-    """A copy whose classes start untrained, but for those that `kept` maps to the source's ids.
-
-    `settings` are as `load_detector` takes them.
-    """
-    if num_classes == source.num_classes and kept == {at: at for at in range(num_classes)}:
-        return rebuild_detector(source, num_classes, settings, keep_classes=True)
-    target = rebuild_detector(source, num_classes, settings, keep_classes=False)
-    for new, old in zip(target.class_layers(), source.class_layers(), strict=True):
-        ours, theirs = target.class_outputs(new), source.class_outputs(old)
-        if ours is not None and theirs is not None:
-            copy_classes(new, old, ours, theirs, kept)
-        elif [w.shape for w in new.weights] == [w.shape for w in old.weights]:
-            new.set_weights(old.get_weights())
-    return target
-
-
 def _adapter_weights(detector: Detector) -> set[int]:
     adapters = (layer for layer in all_layers(detector) if isinstance(layer, Adapter))
     return {id(weight) for adapter in adapters for weight in adapter.weights}
@@ -91,7 +88,7 @@ def _adapter_weights(detector: Detector) -> set[int]:
 
 def _edited_config(source: Detector, settings: dict[str, Any]) -> dict[str, Any]:
     config = source.get_config()
-    names = {*config, *constructors.constructor_keywords(type(source), Detector)} - NOT_SETTINGS
+    names = {*config, *constructor_keywords(type(source))} - NOT_SETTINGS
     places = {name: (config, name) for name in names}
     places |= {name: (config[ASSIGNED], name) for name in config.get(ASSIGNED, ())}
     for part in list(_dictionaries(config)):

@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from absl import flags
 
 from benchmarks.detection_parity_case import differences, random_batch, random_state, results_of
-from dg_keras.cli import convert
 from dg_keras.errors import UserError
 from dg_keras.networks.detection.catalogue import load_detector
 from dg_keras.networks.torch_checkpoints import StateDict, detector_from_torchvision, usual_epsilon
+from tests.cli.calling import call
 from tests.networks.detection.tiny import OURS, flat
 
 REFERENCE = json.loads(Path(__file__).with_name("torchvision_reference.json").read_text())
@@ -37,9 +36,7 @@ def older_names(arrays):
 
 
 def run_convert(*arguments):
-    values = flags.FlagValues()
-    convert.define(values)
-    return convert.run(values, values(["convert", *map(str, arguments)])[1:])
+    return call("convert", *arguments)
 
 
 @pytest.mark.parametrize("name", OURS)

@@ -56,8 +56,8 @@ def test_a_count_is_that_of_the_same_weights_without_limits(name):
     counts = [len(p.above(threshold).labels) for p in predictor.of_batch(images, originals)]
     assert counts == expected and counts[0] > 12
 
-    assert predictor.outputs(images, originals)["count"][0] == -1
-    roomy = predictor.with_room_for(4000).outputs(images, originals)
+    assert predictor.outputs(images, originals, threshold, room=1.0)["count"][0] == -1
+    roomy = predictor.outputs(images, originals, threshold, room=4000 / network.max_detections)
     assert roomy["count"].numpy().tolist() == expected
 
 

@@ -38,31 +38,13 @@ def ours():
     return with_derivatives(lambda table: weighted_sums(table, ROWS, WEIGHTS))
 
 
-def is_sparse():
-    return "SparseTensorDenseMatMul" in {op.type for op in tiny.traced(ours)}
-
-
 @pytest.mark.parametrize("traced", [False, True])
-@pytest.mark.parametrize("gpu", [False, True])
-def test_both_forms_of_pooling_equal_a_dense_product_to_second_order(gpu, traced, request):
-    if gpu:
-        request.getfixturevalue("visible_gpu")
+def test_pooling_equals_a_dense_product_to_second_order(traced):
     matrix = np.einsum("nt,ntr->nr", WEIGHTS, np.eye(len(TABLE))[ROWS])
     expected = with_derivatives(lambda table: tf.matmul(matrix, table))
     found = (tf.function(ours, autograph=False) if traced else ours)()
     for values, wanted in zip(found, expected, strict=True):
         np.testing.assert_allclose(values, wanted, atol=1e-12)
-
-
-def test_a_cpu_keeps_the_sparse_product_unless_determinism_is_on():
-    from tensorflow.python.framework.config import disable_op_determinism
-
-    assert is_sparse()
-    tf.config.experimental.enable_op_determinism()
-    try:
-        assert not is_sparse()
-    finally:
-        disable_op_determinism()
 
 
 @pytest.mark.usefixtures("visible_gpu")
@@ -100,11 +82,3 @@ def test_a_replicas_second_order_step_on_dense_images_is_the_plain_one(name, mon
     )
     assert np.linalg.norm(found - expected) < 1e-2 * np.linalg.norm(expected)
     assert not tiny.flat(step(tiny.rows(batch, []))[1]).any()
-
-
-@pytest.mark.usefixtures("visible_gpu")
-def test_faster_rcnn_gives_a_gpu_the_same_gradient(monkeypatch):
-    network, batch = tiny.detector("faster_rcnn"), new_batch()
-    on_a_gpu = tiny.flat(tiny.gradient(network, batch))
-    monkeypatch.undo()
-    np.testing.assert_allclose(on_a_gpu, tiny.flat(tiny.gradient(network, batch)), atol=1e-5)

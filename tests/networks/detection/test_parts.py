@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dg_keras.networks.detection import boxes as geometry
-from dg_keras.networks.detection.detector import Truth
+from dg_keras.networks.detection.boxes import Truth
 from dg_keras.networks.detection.pyramid import Grid, GroupNorm
 from dg_keras.networks.detection.regions import LevelTable, ProposalHead, roi_align
 from dg_keras.networks.detection.suppression import best_candidates, marking_divergence, suppress

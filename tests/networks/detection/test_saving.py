@@ -58,6 +58,11 @@ def test_a_keras_file_keeps_weights_settings_and_frozen_stages(name, tmp_path):
     assert_same_detections(loaded(images), network(images))
 
 
+def test_predictions_hold_no_custom_gradient_which_a_savedmodel_would_warn_of():
+    operations = tiny.traced(detector("faster_rcnn").predictions, new_batch()["inputs"])
+    assert not [op for op in operations if "_gradient_op_type" in op.node_def.attr]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DETECTORS)
 def test_predictions_are_one_graph_for_any_batch_with_no_python_in_it(name):

@@ -56,11 +56,11 @@ def new_detector(name, policy="float32", norm="fixed_statistics", frozen_stages=
 
 
 def _tiny_yolov8(settings):
-    from dg_keras.networks.detection.kerascv import yolov8
+    from dg_keras.networks.detection.kerascv.families import YOLOV8Family
 
     sizes = {"tiny": ((4, 4, 8, 8), (1, 1, 1, 1), 1)}
-    with patch.dict(yolov8.SIZES, sizes):
-        return yolov8.yolov8(CLASSES, size="tiny", **settings)
+    with patch.dict(YOLOV8Family.SIZES, sizes):
+        return detector_factory("yolov8")(CLASSES, size="tiny", **settings)
 
 
 detector = cache(new_detector)

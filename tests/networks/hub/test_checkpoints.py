@@ -9,7 +9,7 @@ import pytest
 
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.catalogue import backbone_spec
-from dg_keras.networks.backbones.hub_files import Arrays
+from dg_keras.networks.backbones.hub_files import CheckpointArrays
 from tests.networks.hub.conftest import COMMIT, VIT, random_vit
 
 
@@ -130,7 +130,7 @@ def test_a_bad_name_is_explained():
 
 def test_weights_are_found_with_or_without_a_heads_prefix():
     for stored in ("vit.layernorm.bias", "layernorm.bias"):
-        assert Arrays({stored: np.ones(1)}).get_tensor("vit.layernorm.bias") == 1
+        assert CheckpointArrays({stored: np.ones(1)}).get_tensor("vit.layernorm.bias") == 1
 
 
 @pytest.mark.slow

@@ -1,1 +1,1 @@
-"""KerasCV's detectors as networks. Only `retinanet` and `yolov8` import keras_cv."""
+"""KerasCV's detectors as networks. Only `families.py` imports KerasCV itself."""

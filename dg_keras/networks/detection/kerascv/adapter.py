@@ -1,13 +1,11 @@
-"""The adapter that gives a KerasCV detector one loss per image.
+"""Give a KerasCV detector one loss per image.
 
 KerasCV normalises its losses over the batch and ignores `sample_weight`. So the adapter takes the
 model's outputs and its label encoder's targets, and normalises each image by its own positives.
 """
 
-import importlib
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any, Protocol, Self, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -16,70 +14,53 @@ from keras import ops
 
 from dg_keras.backend import replicas
 from dg_keras.backend.gradient_checks import find_obstacle
-from dg_keras.backend.keras_internals import compile_arguments, metrics_kept_by
+from dg_keras.backend.keras_internals import compile_arguments, kerascv_metrics
 from dg_keras.errors import UserError
-from dg_keras.networks.detection import boxes as geometry
+from dg_keras.networks.backbones.backbone import ConvolutionalBackbone
 from dg_keras.networks.detection.detector import (
     Detector,
-    Truth,
+    require_anchor_sizes,
     require_fractions,
     require_positive,
 )
-from dg_keras.networks.detection.pyramid import PyramidBackbone, check_canvas
-from dg_keras.networks.detection.suppression import best_candidates, marking_divergence, suppress
-from dg_keras.networks.layer_hooks import NormMode, accepts_empty_batch, apply_norm
+from dg_keras.networks.detection.pyramid import check_canvas
+from dg_keras.networks.detection.suppression import dense_detections, marking_divergence
+from dg_keras.networks.layer_hooks import NormMode, accepts_empty_batch, apply_norm, call_nonempty
 from dg_keras.networks.network import BLANK_SIDE, register
 from dg_keras.tensors import Batch, Tensor
 
-INSPECT = "inspect"
 LOSS_ARGUMENTS = (
     "box_loss",
     "classification_loss",
     "box_loss_weight",
     "classification_loss_weight",
 )
-FAMILY_MODULES = {"RetinaNet": "retinanet", "YOLOV8Detector": "yolov8"}
-
-
-class Family(Protocol):
-    """What the adapter needs to know about one kind of model. Each has a module of these."""
-
-    def keep_precise(self, model: keras.Model) -> None:
-        """Exempt from mixed precision whatever half precision would spoil."""
-
-    def loss_terms(
-        self,
-        model: keras.Model,
-        images: Tensor,
-        outputs: dict[str, Tensor],
-        truth: Truth,
-        chosen: Mapping[str, Any],
-    ) -> dict[str, Tensor]:
-        """KerasCV's losses, as they would be on batches of one image.
-
-        `chosen` has those of `compile`'s arguments that are not the usual ones.
-        """
-
-    def chosen_losses(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """From the arguments of `compile`. It refuses any that the model's own would."""
-
-    def decode(
-        self, model: keras.Model, images: Tensor, outputs: dict[str, Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """Boxes `[B, N, 4]` in pixels and scores `[B, N, classes]`."""
-
-    def class_layers(self, model: keras.Model) -> list[keras.Layer]:
-        """The layers whose size depends on the number of classes."""
-
-    def untrained_model(self, saved: dict[str, Any], num_classes: int) -> keras.Model:
-        """A model from its serialised form, for `num_classes` classes."""
 
 
 @register
 class KerasCVDetector(Detector):
-    """Wraps a `keras_cv.models.RetinaNet` or `YOLOV8Detector` that takes pixel values 0-255.
+    """A KerasCV RetinaNet or YOLOV8Detector, made to train and answer as our own detectors do.
 
-    Unless `second_order_obstacle` is given, the model's gradient is inspected to find it.
+    An algorithm also takes such a model as it is, and then answers by its `prediction_decoder`.
+
+    Args:
+        model: The KerasCV model. It must take pixel values from 0 to 255.
+        max_detections: The most boxes returned for an image or a tile, unless more count.
+        score_threshold: Boxes above it are counted and drawn.
+        candidates: The boxes per image that enter suppression.
+        min_score: Boxes at or below it are not returned, unless the threshold is lower.
+        nms_iou: Suppression drops a box that overlaps a better one of its class by more.
+        norm: How the model's BatchNorm layers train: `batch`, `fixed_statistics` or `frozen`.
+        second_order_obstacle: Why the model has no second derivative, or None if it has one. By
+            default its gradient is inspected to find out.
+
+    Example:
+        >>> import keras_cv, numpy as np, dg_keras as dg
+        >>> backbone = keras_cv.models.YOLOV8Backbone([4, 4, 8, 8], [1, 1, 1, 1], True)
+        >>> model = keras_cv.models.YOLOV8Detector(backbone, 2, "xyxy", fpn_depth=1)
+        >>> network = dg.KerasCVDetector(model, max_detections=5, second_order_obstacle=None)
+        >>> network(np.zeros((1, 32, 32, 3), "float32"))["boxes"].shape
+        TensorShape([1, 5, 4])
     """
 
     takes_prefix = True
@@ -95,81 +76,60 @@ class KerasCVDetector(Detector):
         min_score: float = 0.05,
         nms_iou: float = 0.5,
         norm: NormMode = "batch",
-        second_order_obstacle: str | None = INSPECT,
+        second_order_obstacle: str | None = "inspect",
         **kwargs: Any,
     ) -> None:
-        family = _family_of(model)
+        from dg_keras.networks.detection.kerascv.families import family_of
+
+        family = family_of(model)
         super().__init__(model.num_classes, max_detections, score_threshold, **kwargs)
         require_positive(candidates=candidates)
         require_fractions(min_score=min_score, nms_iou=nms_iou)
         self.candidates, self.min_score, self.nms_iou = candidates, min_score, nms_iou
-        self.model = model
-        self.norm = norm
+        self.model, self.norm, self.family = model, norm, family
         apply_norm(model, norm)
-        family.keep_precise(model)
-        if second_order_obstacle == INSPECT:
+        family.keep_precise()
+        if second_order_obstacle == "inspect":
             # Mirrored weights have gradients only on a replica. The step is inspected there too.
             second_order_obstacle = None if tf.distribute.has_strategy() else find_obstacle(model)
         self.second_order_obstacle = second_order_obstacle
         self.use_losses({n: v for n, v in self.compiled_with().items() if n in LOSS_ARGUMENTS})
         self.built = True
 
-    def compiled_with(self) -> dict[str, Any]:
-        own = compile_arguments(self.model)
-        losses = {name: getattr(self.model, name, None) for name in LOSS_ARGUMENTS}
-        # KerasCV hands Keras its losses under `loss`, and keeps its metrics to itself.
-        metrics = {"metrics": metrics_kept_by(self.model)}
-        given = {name: value for name, value in losses.items() if value is not None}
-        return {**own, "loss": None, **metrics, **given} if own else {}
-
-    def use_losses(self, losses: Mapping[str, Any]) -> None:
-        chosen = _family_of(self.model).chosen_losses(losses)
-        self.chosen_losses = MappingProxyType(chosen)  # Which Keras does not track.
-
-    def in_pixels(self, boxes: Tensor, images: Tensor) -> Tensor:
-        import keras_cv
-
-        given = self.model.bounding_box_format
-        return keras_cv.bounding_box.convert_format(boxes, given, "xyxy", images=images)
-
-    def label_format(self) -> str:
-        return (
-            f"the model's bounding_box_format, {self.model.bounding_box_format}; or with a mask, "
-            f"as {super().label_format()}"
-        )
-
     def loss_terms(self, batch: Batch, training: bool = False) -> dict[str, Tensor]:
-        # On replicas each layer takes an empty batch itself, so BatchNorm meets no blank image.
-        return (self._terms if replicas.count() > 1 else self._padded_terms)(batch, training)
-
-    @accepts_empty_batch
-    def _padded_terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
-        return self._terms(batch, training)
+        if replicas.count() > 1:
+            # Each layer then takes an empty batch itself, so BatchNorm meets no blank image.
+            return self._terms(batch, training)
+        return call_nonempty(self._terms, batch, training)
 
     def _terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
         inputs = keras.tree.map_structure(ops.convert_to_tensor, batch["inputs"])
-        outputs = self.raw_outputs(inputs, training)
-        return self._judged({"inputs": inputs, "outputs": outputs, "labels": batch["labels"]})
+        outputs = self._raw_outputs(inputs, training)
+        return self._losses_of({"inputs": inputs, "outputs": outputs, "labels": batch["labels"]})
 
     @accepts_empty_batch
-    def _judged(self, batch: Batch) -> dict[str, Tensor]:
-        images, truth = self.canvas(batch["inputs"]), self.truth(batch)
-        family = _family_of(self.model)
-        return family.loss_terms(self.model, images, batch["outputs"], truth, self.chosen_losses)
+    def _losses_of(self, batch: Batch) -> dict[str, Tensor]:
+        images = self.canvas(batch["inputs"])
+        return self.family.loss_terms(images, batch["outputs"], self.truth(batch))
 
     @accepts_empty_batch
     def predictions(self, inputs: Tensor) -> dict[str, Tensor]:
-        images, outputs = self.canvas(inputs), self.raw_outputs(inputs, training=False)
-        boxes, scores = _family_of(self.model).decode(self.model, images, outputs)
-        boxes, scores = best_candidates(boxes, scores, [scores.shape[1]], self.candidates)
-        found = suppress(
-            geometry.clip(boxes, images),
-            scores,
-            min_score=self.min_score,
-            max_iou=self.nms_iou,
-            limit=self.max_detections,
-        )
+        images, outputs = self.canvas(inputs), self._raw_outputs(inputs, training=False)
+        boxes, scores = self.family.decode(images, outputs)
+        found = dense_detections(self, images, boxes, scores, level_sizes=[scores.shape[1]])
         return marking_divergence(found, images, list(outputs.values()))
+
+    def _raw_outputs(self, inputs: Tensor, training: bool) -> dict[str, Tensor]:
+        if isinstance(inputs, Mapping):
+            outputs = self.family.outputs_of_prefix(inputs, training)
+        else:
+            check_canvas(inputs)
+            sides, wanted = tuple(inputs.shape[1:3]), tuple(self.model.inputs[0].shape[1:3])
+            if any(side not in (None, given) for side, given in zip(wanted, sides, strict=True)):
+                raise UserError(f"This KerasCV model takes images of size {wanted}, not {sides}.")
+            images = keras.tree.pack_sequence_as(self.model.input, [inputs])
+            outputs = self.model(images, training=training)
+        return {name: self.precise(values) for name, values in outputs.items()}
 
     @accepts_empty_batch
     def features(self, inputs: Tensor, training: bool = False) -> Tensor:
@@ -178,19 +138,42 @@ class KerasCVDetector(Detector):
         return ops.mean(self.precise(maps), axis=(1, 2))
 
     def blank_inputs(self) -> Tensor:
-        """Of the model's own size, if it has one."""
         return ops.zeros((1, *(side or BLANK_SIDE for side in self.model.inputs[0].shape[1:])))
 
+    def _prefix_backbone(self) -> Any:
+        return self.family.prefix_backbone()
+
     def class_layers(self) -> list[keras.Layer]:
-        return _family_of(self.model).class_layers(self.model)
+        return self.family.class_layers()
 
     def class_outputs(self, layer: keras.Layer) -> np.ndarray | None:
         # In YOLOV8's class branch, only the last convolution of each level has a bias.
         return super().class_outputs(layer) if getattr(layer, "use_bias", False) else None
 
     def untrained_copy(self, config: dict[str, Any], num_classes: int) -> Self:
-        model = _family_of(self.model).untrained_model(config["model"], num_classes)
+        model = self.family.untrained_model(config["model"], num_classes)
         return type(self)(**{**config, "model": model})
+
+    def compiled_with(self) -> dict[str, Any]:
+        arguments = compile_arguments(self.model)
+        if not arguments:
+            return {}
+        # KerasCV hands Keras its losses under `loss`, and keeps its metrics to itself.
+        arguments |= {"loss": None, "metrics": kerascv_metrics(self.model)}
+        losses = {name: getattr(self.model, name, None) for name in LOSS_ARGUMENTS}
+        return arguments | {name: value for name, value in losses.items() if value is not None}
+
+    def use_losses(self, losses: Mapping[str, Any]) -> None:
+        self.family.use_losses(losses)
+
+    def _in_pixels(self, boxes: Tensor, images: Tensor) -> Tensor:
+        return self.family.in_pixels(boxes, images)
+
+    def _label_format(self) -> str:
+        return (
+            f"the model's bounding_box_format, {self.model.bounding_box_format}; or with a mask, "
+            f"as {super()._label_format()}"
+        )
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
@@ -198,45 +181,10 @@ class KerasCVDetector(Detector):
         config["model"].pop("compile_config", None)
         return config
 
-    def _prefix_backbone(self) -> Any:
-        """Ours, if it lies under a stock RetinaNet, whose later layers can be run by themselves."""
-        kind = type(self.model)
-        is_stock = kind.__module__.startswith("keras_cv.") and kind.__name__ == "RetinaNet"
-        ours = is_stock and isinstance(self.model.backbone, PyramidBackbone)
-        return self.model.backbone.maps.backbone if ours else None
-
-    def raw_outputs(self, images: Tensor, training: bool) -> dict[str, Tensor]:
-        if isinstance(images, Mapping):
-            family: Any = _family_of(self.model)
-            maps = self.model.backbone.maps(images, training=training)
-            outputs = family.outputs_of_maps(self.model, maps, training)
-            return keras.tree.map_structure(self.precise, outputs)
-        check_canvas(images)
-        sides, wanted = tuple(images.shape[1:3]), tuple(self.model.inputs[0].shape[1:3])
-        if any(side not in (None, given) for side, given in zip(wanted, sides, strict=True)):
-            raise UserError(f"This KerasCV model takes images of size {wanted}, not {sides}.")
-        inputs = keras.tree.pack_sequence_as(self.model.input, [images])
-        outputs = self.model(inputs, training=training)
-        return {name: self.precise(values) for name, values in outputs.items()}
-
-
-def _family_of(model: keras.Model) -> Family:
-    for kind in type(model).__mro__:
-        if kind.__module__.startswith("keras_cv.") and kind.__name__ in FAMILY_MODULES:
-            module = importlib.import_module(f"{__package__}.{FAMILY_MODULES[kind.__name__]}")
-            return cast(Family, module)
-    raise UserError(
-        f"A {type(model).__name__} is not a detector that can be trained here. Use one of "
-        f"dg_keras's, or KerasCV's {' or '.join(FAMILY_MODULES)}."
-    )
-
-
-# SEAM A user's KerasCV detector, given straight to an algorithm. It answers as the model does.
-
 
 @register
 class OwnDetector(KerasCVDetector):
-    """Its predictions are those of the model's `prediction_decoder`, in the model's box format."""
+    """A KerasCV model given straight to an algorithm, which answers by its own decoder."""
 
     is_users_model = True
 
@@ -247,10 +195,78 @@ class OwnDetector(KerasCVDetector):
     @accepts_empty_batch
     def predictions(self, inputs: Tensor) -> dict[str, Tensor]:
         images = self.precise(inputs)
-        return self.model.decode_predictions(self.raw_outputs(images, training=False), images)
+        return self.model.decode_predictions(self._raw_outputs(images, training=False), images)
 
     def found_boxes(self, inputs: Tensor) -> dict[str, Tensor]:
         found = self.predictions(inputs)
-        boxes = self.in_pixels(found["boxes"], inputs)
+        boxes = self._in_pixels(found["boxes"], inputs)
         classes = tf.cast(found["classes"], tf.int32)
         return {"boxes": boxes, "scores": found["confidence"], "classes": classes}
+
+
+def retinanet(
+    backbone: ConvolutionalBackbone,
+    num_classes: int,
+    max_detections: int = 300,
+    *,
+    score_threshold: float = 0.5,
+    head_convs: int = 3,
+    anchor_sizes: Sequence[float] = (32, 64, 128, 256, 512),
+    candidates: int = 2000,
+    min_score: float = 0.05,
+    nms_iou: float = 0.5,
+) -> KerasCVDetector:
+    """Make RetinaNet (Lin et al. 2017) on one of our backbones, with KerasCV's pyramid and heads.
+
+    Args:
+        head_convs: The convolutions in each head.
+        anchor_sizes: One size for each of the five levels, in pixels.
+        candidates: The boxes per image that enter suppression.
+        min_score: Boxes at or below it are not returned, unless the threshold is lower.
+        nms_iou: Suppression drops a box that overlaps a better one of its class by more.
+    """
+    from dg_keras.networks.detection.kerascv.families import RetinaNetFamily
+
+    require_positive(num_classes=num_classes, head_convs=head_convs)
+    require_anchor_sizes(anchor_sizes)
+    return KerasCVDetector(
+        RetinaNetFamily.new_model(backbone, num_classes, head_convs, anchor_sizes),
+        max_detections,
+        score_threshold=score_threshold,
+        candidates=candidates,
+        min_score=min_score,
+        nms_iou=nms_iou,
+        second_order_obstacle=None,  # The tests hold it to finite differences.
+    )
+
+
+def yolov8(
+    num_classes: int,
+    max_detections: int = 300,
+    *,
+    size: str = "xs",
+    score_threshold: float = 0.5,
+    candidates: int = 2000,
+    min_score: float = 0.05,
+    nms_iou: float = 0.7,
+) -> KerasCVDetector:
+    """Make YOLOV8 on KerasCV's own backbone, with untrained weights.
+
+    Args:
+        size: `xs`, `s`, `m`, `l` or `xl`.
+        candidates: The boxes per image that enter suppression.
+        min_score: Boxes at or below it are not returned, unless the threshold is lower.
+        nms_iou: Suppression drops a box that overlaps a better one of its class by more.
+    """
+    from dg_keras.networks.detection.kerascv.families import YOLOV8Family
+
+    require_positive(num_classes=num_classes)
+    return KerasCVDetector(
+        YOLOV8Family.new_model(num_classes, size),
+        max_detections,
+        score_threshold=score_threshold,
+        candidates=candidates,
+        min_score=min_score,
+        nms_iou=nms_iou,
+        second_order_obstacle=None,  # The tests hold it to finite differences.
+    )

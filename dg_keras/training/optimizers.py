@@ -1,1 +1,0 @@
-import dg_keras.backend.optimizers  # noqa: F401
