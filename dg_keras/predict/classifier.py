@@ -37,7 +37,7 @@ class LabelPredictor(Predictor):
         label = tf.gather(self.classes, tf.argmax(found, axis=1))
         return {"probabilities": found, "label": label, "features": features}
 
-    def _prediction(self, found: dict[str, Any], shape: Tensor) -> Prediction:
+    def to_prediction(self, found: dict[str, Any], shape: Tensor) -> Prediction:
         probabilities, observation = found["probabilities"], None
         if self.observes:
             observation = Observation(found["features"][None], probabilities=probabilities)

@@ -91,7 +91,7 @@ class BoxPredictor(Predictor):
         height, width = (max(int(side * self._scale(shape) + 1e-3), 1) for side in shape)
         return canvas[:height, :width]
 
-    def _prediction(self, found: dict[str, Any], shape: Tensor) -> Prediction:
+    def to_prediction(self, found: dict[str, Any], shape: Tensor) -> Prediction:
         used = slice(found.get("num_detections"))  # A tiled image has no unused slots.
         labels = tuple(self.classes[at] for at in found["classes"][used].tolist())
         scores, boxes = found["scores"][used], found["boxes"][used]

@@ -89,7 +89,7 @@ class Predictor(ABC):
         arrays = {key: values.numpy() for key, values in found.items()}
         for row in range(len(arrays["features"])):
             shape = None if self.feature_width else originals[row]
-            prediction = self._prediction({key: rows[row] for key, rows in arrays.items()}, shape)
+            prediction = self.to_prediction({key: rows[row] for key, rows in arrays.items()}, shape)
             if prediction.observation and not (self.feature_width or self.maps):
                 pixels = [self.without_padding(inputs[row], shape)]
                 prediction = replace(
@@ -142,16 +142,17 @@ class Predictor(ABC):
         self._compiled = tf.function(self.outputs, signature, autograph=False)
 
     @abstractmethod
-    def _prediction(self, found: dict[str, Any], shape: Tensor) -> Prediction:
+    def to_prediction(self, found: dict[str, Any], shape: Tensor) -> Prediction:
         """Convert one image's part of the `outputs`, given its (height, width)."""
 
     def _compile(self) -> None:
         side = self.image_size
         shape = (None, self.feature_width) if self.feature_width else (None, side, side, 3)
         signature = [tf.TensorSpec(shape), *_SIZES_AND_THRESHOLD]
-        self._compiled = self._traced(self.outputs, signature)
+        self._compiled = self.traced(self.outputs, signature)
 
-    def _traced(self, function: Callable[..., Any], signature: list[Any]) -> Callable[..., Any]:
+    def traced(self, function: Callable[..., Any], signature: list[Any]) -> Callable[..., Any]:
+        """Compile a function of the network, on the engine if there is one."""
         function = self.engine.applied(function) if self.engine else function
         return tf.function(function, signature, autograph=False)
 

@@ -70,7 +70,7 @@ class TiledPredictor(BoxPredictor):
     def _compile(self) -> None:
         super()._compile()
         signature = [tf.TensorSpec((None, None, 3), tf.uint8), tf.TensorSpec(())]
-        self._compiled_image = self._traced(self.image_outputs, signature)
+        self._compiled_image = self.traced(self.image_outputs, signature)
 
     def _on_tiles(self, inputs: Tensor, shape: Tensor, threshold: Tensor) -> Outputs:
         """Detect on some tiles of an image of this (height, width)."""
@@ -86,7 +86,7 @@ class TiledPredictor(BoxPredictor):
                 continue
             with exact_float32():
                 found = self._compiled_image(image, np.float32(self.complete_above))
-            prediction = self._prediction(_as_arrays(found), image.shape[:2])
+            prediction = self.to_prediction(_as_arrays(found), image.shape[:2])
             if prediction.observation:
                 observation = replace(prediction.observation, pixels=self.tile_pixels(image))
                 prediction = replace(prediction, observation=observation)
@@ -99,7 +99,7 @@ class TiledPredictor(BoxPredictor):
             batches = maps.batches([source], self.batch_size)
             parts = [self._detect(tiles, shape, threshold) for tiles in batches]
             found = {key: tf.concat([part[key] for part in parts], 0) for key in parts[0]}
-            yield self._prediction(_as_arrays(self._merge(found, shape, threshold)), shape)
+            yield self.to_prediction(_as_arrays(self._merge(found, shape, threshold)), shape)
 
 
 def detect_in_tiles(
