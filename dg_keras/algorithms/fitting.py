@@ -164,9 +164,6 @@ class Fitting(KerasModel):
         domains = users_batches.domain_ids(batch, num_domains)
         return self.network.standard_batch({**batch, "domains": domains})
 
-    def step_input(self, data: Any) -> Any:
-        return data
-
     def metric_results(self) -> Logs:
         """Return the metrics so far: those of `compile`, and those that a user's layers keep."""
         results = self.compiled_scores.result() if self.compiled_scores else {}

@@ -196,11 +196,8 @@ class KerasModel(OwnStepsModel):
         **kwargs: Any,
     ) -> None:
         """Export a model that takes inputs alone and answers as `predict` does, as Keras would."""
-        if input_signature is None:
-            if (inputs := self.network.served_inputs(self.fit_setup.inputs)) is None:
-                raise UserError("The inputs' shape is not known yet. Call fit or predict first.")
-            input_signature = [inputs]
-        _Serving(self.network).export(filepath, format, verbose, input_signature, **kwargs)
+        signature = input_signature or self.network.export_signature(self.fit_setup.inputs)
+        _Serving(self.network).export(filepath, format, verbose, signature, **kwargs)
 
     def build_optimizer(self) -> None:
         """Make the optimiser's state, unless a layer's weights appear only in the first step."""

@@ -90,7 +90,7 @@ def test_it_predicts_and_exports_by_its_own_decoder_also_once_loaded(make, tmp_p
     assert {"val_f1.0", "val_f1.worst", "weight.1"} <= logs.keys()
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert loaded.network.chosen_losses.keys() == model.network.chosen_losses.keys()
+    assert loaded.network.family.losses.keys() == model.network.family.losses.keys()
     loaded.export(tmp_path / "served", verbose=False)
     served = tf.saved_model.load(str(tmp_path / "served"))
     expected = own.decode_predictions(own(IMAGES), tf.constant(IMAGES))
