@@ -109,9 +109,9 @@ class Arms:
 
     def _methods(self, named: list[Arm]) -> list[Arm]:
         """Make a row for each of `--algos`, or the default row if no arm stands in its place."""
-        plain = ({}, {"algo": self.shared.algo})
+        plain = {"algo": self.shared.algo}
         if not self.design.algos and any(
-            arm.stem == self.shared.algo_name or arm.keys in plain for arm in named
+            arm.stem == self.shared.algo_name or arm.keys in ({}, plain) for arm in named
         ):
             return []
         asked = self.design.algos or (self.shared.algo,)

@@ -177,7 +177,7 @@ class CombinedRun:
             "combination": self.record,
         }
         folder.write_config(self.config, first.recorded.model_copy(update=changes))
-        combination = self.record.model_dump() | {"notes": self.notes}
+        combination = self.record.model_dump()
         for member in combination["members"]:
             member["run"] = private_paths.bare(member["run"])
         found = results(
@@ -193,7 +193,7 @@ class CombinedRun:
             **counting,
             data_fingerprint=self.fingerprint,
             data_digest=data_digest(self.dataset, self.facts),
-            combination=combination,
+            combination={**combination, "notes": self.notes},
         )
         folder.write_results(found)
 

@@ -18,10 +18,10 @@ from dg_keras.study.records import Record, choose, read_record
 from dg_keras.study.run_settings import differing
 from dg_keras.tasks import task_named
 
-_SHARED_BY_ALL = ("unseen", "split_scheme", "val_domains", "split_rule", "oracle")
-_SHARED_BY_ALL += ("image_size", "tile", "tile_scale")
-_ARCHITECTURE = ("detector", "backbone", "backbone's checksum", "pretrained", "tapped_blocks")
-_ARCHITECTURE += ("freeze", "lora", "norm", "hidden", "scale_features")
+_OF_THE_TEST = ["unseen", "split_scheme", "val_domains", "split_rule", "oracle"]
+_OF_THE_INPUTS = ["image_size", "tile", "tile_scale"]
+_ARCHITECTURE = ["detector", "backbone", "backbone's checksum", "pretrained", "tapped_blocks"]
+_ARCHITECTURE += ["freeze", "lora", "norm", "hidden", "scale_features"]
 
 
 class Member(NamedTuple):
@@ -91,7 +91,7 @@ def require_combinable(how: How, members: Sequence[Member]) -> None:
 
 def _test_and_inputs(member: Member) -> dict[str, Any]:
     recorded = member.recorded.model_dump(include={"task", "inputs", "classes"})
-    return recorded | {key: getattr(member.config, key) for key in _SHARED_BY_ALL}
+    return recorded | {key: getattr(member.config, key) for key in _OF_THE_TEST + _OF_THE_INPUTS}
 
 
 def _architecture(member: Member) -> dict[str, Any]:

@@ -330,7 +330,8 @@ def combined_outcome(outcome: Outcome) -> Outcome | None:
 
     They are a family of comparisons apart, so asking for them changes no other interval or verdict.
     """
-    rows, baselines = {}, {}
+    rows: dict[str, Row] = {}
+    baselines = {}
     for name, row in outcome.own_rows.items():
         for label, records in row.combined.items():
             method = f"{name} [{label}]"

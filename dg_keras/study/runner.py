@@ -100,7 +100,8 @@ class Runner:
 
     def _kept_defaults(self) -> dict[str, Any]:
         """Find the older defaults that begun runs keep. The rest get them too, to be comparable."""
-        kept, task = {}, task_named(self.dataset.task)
+        kept: dict[str, Any] = {}
+        task = task_named(self.dataset.task)
         places = (RunFolder(file.parent) for file in self.folder.glob("*/config.yaml"))
         begun = {place.path.name: place for place in places if place.has_begun}
         firsts = (run for run in self.plan.runs if run.folder in begun and not run.trial)
@@ -155,7 +156,8 @@ class Runner:
             For each folder with results, the steps to go on to, or None if it is finished; and the
             runs that rest on a file which has since been edited.
         """
-        lengths, outdated = {}, []
+        lengths: dict[str, int | None] = {}
+        outdated = []
         for run in self.plan.runs:
             place = RunFolder(self.folder / run.folder)
             if not (place.results_file.exists() or place.has_begun):
@@ -232,7 +234,7 @@ def _rehearse(plan: Plan) -> None:
     """Build a run's network and algorithm, so that a row which they refuse stops the sweep now."""
     if plan.takes_features and plan.earlier:
         return  # Only the real features would fit that run's weights.
-    stand_ins = np.eye(2, 512, dtype="float32") if plan.takes_features else []
+    stand_ins: Any = np.eye(2, 512, dtype="float32") if plan.takes_features else []
     try:
         with preserve_random_state(), dtype_policy("float32"):
             build_algorithm(plan, network_without_texts(plan, stand_ins))
