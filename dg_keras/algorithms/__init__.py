@@ -1,5 +1,6 @@
 """The methods, which turn a network's losses into an update. `config.methods` names them."""
 
+# ruff: noqa: F401
 from dg_keras.algorithms.algorithm import Algorithm
 from dg_keras.algorithms.coral import CORAL
 from dg_keras.algorithms.dann import CDANN, DANN
@@ -18,27 +19,3 @@ from dg_keras.algorithms.mldg import MLDG, MLDGGC, MLDGGN
 from dg_keras.algorithms.mmd import MMD
 from dg_keras.algorithms.rsc import RSC
 from dg_keras.algorithms.vrex import VREx
-
-__all__ = [
-    "CDANN",
-    "CORAL",
-    "DANN",
-    "DMTAE",
-    "DSN",
-    "ERM",
-    "IRM",
-    "MIRO",
-    "MLDG",
-    "MLDGGC",
-    "MLDGGN",
-    "MMD",
-    "RSC",
-    "Algorithm",
-    "DomainPenalisation",
-    "Fish",
-    "Fishr",
-    "GroupDRO",
-    "LowRank",
-    "Mixup",
-    "VREx",
-]
