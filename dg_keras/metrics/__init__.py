@@ -1,0 +1,1 @@
+"""Scores of predictions, by domain and by class, with intervals. None needs TensorFlow."""

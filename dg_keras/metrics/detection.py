@@ -235,7 +235,10 @@ class ImageBoxes(NamedTuple):
 
 
 def average_precisions(images: Sequence[ImageBoxes]) -> dict[str, float]:
-    """Compute COCO's `ap50` and `ap50_95` over the classes that have a true box, if any has."""
+    """Compute COCO's `ap50` and `ap50_95` over the classes that have a true box, if any has.
+
+    It uses every detection, of any score. No region is ignored.
+    """
     from faster_coco_eval import COCO, COCOeval_faster
 
     truth = _as_coco((x.true_boxes, x.true_classes, np.ones(len(x.true_boxes))) for x in images)

@@ -29,7 +29,11 @@ class ExampleScores(NamedTuple):
 
 
 def by_domain(examples: Sequence[Example], scores: ExampleScores) -> dict[str, Any]:
-    """Make a split's entry in `results.json`."""
+    """Make a split's entry in `results.json`.
+
+    Its `mean` and `worst` are over the domains, each weighing the same; `pooled_accuracy` is the
+    mean over images.
+    """
     domains: dict[str, dict[str, Any]] = {}
     for domain, rows in positions_by_key([example.domain for example in examples]).items():
         value = fmean(scores.values[row] for row in rows)

@@ -179,7 +179,7 @@ class FrozenStages(NamedTuple):
     norm: Norm
 
     @property
-    def output_shapes(self) -> list[tuple[int, ...]]:
+    def output_shapes(self) -> list[tuple[int, int]]:
         """The shapes of the outputs of `graph_of`, for one image."""
         tokens, width = self.offsets.shape
         last_tokens = 1 if any(block.class_token_only for block in self.blocks) else tokens

@@ -1,4 +1,8 @@
-"""Which hub checkpoints are taken, and what their configs say. Nothing here imports KerasHub."""
+"""Which hub checkpoints are taken, and what their configs say. Nothing here imports KerasHub.
+
+Only what gives its maker's features is taken. Pixels are scaled by the model's own mean and
+deviation, at the run's `image_size` and with no centre crop.
+"""
 
 from collections.abc import Mapping
 from typing import Any

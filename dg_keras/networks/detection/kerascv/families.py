@@ -13,7 +13,7 @@ from keras_cv.bounding_box import compute_iou, convert_format
 
 from dg_keras.backend.keras_internals import kerascv_box_coding
 from dg_keras.errors import UserError, unknown
-from dg_keras.networks.backbones.backbone import ConvolutionalBackbone, Prefix
+from dg_keras.networks.backbones.backbone import ConvolutionalBackbone
 from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection import targets
 from dg_keras.networks.detection.boxes import Truth, flatten_maps, take
@@ -60,7 +60,7 @@ class Family(ABC):
         """Return the model's backbone if it is ours, and `outputs_of_prefix` can run the rest."""
         return None
 
-    def outputs_of_prefix(self, prefix: Prefix, training: bool) -> Outputs:
+    def outputs_of_prefix(self, prefix: Mapping[str, Tensor], training: bool) -> Outputs:
         raise NotImplementedError
 
     def in_pixels(self, boxes: Tensor, images: Tensor) -> Tensor:
@@ -165,7 +165,7 @@ class RetinaNetFamily(Family):
             return self.model.backbone.maps.backbone
         return None
 
-    def outputs_of_prefix(self, prefix: Prefix, training: bool) -> Outputs:
+    def outputs_of_prefix(self, prefix: Mapping[str, Tensor], training: bool) -> Outputs:
         model, backbone = self.model, self.model.backbone
         maps = zip(backbone.LEVELS, backbone.maps(prefix, training=training), strict=True)
         levels = model.feature_pyramid(dict(maps), training=training)
