@@ -1,0 +1,1 @@
+"""HTML pages and pictures: the templates, drawing on images, and the one gallery."""
