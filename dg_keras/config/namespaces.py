@@ -70,13 +70,13 @@ def complete_settings(
     if config.algo_name in detectors:
         raise UserError(f"The algorithm and the detector are both called {config.algo_name}.")
     owners: dict[str, Owner] = {config.algo_name: algorithm, **detectors}
-    parameters = {name: _parameters(owner) for name, owner in owners.items()}
+    parameters = {name: parameters_of(owner) for name, owner in owners.items()}
     sections = {key: part for key, part in config.settings.items() if isinstance(part, dict)}
     bare = {key: value for key, value in config.settings.items() if key not in sections}
     _require_known_sections(sections, owners, written)
     _require_one_owner_each(bare, parameters, written)
     for name in sections.keys() & METHODS.keys() - owners.keys():
-        _checked(name, sections[name], _parameters(ALGORITHMS[name]))
+        _checked(name, sections[name], parameters_of(ALGORITHMS[name]))
 
     completed = {}
     for name, owner in owners.items():
@@ -100,7 +100,7 @@ def takes_backbone(owner: Owner) -> bool:
 
 
 def settings_of(owner: Owner) -> list[str]:
-    return list(_parameters(owner))
+    return list(parameters_of(owner))
 
 
 def _require_known_sections(
@@ -150,7 +150,7 @@ def _with_inherited(name: str, owner: Owner, own: Parameters, config: Config) ->
     found: dict[str, Any] = {}
     for base in reversed(base_names(owner)):
         if base in METHODS:
-            usual = _parameters(ALGORITHMS[base])
+            usual = parameters_of(ALGORITHMS[base])
             for key, value in METHODS[base].defaults.items():
                 if key in own:  # A default that a subclass declares is its own too.
                     declared = own[key].default
@@ -206,7 +206,7 @@ def _checked(owner: str, given: Mapping[str, Any], parameters: Parameters) -> di
     return checked
 
 
-def _parameters(owner: Owner) -> Parameters:
+def parameters_of(owner: Owner) -> Parameters:
     return {name: p for name, p in _arguments(owner).items() if name not in _SUPPLIED}
 
 
