@@ -6,11 +6,10 @@ No file is changed. Sizes cannot show every fault, such as x and y swapped in sq
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import compress
+from functools import cached_property
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,8 @@ from dg_keras.data.dataset import (
     DomainDataset,
     Example,
     Problem,
-    Severity,
     annotation_file,
+    group_by,
     is_widespread,
     widespread_in,
     with_problems,
@@ -46,13 +45,16 @@ def with_fitting_boxes(dataset: DomainDataset) -> DomainDataset:
     """Repair what is certain. Any other fault that runs through a part becomes an error."""
     if not dataset.has_images or not any(example.box_labels for example in dataset.examples):
         return dataset
-    repairs = _Repairs(list(dataset.examples))
-    repairs.drop_placeholders()
-    repairs.follow_stated_sizes()
-    repairs.correct_formats()
-    repairs.drop_repeats()
-    repairs.report_misread_parts()
-    return with_problems(replace(dataset, examples=repairs.examples), repairs.problems)
+    every = [_Image(example) for example in dataset.examples]
+    problems = list(_drop_placeholders(every))
+    boxed = [image for image in every if image.example.box_labels]
+    problems += _follow_stated_sizes(boxed)
+    divisions = [group_by(boxed, lambda image: divide(image.example)) for divide in DIVISIONS]  # noqa: B023
+    for repair in (_correct_format, _drop_repeats):
+        for title, part in chain.from_iterable(parts.items() for parts in divisions):
+            problems += repair(title, part)
+    problems += _misread_parts(divisions)
+    return with_problems(replace(dataset, examples=[image.example for image in every]), problems)
 
 
 def odd_boxes(facts: Facts) -> Iterator[Problem]:
@@ -82,6 +84,28 @@ def odd_boxes(facts: Facts) -> Iterator[Problem]:
                 yield Problem("warning", example.origin, message)
 
 
+@dataclass(eq=False)
+class _Image:
+    """An example as it is repaired. Its file is opened only if its size is needed."""
+
+    example: Any
+
+    @cached_property
+    def size(self) -> tuple[float, float]:
+        try:
+            return images.upright_size(self.example.source)
+        except UserError:  # Scoring needs no images, and the checks report a broken one.
+            return math.inf, math.inf
+
+    def keep(self, kept: np.ndarray) -> None:
+        labels = tuple(compress(self.example.box_labels, kept))
+        self.example = replace(self.example, boxes=self.example.boxes[kept], box_labels=labels)
+
+    def two_sizes(self) -> str:
+        stated, size = _typed(self.example.stated_size, " x "), _typed(self.size, " x ")
+        return f"the annotation is for {stated} pixels, but {self.example.name} shows as {size}"
+
+
 @dataclass(frozen=True)
 class _Boxes:
     """The boxes of several images, with a row of each array per box."""
@@ -92,6 +116,13 @@ class _Boxes:
     sizes: np.ndarray
     """The image's width and height; infinite where it cannot be read."""
     image: np.ndarray
+
+    @classmethod
+    def of(cls, part: list[_Image]) -> "_Boxes":
+        image = np.repeat(np.arange(len(part)), [len(each.example.boxes) for each in part])
+        corners = np.concatenate([each.example.boxes for each in part])
+        numbers = np.concatenate([_numbers(each.example) for each in part])
+        return cls(corners, numbers, np.array([each.size for each in part], float)[image], image)
 
     def __len__(self) -> int:
         return len(self.corners)
@@ -119,170 +150,118 @@ class _Boxes:
             first = first - second / 2
         return np.hstack([first, second if box_format == "xyxy" else first + second])
 
-    def images_with(self, found: np.ndarray) -> int:
-        return len(np.unique(self.image[found]))
+
+def _drop_placeholders(every: list[_Image]) -> Iterator[Problem]:
+    """Drop what marks an image without objects: DeepForest's `0 0 0 0`, or others' `-1`."""
+    marked = []
+    for image in every:
+        if image.example.boxes is not None and image.example.boxes.min(initial=1) <= 0:
+            numbers = _numbers(image.example)
+            marks = (numbers == 0).all(axis=1) | (numbers == -1).all(axis=1)
+            if marks.any():
+                image.keep(~marks)
+                marked.append(image.example.origin)
+    if marked:
+        message = f"a box of four 0s or -1s is no object ({counted(len(marked), 'image')})"
+        yield Problem("warning", marked[0], message)
 
 
-class _Repairs:
-    """A data set's examples, as they are repaired. A part is a list of their indices."""
+def _follow_stated_sizes(boxed: list[_Image]) -> Iterator[Problem]:
+    """Scale the boxes that were drawn on copies of another size, as the annotation states."""
 
-    def __init__(self, examples: list[Example]) -> None:
-        self.examples = examples
-        self.problems: list[Problem] = []
-        self._size = cache(lambda at: _size_of(examples[at].source))
+    def kind(image: _Image) -> tuple[Any, ...]:
+        return annotation_file(image.example), *np.less(image.example.stated_size, image.size)
 
-    def drop_placeholders(self) -> None:
-        """Drop what marks an image without objects: DeepForest's `0 0 0 0`, or others' `-1`."""
-        marked = []
-        for at, example in enumerate(self.examples):
-            if example.boxes is not None and example.boxes.min(initial=1) <= 0:
-                numbers = _numbers(example)
-                marks = (numbers == 0).all(axis=1) | (numbers == -1).all(axis=1)
-                if marks.any():
-                    self._keep(at, ~marks)
-                    marked.append(at)
-        if marked:
-            message = f"a box of four 0s or -1s is no object ({counted(len(marked), 'image')})"
-            self._report("warning", marked[0], message)
-
-    def follow_stated_sizes(self) -> None:
-        """Scale the boxes that were drawn on copies of another size, as the annotation states."""
-        parts = defaultdict(list)
-        for at in self._with_boxes():
-            stated = self.examples[at].stated_size
-            if stated and stated != self._size(at) and math.isfinite(self._size(at)[0]):
-                width, height = self._size(at)
-                kind = annotation_file(self.examples[at]), stated[0] < width, stated[1] < height
-                parts[kind].append(at)
-        unsure = {at for part in parts.values() if not self._settle_size(part) for at in part}
-        if not unsure:
-            return
-        by_box = [at for at in self._with_boxes() for _ in self.examples[at].box_labels]
-        faulty = [self.examples[at] for at in by_box if at in unsure]
-        stops = widespread_in(faulty, [self.examples[at] for at in by_box])
-        message = (
-            f"{self._two_sizes(min(unsure))}, so the boxes of {counted(len(unsure), 'image')} "
-            "may be misplaced. Use the images that were annotated (without their EXIF rotation, "
-            "if the tool ignored it); or, if the boxes are right, correct the stated size"
-        )
-        self._report("error" if stops else "warning", min(unsure), message)
-
-    def correct_formats(self) -> None:
-        """Read a misread part in another format, if exactly one fits its images."""
-        for title, part in self._every_part():
-            if not self._fault_of(part):
-                continue
-            boxes = self._boxes(part)
-            if box_format := _certain_format(boxes):
-                self._put(part, boxes.read_as(box_format), box_format=box_format)
-                unit = "fractions of the image" if boxes.are_fractions.any() else "pixels"
-                message = (
-                    f"the boxes of {title} are read as {_FORMATS[box_format]}, in {unit}: "
-                    "no other reading fits the images"
-                )
-                self._report("warning", part[0], message)
-
-    def drop_repeats(self) -> None:
-        """Drop the repeats in a table that was joined to itself, which would double its counts."""
-        for title, part in self._every_part():
-            if self._repeats(_sample(part)) and (count := self._repeats(part)):
-                for at in part:
-                    self._keep(at, ~_repeated(self.examples[at]))
-                message = f"{count:,} boxes of {title} repeat others exactly, and count once"
-                self._report("warning", part[0], message)
-
-    def report_misread_parts(self) -> None:
-        """Give an error for each part that is still at fault, or for the whole if all are."""
-        found: list[tuple[str, list[int], str]] = []
-        for divide in DIVISIONS:
-            parts = self._parts(divide)
-            faults = [(title, part, self._fault_of(part)) for title, part in parts.items()]
-            faults = [(title, part, fault) for title, part, fault in faults if fault]
-            if faults and (not found or len(faults) < len(parts)):
-                found = faults
-        for title, part, fault in found:
-            boxes = self._boxes(part)
-            row = np.argmax(boxes.are_lost | _misfits(boxes.corners, boxes.sizes))
-            at = part[boxes.image[row]]
-            name, reading = self.examples[at].name, _FORMATS[self.examples[at].box_format]
-            shown = f"{name} has {_typed(boxes.numbers[row])}, read as {reading}"
-            self._report("error", at, f"{shown}. In {title}, {fault}")
-
-    def _settle_size(self, part: list[int]) -> bool:
-        """Fit a part's boxes to their images. Return False if they may be for either size."""
-        boxes = self._boxes(part)
-        stated = np.array([self.examples[at].stated_size for at in part])[boxes.image]
+    sized = (image for image in boxed if image.example.stated_size and image.size[0] < math.inf)
+    resized = [image for image in sized if image.example.stated_size != image.size]
+    unsure: set[_Image] = set()
+    for part in group_by(resized, kind).values():
+        boxes = _Boxes.of(part)
+        stated = np.array([image.example.stated_size for image in part])[boxes.image]
         scale = boxes.sizes / stated
         if boxes.are_fractions.all() or np.abs(scale - 1).max() < 0.005:
-            return True
+            continue
         frame = _drawn_on(boxes, stated)
-        message = f"{self._two_sizes(part[0])}; the boxes of {counted(len(part), 'image')} "
+        message = f"{part[0].two_sizes()}; the boxes of {counted(len(part), 'image')} "
         # A copy of another shape may have been stretched, cropped or turned.
         if frame == "stated" and np.allclose(scale[:, 0], scale[:, 1], rtol=0.02):
-            self._put(part, boxes.corners * np.tile(scale, 2), stated_size=None)
+            _put(part, boxes.corners * np.tile(scale, 2), stated_size=None)
             message += "were drawn at the stated size, and are scaled to fit"
         elif frame == "actual":
             message += "fit the real size alone, and are taken as they are"
         else:
-            return False
-        self._report("warning", part[0], message)
-        return True
-
-    def _two_sizes(self, at: int) -> str:
-        example = self.examples[at]
-        stated, size = _typed(example.stated_size, " x "), _typed(self._size(at), " x ")
-        return f"the annotation is for {stated} pixels, but {example.name} shows as {size}"
-
-    def _fault_of(self, part: list[int]) -> str:
-        return _fault(self._boxes(_sample(part))) and _fault(self._boxes(part))
-
-    def _repeats(self, part: list[int]) -> int:
-        """Count the boxes that repeat another, or give 0 if only a few do."""
-        found = np.concatenate([_repeated(self.examples[at]) for at in part])
-        return int(found.sum()) if is_widespread(found.sum(), len(found)) else 0
-
-    def _with_boxes(self) -> list[int]:
-        return [at for at, example in enumerate(self.examples) if example.box_labels]
-
-    def _parts(self, divide: Callable[[Example], str]) -> dict[str, list[int]]:
-        parts = defaultdict(list)
-        for at in self._with_boxes():
-            parts[divide(self.examples[at])].append(at)
-        return parts
-
-    def _every_part(self) -> list[tuple[str, list[int]]]:
-        return [part for divide in DIVISIONS for part in self._parts(divide).items()]
-
-    def _boxes(self, part: list[int]) -> _Boxes:
-        examples = [self.examples[at] for at in part]
-        image = np.repeat(np.arange(len(part)), [len(e.box_labels) for e in examples])
-        return _Boxes(
-            corners=np.concatenate([np.asarray(e.boxes) for e in examples]),
-            numbers=np.concatenate([_numbers(e) for e in examples]),
-            sizes=np.array([self._size(at) for at in part], float)[image],
-            image=image,
+            unsure.update(part)
+            continue
+        yield Problem("warning", part[0].example.origin, message)
+    if faulty := [image for image in boxed if image in unsure]:
+        by_box = ([i.example for i in some for _ in i.example.boxes] for some in (faulty, boxed))
+        message = (
+            f"{faulty[0].two_sizes()}, so the boxes of {counted(len(faulty), 'image')} "
+            "may be misplaced. Use the images that were annotated (without their EXIF rotation, "
+            "if the tool ignored it); or, if the boxes are right, correct the stated size"
+        )
+        yield Problem(
+            "error" if widespread_in(*by_box) else "warning", faulty[0].example.origin, message
         )
 
-    def _put(self, part: list[int], corners: np.ndarray, **changes: Any) -> None:
-        ends = np.cumsum([len(self.examples[at].box_labels) for at in part])
-        corners = corners.round(2) + 0.0  # Adding turns -0 into 0.
-        for at, boxes in zip(part, np.split(corners, ends[:-1]), strict=True):
-            self.examples[at] = replace(self.examples[at], boxes=boxes, **changes)
 
-    def _keep(self, at: int, kept: np.ndarray) -> None:
-        example = self.examples[at]
-        boxes, labels = np.asarray(example.boxes)[kept], tuple(compress(example.box_labels, kept))
-        self.examples[at] = replace(example, boxes=boxes, box_labels=labels)
+def _correct_format(title: str, part: list[_Image]) -> Iterator[Problem]:
+    """Read a misread part in another format, if exactly one fits its images."""
+    if not _is_misread(part):
+        return
+    boxes = _Boxes.of(part)
+    if box_format := _certain_format(boxes.distinct()):
+        _put(part, boxes.read_as(box_format), box_format=box_format)
+        unit = "fractions of the image" if boxes.are_fractions.any() else "pixels"
+        message = f"the boxes of {title} are read as {_FORMATS[box_format]}, in {unit}"
+        yield Problem("warning", part[0].example.origin, f"{message}: no other reading fits")
 
-    def _report(self, severity: Severity, at: int, message: str) -> None:
-        self.problems.append(Problem(severity, self.examples[at].origin, message))
+
+def _drop_repeats(title: str, part: list[_Image]) -> Iterator[Problem]:
+    """Drop the repeats in a table that was joined to itself, which would double its counts."""
+    for some in (_sample(part), part):
+        repeats = np.concatenate([_repeated(image.example) for image in some])
+        if not is_widespread(repeats.sum(), len(repeats)):
+            return
+    for image in part:
+        image.keep(~_repeated(image.example))
+    message = f"{repeats.sum():,} boxes of {title} repeat others exactly, and count once"
+    yield Problem("warning", part[0].example.origin, message)
+
+
+def _misread_parts(divisions: list[dict[str, list[_Image]]]) -> Iterator[Problem]:
+    """Give an error for each part that is still at fault, or for the whole if all are."""
+    found: dict[str, list[_Image]] = {}
+    for parts in divisions:
+        faulty = {title: part for title, part in parts.items() if _is_misread(part)}
+        if faulty and (not found or len(faulty) < len(parts)):
+            found = faulty
+    for title, part in found.items():
+        boxes = _Boxes.of(part)
+        row = np.argmax(boxes.are_lost | _misfits(boxes.corners, boxes.sizes))
+        first = part[boxes.image[row]].example
+        shown = f"{_typed(boxes.numbers[row])}, read as {_FORMATS[first.box_format]}"
+        yield Problem(
+            "error", first.origin, f"{first.name} has {shown}. In {title}, {_fault(boxes)}"
+        )
+
+
+def _put(part: list[_Image], corners: np.ndarray, **changes: Any) -> None:
+    ends = np.cumsum([len(image.example.boxes) for image in part])
+    corners = corners.round(2) + 0.0  # Adding turns -0 into 0.
+    for image, boxes in zip(part, np.split(corners, ends[:-1]), strict=True):
+        image.example = replace(image.example, boxes=boxes, **changes)
+
+
+def _is_misread(part: list[_Image]) -> bool:
+    return bool(_fault(_Boxes.of(_sample(part))) and _fault(_Boxes.of(part)))
 
 
 def _fault(boxes: _Boxes) -> str:
     """Say what shows that these boxes are misread, with the remedy; or give ""."""
     total, lost, fractions = len(boxes), boxes.are_lost, boxes.are_fractions.sum()
     misfits = _misfits(boxes.corners, boxes.sizes)
-    in_several = boxes.images_with(lost | misfits) > 1 or boxes.image.max() == 0
+    in_several = len(set(boxes.image[lost | misfits])) > 1 or boxes.image.max() == 0
     if in_several and is_widespread(fractions, total):
         return (
             f"{fractions:,} of {total:,} boxes lie within the first pixel. Boxes are in pixels, so "
@@ -319,7 +298,7 @@ def _misfits(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 def _better_reading(boxes: _Boxes) -> str:
     """Name the orders of the numbers under which nearly all the boxes that misfit would fit."""
     misfits = _misfits(boxes.corners, boxes.sizes)
-    if misfits.sum() < max(5, len(boxes) / 20) or boxes.images_with(misfits) < 3:
+    if misfits.sum() < max(5, len(boxes) / 20) or len(set(boxes.image[misfits])) < 3:
         return ""
     readings = {words: boxes.read_as(box_format) for box_format, words in _FORMATS.items()}
     readings["y before x"] = boxes.corners[:, [1, 0, 3, 2]]
@@ -332,7 +311,7 @@ def _keep_to_a_corner(boxes: _Boxes) -> bool:
 
     A width read as x2 halves a box's centre, so this also finds those that are not reversed.
     """
-    if not np.isfinite(boxes.sizes).all() or len(np.unique(boxes.image)) < 5:
+    if not np.isfinite(boxes.sizes).all() or len(set(boxes.image)) < 5:
         return False
     low, high = np.hsplit(boxes.corners, 2)
     centres = (low + high) / 2 / boxes.sizes
@@ -355,7 +334,6 @@ def _keep_to_a_corner(boxes: _Boxes) -> bool:
 
 def _certain_format(boxes: _Boxes) -> BoxFormat | None:
     """Find the one format that fits, where the boxes are many and the images' sizes are known."""
-    boxes = boxes.distinct()
     fractions = boxes.numbers[boxes.are_fractions]
     placeholders = fractions.size and (fractions == fractions.round()).all()  # As `0 0 1 1`.
     if placeholders or len(boxes) < _ENOUGH_TO_REPAIR or not np.isfinite(boxes.sizes).all():
@@ -401,14 +379,7 @@ def _repeated(example: Example) -> np.ndarray:
     return np.array([first_seen.setdefault(key, at) != at for at, key in enumerate(keys)])
 
 
-def _size_of(source: Any) -> tuple[float, float]:
-    try:
-        return images.upright_size(source)
-    except UserError:  # Scoring needs no images, and the checks report a broken one.
-        return math.inf, math.inf
-
-
-def _sample(part: list[int]) -> list[int]:
+def _sample(part: list[_Image]) -> list[_Image]:
     return part[:: math.ceil(len(part) / _SAMPLE)]
 
 

@@ -8,14 +8,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from dg_keras.data.box_faults import odd_boxes
-from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, name_key
+from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, group_by, name_key
 from dg_keras.data.domains.groups import image_key, stated_group
 from dg_keras.data.io.image_facts import Facts, flaw_problems
 from dg_keras.data.io.images import HEIC_ADVICE
 from dg_keras.data.io.rasters import NEEDS_A_CHOICE
 from dg_keras.data.io.tiff import NEEDS_THE_EXTRA
-from dg_keras.data.splits.leaks import FEW
-from dg_keras.data.splits.splitting import Splits
+from dg_keras.data.splits.splitting import FEW, Splits
 from dg_keras.errors import counted, listed_with_verb
 
 _FAULTS_OF_A_CAMERA = (HEIC_ADVICE, NEEDS_A_CHOICE, NEEDS_THE_EXTRA)
@@ -83,26 +82,25 @@ def unreadable_images(facts: Facts) -> Iterator[Problem]:
     """Report each image that is missing or broken; only once, if a whole camera has the fault."""
     if len(facts) > 1 and all(found.missing for found in facts.values()):
         first = next(iter(facts))
-        message = f"all {len(facts):,} images are missing; this first one should be {first.source}"
+        message = f"all {len(facts):,} images are missing; this first one should be {first.file}"
         yield Problem("error", first.origin, message)
         return
     errors = {example: found.error for example, found in facts.items() if found.error}
-    for fault in _FAULTS_OF_A_CAMERA:
-        if alike := [error for error in errors.values() if fault in error]:
-            more = f" So too for {counted(len(alike) - 1, 'other image')}." if alike[1:] else ""
-            yield Problem("error", "", alike[0] + more)
-    for example, error in errors.items():
-        if not any(fault in error for fault in _FAULTS_OF_A_CAMERA):
-            # In a folder data set the origin is the image itself, which the message names.
-            yield Problem("error", "" if example.origin in error else example.origin, error)
+
+    def cause(example: Example) -> object:
+        return next((fault for fault in _FAULTS_OF_A_CAMERA if fault in errors[example]), example)
+
+    for first, *alike in group_by(errors, cause).values():
+        more = f" So too for {counted(len(alike), 'other image')}." if alike else ""
+        # In a folder data set the origin is the image itself, which the message names.
+        origin = "" if first.origin in errors[first] else first.origin
+        yield Problem("error", origin, errors[first] + more)
 
 
 def contradictions(facts: Facts) -> Iterator[Problem]:
     """Report a domain most of whose images are listed several times, with labels that differ."""
-    domains: dict[str, dict[str, list[Example]]] = defaultdict(lambda: defaultdict(list))
-    for example, found in facts.items():
-        domains[example.domain][found.digest or image_key(example)].append(example)
-    for domain, images in domains.items():
+    for domain, own in group_by(facts, lambda example: example.domain).items():
+        images = group_by(own, lambda example: facts[example].digest or image_key(example))
         cases = [rows for rows in images.values() if rows[1:] and len(set(map(_labels, rows))) > 1]
         if len(cases) > max(FEW, len(images) / 2):
             first = cases[0][0]
@@ -154,21 +152,17 @@ def unlearnt_classes(
 
 def _repeated_images(facts: Facts, splits: Splits) -> Iterator[Problem]:
     split_of = {example: name for name, part in splits.parts.items() for example in part}
-    firsts: dict[str, Example] = {}
-    for example, found in facts.items():
-        if example not in split_of:  # It was left out, which a note says.
-            continue
-        first = firsts.setdefault(found.digest or image_key(example), example)
-        if first is example:
-            continue
-        message = f"{example.name} is the same image as {first.name} ({first.origin})"
-        if split_of[example] != split_of[first]:
-            message += f", on both sides of a split: {split_of[example]} and {split_of[first]}"
-        elif example.domain != first.domain:
-            message += f", in two domains: {example.domain} and {first.domain}"
-        elif _labels(example) != _labels(first):
-            message += ", but is labelled otherwise"
-        yield Problem("warning", example.origin, message)
+    used = (example for example in facts if example in split_of)  # A note tells of the others.
+    for first, *others in group_by(used, lambda e: facts[e].digest or image_key(e)).values():
+        for example in others:
+            message = f"{example.name} is the same image as {first.name} ({first.origin})"
+            if split_of[example] != split_of[first]:
+                message += f", on both sides of a split: {split_of[example]} and {split_of[first]}"
+            elif example.domain != first.domain:
+                message += f", in two domains: {example.domain} and {first.domain}"
+            elif _labels(example) != _labels(first):
+                message += ", but is labelled otherwise"
+            yield Problem("warning", example.origin, message)
 
 
 def _missing_classes(dataset: DomainDataset) -> Iterator[Problem]:

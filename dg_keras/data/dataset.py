@@ -5,12 +5,12 @@ import os
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ PARTLY_LABELLED = "partly labelled"
 """A `Problem.unless`, for what is no fault where only some images should have labels."""
 DOMAINS_GIVEN = "domains given"
 """A `Problem.unless`, for what is no fault where flags say what the domains are."""
+Item = TypeVar("Item")
+Key = TypeVar("Key")
 _LISTED_ERRORS = 20
 
 
@@ -241,11 +243,18 @@ def widespread_in(
         return None
     for divide in DIVISIONS:
         totals = Counter(map(divide, every))
-        for part, count in Counter(map(divide, faulty)).items():
-            if is_widespread(count, totals[part]):
-                first = next(example for example in faulty if divide(example) == part)
-                return first, f"{count:,} of the {totals[part]:,} in {part}"
+        for part, own in group_by(faulty, divide).items():
+            if is_widespread(len(own), totals[part]):
+                return own[0], f"{len(own):,} of the {totals[part]:,} in {part}"
     return None
+
+
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """List the items that have each key. Keys and items keep their order."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
 
 
 def name_key(name: str) -> str:

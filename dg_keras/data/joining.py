@@ -17,33 +17,28 @@ from dg_keras.errors import UserError
 def join(
     datasets: Sequence[DomainDataset], given: Sequence[str]
 ) -> tuple[DomainDataset, dict[Example, str]]:
-    """Join data sets, and give each example the field `dataset`, which names its own.
+    """Join data sets, whose absolute paths or names are `given`.
 
-    Args:
-        datasets: the data sets.
-        given: what the user called each: its absolute path, or a name.
-
-    Returns:
-        The whole, and what was put before each example's name to keep it distinct.
+    Each example gains the field `dataset`. Also returns what was put before each example's name
+    to keep it distinct.
     """
     if len(datasets) == 1:
         return datasets[0], {}
     _require_joinable(datasets, given)
     paths = [Path(name) for name in given]
-    titles, clash = _titles(datasets, paths), _names_clash(datasets)
+    names = [{e.name for e in chain(d.examples, *d.when_unseen.values())} for d in datasets]
+    titles, clash = _titles(datasets, paths), len(set().union(*names)) < sum(map(len, names))
     parts = [
         _titled(dataset, title, prefix=f"{title}/" if clash else "")
         for dataset, title in zip(_with_named_splits(datasets, paths), titles, strict=True)
     ]
     notes = [note for part in parts for note in part.notes]
     if clash:
-        notes.append("The data sets share names of images, so each name starts with its own's.")
+        notes.append("The data sets share image names, so each starts with its data set's name.")
     has_splits = any(part.has_splits for part in parts)
     for part in parts:
         if has_splits and not any(example.split for example in part.examples):
-            notes.append(
-                f"{part.name} brings no splits, so without --unseen all of it is for training."
-            )
+            notes.append(f"{part.name} brings no splits, so without --unseen all of it trains.")
     whole = DomainDataset(
         name="+".join(title.replace("/", "_") for title in titles),
         task=parts[0].task,
@@ -112,11 +107,6 @@ def _titles(datasets: Sequence[DomainDataset], paths: Sequence[Path]) -> list[st
         choices.append(["/".join(path[-length:]) for path in parts])
     numbered = [f"{name}_{number}" for number, name in enumerate(choices[0], start=1)]
     return next((titles for titles in choices if len(set(titles)) == len(paths)), numbered)
-
-
-def _names_clash(datasets: Sequence[DomainDataset]) -> bool:
-    names = [{e.name for e in chain(d.examples, *d.when_unseen.values())} for d in datasets]
-    return len(set().union(*names)) < sum(map(len, names))
 
 
 def _titled(dataset: DomainDataset, title: str, prefix: str) -> DomainDataset:

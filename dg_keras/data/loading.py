@@ -8,9 +8,8 @@ from pathlib import Path
 from dg_keras import files
 from dg_keras.data.box_faults import with_fitting_boxes
 from dg_keras.data.checks import suspicious_names
-from dg_keras.data.dataset import DOMAINS_GIVEN, DomainDataset, Problem, with_problems
+from dg_keras.data.dataset import DomainDataset, with_problems
 from dg_keras.data.domains.provenance import Provenance, with_provenance
-from dg_keras.data.io.text_files import column_key
 from dg_keras.data.joining import join
 from dg_keras.data.named import domainbed, generated, gwhd, pacs, wilds
 from dg_keras.data.readers import formats, own, tfds
@@ -103,7 +102,7 @@ def load_dataset(
         whole = replace(whole, split_scheme=gap_scheme, draws_scheme=True)
     whole = with_fitting_boxes(with_provenance(whole, provenance, prefixes))
     whole = with_problems(whole, suspicious_names(whole))
-    return replace(whole, problems=_unsettled(whole.problems, provenance))
+    return replace(whole, problems=provenance.unsettled(whole.problems))
 
 
 def is_name(source: object) -> bool:
@@ -158,15 +157,6 @@ def _read(
         choices = unknown("data set", text, [*NAMES, "tfds:NAME"])
         raise UserError(f"{choices} Or give the path of a folder, a zip or an annotation file.")
     raise UserError(f"{source}: no such file or folder.")
-
-
-def _unsettled(problems: Sequence[Problem], given: Provenance) -> list[Problem]:
-    """Drop the problems that the flags settle, such as an unread column that they put to use."""
-    named = [*given.named_fields, str(given.side_csv or "")]
-    if given.may_give_domains:
-        named.append(DOMAINS_GIVEN)
-    keys = set(map(column_key, named)) - {""}
-    return [problem for problem in problems if column_key(problem.unless) not in keys]
 
 
 def _described(source: object) -> str:

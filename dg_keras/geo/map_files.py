@@ -29,14 +29,8 @@ _HOW_TO_PLACE = (
 class MapFiles:
     """The map and the table of plots that `predict` writes.
 
-    Make it before the model is opened, so that a user's mistakes show at once.
-
-    Args:
-        named: the images, by name.
-        classes: the model's classes.
-        geojson: where to write the objects, if anywhere.
-        plots: the GeoJSON file of plots, if there is one.
-        table: where to write the plots' counts, if anywhere.
+    Make it before the model is opened, so that a user's mistakes show at once. It reads `plots`,
+    and writes the objects to `geojson` and the plots' counts to `table`, where those are given.
     """
 
     def __init__(

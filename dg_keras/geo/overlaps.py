@@ -1,6 +1,5 @@
 """Finding GeoTIFFs that show the same ground, whose counts must not be added up."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dg_keras.data.dataset import group_by
 from dg_keras.data.domains.side_table import Grouping, read_side_table
 from dg_keras.data.io.bands import WHOLE_RANGE, Banded
 from dg_keras.data.io.rasters import raster_at
@@ -85,10 +85,8 @@ def require_apart(
     if pair and side_csv and total_by:
         columns = total_by.split(",") if isinstance(total_by, str) else total_by
         keys = Grouping(read_side_table(Path(side_csv).expanduser()), columns, named).keys
-        groups: dict[tuple[str, ...], dict[str, Any]] = defaultdict(dict)
-        for name, source in named.items():
-            groups[keys[name]][name] = source
-        pair = next(filter(None, map(same_ground, groups.values())), None)
+        totals = ({name: named[name] for name in own} for own in group_by(named, keys.get).values())
+        pair = next(filter(None, map(same_ground, totals)), None)
     if not pair:
         return
     first, second = pair

@@ -30,11 +30,7 @@ from dg_keras.geo.mosaic import centres_of
 
 _NAMES = ("plot", "plot_id", "plot_name", "plot_no", "plot_number", "name", "id", "label")
 """The properties that may name a plot. The first that a file has is the one."""
-_OTHER_FORMATS = {
-    **dict.fromkeys((".shp", ".shx", ".dbf", ".prj"), "part of a shapefile"),
-    **{".gpkg": "a GeoPackage", ".kml": "KML", ".kmz": "KML", ".zip": "a zip archive"},
-    **{".fgb": "FlatGeobuf", ".gml": "GML", ".dxf": "DXF", ".gdb": "a geodatabase"},
-}
+_OTHER_FORMATS = re.compile(r"\.(shp|shx|dbf|prj|gpkg|kml|kmz|zip|fgb|gml|dxf|gdb)", re.I)
 # A code alone is taken from it: GDAL would follow a name that is an address or a file.
 # Of a compound CRS it is the first, as the second is that of heights.
 _CRS_CODE = re.compile(r"\b(EPSG|ESRI|IGNF|OGC)(?:[:/][\d.]*)?[:/](\w+?)h?(?=$|[,+&])", re.I)
@@ -66,12 +62,8 @@ class Plots:
 
 def read_plots(path: Path) -> Plots:
     """Read GeoJSON in longitude and latitude, or in the CRS that it names."""
-    if kind := _OTHER_FORMATS.get(path.suffix.lower()):
-        raise UserError(
-            f"{path} is {kind}, and --plots takes GeoJSON. In QGIS, choose Export, Save Features "
-            f"As, GeoJSON; or run `ogr2ogr plots.geojson {path.name}`."
-        )
-    document = parsing.load_json(path, adapt=dict)
+    is_json = not _OTHER_FORMATS.fullmatch(path.suffix)
+    document: Any = parsing.load_json(path, adapt=dict) if is_json else None
     features, crs = _features_in(document, path), _crs_of(document, path)
     properties = [_as_text(feature.get("properties")) for feature in features]
     key, metres, plots, mended = _name_property(properties), None, [], []
@@ -83,7 +75,7 @@ def read_plots(path: Path) -> Plots:
         try:
             parts = _polygons(feature.get("geometry"))
             outline, area = _valid(parts), 0.0
-            degrees = _in_degrees(outline, crs, path, is_stated=bool(document.get("crs")))
+            degrees = _in_degrees(outline, crs, path)
         except UserError as error:
             raise UserError(f"{path}: the plot {name} {error}.") from None
         except (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError):
@@ -126,14 +118,12 @@ def _features_in(document: Any, path: Path) -> list[dict[str, Any]]:
     kind = document.get("type") if isinstance(document, dict) else None
     if kind in ("Polygon", "MultiPolygon"):
         return [{"geometry": document}]
-    if isinstance(document, dict) and not kind and "spatialReference" in document:
-        raise UserError(
-            f"{path} is Esri JSON. In ArcGIS's Features To JSON, tick Output to GeoJSON; or run "
-            f"`ogr2ogr converted.geojson {path.name}`."
-        )
     features = [document] if kind == "Feature" else kind and document.get("features")
     if not isinstance(features, list) or not all(isinstance(each, dict) for each in features):
-        raise UserError(f"{path} is not GeoJSON: it should be a FeatureCollection of polygons.")
+        raise UserError(
+            f"{path} is not GeoJSON: --plots takes a FeatureCollection of polygons. To convert a "
+            f"shapefile, Esri JSON or the like, use QGIS or `ogr2ogr new.geojson {path.name}`."
+        )
     return features
 
 
@@ -203,7 +193,7 @@ def _valid(parts: list[Any]) -> Any:
     return shapely.union_all(list(solid))
 
 
-def _in_degrees(outline: Any, crs: CRS, path: Path, is_stated: bool) -> np.ndarray:
+def _in_degrees(outline: Any, crs: CRS, path: Path) -> np.ndarray:
     """Give an outline's points in longitude and latitude, or refuse those that have none."""
     points = shapely.get_coordinates(outline)
     if not len(points):
@@ -213,13 +203,10 @@ def _in_degrees(outline: Any, crs: CRS, path: Path, is_stated: bool) -> np.ndarr
     back = transformed(degrees, DEGREES, crs)
     if are_degrees(degrees) and (crs.is_geographic or math.dist(back[0], points[0]) < 1):
         return degrees
-    claim = f"cannot be in {crs}, as the file says"
-    if not is_stated:
-        claim = "is no longitude and latitude, which GeoJSON without a `crs` member must hold"
     raise UserError(
-        f"is at {points[0, 0]:.10g}, {points[0, 1]:.10g}, which {claim}. Give the layer its true "
-        "CRS in QGIS and export it in EPSG:4326; or run `ogr2ogr -a_srs EPSG:CODE placed.geojson "
-        f"{path.name}`"
+        f"is at {points[0, 0]:.10g}, {points[0, 1]:.10g}, which cannot be in {crs}. GeoJSON holds "
+        "longitude and latitude, unless it names its `crs`. Give the layer its true CRS in QGIS "
+        f"and export it in EPSG:4326; or run `ogr2ogr -a_srs EPSG:CODE placed.geojson {path.name}`"
     )
 
 
@@ -284,7 +271,15 @@ class PlotCounts:
         self.plots = plots
         self.on = {name: PlotsOnMosaic(plots, ground) for name, ground in grounds.items()}
         if not any(len(placed.numbers) for placed in self.on.values()):
-            raise _nowhere(plots, *next(iter(grounds.items())))
+            name, ground = next(iter(grounds.items()))
+            points = shapely.get_coordinates([plot.outline for plot in plots.each])
+            x, y = transformed(points[:1], plots.crs, DEGREES)[0]
+            raise UserError(
+                f"No plot of {plots.path} lies on an image. The first is at longitude {x:.5f}, "
+                f"latitude {y:.5f}; {name} is at {ground.centre[0]:.5f}, {ground.centre[1]:.5f}. "
+                f"See that they are this field's, that {plots.crs} is their true CRS, and that x "
+                "and y are not swapped: longitude, or easting, comes first."
+            )
         self._by_class = {f"count_{name}": name for name in classes if len(classes) > 1}
         self._numbers = [*_NUMBERS, *self._by_class]
         taken = {"plot", "image_name", *self._numbers}
@@ -308,11 +303,21 @@ class PlotCounts:
 
     def rows(self) -> list[dict[str, Any]]:
         """Give a row for each plot and each mosaic that shows it, or one without a count."""
-        return [
-            self._row(plot, image, share, counts)
-            for plot, found in zip(self.plots.each, self._found, strict=True)
-            for image, share, counts in found or [("", 0.0, Counter())]
-        ]
+        rows = []
+        for plot, found in zip(self.plots.each, self._found, strict=True):
+            given = {column: plot.properties.get(key, "") for key, column in self._columns.items()}
+            for image, share, counts in found or [("", 0.0, Counter())]:
+                imaged, total = share * plot.area, counts.total()
+                numbers = {
+                    "count": total if imaged else None,
+                    "area_m2": round(plot.area, 6),
+                    "imaged_m2": round(imaged, 6),
+                    "coverage": round(share, 4),
+                    "count_per_m2": float(f"{total / imaged:.6g}") if imaged else None,
+                    **{key: counts[own] if imaged else None for key, own in self._by_class.items()},
+                }
+                rows.append({"plot": plot.name, **given, "image_name": image, **numbers})
+        return rows
 
     def warnings(self) -> list[str]:
         unseen, partial = [], []
@@ -333,41 +338,3 @@ class PlotCounts:
         with text_files.csv_rows(path, [*words, *self._numbers]) as write:
             for row in self.rows():
                 write([row[key] for key in words], [row[key] for key in self._numbers])
-
-    def _row(self, plot: Plot, image: str, share: float, counts: Counter[str]) -> dict[str, Any]:
-        imaged = share * plot.area
-        return {
-            "plot": plot.name,
-            **{column: plot.properties.get(key, "") for key, column in self._columns.items()},
-            "image_name": image,
-            "count": counts.total() if imaged else None,
-            "area_m2": round(plot.area, 6),
-            "imaged_m2": round(imaged, 6),
-            "coverage": round(share, 4),
-            "count_per_m2": float(f"{counts.total() / imaged:.6g}") if imaged else None,
-            **{key: counts[name] if imaged else None for key, name in self._by_class.items()},
-        }
-
-
-def _nowhere(plots: Plots, name: str, ground: Ground) -> UserError:
-    """Make the error for plots that all miss the images, with the likely cause."""
-    points = shapely.get_coordinates([plot.outline for plot in plots.each])
-    longitude, latitude = transformed(points[:1], plots.crs, DEGREES)[0]
-
-    def would_fit(others: np.ndarray, crs: Any) -> bool:
-        offsets = np.abs(transformed(others[:1], crs, DEGREES)[0] - ground.centre)
-        return bool((offsets < 0.01).all())
-
-    hint = "See that they are this field's, and that the file names their true CRS."
-    if not would_fit(points, plots.crs):
-        if would_fit(points[:, ::-1], plots.crs):
-            hint = "Their x and y seem to be swapped: longitude, or easting, comes first."
-        elif are_degrees(points) and would_fit(points, DEGREES):
-            hint = (
-                f"They seem to be in degrees, though the file says {plots.crs}. Remove its `crs`."
-            )
-    return UserError(
-        f"No plot of {plots.path} lies on an image. The first is at longitude {longitude:.5f}, "
-        f"latitude {latitude:.5f}; {name} is at {ground.centre[0]:.5f}, {ground.centre[1]:.5f}. "
-        f"{hint}"
-    )

@@ -16,8 +16,7 @@ from dg_keras.data.io import images, perceptual_hashes
 from dg_keras.data.io.image_facts import Facts, facts_in, facts_of
 from dg_keras.data.io.text_files import csv_rows, from_cell, read_table
 from dg_keras.data.splits.copies import Copies, copies_in, digest_of_features
-from dg_keras.data.splits.leaks import FEW
-from dg_keras.data.splits.splitting import Splits
+from dg_keras.data.splits.splitting import FEW, Splits
 from dg_keras.errors import UserError, counted
 from dg_keras.runs import migrate
 from dg_keras.runs.run_folder import RunFolder

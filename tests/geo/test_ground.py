@@ -158,10 +158,10 @@ SQUARE = (0, 0, 9, 9)
 @pytest.mark.parametrize(
     ("features", "crs", "message"),
     [
-        ([feature(ring(SQUARE, UTM))], None, "5300000, which is no longitude.* placed.geojson"),
+        ([feature(ring(SQUARE, UTM))], None, "5300000, .* longitude and latitude.* placed.geojson"),
         ([feature(ring(SQUARE, UTM))], "EPSG:4326", "cannot be in EPSG:4326"),
-        ([feature(ring(SQUARE))], UTM, "seem to be in degrees"),
-        ([feature([point[::-1] for point in ring(SQUARE)])], None, "swapped"),
+        ([feature(ring(SQUARE))], UTM, "longitude -1.48872.* that EPSG:32631 is their true"),
+        ([feature([point[::-1] for point in ring(SQUARE)])], None, "longitude 47.85.* not swapped"),
         ([feature(ring(SQUARE, UTM))], "EPSG:32632", "No plot of .* lies on an image"),
         ([feature(ring(SQUARE))], "EPSG:999999", "is not known"),
         ([feature(ring(SQUARE))], "my_grid.prj", "is not known"),
@@ -179,7 +179,7 @@ def test_plots_that_cannot_be_right_are_refused_with_the_cause(tmp_path, feature
 def test_other_formats_are_told_how_to_convert(tmp_path, name):
     from dg_keras.geo.plots import read_plots
 
-    with pytest.raises(UserError, match=f"ogr2ogr plots.geojson {name}"):
+    with pytest.raises(UserError, match=f"ogr2ogr new.geojson {name}"):
         read_plots(tmp_path / name)
 
 
@@ -189,7 +189,7 @@ def test_esri_json_is_told_how_to_convert(tmp_path):
     features = [{"attributes": {"plot": 1}, "geometry": {"rings": [ring(SQUARE, UTM)]}}]
     document = {"spatialReference": {"wkid": 32631}, "features": features}
     (path := tmp_path / "plots.json").write_text(json.dumps(document))
-    with pytest.raises(UserError, match="is Esri JSON"):
+    with pytest.raises(UserError, match="Esri JSON.*ogr2ogr"):
         read_plots(path)
 
 

@@ -67,9 +67,7 @@ def moves_that_unite(examples: Sequence[Example]) -> dict[Example, str]:
     No split gains a domain: a group that cannot be united without that stays divided. No seed
     is involved, so every run has the same test split.
     """
-    domains_in = defaultdict(set)
-    for example in examples:
-        domains_in[own_split(example)].add(example.domain)
+    present = {(own_split(example), example.domain) for example in examples}
     sizes = Counter(map(own_split, examples))
     owed: Counter[str] = Counter()
     choices = []
@@ -77,7 +75,7 @@ def moves_that_unite(examples: Sequence[Example]) -> dict[Example, str]:
     units = connected(grouped, stated_links)
     for unit in sorted(units, key=lambda u: min((e.domain, e.name) for e in u)):
         parts = Counter(map(own_split, unit))
-        homes = [split for split in sorted(parts) if domains_in[split] >= {e.domain for e in unit}]
+        homes = [s for s in sorted(parts) if all((s, e.domain) in present for e in unit)]
         if homes and len(parts) > 1:
             owed.update(parts)
             home = max(homes, key=owed.__getitem__)

@@ -49,7 +49,7 @@ def originals_of(
     """Find each image's original. `prefixes` are what joining data sets put before the names."""
     exported = [e.name.removeprefix((prefixes or {}).get(e, "")) for e in examples]
     paths = []
-    for name in _before_any_tool(list(map(_stated_name, examples, exported))):
+    for name in _before_any_tool(examples, exported):
         *folders, file = name.split("/")
         paths.append("/".join([*layout.own_folders(folders), file]))
     stems = [layout.image_id(path) for path in paths]
@@ -85,19 +85,17 @@ def original_name(name: str) -> str:
     return before_label_studio(before_roboflow(name))
 
 
-def _before_any_tool(names: Sequence[str]) -> list[str]:
+def _before_any_tool(examples: Sequence[Example], exported: Sequence[str]) -> list[str]:
     """Undo the renaming of many paths, which together show whether digits are a tool's prefix."""
-    names = [before_roboflow(name) for name in names]
+    names = []
+    for example, name in zip(examples, exported, strict=True):
+        folder, slash, file = name.rpartition("/")
+        names.append(before_roboflow(folder + slash + (example.original_name or file)))
     prefixes = [_ANY_PREFIX.match(name.rpartition("/")[2]) for name in names]
     if not any(prefix and not prefix[0][:8].isdecimal() for prefix in prefixes):
         return names
     certain = all(prefixes)
     return [before_label_studio(name, certain=certain) for name in names]
-
-
-def _stated_name(example: Example, exported: str) -> str:
-    folder, slash, file = exported.rpartition("/")
-    return folder + slash + (example.original_name or file)
 
 
 def _photos_of_tiles(stems: Sequence[str]) -> dict[str, str]:

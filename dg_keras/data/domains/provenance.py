@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem, name_key
+from dg_keras.data.dataset import DOMAINS_GIVEN, DomainDataset, Example, Problem, group_by, name_key
 from dg_keras.data.domains import groups
 from dg_keras.data.domains.originals import Original, before_roboflow, originals_of
-from dg_keras.data.domains.side_table import Claims, columns_named, read_side_table
+from dg_keras.data.domains.side_table import Claims, claim, columns_named, read_side_table
+from dg_keras.data.io.text_files import column_key
 from dg_keras.errors import UserError, unknown
 
 Lookup = Callable[[Example], list[str]]
@@ -38,6 +39,14 @@ class Provenance:
     @property
     def named_fields(self) -> list[str]:
         return f"{self.domain_field or ''},{self.group_field or ''}".split(",")
+
+    def unsettled(self, problems: Sequence[Problem]) -> list[Problem]:
+        """Drop the problems that these flags settle, such as an unread column that they use."""
+        named = [*self.named_fields, str(self.side_csv or "")]
+        if self.may_give_domains:
+            named.append(DOMAINS_GIVEN)
+        keys = set(map(column_key, named)) - {""}
+        return [problem for problem in problems if column_key(problem.unless) not in keys]
 
 
 def with_provenance(
@@ -184,7 +193,7 @@ class _Lookups:
             row = self._table.find(original.photo)
         if row is None:
             raise UserError(f"{self._table.path.name} has no row for {original.path}")
-        self._claims.add(row, original.photo or before_roboflow(example.name), example.name)
+        claim(self._claims, row, original.photo or before_roboflow(example.name), example.name)
         if not row.others[column]:
             raise UserError(f"{column!r} is empty in {row.origin}")
         return row.others[column]
@@ -264,13 +273,10 @@ def _merge_name_variants(dataset: DomainDataset) -> DomainDataset:
 
 def _renamings(names: Iterable[str]) -> dict[str, str]:
     """Map each name that must change to its commonest variant."""
-    commonest: dict[str, str] = {}
-    changes = {}
-    for name, _ in Counter(names).most_common():
-        chosen = commonest.setdefault(name_key(name), unicodedata.normalize("NFC", name))
-        if chosen != name:
-            changes[name] = chosen
-    return changes
+    by_use = (name for name, _ in Counter(names).most_common())
+    variants = group_by(by_use, name_key).values()
+    chosen = {name: unicodedata.normalize("NFC", own[0]) for own in variants for name in own}
+    return {name: new for name, new in chosen.items() if new != name}
 
 
 def ways_to_give_domains(name: str = "", fields: list[str] | None = None) -> str:

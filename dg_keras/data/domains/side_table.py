@@ -20,6 +20,7 @@ IMAGE_COLUMNS = (
     "photo_name", "file", "path", "picture", "img", "image_id", "name",
 )  # fmt: skip
 """What the column of images may be called. The first that a table has is the one."""
+Claims = dict[str, tuple[str, str]]
 
 
 def read_side_table(path: Path) -> "SideTable":
@@ -67,15 +68,15 @@ class SideTable:
             ours, theirs = set(_own_folders(name)), self._folders(row)
             # Cameras repeat their names, so `north/1.jpg` says nothing of `east/1.jpg`.
             if not (ours and theirs and ours.isdisjoint(theirs)):
-                claims.add(row, originals.before_roboflow(name), name)
+                claim(claims, row, originals.before_roboflow(name), name)
                 cells[name] = row.others
         return cells
 
     def find(self, image_name: str, original: str | None = None) -> text_files.Row | None:
         """Find an image's row. `original` is its name before its export, if that is known."""
-        folders, column = _own_folders(image_name), self._image_column
+        column = self._image_column
         for key in _image_keys(image_name, original):
-            rows = self._nearest(self._rows.get(key, []), image_name, folders)
+            rows = self._nearest(self._rows.get(key, []), image_name)
             for other in rows:
                 if other.others != rows[0].others:
                     raise UserError(
@@ -87,11 +88,10 @@ class SideTable:
                 return rows[0]
         return None
 
-    def _nearest(
-        self, rows: list[text_files.Row], name: str, folders: list[str]
-    ) -> list[text_files.Row]:
+    def _nearest(self, rows: list[text_files.Row], name: str) -> list[text_files.Row]:
         """Keep the rows whose path ends most like the image's."""
         path = layout.folded(name).split("/")[:-1]
+        folders = layout.own_folders(path)
         known = self._known_folders.intersection(folders)
         ranked = defaultdict(list)
         for row in rows:
@@ -109,19 +109,14 @@ class SideTable:
         return _own_folders(row[self._image_column])
 
 
-class Claims:
-    """The photo that each row was found for. No row may stand for two."""
-
-    def __init__(self) -> None:
-        self._firsts: dict[str, tuple[str, str]] = {}
-
-    def add(self, row: text_files.Row, photo: str, image_name: str) -> None:
-        first_photo, first = self._firsts.setdefault(row.origin, (photo, image_name))
-        if first_photo != photo:
-            raise UserError(
-                f"{row.origin} fits both {first} and {image_name}; give each a row, under that "
-                "whole name"
-            )
+def claim(claims: Claims, row: text_files.Row, photo: str, image_name: str) -> None:
+    """Note the photo that a row was found for. No row may stand for two."""
+    first_photo, first = claims.setdefault(row.origin, (photo, image_name))
+    if first_photo != photo:
+        raise UserError(
+            f"{row.origin} fits both {first} and {image_name}; give each a row, under that "
+            "whole name"
+        )
 
 
 class Grouping:
@@ -190,6 +185,6 @@ def _own_folders(name: str) -> list[str]:
     return layout.own_folders(layout.folded(name).split("/")[:-1])
 
 
-def _shared_end(first: Sequence[str], second: Sequence[str]) -> int:
+def _shared_end(first: list[str], second: list[str]) -> int:
     pairs = list(zip(reversed(first), reversed(second), strict=False))
     return next((at for at, (one, other) in enumerate(pairs) if one != other), len(pairs))

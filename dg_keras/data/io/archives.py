@@ -26,7 +26,9 @@ def unpacked(archive: Path) -> Path:
 
     cache = files.cache_dir().absolute() / "unpacked"
     try:
-        folder = cache / _content_key(archive)
+        with zipfile.ZipFile(archive) as content:  # Its own checksums spare reading a large zip.
+            listed = sorted((m.filename, m.file_size, m.CRC) for m in content.infolist())
+        folder = cache / hashlib.sha256(ascii(listed).encode()).hexdigest()[:20]
         if not folder.is_dir():
             cache.mkdir(parents=True, exist_ok=True)
             with files.writing(folder), FileLock(cache / ".lock"):
@@ -47,13 +49,6 @@ def without_wrapper(folder: Path) -> Path:
     inner = walking.folders_in(folder)
     wrapped = len(inner) == 1 and not walking.files_in(folder)
     return inner[0] if wrapped and layout.own_folders([inner[0].name]) else folder
-
-
-def _content_key(archive: Path) -> str:
-    """Make a key of the checksums that a zip lists, so that a large one need not be read."""
-    with zipfile.ZipFile(archive) as content:
-        listed = sorted((m.filename, m.file_size, m.CRC) for m in content.infolist())
-    return hashlib.sha256(ascii(listed).encode()).hexdigest()[:20]
 
 
 def path_inside(folder: Path, name: str) -> Path:

@@ -4,19 +4,18 @@ import os
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from tqdm import tqdm
 
 from dg_keras import files
-from dg_keras.data.dataset import DomainDataset, Example, Problem, Rendered, file_of
+from dg_keras.data.dataset import DomainDataset, Example, Key, Problem, Rendered, file_of, group_by
 from dg_keras.data.io import images, tiff
 from dg_keras.data.io.bands import Banded
 from dg_keras.data.io.images import CheckedFile, Flaw, Source
@@ -71,12 +70,11 @@ class ImageFacts:
 
     @property
     def pixels_key(self) -> str:
-        """The key under which to store a result that was computed from the pixels."""
+        """The key of what is computed from the pixels, and the seed of the image's views."""
         return f"{self.digest}-{self.revision}" if self.revision else str(self.digest)
 
 
 Facts = dict[Example, ImageFacts]
-Key = TypeVar("Key")
 _FACTS: WeakKeyDictionary[DomainDataset, Facts] = WeakKeyDictionary()
 
 
@@ -120,13 +118,9 @@ def decode_all(sources: Sequence[Source]) -> dict[Source, ImageFacts]:
         tqdm(desc="Decoding", total=len(sources), unit="image", disable=None, leave=False) as bar,
     ):
         for start in range(0, len(sources), _CHUNK):
-            stamps = {source: stamp_of(source) for source in sources[start : start + _CHUNK]}
-            known = _recall(stamps)
-            new = [source for source in stamps if source not in known]
-            found = dict(zip(new, pool.map(_inspect, new), strict=True))
-            _remember(stamps, found)
-            facts |= known | found
-            bar.update(len(stamps))
+            chunk = sources[start : start + _CHUNK]
+            facts |= _recall_or_inspect(chunk, pool)
+            bar.update(len(chunk))
     return facts
 
 
@@ -192,24 +186,21 @@ def _cache() -> Iterator[sqlite3.Connection]:
         yield connection
 
 
-def _recall(stamps: dict[Source, bytes | None]) -> dict[Source, ImageFacts]:
-    known = {}
+def _recall_or_inspect(sources: Sequence[Source], pool: Executor) -> dict[Source, ImageFacts]:
+    stamps, facts = {source: stamp_of(source) for source in sources}, {}
     # A cache that is damaged or cannot be written costs only time.
     with suppress(OSError, sqlite3.Error), _cache() as cache:
         for source, stamp in stamps.items():
             for row in cache.execute("SELECT * FROM sound WHERE stamp = ?", [stamp]):
-                known[source] = ImageFacts(row[1:3], **dict(zip(_CACHED, row[3:], strict=True)))
-    return known
-
-
-def _remember(stamps: dict[Source, bytes | None], found: dict[Source, ImageFacts]) -> None:
-    rows = [
-        (stamps[source], *facts.size, *(getattr(facts, key) for key in _CACHED))
-        for source, facts in found.items()
-        if facts.size and stamps[source] and stamps[source] == stamp_of(source)
-    ]
+                facts[source] = ImageFacts(row[1:3], **dict(zip(_CACHED, row[3:], strict=True)))
+    new, rows = [source for source in stamps if source not in facts], []
+    for source, found in zip(new, pool.map(_inspect, new), strict=True):
+        facts[source] = found
+        if found.size and stamps[source] and stamps[source] == stamp_of(source):
+            rows.append((stamps[source], *found.size, *(getattr(found, key) for key in _CACHED)))
     with suppress(OSError, sqlite3.Error), _cache() as cache:
         cache.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+    return facts
 
 
 def flaw_problems(
@@ -239,37 +230,30 @@ def widespread_flaws(
 
     One dark photo may be of a dark scene. Many are of another camera.
     """
-    groups: dict[Hashable, list[Key]] = defaultdict(list)
-    for key in facts:
-        groups[group_of(key)].append(key)
+    groups = group_by(facts, group_of)
     found: dict[Flaw, dict[Key, None]] = defaultdict(dict)
     for group in (list(facts), *(own for own in groups.values() if len(own) > 1)):
-        for flaw in filter(None, dict.fromkeys(facts[key].flaw for key in group)):
-            having = [key for key in group if facts[key].flaw == flaw]
+        for flaw, having in group_by(group, lambda key: facts[key].flaw).items():
+            if flaw is None or flaw in _HARMLESS:
+                continue
             exposed = [key for key in group if facts[key].bits or flaw not in _OF_THE_RANGE]
             share = _NARROW_SHARE if flaw == "narrow" else ODD_SHARE
             is_many = len(having) > max(FEW, share * len(exposed))
             is_all = len(having) == len(group) and flaw != "corrupt"
-            if (is_many or is_all) and flaw not in _HARMLESS:
+            if is_many or is_all:
                 found[flaw] |= dict.fromkeys(having)
     return {flaw: list(having) for flaw, having in found.items()}
 
 
 def flaw_error(having: Sequence[tuple[str, ImageFacts]], has_sound: bool) -> str:
-    """Say why some images with one flaw cannot be used, and the remedy.
-
-    Args:
-        having: their names and facts.
-        has_sound: whether other 16-bit images with them have no flaw.
-    """
-    text = f"{_describe(having)}."
-    if having[0][1].flaw in _OF_THE_RANGE and has_sound:
-        text += (
-            " But one range holds for all 16-bit files, and others here are sound. So bring them "
-            "to one scale: `magick mogrify -evaluate multiply 16 FILE...` makes 16 bits of 12, "
-            "and 4 of 14."
-        )
-    return text
+    """Say why named images with one flaw cannot be used. Others of 16 bits may be sound."""
+    if having[0][1].flaw not in _OF_THE_RANGE or not has_sound:
+        return f"{_describe(having)}."
+    return (
+        f"{_describe(having)}. But one range holds for all 16-bit files, and others here are "
+        "sound. So bring them to one scale: `magick mogrify -evaluate multiply 16 FILE...` makes "
+        "16 bits of 12, and 4 of 14."
+    )
 
 
 def flaw_warnings(named: Sequence[tuple[str, ImageFacts]]) -> list[str]:

@@ -99,10 +99,7 @@ def picture(
 ) -> Image.Image:
     """Decode the upright RGB pixels that a network is given, with no metadata.
 
-    Args:
-        source: the image.
-        longest_side: what to reduce it to. It is never enlarged.
-        encoded: its `contents`, if they have been read already.
+    They are reduced, never enlarged, to `longest_side`. `encoded` spares reading the image again.
     """
     encoded = _with_jpeg_end(source, encoded or contents(source))
     with _opened(source, encoded) as image:
@@ -230,9 +227,8 @@ def _opened(source: Source, encoded: bytes | None = None) -> Iterator[ImageFile.
         header = header_of(file)
         if header and (header.band_count > 4 or header.pages[1:]):
             _refuse_sound_tiff(source)  # Pillow would log an error, or take some of the bands.
-        with Image.open(
-            io.BytesIO(file) if isinstance(file, bytes) else file, "r", FORMATS
-        ) as image:
+        readable = io.BytesIO(file) if isinstance(file, bytes) else file
+        with Image.open(readable, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if image.mode in ("I", "F"):
@@ -265,19 +261,15 @@ def _as_user_errors(source: Source) -> Iterator[None]:
 
 def _check_file_size(path: Path) -> None:
     if path.stat().st_size > MAX_FILE_BYTES:
-        if header_of(path):
-            raise _too_large(path)
-        raise ValueError(f"the file is over the limit of {MAX_FILE_BYTES:,} bytes")
+        raise _too_large(path)
 
 
 def _too_large(source: Source) -> UserError:
-    message = f"Image {name_of(source)} is over the limit of {MAX_PIXELS:,} pixels"
-    if isinstance(source, Path) and header_of(source):
-        message += (
-            f" or {MAX_FILE_BYTES:,} bytes. With a detector, `predict` and `assess` read such a "
-            "TIFF by windows. For anything else, cut it up, as with `gdal_retile`"
-        )
-    return UserError(message)
+    return UserError(
+        f"Image {name_of(source)} is over the limit of {MAX_PIXELS:,} pixels or {MAX_FILE_BYTES:,} "
+        "bytes. With a detector, `predict` and `assess` read a larger TIFF by windows. For "
+        "anything else, reduce it or cut it up, as with `gdal_retile`"
+    )
 
 
 def _refuse_sound_tiff(source: Source) -> None:
@@ -379,9 +371,9 @@ def _jpeg_segments(jpeg: bytes) -> Iterator[tuple[int, bytes, int]]:
 
 
 def pixels_revision(encoded: bytes) -> int:
-    """Give the part of a cache's key that sets apart files which a release decoded otherwise.
+    """Give the part of `pixels_key` that sets apart files which a release decoded otherwise.
 
-    It spares raising `preprocessing.VERSION`, which has every image's features computed again.
+    The key also seeds an image's views, so a stored run resumes alike only while this stays.
     """
     if encoded.startswith(_READ_BY_TENSORFLOW):
         return int(_has_unusual_exif(encoded))

@@ -28,9 +28,6 @@ _MIRROR = np.packbits(np.arange(256) % 2).view("<u8")  # Mirroring negates the o
 _MIRRORED = 32
 _ORDERS, _NEIGHBOURS = 24, 8
 
-Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""The lower and the higher index of each pair, and the bits in which they differ."""
-
 
 def perceptual_hash(thumbnail: Image.Image) -> bytes | None:
     """Hash an upright RGB picture of `SIDE` by `SIDE`. One with nothing to tell it by has none."""
@@ -50,11 +47,11 @@ def as_array(hashes: Sequence[bytes]) -> np.ndarray:
     return np.frombuffer(b"".join(hashes), _HASH)
 
 
-def close_pairs(hashes: np.ndarray) -> Iterator[Pairs]:
+def close_pairs(hashes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Yield, in batches that may repeat each other, the pairs of hashes that look alike.
 
-    A mirror image counts, since training usually makes those. A pair that is only similar has
-    `UNPROVEN` added to its bits.
+    A batch holds each pair's two indices, and the bits in which they differ, plus `UNPROVEN` if
+    they are only similar. A mirror image counts, since training usually makes those.
 
     The hashes are sorted under several orders of their bits, and each is compared with its next
     few (Charikar, 2002). Only the lowest frequencies are sorted on, since they change least.

@@ -58,7 +58,8 @@ def is_mask(band: np.ndarray) -> bool:
 @contextmanager
 def raster_at(path: Path, bands: Sequence[int], value_range: Sequence[float]) -> Iterator["Raster"]:
     """Open a TIFF. Raise a `UserError` if neither it nor the caller settles bands and range."""
-    with _raster(path, header_of(path), bands, value_range) as raster:
+    with ExitStack() as stack:
+        raster = Raster(stack, path, bands, value_range)
         raster.require_choice()
         yield raster
 
@@ -67,53 +68,41 @@ def valid_pixels(encoded: bytes, header: TiffHeader) -> np.ndarray:
     """Mark the pixels of a TIFF that hold data, by the rule that holds for its windows."""
     import rasterio
 
-    with rasterio.MemoryFile(encoded) as file, _raster(Path(file.name), header, (), ()) as raster:
-        return np.vstack([valid for _, _, valid in raster.strips((0, 0, *header.size))])
-
-
-@contextmanager
-def _raster(
-    path: Path, header: TiffHeader | None, bands: Sequence[int], value_range: Sequence[float]
-) -> Iterator["Raster"]:
-    with ExitStack() as stack:
-        numbers, mask = header.pages if header else [0], None
-        pages = [stack.enter_context(tiff.open_pixels(path, page)) for page in numbers]
-        if masks := [file for file in tiff.sidecars(path) if file.suffix.lower() == ".msk"]:
-            mask = stack.enter_context(tiff.open_pixels(masks[0]))
-            if mask.shape != pages[0].shape:
-                raise UserError(f"{masks[0]} is the mask of {path.name}, but has another size.")
-        is_map = bool(header and header.has_geo_tags)
-        with tiff.open_metadata(path) as stated, tiff.reading(path):
-            raster = Raster(path, pages, stated, mask, is_map, bands, value_range)
-        yield raster
+    with rasterio.MemoryFile(encoded) as file, ExitStack() as stack:
+        strips = Raster(stack, Path(file.name), header=header).strips((0, 0, *header.size))
+        return np.vstack([valid for _, _, valid in strips])
 
 
 class Raster:
-    """An open TIFF, with what each of its bands means. `raster_at` makes one.
+    """A TIFF that is open until `stack` closes, with what each of its bands means.
 
-    Args:
-        path: the file.
-        pages: a rasterio data set for each of its pages.
-        stated: the first page, as its sidecars describe it.
-        mask: the sidecar that holds its mask, or None.
-        is_map: whether it has a place on the ground.
-        bands: those to show. By default, the file's own colours.
-        value_range: the values for black and white. By default, those that the file implies.
+    Without `bands` or a `value_range`, it shows the colours and the range that the file implies.
     """
 
     def __init__(
         self,
+        stack: ExitStack,
         path: Path,
-        pages: Sequence[Any],
-        stated: Any,
-        mask: Any,
-        is_map: bool,
-        bands: Sequence[int],
-        value_range: Sequence[float],
+        bands: Sequence[int] = (),
+        value_range: Sequence[float] = (),
+        header: TiffHeader | None = None,
     ) -> None:
-        self.path, self._pages, self._range = path, pages, tuple(value_range)
-        self._dataset = dataset = pages[0]
-        self._mask, self._no_data, self._names = mask, stated.nodata, stated.descriptions
+        header = header or header_of(path)
+        self.path, self._range, self._mask = path, tuple(value_range), None
+        numbers = header.pages if header else [0]
+        self._pages = [stack.enter_context(tiff.open_pixels(path, page)) for page in numbers]
+        self._dataset = self._pages[0]
+        if masks := [file for file in tiff.sidecars(path) if file.suffix.lower() == ".msk"]:
+            self._mask = stack.enter_context(tiff.open_pixels(masks[0]))
+            if self._mask.shape != self._dataset.shape:
+                raise UserError(f"{masks[0]} is the mask of {path.name}, but has another size.")
+        with tiff.open_metadata(path) as stated, tiff.reading(path):
+            self._interpret(stated, bands, is_map=bool(header and header.has_geo_tags))
+
+    def _interpret(self, stated: Any, bands: Sequence[int], is_map: bool) -> None:
+        """Find the colours and the masks. `stated` is the first page with what sidecars add."""
+        path, pages, dataset = self.path, self._pages, self._dataset
+        self._no_data, self._names = stated.nodata, stated.descriptions
         self._type = dataset.dtypes[0]
         if "complex" in self._type:
             raise UserError(f"{path} holds complex numbers, which make no picture.")

@@ -134,7 +134,12 @@ def read_table(
         found = ", ".join(cell.strip()[:40] for cell in header.cells[:20])
         seen = f"Row {header.line} has: {found!r}." if found else "The file is empty."
         raise UserError(f"{path}: the header lacks {' and '.join(map(repr, absent))}. {seen}")
-    positions = _positions(path, header, [*required, *optional])
+    present, positions = [column_key(cell) for cell in header.cells], {}
+    for name in [*required, *optional]:
+        if present.count(column_key(name)) > 1:
+            raise UserError(f"{path}, row {header.line}: two columns are named {name!r}.")
+        if column_key(name) in present:
+            positions[name] = present.index(column_key(name))
     heading = _trimmed(header.cells)
     keys = [other_key(cell) for cell in heading]
     others = {
@@ -199,18 +204,6 @@ def _best_header(lines: Iterator[str], columns: Sequence[str]) -> _Header:
     """Find the first line and delimiter that show most columns. A title above shows fewer."""
     none = _Header(0, ",", [])
     return min(_headers(lines), key=lambda header: len(header.lacks(columns)), default=none)
-
-
-def _positions(path: Path, header: _Header, columns: Sequence[str]) -> dict[str, int]:
-    keys, positions = [column_key(cell) for cell in header.cells], {}
-    for column in columns:
-        if keys.count(column_key(column)) > 1:
-            raise UserError(
-                f"{path}, row {header.line}: two columns are named {column!r}. Rename one."
-            )
-        if column_key(column) in keys:
-            positions[column] = keys.index(column_key(column))
-    return positions
 
 
 def _records(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:

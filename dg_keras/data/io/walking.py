@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from PIL import Image
@@ -28,13 +29,10 @@ def all_files(folder: Path) -> list[Path]:
 
     Links are followed, except back into a folder above. Hidden folders are left out.
     """
-    files = []
-    for count, (path, is_file) in enumerate(_walk(folder, ancestors=()), start=1):
-        if count > limits.MAX_FOLDER_ENTRIES:
-            raise UserError(f"{folder}: over the limit of {limits.MAX_FOLDER_ENTRIES:,} files.")
-        if is_file:
-            files.append(path)
-    return files
+    entries = list(islice(_walk(folder, ancestors=()), limits.MAX_FOLDER_ENTRIES + 1))
+    if len(entries) > limits.MAX_FOLDER_ENTRIES:
+        raise UserError(f"{folder}: over the limit of {limits.MAX_FOLDER_ENTRIES:,} files.")
+    return [path for path, is_file in entries if is_file]
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -102,11 +100,9 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 class ImageFinder:
-    """Finds the files that an annotation names, listing each folder only once.
+    """Finds the files that an annotation names under `roots`, listing each folder only once.
 
-    Args:
-        roots: the folders to search, in order.
-        further: folders that are searched last, and never named as a missing image's place.
+    The `further` folders are searched last, and never named as a missing image's place.
     """
 
     def __init__(self, roots: Sequence[Path], further: Sequence[Path] = ()) -> None:

@@ -9,14 +9,14 @@ nothing, so a drawn split does; but none is left out of training or of a score f
 """
 
 import hashlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from dg_keras.data.dataset import DomainDataset, Example, domains_of
+from dg_keras.data.dataset import DomainDataset, Example, domains_of, group_by
 from dg_keras.data.domains.groups import DEFAULT_GROUP, image_key, stated_links
 from dg_keras.data.io.image_facts import ImageFacts, every_example, facts_in
 from dg_keras.data.io.perceptual_hashes import NEAR, SIMILAR, UNPROVEN, as_array, close_pairs
@@ -46,26 +46,21 @@ class Copies:
     """The copies among some examples. Without its facts, an image is known only by its path."""
 
     def __init__(self, examples: Iterable[Example], facts: Mapping[Example, ImageFacts]) -> None:
-        self.picture_of: dict[Example, Hashable] = {}
+        self.digest_of = _telling_digests(examples, facts)
+        self.picture_of: dict[Example, Hashable] = dict(self.digest_of)
         """A key that is equal for copies, and for the shots of a burst."""
         self.scene_of: dict[Example, Hashable] = {}
         """A key that is equal within a scene, or a part of it that a split can spare."""
-        self.reach_of: dict[Example, int] = {}
+        hashed = [e for e in self.digest_of if e in facts and facts[e].perceptual_hash]
+        self.reach_of = dict.fromkeys(hashed, NEAR)
         """The bits by which a copy's hash may differ from an image's."""
-        self.digest_of = _telling_digests(examples, facts)
-        hashes: dict[str, bytes] = {}
-        rows: dict[str, list[Example]] = defaultdict(list)
-        for example, digest in self.digest_of.items():
-            self.picture_of[example] = digest
-            if example in facts and (own := facts[example].perceptual_hash):
-                self.reach_of[example], hashes[digest] = NEAR, own
-                rows[digest].append(example)
-        self._files = list(rows.values())
+        self._files = list(group_by(hashed, self.digest_of.get).values())
         self._domain_sizes = Counter(name for same in self._files for name in domains_of(same))
         self._class_sizes = Counter(kind for same in self._files for kind in set(map(_kind, same)))
         numbers = {kind: number for number, kind in enumerate(self._class_sizes)}
         kinds = np.array([numbers[_kind(same[0])] for same in self._files])
-        if chains := _chains(as_array(list(hashes.values())), kinds):
+        hashes = as_array([facts[same[0]].perceptual_hash or b"" for same in self._files])
+        if chains := _chains(hashes, kinds):
             self._sort_out(chains)
             self._join_similar(chains)
 

@@ -1,20 +1,23 @@
-"""Which examples train, which select the model, and which stay unseen until it is scored."""
+"""Which examples train, which select the model, and which stay unseen until it is scored.
+
+What is scored is kept out of what is learnt from. Test sets stay whole; training gives way.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem, domains_of
+from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, domains_of, group_by
 from dg_keras.data.domains import groups
 from dg_keras.data.domains.provenance import one_domain_message
 from dg_keras.data.splits.copies import Copies
-from dg_keras.data.splits.holdout import hold_out
-from dg_keras.data.splits.leaks import remove_leaks
-from dg_keras.data.splits.schemes import GAP_SCHEMES, Parts, halve_test, set_oracle_apart
-from dg_keras.errors import UserError, listed_with_verb
+from dg_keras.data.splits.schemes import GAP_SCHEMES, Parts, halve_test, hold_out, set_oracle_apart
+from dg_keras.errors import UserError, counted, listed_with_verb
 
 Selection = Literal["source_validation", "held_out_domains", "test_domain", "last", "oracle"]
+FEW = 4
+"""So many odd images can fill a tiny domain by accident."""
 
 
 @dataclass(frozen=True)
@@ -71,22 +74,30 @@ def split_dataset(
         )
     if not 0 <= val_fraction < 1:
         raise UserError(f"val_fraction must be at least 0 and under 1, not {val_fraction}.")
-    if len(dataset.domains) == 1:
-        _require_no_second_domain(dataset, unseen, val_domains)
+    advice = one_domain_message(dataset) if len(dataset.domains) == 1 else ""
+    trains_on_all = [name.casefold() for name in unseen] == ["none"]
+    if advice and (val_domains or not (trains_on_all or (dataset.has_splits and not unseen))):
+        way_out = "leave out --val_domains" if val_domains else "pass --unseen none"
+        raise UserError(f"{advice}\nTo train on the one domain, {way_out}.")
     notes: list[str] = []
     parts = _first_parts(dataset, unseen, notes)
     if val_domains:
         _validate_on_domains(dataset, parts, set(map(dataset.domain_named, val_domains)), notes)
     elif copies and parts["train"]:
         _keep_test_domains_out_of_val(parts, notes)
-    problems = remove_leaks(dataset, parts, copies, notes) if copies else []
+    problems = _remove_leaks(dataset, parts, copies, notes) if copies else []
     if not parts["val"] and not val_domains:
         sources = parts["train"]
-        held = _source_validation(dataset, sources, seed, val_fraction, copies, notes)
+        # A domain's own list of validation images comes before a drawn part.
+        own = _own_splits(dataset, sources, notes) if dataset.splits_per_domain else {}
+        held = {example for example, split in own.items() if split == "val"}
+        divided = {example.domain for example in held}
+        rest = [example for example in sources if example.domain not in divided]
+        held |= hold_out(rest, seed, val_fraction, copies)
         parts["train"] = [example for example in sources if example not in held]
         parts["val"] = [example for example in sources if example in held]
         if copies and dataset.splits_per_domain:  # The domains' own lists may divide copies.
-            problems += remove_leaks(dataset, parts, copies, notes)
+            problems += _remove_leaks(dataset, parts, copies, notes)
         if parts["train"] and not parts["val"]:
             reason = "Too few images or groups for a" if val_fraction else "No"
             notes.append(f"{reason} validation split, so the last model is kept.")
@@ -95,20 +106,13 @@ def split_dataset(
     if copies and oracle:
         set_oracle_apart(parts, copies, notes)
     splits = _as_splits(parts, notes, problems, drawn, oracle)
-    if len(dataset.domains) == 1:
-        splits.notes.append(one_domain_message(dataset))
+    if advice:
+        splits.notes.append(advice)
     return splits
 
 
 def _names(given: Sequence[str]) -> list[str]:
     return [name.strip() for name in ([given] if isinstance(given, str) else given) if name.strip()]
-
-
-def _require_no_second_domain(dataset: DomainDataset, unseen: list[str], held: list[str]) -> None:
-    trains_on_all = [name.casefold() for name in unseen] == ["none"]
-    if held or not (trains_on_all or (dataset.has_splits and not unseen)):
-        way_out = "leave out --val_domains" if held else "pass --unseen none"
-        raise UserError(f"{one_domain_message(dataset)}\nTo train on the one domain, {way_out}.")
 
 
 def _first_parts(dataset: DomainDataset, unseen: list[str], notes: list[str]) -> Parts:
@@ -163,22 +167,6 @@ def _own_splits(
     return splits
 
 
-def _source_validation(
-    dataset: DomainDataset,
-    sources: list[Example],
-    seed: int,
-    fraction: float,
-    copies: Copies | None,
-    notes: list[str],
-) -> set[Example]:
-    """Choose what to validate on: a domain's own list if it has one, and else a drawn part."""
-    own = _own_splits(dataset, sources, notes) if dataset.splits_per_domain else {}
-    listed = {example for example, split in own.items() if split == "val"}
-    divided = {example.domain for example in listed}
-    rest = [example for example in sources if example.domain not in divided]
-    return listed | hold_out(rest, seed, fraction, copies)
-
-
 def _validate_on_domains(
     dataset: DomainDataset, parts: Parts, held: set[str], notes: list[str]
 ) -> None:
@@ -219,11 +207,8 @@ def _as_splits(
     if "test" in shared:
         notes.append("The test split shares domains with training: its score is in-distribution.")
     only_validated = domains["val"] - domains["train"]
-    selected_on = {
-        name: sorted(own & only_validated)
-        for name, own in domains.items()
-        if name != "val" and own & only_validated
-    }
+    selecting = {name: own & only_validated for name, own in domains.items() if name != "val"}
+    selected_on = {name: sorted(own) for name, own in selecting.items() if own}
     selection: Selection = "source_validation" if "val" in shared else "held_out_domains"
     if not parts["val"]:
         selection = "oracle" if oracle else "last"
@@ -238,4 +223,123 @@ def _as_splits(
         selected_on=selected_on,
         problems=problems,
         drawn_scheme=drawn,
+    )
+
+
+class _Leak(NamedTuple):
+    """Two examples on either side of a split that show one picture, or share a group."""
+
+    learnt: Example
+    scored: Example
+    group: str | None = None
+
+    def __str__(self) -> str:
+        if self.group:
+            return f"{self.learnt.name} is in the group {self.group!r} with {self.scored.name}"
+        if self.learnt.name == self.scored.name:
+            places = f"{self.learnt.origin} and {self.scored.origin}"
+            return f"{self.learnt.name} is listed twice ({places})"
+        return f"{self.learnt.name} is the same image as {self.scored.name}, or nearly"
+
+
+def _remove_leaks(
+    dataset: DomainDataset, parts: dict[str, list[Example]], copies: Copies, notes: list[str]
+) -> list[Problem]:
+    """Take from `val` what a test split holds too, and from `train` what any other split does.
+
+    Returns:
+        An error for each leak that runs through a domain, and so is no accident to mend.
+    """
+    problems: list[Problem] = []
+    for split in ("val", "train"):
+        others = [e for name, part in parts.items() if name not in (split, "train") for e in part]
+        # Where groups must be whole they were moved, and `checks` reports those that could not be.
+        leaks = list(_leaks(parts[split], others, copies, by_group=not dataset.whole_groups))
+        if not leaks:
+            continue
+        if error := _too_large(leaks, split, parts[split], others):
+            problems.append(error)
+            continue
+        leaked = {leak.learnt for leak in leaks}
+        parts[split] = [example for example in parts[split] if example not in leaked]
+        notes.append(
+            f"Left out of {split}: {counted(len(leaked), 'image')} with a copy, or a part of its "
+            f"group, among the scored images. For example, {leaks[0]}."
+        )
+    return problems
+
+
+def _leaks(
+    learnt: Sequence[Example], scored: Sequence[Example], copies: Copies, *, by_group: bool
+) -> Iterator[_Leak]:
+    """Yield enough pairs to name each example that has a copy or a group-mate on the other side."""
+
+    def shared(key: Callable[[Example], object]) -> list[tuple[list[Example], list[Example]]]:
+        ours, others = group_by(learnt, key), group_by(scored, key)
+        return [(ours[name], others[name]) for name in others if name is not None and name in ours]
+
+    for mine, theirs in shared(copies.digest_of.get):
+        yield from (_Leak(example, theirs[0]) for example in mine)
+        yield from (_Leak(mine[0], example) for example in theirs[1:])
+    for mine, theirs in shared(copies.picture_of.get):
+        files = [{copies.digest_of[e]: e for e in side}.values() for side in (mine, theirs)]
+        yield from (_Leak(a, b) for a in mine for b in files[1] if not _told_apart(a, b))
+        yield from (_Leak(a, b) for a in files[0] for b in theirs if not _told_apart(a, b))
+    if by_group:
+        for mine, theirs in shared(groups.stated_group):
+            yield from (_Leak(example, theirs[0], example.group) for example in mine)
+
+
+def _told_apart(one: Example, other: Example) -> bool:
+    """Tell whether two images are in different groups of one domain, which outweighs likeness."""
+    has_groups = one.group is not None and other.group is not None
+    return one.domain == other.domain and has_groups and one.group != other.group
+
+
+def _too_large(
+    leaks: list[_Leak], split: str, learnt: list[Example], scored: list[Example]
+) -> Problem | None:
+    """Give an error if the leaks take up most of a domain, or half of the classes."""
+    classes = set(classes_of(learnt))
+    lost = classes.difference(classes_of({*learnt} - {leak.learnt for leak in leaks}))
+    foreign = [leak for leak in leaks if leak.learnt.domain != leak.scored.domain]
+    if found := _most_of_a_domain({leak.scored: leak for leak in foreign}, scored):
+        leak, share = found
+        fault = f"{share} scored images of {leak.scored.domain!r} are also in {split}"
+    elif found := _most_of_a_domain({leak.learnt: leak for leak in leaks[::-1]}, learnt):
+        leak, share = found
+        fault = f"{share} images of {leak.learnt.domain!r} in {split} are also scored"
+    elif split == "train" and lost and 2 * len(lost) >= len(classes):
+        leak = next(leak for leak in leaks if min(lost) in leak.learnt.class_names)
+        fault = f"every training image of the class {min(lost)!r} is also scored"
+    else:
+        return None
+    return Problem("error", "", f"{fault}, as copies or by their group: {leak}. {_remedy(leak)}")
+
+
+def _most_of_a_domain(
+    leaked: dict[Example, _Leak], among: Sequence[Example]
+) -> tuple[_Leak, str] | None:
+    """Find a domain that is mostly leaked. Give one of its leaks, and its share in words."""
+    sizes, counts = (Counter(example.domain for example in side) for side in (among, leaked))
+    for example, leak in leaked.items():
+        count, size = counts[example.domain], sizes[example.domain]
+        if count > max(FEW, size / 2):
+            return leak, f"{count:,} of the {size:,}"
+    return None
+
+
+def _remedy(leak: _Leak) -> str:
+    ours, theirs = leak.learnt.domain, leak.scored.domain
+    if ours != theirs:
+        mend = "Remove the copies from one domain"
+        if leak.group:
+            mend = "If only the groups' names are shared, make the site a part of each"
+        return f"{mend}, or hold out both domains, as in --unseen {theirs},{ours}"
+    redraw = "To have splits drawn that do not leak, pass --unseen with a domain, or with none"
+    if leak.group:
+        return f"Put all the rows of a group in one split. {redraw}"
+    return (
+        f"Remove the copies, or put them in one split. {redraw}. If they are different pictures, "
+        "as from a fixed camera, give each a group of its own: --group_pattern '(.+)'"
     )
