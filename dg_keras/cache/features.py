@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import keras
 import numpy as np
@@ -50,7 +51,7 @@ class FrozenBackbone:
     @cached_property
     def layer(self) -> keras.Layer:
         """The network itself. It is built on first use, since cached features need none."""
-        freeze = "all" if self.spec.takes_engine else "none"
+        freeze: Literal["all", "none"] = "all" if self.spec.takes_engine else "none"
         with dtype_policy("float32"):
             return self.spec.create(self.image_size, freeze=freeze, checked=False)
 

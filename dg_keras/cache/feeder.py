@@ -142,7 +142,7 @@ class Feeder:
         training = {
             load.name(at): functools.partial(load.example, at) for at in range(len(load.views))
         }
-        work = {
+        work: dict[str, Callable[[], Any]] = {
             name: functools.partial(maps.compute, source)
             for source in scored
             for name in maps.names(source)

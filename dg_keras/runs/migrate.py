@@ -69,7 +69,7 @@ def config(document: Document, path: Path) -> Document:
     """Upgrade a run's config.yaml."""
     if format_of(document, path) == FORMAT or not isinstance(document.get("recorded"), dict):
         return document
-    keys = {"split_rule": 1} | preset(document, path)
+    keys: Document = {"split_rule": 1} | preset(document, path)
     keys.pop("format", None)
     recorded = keys.pop("recorded")
     stored = Config(**keys)

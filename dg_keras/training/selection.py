@@ -95,8 +95,8 @@ class Selector:
 
     def chosen_by(self, history: Sequence[dict[str, Any]]) -> str:
         """Name the metric of a run's last validation."""
-        last = next((row["val"] for row in reversed(history) if "val" in row), {})
-        return last.get("metric", self.plan.task.metric)
+        validations = [row["val"] for row in history if "val" in row] or [{}]
+        return validations[-1].get("metric", self.plan.task.metric)
 
     @contextmanager
     def _holding(self, weights: Weights | None) -> Iterator[None]:
