@@ -194,15 +194,15 @@ def _follow_stated_sizes(boxed: list[_Image]) -> Iterator[Problem]:
             continue
         yield Problem("warning", part[0].example.origin, message)
     if faulty := [image for image in boxed if image in unsure]:
-        by_box = ([i.example for i in some for _ in i.example.boxes] for some in (faulty, boxed))
+        per_box = [image for image in boxed for _ in image.example.boxes]
+        wrong = [image.example for image in per_box if image in unsure]
+        stops = widespread_in(wrong, [image.example for image in per_box])
         message = (
             f"{faulty[0].two_sizes()}, so the boxes of {counted(len(faulty), 'image')} "
             "may be misplaced. Use the images that were annotated (without their EXIF rotation, "
             "if the tool ignored it); or, if the boxes are right, correct the stated size"
         )
-        yield Problem(
-            "error" if widespread_in(*by_box) else "warning", faulty[0].example.origin, message
-        )
+        yield Problem("error" if stops else "warning", faulty[0].example.origin, message)
 
 
 def _correct_format(title: str, part: list[_Image]) -> Iterator[Problem]:
@@ -241,9 +241,8 @@ def _misread_parts(divisions: list[dict[str, list[_Image]]]) -> Iterator[Problem
         row = np.argmax(boxes.are_lost | _misfits(boxes.corners, boxes.sizes))
         first = part[boxes.image[row]].example
         shown = f"{_typed(boxes.numbers[row])}, read as {_FORMATS[first.box_format]}"
-        yield Problem(
-            "error", first.origin, f"{first.name} has {shown}. In {title}, {_fault(boxes)}"
-        )
+        message = f"{first.name} has {shown}. In {title}, {_fault(boxes)}"
+        yield Problem("error", first.origin, message)
 
 
 def _put(part: list[_Image], corners: np.ndarray, **changes: Any) -> None:

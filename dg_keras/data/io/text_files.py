@@ -137,7 +137,8 @@ def read_table(
     present, positions = [column_key(cell) for cell in header.cells], {}
     for name in [*required, *optional]:
         if present.count(column_key(name)) > 1:
-            raise UserError(f"{path}, row {header.line}: two columns are named {name!r}.")
+            fault = f"two columns are named {name!r}. Rename one."
+            raise UserError(f"{path}, row {header.line}: {fault}")
         if column_key(name) in present:
             positions[name] = present.index(column_key(name))
     heading = _trimmed(header.cells)
