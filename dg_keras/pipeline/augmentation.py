@@ -51,12 +51,19 @@ def augment_with_boxes(
     if "scale" in kinds:
         spare = tf.cast(tf.maximum(shape - size, 0) + 1, tf.float32)
         offset = tf.cast(_draw(seed, 2, "window") * spare, tf.int32)
-    window = tf.minimum(shape, size)
-    image = _window(resize(image, shape), offset, window)
+    image = _window(resize(image, shape), offset, tf.minimum(shape, size))
+    boxes = tf.clip_by_value(boxes, 0.0, corners(original)) * corners(shape) / corners(original)
+    return augment_window(image, boxes, offset, size, seed, kinds)
 
-    whole = tf.clip_by_value(boxes, 0.0, corners(original)) * corners(shape) / corners(original)
-    boxes = tf.clip_by_value(whole - corners(offset), 0.0, corners(window))
-    return _finish_with_boxes(image, boxes, whole, size, seed, kinds)
+
+def augment_window(
+    image: Tensor, whole: Tensor, offset: Tensor, size: int, seed: Tensor, kinds: Collection[str]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Augment a window that was cut at `offset` from the image in which the boxes are `whole`."""
+    boxes = tf.clip_by_value(whole - corners(offset), 0.0, corners(tf.shape(image)[:2]))
+    visible = _areas(boxes) > LEAST_VISIBLE * _areas(whole)
+    image, boxes = _flip(image, boxes, seed, kinds)
+    return on_canvas(_change_pixels(image, seed, kinds, has_boxes=True), size), boxes, visible
 
 
 def crop_window(
@@ -74,25 +81,6 @@ def crop_window(
 
 def widest_crop(span: int, kinds: Collection[str]) -> int:
     return math.ceil(span / math.exp(LOG_SCALES[0])) if "scale" in kinds else span
-
-
-def augment_crop(
-    image: Tensor, boxes: Tensor, window: Tensor, size: int, seed: Tensor, kinds: Collection[str]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Augment a crop that was scaled from the shape `window`, in whose pixels its `boxes` are."""
-    shape = tf.shape(image)[:2]
-    whole = boxes * corners(shape) / corners(window)
-    return _finish_with_boxes(
-        image, tf.clip_by_value(whole, 0.0, corners(shape)), whole, size, seed, kinds
-    )
-
-
-def _finish_with_boxes(
-    image: Tensor, boxes: Tensor, whole: Tensor, size: int, seed: Tensor, kinds: Collection[str]
-) -> tuple[Tensor, Tensor, Tensor]:
-    visible = _areas(boxes) > LEAST_VISIBLE * _areas(whole)
-    image, boxes = _flip(image, boxes, seed, kinds)
-    return on_canvas(_change_pixels(image, seed, kinds, has_boxes=True), size), boxes, visible
 
 
 def _zoom(seed: Tensor) -> Tensor:
@@ -176,9 +164,8 @@ def _rand_augment(image: Tensor, seed: Tensor, may_move: bool) -> Tensor:
     for turn in range(RAND_AUGMENT_OPERATIONS):
         lot, sign = tf.unstack(_draw(seed, 2, f"randaugment {turn}"), 2)
         strength = tf.where(sign < 0.5, -RAND_AUGMENT_MAGNITUDE, RAND_AUGMENT_MAGNITUDE)
-        image = _one_of(
-            [partial(each, image, strength) for each in operations.values()], lot, image
-        )
+        changes = [partial(each, image, strength) for each in operations.values()]
+        image = _one_of(changes, lot, image)
     return image
 
 

@@ -9,6 +9,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
@@ -66,9 +67,13 @@ def _ahead(
 ) -> Iterator[Item | UserError]:
     def attempt(source: Source) -> Item | UserError:
         try:
-            return _converted(convert, source)
+            images.upright_size(source)  # Refuses what is too large before anything decodes it.
+            with suppress(tf.errors.InvalidArgumentError):
+                return convert(tf.constant(images.read_bytes(source)))
+            images.verify(source)  # Pillow says more clearly what is wrong, if it objects too.
         except UserError as error:
             return UserError(str(error))  # Without the traceback, which holds the file's bytes.
+        return UserError(f"TensorFlow cannot decode the image {images.name_of(source)}.")
 
     with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1, count)) as pool:
         coming: deque[Future[Item | UserError]] = deque()
@@ -78,15 +83,6 @@ def _ahead(
                 yield coming.popleft().result()
         while coming:
             yield coming.popleft().result()
-
-
-def _converted(convert: Callable[[Tensor], Item], source: Source) -> Item:
-    images.upright_size(source)  # Refuses what is too large before anything decodes it.
-    try:
-        return convert(tf.constant(images.read_bytes(source)))
-    except tf.errors.InvalidArgumentError:
-        images.verify(source)  # Pillow says more clearly what is wrong, if it objects too.
-        raise UserError(f"TensorFlow cannot decode the image {images.name_of(source)}.") from None
 
 
 @functools.cache

@@ -10,8 +10,6 @@ from dg_keras.tensors import IMAGENET_MEAN, Tensor
 
 VERSION = 1
 """Part of the feature cache's key. Raise it with any change to the pixels given here."""
-
-
 Fit = Callable[[Tensor, int], Tensor]
 """Brings a decoded image into a square of some side."""
 
@@ -37,9 +35,7 @@ def resize(image: Tensor, shape: Tensor) -> Tensor:
 
 def fitted_shape(original: Tensor, longest: Tensor) -> Tensor:
     """Scale a (height, width) so that its longer side is `longest`."""
-    sides = tf.cast(original, tf.float32)
-    scaled = sides * tf.cast(longest, tf.float32) / tf.reduce_max(sides, -1, keepdims=True)
-    return tf.maximum(tf.cast(tf.round(scaled), tf.int32), 1)
+    return scaled_shape(original, tf.reduce_max(original, -1, keepdims=True), longest)
 
 
 def on_canvas(image: Tensor, size: int) -> Tensor:
@@ -92,7 +88,7 @@ class Tiling:
 
 def scaled_shape(shape: Tensor, span: Tensor, size: int) -> Tensor:
     """Scale a window's (height, width) so that `span` pixels become `size`."""
-    scaled = tf.cast(shape, tf.float32) * size / tf.cast(span, tf.float32)
+    scaled = tf.cast(shape, tf.float32) * tf.cast(size, tf.float32) / tf.cast(span, tf.float32)
     return tf.maximum(tf.cast(tf.round(scaled), tf.int32), 1)
 
 

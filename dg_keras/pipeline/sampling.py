@@ -28,9 +28,8 @@ class Sampler:
         self.steps_per_epoch = math.ceil(len(ids) / batch_size)
         pools = np.zeros_like(ids) if sampling == "uniform" else ids
         self._grouped = np.argsort(pools, kind="stable")
-        _, self._starts, self._sizes = np.unique(
-            pools[self._grouped], return_index=True, return_counts=True
-        )
+        self._sizes = np.unique(pools, return_counts=True)[1]
+        self._starts = self._sizes.cumsum() - self._sizes
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
 
     def batch(self, step: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from dg_keras.data.io import images
 from dg_keras.data.io.images import Source
 from dg_keras.pipeline import augmentation
 from dg_keras.pipeline.decoding import decode, decode_window
-from dg_keras.pipeline.preprocessing import Tiling, scaled
+from dg_keras.pipeline.preprocessing import Tiling, corners, scaled
 from dg_keras.pipeline.sampling import Sampler
 from dg_keras.tensors import Batch, Tensor
 
@@ -86,21 +86,15 @@ def classification_loader(
     labels = tf.constant(np.array([ids[str(example.label)] for example in examples], np.int32))
     if isinstance(inputs, np.ndarray):
         features = tf.constant(inputs)
-        return lambda chosen, _: {
-            "inputs": tf.gather(features, chosen),
-            "labels": tf.gather(labels, chosen),
-        }
+        return lambda at, _: {"inputs": tf.gather(features, at), "labels": tf.gather(labels, at)}
 
     def one(position: Tensor, seed: Tensor) -> Batch:
         image = decode(_encoded_image(inputs, position))
-        return {
-            "inputs": augmentation.augment_image(image, size, seed, augment),
-            "labels": labels[position],
-        }
+        image = augmentation.augment_image(image, size, seed, augment)
+        return {"inputs": image, "labels": labels[position]}
 
-    return for_each_example(
-        one, {"inputs": tf.TensorSpec((size, size, 3)), "labels": tf.TensorSpec((), tf.int32)}
-    )
+    specs = {"inputs": tf.TensorSpec((size, size, 3)), "labels": tf.TensorSpec((), tf.int32)}
+    return for_each_example(one, specs)
 
 
 def detection_loader(
@@ -117,13 +111,12 @@ def detection_loader(
     def labels_at(position: int) -> tuple[np.ndarray, np.ndarray]:
         return _numbered_boxes(examples[position], ids)
 
-    def one(position: Tensor, seed: Tensor) -> Batch:
+    def one(position: Tensor, seed: Tensor) -> tuple:
         boxes, box_classes = tf.numpy_function(labels_at, [position], [tf.float32, tf.int32])
         image, boxes = decode(_encoded_image(sources, position)), tf.ensure_shape(boxes, (None, 4))
-        image, boxes, visible = augmentation.augment_with_boxes(image, boxes, size, seed, augment)
-        return {"inputs": image, "labels": _padded(boxes, box_classes, visible, slots)}
+        return *augmentation.augment_with_boxes(image, boxes, size, seed, augment), box_classes
 
-    return for_each_example(one, _detection_signature(size, slots))
+    return _box_loader(one, size, slots)
 
 
 def crop_loader(
@@ -149,18 +142,16 @@ def crop_loader(
         inside = ((boxes[:, :2] < window[2:]) & (boxes[:, 2:] > window[:2])).all(axis=1)
         return boxes[inside] - np.tile(window[:2], 2).astype(np.float32), box_classes[inside]
 
-    def one(position: Tensor, seed: Tensor) -> Batch:
+    def one(position: Tensor, seed: Tensor) -> tuple:
         offset, shape, span = augmentation.crop_window(shapes[position], tiling.span, seed, augment)
         window = tf.concat([offset[::-1], (offset + shape)[::-1]], 0)
         boxes, box_classes = tf.numpy_function(touching, [position, window], [tf.float32, tf.int32])
         image = decode_window(_encoded_image(sources, position), offset, shape)
-        image, boxes = scaled(image, span, tiling.size), tf.ensure_shape(boxes, (None, 4))
-        image, boxes, visible = augmentation.augment_crop(
-            image, boxes, shape, tiling.size, seed, augment
-        )
-        return {"inputs": image, "labels": _padded(boxes, box_classes, visible, slots)}
+        image, size = scaled(image, span, tiling.size), tiling.size
+        boxes = tf.ensure_shape(boxes, (None, 4)) * corners(tf.shape(image)[:2]) / corners(shape)
+        return *augmentation.augment_window(image, boxes, [0, 0], size, seed, augment), box_classes
 
-    return for_each_example(one, _detection_signature(tiling.size, slots))
+    return _box_loader(one, tiling.size, slots)
 
 
 def most_in_a_window(boxes: np.ndarray, side: int) -> int:
@@ -186,19 +177,21 @@ def _numbered_boxes(example: Example, ids: Mapping[str, int]) -> tuple[np.ndarra
     return boxes, np.array([ids[example.box_labels[at]] for at in known], np.int32)
 
 
-def _padded(boxes: Tensor, classes: Tensor, mask: Tensor, slots: int) -> Batch:
-    spare = [0, slots - tf.shape(boxes)[0]]
-    boxes = tf.pad(boxes, [spare, [0, 0]])
-    return {"boxes": boxes, "classes": tf.pad(classes, [spare]), "mask": tf.pad(mask, [spare])}
-
-
-def _detection_signature(size: int, slots: int) -> Batch:
+def _box_loader(one: Callable[[Tensor, Tensor], tuple], size: int, slots: int) -> Loader:
+    """Make a loader of a function that gives an image, its boxes, their mask and their classes."""
     labels = {
         "boxes": tf.TensorSpec((slots, 4), tf.float32),
         "classes": tf.TensorSpec((slots,), tf.int32),
         "mask": tf.TensorSpec((slots,), tf.bool),
     }
-    return {"inputs": tf.TensorSpec((size, size, 3)), "labels": labels}
+
+    def padded(position: Tensor, seed: Tensor) -> Batch:
+        image, boxes, mask, classes = one(position, seed)
+        spare = [0, slots - tf.shape(boxes)[0]]
+        flat = {"classes": tf.pad(classes, [spare]), "mask": tf.pad(mask, [spare])}
+        return {"inputs": image, "labels": {"boxes": tf.pad(boxes, [spare, [0, 0]]), **flat}}
+
+    return for_each_example(padded, {"inputs": tf.TensorSpec((size, size, 3)), "labels": labels})
 
 
 def _encoded_image(sources: Sequence[Source], position: Tensor) -> Tensor:
@@ -211,11 +204,10 @@ def for_each_example(one: Callable[[Tensor, Tensor], Batch], signature: Batch) -
 
     A replica's share of a short batch may be empty.
     """
+    shapes = tf.nest.map_structure(lambda spec: spec.shape, signature)
 
     @_as_written
     def shaped(pair: tuple[Tensor, Tensor]) -> Batch:
-        return tf.nest.map_structure(
-            lambda value, spec: tf.ensure_shape(value, spec.shape), one(*pair), signature
-        )
+        return tf.nest.map_structure(tf.ensure_shape, one(*pair), shapes)
 
     return lambda chosen, seeds: tf.map_fn(shaped, (chosen, seeds), fn_output_signature=signature)

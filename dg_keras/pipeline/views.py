@@ -1,9 +1,10 @@
 """A fixed number of augmented views of each image, decided by its content alone."""
 
 import hashlib
+import itertools
 import zlib
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -38,11 +39,8 @@ class Views:
         self.examples, self.count = examples, count
         self._keys = [facts[example].pixels_key for example in examples]
         self._flips = [kind for kind in FLIPS if kind in kinds]
-        self._crops: list[int] = []
-        seen: Counter[Example] = Counter()
-        for example in examples:
-            self._crops.append(seen[example])
-            seen[example] += 1
+        counters: dict[Example, Iterator[int]] = defaultdict(itertools.count)
+        self._crops = [next(counters[example]) for example in examples]
         contents = np.array([zlib.crc32(key.encode()) for key in self._keys], np.int64)
         self._starts = np.array(randomness.derive(contents, np.array(self._crops)), np.int64)
 

@@ -5,7 +5,7 @@ generated copies of their layouts.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, d
 from dg_keras.data.domains.groups import DEFAULT_GROUP
 from dg_keras.data.io import image_facts, layout, text_files, walking
 from dg_keras.data.named.downloads import count_warnings, find_copy, plain_name
-from dg_keras.data.readers.parsing import Record, json_records, json_text, load_json
+from dg_keras.data.readers.parsing import json_records, json_text, load_json
 from dg_keras.errors import UserError
 
 _SCRIPT = "DomainBed's download script (github.com/facebookresearch/DomainBed)"
@@ -22,7 +22,6 @@ _VLCS_CLASSES = dict(zip("01234", ("bird", "car", "chair", "dog", "person"), str
 # Terra Incognita (Beery, Van Horn and Perona, 2018) as it is shipped, and what DomainBed keeps.
 TERRA_IMAGES, TERRA_ANNOTATIONS = "eccv_18_all_images_sm", "eccv_18_annotation_files"
 TERRA_PARTS = ("train", "cis_val", "cis_test", "trans_val", "trans_test")
-_TERRA_LOCATIONS = ("100", "38", "43", "46")
 _TERRA_CLASSES = (
     "bird", "bobcat", "cat", "coyote", "dog", "empty", "opossum", "rabbit", "raccoon", "squirrel",
 )  # fmt: skip
@@ -201,30 +200,25 @@ def _without_cut_short(examples: list[Example], problems: list[Problem]) -> list
 
 def _terra_examples(folder: Path) -> list[Example]:
     """Name and order Terra Incognita's images as DomainBed does. One of two species comes twice."""
-    examples: dict[str, Example] = {}
+    found: dict[str, Example] = {}
     for part in TERRA_PARTS:
         file = folder / TERRA_ANNOTATIONS / f"{part}_annotations.json"
         document = load_json(file)
         try:
-            examples |= {e.name: e for e in _terra_part(document, folder / TERRA_IMAGES, file)}
+            categories, labels = json_records(document, "categories"), defaultdict(set)
+            names = {json_text(each, "id"): json_text(each, "name") for each in categories}
+            for each in json_records(document, "annotations"):
+                labels[json_text(each, "image_id")].add(names.get(json_text(each, "category_id")))
+            for image in json_records(document, "images"):
+                domain = f"location_{json_text(image, 'location')}"
+                if domain not in BENCHMARKS["terra_incognita"].counts:
+                    continue
+                source = folder / TERRA_IMAGES / Path(json_text(image, "file_name")).name
+                sequence, origin = str(image.get("seq_id", source.name)), str(file)
+                fields = {"sequence": sequence, DEFAULT_GROUP: f"sequence {sequence}"}
+                for label in labels[json_text(image, "id")].intersection(_TERRA_CLASSES):
+                    name = f"{domain}/{label}/{source.name}"
+                    found[name] = Example(name, domain, source, label, origin=origin, fields=fields)
         except UserError as error:
             raise UserError(f"{file}: {error}.") from None
-    return sorted(examples.values(), key=lambda example: example.name.split("/"))
-
-
-def _terra_part(document: Record, images: Path, file: Path) -> Iterator[Example]:
-    names = {json_text(c, "id"): json_text(c, "name") for c in json_records(document, "categories")}
-    labels = defaultdict(set)
-    for each in json_records(document, "annotations"):
-        labels[json_text(each, "image_id")].add(names.get(json_text(each, "category_id")))
-    for image in json_records(document, "images"):
-        if (location := json_text(image, "location")) in _TERRA_LOCATIONS:
-            domain, source = (
-                f"location_{location}",
-                images / Path(json_text(image, "file_name")).name,
-            )
-            sequence = str(image.get("seq_id", source.name))
-            fields = {"sequence": sequence, DEFAULT_GROUP: f"sequence {sequence}"}
-            for label in labels[json_text(image, "id")].intersection(_TERRA_CLASSES):
-                name = f"{domain}/{label}/{source.name}"
-                yield Example(name, domain, source, label, origin=str(file), fields=fields)
+    return sorted(found.values(), key=lambda example: example.name.split("/"))

@@ -7,6 +7,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
@@ -28,7 +29,7 @@ MOST_TRIES = 200
 LONGEST_PAUSE = 120
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _CHUNK_BYTES = 1 << 16
-_TIMEOUT_SECONDS = (10, 60)  # To connect, and between chunks.
+_WAITS = (10, 60)  # Seconds to connect, and between chunks.
 _NOT_THE_FILE = "the reply was not the file, but perhaps a sign-in or error page"
 
 
@@ -58,7 +59,8 @@ class RemoteFile:
         urllib3's retries do not resume a body, and huggingface_hub's `http_get` empties the file
         when a sign-in page comes in its place.
         """
-        import requests  # It is slow to import.
+        import requests  # These are slow to import.
+        import urllib3
 
         path = folder / self.name
         path.touch()
@@ -68,14 +70,13 @@ class RemoteFile:
             reason, asked = "the connection was closed", 0.0
             headers = {"Range": f"bytes={start}-", "Accept-Encoding": "identity"}
             try:
-                reply = requests.get(
-                    self.url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS
-                )
-                with reply:
+                with requests.get(self.url, headers=headers, stream=True, timeout=_WAITS) as reply:
                     if reply.ok:
                         self._append(reply, path, start)
                     elif reply.status_code in _PASSING_STATUSES:
-                        reason, asked = f"HTTP {reply.status_code}", _pause_asked(reply)
+                        reason = f"HTTP {reply.status_code}"
+                        with suppress(KeyError, urllib3.exceptions.InvalidHeader):
+                            asked = urllib3.Retry().parse_retry_after(reply.headers["Retry-After"])
                     else:
                         raise self._failure(f"HTTP {reply.status_code}")
             except requests.RequestException as error:
@@ -111,23 +112,13 @@ class RemoteFile:
                     raise self._failure(_NOT_THE_FILE)
                 known = file.read(len(chunk))
                 if not chunk.startswith(known):
-                    advice = "Delete that to start afresh"
-                    raise UserError(f"{self.url} does not begin as {path} does. {advice}.")
+                    raise UserError(f"{self.url} does not begin as {path} does. Delete that file.")
                 bar.update(file.write(chunk[len(known) :]))
                 if file.tell() > self.size:
                     return
 
     def _failure(self, why: str) -> UserError:
         return UserError(f"downloading {self.url} failed ({why}). The same command will resume it.")
-
-
-def _pause_asked(reply: "Response") -> float:
-    import urllib3
-
-    try:
-        return urllib3.Retry().parse_retry_after(reply.headers.get("Retry-After", "0"))
-    except urllib3.exceptions.InvalidHeader:
-        return 0
 
 
 @dataclass(frozen=True)
@@ -159,22 +150,17 @@ def is_installed(folder: Path) -> bool:
 
 
 def install(
-    remote: RemoteFile,
-    folder: Path,
-    unpack: Callable[[Path, Path], None],
-    *,
-    download: bool,
-    by_hand: str,
+    remote: RemoteFile, folder: Path, unpack: Callable[..., None], download: bool, contents: str
 ) -> None:
-    """Make a data set's folder unless it is there. Two processes may ask at once.
+    """Fill a data set's folder by `unpack(archive, folder)`. Two processes may ask at once.
 
-    Args:
-        remote: its archive. One that the user has put beside `folder` is used, and kept.
-        folder: where the data set goes.
-        unpack: unpacks the archive into an empty folder.
-        download: whether the folder may be made.
-        by_hand: tells the user what to put where, if this fails.
+    An archive that the user has put beside the folder is used, and kept. `contents` tells the user
+    what to put in the folder if this fails.
     """
+    by_hand = (
+        f"Put {contents} in {folder}, or {remote.name} from {remote.url} in {folder.parent}, "
+        "or name another --data_dir."
+    )
     if is_installed(folder):
         return
     if not download:
@@ -190,7 +176,12 @@ def install(
             work.mkdir(exist_ok=True)
             archive = folder.with_name(remote.name)
             if not archive.is_file():
-                archive = _download(remote, work)
+                print(f"Downloading {remote.url} ({remote.size / 1e6:,.0f} MB)", file=sys.stderr)
+                with files.writing(work):
+                    archive = remote.fetch(work)
+                if not remote.matches(archive):
+                    archive.unlink()
+                    raise UserError("the download has the wrong checksum, and was deleted.")
             elif not remote.matches(archive):
                 raise UserError(f"{archive} has the wrong checksum; delete it.")
             print(f"Unpacking into {folder}", file=sys.stderr)
@@ -201,16 +192,6 @@ def install(
             shutil.rmtree(work)
     except (OSError, UserError) as error:
         raise UserError(f"Could not get {folder.name}: {error} {by_hand}") from None
-
-
-def _download(remote: RemoteFile, work: Path) -> Path:
-    print(f"Downloading {remote.url} ({remote.size / 1e6:,.0f} MB)", file=sys.stderr)
-    with files.writing(work):
-        path = remote.fetch(work)
-    if not remote.matches(path):
-        path.unlink()
-        raise UserError(f"the file from {remote.url} has the wrong checksum, and was deleted.")
-    return path
 
 
 # Data sets that users fetch themselves

@@ -60,16 +60,9 @@ def shapes_boxes() -> DomainDataset:
         rng = np.random.default_rng([1, number])
         for index in range(100):
             labels, outlines = _scatter(128, rng)
-            name = f"{style}/{index:03}.png"
-            example = Example(
-                name,
-                style,
-                _render(style, 128, outlines, rng),
-                boxes=box_array([_bounds(outline) for outline in outlines]),
-                box_labels=tuple(labels),
-                origin=name,
-            )
-            examples.append(example)
+            name, png = f"{style}/{index:03}.png", _render(style, 128, outlines, rng)
+            boxes = box_array([[*each.min(0), *each.max(0)] for each in outlines]).round()
+            examples.append(Example(name, style, png, None, boxes, tuple(labels), origin=name))
     return DomainDataset("shapes_boxes", "detection", tuple(examples))
 
 
@@ -82,10 +75,6 @@ def _outline(label: str, extent: float, rng: Generator) -> np.ndarray:
     return (points - (low + high) / 2) * extent / (high - low).max()
 
 
-def _bounds(outline: np.ndarray) -> list[float]:
-    return [*outline.min(axis=0).round(), *outline.max(axis=0).round()]
-
-
 def _scatter(size: int, rng: Generator) -> tuple[list[str], list[np.ndarray]]:
     """Place shapes so that they do not overlap. One that finds no room is left out."""
     labels: list[str] = []
@@ -96,16 +85,12 @@ def _scatter(size: int, rng: Generator) -> tuple[list[str], list[np.ndarray]]:
             extent = int(rng.integers(20, 57))
             margin = extent / 2 + 1
             outline = _outline(label, extent, rng) + rng.uniform(margin, size - margin, 2)
-            if all(_apart(outline, other) for other in outlines):
+            low, high = outline.min(0), outline.max(0)
+            if all(max(*(low - each.max(0)), *(each.min(0) - high)) > 2 for each in outlines):
                 labels.append(label)
                 outlines.append(outline)
                 break
     return labels, outlines
-
-
-def _apart(first: np.ndarray, second: np.ndarray) -> bool:
-    gaps = np.maximum(first.min(0) - second.max(0), second.min(0) - first.max(0))
-    return bool(gaps.max() > 2)
 
 
 def _render(style: str, size: int, outlines: list[np.ndarray], rng: Generator) -> bytes:
@@ -181,26 +166,21 @@ def spurious(seed: int = 0) -> DomainDataset:
     """
     examples = []
     for number, (domain, agreement, split, count) in enumerate(_SPURIOUS_PARTS):
-        labels, shapes, colours = _factors(count, agreement)
+        # Labels, shapes and colours are 0 or 1. Each combination has exactly its share.
+        cells = [
+            (label, label ^ other_shape, label ^ other_colour)
+            for label in (0, 1)
+            for other_shape, of_shape in enumerate((1 - _LABEL_NOISE, _LABEL_NOISE))
+            for other_colour, of_colour in enumerate((agreement, 1 - agreement))
+            for _ in range(round(count / 2 * of_shape * of_colour))
+        ]
+        labels, shapes, colours = np.array(cells).T
         pixels = np.zeros((count, SIDE, SIDE, 2), np.float32)
         pixels[np.arange(count), ..., colours] = _ink(shapes, np.random.default_rng([seed, number]))
         for index, row in enumerate(pixels.reshape(count, -1)):
             name, label = f"{domain}/{split}/{index:04}", _SPURIOUS_CLASSES[labels[index]]
             examples.append(Example(name, domain, row, label, split=split, origin=name))
     return DomainDataset("spurious", "classification", tuple(examples), notes=_SPURIOUS_NOTES)
-
-
-def _factors(count: int, agreement: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """List labels, shapes and colours, as 0 or 1. Each combination has exactly its share."""
-    cells = [
-        (label, label ^ other_shape, label ^ other_colour)
-        for label in (0, 1)
-        for other_shape, of_shape in enumerate((1 - _LABEL_NOISE, _LABEL_NOISE))
-        for other_colour, of_colour in enumerate((agreement, 1 - agreement))
-        for _ in range(round(count / 2 * of_shape * of_colour))
-    ]
-    labels, shapes, colours = np.array(cells).T
-    return labels, shapes, colours
 
 
 def _ink(shapes: np.ndarray, rng: Generator) -> np.ndarray:

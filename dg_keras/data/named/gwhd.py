@@ -63,17 +63,12 @@ def load(data_dir: Path, scheme: str | None, *, download: bool) -> DomainDataset
         return read(wilds, scheme, other_images=[zenodo / "images"])
     if scheme not in ("official", "competition"):
         raise _needs_files(wilds, scheme)
-    by_hand = (
-        f"Put {REMOTE.name} from {REMOTE.url} in {data_dir}, or its contents in {zenodo}, "
-        f"or WILDS's files in {wilds}; or name another --data_dir."
-    )
-    downloads.install(REMOTE, zenodo, archives.unpack_zip, download=download, by_hand=by_hand)
+    contents = f"WILDS's files in {wilds}, or Zenodo's"
+    downloads.install(REMOTE, zenodo, archives.unpack_zip, download, contents)
     return read(zenodo, scheme)
 
 
-def read(
-    folder: Path, scheme: str | None = None, other_images: Sequence[Path] = ()
-) -> DomainDataset:
+def read(folder: Path, scheme: str | None, other_images: Sequence[Path] = ()) -> DomainDataset:
     """Read a folder of WILDS's or Zenodo's files, whose images may also be in `other_images`."""
     scheme = _scheme_to_read(scheme, folder)
     if _has_files(folder, scheme):

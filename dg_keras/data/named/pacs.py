@@ -22,11 +22,8 @@ REMOTE = downloads.HubFile(
 def load(data_dir: Path, *, download: bool) -> DomainDataset:
     candidates = [data_dir / "pacs", data_dir / "PACS"]  # DomainBed writes it in capitals.
     folder = next(filter(downloads.is_installed, candidates), candidates[0])
-    by_hand = (
-        f"Put PACS in {folder} as domain/class/image (such as sketch/dog/5281.png), or put "
-        f"{REMOTE.name} from {REMOTE.url} in {data_dir}, or name another --data_dir."
-    )
-    downloads.install(REMOTE, folder, _unpack, download=download, by_hand=by_hand)
+    contents = "PACS as domain/class/image (such as sketch/dog/5281.png)"
+    downloads.install(REMOTE, folder, _unpack, download, contents)
     dataset = replace(folders.read(folder), name="pacs")
     if len(dataset) == IMAGE_COUNT:
         return dataset

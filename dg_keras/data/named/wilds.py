@@ -5,8 +5,9 @@ They have WILDS's splits, and their groups are slides and sequences. WILDS's hea
 also for iWildCam, where WILDS uses macro F1.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example, name_key
@@ -23,7 +24,6 @@ WANTS_MACRO_F1 = {"further_metric": "macro_f1"}
 """Asks for macro-F1, as a field of the examples: they are all that scoring sees of a data set."""
 _HELD_HOSPITALS = {1: "val", 2: "test"}
 _MIXED_SLIDE = 23
-RowReader = Callable[[Row], Example]
 
 
 def _number(row: Row, column: str) -> int:
@@ -38,42 +38,28 @@ def _one_of(row: Row, column: str, names: tuple[str, str]) -> str:
     return names[number]
 
 
-def _camelyon17(folder: Path, scheme: str) -> RowReader:
-    def example(row: Row) -> Example:
-        hospital, slide, patient, node, x, y = (
-            _number(row, column)
-            for column in ("center", "slide", "patient", "node", "x_coord", "y_coord")
-        )
-        # The file's own column only divides the training hospitals.
-        split = _HELD_HOSPITALS.get(hospital) or _one_of(row, "split", ("train", "id_val"))
-        if scheme == ID_SCHEME and slide == _MIXED_SLIDE:
-            split = "train"
-        place = f"patient_{patient:03}_node_{node}"
-        name = f"patches/{place}/patch_{place}_x_{x}_y_{y}.png"
-        domain, label = f"hospital_{hospital}", _one_of(row, "tumor", ("normal", "tumor"))
-        fields = {"slide": str(slide), "patient": str(patient), DEFAULT_GROUP: f"slide {slide}"}
-        return Example(
-            name, domain, folder / name, label, split=split, origin=row.origin, fields=fields
-        )
-
-    return example
+def _camelyon17(folder: Path, scheme: str, row: Row) -> Example:
+    columns = ("center", "slide", "patient", "node", "x_coord", "y_coord")
+    hospital, slide, patient, node, x, y = (_number(row, column) for column in columns)
+    # The file's own column only divides the training hospitals.
+    split = _HELD_HOSPITALS.get(hospital) or _one_of(row, "split", ("train", "id_val"))
+    if scheme == ID_SCHEME and slide == _MIXED_SLIDE:
+        split = "train"
+    place = f"patient_{patient:03}_node_{node}"
+    name, origin = f"patches/{place}/patch_{place}_x_{x}_y_{y}.png", row.origin
+    domain, label = f"hospital_{hospital}", _one_of(row, "tumor", ("normal", "tumor"))
+    fields = {"slide": str(slide), "patient": str(patient), DEFAULT_GROUP: f"slide {slide}"}
+    return Example(name, domain, folder / name, label, split=split, origin=origin, fields=fields)
 
 
-def _iwildcam(folder: Path, scheme: str) -> RowReader:
-    species, splits = _species(folder / "categories.csv"), SETS["iwildcam"].counts
-
-    def example(row: Row) -> Example:
-        if (split := row.filled("split").casefold()) not in splits:
-            raise UserError(f"the split {split!r} is none of {', '.join(splits)}")
-        name, y = f"train/{Path(row.filled('filename')).name}", _number(row, "y")
-        sequence = str(_number(row, "sequence_remapped"))
-        domain, label = f"location_{_number(row, 'location_remapped')}", species.get(y, str(y))
-        fields = {"sequence": sequence, DEFAULT_GROUP: f"sequence {sequence}", **WANTS_MACRO_F1}
-        return Example(
-            name, domain, folder / name, label, split=split, origin=row.origin, fields=fields
-        )
-
-    return example
+def _iwildcam(folder: Path, species: Mapping[int, str], row: Row) -> Example:
+    if (split := row.filled("split").casefold()) not in SETS["iwildcam"].counts:
+        raise UserError(f"the split {split!r} is none of {', '.join(SETS['iwildcam'].counts)}")
+    name, y = f"train/{Path(row.filled('filename')).name}", _number(row, "y")
+    sequence, origin = str(_number(row, "sequence_remapped")), row.origin
+    domain, label = f"location_{_number(row, 'location_remapped')}", species.get(y, str(y))
+    fields = {"sequence": sequence, DEFAULT_GROUP: f"sequence {sequence}", **WANTS_MACRO_F1}
+    return Example(name, domain, folder / name, label, split=split, origin=origin, fields=fields)
 
 
 def _species(file: Path) -> dict[int, str]:
@@ -83,10 +69,7 @@ def _species(file: Path) -> dict[int, str]:
     table = text_files.read_table(file, ["y", "name"])
     names, problems = parse_rows(lambda row: (_number(row, "y"), row.filled("name")), table)
     if problems:
-        raise UserError(
-            f"{problems[0].origin}: {problems[0].message}. Mend it, or move the file away to have "
-            "the species by number."
-        )
+        raise UserError(f"{problems[0]}. Mend it, or remove the file to have species by number.")
     firsts: dict[str, int] = {}
     return {
         y: name if firsts.setdefault(name_key(name), y) == y else f"{name} ({y})"
@@ -96,12 +79,11 @@ def _species(file: Path) -> dict[int, str]:
 
 @dataclass(frozen=True)
 class WildsSet:
-    """One of WILDS's data sets: its folder, its table's columns, and how to read a row."""
+    """One of WILDS's data sets: its folder, its table's columns, and its splits."""
 
     title: str
     folder: str
     columns: Sequence[str]
-    reader: Callable[[Path, str], RowReader]
     counts: Mapping[str, int]
     """The number of images in each split of the official scheme."""
     schemes: Sequence[str] = ("official",)
@@ -115,7 +97,6 @@ SETS = {
         "Camelyon17",
         "camelyon17_v1.0",
         ("patient", "node", "x_coord", "y_coord", "tumor", "slide", "center", "split"),
-        _camelyon17,
         {"train": 302_436, "id_val": 33_560, "val": 34_904, "test": 85_054},
         ("official", *GAP_SCHEMES),
     ),
@@ -123,7 +104,6 @@ SETS = {
         "iWildCam",
         "iwildcam_v2.0",
         ("split", "location_remapped", "sequence_remapped", "y", "filename"),
-        _iwildcam,
         {"train": 129_809, "id_val": 7314, "id_test": 8154, "val": 14_961, "test": 42_791},
     ),
 }
@@ -161,7 +141,10 @@ def read(name: str, folder: Path, asked: str | None) -> DomainDataset:
     if not (scheme := by_key.get(plain_name(asked or "official"))):
         raise unknown("split scheme", str(asked), wanted.schemes)
     table = text_files.read_table(folder / METADATA, wanted.columns)
-    examples, problems = parse_rows(wanted.reader(folder, scheme), table)
+    parse = partial(_camelyon17, folder, scheme)
+    if name == "iwildcam":
+        parse = partial(_iwildcam, folder, _species(folder / "categories.csv"))
+    examples, problems = parse_rows(parse, table)
     if scheme == "official":
         splits = (str(example.split) for example in examples)
         problems += count_warnings(folder, wanted.title, splits, wanted.counts)

@@ -1,17 +1,26 @@
-"""Match annotation files with their images, whether a file describes many images or one."""
+"""Match annotation files with their images, and build a data set of their boxes or tags."""
 
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from dg_keras.data.dataset import PARTLY_LABELLED, DomainDataset, Example, Problem, is_widespread
-from dg_keras.data.io import layout, walking
+from dg_keras.data.dataset import (
+    PARTLY_LABELLED,
+    BoxFormat,
+    DomainDataset,
+    Example,
+    Problem,
+    TaskName,
+    is_widespread,
+    widespread_in,
+)
+from dg_keras.data.io import layout, text_files, walking
 from dg_keras.data.readers import parsing
-from dg_keras.data.readers.builder import DatasetBuilder
+from dg_keras.data.readers.parsing import LabelledBox, SkippedShape
 from dg_keras.errors import UserError
 
 UNLISTED = "unlisted"
@@ -26,9 +35,8 @@ class AnnotatedPath:
     path: Path
     files: Sequence[Path]
     """The file itself, or every file under the folder."""
-    owns: Callable[[Path], bool]
-    """Says whether a file is in the format."""
-    fields_in_use: Sequence[str] = ()
+    owns: Callable[[Path], object]
+    fields_in_use: Sequence[str]
     """The fields that give domains or groups, and so hold no classes."""
 
     @cached_property
@@ -51,6 +59,7 @@ class AnnotationFile:
     split: str | None
     per_domain: bool
     """Whether `domain` holds for all its images, whatever folders they are in."""
+    fields_in_use: Sequence[str]
 
     def finder(self) -> walking.ImageFinder:
         """Look for images first in folders named after this file: others may reuse their names."""
@@ -60,13 +69,9 @@ class AnnotationFile:
         own = [parent / name for name in names if name for parent in usual]
         # TensorFlow's tutorials keep the tables in `data`, beside `images`.
         outer = [base.parent / "images"] if base.name.casefold() == "data" else []
-        of_split = [
-            folder
-            for parent in usual + outer
-            if self.split and parent.is_dir()
-            for folder in walking.folders_in(parent)
-            if layout.split_of([folder.name]) == self.split
-        ]
+        parents = filter(Path.is_dir, usual + outer if self.split else [])
+        inner = (folder for parent in parents for folder in walking.folders_in(parent))
+        of_split = [folder for folder in inner if layout.split_of([folder.name]) == self.split]
         further = of_split + [folder / "images" for folder in of_split] + outer
         return walking.ImageFinder([folder for folder in own if folder.is_dir()] + usual, further)
 
@@ -82,19 +87,115 @@ class AnnotationFile:
         return Example(name, domain, source, split=split, origin=origin, fields=fields)
 
 
-def read_each(
-    given: AnnotatedPath,
-    read_file: Callable[[AnnotationFile, DatasetBuilder], None],
-    *,
-    may_overlap: bool = False,
-) -> DomainDataset:
-    """Read a format whose files each describe many images.
+@dataclass
+class DatasetBuilder:
+    """Collects annotated images. If none has a box, their tags make a data set to classify."""
 
-    Args:
-        given: where the files are.
-        read_file: adds one file's images to the builder.
-        may_overlap: whether two files may describe the same image.
-    """
+    examples: list[Example] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    _tags: dict[Example, set[str]] = field(default_factory=dict)
+    _lacking_boxes: set[Example] = field(default_factory=set)
+    _skipped: list[tuple[Example, SkippedShape]] = field(default_factory=list)
+
+    def add(
+        self,
+        example: Example,
+        objects: Sequence[LabelledBox],
+        *,
+        tags: Iterable[str] = (),
+        skipped: Iterable[SkippedShape] = (),
+        box_format: BoxFormat = "xyxy",
+        size: tuple[object, object] = (None, None),
+    ) -> None:
+        """Add an image with its labels.
+
+        Args:
+            example: the image, without labels.
+            objects: what it shows. One without a box is an error if any image has boxes.
+            tags: labels of the whole image, which do no harm beside boxes.
+            skipped: the shapes that are left out.
+            box_format: how the annotation gave the boxes, which are corners by now.
+            size: the width and height that the annotation states.
+        """
+        try:
+            stated = parsing.number_of(size[0], "width"), parsing.number_of(size[1], "height")
+        except UserError:
+            stated = 0, 0  # Some tools leave the size out, and others write 0.
+        example = replace(
+            example,
+            boxes=text_files.box_array([box for _, box in objects if box]),
+            box_labels=tuple(label for label, box in objects if box),
+            box_format=box_format,
+            stated_size=stated if min(stated) > 0 else None,
+        )
+        self.examples.append(example)
+        self._skipped += [(example, shape) for shape in skipped]
+        undrawn = {label for label, box in objects if not box}
+        if undrawn:
+            self._lacking_boxes.add(example)
+        plain_tags = {tag.strip() for tag in tags if not parsing.NAMED_TAG.fullmatch(tag)} - {""}
+        if undrawn or plain_tags:
+            self._tags[example] = undrawn | plain_tags
+
+    def build(self, name: str, named_domains: Collection[str] = ()) -> DomainDataset:
+        """Make the data set. `named_domains` are those that the annotation files' names give."""
+        classifies = self._tags and not any(example.box_labels for example in self.examples)
+        examples = self._classified(name) if classifies else self._boxed()
+        for kind in dict.fromkeys(kind for _, (_, kind) in self._skipped):
+            self.problems.append(self._skipped_problem(kind))
+        examples = layout.skip_containers(examples, named_domains)
+        task: TaskName = "classification" if classifies else "detection"
+        return DomainDataset(name, task, examples, self.problems, self.notes)
+
+    def _skipped_problem(self, kind: str) -> Problem:
+        """Warn of landmarks beside boxes. Refuse many objects, which would become background."""
+        shapes = [(example, label) for example, (label, own) in self._skipped if own == kind]
+        classes = {label for example in self.examples for label in example.box_labels}
+        objects = [e for e, label in shapes if label in classes or not e.box_labels]
+        boxes = [example for example in self.examples for _ in example.box_labels]
+        message = f"{kind} gives no box, and is left out"
+        if (boxes or not self._tags) and (found := widespread_in(objects, objects + boxes)):
+            first, share = found
+            remedy = "So many objects cannot pass as background: make them boxes, or remove them"
+            return Problem("error", first.origin, f"{message}, like {share}. {remedy}")
+        return Problem("warning", shapes[0][0].origin, f"{message} ({len(shapes):,} such in all)")
+
+    def _boxed(self) -> list[Example]:
+        for example in self._tags:
+            if example in self._lacking_boxes:
+                message = f"{example.name} has an object without a box, though others have boxes"
+                self.problems.append(Problem("error", example.origin, message))
+        return [example for example in self.examples if example not in self._lacking_boxes]
+
+    def _classified(self, default_domain: str) -> list[Example]:
+        everywhere = set.intersection(*self._tags.values())  # Such as `checked`.
+        examples = []
+        for example, tags in self._tags.items():
+            labels = sorted(tags - everywhere or tags)
+            if len(labels) > 1:
+                message = f"{example.name} needs one class, but has {', '.join(labels)}"
+                self.problems.append(Problem("error", example.origin, message))
+            else:
+                examples.append(replace(example, label=labels[0], boxes=None))
+        untagged = [example.origin for example in self.examples if example not in self._tags]
+        self.problems += parsing.counted_warnings(untagged, "an image without a label is left out")
+        self.notes.append("No image has a box, so the labels of whole images are the classes.")
+        # Images that were sorted into a folder for each class take their domains from further up.
+        classes = {layout.folded(str(example.label)) for example in examples}
+        if all(layout.folded(e.domain) in classes and "domain" not in e.fields for e in examples):
+            for at, example in enumerate(examples):
+                above = [f for f in example.name.split("/")[:-1] if layout.folded(f) not in classes]
+                examples[at] = replace(example, domain=layout.domain_of(above, default_domain))
+        return examples
+
+
+def read_each(
+    read_file: Callable[[AnnotationFile, DatasetBuilder], None],
+    may_overlap: bool,
+    given: AnnotatedPath,
+) -> DomainDataset:
+    """Read files that each describe many images. With `may_overlap`, two may describe the same."""
     # A damaged file is in no format. It is read as its suffix promises, to say what is wrong.
     files = list(filter(given.owns, given.files)) or [given.path]
     named = layout.named_by_files(files, given.root)
@@ -102,8 +203,10 @@ def read_each(
     builder = DatasetBuilder()
     described_by: dict[str, Path] = {}
     for file, (domain, split) in named.items():
-        before = len(builder.examples)
-        read_file(AnnotationFile(file, given.root, domain, split, len(domains) > 1), builder)
+        before, in_use = len(builder.examples), given.fields_in_use
+        read_file(
+            AnnotationFile(file, given.root, domain, split, len(domains) > 1, in_use), builder
+        )
         if may_overlap:
             continue
         for example in builder.examples[before:]:
@@ -133,11 +236,8 @@ class ImagePairing:
         self._given = given
         self.files = given.files_under(given.root)
         # VOC's masks are named as their images are.
-        self._images = [
-            image
-            for image in images_among(self.files)
-            if not image.parent.name.startswith("Segmentation")
-        ]
+        images = images_among(self.files)
+        self._images = [each for each in images if not each.parent.name.startswith("Segmentation")]
         self._claimed: dict[Path, Path] = {}
         self._places: set[tuple[str, ...]] = set()
         # An image is listed under each folder above it: `Annotations` may be flatter.
@@ -149,12 +249,20 @@ class ImagePairing:
                 for name in (image.name, image.stem):
                     self._index[(*place[:depth], layout.folded(name))].append(image)
 
-    def annotation_files(self, suffix: str) -> Iterator[Path]:
-        """Yield the files to read. A damaged one shows by its name that it belongs to an image."""
+    def read(self, suffix: str, read_file: Callable[[Path, DatasetBuilder], None]) -> DomainDataset:
+        """Add each annotation file's image with `read_file`, and report the images left over."""
+        builder = DatasetBuilder()
         for file in self._given.files:
+            # A damaged file shows by its name that it belongs to an image.
             has_suffix = file.suffix.lower() == suffix
             if has_suffix and (self._named(file, file.stem) or self._given.owns(file)):
-                yield file
+                with parsing.reporting(str(file), builder.problems):
+                    read_file(file, builder)
+        left = [image for image in self._images if image not in self._claimed]
+        lack = f"a readable {suffix[1:].upper()} file"
+        builder.problems += unlabelled_images(left, builder.examples, lack)
+        builder.problems += unlisted_images(builder.examples)
+        return builder.build(self._given.root.name)
 
     def claim(self, file: Path, written: str, folder: str = "") -> Path:
         """Find a file's image, or where it should be.
@@ -174,11 +282,6 @@ class ImagePairing:
         if (other := self._claimed.setdefault(image, file)) != file:
             raise UserError(f"{other} describes {image.name} too; remove one")
         return image
-
-    def unclaimed(self, examples: Sequence[Example], lack: str) -> list[Problem]:
-        """Report the images that no file has claimed, as `unlabelled_images` does."""
-        images = [image for image in self._images if image not in self._claimed]
-        return unlabelled_images(images, examples, lack)
 
     def _named(self, file: Path, name: str) -> list[Path]:
         """Find the images so named in the folder that matches the file's, or below it."""
@@ -219,17 +322,18 @@ def split_lists(files: Sequence[Path]) -> dict[Path, str]:
     return {file: split for file in ordered if (split := named[file])}
 
 
+def unlisted_images(examples: Sequence[Example]) -> list[Problem]:
+    origins = [example.origin for example in examples if example.split == UNLISTED]
+    message = f"an image that no split lists is in the split {UNLISTED!r}"
+    return parsing.counted_warnings(origins, message)
+
+
 def unlabelled_images(
     images: Sequence[Path], examples: Sequence[Example], lack: str, *, file_each: bool = True
 ) -> list[Problem]:
-    """Report images that are left out for want of labels: a few as a warning, many as an error.
+    """Report `images` that `lack` labels, beside `examples`: a few as a warning, many as an error.
 
-    Args:
-        images: those that are left out.
-        examples: those that have labels.
-        lack: what the images lack, as in "an XML file".
-        file_each: whether each image has an annotation file of its own. One file that lists
-            some of a folder's images was made so on purpose.
+    Without a `file_each`, one file lists some of a folder's images, and was made so on purpose.
     """
 
     def place_of(image: Path) -> tuple[str, ...]:

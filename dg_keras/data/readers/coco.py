@@ -7,17 +7,17 @@ the image's folders give. Its further keys are fields, as are `attributes` on wh
 """
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dg_keras.data.dataset import DomainDataset, Problem
+from dg_keras.data.dataset import Problem
 from dg_keras.data.domains import originals
 from dg_keras.data.io import layout
-from dg_keras.data.readers import annotation_files, label_studio, parsing
-from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile
-from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox, SkippedShape
+from dg_keras.data.readers import label_studio, parsing
+from dg_keras.data.readers.annotation_files import AnnotationFile, DatasetBuilder
 from dg_keras.data.readers.parsing import Record, json_text
 from dg_keras.errors import UserError
 
@@ -36,78 +36,58 @@ def owns(file: Path) -> bool:
     return not start.startswith("[") and bool(_SECTION_START.search(start))
 
 
-def read(given: AnnotatedPath) -> DomainDataset:
-    return annotation_files.read_each(given, _read_file, may_overlap=True)
-
-
-@dataclass
-class _Image:
-    """An image's record, and what the annotations say of it."""
-
-    record: Record
-    origin: str
-    objects: list[LabelledBox] = field(default_factory=list)
-    crowds: list[SkippedShape] = field(default_factory=list)
-    attributes: list[tuple[str, str]] = field(default_factory=list)
-    is_sound: bool = True
-
-
-def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
+def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
     content, finder = _load(file.path), file.finder()
-    uploads = None
-    if label_studio.wrote(content):
+    uploads, info = None, content.get("info")
+    if isinstance(info, dict) and info.get("contributor") == "Label Studio":
         uploads = label_studio.UploadFinder(finder, file.path.parent / "images")
-    for image in _annotated_images(content, file.path, builder.problems):
-        record = image.record
-        with parsing.reporting(image.origin, builder.problems):
-            name = layout.image_name(json_text(record, "file_name"))
+    classes, images, annotations = _indexed(content, file.path, builder.problems)
+    has_boxes = any(map(_is_drawn, content["annotations"]))
+    parse = partial(_labelled_box, classes, has_boxes)
+    for image_id, (origin, image) in images.items():
+        with parsing.reporting(origin, builder.problems):
+            shapes = parsing.parse_all(parse, annotations[image_id], builder.problems)
+            name = layout.image_name(json_text(image, "file_name"))
             name, source = uploads.locate(name) if uploads else (name, finder.find(name))
-            stated = {"domain": json_text(record, "domain")} if "domain" in record else {}
-            if record.get("split"):
-                stated["split"] = json_text(record, "split")
-            others = {key: value for key, value in record.items() if key not in _NO_FIELDS}
+            stated = {"domain": json_text(image, "domain")} if "domain" in image else {}
+            if image.get("split"):
+                stated["split"] = json_text(image, "split")
+            attributes = filter(None, (_attributes(each) for _, each in annotations[image_id]))
+            pairs = (pair for each in attributes for pair in parsing.json_fields(each).items())
+            others = {key: value for key, value in image.items() if key not in _NO_FIELDS}
             example = replace(
-                file.example(name, source, image.origin, stated),
-                fields=parsing.agreed_fields(image.attributes) | parsing.json_fields(others),
-                original_name=_name_before_roboflow(record),
+                file.example(name, source, origin, stated),
+                fields=parsing.agreed_fields(pairs) | parsing.json_fields(others),
+                original_name=_name_before_roboflow(image),
             )
-            size = record.get("width"), record.get("height")
-            if image.is_sound:
-                builder.add(
-                    example, image.objects, skipped=image.crowds, box_format="xywh", size=size
-                )
+            objects = [(label, box) for label, box in shapes if box is not None]
+            crowds = [(label, "a region marked iscrowd") for label, box in shapes if box is None]
+            size = image.get("width"), image.get("height")
+            builder.add(example, objects, skipped=crowds, box_format="xywh", size=size)
     if file.per_domain and _NOTE not in builder.notes:
         builder.notes.append(_NOTE)
 
 
-def _annotated_images(content: Record, file: Path, problems: list[Problem]) -> list[_Image]:
-    def by_id(section: str, value_of: Callable[[Record, str], Any]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+def _indexed(content: Record, file: Path, problems: list[Problem]) -> tuple[Record, Record, Record]:
+    """Index by id the classes' names, the images, and their annotations, with their origins."""
+    found: Record = {"categories": {}, "images": {}, "annotations": defaultdict(list)}
+    for section, by_id in found.items():
         for index, record in enumerate(content[section]):
             origin = f"{file}, {section}[{index}]"
-            with parsing.reporting(origin, problems):
-                if (id_ := json_text(record, "id")) in found:
+            try:
+                if section == "annotations":
+                    if (id_ := json_text(record, "image_id")) not in found["images"]:
+                        raise UserError(f"no image has the id {id_}")
+                    by_id[id_].append((origin, record))
+                elif (id_ := json_text(record, "id")) in by_id:
                     raise UserError(f"the id {id_} is used twice")
-                found[id_] = value_of(record, origin)
-        return found
-
-    classes = by_id("categories", lambda record, _: json_text(record, "name"))
-    images = by_id("images", _Image)
-    has_boxes = any(map(_is_drawn, content["annotations"]))
-    for index, record in enumerate(content["annotations"]):
-        image = None
-        try:
-            image_id = json_text(record, "image_id")
-            if not (image := images.get(image_id)):
-                raise UserError(f"no image has the id {image_id}")
-            if (class_id := json_text(record, "category_id")) not in classes:
-                raise UserError(f"no category has the id {class_id}")
-            _add_annotation(image, record, classes[class_id], has_boxes)
-        except UserError as error:
-            problems.append(Problem("error", f"{file}, annotations[{index}]", str(error)))
-            if image:
-                image.is_sound = False
-    return list(images.values())
+                else:
+                    by_id[id_] = (
+                        (origin, record) if section == "images" else json_text(record, "name")
+                    )
+            except UserError as error:
+                problems.append(Problem("error", origin, str(error)))
+    return found["categories"], found["images"], found["annotations"]
 
 
 def _is_drawn(record: Any) -> bool:
@@ -116,14 +96,18 @@ def _is_drawn(record: Any) -> bool:
     return any(map(record.get, ("bbox", "segmentation", "keypoints")))
 
 
-def _add_annotation(image: _Image, record: Record, label: str, has_boxes: bool) -> None:
-    attributes = record["attributes"] if isinstance(record.get("attributes"), dict) else {}
-    if attributes:  # CVAT writes these.
-        image.attributes += parsing.json_fields(attributes).items()
+def _attributes(record: Record) -> Record:
+    return record["attributes"] if isinstance(record.get("attributes"), dict) else {}  # CVAT's.
+
+
+def _labelled_box(classes: Record, has_boxes: bool, record: Record) -> tuple[str, list | None]:
+    """Parse an annotation's class and box. That is None for a crowd."""
+    if (class_id := json_text(record, "category_id")) not in classes:
+        raise UserError(f"no category has the id {class_id}")
+    attributes = _attributes(record)
     # CVAT marks each mask and ellipse as a crowd, though it is one object.
     if record.get("iscrowd") in (1, "1", "true") and "occluded" not in attributes:
-        image.crowds.append((label, "a region marked iscrowd"))
-        return
+        return classes[class_id], None
     box = parsing.box_from_size(record.get("bbox")) if has_boxes else []
     if box and record.get("segmentation") and not any(box):
         raise UserError("'bbox' is all zeros, though there is an outline; give the box around it")
@@ -131,7 +115,7 @@ def _add_annotation(image: _Image, record: Record, label: str, has_boxes: bool) 
     if box and type(attributes.get("rotation")) in (int, float):
         degrees = parsing.number_of(attributes["rotation"], "'rotation'")
         box = parsing.box_around_turned(box, degrees)
-    image.objects.append((label, box))
+    return classes[class_id], box
 
 
 def _name_before_roboflow(record: Record) -> str | None:

@@ -11,11 +11,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from dg_keras.data.dataset import DomainDataset, Example
+from dg_keras.data.dataset import Example
 from dg_keras.data.io import layout, limits, text_files, walking
-from dg_keras.data.readers import annotation_files, parsing
-from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile
-from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox
+from dg_keras.data.readers import parsing
+from dg_keras.data.readers.annotation_files import (
+    AnnotationFile,
+    DatasetBuilder,
+)
+from dg_keras.data.readers.parsing import LabelledBox
 from dg_keras.errors import UserError
 
 _ROOT_TAG = re.compile(r"<(\w+:)?annotations[\s>]", re.I)
@@ -28,15 +31,13 @@ def owns(file: Path) -> bool:
     return bool(_ROOT_TAG.search(start) and _FIRST_CHILD.search(start))
 
 
-def read(given: AnnotatedPath) -> DomainDataset:
-    return annotation_files.read_each(given, _read_file, may_overlap=True)
-
-
-def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
-    document = _load(file.path)
+def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
+    document = parsing.load_xml(file.path, limits.MAX_ANNOTATION_BYTES)
+    if document.find("track") is not None:
+        raise UserError(f'{file.path} holds tracks of a video. Export "CVAT for images 1.1".')
     tasks = {task.findtext("id"): task for task in document.iterfind("meta//task")}
     only_task = next(iter(tasks.values())) if len(tasks) == 1 else document.find("meta/job")
-    base = layout.root_of(file.path.parent)
+    base, default_domain = layout.root_of(file.path.parent), file.domain or file.root.name
     finders: dict[str, walking.ImageFinder] = {}
     for origin, image in parsing.numbered(f"{file.path}, image", document.iterfind("image")):
         with parsing.reporting(origin, builder.problems):
@@ -52,9 +53,7 @@ def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
             limits.require_box_count(len(shapes))
             objects = parsing.parse_all(_labelled_box, shapes, builder.problems)
             folders = [*name.split("/")[:-1], "" if subset == "default" else subset]
-            domain = fields.get("domain") or layout.domain_of(
-                folders, file.domain or file.root.name
-            )
+            domain = fields.get("domain") or layout.domain_of(folders, default_domain)
             split = layout.split_of(folders) or file.split
             example = Example(name, domain, source, split=split, origin=origin, fields=fields)
             skipped = [
@@ -64,16 +63,6 @@ def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
             ]
             size = image.get("width"), image.get("height")
             builder.add(example, objects, tags=_class_tags(image), skipped=skipped, size=size)
-
-
-def _load(file: Path) -> Element:
-    try:
-        document = parsing.load_xml(file, limits.MAX_ANNOTATION_BYTES)
-    except UserError as error:
-        raise UserError(f"{file}: {error}.") from None
-    if document.find("track") is not None:
-        raise UserError(f'{file} holds tracks of a video. Export it as "CVAT for images 1.1".')
-    return document
 
 
 def _fields(image: Element, task: Element | None) -> dict[str, str]:
@@ -99,9 +88,8 @@ def _class_tags(image: Element) -> list[str]:
 
 
 def _attributes(elements: Sequence[Element]) -> Iterator[tuple[str, str]]:
-    for element in elements:
-        for attribute in element.iterfind("attribute"):
-            yield attribute.get("name", ""), attribute.text or ""
+    found = (attribute for element in elements for attribute in element.iterfind("attribute"))
+    return ((attribute.get("name", ""), attribute.text or "") for attribute in found)
 
 
 def _labelled_box(shape: Element) -> LabelledBox:

@@ -1,20 +1,29 @@
 """A folder of `domain/class/image`, as DomainBed keeps its data sets, or of `split/class/image`.
 
 A level of folders, at any depth, gives the splits if every name on it is a split's. Classes that
-are named as dates or batches are an error, unless their names begin with `class`.
+are named as dates or batches are an error, unless their names begin with `class`. So are files
+that label the images otherwise than their folders do.
 """
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, domains_of
-from dg_keras.data.io import layout, walking
-from dg_keras.data.readers import parsing
-from dg_keras.errors import UserError
+from dg_keras.data.dataset import (
+    DomainDataset,
+    Example,
+    Problem,
+    classes_of,
+    domains_of,
+    is_widespread,
+)
+from dg_keras.data.domains.side_table import IMAGE_COLUMNS
+from dg_keras.data.io import layout, text_files, walking
+from dg_keras.data.readers import manifest, parsing
+from dg_keras.errors import UserError, counted
 
 Folders = tuple[str, ...]
 _YEAR, _MONTH, _DAY = r"(19|20)\d\d", r"(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])"
@@ -37,6 +46,25 @@ _BATCHES = [
 ]
 _STAGES = [r"^(day|week|part) ?\d+$"]
 """Batches that are classes, such as ages, if several domains or splits share each of them."""
+REMEDY = (
+    "To use them, give them in a known format, such as a manifest with image_name, domain and "
+    "label. If the folders are the classes, move the labels out of the data"
+)
+_TEXTS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".geojson", ".xml", ".yaml", ".yml")
+_UNREADABLE = (".parquet", ".xlsx", ".xls", ".ods", ".mat", ".pkl", ".tfrecord")
+_LABEL_WORD = re.compile(r"annotation|label|ground_?truth|boxes|bbox|manifest", re.I)
+_LABEL_KEY = re.compile(
+    r"""["'<](b?box(es)?|bndbox|bounding_?box|objects?|annotations?|regions|shapes|detections"""
+    r"""|labels?|class(es|_?name|_?title)?|categor(y|ies)|species)(["']\s*:|[\s>])""",
+    re.I,
+)
+_VALUE = re.compile(r"""\s*["']?([^"'<,}\n]*)""")
+_BOX_LINE = re.compile(r"^\S*([ \t,]+-?[\d.]+){4,}", re.M)
+_IMAGE_NAME = re.compile(
+    rf"""[^\s"'<>,;/\\]{{1,200}}(?:{"|".join(map(re.escape, walking.IMAGE_SUFFIXES))})\b""", re.I
+)
+_FolderClasses = dict[str, set[str | None]]
+"""The classes that the folders give to the images whose paths have each ending."""
 
 
 class _Place(NamedTuple):
@@ -175,3 +203,84 @@ def _without_containers(folders: Folders, containers: Collection[str]) -> Folder
     ]
     # Unpacking often doubles a folder, as in `train/train/cat`.
     return (*(folder for folder, _ in groupby(kept[:-1])), *kept[-1:])
+
+
+# Labels in files, which would be passed over
+
+
+def unread_labels(files: Sequence[Path], examples: Sequence[Example]) -> Iterator[Problem]:
+    """Report each file, or kind of file, that labels images otherwise than their folders do."""
+    others = [file for file in files if file.suffix.lower() in _TEXTS + _UNREADABLE]
+    if not others:
+        return
+    classes: _FolderClasses = defaultdict(set)
+    for example in examples:
+        for ending in _endings(example.name):
+            classes[ending].add(example.label)
+    own_classes = {file: classes.get(_endings(file.stem)[0]) for file in others}
+    sidecars = [file for file, own in own_classes.items() if own and _holds_labels(file, own)]
+    images_in = Counter(example.file.parent for example in examples if example.file)
+    beside = Counter(file.parent for file in sidecars if file.parent in images_in)
+    fill_a_folder = any(is_widespread(count, images_in[folder]) for folder, count in beside.items())
+    if fill_a_folder or is_widespread(len(sidecars), len(examples)):
+        message = f"{counted(len(sidecars), 'image')} have labels in such a file, which is not read"
+        yield Problem("error", str(sidecars[0]), f"{message}. {REMEDY}")
+    for file, own in own_classes.items():
+        if not own and (finding := _finding_in_file(file, classes)):
+            yield Problem("error", str(file), f"{finding}. {REMEDY}", unless=str(file))
+
+
+def follow_folders(pairs: Iterable[tuple[object, ...]]) -> bool:
+    """Say whether labels only repeat the folders' classes, given each image's pair of them."""
+    distinct = set(pairs)
+    return all(len(set(side)) == len(distinct) for side in zip(*distinct, strict=True))
+
+
+def _endings(name: str) -> list[str]:
+    """List what an image may be called, from its whole path to its name alone."""
+    parts = layout.image_id(name).split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _holds_labels(file: Path, other_than: Collection[str | None] = ()) -> bool:
+    start = text_files.peek_text(file)
+    values = (_VALUE.match(start, key.end()) for key in _LABEL_KEY.finditer(start))
+    has_others = any(value and value[1].strip() not in other_than for value in values)
+    return has_others or bool(_BOX_LINE.search(start))
+
+
+def _finding_in_file(file: Path, classes: _FolderClasses) -> str | None:
+    suffix, start = file.suffix.lower(), text_files.peek_text(file)
+    if suffix in _UNREADABLE or not start:
+        is_promising = file.name.casefold() == "metadata.parquet" or _LABEL_WORD.search(file.stem)
+        return "is named as labels are, but none can be read from it" if is_promising else None
+    if suffix in text_files.TABLE_SUFFIXES:
+        try:
+            key = text_files.key_column(file, (*IMAGE_COLUMNS, "id"))
+            return _finding_in_table(text_files.read_table(file, [key]), classes)
+        except UserError:
+            pass  # It is no table of images, but may still be a list of them.
+    named = _IMAGE_NAME.findall(start) if _holds_labels(file) else []
+    if any(_endings(name)[-1] in classes for name in named):
+        return "holds labels of these images, in a format that is not read"
+    return None
+
+
+def _finding_in_table(table: text_files.Table, classes: _FolderClasses) -> str | None:
+    boxes, named = manifest.named_as_boxes(table.others), manifest.named_as_classes(table.others)
+    if not boxes and not named:
+        return None
+    known = []
+    for row in table.rows:
+        if own := next(filter(None, map(classes.get, _endings(row[table.columns[0]]))), None):
+            known.append((own, row.others))
+    if not known:
+        return None
+    if boxes:
+        return f"its boxes ({', '.join(boxes)}) are not read"
+    for column in named:
+        # Names repeat across folders, so a row counts only where it fits one class.
+        pairs = [(*own, cells[column]) for own, cells in known if len(own) == 1 and cells[column]]
+        if follow_folders(pairs):
+            return None
+    return f"its column {named[0]!r} gives other classes than the folders do, and is not read"

@@ -3,23 +3,25 @@
 To add a format, write a file in this folder with two functions, and name them in `FORMATS`:
 
 - `owns(file)` says from a file's name and start whether it is in the format. It never raises.
-- `read(given)` gives the `DomainDataset`. A malformed row becomes one of its `problems`.
+- `read(given)` gives the `DomainDataset`, in whose `problems` malformed rows go. If each file
+  describes many images, write `read_file(file, builder)` instead, for `_each`.
 
 `hugging_face.py` is a short example whose files describe many images, and `labelme.py` one with
-a file for each image. Both rest on `annotation_files.py`, `builder.py` and `parsing.py`.
+a file for each image. Both rest on `annotation_files.py` and `parsing.py`.
 """
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from dg_keras.data.dataset import DomainDataset, Problem, is_widespread
 from dg_keras.data.io import archives, layout, text_files, walking
 from dg_keras.data.readers import (
     coco,
-    csv_exports,
     cvat,
     folders,
     hdf5_features,
@@ -28,39 +30,40 @@ from dg_keras.data.readers import (
     labelme,
     lists,
     manifest,
-    unread_labels,
     voc,
     yolo,
 )
-from dg_keras.data.readers.annotation_files import AnnotatedPath
+from dg_keras.data.readers.annotation_files import AnnotatedPath, read_each
 from dg_keras.errors import UserError
 
 
-@dataclass(frozen=True)
-class Format:
-    """Another tool's annotation format. Of those in a folder, the lowest `rank` is read."""
-
+class Format(NamedTuple):
     name: str
-    owns: Callable[[Path], bool]
+    owns: Callable[[Path], object]
     read: Callable[[AnnotatedPath], DomainDataset]
-    rank: int = 0
 
 
-_COCO = Format("COCO JSON", coco.owns, coco.read)
+def _each(read_file: Callable[..., None], *, may_overlap: bool = False) -> partial[DomainDataset]:
+    return partial(read_each, read_file, may_overlap)
+
+
+_COCO = Format("COCO JSON", coco.owns, _each(coco.read_file, may_overlap=True))
 _YOLO = Format("YOLO", yolo.owns, yolo.read)
-# In order of rank. Those of rank 1 often lie beside what was converted from them or to them.
 FORMATS = [
     _COCO,
-    Format("CVAT XML", cvat.owns, cvat.read),
+    Format("CVAT XML", cvat.owns, _each(cvat.read_file, may_overlap=True)),
     Format("Pascal VOC", voc.owns, voc.read),
     _YOLO,
-    Format("Kaggle's wheat CSV", csv_exports.owns_wheat, csv_exports.read_wheat),
+    Format("Kaggle's wheat CSV", manifest.owns_wheat, manifest.read_wheat),
     Format("'path label' lists", lists.owns, lists.read),
-    Format("TensorFlow's detection CSV", csv_exports.owns_boxes, csv_exports.read_boxes, rank=1),
-    Format("Roboflow's _classes.csv", csv_exports.owns_classes, csv_exports.read_classes, rank=1),
-    Format("LabelMe JSON", labelme.owns, labelme.read, rank=1),
-    Format("Label Studio JSON", label_studio.owns, label_studio.read, rank=1),
-    Format("Hugging Face's metadata", hugging_face.owns, hugging_face.read, rank=1),
+]
+# These often lie beside what was converted from them or to them, and yield to the above.
+MINOR_FORMATS = [
+    Format("TensorFlow's detection CSV", manifest.owns_boxes, _each(manifest.read_boxes)),
+    Format("Roboflow's _classes.csv", manifest.owns_classes, _each(manifest.read_classes)),
+    Format("LabelMe JSON", labelme.owns, labelme.read),
+    Format("Label Studio JSON", label_studio.owns, _each(label_studio.read_file)),
+    Format("Hugging Face's metadata", hugging_face.owns, _each(hugging_face.read_file)),
 ]
 # A damaged file still goes to a reader, which says what is wrong with it.
 _BY_SUFFIX = {".json": _COCO, ".yaml": _YOLO, ".yml": _YOLO}
@@ -103,13 +106,13 @@ def read_path(
         raise _unknown_format(path)
     if hdf5_features.recognises(path):
         dataset = hdf5_features.read(path)
-    elif recognises(path, needs_domain=needs_domain):
-        dataset = _read_annotated(path, fields_in_use)
+    elif found := recognises(path, needs_domain=needs_domain):
+        dataset = _read_annotated(path, found, fields_in_use)
     elif manifest.recognises(path, needs_domain=needs_domain):
         dataset = manifest.read(path, needs_domain=needs_domain)
     elif path.is_dir():
         dataset = folders.read(path, splits_as_domains=splits_as_domains)
-        unread = unread_labels.among_class_folders(walking.all_files(path), dataset.examples)
+        unread = folders.unread_labels(walking.all_files(path), dataset.examples)
         dataset = replace(dataset, problems=[*unread, *dataset.problems])
     else:
         raise _unknown_format(path)
@@ -122,37 +125,30 @@ def read_path(
     return replace(dataset, problems=[*dataset.problems, *_empty_files(path)])
 
 
-def recognises(path: Path, *, needs_domain: bool = True) -> bool:
-    """Say whether a path holds one of `FORMATS`, and no manifest that outranks it."""
+def recognises(path: Path, *, needs_domain: bool = True) -> dict[Format, Path]:
+    """Find a path's formats, with a file of each. A manifest beside them may outrank them."""
     if path.is_dir() and manifest.recognises(path):
-        return False
-    found = _formats_among(_files(path))
-    if path.is_dir() and not any(each.rank == 0 for each in found):
-        return bool(found) and not manifest.recognises(path, needs_domain=needs_domain)
-    return path.suffix.lower() in _BY_SUFFIX or bool(found)
+        return {}
+    files = _files(path)
+    others = [file for file in files if file.suffix.lower() not in walking.IMAGE_SUFFIXES]
+    if len(files) > 1:  # Darknet's settings also lie beside annotations that await converting.
+        others = [file for file in others if not yolo.is_darknet_file(file)]
+    for rank in (FORMATS, MINOR_FORMATS, [Format("annotations", _advice_for, _refuse)]):
+        firsts = {each: next(filter(each.owns, others), None) for each in rank}
+        if found := {each: file for each, file in firsts.items() if file}:
+            return found
+        if path.is_dir() and manifest.recognises(path, needs_domain=needs_domain):
+            return {}
+    promised = None if path.is_dir() else _BY_SUFFIX.get(path.suffix.lower())
+    return {promised: path} if promised else {}
 
 
 def _files(path: Path) -> list[Path]:
     return walking.all_files(path) if path.is_dir() else [path]
 
 
-def _formats_among(files: list[Path]) -> dict[Format, Path]:
-    """Find the formats of the lowest rank that is present, with a file of each."""
-    others = [file for file in files if file.suffix.lower() not in walking.IMAGE_SUFFIXES]
-    if len(files) > 1:  # Darknet's settings also lie beside annotations that await converting.
-        others = [file for file in others if not yolo.is_darknet_file(file)]
-    found: dict[Format, Path] = {}
-    for each in [*FORMATS, Format("annotations", _is_unsupported, _refuse, rank=2)]:
-        if any(other.rank < each.rank for other in found):
-            break
-        if file := next(filter(each.owns, others), None):
-            found[each] = file
-    return found
-
-
-def _read_annotated(path: Path, fields_in_use: Sequence[str]) -> DomainDataset:
-    files = _files(path)
-    found = _formats_among(files)
+def _read_annotated(path: Path, found: dict[Format, Path], in_use: Sequence[str]) -> DomainDataset:
+    first, file = next(iter(found.items()))
 
     def read() -> DomainDataset:
         if len(found) > 1:
@@ -161,31 +157,21 @@ def _read_annotated(path: Path, fields_in_use: Sequence[str]) -> DomainDataset:
                 f"{path} holds {listed}. Give the path of one annotation file, "
                 "or of the Annotations or labels folder."
             )
-        reader = next(iter(found), None) or _BY_SUFFIX[path.suffix.lower()]
-        dataset = reader.read(AnnotatedPath(path, files, reader.owns, fields_in_use))
+        dataset = first.read(AnnotatedPath(path, _files(path), first.owns, in_use))
         problems = [*dataset.problems, *layout.nested_domains(dataset.examples)]
         return replace(dataset, problems=problems, whole_groups=True)
 
-    by_folders = None if any(each.rank == 0 for each in found) else _as_class_folders(path)
-    if by_folders is None:
+    by_folders = None
+    if first not in FORMATS and path.is_dir():
+        with suppress(UserError):
+            by_folders = folders.read(path)
+    if not by_folders or by_folders.problems or len(layout.own_folders(by_folders.classes)) < 2:
         return read()
-    first, file = next(iter(found.items()))
     try:
         return _annotations_or_folders(read(), by_folders, first, file)
     except UserError as error:
-        problem = Problem("error", str(file), f"{error} {unread_labels.REMEDY}")
+        problem = Problem("error", str(file), f"{error} {folders.REMEDY}")
         return replace(by_folders, problems=[problem])
-
-
-def _as_class_folders(path: Path) -> DomainDataset | None:
-    """Read a folder as `domain/class/image`, if it is faultlessly so."""
-    try:
-        dataset = folders.read(path) if path.is_dir() else None
-    except UserError:
-        return None
-    if dataset and not dataset.problems and len(layout.own_folders(dataset.classes)) > 1:
-        return dataset
-    return None
 
 
 def _annotations_or_folders(
@@ -196,12 +182,12 @@ def _annotations_or_folders(
     pairs = [(folder_classes.get(example.source), example.label) for example in annotated.examples]
     is_sound = all(problem.severity != "error" for problem in annotated.problems)
     has_boxes = any(example.boxes is not None for example in annotated.examples)
-    agrees = is_sound and not has_boxes and unread_labels.follow_folders(pairs)
-    if agrees and annotations.read is hugging_face.read:  # Its labels often number the folders.
+    agrees = is_sound and not has_boxes and folders.follow_folders(pairs)
+    if agrees and annotations.owns is hugging_face.owns:  # Its labels often number the folders.
         return by_folders
     covers_most = 2 * len(annotated) > len(folder_classes)
     has_other_classes = set(annotated.classes).isdisjoint(by_folders.classes)
-    lies_among_images = annotations.read in (labelme.read, hugging_face.read)
+    lies_among_images = annotations.owns in (labelme.owns, hugging_face.owns)
     if covers_most and (has_other_classes or by_folders.has_splits or lies_among_images):
         return annotated
     if agrees or (is_sound and not is_widespread(len(annotated), len(folder_classes))):
@@ -225,19 +211,16 @@ def _advice_for(file: Path) -> str:
     return ""
 
 
-def _is_unsupported(file: Path) -> bool:
-    return bool(_advice_for(file))
-
-
 def _refuse(given: AnnotatedPath) -> NoReturn:
     file = next(filter(given.owns, given.files))
     raise UserError(f"{file} {_advice_for(file)}")
 
 
 def _unknown_format(path: Path) -> UserError:
+    names = ", ".join(each.name for each in FORMATS + MINOR_FORMATS)
     return UserError(
         f"{path} is in none of the known formats: a manifest, domain/class/image folders, "
-        f"{', '.join(each.name for each in FORMATS)} or MLDG's HDF5 features."
+        f"{names} or MLDG's HDF5 features."
     )
 
 

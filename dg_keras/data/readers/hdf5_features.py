@@ -46,22 +46,14 @@ def read(path: Path) -> DomainDataset:
             examples += [replace(e, split=part) for part in ("train", "val") for e in parts[part]]
             if whole is not None:
                 when_unseen[domain] = whole
-        elif whole is not None:
-            examples += whole
         else:
-            examples += next(iter(parts.values()))
+            examples += next(iter(parts.values())) if whole is None else whole
     vectors = (example.source for example in chain(examples, *when_unseen.values()))
     widths = {vector.size for vector in vectors if isinstance(vector, np.ndarray)}
     if len(widths) > 1:
         raise UserError(f"{path}: the files' features differ in length: {sorted(widths)}.")
-    return DomainDataset(
-        layout.dataset_name(path),
-        "classification",
-        examples,
-        problems,
-        splits_per_domain=True,
-        when_unseen=when_unseen,
-    )
+    dataset = DomainDataset(layout.dataset_name(path), "classification", examples, problems)
+    return replace(dataset, splits_per_domain=True, when_unseen=when_unseen)
 
 
 def _files_by_domain(folder: Path) -> dict[str, dict[str, Path]]:
@@ -99,11 +91,8 @@ def _arrays(file: Path) -> tuple[np.ndarray, np.ndarray]:
     wanted = "'images' (N x D numbers) and 'labels' (N whole numbers)"
     try:
         with h5py.File(file, "r") as content:
-            images, labels = content.get("images"), content.get("labels")
-            if not all(
-                isinstance(array, h5py.Dataset) and array.dtype.kind in "fiu"
-                for array in (images, labels)
-            ):
+            images, labels = arrays = content.get("images"), content.get("labels")
+            if not all(isinstance(a, h5py.Dataset) and a.dtype.kind in "fiu" for a in arrays):
                 raise UserError(f"{file} must hold {wanted}.")
             if images.ndim != 2 or labels.size != len(images):
                 raise UserError(f"{file} holds {images.shape} and {labels.shape}, not {wanted}.")

@@ -12,12 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dg_keras.data.dataset import DomainDataset, Problem
+from dg_keras.data.dataset import Problem
 from dg_keras.data.io import layout, text_files, walking
-from dg_keras.data.readers import annotation_files, parsing
-from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile
-from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox
-from dg_keras.data.readers.parsing import Record, json_text
+from dg_keras.data.readers import parsing
+from dg_keras.data.readers.annotation_files import (
+    AnnotationFile,
+    DatasetBuilder,
+)
+from dg_keras.data.readers.parsing import LabelledBox, Record, json_text
 from dg_keras.errors import UserError
 
 _LABEL_KEYS = ("objects", "label", "labels")
@@ -37,11 +39,7 @@ def owns(file: Path) -> bool:
     )
 
 
-def read(given: AnnotatedPath) -> DomainDataset:
-    return annotation_files.read_each(given, _read_file)
-
-
-def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
+def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
     finder = walking.ImageFinder([file.path.parent])
     for origin, record in _records(file.path, builder.problems):
         with parsing.reporting(origin, builder.problems):
@@ -49,7 +47,7 @@ def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
             others = {k: v for k, v in record.items() if k not in ("file_name", *_LABEL_KEYS)}
             if unread := next(filter(others.get, _BOX_KEYS), None):
                 raise UserError(f"{unread!r} is read only inside 'objects'; move it there")
-            labels = _as_list(record.get("label", record.get("labels")))
+            labels = parsing.as_list(record.get("label", record.get("labels")))
             builder.add(
                 file.example(name, finder.find(name), origin, parsing.json_fields(others)),
                 _objects(record.get("objects")),
@@ -80,12 +78,6 @@ def _parse_record(text: str) -> Record:
     return record
 
 
-def _as_list(value: Any) -> list[Any]:
-    if value in (None, ""):
-        return []
-    return value if isinstance(value, list) else [value]
-
-
 def _objects(objects: Any) -> list[LabelledBox]:
     """Parse a record for each object, or a list for each key. A CSV holds the latter as JSON."""
     if not objects:
@@ -93,12 +85,14 @@ def _objects(objects: Any) -> list[LabelledBox]:
     if isinstance(objects, str):
         objects = _parse_record(objects)
     if isinstance(objects, dict):
-        lists = {key: _as_list(objects[key]) for key in _BOX_KEYS + _CLASS_KEYS if key in objects}
+        lists = {
+            key: parsing.as_list(objects[key]) for key in _BOX_KEYS + _CLASS_KEYS if key in objects
+        }
         if len(set(map(len, lists.values()))) != 1:
             raise UserError("'objects' needs 'bbox', and as many classes as boxes")
-        has_classes = any(key in lists for key in _CLASS_KEYS)
-        for key in sorted(objects.keys() - lists.keys()):
-            if not has_classes and any(isinstance(value, str) for value in _as_list(objects[key])):
+        unread = objects.keys() - lists if lists.keys().isdisjoint(_CLASS_KEYS) else ()
+        for key in sorted(unread):
+            if any(isinstance(value, str) for value in parsing.as_list(objects[key])):
                 raise UserError(f"{key!r} may hold the classes; rename it 'categories', or drop it")
         objects = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
     return list(map(_labelled_box, parsing.json_records({"objects": objects}, "objects")))

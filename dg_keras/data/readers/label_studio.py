@@ -16,13 +16,15 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
-from dg_keras.data.dataset import DomainDataset, Problem
+from dg_keras.data.dataset import Problem
 from dg_keras.data.domains import originals
 from dg_keras.data.io import images, layout, text_files, walking
-from dg_keras.data.readers import annotation_files, parsing
-from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile
-from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox, SkippedShape
-from dg_keras.data.readers.parsing import Record, json_text
+from dg_keras.data.readers import parsing
+from dg_keras.data.readers.annotation_files import (
+    AnnotationFile,
+    DatasetBuilder,
+)
+from dg_keras.data.readers.parsing import LabelledBox, Record, SkippedShape, json_text
 from dg_keras.errors import UserError
 
 _ANNOTATIONS = re.compile(r'"(annotations|completions)"\s*:\s*\[', re.I)
@@ -42,11 +44,7 @@ def owns(file: Path) -> bool:
     return start.startswith("[") and bool(_ANNOTATIONS.search(start) and _OF_A_TASK.search(start))
 
 
-def read(given: AnnotatedPath) -> DomainDataset:
-    return annotation_files.read_each(given, _read_file)
-
-
-def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
+def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
     if match := _DEFAULT_NAME.fullmatch(file.domain):
         folders = layout.folders_of(file.path, file.root)
         file = replace(file, domain=layout.domain_of(folders, match[1] if file.per_domain else ""))
@@ -134,9 +132,7 @@ def _classes(choices: dict[str, list[str]]) -> list[str]:
 
 
 def _names(value: Record, key: str) -> list[str]:
-    given = value.get(key) or []
-    if not isinstance(given, list):
-        given = [given]
+    given = parsing.as_list(value.get(key) or None)
     # A taxonomy gives the path to each name.
     names = [item[-1] if isinstance(item, list) and item else item for item in given]
     return [json_text({key: name}, key) for name in names]
@@ -216,12 +212,6 @@ class UploadFinder:
                     raise UserError(f"{found} could be the image of {other} or of {name}")
                 return name, found
         return name, self._finder.find(name)
-
-
-def wrote(coco: Record) -> bool:
-    """Say whether a COCO file comes from Label Studio."""
-    info = coco.get("info")
-    return isinstance(info, dict) and info.get("contributor") == "Label Studio"
 
 
 def is_notes_file(file: Path) -> bool:

@@ -11,14 +11,18 @@ import math
 import os
 import re
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io import layout
 from dg_keras.data.readers import parsing
-from dg_keras.data.readers.annotation_files import AnnotatedPath, ImagePairing
-from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox
-from dg_keras.data.readers.parsing import Record
+from dg_keras.data.readers.annotation_files import (
+    AnnotatedPath,
+    DatasetBuilder,
+    ImagePairing,
+)
+from dg_keras.data.readers.parsing import LabelledBox, Record
 from dg_keras.errors import UserError, unknown
 
 # Any of these may lie behind the image's own bytes, or behind a long outline.
@@ -38,22 +42,17 @@ def owns(file: Path) -> bool:
 
 
 def read(given: AnnotatedPath) -> DomainDataset:
-    pairing, builder = ImagePairing(given), DatasetBuilder()
-    for file in pairing.annotation_files(".json"):
-        with parsing.reporting(str(file), builder.problems):
-            _read_file(file, given.root, pairing, builder)
-    builder.problems += pairing.unclaimed(builder.examples, lack="a readable JSON file")
-    return builder.build(given.root.name)
+    pairing = ImagePairing(given)
+    return pairing.read(".json", partial(_read_file, given.root, pairing))
 
 
-def _read_file(file: Path, root: Path, pairing: ImagePairing, builder: DatasetBuilder) -> None:
+def _read_file(root: Path, pairing: ImagePairing, file: Path, builder: DatasetBuilder) -> None:
     content = parsing.load_json(file, dict)  # The keys of `flags` are classes, whose case stays.
     content = parsing.lower_keys(content) if isinstance(content, dict) else {}
-    records = [parsing.lower_keys(shape) for shape in parsing.json_records(content, "shapes")]
+    records = map(parsing.lower_keys, parsing.json_records(content, "shapes"))
+    numbered = parsing.numbered(f"{file}, shape", records)
     image = pairing.claim(file, str(content.get("imagepath") or ""))
-    shapes = parsing.parse_all(
-        _shape, parsing.numbered(f"{file}, shape", records), builder.problems
-    )
+    shapes = parsing.parse_all(_shape, numbered, builder.problems)
 
     corners: dict[tuple[str, object], list[list[float]]] = defaultdict(list)
     skipped = []

@@ -61,13 +61,10 @@ def read(given: AnnotatedPath) -> DomainDataset:
             domain = entry.folders[-2]
         elif entry.folders and not by_folder and len(listed) == 1:
             domain = entry.folders[-1]
-        with parsing.reporting(entry.origin, problems):
-            source = finders[entry.file].find(entry.name)
-            label = entry.folders[-1] if by_folder else str(entry.label)
-            domain = domain or root.name
-            examples.append(
-                Example(entry.name, domain, source, label, split=split, origin=entry.origin)
-            )
+        label, origin = entry.folders[-1] if by_folder else str(entry.label), entry.origin
+        with parsing.reporting(origin, problems):
+            domain, source = domain or root.name, finders[entry.file].find(entry.name)
+            examples.append(Example(entry.name, domain, source, label, split=split, origin=origin))
     examples = layout.skip_containers(examples, listed)
     problems += _ambiguous_domain(examples, listed)
     examples = layout.with_distinct_names(examples, root)
@@ -116,10 +113,8 @@ def _folders_are_classes(entries: Sequence[_Entry], problems: list[Problem]) -> 
         if not entry.folders:
             return False
         folder = entry.folders[-1].casefold()
-        if (
-            labels.setdefault((entry.file, folder), entry.label) != entry.label
-            or folders.setdefault((entry.file, entry.label), folder) != folder
-        ):
+        label = labels.setdefault((entry.file, folder), entry.label)
+        if label != entry.label or folders.setdefault((entry.file, label), folder) != folder:
             if len(entry.folders) > 1:
                 message = "labels do not follow the folders here, so classes are named by number"
                 problems.append(Problem("warning", entry.origin, message))

@@ -1,25 +1,71 @@
-"""A manifest: a table with a row per image, its domain, and its label or boxes.
+"""Tables of labels: our manifest, and the CSV files of TensorFlow, Kaggle's wheat and Roboflow.
+
+A manifest has a row per image, with its domain, and its label or boxes:
 
     image_name,BoxesString,LabelsString,domain,split
     a.jpg,10 20 50 60;70 20 95 64,head;weed,north,train
     b.jpg,no_box,,south,test
 
 `label` stands in place of the boxes for classification. Images lie beside the file or in `images/`.
-Rows of one `group` stay in one split, and further columns are fields.
+Rows of one `group` stay in one split.
+
+TensorFlow's has a row per box, in pixels: `filename`, `xmin` to `ymax`, and perhaps `class`,
+`domain`, `split` and `group`. A row without class and corners is an image without boxes. Images are
+found as COCO's are. Kaggle's has `image_id`, `bbox` as `[x, y, width, height]` and the domain as
+`source`, with images beside it, in `train/` or in `images/`. Roboflow's has a row per image and a
+column of 0 and 1 for each class. In all four, further columns are fields.
 """
 
-from collections.abc import Iterator, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, TaskName
 from dg_keras.data.domains.provenance import ways_to_give_domains
 from dg_keras.data.io import layout, text_files, walking
-from dg_keras.data.io.text_files import Row, Table, has_columns
-from dg_keras.data.readers import parsing, unread_labels
+from dg_keras.data.io.text_files import Row, Table, column_key, has_columns
+from dg_keras.data.io.walking import ImageFinder
+from dg_keras.data.readers import parsing
+from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile, DatasetBuilder
+from dg_keras.data.readers.parsing import LabelledBox
 from dg_keras.errors import UserError
 
 REQUIRED = ("image_name", "domain")
-OPTIONAL = ("label", "BoxesString", "LabelsString", "split", "group")
+OPTIONAL = ("domain", "label", "BoxesString", "LabelsString", "split", "group")
+_IMAGE_COLUMNS = ("filename", "image_name", "image", "image_path", "image_id", "path", "frame")
+_OF_THE_IMAGE = ("domain", "split", "group")
+_WHEAT_COLUMNS = ("image_id", "bbox")
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_CLASS_COLUMNS = [
+    "class", "label", "class_name", "category", "name", "class_id", "labels", "classes",
+    "categories", "label_name", "class_label", "category_name", "species", "species_name",
+    "object", "object_name", "object_class", "object_type", "cls", "taxon", "scientific_name",
+    "common_name", "label_id", "category_id", "species_id",
+]  # fmt: skip
+"""What the column of a box's class may be called. The first that a table has is the one."""
+_OF_WHOLE_IMAGES = ["diagnosis", "disease", "dx", "target", "ground_truth", "LabelsString"]
+_BOX_COLUMNS = [
+    _CORNERS,
+    ("x1", "y1", "x2", "y2"),
+    ("x0", "y0", "x1", "y1"),
+    ("left", "top", "right", "bottom"),
+    ("left", "top", "width", "height"),
+    ("x", "y", "w", "h"),
+    ("x", "y", "width", "height"),
+]
+_WHOLE_BOX_COLUMNS = ("bbox", "bboxes", "boxes", "box", "boxesstring")
+# Where, when and by whom an image was taken or labelled, and how well its objects show.
+_NO_CLASS = re.compile(
+    r"site|farm|field|plot|location|place|region|country|city|camera|sensor|device|source|hospital"
+    r"|date|time|year|season|day|session|flight|video|sequence|frame|patient|slide|scene|weather"
+    r"|annotator|labell?er|author|user|reviewer|checked|verified|note|comment|remark|licen[cs]e"
+    r"|file|image|photo|path|url|fold|set$|batch|geometry|width|height|depth|area|size"
+    r"|score|conf|occlu|truncat|difficult|crowd|pose|visib|ignore|angle|rotation|track|instance"
+    r"|index|unnamed|^(box|bbox|object|obj|row|annotation|ann)?(id|no|number)$"
+)
+_NAMED_AS_CLASS = re.compile(r"(class|label|category|species|taxon)(name|id|idx|index|code)?$")
 
 
 def recognises(path: Path, *, needs_domain: bool = True) -> bool:
@@ -29,12 +75,12 @@ def recognises(path: Path, *, needs_domain: bool = True) -> bool:
     return path.suffix.lower() in text_files.TABLE_SUFFIXES or has_columns(path, REQUIRED)
 
 
-def is_manifest(file: Path, *, needs_domain: bool = False) -> bool:
+def _is_manifest(file: Path, needs_domain: bool = False) -> bool:
     """Recognise a manifest's header. A table with a label and corners has a row per box."""
     required = REQUIRED if needs_domain else ["image_name"]
     if has_columns(file, [*required, "BoxesString"]):
         return True
-    return has_columns(file, [*required, "label"]) and not has_columns(file, unread_labels.CORNERS)
+    return has_columns(file, [*required, "label"]) and not has_columns(file, _CORNERS)
 
 
 def read(
@@ -44,14 +90,7 @@ def read(
     other_images: Sequence[Path] = (),
     needs_domain: bool = True,
 ) -> DomainDataset:
-    """Read a manifest, or the only one in a folder.
-
-    Args:
-        path: the file or its folder.
-        default_class: the class of boxes, if the table names none.
-        other_images: further folders in which its images may lie.
-        needs_domain: whether it must have the column `domain`.
-    """
+    """Read a manifest, or the only one in a folder. Its images may also be in `other_images`."""
     file, *others = _manifests_in(path, needs_domain) if path.is_dir() else [path]
     if others:
         names = ", ".join(each.name for each in [file, *others])
@@ -59,12 +98,18 @@ def read(
             f"{path} holds several manifests ({names}). Give the path of one, "
             "or repeat --dataset to join them."
         )
-    table, data_name = _table(file, needs_domain), layout.dataset_name(path)
+    required, data_name = REQUIRED if needs_domain else ["image_name"], layout.dataset_name(path)
+    try:
+        table = text_files.read_table(file, required, [c for c in OPTIONAL if c not in required])
+    except UserError as error:
+        if has_columns(file, ["image_name"]) and not has_columns(file, required):
+            raise UserError(f"{error}\n{ways_to_give_domains()}") from None
+        raise
     has_boxes = _holds_boxes(file, table)
     has_splits = any(row.get("split") for row in table.rows)
     base = layout.root_of(file.parent)
     folders = [file.parent, file.parent / "images", *other_images]
-    finder = walking.ImageFinder(folders, [base, base / "images"])
+    finder = ImageFinder(folders, [base, base / "images"])
 
     def example(row: Row) -> Example:
         name = layout.image_name(row.filled("image_name"))
@@ -90,32 +135,16 @@ def read(
 
 def _manifests_in(folder: Path, needs_domain: bool) -> list[Path]:
     tables = [path for path in walking.files_in(folder) if path.suffix.lower() in (".csv", ".tsv")]
-    return [path for path in tables if is_manifest(path, needs_domain=needs_domain)]
-
-
-def _table(file: Path, needs_domain: bool) -> Table:
-    if not needs_domain:
-        return text_files.read_table(file, ["image_name"], ["domain", *OPTIONAL])
-    try:
-        return text_files.read_table(file, REQUIRED, OPTIONAL)
-    except UserError as error:
-        if has_columns(file, ["image_name"]) and not has_columns(file, REQUIRED):
-            raise UserError(f"{error}\n{ways_to_give_domains()}") from None
-        raise
+    return [path for path in tables if _is_manifest(path, needs_domain)]
 
 
 def _holds_boxes(file: Path, table: Table) -> bool:
     present = [column for column in ("label", "BoxesString") if column in table.columns]
-    if not present:
-        raise UserError(
-            f"{file}: the header needs 'label' (for classification) "
-            "or 'BoxesString' (for detection)."
-        )
     filled = [column for column in present if any(row[column] for row in table.rows)] or present
-    if len(filled) > 1:
+    if len(filled) != 1:
         raise UserError(
-            f"{file}: with both 'label' and 'BoxesString', the task is unclear. "
-            "Remove or rename one; the classes of boxes go in 'LabelsString'."
+            f"{file}: the header needs 'label' (for classification) or 'BoxesString' (for "
+            "detection), and not both. The classes of boxes go in 'LabelsString'."
         )
     return filled == ["BoxesString"]
 
@@ -127,16 +156,151 @@ def _box_labels(row: Row, count: int, default_class: str) -> tuple[str, ...]:
     if count == 0 and len(labels) == 1 and text_files.is_no_box(labels[0]):
         return ()
     if len(labels) != count:
-        raise UserError(
-            f"'BoxesString' has {count} boxes, but 'LabelsString' {len(labels)} classes"
-        )
+        raise UserError(f"there are {count} boxes, but 'LabelsString' has {len(labels)} classes")
     if not all(labels):
         raise UserError(f"box {labels.index('') + 1} has no class in 'LabelsString'")
     return tuple(labels)
 
 
+# The tables with a row per box: TensorFlow's, and Kaggle's of 2020
+
+
+def owns_boxes(file: Path) -> bool:
+    is_table = file.suffix.lower() in text_files.TABLE_SUFFIXES
+    return is_table and has_columns(file, _CORNERS) and not _is_manifest(file)
+
+
+def read_boxes(file: AnnotationFile, builder: DatasetBuilder) -> None:
+    taken = set(map(column_key, file.fields_in_use))
+    free = [column for column in _CLASS_COLUMNS if column_key(column) not in taken]
+    class_column = _first_column(file.path, free, beside=_CORNERS)
+    image_column = _first_column(file.path, _IMAGE_COLUMNS, beside=_CORNERS) or "filename"
+
+    def parse(row: Row) -> LabelledBox:
+        if not any(map(row.get, _CORNERS)):
+            return row.get(class_column), []
+        box = [parsing.number_of(row[column], repr(column)) for column in _CORNERS]
+        if class_column and set(box) not in ({0}, {-1}):  # Those stand for no object.
+            return row.filled(class_column), box
+        return layout.DEFAULT_CLASS, box
+
+    columns, problems = [image_column, *_CORNERS], builder.problems
+    by_image = _rows_by_image(file.path, columns, class_column, file.finder(), problems)
+    for image, rows in by_image.items():
+        first, name = rows[0], layout.image_name(rows[0][image_column])
+        with parsing.reporting(first.origin, problems):
+            objects = _objects(rows, parse, _OF_THE_IMAGE, problems)
+            fields = parsing.agreed_fields(pair for row in rows for pair in row.others.items())
+            fields |= {column: first[column] for column in _OF_THE_IMAGE if first.get(column)}
+            example = file.example(name, image, first.origin, fields)
+            example = replace(example, group=first.get("group") or None)
+            builder.add(example, objects, size=(first.get("width"), first.get("height")))
+
+
+def owns_wheat(file: Path) -> bool:
+    return file.suffix.lower() in (".csv", ".tsv") and has_columns(file, _WHEAT_COLUMNS)
+
+
+def read_wheat(given: AnnotatedPath) -> DomainDataset:
+    file, *others = filter(owns_wheat, given.files)
+    if others:
+        raise UserError(f"Both {file} and {others[0]} hold boxes. Give the path of one.")
+    class_column = _first_column(file, _CLASS_COLUMNS, beside=_WHEAT_COLUMNS)
+
+    def parse(row: Row) -> LabelledBox:
+        box = parsing.box_from_size(re.split(r"\s*[,;]\s*|\s+", row["bbox"].strip("[]() ")))
+        return row.filled(class_column) if class_column else "wheat_head", box
+
+    folders, base = [file.parent / "images", file.parent / "train"], layout.root_of(file.parent)
+    finder = ImageFinder([file.parent, *folders], [base / "images", base / "train"])
+    builder, columns = DatasetBuilder(), [*_WHEAT_COLUMNS, "source"]
+    by_image = _rows_by_image(file, columns, class_column, finder, builder.problems)
+    for image, rows in by_image.items():
+        first, name = rows[0], layout.image_name(rows[0]["image_id"])
+        with parsing.reporting(first.origin, builder.problems):
+            objects = _objects(rows, parse, ["source"], builder.problems)
+            fields = {"source": first["source"], **first.others}
+            example = Example(name, first["source"], image, origin=first.origin, fields=fields)
+            size = first.get("width"), first.get("height")
+            builder.add(example, objects, box_format="xywh", size=size)
+    present = [image for each in folders if each.is_dir() for image in walking.image_files(each)]
+    message = "an image without a row has no known source, and is left out"
+    left = parsing.counted_warnings([image for image in present if image not in by_image], message)
+    name = layout.dataset_name(given.path)
+    return DomainDataset(name, "detection", builder.examples, builder.problems + left)
+
+
+def _first_column(file: Path, choices: Sequence[str], beside: Sequence[str]) -> str:
+    """Find the first of `choices` that a table has, or "" if it has none."""
+    return next((each for each in choices if has_columns(file, [each, *beside])), "")
+
+
+def _rows_by_image(
+    file: Path, columns: list[str], classes: str, finder: ImageFinder, problems: list[Problem]
+) -> dict[Path, list[Row]]:
+    """Group rows by the file that `columns[0]` names, so that two forms of a name are one image."""
+    optional = ["width", "height"] if "bbox" in columns else ["width", "height", *_OF_THE_IMAGE]
+    table = text_files.read_table(file, [*columns, classes] if classes else columns, optional)
+    problems += table.problems
+    by_image = defaultdict(list)
+    for row in table.rows:
+        with parsing.reporting(row.origin, problems):
+            by_image[finder.find(layout.image_name(row.filled(columns[0])))].append(row)
+    if not classes:
+        problems += _unread_box_columns(file, by_image.values())
+    return by_image
+
+
+def _objects(
+    rows: list[Row], parse: Callable, alike: Sequence[str], problems: list[Problem]
+) -> list[LabelledBox]:
+    """Parse an image's rows, which agree in the columns `alike`. One without a class is none."""
+
+    def checked(row: Row) -> LabelledBox:
+        for column in alike:
+            if column in row.cells and column != "group":
+                row.filled(column)
+            if row.get(column).casefold() != rows[0].get(column).casefold():
+                raise UserError(f"an earlier row gives this image the {column} {rows[0][column]!r}")
+        return parse(row)
+
+    objects = parsing.parse_all(checked, [(row.origin, row) for row in rows], problems)
+    return [(label, box) for label, box in objects if label]
+
+
+# Roboflow's `_classes.csv`
+
+
+def owns_classes(file: Path) -> bool:
+    return file.name.casefold() == "_classes.csv" and has_columns(file, ["filename"])
+
+
+def read_classes(file: AnnotationFile, builder: DatasetBuilder) -> None:
+    table = text_files.read_table(file.path, ["filename"], other_key=str)  # A+ is not A-.
+    builder.problems += table.problems
+    finder = file.finder()
+    classes = [c for c in table.others if any(_is_mark(row.others[c]) for row in table.rows)]
+    for row in table.rows:
+        with parsing.reporting(row.origin, builder.problems):
+            for label in classes:
+                if not _is_mark(row.others[label]):
+                    raise UserError(f"{label!r} is {row.others[label]!r}, not 0 or 1")
+            labels = [c for c in classes if row.others[c][0] == "1" and c != "Unlabeled"]
+            name = layout.image_name(row.filled("filename"))
+            fields = {column: cell for column, cell in row.others.items() if column not in classes}
+            example = file.example(name, finder.find(name), row.origin, fields)
+            builder.add(example, [(label, []) for label in labels])
+
+
+def _is_mark(cell: str) -> bool:
+    return bool(re.fullmatch(r"[01]([.,]0*)?([eE][-+]?0+)?", cell))
+
+
+# Labels in further columns, which would be passed over
+
+
 def _unread_columns(file: Path, table: Table, has_boxes: bool) -> Iterator[Problem]:
-    if not has_boxes and (boxes := unread_labels.named_as_boxes(table.others)):
+    if not has_boxes and (boxes := named_as_boxes(table.others)):
         message = (
             f"its boxes ({', '.join(boxes)}) are not read. To detect objects, give them as "
             "xmin, ymin, xmax and ymax. To classify whole images, remove or rename those columns"
@@ -145,11 +309,53 @@ def _unread_columns(file: Path, table: Table, has_boxes: bool) -> Iterator[Probl
     if has_boxes and "LabelsString" not in table.columns:
         # A row is an image, so only a name or a list shows that a column is about its boxes.
         lists = [column for column in table.others if _has_one_per_box(table.rows, column)]
-        for column in dict.fromkeys(unread_labels.named_as_classes(table.others) + lists):
-            yield from unread_labels.misnamed_classes(file, table.rows, column, "LabelsString")
+        for column in dict.fromkeys(named_as_classes(table.others) + lists):
+            yield from _misnamed(file, table.rows, column, "LabelsString")
 
 
 def _has_one_per_box(rows: Sequence[Row], column: str) -> bool:
     several = (row for row in rows if ";" in row["BoxesString"])
     fits = {row.others[column].count(";") == row["BoxesString"].count(";") for row in several}
     return fits == {True}
+
+
+def named_as_classes(columns: Collection[str]) -> list[str]:
+    """Pick the columns of a table of images that promise labels. There, `name` is an image's."""
+    keys = set(map(column_key, _CLASS_COLUMNS + _OF_WHOLE_IMAGES)) - {"name"}
+    return [column for column in columns if column_key(column) in keys]
+
+
+def named_as_boxes(columns: Collection[str]) -> list[str]:
+    """Pick the first set of columns that promises boxes."""
+    by_key = {column_key(column): column for column in columns}
+    for keys in _BOX_COLUMNS:
+        if all(key in by_key for key in keys):
+            return [by_key[key] for key in keys]
+    return [by_key[key] for key in _WHOLE_BOX_COLUMNS if key in by_key][:1]
+
+
+def _misnamed(file: Path, rows: Sequence[Row], column: str, wanted: str) -> Iterator[Problem]:
+    """Report a column that is not called `wanted`, if it may hold more than one class."""
+    values = {value.strip() for row in rows for value in row.others[column].split(";")} - {""}
+    key = column_key(column)
+    if len(values) > 1 and (_NAMED_AS_CLASS.search(key) or not _NO_CLASS.search(key)):
+        first, second = sorted(values)[:2]
+        message = (
+            f"the boxes have no classes, but the column {column!r} may hold them ({first!r}, "
+            f"{second!r}). If it does, rename it {wanted!r}. If not, remove it, or name it "
+            "in --domain_field or --group_field"
+        )
+        yield Problem("error", str(file), message, unless=column)
+
+
+def _unread_box_columns(file: Path, images: Collection[Sequence[Row]]) -> Iterator[Problem]:
+    """Report each column that may hold classes in a table of boxes, given each image's rows."""
+    rows = [row for own in images for row in own]
+    for column in rows[0].others if rows else []:
+        values = {row.others[column] for row in rows} - {""}
+        is_text = any(re.search(r"[^\W\d_]{2}|^[^\W\d_]", value) for value in values)
+        varies_by_box = any(len({row.others[column] for row in own}) > 1 for own in images)
+        could_be = is_text or (varies_by_box and all(map(str.isdecimal, values)))
+        is_named = _NAMED_AS_CLASS.search(column_key(column))
+        if (could_be or is_named) and len(values) <= max(2, len(rows) / 2):
+            yield from _misnamed(file, rows, column, wanted="class")

@@ -97,10 +97,8 @@ def _normalised(example: Example, origin: str) -> Example:
 def _with_boxes(example: Example) -> Example:
     try:
         boxes = text_files.box_array(example.boxes)  # type: ignore[arg-type]
-    except UserError:
-        raise
-    except (TypeError, ValueError):
-        raise UserError("'boxes' must be rows of x1 y1 x2 y2, or [] for none") from None
+    except (TypeError, ValueError) as error:
+        raise UserError(f"'boxes' must be rows of x1 y1 x2 y2, or [] for none: {error}") from None
     labels = [_text(label, "box_labels") for label in example.box_labels]
     if labels and len(labels) != len(boxes):
         raise UserError(f"there are {len(boxes)} boxes, but {len(labels)} 'box_labels'")

@@ -1,6 +1,5 @@
 """Parse lines, JSON, XML, shapes and fields, and turn what is malformed into problems."""
 
-import io
 import json
 import math
 import os
@@ -9,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from xml.etree.ElementTree import Element
 
 from defusedxml import DefusedXmlException, ElementTree
@@ -19,8 +18,11 @@ from dg_keras.data.io import layout, text_files
 from dg_keras.errors import UserError
 
 Record = dict[str, Any]
-Part = TypeVar("Part")
-Parsed = TypeVar("Parsed")
+LabelledBox = tuple[str, list[float]]
+"""An object's class, and its box. That is empty if the object is named but not drawn."""
+SkippedShape = tuple[str, str]
+"""The class and kind of a shape that gives no box, such as a point."""
+_Parse = Callable[[Any], Any]
 NAMED_TAG = re.compile(r"([^:=]+)[:=](.+)")  # Such as `site:north`, which is no class.
 
 
@@ -36,40 +38,37 @@ def reporting(origin: str, problems: list[Problem]) -> Iterator[None]:
     except _AlreadyReportedError:
         pass
     except UserError as error:
-        names_origin = str(error).startswith((f"{origin},", f"{origin}:"))
-        problems.append(Problem("error", "" if names_origin else origin, str(error)))
+        message = str(error).removeprefix(f"{origin}: ")
+        problems.append(
+            Problem("error", "" if message.startswith(f"{origin},") else origin, message)
+        )
 
 
-def parse_all(
-    parse: Callable[[Part], Parsed], parts: Sequence[tuple[str, Part]], problems: list[Problem]
-) -> list[Parsed]:
-    """Parse the parts of one image's annotation, each of which comes with its origin.
-
-    Every malformed part is reported, and then the enclosing `reporting` block is left.
-    """
+def parse_each(parse: _Parse, parts: Iterable[tuple[str, Any]], problems: list[Problem]) -> list:
+    """Parse parts that come with their origins. Those that are malformed become problems."""
     parsed = []
     for origin, part in parts:
-        with reporting(origin, problems):
+        try:
             parsed.append(parse(part))
+        except UserError as error:
+            problems.append(Problem("error", origin, str(error)))
+    return parsed
+
+
+def parse_all(parse: _Parse, parts: Sequence[tuple[str, Any]], problems: list[Problem]) -> list:
+    """Parse an image's parts. Report each malformed one, and then leave the `reporting` block."""
+    parsed = parse_each(parse, parts, problems)
     if len(parsed) < len(parts):
         raise _AlreadyReportedError
     return parsed
 
 
-def parse_rows(
-    parse: Callable[[text_files.Row], Parsed], table: text_files.Table
-) -> tuple[list[Parsed], list[Problem]]:
-    """Parse a table's rows. Those that are malformed become problems."""
-    parsed, problems = [], list(table.problems)
-    for row in table.rows:
-        try:
-            parsed.append(parse(row))
-        except UserError as error:
-            problems.append(Problem("error", row.origin, str(error)))
-    return parsed, problems
+def parse_rows(parse: _Parse, table: text_files.Table) -> tuple[list, list[Problem]]:
+    problems = list(table.problems)
+    return parse_each(parse, ((row.origin, row) for row in table.rows), problems), problems
 
 
-def numbered(where: str, parts: Iterable[Part]) -> list[tuple[str, Part]]:
+def numbered(where: str, parts: Iterable[Any]) -> list[tuple[str, Any]]:
     """Give each part an origin for messages: `where` and its number, from 1."""
     return [(f"{where} {number}", part) for number, part in enumerate(parts, start=1)]
 
@@ -86,7 +85,7 @@ def counted_warnings(places: Sequence[Path | str], message: str) -> list[Problem
 
 def content_lines(text: str) -> Iterator[tuple[int, str]]:
     """Yield each line that is neither empty nor a comment, trimmed, with its number."""
-    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
         line = line.strip().strip("\ufeff\x1a").rstrip(",; \t")
         if line and not re.match(r"#(\s|$)", line):
             yield number, line
@@ -137,10 +136,8 @@ def load_json(path: Path, adapt: Callable[[Record], Record] = lower_keys) -> Any
         return json.loads(text, object_pairs_hook=record)
     except RecursionError:
         raise UserError(f"{path}: the JSON is nested far deeper than annotations are.") from None
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
     except ValueError as error:
-        raise UserError(f"{path}: {error}.") from None
+        raise UserError(f"{path}: not valid JSON: {error}.") from None
 
 
 def json_text(record: Any, key: str) -> str:
@@ -161,6 +158,12 @@ def json_records(record: Any, key: str) -> list[Record]:
     return value
 
 
+def as_list(value: Any) -> list[Any]:
+    if value in (None, ""):
+        return []
+    return value if isinstance(value, list) else [value]
+
+
 def is_true(flag: object) -> bool:
     return str(flag).lower() in ("true", "1")
 
@@ -169,14 +172,12 @@ def load_xml(file: Path, most_bytes: int) -> Element:
     """Read an XML file's outer element, with every tag in lower case and without its namespace."""
     try:
         if file.stat().st_size > most_bytes:
-            raise UserError(f"the file is over the limit of {most_bytes:,} bytes")
+            raise ValueError(f"the file is over the limit of {most_bytes:,} bytes")
         root = ElementTree.fromstring(file.read_bytes().lstrip())
-    except UserError:
-        raise
     except DefusedXmlException:
-        raise UserError("XML entities are not loaded; write the values in place") from None
+        raise UserError(f"{file}: XML entities are not loaded; write the values in place") from None
     except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
-        raise UserError(f"not readable as XML: {error}") from None
+        raise UserError(f"{file}: not readable as XML: {error}") from None
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     return root
@@ -259,13 +260,13 @@ def json_fields(record: Record, depth: int = 2) -> dict[str, str]:
     inner: dict[str, str] = {}
     own = []
     for key, value in record.items():
-        items = value if isinstance(value, list) else [value]
+        texts = list(map(_as_text, as_list(value)))
         if isinstance(value, dict) and depth:
             inner |= json_fields(value, depth - 1)
         elif isinstance(value, list) and key in ("tags", "user_tags"):
-            inner |= tag_fields([_as_text(item) for item in items])
+            inner |= tag_fields(texts)
         else:
-            own += [(key, _as_text(item)) for item in items]
+            own += [(key, text) for text in texts]
     return inner | joined_fields(own)
 
 

@@ -35,15 +35,19 @@ def load(spec: str, data_dir: Path) -> DomainDataset:
     parsed = _SPEC.fullmatch(spec)
     if not parsed:
         raise UserError(f"tfds:{spec} is not of the form tfds:NAME[/CONFIG][@FEATURE].")
-    examples: list[Example] = []
+    name, feature, examples = parsed["name"], parsed["feature"], []
     problems: list[Problem] = []
     task: TaskName = "classification"
-    for config, prepared in _prepared(parsed["name"], parsed["config"], data_dir).items():
+    for config, prepared in _prepared(name, parsed["config"], data_dir).items():
         folder = _unpacked(prepared)
         unlabelled = []
         for record in json.loads((folder / _INDEX).read_text(encoding="utf-8")):
             image, values = folder / record["name"], record["values"]
-            domain = _domain(values, parsed["feature"], config, spec)
+            if not (domain := values.get(feature) if feature else values.get("domain", config)):
+                raise UserError(
+                    f"tfds:{spec} gives no domain for some images. Name the feature that holds "
+                    f"it, as tfds:NAME@FEATURE. Choose from: {', '.join(sorted(values))}."
+                )
             origin = f"{prepared}, {record['name']}"
             if "boxes" in record:
                 task = "detection"
@@ -63,7 +67,7 @@ def load(spec: str, data_dir: Path) -> DomainDataset:
                 )
                 examples.append(example)
         problems += parsing.counted_warnings(unlabelled, "an image without a label is left out")
-    return DomainDataset(parsed["name"], task, examples, problems)
+    return DomainDataset(name, task, examples, problems)
 
 
 def _prepared(name: str, config: str | None, data_dir: Path) -> dict[str, Path]:
@@ -83,18 +87,6 @@ def _prepared(name: str, config: str | None, data_dir: Path) -> dict[str, Path]:
         f"tfds:{name} is not prepared in {data_dir} or {default}. Nothing is downloaded for you: "
         f"run `tfds build {name}` first, or pass its folder's parent as --data_dir."
     )
-
-
-def _domain(values: Record, feature: str | None, config: str, spec: str) -> str:
-    if feature and feature not in values:
-        raise unknown("feature", feature, values)
-    domain = values.get(feature or "domain", config)
-    if not domain:
-        raise UserError(
-            f"tfds:{spec} has no configs and no domain for some images. Name the feature that "
-            f"holds the domain, as tfds:NAME@FEATURE. Choose from: {', '.join(sorted(values))}."
-        )
-    return domain
 
 
 def _unpacked(prepared: Path) -> Path:
@@ -118,9 +110,8 @@ def import_offline() -> Any:
     return tensorflow_datasets
 
 
-def _builder(prepared: Path) -> Any:
+def _builder(tfds: Any, prepared: Path) -> Any:
     """Open prepared data without running its code or consulting a registry, unlike `tfds.load`."""
-    tfds = import_offline()
     from unittest import mock
 
     from tensorflow_datasets.core.features import feature
@@ -128,7 +119,7 @@ def _builder(prepared: Path) -> Any:
     def import_module(name: str) -> ModuleType:
         if name not in sys.modules and not name.startswith("tensorflow_datasets."):
             raise UserError(
-                f"{prepared} asks for the Python module {name}, which is not TensorFlow Datasets' "
+                f"it asks for the Python module {name}, which is not TensorFlow Datasets' "
                 "own. If you trust it, import it in Python before you load the data."
             )
         return importlib.import_module(name)
@@ -144,13 +135,13 @@ def _unpack(prepared: Path, folder: Path) -> Iterator[Record]:
     import tensorflow as tf
 
     try:
-        builder = _builder(prepared)
+        builder = _builder(tfds, prepared)
         features = dict(builder.info.features.items())
         if not isinstance(features.get("image"), tfds.features.Image):
-            raise UserError(f"{prepared} has no image feature called 'image'.")
+            raise UserError("it has no image feature called 'image'.")
         objects = features.get("objects", {})
         if "bbox" not in objects and "label" not in features:
-            raise UserError(f"{prepared} has neither 'label' nor 'objects' with 'bbox'.")
+            raise UserError("it has neither 'label' nor 'objects' with 'bbox'.")
         for split in sorted(builder.info.splits):
             archives.path_inside(folder, split).mkdir()
             stored = builder.as_dataset(split, decoders={"image": tfds.decode.SkipDecoding()})
@@ -161,17 +152,14 @@ def _unpack(prepared: Path, folder: Path) -> Iterator[Record]:
                 if "bbox" in objects:
                     record |= _boxes(example["objects"], objects, folder / name)
                 yield record
-    except UserError:
-        raise
     except (tf.errors.OpError, ValueError, NotImplementedError, FileNotFoundError) as error:
-        raise UserError(f"{prepared} cannot be read by tfds: {error}") from None
+        raise UserError(f"{prepared} cannot be read: {error}") from None
 
 
 def _boxes(objects: Record, features: Any, image: Path) -> Record:
     """Convert tfds's boxes, which are fractions in the order y1 x1 y2 x2, to pixels."""
-    corners = objects["bbox"][:, [1, 0, 3, 2]] * np.tile(images.upright_size(image), 2).astype(
-        float
-    )
+    sides = np.tile(images.upright_size(image), 2).astype(float)
+    corners = objects["bbox"][:, [1, 0, 3, 2]] * sides
     names = [layout.DEFAULT_CLASS] * len(corners)
     if "label" in objects:
         names = [_as_name(n, features["label"]) or layout.DEFAULT_CLASS for n in objects["label"]]

@@ -18,8 +18,13 @@ from xml.etree.ElementTree import Element
 from dg_keras.data.dataset import DomainDataset, Example, Problem
 from dg_keras.data.io import layout, limits, text_files
 from dg_keras.data.readers import annotation_files, parsing
-from dg_keras.data.readers.annotation_files import UNLISTED, AnnotatedPath, ImagePairing
-from dg_keras.data.readers.builder import DatasetBuilder, LabelledBox
+from dg_keras.data.readers.annotation_files import (
+    UNLISTED,
+    AnnotatedPath,
+    DatasetBuilder,
+    ImagePairing,
+)
+from dg_keras.data.readers.parsing import LabelledBox
 from dg_keras.errors import UserError
 
 MAX_XML_BYTES = 32 << 20
@@ -32,43 +37,30 @@ def owns(file: Path) -> bool:
 
 
 def read(given: AnnotatedPath) -> DomainDataset:
-    root, pairing, builder = given.root, ImagePairing(given), DatasetBuilder()
+    root, pairing = given.root, ImagePairing(given)
     listed_splits = _listed_splits(pairing.files)
     listed_classes = cache(lambda: _listed_classes(pairing.files))  # Seldom needed, and large.
-    for file in pairing.annotation_files(".xml"):
-        with parsing.reporting(str(file), builder.problems):
-            annotation = _load(file)
-            image = pairing.claim(file, _text(annotation, "filename"), _text(annotation, "folder"))
-            objects = _objects(file, annotation, builder.problems)
-            name = layout.relative_name(image, root)
-            is_inside = image.is_relative_to(root)
-            folders = layout.folders_of(image, root) if is_inside else name.split("/")[:-1]
-            example = Example(
-                name,
-                _text(annotation, "domain") or layout.domain_of(folders, root.name),
-                image,
-                split=_split(image, listed_splits) or layout.split_of(folders),
-                origin=str(file),
-                fields=_fields(annotation),
-            )
-            tags = [tag.text or "" for tag in annotation.iter("tag")]
-            if not any(box for _, box in objects):
-                tags += next(filter(None, map(listed_classes().get, _ids(image, root))), [])
-            size = _text(annotation, "size/width"), _text(annotation, "size/height")
-            builder.add(example, objects, tags=tags, size=size)
-    builder.problems += pairing.unclaimed(builder.examples, lack="a readable XML file")
-    builder.problems += parsing.counted_warnings(
-        [example.origin for example in builder.examples if example.split == UNLISTED],
-        f"an image that no list of a split names is in the split {UNLISTED!r}",
-    )
-    return builder.build(root.name)
 
+    def read_file(file: Path, builder: DatasetBuilder) -> None:
+        annotation = parsing.load_xml(file, MAX_XML_BYTES)
+        if annotation.tag != "annotation":
+            raise UserError(f"the outer element is <{annotation.tag}>, not VOC's <annotation>")
+        image = pairing.claim(file, _text(annotation, "filename"), _text(annotation, "folder"))
+        objects = _objects(file, annotation, builder.problems)
+        name = layout.relative_name(image, root)
+        is_inside = image.is_relative_to(root)
+        folders = layout.folders_of(image, root) if is_inside else name.split("/")[:-1]
+        domain = _text(annotation, "domain") or layout.domain_of(folders, root.name)
+        split = _split(image, listed_splits) or layout.split_of(folders)
+        fields = _fields(annotation)
+        example = Example(name, domain, image, split=split, origin=str(file), fields=fields)
+        tags = [tag.text or "" for tag in annotation.iter("tag")]
+        if not any(box for _, box in objects):
+            tags += next(filter(None, map(listed_classes().get, _ids(image, root))), [])
+        size = _text(annotation, "size/width"), _text(annotation, "size/height")
+        builder.add(example, objects, tags=tags, size=size)
 
-def _load(file: Path) -> Element:
-    annotation = parsing.load_xml(file, MAX_XML_BYTES)
-    if annotation.tag != "annotation":
-        raise UserError(f"the outer element is <{annotation.tag}>, not Pascal VOC's <annotation>")
-    return annotation
+    return pairing.read(".xml", read_file)
 
 
 def _objects(file: Path, annotation: Element, problems: list[Problem]) -> list[LabelledBox]:
@@ -97,9 +89,8 @@ def _fields(annotation: Element) -> dict[str, str]:
     """Make fields of the elements outside the objects, at any depth."""
     parts = [part for part in annotation if part.tag not in ("object", "size", "filename")]
     texts = [(element.tag, element.text or "") for part in parts for element in part.iter()]
-    return parsing.tag_fields(
-        [text for tag, text in texts if tag == "tag"]
-    ) | parsing.joined_fields(texts)
+    tags = [text for tag, text in texts if tag == "tag"]
+    return parsing.tag_fields(tags) | parsing.joined_fields(texts)
 
 
 def _text(element: Element, path: str) -> str:

@@ -12,6 +12,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,10 @@ _NAMES_KEY = re.compile(r"""(^|[{,\r])\s*["']?names["']?\s*:""", re.I | re.M)
 _BACKGROUND = re.compile(r"(?<![a-z])(backgrounds?|bg|negatives?|neg|empty)(?![a-z])")
 _YAML_SUFFIXES = (".yaml", ".yml")
 _SPLIT_KEYS = ("train", "val", "valid", "test")
+_MISSING = "{!r} names {}, which is missing or empty"
 _FilesByKey = dict[tuple[str, ...], list[Path]]
+_Listing = tuple[str, list[Path], Path]
+"""A split, the images or folders listed for it, and the folder that the list speaks for."""
 
 
 def owns(file: Path) -> bool:
@@ -47,10 +51,9 @@ def read(given: AnnotatedPath) -> DomainDataset:
     settings.take_darknet_names(files)
     pictures = _by_key(annotation_files.images_among(files), root)
     labels = _label_files(files, pictures, root)
+    message = "its image is missing, and YOLO's boxes need the image's size"
     problems = [
-        Problem(
-            "error", str(found[0]), "its image is missing, and YOLO's boxes need the image's size"
-        )
+        Problem("error", str(found[0]), message)
         for key, found in labels.items()
         if key not in pictures and _describes_an_image(found[0], root)
     ]
@@ -67,15 +70,15 @@ def read(given: AnnotatedPath) -> DomainDataset:
             backgrounds += found
         for image in found:
             with parsing.reporting(str(image), problems):
-                label_file = _only_label_file(found, labels.get(key, []))
+                if key in labels and len(found + labels[key]) > 2:
+                    listed = ", ".join(map(str, found + labels[key]))
+                    raise UserError(f"it is unclear which labels belong to which image: {listed}")
+                label_file = labels[key][0] if key in labels else None
                 examples.append(_example(image, label_file, settings, problems))
-    examples = layout.skip_containers(_ListedSplits(settings, files, problems).assign(examples))
+    examples = layout.skip_containers(_with_splits(examples, settings, files, problems))
     problems += _taken_as_empty(set(backgrounds), examples)
     problems += annotation_files.unlabelled_images(strays, examples, "a label file")
-    problems += parsing.counted_warnings(
-        [str(example.source) for example in examples if example.split == UNLISTED],
-        f"an image that no split lists is in the split {UNLISTED!r}",
-    )
+    problems += annotation_files.unlisted_images(examples)
     return DomainDataset(root.name, "detection", examples, problems)
 
 
@@ -109,13 +112,6 @@ def _label_files(files: Sequence[Path], pictures: _FilesByKey, root: Path) -> _F
     return dict(matched)
 
 
-def _only_label_file(pictures: list[Path], label_files: list[Path]) -> Path | None:
-    if label_files and len(pictures) + len(label_files) > 2:
-        listed = ", ".join(map(str, pictures + label_files))
-        raise UserError(f"it is unclear which labels belong to which image among {listed}")
-    return label_files[0] if label_files else None
-
-
 def _example(
     image: Path, label_file: Path | None, settings: "_Settings", problems: list[Problem]
 ) -> Example:
@@ -126,9 +122,7 @@ def _example(
         names = settings.class_names(label_file.parent)
         # Roboflow writes an outline for what was drawn as one. Elsewhere it could be keypoints.
         outlines = originals.is_from_roboflow(label_file.name) and not settings.has_keypoints
-        objects = parsing.parse_all(
-            lambda line: _parse_line(line, names, outlines), lines, problems
-        )
+        objects = parsing.parse_all(partial(_parse_line, names, outlines), lines, problems)
     return Example(
         layout.relative_name(image, settings.root),
         layout.domain_of(layout.folders_of(image, settings.root), settings.root.name),
@@ -140,7 +134,7 @@ def _example(
     )
 
 
-def _parse_line(line: str, names: dict[int, str] | None, outlines: bool) -> tuple[str, list[float]]:
+def _parse_line(names: dict[int, str] | None, outlines: bool, line: str) -> tuple[str, list[float]]:
     # Among spaces a comma is a decimal comma, unless it ends a value.
     values = re.split(r"\s*;\s*|\s*,\s+|\s+" if re.search(r"[\s;]", line) else ",", line)
     is_outline = outlines and len(values) > 5 and len(values) % 2 == 1
@@ -349,92 +343,84 @@ def _only(files: Iterator[Path]) -> Path | None:
 # Splits
 
 
-class _ListedSplits:
-    """The splits that a data set's own YAML file gives, or else its parts', or else Darknet's."""
+def _with_splits(
+    examples: list[Example], settings: _Settings, files: Sequence[Path], problems: list[Problem]
+) -> list[Example]:
+    """Take splits from the data's YAML file, or its parts', or Darknet's lists, or the folders."""
+    root, in_yaml = settings.root, list[_Listing]()
+    if settings.file and settings.file.suffix.lower() in _YAML_SUFFIXES:
+        in_yaml += _yaml_lists(settings.file, settings.base, root, problems)
+    if not in_yaml:
+        for file in filter(_is_data_yaml, files):
+            # Training leaves copies among its results, where no labels lie below.
+            if file.parent != root and file.parent in settings.names:
+                base = _base_of(file, [file.parent])
+                in_yaml += _yaml_lists(file, base, file.parent, problems)
+    listings = in_yaml or list(_darknet_lists(settings, files, problems))
+    by_place = {place: split for split, places, _ in reversed(listings) for place in places}
+    complete = {folder for split, _, folder in listings if split == "train"}
+    divided, in_split_folders = [], False
+    for example in examples:
+        image = Path(str(example.source))
+        folders = layout.folders_of(image, root)
+        in_split_folders |= bool(layout.split_of(layout.without_containers(folders)))
+        listed = next(filter(None, map(by_place.get, (image, *image.parents))), None)
+        unlisted = None if complete.isdisjoint(image.parents) else UNLISTED
+        divided.append(replace(example, split=listed or layout.split_of(folders) or unlisted))
+    # CVAT calls all images `train` unless they were divided.
+    is_undivided = all(e.split == "train" for e in divided) and not (in_yaml or in_split_folders)
+    return examples if is_undivided else divided
 
-    def __init__(self, settings: _Settings, files: Sequence[Path], problems: list[Problem]) -> None:
-        self._settings, self._problems = settings, problems
-        self._splits: dict[Path, str] = {}  # Of each image or folder that is listed.
-        self._complete: set[Path] = set()  # Folders in which only what is listed may train.
-        if settings.file and settings.file.suffix.lower() in _YAML_SUFFIXES:
-            self._add_yaml(settings.file, settings.base, settings.root)
-        if not self._splits:
-            for file in filter(_is_data_yaml, files):
-                # Training leaves copies among its results, where no labels lie below.
-                if file.parent != settings.root and file.parent in settings.names:
-                    self._add_yaml(file, _base_of(file, [file.parent]), file.parent)
-        self._from_yaml = bool(self._splits)
-        if not self._splits:
-            self._add_darknet(files)
 
-    def assign(self, examples: list[Example]) -> list[Example]:
-        """Give each example the split that lists it, or else that of its folder."""
-        splits, in_split_folders = [], False
-        for example in examples:
-            image = Path(str(example.source))
-            folders = layout.folders_of(image, self._settings.root)
-            in_split_folders |= bool(layout.split_of(layout.without_containers(folders)))
-            listed = next(filter(None, map(self._splits.get, (image, *image.parents))), None)
-            unlisted = None if self._complete.isdisjoint(image.parents) else UNLISTED
-            splits.append(listed or layout.split_of(folders) or unlisted)
-        # CVAT calls all images `train` unless they were divided.
-        if set(splits) == {"train"} and not (self._from_yaml or in_split_folders):
-            return examples
-        return [replace(e, split=split) for e, split in zip(examples, splits, strict=True)]
+def _yaml_lists(file: Path, base: Path, top: Path, problems: list[Problem]) -> Iterator[_Listing]:
+    for key, entry in _split_entries(file):
+        target = parsing.find_under(base, entry)
+        listed = [target] if target else []
+        if target and target.is_file():
+            listed = _images_in(target, base, target.parent, "error", problems)
+        if listed:
+            yield layout.split_name(key), listed, top
+        else:
+            problems.append(Problem("warning", str(file), _MISSING.format(key, entry)))
 
-    def _add(self, split: str, places: Sequence[Path], folder: Path) -> None:
-        for place in places:
-            self._splits.setdefault(place, split)
-        if places and split == "train":
-            self._complete.add(folder)
 
-    def _add_yaml(self, file: Path, base: Path, folder: Path) -> None:
-        for key, entry in _split_entries(file):
-            target = parsing.find_under(base, entry)
-            listed = [target] if target else []
-            if target and target.is_file():
-                listed = self._images_in(target, base, target.parent, "error")
-            if not listed:
-                self._warn_of_missing(file, key, entry)
-            self._add(layout.split_name(key), listed, folder)
-
-    def _add_darknet(self, files: Sequence[Path]) -> None:
-        root = self._settings.root
-        # What `obj.data` calls a list outranks its name: `valid = test.txt` is usual.
-        lists: dict[Path, str] = {}
-        for file in self._settings.darknet_files(files):
-            for key, entry in _darknet_entries(file).items():
-                if split := layout.split_of([key]):
-                    target = self._settings.darknet_path(file, entry)
-                    if target and parsing.first_lines(target):
-                        lists.setdefault(target, split)
-                    else:
-                        self._warn_of_missing(file, key, entry)
-        suffixes = tuple(walking.IMAGE_SUFFIXES)
-        for file, split in annotation_files.split_lists(files).items():
-            if any(line.lower().endswith(suffixes) for line in parsing.first_lines(file)):
-                lists.setdefault(file, split)
-        for file, split in lists.items():
-            listed = self._images_in(file, file.parent, root, "warning")
-            are_inside = all(image.is_relative_to(file.parent) for image in listed)
-            self._add(split, listed, file.parent if are_inside else root)
-
-    def _images_in(self, file: Path, base: Path, other: Path, if_missing: Severity) -> list[Path]:
-        """Find the images that a list names, under `base` or else under `other`."""
-        finder, listed = walking.ImageFinder([base], [other]), []
-        for origin, line in parsing.read_lines(file):
-            with parsing.reporting(origin, self._problems):
-                path = parsing.find_under(base, line) or parsing.find_under(other, line)
-                path = path or finder.find(layout.image_name(line))
-                if os.path.exists(path):  # noqa: PTH110
-                    listed.append(path)
+def _darknet_lists(
+    settings: _Settings, files: Sequence[Path], problems: list[Problem]
+) -> Iterator[_Listing]:
+    # What `obj.data` calls a list outranks its name: `valid = test.txt` is usual.
+    lists: dict[Path, str] = {}
+    for file in settings.darknet_files(files):
+        for key, entry in _darknet_entries(file).items():
+            if split := layout.split_of([key]):
+                target = settings.darknet_path(file, entry)
+                if target and parsing.first_lines(target):
+                    lists.setdefault(target, split)
                 else:
-                    self._problems.append(Problem(if_missing, origin, f"{line} is missing"))
-        return listed
+                    problems.append(Problem("warning", str(file), _MISSING.format(key, entry)))
+    suffixes = tuple(walking.IMAGE_SUFFIXES)
+    for file, split in annotation_files.split_lists(files).items():
+        if any(line.lower().endswith(suffixes) for line in parsing.first_lines(file)):
+            lists.setdefault(file, split)
+    for file, split in lists.items():
+        if listed := _images_in(file, file.parent, settings.root, "warning", problems):
+            are_inside = all(image.is_relative_to(file.parent) for image in listed)
+            yield split, listed, file.parent if are_inside else settings.root
 
-    def _warn_of_missing(self, file: Path, key: str, entry: str) -> None:
-        message = f"{key!r} names {entry}, which is missing or empty"
-        self._problems.append(Problem("warning", str(file), message))
+
+def _images_in(
+    file: Path, base: Path, other: Path, if_missing: Severity, problems: list[Problem]
+) -> list[Path]:
+    """Find the images that a list names, under `base` or else under `other`."""
+    finder, listed = walking.ImageFinder([base], [other]), []
+    for origin, line in parsing.read_lines(file):
+        with parsing.reporting(origin, problems):
+            path = parsing.find_under(base, line) or parsing.find_under(other, line)
+            path = path or finder.find(layout.image_name(line))
+            if os.path.exists(path):  # noqa: PTH110
+                listed.append(path)
+            else:
+                problems.append(Problem(if_missing, origin, f"{line} is missing"))
+    return listed
 
 
 def _split_entries(file: Path) -> Iterator[tuple[str, str]]:
