@@ -14,6 +14,7 @@ import keras
 import tensorflow as tf
 
 from dg_keras import randomness
+from dg_keras.pipeline.decoding import window_of
 from dg_keras.pipeline.preprocessing import corners, fitted_shape, on_canvas, resize
 from dg_keras.tensors import Tensor
 
@@ -51,7 +52,7 @@ def augment_with_boxes(
     if "scale" in kinds:
         spare = tf.cast(tf.maximum(shape - size, 0) + 1, tf.float32)
         offset = tf.cast(_draw(seed, 2, "window") * spare, tf.int32)
-    image = _window(resize(image, shape), offset, tf.minimum(shape, size))
+    image = window_of(resize(image, shape), offset, tf.minimum(shape, size))
     boxes = tf.clip_by_value(boxes, 0.0, corners(original)) * corners(shape) / corners(original)
     return augment_window(image, boxes, offset, size, seed, kinds)
 
@@ -61,7 +62,8 @@ def augment_window(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Augment a window that was cut at `offset` from the image in which the boxes are `whole`."""
     boxes = tf.clip_by_value(whole - corners(offset), 0.0, corners(tf.shape(image)[:2]))
-    visible = _areas(boxes) > LEAST_VISIBLE * _areas(whole)
+    seen, full = (tf.reduce_prod(tf.maximum(b[:, 2:] - b[:, :2], 0.0), 1) for b in (boxes, whole))
+    visible = seen > LEAST_VISIBLE * full
     image, boxes = _flip(image, boxes, seed, kinds)
     return on_canvas(_change_pixels(image, seed, kinds, has_boxes=True), size), boxes, visible
 
@@ -96,7 +98,7 @@ def _crop(image: Tensor, seed: Tensor) -> Tensor:
     attempts = tf.concat([attempts, [sides]], 0)
     shape = attempts[tf.where(tf.reduce_all(attempts <= sides, 1))[0, 0]]
     offset = _draw(seed, 2, "window") * (sides - shape + 1)
-    return _window(image, tf.cast(offset, tf.int32), tf.cast(shape, tf.int32))
+    return window_of(image, tf.cast(offset, tf.int32), tf.cast(shape, tf.int32))
 
 
 def _flip(
@@ -129,14 +131,6 @@ def _change_pixels(image: Tensor, seed: Tensor, kinds: Collection[str], has_boxe
         grey = _draw(seed, 1, "grey")[0] < GREY_CHANCE
         image = tf.where(grey, tf.image.rgb_to_grayscale(image), image)
     return corrupted(image, seed, kinds)
-
-
-def _window(image: Tensor, offset: Tensor, shape: Tensor) -> Tensor:
-    return image[offset[0] : offset[0] + shape[0], offset[1] : offset[1] + shape[1]]
-
-
-def _areas(boxes: Tensor) -> Tensor:
-    return tf.reduce_prod(tf.maximum(boxes[:, 2:] - boxes[:, :2], 0.0), axis=1)
 
 
 def _draw(seed: Tensor, count: int, stream: str) -> Tensor:
@@ -197,10 +191,6 @@ def _posterise(image: Tensor, strength: Tensor) -> Tensor:
     return image // step * step
 
 
-def _solarise(image: Tensor, strength: Tensor) -> Tensor:
-    return tf.where(image < 255 * (1 - tf.abs(strength)), image, 255 - image)
-
-
 def _affine(matrix: Callable[[Tensor], list[list[Tensor]]]) -> Operation:
     """Make an operation of a `matrix` that says where each pixel comes from.
 
@@ -230,7 +220,7 @@ IN_PLACE: dict[str, Operation] = {
     "autocontrast": _autocontrast,
     "equalise": _equalise,
     "posterise": _posterise,
-    "solarise": _solarise,
+    "solarise": lambda image, by: tf.where(image < 255 * (1 - tf.abs(by)), image, 255 - image),
     "brightness": _away_from(tf.zeros_like),
     "saturation": _away_from(tf.image.rgb_to_grayscale),
     "contrast": _away_from(lambda image: tf.reduce_mean(tf.image.rgb_to_grayscale(image))),
@@ -288,10 +278,6 @@ def _fog(image: Tensor, severity: Tensor, seed: Tensor) -> Tensor:
     return image + density * (230 - image)
 
 
-def _contrast(image: Tensor, severity: Tensor, seed: Tensor) -> Tensor:
-    return tf.image.adjust_contrast(image, 0.7 - 0.5 * severity)
-
-
 def _darkness(image: Tensor, severity: Tensor, seed: Tensor) -> Tensor:
     return 255 * tf.maximum(image / 255, 0.0) ** (1.2 + 0.8 * severity) * (0.9 - 0.4 * severity)
 
@@ -307,7 +293,7 @@ CORRUPTIONS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "blur": _blur,
     "jpeg": _jpeg,
     "fog": _fog,
-    "contrast": _contrast,
+    "contrast": lambda image, severity, _: tf.image.adjust_contrast(image, 0.7 - 0.5 * severity),
     "darkness": _darkness,
     "pixelate": _pixelate,
 }

@@ -44,13 +44,16 @@ def decode(encoded: Tensor) -> Tensor:
 
 def decode_window(encoded: Tensor, offset: Tensor, shape: Tensor) -> Tensor:
     """Decode the window of an image at a (row, column). Of a JPEG, only that much is rendered."""
-
-    def of_whole() -> Tensor:
-        return decode(encoded)[offset[0] : offset[0] + shape[0], offset[1] : offset[1] + shape[1]]
-
-    is_jpeg = _starts_with(encoded, _JPEG_START)
-    window = tf.cond(is_jpeg, lambda: _jpeg_window(encoded, offset, shape), of_whole)
+    window = tf.cond(
+        _starts_with(encoded, _JPEG_START),
+        lambda: _jpeg_window(encoded, offset, shape),
+        lambda: window_of(decode(encoded), offset, shape),
+    )
     return tf.ensure_shape(window, [None, None, 3])
+
+
+def window_of(image: Tensor, offset: Tensor, shape: Tensor) -> Tensor:
+    return image[offset[0] : offset[0] + shape[0], offset[1] : offset[1] + shape[1]]
 
 
 def in_eight_bits(

@@ -37,21 +37,17 @@ class Sampler:
         if self.sampling == "uniform":
             epoch, within = divmod(step, self.steps_per_epoch)
             return self._order(0, epoch)[within * self.batch_size :][: self.batch_size]
+        count = len(self._sizes)
+        share, spare = 0, self.batch_size
         if self.sampling == "balanced":
-            return self._balanced(step)
-        random = np.random.default_rng([self.seed, _STEP, step])
-        pools = random.integers(len(self._sizes), size=self.batch_size)
-        return self._grouped[self._starts[pools] + random.integers(self._sizes[pools])]
-
-    def _balanced(self, step: int) -> np.ndarray:
-        share, spare = divmod(self.batch_size, len(self._sizes))
-        parts = [
-            self._stretch(pool, step * share, share) for pool in range(len(self._sizes)) if share
-        ]
+            share, spare = divmod(self.batch_size, count)
+        parts = [self._stretch(pool, step * share, share) for pool in range(count) if share]
         if spare:
-            # Places that cannot be shared evenly go to different domains, drawn by lot.
             random = np.random.default_rng([self.seed, _STEP, step])
-            pools = random.choice(len(self._sizes), spare, replace=False)
+            if self.sampling == "balanced":  # Places left over go to different domains, by lot.
+                pools = random.choice(count, spare, replace=False)
+            else:
+                pools = random.integers(count, size=spare)
             parts.append(self._grouped[self._starts[pools] + random.integers(self._sizes[pools])])
         return np.concatenate(parts)
 

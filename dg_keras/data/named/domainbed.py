@@ -1,21 +1,30 @@
 """The benchmarks that are a folder for each domain, as DomainBed or their makers leave them.
 
-Users fetch them. Only Office-Caltech has been read from the real files; the others are tested on
-generated copies of their layouts.
+PACS (Li, Yang, Song and Hospedales, 2017) is downloaded, and users fetch the others. Of those, only
+Office-Caltech has been read from the real files; the rest are tested on copies of their layouts.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PureWindowsPath
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, domains_of, images_of
 from dg_keras.data.domains.groups import DEFAULT_GROUP
-from dg_keras.data.io import image_facts, layout, text_files, walking
-from dg_keras.data.named.downloads import count_warnings, find_copy, plain_name
+from dg_keras.data.io import archives, image_facts, layout, text_files, walking
+from dg_keras.data.named import downloads
+from dg_keras.data.readers import folders
+from dg_keras.data.readers.hdf5_features import PACS_CLASSES
 from dg_keras.data.readers.parsing import json_records, json_text, load_json
 from dg_keras.errors import UserError
 
+PACS_ARCHIVE = downloads.HubFile(
+    "https://huggingface.co/datasets/flwrlabs/pacs/resolve/"
+    "394113073258ead631f617d2e13bb377c0715c4b/data/train-00000-of-00001.parquet",
+    size=191_395_900,
+    algorithm="sha256",
+    checksum="4fc041ee92eec6043fe6e2859e8bdd138e5f958bc621afd153879812cbe65ff5",
+)
 _SCRIPT = "DomainBed's download script (github.com/facebookresearch/DomainBed)"
 _DUPLICATES = "domain_net_duplicates.txt"
 _VLCS_CLASSES = dict(zip("01234", ("bird", "car", "chair", "dog", "person"), strict=True))
@@ -44,10 +53,10 @@ class Benchmark:
     """The counts in DomainBed's paper, where the download has others."""
 
     def domains_in(self, folder: Path) -> dict[str, Path]:
-        names = {plain_name(name): name for name in self.counts} | dict(self.aliases)
+        names = {downloads.plain_name(name): name for name in self.counts} | dict(self.aliases)
         found: dict[str, Path] = {}
         for place in walking.folders_in(folder):
-            domain = names.get(plain_name(place.name))
+            domain = names.get(downloads.plain_name(place.name))
             if domain and found.setdefault(domain, place) != place:
                 raise UserError(f"{found[domain]} and {place} are both {domain}. Move one away.")
         return dict(sorted(found.items()))
@@ -92,10 +101,13 @@ BENCHMARKS = {
         {"caltech10": "caltech"},
     ),
 }
+NAMES = ("pacs", *BENCHMARKS)
 
 
-def load(name: str, data_dir: Path) -> DomainDataset:
-    """Read the user's copy of one of `BENCHMARKS`, and warn if it is not the usual one."""
+def load(name: str, data_dir: Path, download: bool = True) -> DomainDataset:
+    """Read a benchmark from under `data_dir`, and warn if the copy is not the usual one."""
+    if name == "pacs":
+        return _load_pacs(data_dir, download)
     benchmark = BENCHMARKS[name]
 
     def is_uncut(folder: Path) -> bool:
@@ -105,7 +117,7 @@ def load(name: str, data_dir: Path) -> DomainDataset:
     def holds_it(folder: Path) -> bool:  # One domain is no sign: many sets have a `sketch`.
         return is_uncut(folder) or len(benchmark.domains_in(folder)) > 1
 
-    if not (folder := find_copy(data_dir, [name, *benchmark.folders], holds_it)):
+    if not (folder := downloads.find_copy(data_dir, [name, *benchmark.folders], holds_it)):
         raise UserError(
             f"{benchmark.title} is not in {data_dir}, and is not downloaded for you. Get it from "
             f"{benchmark.source}. Give its folder, which holds {', '.join(benchmark.counts)}, or "
@@ -131,7 +143,9 @@ def load(name: str, data_dir: Path) -> DomainDataset:
             )
     domains = [example.domain for example in examples]
     if Counter(domains) != benchmark.papers_counts:
-        problems += count_warnings(folder, benchmark.title, domains, benchmark.counts, hint)
+        problems += downloads.count_warnings(
+            folder, benchmark.title, domains, benchmark.counts, hint
+        )
     if (classes := len(classes_of(examples))) != benchmark.classes:
         message = f"holds {classes} classes, where {benchmark.title} has {benchmark.classes}"
         problems.append(Problem("warning", str(folder), message))
@@ -148,13 +162,13 @@ def _examples(
     for domain, root in domains.items():
         repeats_others = "full" if (root / "train").is_dir() else None
         for path in walking.image_files(root):
-            folders = layout.folders_of(path, root)
-            if not folders or layout.own_folders([f for f in folders[:-1] if f != "full"]):
+            place = layout.folders_of(path, root)
+            if not place or layout.own_folders([f for f in place[:-1] if f != "full"]):
                 message = "this image is not at domain/class/image; move it there, or out"
                 problems.append(Problem("error", str(path), message))
-            elif len(folders) == 1 or folders[0] != repeats_others:
-                name = layout.image_name("/".join([domain, *folders, path.name]))
-                label = labels.get(folders[-1], folders[-1])
+            elif len(place) == 1 or place[0] != repeats_others:
+                name = layout.image_name("/".join([domain, *place, path.name]))
+                label = labels.get(place[-1], place[-1])
                 examples.append(Example(name, domain, path, label, origin=str(path)))
     return examples
 
@@ -222,3 +236,28 @@ def _terra_examples(folder: Path) -> list[Example]:
         except UserError as error:
             raise UserError(f"{file}: {error}.") from None
     return sorted(found.values(), key=lambda example: example.name.split("/"))
+
+
+def _load_pacs(data_dir: Path, download: bool) -> DomainDataset:
+    candidates = [data_dir / "pacs", data_dir / "PACS"]  # DomainBed writes it in capitals.
+    folder = next(filter(downloads.is_installed, candidates), candidates[0])
+    contents = "PACS as domain/class/image (such as sketch/dog/5281.png)"
+    downloads.install(PACS_ARCHIVE, folder, _unpack_pacs, download, contents)
+    dataset = folders.read(folder)
+    message = f"holds {len(dataset):,} images, where PACS has 9,991"
+    warnings = [] if len(dataset) == 9991 else [Problem("warning", str(folder), message)]
+    return replace(dataset, name="pacs", problems=[*dataset.problems, *warnings])
+
+
+def _unpack_pacs(parquet: Path, folder: Path) -> None:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(parquet) as table:
+        for batch in table.iter_batches(batch_size=256):
+            for row in batch.to_pylist():
+                name = PureWindowsPath(row["image"]["path"]).name
+                member = f"{row['domain']}/{PACS_CLASSES[row['label']]}/{name}"
+                target = archives.path_inside(folder, member)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with target.open("xb") as file:  # "x": a repeated name must not lose an image.
+                    file.write(row["image"]["bytes"])

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -33,16 +33,17 @@ class AnnotatedPath:
     """What a format's reader is given: a user's file or folder that holds its annotations."""
 
     path: Path
-    files: Sequence[Path]
-    """The file itself, or every file under the folder."""
     owns: Callable[[Path], object]
     fields_in_use: Sequence[str]
     """The fields that give domains or groups, and so hold no classes."""
 
     @cached_property
     def root(self) -> Path:
-        """The data set's folder."""
         return layout.root_of(self.path if self.path.is_dir() else self.path.parent)
+
+    @cached_property
+    def files(self) -> Sequence[Path]:
+        return walking.all_files(self.path) if self.path.is_dir() else [self.path]
 
     def files_under(self, folder: Path) -> Sequence[Path]:
         return self.files if folder == self.path else walking.all_files(folder)
@@ -50,12 +51,11 @@ class AnnotatedPath:
 
 @dataclass(frozen=True)
 class AnnotationFile:
-    """A file that describes many images, with the domain and split that its path gives."""
+    """A file that describes many images, with any domain and split that its path gives."""
 
     path: Path
     root: Path
     domain: str
-    """Empty if its path gives none."""
     split: str | None
     per_domain: bool
     """Whether `domain` holds for all its images, whatever folders they are in."""
@@ -87,16 +87,16 @@ class AnnotationFile:
         return Example(name, domain, source, split=split, origin=origin, fields=fields)
 
 
-@dataclass
 class DatasetBuilder:
     """Collects annotated images. If none has a box, their tags make a data set to classify."""
 
-    examples: list[Example] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    _tags: dict[Example, set[str]] = field(default_factory=dict)
-    _lacking_boxes: set[Example] = field(default_factory=set)
-    _skipped: list[tuple[Example, SkippedShape]] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.examples: list[Example] = []
+        self.problems: list[Problem] = []
+        self.notes: list[str] = []
+        self._tags: dict[Example, set[str]] = {}
+        self._lacking_boxes: set[Example] = set()
+        self._skipped: dict[str, list[tuple[Example, str]]] = defaultdict(list)
 
     def add(
         self,
@@ -130,7 +130,8 @@ class DatasetBuilder:
             stated_size=stated if min(stated) > 0 else None,
         )
         self.examples.append(example)
-        self._skipped += [(example, shape) for shape in skipped]
+        for label, kind in skipped:
+            self._skipped[kind].append((example, label))
         undrawn = {label for label, box in objects if not box}
         if undrawn:
             self._lacking_boxes.add(example)
@@ -142,15 +143,14 @@ class DatasetBuilder:
         """Make the data set. `named_domains` are those that the annotation files' names give."""
         classifies = self._tags and not any(example.box_labels for example in self.examples)
         examples = self._classified(name) if classifies else self._boxed()
-        for kind in dict.fromkeys(kind for _, (_, kind) in self._skipped):
-            self.problems.append(self._skipped_problem(kind))
+        self.problems += map(self._skipped_problem, self._skipped)
         examples = layout.skip_containers(examples, named_domains)
         task: TaskName = "classification" if classifies else "detection"
         return DomainDataset(name, task, examples, self.problems, self.notes)
 
     def _skipped_problem(self, kind: str) -> Problem:
         """Warn of landmarks beside boxes. Refuse many objects, which would become background."""
-        shapes = [(example, label) for example, (label, own) in self._skipped if own == kind]
+        shapes = self._skipped[kind]
         classes = {label for example in self.examples for label in example.box_labels}
         objects = [e for e, label in shapes if label in classes or not e.box_labels]
         boxes = [example for example in self.examples for _ in example.box_labels]

@@ -11,7 +11,6 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from dg_keras.data.dataset import Problem
 from dg_keras.data.domains import originals
@@ -24,6 +23,7 @@ from dg_keras.errors import UserError
 _NO_FIELDS = ("id", "file_name", "width", "height", "license", "coco_url", "flickr_url")
 _SECTIONS = ("images", "annotations", "categories")
 _SECTION_START = re.compile(rf'"({"|".join(_SECTIONS)})"\s*:\s*\[', re.I)
+_SHAPE_KEYS = ("bbox", "segmentation", "keypoints")
 _NOTE = "Each COCO file's name gives its images' domain."
 # COCO's own download keeps these beside `instances_*.json`.
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
@@ -42,7 +42,8 @@ def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
     if isinstance(info, dict) and info.get("contributor") == "Label Studio":
         uploads = label_studio.UploadFinder(finder, file.path.parent / "images")
     classes, images, annotations = _indexed(content, file.path, builder.problems)
-    has_boxes = any(map(_is_drawn, content["annotations"]))
+    records = (record for own in annotations.values() for _, record in own)
+    has_boxes = any(any(map(record.get, _SHAPE_KEYS)) for record in records)
     parse = partial(_labelled_box, classes, has_boxes)
     for image_id, (origin, image) in images.items():
         with parsing.reporting(origin, builder.problems):
@@ -70,30 +71,23 @@ def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
 
 def _indexed(content: Record, file: Path, problems: list[Problem]) -> tuple[Record, Record, Record]:
     """Index by id the classes' names, the images, and their annotations, with their origins."""
-    found: Record = {"categories": {}, "images": {}, "annotations": defaultdict(list)}
-    for section, by_id in found.items():
+
+    def by_id(section: str) -> Record:
+        found: Record = {}
         for index, record in enumerate(content[section]):
-            origin = f"{file}, {section}[{index}]"
-            try:
-                if section == "annotations":
-                    if (id_ := json_text(record, "image_id")) not in found["images"]:
-                        raise UserError(f"no image has the id {id_}")
-                    by_id[id_].append((origin, record))
-                elif (id_ := json_text(record, "id")) in by_id:
+            with parsing.reporting(origin := f"{file}, {section}[{index}]", problems):
+                if (id_ := json_text(record, "id")) in found:
                     raise UserError(f"the id {id_} is used twice")
-                else:
-                    by_id[id_] = (
-                        (origin, record) if section == "images" else json_text(record, "name")
-                    )
-            except UserError as error:
-                problems.append(Problem("error", origin, str(error)))
-    return found["categories"], found["images"], found["annotations"]
+                found[id_] = (origin, record) if section == "images" else json_text(record, "name")
+        return found
 
-
-def _is_drawn(record: Any) -> bool:
-    if not isinstance(record, dict):
-        return True
-    return any(map(record.get, ("bbox", "segmentation", "keypoints")))
+    classes, images, annotations = by_id("categories"), by_id("images"), defaultdict(list)
+    for index, record in enumerate(content["annotations"]):
+        with parsing.reporting(origin := f"{file}, annotations[{index}]", problems):
+            if (image_id := json_text(record, "image_id")) not in images:
+                raise UserError(f"no image has the id {image_id}")
+            annotations[image_id].append((origin, record))
+    return classes, images, annotations
 
 
 def _attributes(record: Record) -> Record:
@@ -118,10 +112,9 @@ def _labelled_box(classes: Record, has_boxes: bool, record: Record) -> tuple[str
     return classes[class_id], box
 
 
-def _name_before_roboflow(record: Record) -> str | None:
-    extra = record.get("extra")
-    name = extra.get("name") if isinstance(extra, dict) else None
-    if isinstance(name, str) and originals.is_from_roboflow(json_text(record, "file_name")):
+def _name_before_roboflow(image: Record) -> str | None:
+    name = image["extra"].get("name") if isinstance(image.get("extra"), dict) else None
+    if isinstance(name, str) and originals.is_from_roboflow(json_text(image, "file_name")):
         return layout.image_name(name).rpartition("/")[2]
     return None
 

@@ -7,7 +7,6 @@ on which the boxes agree. Without boxes, an image's tag is its class.
 """
 
 import re
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -62,7 +61,10 @@ def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
                 if shape.tag not in (*_WITH_AREA, "tag")
             ]
             size = image.get("width"), image.get("height")
-            builder.add(example, objects, tags=_class_tags(image), skipped=skipped, size=size)
+            # Beside a plain tag, one with attributes is no class.
+            tags = [tag for tag in image.iterfind("tag") if len(tag) == 0] or image.findall("tag")
+            classes = [tag.get("label", "") for tag in tags]
+            builder.add(example, objects, tags=classes, skipped=skipped, size=size)
 
 
 def _fields(image: Element, task: Element | None) -> dict[str, str]:
@@ -71,25 +73,14 @@ def _fields(image: Element, task: Element | None) -> dict[str, str]:
     if task is not None:
         own["subset"] = own["subset"] or task.findtext("subset", "")
         own["task"] = task.findtext("name", "")
-    tags = image.findall("tag")
-    return (
-        parsing.joined_fields(own.items())
-        | parsing.agreed_fields(_attributes([shape for shape in image if shape.tag != "tag"]))
-        | parsing.tag_fields([tag.get("label", "") for tag in tags])
-        | parsing.joined_fields(_attributes(tags))
-    )
-
-
-def _class_tags(image: Element) -> list[str]:
-    """List the tags that may be classes. Beside a plain tag, one with attributes is not."""
-    tags = image.findall("tag")
-    plain = [tag for tag in tags if len(tag) == 0]
-    return [tag.get("label", "") for tag in plain or tags]
-
-
-def _attributes(elements: Sequence[Element]) -> Iterator[tuple[str, str]]:
-    found = (attribute for element in elements for attribute in element.iterfind("attribute"))
-    return ((attribute.get("name", ""), attribute.text or "") for attribute in found)
+    of_tags: list[tuple[str, str]] = []
+    of_shapes: list[tuple[str, str]] = []
+    for part in image:
+        pairs = of_tags if part.tag == "tag" else of_shapes
+        pairs += [(each.get("name", ""), each.text or "") for each in part.iterfind("attribute")]
+    fields = parsing.joined_fields(own.items()) | parsing.agreed_fields(of_shapes)
+    fields |= parsing.tag_fields([tag.get("label", "") for tag in image.iterfind("tag")])
+    return fields | parsing.joined_fields(of_tags)
 
 
 def _labelled_box(shape: Element) -> LabelledBox:

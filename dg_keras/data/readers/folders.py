@@ -97,9 +97,8 @@ def read(folder: Path, *, splits_as_domains: bool = False) -> DomainDataset:
         else:
             name = layout.image_name("/".join([*folders, path.name]))
             domain = place.domain or folder.name
-            examples.append(
-                Example(name, domain, path, place.label, split=place.split, origin=str(path))
-            )
+            origin, split = str(path), place.split
+            examples.append(Example(name, domain, path, place.label, split=split, origin=origin))
     if not examples:
         found = f"{problems[0].origin} is at another depth" if problems else "it has no images"
         raise UserError(

@@ -65,6 +65,10 @@ MINOR_FORMATS = [
     Format("Label Studio JSON", label_studio.owns, _each(label_studio.read_file)),
     Format("Hugging Face's metadata", hugging_face.owns, _each(hugging_face.read_file)),
 ]
+_UNKNOWN = (
+    "in none of the known formats: a manifest, domain/class/image folders, "
+    f"{', '.join(each.name for each in FORMATS + MINOR_FORMATS)} or MLDG's HDF5 features."
+)
 # A damaged file still goes to a reader, which says what is wrong with it.
 _BY_SUFFIX = {".json": _COCO, ".yaml": _YOLO, ".yml": _YOLO}
 # Exports that are not read: the patterns that all occur near a file's start, and the advice.
@@ -103,7 +107,7 @@ def read_path(
         unpacked = archives.unpacked(archive)
         path = archives.without_wrapper(unpacked)
     if not path.is_dir() and not path.is_file():  # Such as a pipe, which a look would empty.
-        raise _unknown_format(path)
+        raise UserError(f"{path} is {_UNKNOWN}")
     if hdf5_features.recognises(path):
         dataset = hdf5_features.read(path)
     elif found := recognises(path, needs_domain=needs_domain):
@@ -115,7 +119,7 @@ def read_path(
         unread = folders.unread_labels(walking.all_files(path), dataset.examples)
         dataset = replace(dataset, problems=[*unread, *dataset.problems])
     else:
-        raise _unknown_format(path)
+        raise UserError(f"{path} is {_UNKNOWN}")
     if archive:  # Its own name stands for that of its folder in the cache.
         examples = [
             replace(example, domain=archive.stem) if example.domain == unpacked.name else example
@@ -129,7 +133,7 @@ def recognises(path: Path, *, needs_domain: bool = True) -> dict[Format, Path]:
     """Find a path's formats, with a file of each. A manifest beside them may outrank them."""
     if path.is_dir() and manifest.recognises(path):
         return {}
-    files = _files(path)
+    files = walking.all_files(path) if path.is_dir() else [path]
     others = [file for file in files if file.suffix.lower() not in walking.IMAGE_SUFFIXES]
     if len(files) > 1:  # Darknet's settings also lie beside annotations that await converting.
         others = [file for file in others if not yolo.is_darknet_file(file)]
@@ -143,10 +147,6 @@ def recognises(path: Path, *, needs_domain: bool = True) -> dict[Format, Path]:
     return {promised: path} if promised else {}
 
 
-def _files(path: Path) -> list[Path]:
-    return walking.all_files(path) if path.is_dir() else [path]
-
-
 def _read_annotated(path: Path, found: dict[Format, Path], in_use: Sequence[str]) -> DomainDataset:
     first, file = next(iter(found.items()))
 
@@ -157,7 +157,7 @@ def _read_annotated(path: Path, found: dict[Format, Path], in_use: Sequence[str]
                 f"{path} holds {listed}. Give the path of one annotation file, "
                 "or of the Annotations or labels folder."
             )
-        dataset = first.read(AnnotatedPath(path, _files(path), first.owns, in_use))
+        dataset = first.read(AnnotatedPath(path, first.owns, in_use))
         problems = [*dataset.problems, *layout.nested_domains(dataset.examples)]
         return replace(dataset, problems=problems, whole_groups=True)
 
@@ -214,14 +214,6 @@ def _advice_for(file: Path) -> str:
 def _refuse(given: AnnotatedPath) -> NoReturn:
     file = next(filter(given.owns, given.files))
     raise UserError(f"{file} {_advice_for(file)}")
-
-
-def _unknown_format(path: Path) -> UserError:
-    names = ", ".join(each.name for each in FORMATS + MINOR_FORMATS)
-    return UserError(
-        f"{path} is in none of the known formats: a manifest, domain/class/image folders, "
-        f"{names} or MLDG's HDF5 features."
-    )
 
 
 def _empty_files(path: Path) -> list[Problem]:

@@ -31,7 +31,13 @@ def recognises(path: Path) -> bool:
 def read(path: Path) -> DomainDataset:
     if not path.is_dir():
         raise UserError(f"{path} holds one domain. Give the folder that holds them all.")
-    files = _files_by_domain(path)
+    files: dict[str, dict[str, Path]] = defaultdict(dict)
+    for file in walking.files_in(path):
+        if match := _FILE_NAME.fullmatch(file.name):
+            # PACS tests on a whole domain, so "test" is another name for that file.
+            part = (match["part"] or "test").lower().replace("test", "whole")
+            if (other := files[match["domain"]].setdefault(part, file)) != file:
+                raise UserError(f"{other} and {file.name} claim the same examples. Remove one.")
     class_names = dict(enumerate(PACS_CLASSES)) if files.keys() <= set(PACS_DOMAINS) else {}
     examples: list[Example] = []
     problems: list[Problem] = []
@@ -54,18 +60,6 @@ def read(path: Path) -> DomainDataset:
         raise UserError(f"{path}: the files' features differ in length: {sorted(widths)}.")
     dataset = DomainDataset(layout.dataset_name(path), "classification", examples, problems)
     return replace(dataset, splits_per_domain=True, when_unseen=when_unseen)
-
-
-def _files_by_domain(folder: Path) -> dict[str, dict[str, Path]]:
-    files: dict[str, dict[str, Path]] = defaultdict(dict)
-    for file in walking.files_in(folder):
-        if match := _FILE_NAME.fullmatch(file.name):
-            # PACS tests on a whole domain, so "test" is another name for that file.
-            part = (match["part"] or "test").lower().replace("test", "whole")
-            other = files[match["domain"]].setdefault(part, file)
-            if other != file:
-                raise UserError(f"{other} and {file.name} claim the same examples. Remove one.")
-    return files
 
 
 def _read_file(

@@ -8,11 +8,10 @@ their numbers as names. Other keys are fields, and `domain` and `split` outrank 
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dg_keras.data.dataset import Problem
 from dg_keras.data.io import layout, text_files, walking
 from dg_keras.data.readers import parsing
 from dg_keras.data.readers.annotation_files import (
@@ -41,8 +40,16 @@ def owns(file: Path) -> bool:
 
 def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
     finder = walking.ImageFinder([file.path.parent])
-    for origin, record in _records(file.path, builder.problems):
+    records: Sequence[tuple[str, Any]]
+    if file.path.suffix.lower() == ".csv":
+        table = text_files.read_table(file.path, ["file_name"], _LABEL_KEYS)
+        builder.problems += table.problems
+        records = [(row.origin, parsing.lower_keys(row.others | row.cells)) for row in table.rows]
+    else:
+        records = parsing.read_lines(file.path)
+    for origin, given in records:
         with parsing.reporting(origin, builder.problems):
+            record = _parse_record(given) if isinstance(given, str) else given
             name = layout.image_name(json_text(record, "file_name"))
             others = {k: v for k, v in record.items() if k not in ("file_name", *_LABEL_KEYS)}
             if unread := next(filter(others.get, _BOX_KEYS), None):
@@ -55,17 +62,6 @@ def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
                 box_format="xywh",
                 size=(record.get("width"), record.get("height")),
             )
-
-
-def _records(file: Path, problems: list[Problem]) -> Iterator[tuple[str, Record]]:
-    if file.suffix.lower() == ".csv":
-        table = text_files.read_table(file, ["file_name"], _LABEL_KEYS)
-        problems += table.problems
-        yield from ((row.origin, parsing.lower_keys(row.others | row.cells)) for row in table.rows)
-        return
-    for origin, line in parsing.read_lines(file):
-        with parsing.reporting(origin, problems):
-            yield origin, _parse_record(line)
 
 
 def _parse_record(text: str) -> Record:
@@ -95,10 +91,10 @@ def _objects(objects: Any) -> list[LabelledBox]:
             if any(isinstance(value, str) for value in parsing.as_list(objects[key])):
                 raise UserError(f"{key!r} may hold the classes; rename it 'categories', or drop it")
         objects = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-    return list(map(_labelled_box, parsing.json_records({"objects": objects}, "objects")))
-
-
-def _labelled_box(record: Record) -> LabelledBox:
-    class_key = next((key for key in _CLASS_KEYS if key in record), None)
-    label = json_text(record, class_key) if class_key else layout.DEFAULT_CLASS
-    return label, parsing.box_from_size(next(filter(None, map(record.get, _BOX_KEYS)), None))
+    found = []
+    for record in parsing.json_records({"objects": objects}, "objects"):
+        class_key = next((key for key in _CLASS_KEYS if key in record), None)
+        label = json_text(record, class_key) if class_key else layout.DEFAULT_CLASS
+        box = next(filter(None, map(record.get, _BOX_KEYS)), None)
+        found.append((label, parsing.box_from_size(box)))
+    return found

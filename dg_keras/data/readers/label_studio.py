@@ -64,7 +64,11 @@ def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
             fields = parsing.json_fields({k: v for k, v in task["data"].items() if k != key})
             fields |= parsing.joined_fields((c, v) for c, values in choices.items() for v in values)
             example = file.example(name, image, origin, fields)
-            builder.add(example, objects, tags=_classes(choices), skipped=skipped, size=size)
+            # Beside a control for classes, others only describe.
+            controls = [name for name in choices if name.casefold() in _CLASS_CONTROLS]
+            controls = controls or [name for name in choices if name not in ("domain", "split")]
+            tags = [value for control in controls for value in choices[control]]
+            builder.add(example, objects, tags=tags, skipped=skipped, size=size)
     message = "a task that is skipped or not yet annotated is left out"
     builder.problems += parsing.counted_warnings(not_done, message)
 
@@ -82,13 +86,11 @@ def _results(task: Record, origin: str, problems: list[Problem]) -> list[Record]
 
 def _image_key(data: Record) -> str:
     """Find the key of a task's image, which the project's template names."""
-    if "image" in data:
-        return "image"
     suffixes = tuple(walking.IMAGE_SUFFIXES)
     keys = [key for key, value in data.items() if str(value).lower().endswith(suffixes)]
-    if len(keys) != 1:
+    if "image" not in data and len(keys) != 1:
         raise UserError(f"'data' must name one image, but names {len(keys)}")
-    return keys[0]
+    return "image" if "image" in data else keys[0]
 
 
 def _regions_and_choices(
@@ -122,13 +124,6 @@ def _regions_and_choices(
 
 def _kind(result: Record) -> str:
     return json_text(result, "type").lower()
-
-
-def _classes(choices: dict[str, list[str]]) -> list[str]:
-    """Pick the choices that are classes. Beside a control for those, others only describe."""
-    controls = [name for name in choices if name.casefold() in _CLASS_CONTROLS]
-    controls = controls or [name for name in choices if name not in ("domain", "split")]
-    return [value for control in controls for value in choices[control]]
 
 
 def _names(value: Record, key: str) -> list[str]:
@@ -178,9 +173,6 @@ def _box(shape: Record, size: tuple[object, object]) -> list[float]:
         sides = [(a, b) for a in (0, width) for b in (0, height)]
         points = [(x + a * cos - b * sin, y + a * sin + b * cos) for a, b in sides]
     return [round(corner, 2) + 0.0 for corner in parsing.box_around(points)]  # No -0.0.
-
-
-# What its other exports need too.
 
 
 class UploadFinder:

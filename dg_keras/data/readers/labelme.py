@@ -68,14 +68,14 @@ def _read_file(root: Path, pairing: ImagePairing, file: Path, builder: DatasetBu
     fields = parsing.tag_fields(tags)
     name = layout.relative_name(image, root)
     folders = name.split("/")[:-1]
-    example = Example(
-        name,
-        fields.get("domain") or layout.domain_of(folders, root.name),
-        image if os.path.exists(image) else _embedded(content) or image,  # noqa: PTH110
-        split=layout.split_of(folders),
-        origin=str(file),
-        fields=fields,
-    )
+    domain = fields.get("domain") or layout.domain_of(folders, root.name)
+    try:
+        embedded = "" if os.path.exists(image) else str(content.get("imagedata") or "")  # noqa: PTH110
+        source = base64.b64decode(embedded) or image
+    except ValueError:
+        raise UserError("its image is missing, and 'imageData' is damaged") from None
+    split = layout.split_of(folders)
+    example = Example(name, domain, source, split=split, origin=str(file), fields=fields)
     size = content.get("imagewidth"), content.get("imageheight")
     builder.add(example, objects, tags=tags, skipped=skipped, size=size)
 
@@ -94,10 +94,3 @@ def _shape(shape: Record) -> tuple[LabelledBox, str]:
         return (label, parsing.box_around_ellipse(*points[0], radius, radius, 0)), ""
     is_part = kind == "polygon" and shape.get("group_id") is not None
     return (label, parsing.box_around(points)), str(shape["group_id"]) if is_part else ""
-
-
-def _embedded(content: Record) -> bytes:
-    try:
-        return base64.b64decode(str(content.get("imagedata") or ""))
-    except ValueError:
-        raise UserError("its image is missing, and 'imageData' is damaged") from None

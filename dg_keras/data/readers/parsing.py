@@ -44,8 +44,21 @@ def reporting(origin: str, problems: list[Problem]) -> Iterator[None]:
         )
 
 
-def parse_each(parse: _Parse, parts: Iterable[tuple[str, Any]], problems: list[Problem]) -> list:
-    """Parse parts that come with their origins. Those that are malformed become problems."""
+def parse_all(parse: _Parse, parts: Sequence[tuple[str, Any]], problems: list[Problem]) -> list:
+    """Parse an image's parts. Report each malformed one, and then leave the `reporting` block."""
+    parsed = _parse_each(parse, parts, problems)
+    if len(parsed) < len(parts):
+        raise _AlreadyReportedError
+    return parsed
+
+
+def parse_rows(parse: _Parse, table: text_files.Table) -> tuple[list, list[Problem]]:
+    """Parse a table's rows. Those that are malformed become problems."""
+    problems = list(table.problems)
+    return _parse_each(parse, ((row.origin, row) for row in table.rows), problems), problems
+
+
+def _parse_each(parse: _Parse, parts: Iterable[tuple[str, Any]], problems: list[Problem]) -> list:
     parsed = []
     for origin, part in parts:
         try:
@@ -53,19 +66,6 @@ def parse_each(parse: _Parse, parts: Iterable[tuple[str, Any]], problems: list[P
         except UserError as error:
             problems.append(Problem("error", origin, str(error)))
     return parsed
-
-
-def parse_all(parse: _Parse, parts: Sequence[tuple[str, Any]], problems: list[Problem]) -> list:
-    """Parse an image's parts. Report each malformed one, and then leave the `reporting` block."""
-    parsed = parse_each(parse, parts, problems)
-    if len(parsed) < len(parts):
-        raise _AlreadyReportedError
-    return parsed
-
-
-def parse_rows(parse: _Parse, table: text_files.Table) -> tuple[list, list[Problem]]:
-    problems = list(table.problems)
-    return parse_each(parse, ((row.origin, row) for row in table.rows), problems), problems
 
 
 def numbered(where: str, parts: Iterable[Any]) -> list[tuple[str, Any]]:
@@ -151,7 +151,6 @@ def json_text(record: Any, key: str) -> str:
 
 
 def json_records(record: Any, key: str) -> list[Record]:
-    """Get a list of objects from an object."""
     value = record.get(key) if isinstance(record, dict) else None
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise UserError(f"{key!r} is missing, or is not a list of objects")
@@ -197,7 +196,6 @@ def number_of(value: object, what: str) -> float:
 
 
 def points_of(points: object) -> list[tuple[float, float]]:
-    """Get an outline from JSON's `[[x, y], ...]`."""
     pairs = points if isinstance(points, list) else []
     if len(pairs) < 2 or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise UserError("'points' must be two or more pairs [x, y]")
@@ -205,7 +203,6 @@ def points_of(points: object) -> list[tuple[float, float]]:
 
 
 def box_from_size(values: object) -> list[float]:
-    """Get a box from `[x, y, width, height]`."""
     if not isinstance(values, list) or len(values) != 4:
         raise UserError("'bbox' must be the four numbers [x, y, width, height]")
     x, y, width, height = (number_of(value, "'bbox'") for value in values)

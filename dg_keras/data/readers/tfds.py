@@ -11,6 +11,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -49,23 +50,18 @@ def load(spec: str, data_dir: Path) -> DomainDataset:
                     f"it, as tfds:NAME@FEATURE. Choose from: {', '.join(sorted(values))}."
                 )
             origin = f"{prepared}, {record['name']}"
-            if "boxes" in record:
-                task = "detection"
-            elif values.get("label") is None:
-                unlabelled.append(image)
-                continue
             with parsing.reporting(origin, problems):
-                example = Example(
-                    f"{config}/{record['name']}".lstrip("/"),
-                    domain,
-                    image,
-                    label=None if "boxes" in record else values["label"],
-                    boxes=text_files.box_array(record["boxes"]) if "boxes" in record else None,
-                    box_labels=tuple(record.get("box_labels", ())),
-                    split=layout.split_name(record["split"]),
-                    origin=origin,
-                )
-                examples.append(example)
+                path = f"{config}/{record['name']}".lstrip("/")
+                split = layout.split_name(record["split"])
+                example = Example(path, domain, image, split=split, origin=origin)
+                if "boxes" in record:
+                    task = "detection"
+                    boxes, labels = text_files.box_array(record["boxes"]), record["box_labels"]
+                    examples.append(replace(example, boxes=boxes, box_labels=tuple(labels)))
+                elif values.get("label") is None:
+                    unlabelled.append(image)
+                else:
+                    examples.append(replace(example, label=values["label"]))
         problems += parsing.counted_warnings(unlabelled, "an image without a label is left out")
     return DomainDataset(name, task, examples, problems)
 

@@ -50,14 +50,8 @@ def read(given: AnnotatedPath) -> DomainDataset:
     files = given.files_under(settings.base if layout.own_folders([settings.base.name]) else root)
     settings.take_darknet_names(files)
     pictures = _by_key(annotation_files.images_among(files), root)
-    labels = _label_files(files, pictures, root)
-    message = "its image is missing, and YOLO's boxes need the image's size"
-    problems = [
-        Problem("error", str(found[0]), message)
-        for key, found in labels.items()
-        if key not in pictures and _describes_an_image(found[0], root)
-    ]
-    labelled_folders = {key[:-1] for key in labels if key in pictures}
+    labels, problems = _label_files(files, pictures, root)
+    labelled_folders = {key[:-1] for key in labels}
     if not labelled_folders and not problems:
         raise UserError(f"{root}: no image has a label file, beside it or under labels/.")
     examples, backgrounds, strays = [], [], []
@@ -90,11 +84,6 @@ def _is_label_file(file: Path) -> bool:
     return any(map(_LABEL_LINE.fullmatch, lines))
 
 
-def _describes_an_image(file: Path, root: Path) -> bool:
-    in_labels = "labels" in map(str.casefold, layout.folders_of(file, root))
-    return _is_label_file(file) or (in_labels and not _is_names_file(file))
-
-
 def _by_key(files: Sequence[Path], root: Path) -> _FilesByKey:
     """Group files by a key that an image shares with its label file."""
     keyed = defaultdict(list)
@@ -103,19 +92,28 @@ def _by_key(files: Sequence[Path], root: Path) -> _FilesByKey:
     return dict(keyed)
 
 
-def _label_files(files: Sequence[Path], pictures: _FilesByKey, root: Path) -> _FilesByKey:
-    matched: _FilesByKey = defaultdict(list)
+def _label_files(
+    files: Sequence[Path], pictures: _FilesByKey, root: Path
+) -> tuple[_FilesByKey, list[Problem]]:
+    """Match text files with images, and report the label files that have none."""
+    matched: _FilesByKey = {}
+    problems = []
     for key, found in _by_key([f for f in files if f.suffix.lower() == ".txt"], root).items():
         # Label Studio may export labels alone, under prefixes that their owner's images lack.
         plain = (*key[:-1], originals.before_label_studio(key[-1], certain=True))
-        matched[plain if key not in pictures and plain in pictures else key] += found
-    return dict(matched)
+        in_labels = "labels" in map(str.casefold, layout.folders_of(found[0], root))
+        if key in pictures or plain in pictures:
+            matched.setdefault(key if key in pictures else plain, []).extend(found)
+        elif _is_label_file(found[0]) or (in_labels and not _is_names_file(found[0])):
+            message = "its image is missing, and YOLO's boxes need the image's size"
+            problems.append(Problem("error", str(found[0]), message))
+    return matched, problems
 
 
 def _example(
     image: Path, label_file: Path | None, settings: "_Settings", problems: list[Problem]
 ) -> Example:
-    objects = []
+    objects, boxes = [], np.zeros((0, 4))
     if label_file:
         lines = parsing.read_lines(label_file)
         limits.require_box_count(len(lines))
@@ -123,11 +121,16 @@ def _example(
         # Roboflow writes an outline for what was drawn as one. Elsewhere it could be keypoints.
         outlines = originals.is_from_roboflow(label_file.name) and not settings.has_keypoints
         objects = parsing.parse_all(partial(_parse_line, names, outlines), lines, problems)
+    if objects:
+        fractions = np.array([own for _, own in objects])
+        centres, sizes = np.hsplit(fractions * np.tile(images.upright_size(image), 2), 2)
+        # Files keep about six digits; rounding gives back the pixels that they were made from.
+        boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]).round(2) + 0.0  # No -0.0.
     return Example(
         layout.relative_name(image, settings.root),
         layout.domain_of(layout.folders_of(image, settings.root), settings.root.name),
         image,
-        boxes=_in_pixels([fractions for _, fractions in objects], image),
+        boxes=text_files.box_array(boxes),
         box_labels=tuple(label for label, _ in objects),
         origin=str(label_file or image),
         box_format="center_xywh",
@@ -153,15 +156,6 @@ def _parse_line(names: dict[int, str] | None, outlines: bool, line: str) -> tupl
         left, top, right, bottom = parsing.box_around(points)
         fractions = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
     return (f"{class_id:.0f}" if names is None else names[int(class_id)]), fractions
-
-
-def _in_pixels(fractions: list[list[float]], image: Path) -> np.ndarray:
-    if not fractions:
-        return text_files.box_array([])
-    centres, sizes = np.hsplit(np.array(fractions) * np.tile(images.upright_size(image), 2), 2)
-    # Files keep about six digits; rounding gives back the pixels that they were made from.
-    boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]).round(2)
-    return text_files.box_array(boxes + 0.0)  # No -0.0.
 
 
 def _taken_as_empty(pictures: Collection[Path], examples: Sequence[Example]) -> list[Problem]:
@@ -217,11 +211,8 @@ class _Settings:
 
     def take_darknet_names(self, files: Sequence[Path]) -> None:
         """Read the names from the file that `obj.data` says, which may lie apart."""
-        named = [
-            self.darknet_path(file, _darknet_entries(file).get("names", ""))
-            for file in self.darknet_files(files)
-        ]
-        listed = [file for file in named if file]
+        written = {f: _darknet_entries(f).get("names", "") for f in self.darknet_files(files)}
+        listed = list(filter(None, map(self.darknet_path, written, written.values())))
         if len(listed) == 1 and not self.names:
             self._darknet_names = dict(enumerate(name for _, name in parsing.read_lines(listed[0])))
             self.names[listed[0].parent] = self._darknet_names
@@ -309,11 +300,8 @@ def is_darknet_file(file: Path) -> bool:
 def _darknet_entries(file: Path) -> dict[str, str]:
     """Read the `key = value` lines of a file such as `obj.data`."""
     pairs = (line.partition("=") for _, line in parsing.content_lines(text_files.peek_text(file)))
-    return {
-        key.strip().casefold(): value.partition(" #")[0].strip()
-        for key, _, value in pairs
-        if value.strip()
-    }
+    stated = {key.strip().casefold(): value for key, _, value in pairs if value.strip()}
+    return {key: value.partition(" #")[0].strip() for key, value in stated.items()}
 
 
 def _is_names_file(file: Path) -> bool:
@@ -427,8 +415,7 @@ def _split_entries(file: Path) -> Iterator[tuple[str, str]]:
     """Yield each split's key in a YAML file, with each folder or list that it names."""
     content = _load_yaml(file)
     for key in _SPLIT_KEYS:
-        entries = content.get(key) or []
-        for entry in entries if isinstance(entries, list) else [entries]:
+        for entry in parsing.as_list(content.get(key) or None):
             if not isinstance(entry, str):
                 raise UserError(f"{file}: {key!r} must be a path or a list of paths.")
             yield key, entry

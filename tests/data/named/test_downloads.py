@@ -16,7 +16,7 @@ import pyarrow.parquet
 import pytest
 
 from dg_keras.data.loading import load_dataset
-from dg_keras.data.named import downloads, gwhd, pacs
+from dg_keras.data.named import domainbed, downloads, wilds
 from dg_keras.data.named.downloads import RemoteFile
 from dg_keras.errors import UserError
 from tests.data.named.test_gwhd import ZENODO_FILES
@@ -67,8 +67,8 @@ def serve(monkeypatch):
         server.content = content
         url = f"http://127.0.0.1:{server.server_port}/archive"
         remote = RemoteFile(url, len(content), "sha256", hashlib.sha256(content).hexdigest())
-        monkeypatch.setattr(pacs, "REMOTE", remote)
-        monkeypatch.setattr(gwhd, "REMOTE", remote)
+        monkeypatch.setattr(domainbed, "PACS_ARCHIVE", remote)
+        monkeypatch.setattr(wilds, "WHEAT_ARCHIVE", remote)
         return server
 
     yield offer
@@ -168,8 +168,8 @@ def test_waiting_has_an_end(serve, tmp_path, mishaps, words):
 FETCH_PACS = """
 import dataclasses, json, sys
 import dg_keras
-from dg_keras.data.named import pacs
-pacs.REMOTE = dataclasses.replace(pacs.REMOTE, **json.loads(sys.argv[1]))
+from dg_keras.data.named import domainbed
+domainbed.PACS_ARCHIVE = dataclasses.replace(domainbed.PACS_ARCHIVE, **json.loads(sys.argv[1]))
 for attempt in range(2):
     try:
         print(len(dg_keras.load_dataset("pacs", sys.argv[2])))
@@ -200,7 +200,7 @@ def test_pacs_comes_from_the_users_mirror_with_their_token(serve, tmp_path):
 
 
 def test_offline_only_the_hubs_cache_is_used(serve, tmp_path):
-    place = pacs.REMOTE.url.partition("/resolve/")[2]
+    place = domainbed.PACS_ARCHIVE.url.partition("/resolve/")[2]
     server = serve(parquet())
     assert "HF_HUB_OFFLINE is set" in from_the_hub(server, tmp_path, HF_HUB_OFFLINE="1")[0]
     cached = put(tmp_path / "hub/hub/datasets--flwrlabs--pacs/snapshots" / place, server.content)

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from dg_keras.data.loading import load_dataset
-from dg_keras.data.named import gwhd
+from dg_keras.data.named import wilds
 from dg_keras.data.splits.splitting import split_dataset
 from dg_keras.errors import UserError
 from tests.data.samples import put
@@ -82,4 +82,4 @@ def test_real_schemes(real_data, scheme, sizes, in_distribution):
     assert list(Counter(example.split for example in dataset.examples).values()) == sizes
     assert ("test" in split_dataset(dataset).in_distribution) == in_distribution
     listed = (folder / "metadata_domain.csv").read_text(encoding="utf-8").splitlines()[1:]
-    assert {line.split(";")[0] for line in listed} == set(gwhd.DOMAINS)
+    assert {line.split(";")[0] for line in listed} == set(wilds.WHEAT_DOMAINS)
