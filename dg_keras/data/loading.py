@@ -11,7 +11,7 @@ from dg_keras.data.checks import suspicious_names
 from dg_keras.data.dataset import DomainDataset, with_problems
 from dg_keras.data.domains.provenance import Provenance, with_provenance
 from dg_keras.data.joining import join
-from dg_keras.data.named import domainbed, generated, gwhd, pacs, wilds
+from dg_keras.data.named import domainbed, generated, wilds
 from dg_keras.data.readers import formats, own, tfds
 from dg_keras.data.splits.schemes import GAP_SCHEMES, gap_scheme_named
 from dg_keras.errors import UserError, unknown
@@ -21,7 +21,7 @@ _GENERATED = {
     "shapes_boxes": generated.shapes_boxes,
     "spurious": generated.spurious,
 }
-NAMES = ("pacs", "gwhd", *domainbed.BENCHMARKS, *wilds.SETS, *_GENERATED)
+NAMES = (*domainbed.NAMES, *wilds.NAMES, *_GENERATED)
 DataSource = str | Path | DomainDataset
 
 
@@ -115,14 +115,10 @@ def _load_named(called: str, data_dir: Path, scheme: str | None, download: bool)
     if Path(called).exists() and _absolute(".") != data_dir:
         hints = [f"{called} is the name of a data set. For the folder here, write ./{called}."]
     try:
-        if name == "pacs":
-            dataset = pacs.load(data_dir, download=download)
-        elif name == "gwhd":
-            dataset = gwhd.load(data_dir, scheme, download=download)
-        elif name in wilds.SETS:
-            dataset = wilds.load(name, data_dir, scheme)
-        elif name in domainbed.BENCHMARKS:
-            dataset = domainbed.load(name, data_dir)
+        if name in wilds.NAMES:
+            dataset = wilds.load(name, data_dir, scheme, download)
+        elif name in domainbed.NAMES:
+            dataset = domainbed.load(name, data_dir, download)
         else:
             dataset = _GENERATED[name]()
     except UserError as error:
@@ -140,8 +136,6 @@ def _read(
     path, text = _absolute(source), source if isinstance(source, str) else ""
     if name := wilds.name_of(path):
         return wilds.read(name, path, scheme)
-    if gwhd.recognises(path):
-        return gwhd.read(path, scheme)
     if text.casefold().startswith(tfds.PREFIX):
         return tfds.load(text[len(tfds.PREFIX) :], data_dir)
     if own.recognises(path):
@@ -174,8 +168,8 @@ def _has_schemes(source: DataSource) -> bool:
     if isinstance(source, DomainDataset):
         return False
     if is_name(source):
-        return str(source).casefold() in ("gwhd", *wilds.SETS)
-    return gwhd.recognises(_absolute(source)) or bool(wilds.name_of(_absolute(source)))
+        return str(source).casefold() in wilds.NAMES
+    return bool(wilds.name_of(_absolute(source)))
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:

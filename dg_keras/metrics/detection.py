@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dg_keras.data.dataset import Example
-from dg_keras.data.named import gwhd
+from dg_keras.data.named import wilds
 from dg_keras.data.prediction import Prediction
 
 SCORE_THRESHOLD = 0.5
@@ -132,7 +132,7 @@ def with_f1_as_score(split: Mapping[str, Any]) -> dict[str, Any]:
 def is_wheat_benchmark(dataset_name: str) -> bool:
     """Tell whether this is `gwhd` or one of its files, which always keep WILDS's own score."""
     return dataset_name == "gwhd" or any(
-        dataset_name in files.values() for files in gwhd.SCHEMES.values()
+        dataset_name in files.values() for files in wilds.WHEAT_SCHEMES.values()
     )
 
 

@@ -16,10 +16,9 @@ from dg_keras.data.io.image_facts import checked_images, facts_of
 from dg_keras.data.io.images import DataChanged
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.simple_cnns import SmallCNN
-from dg_keras.pipeline.own_augmentation import digest_of_outputs
 from dg_keras.pipeline.preprocessing import letterboxed
 from dg_keras.pipeline.stores import MapCache
-from dg_keras.pipeline.training_batches import detection_loader
+from dg_keras.pipeline.training_batches import detection_loader, digest_of_outputs
 from dg_keras.pipeline.views import Views
 
 SIZE, CLASSES = 8, ["ant", "bee"]

@@ -104,7 +104,7 @@ BENCHMARKS = {
 NAMES = ("pacs", *BENCHMARKS)
 
 
-def load(name: str, data_dir: Path, download: bool = True) -> DomainDataset:
+def load(name: str, data_dir: Path, download: bool) -> DomainDataset:
     """Read a benchmark from under `data_dir`, and warn if the copy is not the usual one."""
     if name == "pacs":
         return _load_pacs(data_dir, download)

@@ -104,7 +104,7 @@ def name_of(folder: Path) -> str | None:
     return next((name for name, each in SETS.items() if each.is_in(folder)), None)
 
 
-def load(name: str, data_dir: Path, scheme: str | None, download: bool = True) -> DomainDataset:
+def load(name: str, data_dir: Path, scheme: str | None, download: bool) -> DomainDataset:
     """Find a data set under `data_dir`, and read it. Only Zenodo's wheat can be downloaded."""
     if name == "gwhd":
         wilds, zenodo = data_dir / WILDS_FOLDER, data_dir / ZENODO_FOLDER

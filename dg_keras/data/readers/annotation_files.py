@@ -323,9 +323,9 @@ def split_lists(files: Sequence[Path]) -> dict[Path, str]:
 
 
 def unlisted_images(examples: Sequence[Example]) -> list[Problem]:
-    origins = [example.origin for example in examples if example.split == UNLISTED]
+    images = [str(example.source) for example in examples if example.split == UNLISTED]
     message = f"an image that no split lists is in the split {UNLISTED!r}"
-    return parsing.counted_warnings(origins, message)
+    return parsing.counted_warnings(images, message)
 
 
 def unlabelled_images(

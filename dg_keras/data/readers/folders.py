@@ -8,18 +8,12 @@ that label the images otherwise than their folders do.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from dg_keras.data.dataset import (
-    DomainDataset,
-    Example,
-    Problem,
-    classes_of,
-    domains_of,
-    is_widespread,
-)
+from dg_keras.data.dataset import DomainDataset, Example, Problem, is_widespread
 from dg_keras.data.domains.side_table import IMAGE_COLUMNS
 from dg_keras.data.io import layout, text_files, walking
 from dg_keras.data.readers import manifest, parsing
@@ -106,18 +100,18 @@ def read(folder: Path, *, splits_as_domains: bool = False) -> DomainDataset:
             f"and no images as domain/class/image or split/class/image: {found}."
         )
     problems += parsing.counted_warnings(copies, "an image beside its domain's splits is left out")
-    problems += _names_that_are_no_labels(folder, examples)
+    name, has_splits = layout.dataset_name(folder), any(example.split for example in examples)
+    dataset = DomainDataset(name, "classification", examples, whole_groups=has_splits)
+    problems += _names_that_are_no_labels(folder, dataset)
     if not splits_as_domains:
-        problems += _domains_like_splits(folder, examples)
-    has_splits = any(example.split for example in examples)
-    name = layout.dataset_name(folder)
-    return DomainDataset(name, "classification", examples, problems, whole_groups=has_splits)
+        problems += _domains_like_splits(folder, dataset.domains)
+    return replace(dataset, problems=problems)
 
 
-def _names_that_are_no_labels(folder: Path, examples: list[Example]) -> list[Problem]:
+def _names_that_are_no_labels(folder: Path, dataset: DomainDataset) -> list[Problem]:
     """Report folders such as `north/2024-06-12`, which only have the depth of `domain/class`."""
-    classes, domains = classes_of(examples), domains_of(examples)
-    places = {(example.domain, example.split, example.label) for example in examples}
+    classes, domains = dataset.classes, dataset.domains
+    places = {(example.domain, example.split, example.label) for example in dataset.examples}
     all_recur = min(Counter(label for *_, label in places).values()) > 1
     stages = _matching(_STAGES, classes) if all_recur else []
     kinds = {
@@ -149,10 +143,10 @@ def _matching(forms: list[str], names: list[str]) -> list[str]:
     return [name for name, own in words.items() if form.search(own) and not own.startswith("class")]
 
 
-def _domains_like_splits(folder: Path, examples: list[Example]) -> list[Problem]:
+def _domains_like_splits(folder: Path, domains: list[str]) -> list[Problem]:
     """Warn of `seg_train` beside `seg_test`, or of `train` and `test` beside `field`."""
     like_splits = {}
-    for domain in domains_of(examples):
+    for domain in domains:
         for word in re.split(r"[-_ ]", domain.casefold()):
             split = "val" if word in ("eval", "evaluation") else layout.split_of([word])
             if split:

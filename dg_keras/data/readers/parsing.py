@@ -136,8 +136,10 @@ def load_json(path: Path, adapt: Callable[[Record], Record] = lower_keys) -> Any
         return json.loads(text, object_pairs_hook=record)
     except RecursionError:
         raise UserError(f"{path}: the JSON is nested far deeper than annotations are.") from None
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
     except ValueError as error:
-        raise UserError(f"{path}: not valid JSON: {error}.") from None
+        raise UserError(f"{path}: {error}.") from None
 
 
 def json_text(record: Any, key: str) -> str:

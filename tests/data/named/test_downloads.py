@@ -193,7 +193,7 @@ def test_pacs_comes_from_the_users_mirror_with_their_token(serve, tmp_path):
     server.status = 200
     server.mishaps = [(200, {}, b"<html>"), (429, {"Retry-After": 0}, b"")]
     failed, images = from_the_hub(server, tmp_path, HF_TOKEN="made_up")
-    assert ("127.0.0.1" in failed, "Put PACS in" in failed, images) == (True, True, "2")
+    assert ("127.0.0.1" in failed, "Put PACS as" in failed, images) == (True, True, "2")
     path, token = server.asked[0]
     assert (path.startswith("/datasets/flwrlabs/pacs/resolve/"), token) == (True, "Bearer made_up")
     assert not list(tmp_path.rglob("*.parquet"))

@@ -59,7 +59,7 @@ def test_wilds_files_get_domain_names_and_may_use_zenodos_images(zenodo):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "cause"), [("test-to-test", "needs WILDS's own files"), ("mixed", "Choose from")]
+    ("scheme", "cause"), [("test-to-test", "needs WILDS's files"), ("mixed", "Choose from")]
 )
 def test_schemes_that_cannot_be_had(zenodo, scheme, cause):
     with pytest.raises(UserError, match=cause):

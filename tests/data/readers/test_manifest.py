@@ -123,7 +123,7 @@ def test_unquoted_boxes_between_semicolons_are_not_cut_short(folder):
         ("image_name,site,label\na,b,c", "lacks 'domain'.*site"),
         ("image_name,domain\na,b", "needs 'label'"),
         ("image_name,domain,label,Label\na,b,c,d", "two columns are named 'label'"),
-        ("image_name,domain,label,BoxesString\na,b,c,no_box", "task is unclear"),
+        ("image_name,domain,label,BoxesString\na,b,c,no_box", "and not both"),
         ('image_name,domain,label,note\na,b,c,"x\nd,e,f,y', "row 2: a double quote is never"),
         (CLEAN.encode("cp1252"), "line 2: this is not UTF-8"),
     ],

@@ -68,7 +68,7 @@ def test_image_sets_give_the_splits(tmp_path):
     put(tmp_path / "ImageSets/Main/weed_train.txt", "north/a.png 1\n")
     dataset = load_dataset(tmp_path)
     assert [example.split for example in dataset.examples] == ["train", "unlisted", "val"]
-    assert_reported(dataset, "warning", "b.xml: an image that no list")
+    assert_reported(dataset, "warning", "b.png: an image that no split")
 
 
 def test_an_image_without_xml_is_counted(tmp_path):
