@@ -10,8 +10,8 @@ from scipy import special
 from benchmarks.field import adapting_sites
 from benchmarks.field.adapting_rivals import RIVALS
 from benchmarks.field.adapting_sites import SMALLEST_SITE, Subject, averaged, with_mean
+from dg_keras.adapt.adapting import MOST_DISPUTED
 from dg_keras.adapt.classifier import ClassLayer, FeatureRows, Refitter, feature_rows, refitted
-from dg_keras.adapt.new_run import MOST_DISPUTED
 from dg_keras.adapt.site_data import Site
 from dg_keras.assess.survey import worth_labelling
 from dg_keras.data.dataset import Example

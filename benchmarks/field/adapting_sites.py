@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
-from dg_keras.adapt.adapting import BY_TASK
-from dg_keras.adapt.new_run import SourceData
+from dg_keras.adapt.adapting import BY_TASK, SourceData
 from dg_keras.cache.feeder import Feeder
 from dg_keras.metrics.scoring import positions_by_key
 from dg_keras.predict.model import Model

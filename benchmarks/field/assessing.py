@@ -28,7 +28,6 @@ from tabulate import tabulate
 import dg_keras as dg
 from dg_keras.assess.classifier import accuracy_without_labels
 from dg_keras.assess.survey import survey
-from dg_keras.assess.verdict import ORDINARY_SHARE
 from dg_keras.cache.feeder import Feeder
 from dg_keras.data.dataset import Example
 from dg_keras.data.io import images
@@ -122,10 +121,7 @@ def accuracy(runs: Sequence[Path], split: str = "test") -> None:
             found = survey(attempts, len(examples), trial.reference, 0.0)
             pairs = zip(examples, found.counts, strict=True)
             truth = np.mean([example.label in said for example, said in pairs])
-            unlike = np.mean(found.reasons & Reason.UNLIKE > 0)
-            entry, _ = accuracy_without_labels(
-                trial.run.model, trial.reference, found, unlike if unlike > ORDINARY_SHARE else 0
-            )
+            entry, _ = accuracy_without_labels(trial.run.model, trial.reference, found)
             estimate, low, high = (entry[key] for key in ("estimate", "low", "high"))
             numbers = 100 * np.array([truth, estimate, low, high, estimate - truth])
             rows.append([trial.run.path.name, domain, *numbers])

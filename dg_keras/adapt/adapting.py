@@ -1,33 +1,53 @@
 """The steps of `adapt`: read the site, refit a copy of the model, and store it as a new run."""
 
 import logging
+import os
+import shutil
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dg_keras import files, outputs
 from dg_keras.adapt import classifier, detector
-from dg_keras.adapt.new_run import NewRun
-from dg_keras.adapt.site_data import Site, read_site
-from dg_keras.assess.detector import Counts, other_site_warning
-from dg_keras.assess.survey import survey
-from dg_keras.assess.verdict import weakness_of
+from dg_keras.adapt.evidence import FEWEST_LABELLED, OLD_MODEL, Change
+from dg_keras.adapt.site_data import Site, path_of, read_site
+from dg_keras.assess.assessing import short_names
+from dg_keras.assess.sheet import write_sheet
 from dg_keras.backend.devices import exact_float32
 from dg_keras.backend.failures import explained_failures
 from dg_keras.backend.keras_internals import preserve_random_state
-from dg_keras.config import trust
-from dg_keras.data.dataset import domains_of
+from dg_keras.cache.feeder import Feeder
+from dg_keras.config import private_paths, trust
+from dg_keras.data.dataset import DomainDataset, Example, domains_of
+from dg_keras.data.io.bands import choices_in_use
+from dg_keras.data.io.image_facts import Facts, facts_of
+from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import UserError, counted
-from dg_keras.predict.given_images import GivenImages
+from dg_keras.export.saved_model import write_saved_model
+from dg_keras.metrics.detection import DETECTION_ACCURACY
+from dg_keras.metrics.scoring import positions_by_key
 from dg_keras.predict.model import Model
-from dg_keras.predict.predicting import predict_images
-from dg_keras.runs.recorded import Adaptation, band_choice
-from dg_keras.runs.results import Results
+from dg_keras.predict.reference_making import TrainingData, extend_reference, sample_of
+from dg_keras.runs import seen_images
+from dg_keras.runs.recorded import Adaptation, Recorded, band_choice
+from dg_keras.runs.results import ADAPTED, Results, domain_exposure, led_by, metric_for
+from dg_keras.runs.run_data import dataset_of, fingerprint, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
+from dg_keras.runs.seen_images import SeenImage, TrainedOn, digest_of
 
 log = logging.getLogger(__name__)
 BY_TASK = {"classification": classifier, "detection": detector}
 """Each has `refit`; `REPLAYED`, the number of training images that it wants beside the site's; and
 `MOST_UNLABELLED`, the number of images without labels that it can learn from."""
+QUICK_PIXELS = 10**8
+"""Scoring more than this many waits to be asked for: they are some 400 images of 512 px."""
+MOST_DISPUTED = 30
+INHERITED = "algo dataset seed selected_step steps counting data_fingerprint data_digest"
+"""The keys of results.json that adapting leaves true."""
 
 
 def adapt(
@@ -47,8 +67,7 @@ def adapt(
     target = RunFolder(Path(out).expanduser().resolve())
     if target.path.is_relative_to(original.path.resolve()):
         raise UserError(
-            f"{out} is the run's own folder, or inside it, and adapting never changes a run. "
-            "Choose another --out."
+            f"Adapting never changes a run, so choose an --out outside {original.path}."
         )
     with trust.granted(original.trust_code):
         model = Model(original.path, trust_code=original.trust_code)  # A copy, to be changed.
@@ -57,13 +76,15 @@ def adapt(
                 f"{model.path} is an ensemble, which cannot learn further. Adapt one of its "
                 "members, or the average of their weights."
             )
-        choice = band_choice(model.recorded, bands, value_range)
-        most_unlabelled = BY_TASK[model.task.name].MOST_UNLABELLED
-        site = read_site(model, images, dataset, choice, most_unlabelled, seed)
+        choice, task = band_choice(model.recorded, bands, value_range), BY_TASK[model.task.name]
+        sources = dataset if isinstance(dataset, list | tuple) else [dataset]
+        sources = [source for source in sources if source is not None]
+        site = read_site(model, images, sources, choice, task.MOST_UNLABELLED, seed)
+        places = [images, *sources] if isinstance(images, str | os.PathLike) else sources
         record = Adaptation(
             run=str(model.path.resolve()),
             model_checksum=files.sha256_of(model.folder.model),
-            site=site.places,
+            site=[str(path_of(place) or getattr(place, "name", place)) for place in places],
             domains=domains_of([*site.labelled, *site.unlabelled]),
             labelled=len(site.labelled),
             unlabelled=len(site.unlabelled),
@@ -73,58 +94,229 @@ def adapt(
         if _is_finished(target, record):
             log.info("The adaptation in %s has already finished.", out)
         else:
-            _require_own_sheets(model, site)
-            _refit_and_store(model, site, record, target, score)
+            _require_empty(target)
+            # The folder is staged first, so that a place which cannot be written costs no work.
+            with outputs.claimed([target.path]), files.atomic(target.path) as staged:
+                with explained_failures(), preserve_random_state(), exact_float32():
+                    run = NewRun(model, site, record)
+                    change = task.refit(model, run.feeder, run.site, run.replayed, seed)
+                    run.write(RunFolder(staged), change, score)
+                _require_empty(target)  # Another adapt may have ended just before the claim.
     return Results(target.read_results(), run=str(Path(out).expanduser()))
 
 
-def _refit_and_store(
-    model: Model, site: Site, record: Adaptation, target: RunFolder, score: bool | None
-) -> None:
-    task = BY_TASK[model.task.name]
-    with outputs.claimed([target.path]):
-        _require_empty(target)
-        # The folder is staged first, so that a place which cannot be written costs no work.
-        with files.atomic(target.path) as staged:
-            with explained_failures(), preserve_random_state(), exact_float32():
-                run = NewRun(model, site, record)
-                labelled = counted(record.labelled, "labelled image")
-                others = f"{record.unlabelled:,}"
-                log.info("Adapting %s to %s and %s without labels.", model.path, labelled, others)
-                replayed = run.to_replay(task.REPLAYED)
-                change = task.refit(model, run.feeder, run.site, replayed, record.seed)
-                run.write(RunFolder(staged), change, score)
-            _require_empty(target)
-
-
 def _is_finished(target: RunFolder, wanted: Adaptation) -> bool:
-    """Tell whether the folder holds this very adaptation. Refuse one that holds anything else."""
-    if not target.path.exists() or (target.path.is_dir() and not any(target.path.iterdir())):
+    if not (target.results_file.exists() and target.model.exists()):
         return False
-    if target.results_file.exists() and target.model.exists():
-        keys = {"model_checksum", "data_fingerprint", "seed"}
-        stored = target.read_config()[1].adaptations
-        if stored and stored[-1].model_dump(include=keys) == wanted.model_dump(include=keys):
-            return True
-    fault = "holds another run" if target.config_file.exists() else "is not an empty folder"
-    raise UserError(f"{target.path} {fault}, and will not be overwritten. Choose another --out.")
+    keys = {"model_checksum", "data_fingerprint", "seed"}
+    stored = target.read_config()[1].adaptations
+    return bool(stored) and stored[-1].model_dump(include=keys) == wanted.model_dump(include=keys)
 
 
 def _require_empty(target: RunFolder) -> None:
     """Refuse to replace a run, even one that is just as another `adapt` wrote it."""
-    if target.path.exists() and any(target.path.iterdir()):
-        raise UserError(f"{target.path} has been filled meanwhile. Choose another --out.")
+    if target.path.is_file() or (target.path.exists() and any(target.path.iterdir())):
+        fault = "holds another run" if target.config_file.exists() else "is not an empty folder"
+        raise UserError(f"{target.path} {fault}, and is never overwritten. Choose another --out.")
 
 
-def _require_own_sheets(model: Model, site: Site) -> None:
-    """Refuse counts with no checksums that do not fit a model which should be about right."""
-    for sheet, names in site.unverified.items():
-        # An image may have boxes too, which outrank its count.
-        by_hand = {e.name: count for e, count in site.counts.items() if e.name in names}
-        if by_hand and model.reference and not weakness_of(model.results, Counts(model.classes)):
-            named = {e.name: e.source for e in site.counts if e.name in names}
-            threshold, attempts = predict_images(model, GivenImages(named))
-            found = survey(attempts, len(named), model.reference, threshold)
-            by_model = dict(zip(found.names, found.counts, strict=True))
-            if warning := other_site_warning(sheet, by_hand, by_model, found.familiar):
-                raise UserError(warning)
+@dataclass(frozen=True)
+class SourceData:
+    """The data that a run was trained on. Adapting must do without it too."""
+
+    dataset: DomainDataset
+    splits: Splits
+    facts: Facts
+
+    @classmethod
+    def of(cls, model: Model, notes: list[str]) -> "SourceData | None":
+        """Read the run's data; or, if it is gone or has changed, add a note that says so."""
+        cause = "is gone or has changed"
+        try:
+            dataset = dataset_of(model.config, download=False)
+            splits, facts = split_as_configured(dataset, model.config), facts_of(dataset.examples)
+            if fingerprint(splits, facts) == model.recorded.data_fingerprint:
+                return cls(dataset, splits, facts)
+        except trust.UntrustedCode:
+            cause = "has a reader that is not run without --trust_code"
+        except Exception as error:  # A user's own reader may raise anything.
+            log.debug("The run's data cannot be read: %s", error)
+        notes.append(
+            f"The run's own data {cause}, so none was replayed, and what the new model scores on "
+            "it is not known."
+        )
+        return None
+
+    def among(self, seen: Collection[SeenImage]) -> set[Example]:
+        """Find the examples whose image is one of `seen`."""
+        digests = {image.digest for image in seen}
+        everything = chain.from_iterable(self.splits.parts.values())
+        return {example for example in everything if digest_of(example, self.facts) in digests}
+
+    def to_replay(self, count: int, seed: int, barred: Collection[Example] = ()) -> list[Example]:
+        """Take training examples in turn from each domain and class."""
+        train = [example for example in self.splits.parts["train"] if example not in barred]
+        train = [train[at] for at in np.random.default_rng(seed).permutation(len(train))]
+        kinds = sorted(positions_by_key([repr((e.domain, e.label)) for e in train]).values())
+        return [train[at] for turn in zip_longest(*kinds) for at in turn if at is not None][:count]
+
+
+class NewRun:
+    """A copy of a run's `model`, fed as that run fed it, to be refitted and then written."""
+
+    def __init__(self, model: Model, site: Site, record: Adaptation) -> None:
+        labelled, others = counted(record.labelled, "labelled image"), f"{record.unlabelled:,}"
+        log.info("Adapting %s to %s and %s without labels.", model.path, labelled, others)
+        self.model, self.record, self.notes = model, record, list(site.notes)
+        self.sources = SourceData.of(model, self.notes)
+        self.facts = site.facts | (self.sources.facts if self.sources else {})
+        self.feeder = Feeder(model.config, model.recorded, self.facts, model.backbone)
+        self.feeder.attach(model.predictor)
+        trained_on = TrainedOn.of_run(model.folder)
+        self.trained_on = trained_on.plus(site.labelled, site.facts)
+        self.site = replace(site, trained_on=trained_on.among(site.labelled, site.facts))
+        if known := self.site.trained_on:
+            self.notes.append(
+                f"The run was trained on {len(known):,} of the labelled images, such as "
+                f"{min(example.name for example in known)}, so they are left out of the scores."
+            )
+        self._names = short_names([e.name for e in chain(site.labelled, site.unlabelled)])
+        self._seen = [
+            SeenImage(self._names[example.name], digest_of(example, site.facts), is_labelled)
+            for is_labelled, examples in ((True, site.labelled), (False, site.unlabelled))
+            for example in examples
+        ]
+        # These keep the sources from being forgotten. An earlier adaptation's site is not replayed.
+        self.replayed: list[Example] = []
+        if self.sources:
+            count, barred = BY_TASK[model.task.name].REPLAYED, self.sources.among(self._seen)
+            self.replayed = self.sources.to_replay(count, record.seed, barred)
+
+    def write(self, folder: RunFolder, change: Change, score: bool | None) -> None:
+        model, old = self.model, self.model.folder
+        seen = seen_images.read(old) + self._seen
+        recorded = self._recorded(seen)
+        folder.write_config(model.config, recorded)
+        kept = [old.backbone, old.hub_backbone]
+        if "detector" in model.config.user_code:
+            kept.append(old.detector_code)
+        if change.kept == OLD_MODEL:
+            kept.append(old.model)
+        else:
+            model.predictor.network.save(folder.model)
+        for part in filter(Path.exists, kept):
+            copy = shutil.copytree if part.is_dir() else shutil.copyfile
+            copy(part, folder.path / part.name)
+        seen_images.write(folder, seen)
+        self.trained_on.write(folder)
+        self._write_reference(folder, change)
+        self._write_disputed(folder, change)
+        if model.config.export:
+            write_saved_model(model.predictor, folder.saved_model, recorded, model.backbone)
+
+        before, scores = model.results, self._scores(folder, score)
+        metric = before["metric"]
+        if self.sources and metric == DETECTION_ACCURACY:  # F1 may suit its data better.
+            metric = metric_for(self.sources.dataset, self.sources.splits)
+        tested = scores["test"]["domains"] if "test" in scores else ()
+        results = {
+            **{key: before[key] for key in INHERITED.split() if key in before},
+            "selection": ADAPTED,
+            **led_by(metric, scores),
+            **domain_exposure(recorded.trained_on, tested, scores),
+            **change.results,
+            "adaptation": self._account(recorded.adaptations[-1], change),
+        }
+        folder.write_results(results)
+
+    def _recorded(self, seen: list[SeenImage]) -> Recorded:
+        # The site goes by the names that the run's own data gives it, too.
+        same = self.sources.among(seen) if self.sources else ()
+        domains = sorted({*self.record.domains, *domains_of(same)})
+        own, old = self.record.model_copy(update={"domains": domains}), self.model.recorded
+        bands, ranges = choices_in_use(example.source for example in self.site.facts)
+        changes = {
+            "adaptations": [*old.adaptations, own],
+            "bands_by_count": old.bands_by_count | bands,
+            "ranges_by_type": old.ranges_by_type | ranges,
+        }
+        return old.model_copy(update=changes)
+
+    def _account(self, record: Adaptation, change: Change) -> dict[str, Any]:
+        """Say what was kept and why, naming no folder, since results travel."""
+        before, notes = self.model.results, []
+        if self.site.labelled and not self.site.can_test(self.site.tested):
+            notes.append(
+                f"No change can be tested: that takes labels on {FEWEST_LABELLED} images that the "
+                "run was not trained on, each of another group, and no two of them copies or shots "
+                "of one burst."
+            )
+        notes += [evidence.in_words(name) for name, evidence in change.evidence.items()]
+        earlier = before.get("adaptation", {}).get("validation_before")
+        return {
+            **record.model_dump(),
+            "run": private_paths.bare(record.run),
+            "site": [private_paths.bare(place) for place in record.site],
+            "kept": change.kept,
+            "cross_validation": change.cross_validation,
+            "evidence": {name: asdict(evidence) for name, evidence in change.evidence.items()},
+            "classes": change.classes,
+            "validation_before": before["splits"].get("val", earlier),
+            "notes": list(map(private_paths.without_folders, notes + change.notes + self.notes)),
+        }
+
+    def _write_disputed(self, folder: RunFolder, change: Change) -> None:
+        """List for labelling the images on which two classifiers differ: only those can decide."""
+        if not change.disputed:
+            return
+        images = counted(len(change.disputed), "image")
+        note = f"A refit would give another class to {images} without labels."
+        if len(change.disputed) >= FEWEST_LABELLED:
+            order = np.random.default_rng(self.record.seed).permutation(len(change.disputed))
+            chosen = [change.disputed[at] for at in order[:MOST_DISPUTED]]
+            named = {self._names[example.name]: example.source for example in chosen}
+            write_sheet(folder.path / "to_label.csv", ["label"], dict.fromkeys(named, ()), named)
+            note += (
+                f" To test it, fill in the {len(named)} rows of this run's to_label.csv. Then "
+                "repeat the command with that file as a --dataset, and another --out."
+            )
+        change.notes.append(note)
+
+    def _write_reference(self, folder: RunFolder, change: Change) -> None:
+        """Copy or make what `assess` compares images with, and add the site's labelled images."""
+        model = self.model
+        if not model.reference and self.sources:  # Nothing may be written into the old run.
+            data = TrainingData(self.sources.splits.parts["train"], self.facts, is_unchanged=True)
+            model.reference = sample_of(model, data).reference
+        if not model.reference:
+            self.notes.append("Like the old run, it needs its training data once to be assessed.")
+        elif change.kept == OLD_MODEL:
+            model.reference.write(folder.reference)
+        else:  # Only the labelled images, since nobody has looked at the others.
+            named = {example.name: example.source for example in self.site.labelled}
+            extend_reference(model, folder, named, "+".join(self.record.domains))
+
+    def _scores(self, folder: RunFolder, wanted: bool | None) -> dict[str, Any]:
+        """Score the run's own splits, less the images that it or the old run learnt from."""
+        if not self.sources or wanted is False:
+            return {}
+        model, predictor, scores = self.model, self.model.predictor, {}
+        parts = {name: part for name, part in self.sources.splits.parts.items() if name != "train"}
+        if wanted is None and not predictor.feature_width:
+            views = model.task.epoch(model.config, list(chain(*parts.values())), self.facts)
+            if len(views) * predictor.image_size**2 > QUICK_PIXELS:
+                self.notes.append("Its own splits are large, so score them by `dg-keras evaluate`.")
+                return {}
+        for name, part in parts.items():
+            learnt = self.trained_on.among(part, self.sources.facts)
+            examples = [example for example in part if example not in learnt]
+            if left_out := len(part) - len(examples):
+                self.notes.append(
+                    f"Its {name} scores leave out {counted(left_out, 'image')} that it learnt from."
+                )
+            if examples:
+                found = predictor.by_name(examples, self.feeder.inputs(examples))
+                scores[name] = model.task.store_split(
+                    folder, name, self.sources.dataset, examples, found, predictor.threshold
+                )
+        return scores

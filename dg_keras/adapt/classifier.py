@@ -7,7 +7,7 @@ classes. That helps at some sites and harms at others, so it too is kept only if
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +17,6 @@ from dg_keras.adapt.evidence import OLD_MODEL, Change, Evidence, PooledScore
 from dg_keras.adapt.site_data import Site
 from dg_keras.cache.feeder import Feeder
 from dg_keras.data.dataset import Example
-from dg_keras.errors import counted
 from dg_keras.metrics.scoring import by_class
 from dg_keras.pipeline.inference_batches import image_batches
 from dg_keras.predict.model import Model
@@ -64,18 +63,15 @@ def refit(
     features, classes = feature_rows(model.predictor, feeder, everything)
     own = FeatureRows(features[:size], classes[:size])
     sources = FeatureRows(features[size:], classes[size:])
-    new, change = refitted(
-        ClassLayer(*layer.get_weights()), site, own, sources, model.classes, seed
-    )
+    old = ClassLayer(*layer.get_weights())
+    new, change = refitted(old, site, own, sources, model.classes, seed)
     layer.set_weights(new)
     return change
 
 
 def feature_rows(predictor: Predictor, feeder: Feeder, examples: Sequence[Example]) -> FeatureRows:
     ids = {name: at for at, name in enumerate(predictor.classes)}
-    classes = np.array(
-        [-1 if example.label is None else ids[example.label] for example in examples]
-    )
+    classes = np.array([ids[example.label] if example.label else -1 for example in examples])
     network, inputs = predictor.network, feeder.inputs(examples)
     if isinstance(inputs, np.ndarray):
         return FeatureRows(np.asarray(network.features(inputs)), classes)
@@ -96,20 +92,16 @@ def refitted(
     seed: int,
 ) -> tuple[ClassLayer, Change]:
     """Choose the layer to keep. `rows` are of the site's labelled images, then of its others."""
-    refitters, change, count = {}, Change(), len(site.labelled)
+    refitters, notes, count = {}, [], len(site.labelled)
     if site.labelled:
         refitters[NEW_MODEL] = Refitter(old, rows.features[:count], replayed, spreads=False)
     if len(site.unlabelled) >= FEWEST_UNLABELLED:
         refitters[SPREAD_MODEL] = Refitter(old, rows.features, replayed, spreads=True)
     elif site.unlabelled:
-        change.notes.append(
-            f"Nothing was learnt from the {counted(len(site.unlabelled), 'image')} without labels: "
-            f"that takes at least {FEWEST_UNLABELLED}."
-        )
+        notes.append(f"The unlabelled images are unused: that takes at least {FEWEST_UNLABELLED}.")
     if not site.labelled:
-        change.notes.append(
-            "Without labels, nothing can show whether a refit is better here, and some are worse."
-        )
+        notes.append("Without labels, nothing can show that a refit is better, and some are worse.")
+    change = Change(notes=notes)
     if site.can_test(site.tested):
         logits = {OLD_MODEL: old.logits(rows.features[:count])}
         folds = site.folds_of(site.labelled, FOLDS, seed)
@@ -125,11 +117,7 @@ def refitted(
 
 
 def _choose(
-    change: Change,
-    logits: dict[str, np.ndarray],
-    classes: np.ndarray,
-    site: Site,
-    names: Sequence[str],
+    change: Change, logits: dict[str, Any], classes: np.ndarray, site: Site, names: Sequence[str]
 ) -> None:
     """Fill in `change` from held-out logits: the most accurate model with enough evidence stays."""
     tested = np.flatnonzero([example not in site.trained_on for example in site.labelled])
@@ -152,10 +140,8 @@ def _choose(
     proven = [model for model, evidence in change.evidence.items() if evidence.suffices]
     change.kept = max(proven, key=lambda model: scores[model]["accuracy"].value, default=OLD_MODEL)
     said = logits[change.kept][tested].argmax(axis=1)
-    true, predicted, hits = (
-        [names[at] for at in ids] for ids in (truth, said, said[said == truth])
-    )
-    change.classes = by_class(true, predicted, hits)
+    named = np.array(list(names), object)
+    change.classes = by_class(*(named[ids].tolist() for ids in (truth, said, said[said == truth])))
 
 
 class Refitter:

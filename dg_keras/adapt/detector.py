@@ -17,7 +17,7 @@ from dg_keras.cache.feeder import Feeder
 from dg_keras.cache.maps import MapLoader
 from dg_keras.data.dataset import Example
 from dg_keras.data.prediction import Prediction
-from dg_keras.errors import DIVERGED, UserError
+from dg_keras.errors import DIVERGED, Diverged, UserError
 from dg_keras.metrics.detection import (
     DETECTION_ACCURACY,
     DETECTION_F1,
@@ -69,17 +69,16 @@ def refit(
     candidates = trial.score(said, OLD_MODEL, NEW_THRESHOLD)
     if site.can_test(trial.tested_boxed) and head_variables(predictor.network):
         tuner = HeadTuner(model, feeder, trial.boxed, replayed)
-        held_out = trial.held_out_predictions(tuner)
-        tuner.restore()
-        heads = trial.score(held_out, NEW_HEAD, NEW_BOTH) if held_out else {}
-        if heads and trial.choose(candidates | heads)[0] in NEW_HEADS:
-            if tuner.tune(trial.boxed, seed, "Refitting the head"):
+        try:
+            held_out = trial.held_out_predictions(tuner)
+            heads = trial.score(held_out, NEW_HEAD, NEW_BOTH)
+            if trial.choose(candidates | heads)[0] in NEW_HEADS:
+                tuner.tune(trial.boxed, seed, "Refitting the head")
                 said = held_out
-            else:
-                heads = {}
-        if not heads:
-            change.notes.append(f"The head is as it was: its refitted weights {DIVERGED}.")
-        candidates |= heads
+            candidates |= heads
+        except Diverged as error:
+            tuner.restore()
+            change.notes.append(f"The head is as it was. {error}")
     else:
         change.notes.append(
             "The head is as it was, and so are the boxes and their scores. Refitting it takes "
@@ -123,7 +122,7 @@ class CrossValidation:
         return dict(zip(examples, predictor.predict(self.feeder.inputs(examples)), strict=True))
 
     def held_out_predictions(self, tuner: "HeadTuner") -> Predictions:
-        """Predict each image with a head that never saw it. Give nothing if a head diverges."""
+        """Predict each image with a head that never saw it. Then restore the old head."""
         site = self.site
         said: Predictions = {}
         parts = site.folds_of(self.boxed, HEAD_FOLDS, self.seed)
@@ -134,9 +133,9 @@ class CrossValidation:
             homes.get(site.related.get(example, example), folds[at % HEAD_FOLDS]).append(example)
         for number, fold in enumerate(folds, start=1):
             title = f"Trying a head, {number} of {HEAD_FOLDS}"
-            if not tuner.tune(set(self.boxed) - set(fold), self.seed, title):
-                return {}
+            tuner.tune(set(self.boxed) - set(fold), self.seed, title)
             said |= self.predict(fold)
+        tuner.restore()
         return said
 
     def threshold_fit(self, said: Predictions) -> "ThresholdFit":
@@ -239,8 +238,8 @@ class HeadTuner:
         self.optimizer.build(self.variables)
         self.step = tf.function(self._step, autograph=False)
 
-    def tune(self, examples: Collection[Example], seed: int, title: str) -> bool:
-        """Train from the old weights. If training diverges, restore them and give False."""
+    def tune(self, examples: Collection[Example], seed: int, title: str) -> None:
+        """Train on these of the site's examples, from the old weights, or raise `Diverged`."""
         self.restore()
         generator, own = np.random.default_rng(seed), self._positions(set(examples))
         steps = int(np.clip(PASSES * len(own) // SITE_BATCH, *STEP_LIMITS))
@@ -259,10 +258,8 @@ class HeadTuner:
             self.optimizer.learning_rate = self.rate * min(share / 0.2, (1 - share) / 0.8)
             seeds = tf.constant(generator.integers(2**32, size=len(positions), dtype=np.uint32))
             self.step({**self.load(tf.constant(positions), seeds), "seeds": seeds})
-        if all(np.isfinite(variable.numpy()).all() for variable in self.variables):
-            return True
-        self.restore()
-        return False
+        if not all(np.isfinite(variable.numpy()).all() for variable in self.variables):
+            raise Diverged(f"Its refitted weights {DIVERGED}.")
 
     def restore(self) -> None:
         for variable, old in zip(self.variables, self.old, strict=True):

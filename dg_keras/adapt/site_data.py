@@ -7,7 +7,7 @@ import filecmp
 import hashlib
 import logging
 import os
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,18 @@ from typing import Any
 import numpy as np
 
 from dg_keras.adapt.evidence import FEWEST_LABELLED
+from dg_keras.assess.detector import other_site_warning
 from dg_keras.assess.hand_check import QUANTITIES
-from dg_keras.assess.sheet import CHECKSUM, NAME, read_sheet
+from dg_keras.assess.sheet import CHECKSUM, NAME, UNIDENTIFIED, Sheet, read_sheet
+from dg_keras.assess.survey import survey
+from dg_keras.assess.verdict import weakness_of
 from dg_keras.data.box_faults import odd_boxes
 from dg_keras.data.checks import unreadable_images
 from dg_keras.data.dataset import (
     PARTLY_LABELLED,
     DomainDataset,
     Example,
+    Problem,
     classes_of,
     raise_for_errors,
 )
@@ -40,9 +44,10 @@ from dg_keras.geo.mosaic import PATCH_NAME, Mosaic, UnusableMosaic
 from dg_keras.metrics.scoring import positions_by_key
 from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.model import Model
+from dg_keras.predict.predicting import predict_images
 from dg_keras.predict.reading import ReadingOptions, read_images
 from dg_keras.runs.recorded import flaws_for_run
-from dg_keras.runs.run_data import WARNINGS_SHOWN, fingerprint
+from dg_keras.runs.run_data import fingerprint, log_warnings
 from dg_keras.runs.seen_images import digest_of
 from dg_keras.training.earlier_run import kept_classes
 
@@ -62,10 +67,6 @@ class Site:
     related: Mapping[Example, int] = field(default_factory=dict)
     """A number that labelled images share if they are of one group or burst, or are copies."""
     facts: Facts = field(default_factory=dict)
-    places: list[str] = field(default_factory=list)
-    """Where the images and labels came from."""
-    unverified: Mapping[Path, set[str]] = field(default_factory=dict)
-    """The images of each sheet of counts that has no checksums, unless they lie beside it."""
     notes: Sequence[str] = ()
 
     @property
@@ -97,162 +98,151 @@ class Site:
 
 
 def read_site(
-    model: Model, images: Any, dataset: Any, choice: BandChoice, most_unlabelled: int, seed: int
+    model: Model, images: Any, sources: Any, choice: BandChoice, most_unlabelled: int, seed: int
 ) -> Site:
-    """Read `adapt`'s `images` and `dataset`, and refuse what the run cannot learn from."""
-    if images is None and dataset is None:
-        raise UserError("Give the site's --images, a labelled --dataset, or both.")
+    """Read `images` and the `sources` of labels, and refuse what the run cannot learn from."""
     recorded, notes = model.recorded, []
     given = {} if images is None else GivenImages.of(images).named
     folder = Path(images).expanduser() if isinstance(images, str | os.PathLike) else None
     domain = folder.resolve().name if folder else "site"
     others = [Example(name, domain, source) for name, source in given.items()]
-    labels = _LabelReader(model, others, folder, choice)
-    if dataset is not None:
-        for source in dataset if isinstance(dataset, list | tuple) else [dataset]:
-            labels.add(source)
-    elif not most_unlabelled:
+    if not sources and not most_unlabelled:
         raise UserError(
             f"For {recorded.task}, no way of adapting without labels has proved safe. Give "
             f"--dataset too: boxes or counts for {FEWEST_LABELLED} images or more, such as the "
             "to_check.csv that `dg-keras assess` writes, with its counts filled in."
         )
+    annotated: list[Example] = []
+    counts: dict[Example, float] = {}
+    for source in sources:
+        if (path := path_of(source)) and _is_sheet(path, QUANTITIES[model.task.name].column):
+            answers = _read_answers(model, path, others, choice)
+            if model.task.counts_objects:
+                counts |= answers
+            else:
+                annotated += [replace(example, label=label) for example, label in answers.items()]
+        else:
+            annotated += choice.on_examples(_read_dataset(model, source, folder))
+    examples = [*_with_classes_of_run(annotated, recorded.classes), *counts]
     if len(others) > most_unlabelled:
         if most_unlabelled:
             notes.append(f"It learnt from a random {most_unlabelled:,} of {len(others):,} images.")
-        elif len(others) > len(labels.examples):
+        elif len(others) > len(examples):
             notes.append(f"Images without labels are not used for {recorded.task}.")
         chosen = np.random.default_rng(seed).choice(len(others), most_unlabelled, replace=False)
         others = [others[at] for at in sorted(chosen)]
-    for example in labels.examples + others:
+    others = choice.on_examples(others)
+    for example in examples + others:
         kind = "features" if isinstance(example.source, np.ndarray) else "images"
         if kind != recorded.inputs:
             raise UserError(f"This run's model takes {recorded.inputs}, not {kind}.")
-    _require_no_mosaics(model, labels.counts, choice)
 
-    others, examples = choice.on_examples(others), choice.on_examples(labels.examples)
-    pairs = zip(labels.examples, examples, strict=True)
-    counts = {new: labels.counts[old] for old, new in pairs if old in labels.counts}
     facts = facts_of(examples + others)
     own = {example: facts[example] for example in examples if example in facts}
     flaws = flaws_for_run(model.config, recorded, facts)
     problems = [*unreadable_images(own), *flaws, *odd_boxes(own)]
     raise_for_errors("The site's data", problems)
     model.task.require_visible(model.config, recorded, examples, facts)
-    unused = choice.unused(example.source for example in examples + others)
-    _warn([*labels.warnings, *unused, *problems])
+    broken = {e: facts[e].error for e in others if e in facts and facts[e].error}
+    warnings = choice.unused(example.source for example in examples + others)
+    warnings += [f"{error} It is left out." for error in broken.values()]
+    log_warnings(problems + [Problem("warning", "", text) for text in warnings])
 
     distinct = _each_once(examples, counts, facts)
-    if dataset is not None and len(distinct) < FEWEST_LABELLED:
-        raise UserError(
-            f"There are labels for {counted(len(distinct), 'different image')}. It takes at least "
-            f"{FEWEST_LABELLED} to tell whether a new model is better."
-        )
-    broken = {e: facts[e].error for e in others if e in facts and facts[e].error}
-    _warn([f"{error} It is left out." for error in broken.values()])
+    if sources and len(distinct) < FEWEST_LABELLED:
+        few = counted(len(distinct), "different image")
+        raise UserError(f"Only {few} had labels. Testing a change takes {FEWEST_LABELLED}.")
     unlabelled = {digest_of(example, facts): example for example in others if example not in broken}
     if not distinct and not unlabelled:
-        raise UserError("There is no image to adapt to.")
-    renamed = _with_classes_of_run(distinct.values(), recorded.classes)
-    facts |= {new: facts[old] for old, new in renamed.items() if old in facts}
+        raise UserError("There is no image to adapt to. Give the site's --images or --dataset.")
+    labelled = list(distinct.values())
     return Site(
-        labelled=list(renamed.values()),
+        labelled=labelled,
         unlabelled=[example for digest, example in unlabelled.items() if digest not in distinct],
-        counts={new: counts[old] for old, new in renamed.items() if old in counts},
-        related=_related(list(renamed.values()), facts),
+        counts={example: counts[example] for example in labelled if example in counts},
+        related=_related(labelled, facts),
         facts=facts,
-        places=labels.places,
-        unverified=labels.unverified,
         notes=notes,
     )
 
 
-class _LabelReader:
-    """Gathers the labels of each `--dataset`. A sheet may name `images`, which lie in `folder`."""
+def path_of(source: Any) -> Path | None:
+    """Give the file or folder that a source of labels names, if there is one."""
+    is_path = isinstance(source, str | os.PathLike) and not is_name(source)
+    return path if is_path and (path := Path(source).expanduser().absolute()).exists() else None
 
-    def __init__(
-        self, model: Model, images: Sequence[Example], folder: Path | None, choice: BandChoice
-    ) -> None:
-        self._task, self._quantity = model.task.name, QUANTITIES[model.task.name](model.classes)
-        self._images, self._folder, self._choice = images, folder, choice
-        self.examples: list[Example] = []
-        self.counts: dict[Example, float] = {}
-        self.unverified: dict[Path, set[str]] = {}
-        self.places = [str(folder.absolute())] if folder else []
-        self.warnings: list[str] = []
 
-    def add(self, source: Any) -> None:
-        is_path = isinstance(source, str | os.PathLike) and not is_name(source)
-        path = Path(source).expanduser().absolute() if is_path else None
-        if not (path and path.exists()):
-            self.places.append(str(getattr(source, "name", source)))
-            self._add_dataset(load_dataset(source), None)
-            return
-        self.places.append(str(path))
-        is_manifest = _has(path, "label", "domain") and not _has(path, CHECKSUM)
-        if _has(path, self._quantity.column) and not (is_manifest or _has(path, "BoxesString")):
-            self._add_sheet(path)
-        else:
-            found = load_dataset(_without_domains(path, self._folder) or source)
-            self._add_dataset(found, path if _has(path, CHECKSUM) else None)
-
-    def _add_dataset(self, found: DomainDataset, sheet_file: Path | None) -> None:
-        # Labelling only some of a site's images is the rule here.
-        problems = [problem for problem in found.problems if problem.unless != PARTLY_LABELLED]
-        raise_for_errors(found.name, problems)
-        if found.task != self._task:
-            raise UserError(f"The run is for {self._task}, but {found.name} is for {found.task}.")
-        changed: set[str] = set()
-        if sheet_file:  # A sheet that was given a column of boxes still says which pictures.
-            named = {example.name: example.source for example in found.examples}
-            table = text_files.read_table(sheet_file, [NAME, CHECKSUM])
-            sheet = read_sheet(sheet_file, table, named, lambda row: row[NAME] in named or None)
-            self.warnings += sheet.warnings
-            changed = sheet.changed
-        self.examples += [example for example in found.examples if example.name not in changed]
-        self.warnings += map(str, problems)
-
-    def _add_sheet(self, path: Path) -> None:
-        cells = [row[NAME] for row in text_files.read_table(path, [NAME]).rows]
-        if any(map(PATCH_NAME.search, cells)):
-            raise UserError(
-                f"{path} names patches of a mosaic, whose counts are of their middles alone. They "
-                "serve `dg-keras assess` as --checked. To adapt, box the pictures in to_label/."
-            )
-        named, beside = {example.name: example for example in self._images}, set()
-        finder = walking.ImageFinder([path.parent, path.parent / "images"])
-        for name in sorted({layout.image_name(text_files.from_cell(cell)) for cell in cells}):
-            if name and (file := finder.find(name)).is_file():
-                beside.add(name)
-                given = named.setdefault(name, Example(name, path.parent.name, file)).source
-                if isinstance(given, Path) and not filecmp.cmp(given, file, shallow=False):
-                    raise UserError(f"In {path}, {name} could be {given} or {file}. Move one.")
-        if not named:
-            raise UserError(
-                f"The images that {path} names are not beside it. Give their folder as --images."
-            )
-        sources = {name: self._choice.applied(image.source) for name, image in named.items()}
-        sheet, is_count = self._quantity.read(path, sources), self._quantity.is_total
-        if not sheet.answers:
-            raise UserError(f"No row of {path} has its {self._quantity.column} filled in.")
-        self.warnings += sheet.warnings
-        if sheet.answers.keys() - beside and not sheet.has_checksums:
-            if is_count:
-                self.unverified[path] = set(sheet.answers)
-            if not sheet.is_identified:
-                self.warnings.append(
-                    f"{path} holds no checksums, so only the images' names show that it is this "
-                    "site's."
-                )
-        for name, answer in sheet.answers.items():
-            example = replace(named[name], label=None if is_count else answer, origin=str(path))
-            self.examples.append(example)
-            if is_count:
-                self.counts[example] = answer["count"]
+def _is_sheet(path: Path, column: str) -> bool:
+    is_manifest = _has(path, "label", "domain") and not _has(path, CHECKSUM)
+    return _has(path, column) and not is_manifest and not _has(path, "BoxesString")
 
 
 def _has(path: Path, *columns: str) -> bool:
     return path.is_file() and text_files.has_columns(path, [NAME, *columns])
+
+
+def _read_answers(
+    model: Model, path: Path, given: Sequence[Example], choice: BandChoice
+) -> dict[Example, Any]:
+    """Read a sheet's label or count for each image, which is one of those `given` or beside it."""
+    cells = [row[NAME] for row in text_files.read_table(path, [NAME]).rows]
+    if any(map(PATCH_NAME.search, cells)):
+        raise UserError(
+            f"{path} names patches of a mosaic, whose counts are of their middles alone. They "
+            "serve `dg-keras assess` as --checked. To adapt, box the pictures in to_label/."
+        )
+    named, beside = {example.name: example for example in given}, set()
+    finder = walking.ImageFinder([path.parent, path.parent / "images"])
+    for name in sorted({layout.image_name(text_files.from_cell(cell)) for cell in cells}):
+        if name and (file := finder.find(name)).is_file():
+            beside.add(name)
+            other = named.setdefault(name, Example(name, path.parent.name, file)).source
+            if isinstance(other, Path) and not filecmp.cmp(other, file, shallow=False):
+                raise UserError(f"In {path}, {name} could be {other} or {file}. Move one.")
+    if not named:
+        raise UserError(f"The images of {path} are not beside it. Give their folder as --images.")
+    quantity = QUANTITIES[model.task.name](model.classes)
+    sources = {name: choice.applied(example.source) for name, example in named.items()}
+    sheet = quantity.read(path, sources)
+    if not sheet.answers:
+        raise UserError(f"No row of {path} has its {quantity.column} filled in.")
+    answers = sheet.answers
+    lacks_proof = not sheet.has_checksums and not beside.issuperset(answers)
+    if lacks_proof and not sheet.is_identified:
+        sheet.warnings.append(UNIDENTIFIED.format(path))
+    for warning in sheet.warnings:
+        log.warning("Warning: %s", warning)
+    if quantity.is_total:
+        answers = {name: answer["count"] for name, answer in answers.items()}
+        _require_no_mosaics(model, {name: named[name].source for name in answers}, choice)
+        if lacks_proof and model.reference and not weakness_of(model.results, quantity):
+            own = GivenImages({name: sources[name] for name in answers})
+            threshold, attempts = predict_images(model, own)
+            found = survey(attempts, len(answers), model.reference, threshold)
+            by_model = dict(zip(found.names, found.counts, strict=True))
+            if warning := other_site_warning(path, answers, by_model, found.familiar):
+                raise UserError(warning)
+    return {
+        replace(named[name], source=sources[name], origin=str(path)): answer
+        for name, answer in answers.items()
+    }
+
+
+def _read_dataset(model: Model, source: Any, images: Path | None) -> list[Example]:
+    path = path_of(source)
+    found = load_dataset((path and _without_domains(path, images)) or source)
+    # Labelling only some of a site's images is the rule here.
+    problems = [problem for problem in found.problems if problem.unless != PARTLY_LABELLED]
+    raise_for_errors(found.name, problems)
+    if found.task != model.task.name:
+        raise UserError(f"The run is for {model.task.name}, but {found.name} is for {found.task}.")
+    sheet = Sheet()
+    if path and _has(path, CHECKSUM):  # A sheet that was given boxes still says which pictures.
+        named = {example.name: example.source for example in found.examples}
+        table = text_files.read_table(path, [NAME, CHECKSUM])
+        sheet = read_sheet(path, table, named, lambda row: row[NAME] in named or None)
+    log_warnings([Problem("warning", "", text) for text in sheet.warnings] + problems)
+    return [example for example in found.examples if example.name not in sheet.changed]
 
 
 def _without_domains(path: Path, images: Path | None) -> DomainDataset | None:
@@ -272,11 +262,9 @@ def _without_domains(path: Path, images: Path | None) -> DomainDataset | None:
     return DomainDataset(path.name, "classification", examples)
 
 
-def _require_no_mosaics(model: Model, examples: Iterable[Example], choice: BandChoice) -> None:
+def _require_no_mosaics(model: Model, named: Mapping[str, Any], choice: BandChoice) -> None:
     """Refuse a mosaic's count: a threshold fitted to a shrunken map would not suit its windows."""
-    tiffs = {
-        e.name: e.source for e in examples if isinstance(e.source, Path) and header_of(e.source)
-    }
+    tiffs = {name: one for name, one in named.items() if isinstance(one, Path) and header_of(one)}
     if not tiffs:
         return
     read = read_images(model, GivenImages(tiffs), ReadingOptions(choice.bands, choice.value_range))
@@ -295,7 +283,7 @@ def _each_once(
 ) -> dict[str, Example]:
     """Keep one example by each digest, since a copy in another fold would flatter the new model."""
     firsts: dict[str, Example] = {}
-    for example in sorted(examples, key=lambda each: each in counts):  # Boxes outrank a count.
+    for example in examples:  # Those with boxes come first, and so outrank a count.
         first = firsts.setdefault(digest_of(example, facts), example)
         ours, theirs = ((e.label, counts.get(e, len(e.box_labels))) for e in (first, example))
         if ours != theirs and (first in counts) == (example in counts):
@@ -320,10 +308,8 @@ def _related(labelled: Sequence[Example], facts: Facts) -> dict[Example, int]:
     return {e: number for number, unit in enumerate(connected(labelled, links)) for e in unit}
 
 
-def _with_classes_of_run(
-    examples: Collection[Example], classes: Sequence[str]
-) -> dict[Example, Example]:
-    """Map each example to one whose classes are written as the run writes them."""
+def _with_classes_of_run(examples: Sequence[Example], classes: Sequence[str]) -> list[Example]:
+    """Write the examples' classes as the run writes them."""
     found = classes_of(examples)
     names = {found[at]: classes[old] for at, old in kept_classes(found, classes).items()}
     if unknown := [name for name in found if name not in names]:
@@ -333,16 +319,8 @@ def _with_classes_of_run(
             f"classes are: {', '.join(classes)}. Correct the labels; or, to add a class, train "
             "with --init_from."
         )
-    return {
-        e: replace(
-            e, label=e.label and names[e.label], box_labels=tuple(names[n] for n in e.box_labels)
-        )
-        for e in examples
-    }
-
-
-def _warn(warnings: Sequence[object]) -> None:
-    for warning in warnings[:WARNINGS_SHOWN]:
-        log.warning("Warning: %s", warning)
-    if len(warnings) > WARNINGS_SHOWN:
-        log.warning("And %s more such warnings.", len(warnings) - WARNINGS_SHOWN)
+    renamed = []
+    for example in examples:
+        label, box_labels = names.get(example.label or ""), [names[n] for n in example.box_labels]
+        renamed.append(replace(example, label=label, box_labels=tuple(box_labels)))
+    return renamed

@@ -1,105 +1,99 @@
-"""The steps of `assess`: read a site's images, survey them, take in any hand check, and judge."""
+"""The steps of `assess`: read a site's images, survey them, judge, and write the folder."""
 
+import logging
+import math
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import ImageDraw
 
+from dg_keras import files, outputs
 from dg_keras.assess.classifier import accuracy_without_labels
 from dg_keras.assess.hand_check import QUANTITIES, CheckResult, HandCheck
-from dg_keras.assess.output_folder import OutputFolder
-from dg_keras.assess.survey import Survey, cached_survey, worth_labelling
-from dg_keras.assess.verdict import (
-    ALARMING_SHARE,
-    ORDINARY_SHARE,
-    Assessment,
-    next_steps,
-    weakness_of,
-)
+from dg_keras.assess.sheet import CHECKSUM, NAME, checksum_of, compare_record, holds_work
+from dg_keras.assess.survey import ALARMING_SHARE, Survey, cached_survey, worth_labelling
+from dg_keras.assess.verdict import Assessment, next_steps, weakness_of
 from dg_keras.config import trust
-from dg_keras.data.dataset import Example
-from dg_keras.data.io.text_files import peek_text
-from dg_keras.errors import UserError, counted
+from dg_keras.config.private_paths import bare, without_folders
+from dg_keras.data.io.images import contents, picture
+from dg_keras.data.io.text_files import csv_rows, peek_text
+from dg_keras.errors import UserError
 from dg_keras.geo import overlaps
+from dg_keras.geo.map_files import geojson_file
 from dg_keras.geo.mosaic import Mosaic, Patch, UnusableMosaic
+from dg_keras.metrics.scoring import weakest_first
+from dg_keras.pages.drawing import DRAWN_MARK, DRAWN_SUFFIX, TRUE_COLOUR
+from dg_keras.pages.gallery import path_inside
+from dg_keras.pages.rendering import data_url, rendered
 from dg_keras.predict import reference_making
 from dg_keras.predict.duplicates import without_copies
 from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.model import Model
 from dg_keras.predict.predicting import BrokenImages, predict_images
 from dg_keras.predict.reading import ReadingOptions, read_images
-from dg_keras.predict.reference import Reason, Reference
+from dg_keras.predict.reference import REASON_WORDS, Reason, Reference, round_robin
 from dg_keras.runs.seen_images import TrainedOn, digest_of_source, labelled_digests
 
+log = logging.getLogger(__name__)
 FEWEST_TO_LABEL, MOST_TO_LABEL = 10, 100
-MOST_MOSAICS_NAMED = 3
 NEIGHBOURS = 2
+FEWEST_UNCHANGED = 0.2
+"""The share of an earlier sample that must still be here, if it was of this site."""
+MOST_SHOWN, FEWEST_SHOWN = 12, 3
 
 
 def assess(
-    model: Model,
-    images: Any,
-    *,
-    out: str | Path | None,
-    checked: str | Path | None,
-    side_csv: str | Path | None,
-    total_by: str | Sequence[str] | None,
-    margin: float | None,
-    seed: int,
-    threshold: float | None,
-    dataset: Any,
-    neighbours: bool,
-    **reading: Any,
+    model: Model, images: Any, *, out: Any, dataset: Any, neighbours: bool, **flags: Any
 ) -> Assessment:
     """Do what `Run.assess` describes. The user's mistakes show before the model runs.
 
-    `reading` holds the fields of `ReadingOptions`.
+    `flags` holds `threshold`, the fields of `ReadingOptions`, and the keywords of `HandCheck`.
     """
+    reading = ReadingOptions(**{key.name: flags.pop(key.name) for key in fields(ReadingOptions)})
+    inputs = {key: Path(flags[key]).expanduser() for key in ("checked", "side_csv") if flags[key]}
+    flags |= inputs
+    threshold = flags.pop("threshold")
     with trust.granted(model.trust_code), ExitStack() as stack:
         model.task.counting(threshold)
-        training_data = _training_data(model, dataset) if neighbours else None
-        everything = _with_short_names(GivenImages.of(images), checked)
-        given = _read_site(model, everything, ReadingOptions(**reading), side_csv, total_by)
+        if neighbours and model.recorded.inputs == "features":
+            raise UserError("This run's model takes features, so --neighbours has nothing to show.")
+        try:  # A run keeps no pictures.
+            training = reference_making.training_data(model, dataset) if neighbours else None
+        except UserError as error:
+            raise UserError(f"--neighbours shows training images. {error}") from None
+        everything = _with_short_names(GivenImages.of(images), flags["checked"])
+        given = _read_site(model, everything, reading, flags["side_csv"], flags["total_by"])
         place = Path(out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser()
         if model.folder.holds(place):
             raise UserError(f"{out} is part of the run in {model.path}. Choose another --out.")
         folder = OutputFolder(place, given.named)
-        check = HandCheck(
-            given.named,
-            QUANTITIES[model.task.name](model.classes),
-            place,
-            checked=checked,
-            side_csv=side_csv,
-            total_by=total_by,
-            margin=margin,
-            seed=seed,
-            copies={name: everything.named[name] for name in given.copies},
-        )
-        inputs = [Path(path).expanduser() for path in (checked, side_csv) if path]
-        stack.enter_context(folder.claimed(inputs, list(given.fingerprints.values())))
+        quantity = QUANTITIES[model.task.name](model.classes)
+        copies = {name: everything.named[name] for name in given.copies}
+        check = HandCheck(given.named, quantity, place, copies=copies, **flags)
+        stack.enter_context(folder.claimed([*inputs.values()], [*given.fingerprints.values()]))
 
         reference = reference_making.reference_of(model, dataset)
         survey = cached_survey(model, given, reference, threshold, place / ".survey.npz")
-        assessment = Assessment(survey, is_counted=check.quantity.is_total)
+        assessment = Assessment(survey)
         assessment["source_domains"] = reference.source_count
-        assessment["warnings"] = list(map(_as_sentence, given.warnings + survey.warnings))
+        assessment["warnings"] = given.warnings + survey.warnings
         _describe_mosaics(assessment, folder.patches)
         result = _judge(assessment, model, reference, check)
-        to_label = _rows_to_label(model, survey, given.named)
-        assessment.to_label = [survey.names[at] for at in survey.sampled[to_label]]
+        to_label = _images_to_label(model, survey, given.named)
+        assessment.to_label = list(to_label)
         if out:
-            folder.write_lists(assessment, result, check.quantity.column, to_label)
+            folder.write_lists(assessment, result, quantity.column, to_label)
         assessment.steps = next_steps(assessment, result.requests)
         if out:
-            finder = partial(_neighbours, model, training_data, given) if neighbours else None
-            folder.write_page(assessment, result.table, model.path, images, finder)
+            page = _page(assessment, result.table, model, given, images, training)
+            files.write_text(assessment.files["page"], page)
     if survey.broken:
         error = BrokenImages.naming(survey.broken)
         error.assessment = assessment
@@ -114,15 +108,13 @@ def short_names(names: Sequence[str]) -> dict[str, str]:
     return {name: name.removeprefix(shared) for name in names}
 
 
-def _with_short_names(given: GivenImages, checked: str | Path | None) -> GivenImages:
-    if given.are_listed:
-        return given
+def _with_short_names(given: GivenImages, checked: Path | None) -> GivenImages:
     short = short_names(list(given.named))
     cut = next((name.removesuffix(own) for name, own in short.items() if name != own), "")
-    if not cut or len(set(short.values())) < len(short):
+    if given.are_listed or not cut or len(set(short.values())) < len(short):
         return given
     # A sample is drawn by name, so a sheet that has the long names keeps them.
-    if checked and f"\n{cut}" in peek_text(Path(checked).expanduser()):
+    if checked and f"\n{cut}" in peek_text(checked):
         return given
     named = {short[name]: source for name, source in given.named.items()}
     fingerprints = {short[name]: value for name, value in given.fingerprints.items()}
@@ -130,11 +122,7 @@ def _with_short_names(given: GivenImages, checked: str | Path | None) -> GivenIm
 
 
 def _read_site(
-    model: Model,
-    given: GivenImages,
-    reading: ReadingOptions,
-    side_csv: str | Path | None,
-    total_by: Any,
+    model: Model, given: GivenImages, reading: ReadingOptions, side_csv: Any, total_by: Any
 ) -> GivenImages:
     """Take each image once, and each mosaic as many images: its patches, which share no object."""
     if not given.named:
@@ -166,15 +154,11 @@ def _describe_mosaics(assessment: Assessment, patches: Mapping[str, Patch]) -> N
         for (name, each), count in counts.items()
     ]
     assessment["judged"] = int(np.isfinite(assessment.survey.novelty).sum())
-    for (name, mosaic), count in list(counts.items())[:MOST_MOSAICS_NAMED]:
-        assessment.findings.append(
-            f"{name} is read at scale {mosaic.scale:.3g}, as {counted(count, 'patch', 'patches')}. "
-            "Each counts as an image here."
-        )
-    if unjudged := assessment["images"] - assessment["judged"]:
-        assessment.findings.append(
-            f"Counted, but with too little data to judge as familiar or not: {unjudged:,}."
-        )
+    first, unjudged = assessment["mosaics"][0], assessment["images"] - assessment["judged"]
+    assessment.findings.append(
+        f"{first['image_name']} is read at scale {first['scale']:.3g}. Each patch of a mosaic is "
+        f"counted as an image; {unjudged:,} have too little data to judge as familiar or not."
+    )
 
 
 def _judge(
@@ -195,10 +179,7 @@ def _judge(
     assessment.update(result.entries)
     warnings += result.warnings
     if survey.probabilities.size and "accuracy" not in assessment:
-        unlike = assessment.reasons.get(Reason.UNLIKE, 0) / assessment["images"]
-        accuracy, caveats = accuracy_without_labels(
-            model, reference, survey, unlike_share=unlike if unlike > ORDINARY_SHARE else 0
-        )
+        accuracy, caveats = accuracy_without_labels(model, reference, survey)
         assessment["accuracy"] = accuracy
         warnings += caveats
         assessment.findings.append(
@@ -218,48 +199,169 @@ def _judge(
     return result
 
 
-def _rows_to_label(model: Model, survey: Survey, named: Mapping[str, Any]) -> np.ndarray:
-    """Choose rows of the survey's sample, among the images whose labels the run lacks."""
+def _images_to_label(model: Model, survey: Survey, named: Mapping[str, Any]) -> dict[str, Any]:
+    """Choose images whose labels the run lacks. Give each one's novelty and uncertainty."""
+    names = [survey.names[at] for at in survey.sampled]
     spoiled = Reason.BLURRED | Reason.DARK | Reason.GLARING
     wanted = survey.reasons[survey.sampled] & spoiled == 0
     if wanted.mean() <= ALARMING_SHARE:  # A spoiled photo is for retaking, unless most are so.
         wanted[:] = True
     if labelled := labelled_digests(model.folder):
-        sources = [named[survey.names[at]] for at in survey.sampled]
-        wanted &= [digest_of_source(source) not in labelled for source in sources]
+        wanted &= [digest_of_source(named[name]) not in labelled for name in names]
     rows = np.flatnonzero(wanted)
     count = int(np.clip(3 * len(model.classes), FEWEST_TO_LABEL, MOST_TO_LABEL))
-    return rows[worth_labelling(survey.features[rows], survey.uncertainty[rows], count, seed=0)]
+    chosen = worth_labelling(survey.features[rows], survey.uncertainty[rows], count, seed=0)
+    novelty = survey.novelty[survey.sampled]
+    return {names[row]: (novelty[row], survey.uncertainty[row]) for row in rows[chosen]}
 
 
-def _training_data(model: Model, dataset: Any) -> reference_making.TrainingData:
-    """Read the training images for `--neighbours`, since a run keeps no pictures."""
-    if model.recorded.inputs == "features":
-        raise UserError("This run's model takes features, so --neighbours has nothing to show.")
-    try:
-        return reference_making.training_data(model, dataset)
-    except UserError as error:
-        raise UserError(f"--neighbours shows training images. {error}") from None
+def _page(
+    assessment: Assessment, table: Any, model: Model, given: GivenImages, site: Any, training: Any
+) -> str:
+    """Make one HTML page, with no script and no request. `site` is the images as they were given.
+
+    It gets sent around, so it names no folder, and shows training images only with `training`.
+    """
+    survey, neighbours = assessment.survey, {}
+    by_novelty = np.argsort(-survey.novelty, kind="stable")
+    judged = by_novelty[np.isfinite(survey.novelty[by_novelty])]
+    # The worst of each fault come first, so that a common one hides no other.
+    worst = round_robin(survey.reasons, by_novelty[survey.reasons[by_novelty] > 0])[:MOST_SHOWN]
+    shown = [survey.image(at) for at in (worst if len(worst) else judged[:FEWEST_SHOWN])]
+    named = {image.image_name: given.named[image.image_name] for image in shown}
+    if training:
+        known = reference_making.sample_of(model, training)
+        for name, found in predict_images(model, replace(given, named=named, warnings=[]))[1]:
+            if not isinstance(found, UserError) and found.observation:
+                rows = known.reference.nearest(found.observation, NEIGHBOURS)
+                neighbours[name] = [(known.examples[row], known.sources[row]) for row in rows]
+    return rendered(
+        "assessment.html",
+        assessment=assessment,
+        table=table,
+        classes=weakest_first(assessment.class_scores),
+        reasons={REASON_WORDS[reason]: count for reason, count in assessment.reasons.items()},
+        shown=shown,
+        sources=named,
+        neighbours=neighbours,
+        run=bare(model.path),
+        site=bare(os.fspath(site)) if isinstance(site, str | os.PathLike) else "the images given",
+        private=without_folders,
+        embedded=_embedded,
+    )
 
 
-def _neighbours(
-    model: Model, training_data: Any, given: GivenImages, names: Sequence[str]
-) -> dict[str, list[Example]]:
-    """Find the training images that are nearest to each of the images of these `names`."""
-    sample = reference_making.sample_of(model, training_data)
-    named = {name: source for name, source in given.named.items() if name in names}
-    _, attempts = predict_images(model, replace(given, named=named, warnings=[]), None)
-    return {
-        name: [
-            replace(sample.examples[row], source=sample.sources[row])
-            for row in sample.reference.nearest(found.observation, NEIGHBOURS)
-        ]
-        for name, found in attempts
-        if not isinstance(found, UserError) and found.observation
-    }
+class OutputFolder:
+    """The `--out` of the site whose sources are `named`. Nobody's work in it is replaced."""
+
+    def __init__(self, path: Path, named: Mapping[str, Any]) -> None:
+        self.path, self._named = path, named
+        self.patches = {name: source for name, source in named.items() if isinstance(source, Patch)}
+        self._sampled_before = compare_record(path, named)
+
+    @contextmanager
+    def claimed(self, inputs: Sequence[Path], made_from: Sequence[str]) -> Iterator[None]:
+        """Keep the folder for this site, or raise `UserError`."""
+        results = [self.path / name for name in ("assessment.html", "images.csv", "estimates.csv")]
+        if self.patches:
+            results.append(self.path / "patches.geojson")
+        sampled = self._sampled_before
+        # Without receipts, nothing shows whether someone has changed the files.
+        lacks_receipts = bool(sampled) and not any(map(outputs.is_ours, results))
+        # Many may be missing for a good reason, such as having been copies.
+        is_other_site = sum(sampled.values()) < FEWEST_UNCHANGED * len(sampled)
+        if is_other_site and (lacks_receipts or holds_work(self.path / "to_check.csv")):
+            raise UserError(
+                f"The sample in {self.path} was drawn from other images, so that folder seems to "
+                "be another site's. Give each site its own --out."
+            )
+        rule: dict[str, Any] = {"inputs": inputs, "made_from": made_from}
+        with outputs.claimed(results, set_aside=lacks_receipts, **rule):
+            # Another command may just have ended.
+            outputs.require_replaceable(results, set_aside=lacks_receipts, **rule)
+            yield
+
+    def write_lists(
+        self, assessment: Assessment, check: CheckResult, column: str, to_label: Mapping[str, Any]
+    ) -> None:
+        """Write all but the page, with the model's answers under `column`; and list the files."""
+        table, wanted = self.path / "images.csv", self.path / "to_label.csv"
+        with csv_rows(table, [NAME, column, "novelty", "unfamiliar", "reasons"]) as write:
+            for image in assessment.each_image():
+                novelty = "" if math.isnan(image.novelty) else f"{image.novelty:.3f}"
+                numbers = novelty, int(image.unfamiliar), "; ".join(image.reasons)
+                write([image.image_name, str(image.answer)], numbers)
+        if wanted.exists() and not outputs.is_ours(wanted):
+            log.warning("Warning: %s may have been added to, so it is kept.", wanted)
+        else:
+            header = [NAME, "novelty", "uncertainty", CHECKSUM]
+            with outputs.claimed([wanted]), csv_rows(wanted, header) as write:
+                for name, scores in to_label.items():
+                    write([name], [*(f"{n:.3f}" for n in scores), checksum_of(self._named[name])])
+        assessment.files = {
+            "page": self.path / "assessment.html",
+            "table of images": table,
+            **check.files,
+            "list to label": wanted,
+        }
+        if self.patches:
+            self._write_patches(assessment, check)
+        if any(patch.mosaic.ground for patch in self.patches.values()):
+            self._write_map(assessment)
+
+    def _write_patches(self, assessment: Assessment, check: CheckResult) -> None:
+        """Write as pictures the patches that a person is to count or to box."""
+        to_check, to_label = self.path / "to_check", self.path / "to_label"
+        for name in self.patches.keys() & check.listed:
+            path = path_inside(to_check, name + DRAWN_SUFFIX)
+            # People mark what they have counted, so a picture stays for as long as it is true.
+            if not (path.exists() and self._sampled_before.get(name)):
+                with outputs.claimed([path], set_aside=True):
+                    _write_framed(self.patches[name], path)
+        for name in self.patches.keys() & assessment.to_label:
+            path, encoded = path_inside(to_label, name), contents(self.patches[name])
+            if not path.exists():
+                with files.atomic(path) as staged:
+                    staged.write_bytes(encoded)
+            elif path.read_bytes() != encoded:
+                log.warning("Warning: %s is out of date. It may have boxes, so it is kept.", path)
+        check.requests.append(
+            f"The patches' pictures are in {to_check} and {to_label}. In the first, count the "
+            "objects whose centre is inside the blue frame. In the second, box every object."
+        )
+        assessment.files |= {"pictures to check": to_check, "pictures to label": to_label}
+
+    def _write_map(self, assessment: Assessment) -> None:
+        path = assessment.files["map of the patches"] = self.path / "patches.geojson"
+        with geojson_file(path) as write:
+            for image in assessment.each_image():
+                patch = self.patches.get(image.image_name)
+                if patch and patch.mosaic.ground:
+                    properties = {
+                        "image_name": image.image_name,
+                        "count": image.answer,
+                        "area_m2": round(patch.area or 0, 6),
+                        "novelty": None if math.isnan(image.novelty) else round(image.novelty, 3),
+                        "unfamiliar": int(image.unfamiliar),
+                        "reasons": "; ".join(image.reasons),
+                    }
+                    cell = patch.mosaic.windows.cell(*patch.place)
+                    write(patch.mosaic.ground, np.array([cell]), [properties])
 
 
-def _as_sentence(warning: str) -> str:
-    """Give a logged warning its capital and its full stop. A file's name keeps its case."""
-    text = warning[0].upper() + warning[1:] if warning.startswith(("the ", "there ")) else warning
-    return f"{text.removesuffix('.')}."
+def _embedded(source: Any, side: int) -> str | None:
+    if not isinstance(source, np.ndarray):
+        with suppress(UserError):  # It may have gone since it was read.
+            return data_url(picture(source, side), quality=80)
+    return None
+
+
+def _write_framed(patch: Patch, path: Path) -> None:
+    """Draw a frame around the part of a patch whose objects count."""
+    framed, windows = patch.picture(), patch.mosaic.windows
+    rows, columns = windows.cell_within(*patch.place)
+    scales = np.tile(patch.mosaic.window_size.span / np.array(windows.spans), 2)
+    frame = scales * (columns.start, rows.start, columns.stop, rows.stop)
+    ImageDraw.Draw(framed).rectangle(frame.tolist(), outline=TRUE_COLOUR)
+    with files.atomic(path) as staged:
+        framed.save(staged, quality=95, subsampling=0, comment=DRAWN_MARK)

@@ -16,14 +16,14 @@ from scipy import special, stats
 
 from dg_keras.assess.estimates import TAIL, Estimates, Interval, PairedAnswers, Statistic
 from dg_keras.assess.sheet import BLANK, CHECKSUM, NAME, Sheet, read_sheet
-from dg_keras.assess.survey import Survey
+from dg_keras.assess.survey import ORDINARY_SHARE, Survey
 from dg_keras.data.dataset import name_key
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import from_cell
 from dg_keras.errors import UserError, counted
 from dg_keras.metrics.scoring import by_class
 from dg_keras.predict.model import Model
-from dg_keras.predict.reference import Reference
+from dg_keras.predict.reference import Reason, Reference
 from dg_keras.runs.image_scores import read_image_scores
 from dg_keras.tasks.softmax import fit_softmax
 
@@ -48,9 +48,8 @@ MARGIN_WITH_ONE_SOURCE, LEAST_MARGIN_IF_FINE_TUNED = 0.15, 0.1
 class Labels:
     """What people check of a classifier. An answer is a class's name."""
 
-    column, fewest, sample_size = "label", 10, 50
+    column, metric, fewest, sample_size = "label", "balanced_accuracy", 10, 50
     is_total = False
-    main_name, class_prefix, metric = "accuracy", "share_", "balanced_accuracy"
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes, self.columns = list(classes), ["label"]
@@ -94,20 +93,16 @@ class Labels:
         """Refuse a label that seems a slip of the pen, since it would count against the model."""
         classes = {_loose_key(name): name for name in self.classes}
         suspects = [label for label in unknown if _loose_key(label) != OTHER]
-        remedy = f"For an image of none of the model's classes, write `{OTHER}`."
+        are_most = 2 * sum(unknown[label] for label in suspects) > answers
         for label in suspects:
-            if near := difflib.get_close_matches(_loose_key(label), classes, 1, _MISSPELT):
+            near = difflib.get_close_matches(_loose_key(label), classes, 1, _MISSPELT)
+            if near or are_most or not any(map(str.isalnum, label)):
+                some = f"Its classes include {', '.join(self.classes[: 4 * _CLASSES_NAMED])}."
+                hint = f"Did you mean {classes[near[0]]!r}?" if near else some
                 raise UserError(
-                    f"{path}: the model has no class {label!r}. Did you mean "
-                    f"{classes[near[0]]!r}? {remedy}"
+                    f"{path}: the model has no class {label!r}. {hint} For an image of none of "
+                    f"its classes, write `{OTHER}`."
                 )
-            if not any(map(str.isalnum, label)):
-                raise UserError(f"{path}: {label!r} is no label. Write the class. {remedy}")
-        if 2 * sum(unknown[label] for label in suspects) > answers:
-            raise UserError(
-                f"Most labels in {path}, such as {suspects[0]!r}, are not the model's classes, "
-                f"which include {', '.join(self.classes[: 4 * _CLASSES_NAMED])}. {remedy}"
-            )
 
     def cells(self, answer: str) -> list[str]:
         return [answer]
@@ -127,31 +122,6 @@ class Labels:
         hits = right + round(len(more) * (right + 1) / (checked + 2))
         return hits_interval(hits, checked + len(more), images).half_width / images
 
-    def as_json(self, estimates: Estimates) -> dict[str, Any]:
-        entries = {}
-        if estimates.main.interval:
-            entries["accuracy"] = estimates.main.as_json() | {"classes": estimates.class_scores}
-        entries["class_shares"] = {name: each.as_json() for name, each in estimates.classes.items()}
-        return entries
-
-    def sentences(self, site: Estimates) -> list[str]:
-        main = site.main
-        if not main.interval:
-            return []
-        estimate = self.shown(main.interval.estimate)
-        if main.checked == site.images and main.basis == "checked":
-            return [f"All were labelled by hand: the model is right on {estimate} of the images."]
-        return [
-            f"By {main.checked:,} hand labels, the model is right on {estimate} of the "
-            f"images ({main.limits(self.shown, called='95% interval')})."
-        ]
-
-    def shown(self, value: float) -> str:
-        return f"{value:.1%}".replace(".0%", "%")
-
-    def margin_in_words(self, margin: float) -> str:
-        return "±1 point" if margin == 0.01 else f"±{100 * margin:g} points"
-
 
 def missed_class(class_scores: Mapping[str, Any], where: str) -> str | None:
     """Name a class that the model never recognises, in a sentence that starts with `where`."""
@@ -169,10 +139,10 @@ def _loose_key(label: str) -> str:
 def _estimates_of(answers: PairedAnswers, rows: Sequence[int], classes: list[str]) -> Estimates:
     predicted, true = [answers.predicted[at] for at in rows], [answers.true[at] for at in rows]
     said, checked = Counter(predicted), sum(map(bool, true))
-    shares = {name: Statistic(said[name] / len(rows)) for name in classes}
+    shares = {name: Statistic(said[name] / len(rows), checked) for name in classes}
     if checked:
         for name, interval in class_share_intervals(predicted, true, classes).items():
-            shares[name] = Statistic(shares[name].predicted, checked, interval, "checked")
+            shares[name].interval, shares[name].basis = interval, "checked"
 
     unseen = [at for at in rows if at not in answers.trained_on]
     tested = [at for at in unseen if answers.true[at]]
@@ -182,7 +152,7 @@ def _estimates_of(answers: PairedAnswers, rows: Sequence[int], classes: list[str
     hits = [label for answer, label in zip(predicted, true, strict=True) if answer == label]
     interval = hits_interval(len(hits), len(tested), len(unseen)).per(len(unseen))
     accuracy = Statistic(None, len(tested), interval, "checked")
-    return Estimates(len(rows), accuracy, shares, class_scores=by_class(true, predicted, hits))
+    return Estimates(len(rows), accuracy, shares, by_class(true, predicted, hits))
 
 
 @lru_cache(maxsize=4096)
@@ -228,12 +198,9 @@ def class_share_intervals(
 
 
 def accuracy_without_labels(
-    model: Model, reference: Reference, survey: Survey, unlike_share: float
+    model: Model, reference: Reference, survey: Survey
 ) -> tuple[dict[str, Any], list[str]]:
-    """Estimate a run's accuracy at a site: the JSON's `accuracy`, and warnings of what weakens it.
-
-    The range allows for `unlike_share` of the images all being wrong.
-    """
+    """Estimate a run's accuracy at a site: the JSON's `accuracy`, and warnings about it."""
     folder, recorded, task = model.folder, model.recorded, model.task
     warnings, overconfidence = [], 0.0
     with suppress(UserError, OSError):  # The run may have kept no validation scores.
@@ -241,36 +208,23 @@ def accuracy_without_labels(
             predictions = task.read_predictions(folder.predictions / "val.csv").values()
             confidence = np.mean([prediction.scores[0] for prediction in predictions])
             overconfidence = float(confidence - rightness.values.mean())
-    is_fine_tuned = recorded.inputs != "features" and not task.caches_backbone(model.config)
+    is_tuned = recorded.inputs != "features" and not task.caches_backbone(model.config)
     interval, errors = estimate_accuracy(
-        survey.features,
-        survey.probabilities,
-        reference,
-        model.classes,
-        overconfidence,
-        is_fine_tuned,
+        survey.features, survey.probabilities, reference, model.classes, overconfidence, is_tuned
     )
-    interval = interval._replace(low=interval.low * (1 - unlike_share))
     if not errors:
-        warnings.append(
-            "No source domain could be left out to try the accuracy estimate on, so its range is "
-            "only a wide guess."
-        )
-    elif is_fine_tuned:
-        warnings.append(
-            "The backbone trained on every source domain, so the accuracy estimate could not be "
-            "tried on a truly new one. It may be far too high."
-        )
-    if unlike_share:
+        warnings.append("The accuracy's range is a wide guess, as too few sources can test it.")
+    elif is_tuned:
+        warnings.append("The accuracy estimate may be far too high: the backbone saw every source.")
+    unlike_share = float(np.mean(survey.reasons & Reason.UNLIKE > 0))
+    if unlike_share > ORDINARY_SHARE:
+        interval = interval._replace(low=interval.low * (1 - unlike_share))
         warnings.append(
             f"With {unlike_share:.0%} of the images unlike the training images, the accuracy "
             "estimate may be far too high. Its range allows for all of those being wrong."
         )
     if recorded.adaptations or not all(reference.labels):
-        warnings.append(
-            "This run was adapted, which makes it surer of the images that it saw. On those, the "
-            "accuracy estimate is likely too high."
-        )
+        warnings.append("The accuracy estimate flatters any image that the run was adapted to.")
     rounded = {key: round(value, 4) for key, value in interval._asdict().items()}
     errors = {domain: round(error, 4) for domain, error in errors.items()}
     return rounded | {"basis": "unlabelled", "left_out_errors": errors}, warnings

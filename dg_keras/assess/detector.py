@@ -1,35 +1,51 @@
-"""Assessing a detector: hand counts, which correct its totals."""
+"""Assessing a detector: hand counts, and the totals and 95% intervals that they give.
 
+A line through the sample gives the model's error from its count, and corrects the unchecked
+images: survey sampling's regression estimator, a form of prediction-powered inference. Ten points
+say little of a slope, so it is drawn towards that of a constant error.
+
+Strata are corrected apart and then added. So is each class, so classes need not add up to the
+total exactly. The interval has the finite-population correction, and closes once all is counted.
+It assumes that the hand counts are right, and a small sample can miss rare, gross failures.
+
+Throughout, `true` is NaN for an image that was not checked.
+"""
+
+import math
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
-from dg_keras.assess.estimates import Estimates, PairedAnswers, Statistic, density
+from dg_keras.assess.estimates import TAIL, Estimates, Interval, PairedAnswers, Statistic
+from dg_keras.assess.sample import FEWEST_PER_STRATUM, is_front
 from dg_keras.assess.sheet import BLANK, CHECKSUM, NAME, SAME, Sheet, read_sheet
-from dg_keras.assess.total_interval import FEWEST_COUNTS, StratifiedTotal
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import parse_number
-from dg_keras.errors import UserError, counted
+from dg_keras.errors import UserError
 
 POOR_AP50 = 0.3
 MOST_OBJECTS = 10_000_000
 FAR_OFF_SHARE, FAR_OFF_ROOTS = 0.25, 1.5
 """Two counts are far apart beyond this share of their sum, and so many times its square root."""
 CORRELATION_CHANCE = 0.1
+FEWEST_COUNTS = 5
+"""Fewer give no interval for a site, and no slope for a stratum."""
+USUAL_SLOPE = 0.3
+"""Before any check, the standard deviation of the error for each further object counted."""
 
 
 class Counts:
     """What people check of a detector. An answer is a count by column, always with `count`."""
 
-    column, fewest, sample_size = "count", FEWEST_COUNTS, 20
+    column, metric, fewest, sample_size = "count", "ap50", FEWEST_COUNTS, 20
     is_total = True
     """A total has an area, and is sampled group by group."""
-    main_name, class_prefix, metric = "count", "count_", "ap50"
 
     def __init__(self, classes: Sequence[str]) -> None:
         self._class_of = {f"count_{name}": name for name in classes if len(classes) > 1}
@@ -82,11 +98,11 @@ class Counts:
         """Estimate the totals of the whole site, and then of each group."""
         main = self._total(answers, "count")
         classes = {name: self._total(answers, column) for column, name in self._class_of.items()}
-        by_class = {name: total.of_site() for name, total in classes.items()}
-        found = [Estimates(len(answers.true), main.of_site(), by_class)]
-        for rows in map(np.array, groups):
-            by_class = {name: total.of_group(rows) for name, total in classes.items()}
-            found.append(Estimates(len(rows), main.of_group(rows), by_class))
+        found = []
+        for rows in (None, *map(np.array, groups)):
+            by_class = {name: total.of(rows) for name, total in classes.items()}
+            size = len(answers.true if rows is None else rows)
+            found.append(Estimates(size, main.of(rows), by_class))
         return found
 
     def margin_after(self, answers: PairedAnswers, more: np.ndarray) -> float:
@@ -94,7 +110,7 @@ class Counts:
         total = self._total(answers, "count").after_checking(more)
         return total.half_width / max(total.estimate, 1)
 
-    def _total(self, answers: PairedAnswers, column: str) -> StratifiedTotal:
+    def _total(self, answers: PairedAnswers, column: str) -> "StratifiedTotal":
         name = self._class_of.get(column)
         said = [sum(c.values()) if name is None else c.get(name, 0) for c in answers.predicted]
         true = np.array([(answer or {}).get(column, np.nan) for answer in answers.true], float)
@@ -104,50 +120,6 @@ class Counts:
         for rows in answers.strata:
             true[rows[np.logical_or.accumulate(lacks_class[rows])]] = np.nan
         return StratifiedTotal(np.array(said, float), true, answers.strata)
-
-    def as_json(self, estimates: Estimates) -> dict[str, Any]:
-        def entry(statistic: Statistic) -> dict[str, Any]:
-            found = statistic.as_json()
-            if area := estimates.area:
-                found["per_m2"] = {key: n / area for key, n in found.items() if key != "basis"}
-            return found
-
-        total = entry(estimates.main)
-        if estimates.area:
-            total["area_m2"] = estimates.area
-        if estimates.classes:
-            total["classes"] = {name: entry(each) for name, each in estimates.classes.items()}
-        return {"total": total}
-
-    def sentences(self, site: Estimates) -> list[str]:
-        main, area = site.main, site.area
-        words = [f"The model counts {main.predicted:,.0f} in {counted(site.images, 'image')}."]
-        if not main.interval:
-            if area:
-                per_m2 = density((main.predicted or 0) / area)
-                words.append(f"That is {per_m2} per m², over {area:,g} m².")
-            return words
-        estimate = main.interval.estimate
-        if main.checked == site.images:
-            words.append(f"All were counted by hand: the total is {estimate:,}.")
-        else:
-            words.append(
-                f"Corrected by {main.checked:,} hand counts, the total is {estimate:,} "
-                f"({main.limits(self.shown, called='95% interval')})."
-            )
-        if area:
-            limits = main.limits(lambda value: density(value / area))
-            words.append(
-                f"That is {density(estimate / area)} per m² ({limits}), over the "
-                f"{area:,g} m² that the images cover."
-            )
-        return words
-
-    def shown(self, value: float) -> str:
-        return f"{value:,.0f}"
-
-    def margin_in_words(self, margin: float) -> str:
-        return f"±{100 * margin:g}%"
 
 
 def other_site_warning(
@@ -194,3 +166,185 @@ def _whole_number(column: str, cell: str) -> int:
     except UserError as error:
         raise UserError(f"{column}: {error}") from None
     return int(number)
+
+
+def total_interval(parts: Sequence["Subtotal"]) -> Interval:
+    """Add up subtotals that were sampled apart. The limits are whole numbers."""
+    estimate = sum(part.estimate for part in parts)
+    uncertain = [part for part in parts if part.unchecked]
+    if not uncertain:
+        return Interval(round(estimate), round(estimate), round(estimate))
+    # Student's half-width, with Satterthwaite's degrees of freedom.
+    variance = sum(part.variance for part in uncertain)
+    degrees = variance**2 / sum(part.variance**2 / part.degrees for part in uncertain)
+    half_width = float(stats.t.ppf(1 - TAIL, degrees)) * math.sqrt(variance)
+    # Counts are skewed, and a small sample tends to miss the crowded images. The upper limit is
+    # that of a variance which grows with the total.
+    ratio = half_width / max(estimate, half_width)
+    high = estimate + half_width * (ratio / 2 + math.sqrt(1 + ratio**2 / 4))
+    low = max(estimate - half_width, sum(part.counted for part in parts))
+    return Interval(round(estimate), math.floor(low), math.ceil(high))
+
+
+@dataclass(frozen=True)
+class Subtotal:
+    """The objects in some images: those counted by hand, and those expected in the others."""
+
+    counted: float
+    unchecked: int = 0
+    expected: float = 0.0
+    error_variance: float = 0.0
+    """The variance of one image's error."""
+    extrapolation: float = 0.0
+    """The variance that comes of unchecked images being unlike the checked ones."""
+    sample_size: int = 1
+    degrees: float = 1.0
+    is_borrowed: bool = False
+
+    @property
+    def estimate(self) -> float:
+        return self.counted + self.expected
+
+    @property
+    def variance(self) -> float:
+        # A group's images may all err alike, which a sample of other images cannot show.
+        independent = 1 if self.is_borrowed else max(self.unchecked, 1)
+        of_mean = self.error_variance * (1 / self.sample_size + 1 / independent)
+        return self.unchecked**2 * of_mean + self.extrapolation
+
+    def after_checking(self, more: int) -> "Subtotal":
+        """Foresee the subtotal after so many more counts, if they turn out as expected."""
+        left, size = 1 - more / max(self.unchecked, 1), self.sample_size + more
+        return replace(
+            self,
+            counted=self.estimate - left * self.expected,
+            unchecked=self.unchecked - more,
+            expected=left * self.expected,
+            extrapolation=self.extrapolation * (left * self.sample_size / size) ** 2,
+            sample_size=size,
+            degrees=self.degrees + more,
+        )
+
+
+def subtotal(predicted: np.ndarray, true: np.ndarray, line: "ErrorLine | None" = None) -> Subtotal:
+    """Correct some images' counts by their own checks, or by a wider sample's `line`."""
+    if not np.isnan(true).any():
+        return Subtotal(float(true.sum()))
+    part = (line or ErrorLine(predicted, true)).correct(predicted, true)
+    return replace(part, is_borrowed=line is not None)
+
+
+class ErrorLine:
+    """The model's error as a line in its count, fitted to two or more checked images."""
+
+    def __init__(self, predicted: np.ndarray, true: np.ndarray) -> None:
+        known = ~np.isnan(true)
+        counts, errors = predicted[known], (true - predicted)[known]
+        self.size, self.range = len(counts), (counts.min(), counts.max())
+        self.mean_error, self.mean_count = errors.mean(), counts.mean()
+        centred, noise = counts - self.mean_count, errors.var(ddof=1) + 1 / self.size
+        is_small = self.size < FEWEST_COUNTS  # A slope would leave nothing to show the spread.
+        self.precision = math.inf if is_small else centred @ centred + noise / USUAL_SLOPE**2
+        self.slope = centred @ errors / self.precision
+        residuals = errors - self.mean_error - self.slope * centred
+        self.degrees = float(self.size - 1 - centred @ centred / self.precision)
+        self.variance = residuals @ residuals / self.degrees
+        if is_small:  # The error that `correct` imagines is then much of the evidence.
+            self.degrees += 1
+
+    def correct(self, predicted: np.ndarray, true: np.ndarray) -> Subtotal:
+        """Correct the images that were not checked, of which there must be some."""
+        rest = predicted[np.isnan(true)]
+        offset = float((rest - self.mean_count).sum())
+        expected = max(0.0, rest.sum() + len(rest) * self.mean_error + self.slope * offset)
+        # A few equal errors do not show that all are equal. So one more error is imagined, of the
+        # size that chance gives a count: its square root. It matters less as the sample grows.
+        variance = self.variance + max(1.0, rest.mean(), expected / len(rest)) / self.size
+        # A count unlike any that was checked, such as 0 in a full field, may be the model's
+        # failure. Its whole distance from the checked ones is taken as two standard deviations.
+        beyond = rest - rest.clip(*self.range)
+        unseen = (beyond[beyond < 0].sum() ** 2 + beyond[beyond > 0].sum() ** 2) / 4
+        return Subtotal(
+            counted=float(np.nansum(true)),
+            unchecked=len(rest),
+            expected=expected,
+            error_variance=variance,
+            extrapolation=unseen + variance * offset**2 / self.precision,
+            sample_size=self.size,
+            degrees=self.degrees,
+        )
+
+    def correct_thin(
+        self, predicted: np.ndarray, true: np.ndarray, strata: Sequence[np.ndarray]
+    ) -> Subtotal:
+        """Correct, as one subtotal, the strata that have one count or none.
+
+        A lone count corrects its own stratum, which is unbiased. Each stratum may err as a whole
+        by as much as the images of this wider sample differ.
+        """
+        expected, squared_sizes = 0.0, 0
+        for rows in strata:
+            is_known = ~np.isnan(true[rows])
+            known, rest = rows[is_known], rows[~is_known]
+            error = (true - predicted)[known].mean() if len(known) else self.mean_error
+            expected += max(0.0, predicted[rest].sum() + len(rest) * error)
+            squared_sizes += len(rest) ** 2
+        rows = np.concatenate(strata)
+        part = self.correct(predicted[rows], true[rows])
+        extrapolation = part.extrapolation + part.error_variance * squared_sizes
+        return replace(part, expected=expected, extrapolation=extrapolation)
+
+
+class StratifiedTotal:
+    """A site's counts of one class, or of all together, corrected stratum by stratum."""
+
+    def __init__(
+        self, predicted: np.ndarray, true: np.ndarray, strata: Sequence[np.ndarray]
+    ) -> None:
+        self._predicted, self._true, self._known = predicted, true, ~np.isnan(true)
+        self._parts: list[tuple[np.ndarray, Subtotal]] = []
+        self._line_of = np.full(len(true), None)  # For each image, what its group may borrow.
+        everything = np.arange(len(true))
+        if not self._has_enough(everything):
+            return
+        # A sample of the whole site may be pooled. One that took the strata in turn may not: it
+        # has too many images of the small ones.
+        if is_front(self._known) and not all(map(self._has_enough, strata)):
+            strata = [everything]
+        thin = []
+        for rows in strata:
+            if not self._has_enough(rows, FEWEST_PER_STRATUM):
+                thin.append(rows)
+                continue
+            self._parts.append((rows, subtotal(predicted[rows], true[rows])))
+            if not self._known[rows].all():
+                self._line_of[rows] = ErrorLine(predicted[rows], true[rows])
+        if thin:
+            rows, pooled = np.concatenate(thin), ErrorLine(predicted, true)
+            self._parts.append((rows, pooled.correct_thin(predicted, true, thin)))
+            self._line_of[rows] = pooled
+
+    def of(self, group: np.ndarray | None) -> Statistic:
+        """Estimate a group's total, or the site's. With few counts a group borrows its errors."""
+        rows = np.arange(len(self._true)) if group is None else group
+        predicted, true, borrowed = self._predicted[rows], self._true[rows], self._line_of[rows[0]]
+        if group is None:
+            parts = [part for _, part in self._parts]
+        elif self._has_enough(rows):
+            parts = [subtotal(predicted, true)]
+        else:
+            parts = [subtotal(predicted, true, borrowed)] if borrowed else []
+        said, checked = int(predicted.sum()), int(self._known[rows].sum())
+        if not parts:
+            return Statistic(said, checked)
+        basis = "borrowed" if parts[0].is_borrowed else "checked"
+        return Statistic(said, checked, total_interval(parts), basis)
+
+    def after_checking(self, more: np.ndarray) -> Interval:
+        """Foresee the site's interval once the images at `more` are counted too."""
+        return total_interval(
+            [part.after_checking(int(np.isin(more, rows).sum())) for rows, part in self._parts]
+        )
+
+    def _has_enough(self, rows: np.ndarray, fewest: int = FEWEST_COUNTS) -> bool:
+        return bool(self._known[rows].sum() >= min(fewest, len(rows)))

@@ -1,13 +1,14 @@
-"""The figures that a hand check gives, and their tables: estimates.csv and the page's."""
+"""The figures that a hand check gives, as sentences, JSON, estimates.csv and a table."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dg_keras.data.io.text_files import csv_rows
+from dg_keras.errors import counted
 
 TAIL = 0.025
 """The chance that the truth lies beyond each limit of an interval."""
@@ -36,7 +37,7 @@ class Interval(NamedTuple):
         return Interval(*(value / amount for value in self))
 
 
-@dataclass(frozen=True)
+@dataclass
 class PairedAnswers:
     """The model's answer and a person's for each image, in the order in which they are sampled."""
 
@@ -52,74 +53,122 @@ class PairedAnswers:
         return np.array([answer is not None for answer in self.true])
 
 
-@dataclass(frozen=True)
+@dataclass
 class Statistic:
     """One number for some images: what the model says, and what the checks make of it."""
 
     predicted: float | None
+    """None for an accuracy, of which the model says nothing."""
     checked: int = 0
     interval: Interval | None = None
     basis: str = ""
     """`checked`; `borrowed`, if the errors are known mostly from other images; or a flaw."""
 
-    def as_json(self) -> dict[str, Any]:
-        entry: dict[str, Any] = {} if self.predicted is None else {"predicted": self.predicted}
+    def as_json(self, area: float | None) -> dict[str, Any]:
+        numbers = {} if self.predicted is None else {"predicted": self.predicted}
+        entry: dict[str, Any] = dict(numbers)
         if self.interval:
-            entry.update(self.interval._asdict(), basis=self.basis)
+            numbers |= self.interval._asdict()
+            entry.update(numbers, basis=self.basis)
+        if area:
+            entry["per_m2"] = {key: number / area for key, number in numbers.items()}
         return entry
 
-    def limits(self, shown: Callable[[float], str], called: str = "") -> str:
-        """Put the interval into words, which say so if it is not valid."""
-        assert self.interval
-        words = f"{shown(self.interval.low)} to {shown(self.interval.high)}"
-        if self.basis in FLAWS:
-            return f"{words}; {FLAWS[self.basis]}"
-        return f"{called} {words}".lstrip()
 
-
-@dataclass(frozen=True)
+@dataclass
 class Estimates:
     """The statistics of a whole site, or of one group of its images."""
 
     images: int
     main: Statistic
     """The total, or the accuracy."""
-    classes: Mapping[str, Statistic] = field(default_factory=dict)
-    area: float | None = None
+    classes: Mapping[str, Statistic]
     class_scores: Mapping[str, Any] = field(default_factory=dict)
     """Recall and precision, on the images that an accuracy rests on."""
+    area: float | None = None
 
-    def marked(self, flaw: str) -> "Estimates":
+    def mark(self, flaw: str) -> None:
         """Mark as not valid each interval that one of `FLAWS` affects."""
-
-        def mark(statistic: Statistic) -> Statistic:
+        for statistic in (self.main, *self.classes.values()):
             # What was checked in full is exact, but even then an accuracy may be no test.
             is_no_test = flaw == "trained_on" and statistic.predicted is None
             is_affected = statistic.checked < self.images or is_no_test or flaw == "other_site"
             if statistic.interval and is_affected:
-                return replace(statistic, basis=flaw)
-            return statistic
+                statistic.basis = flaw
 
-        classes = {name: mark(statistic) for name, statistic in self.classes.items()}
-        return replace(self, main=mark(self.main), classes=classes)
+    def as_json(self) -> dict[str, Any]:
+        main = self.main.as_json(self.area)
+        classes = {name: each.as_json(self.area) for name, each in self.classes.items()}
+        if self.main.predicted is None:
+            accuracy = {"accuracy": main | {"classes": self.class_scores}} if main else {}
+            return accuracy | {"class_shares": classes}
+        extras = {"area_m2": self.area, "classes": classes}
+        return {"total": main | {key: value for key, value in extras.items() if value}}
+
+    def in_words(self, shown: Callable[[float], str]) -> str:
+        """Give the main figure, with its interval if it has one, and any flaw of that."""
+        main = self.main
+        if not main.interval:
+            return shown(main.predicted or 0)
+        estimate, low, high = map(shown, main.interval)
+        if main.basis in FLAWS:
+            return f"{estimate} ({low} to {high}; {FLAWS[main.basis]})"
+        is_exact = main.checked == self.images
+        return estimate if is_exact else f"{estimate} (95% interval {low} to {high})"
 
 
-@dataclass(frozen=True)
 class EstimatesTable:
-    """The estimates of a site and its groups, laid out for a file, a page or a few sentences."""
+    """The estimates of a site and of its groups, whose cells lie under `columns`."""
 
-    by_group: Mapping[Group, Estimates]
-    columns: Sequence[str]
-    main_name: str
-    class_prefix: str
-    shown: Callable[[float], str]
+    def __init__(self, by_group: Mapping[Group, Estimates], columns: Sequence[str]) -> None:
+        self.by_group, self.columns, self.site = by_group, columns, by_group[()]
+        self.groups = {group: estimates for group, estimates in by_group.items() if group}
+        self.is_total = self.site.main.predicted is not None
+
+    def as_json(self) -> dict[str, Any]:
+        groups = [
+            {
+                "group": dict(zip(self.columns, group, strict=True)),
+                "images": estimates.images,
+                "checked": estimates.main.checked,
+                **estimates.as_json(),
+            }
+            for group, estimates in self.groups.items()
+        ]
+        return self.site.as_json() | ({"groups": groups} if groups else {})
+
+    def sentences(self) -> list[str]:
+        """Give the site's figures; and each group's, unless they are so many that a table must."""
+        site, main, words = self.site, self.site.main, []
+        if self.is_total:
+            words.append(f"The model counts {main.predicted:,} in {counted(site.images, 'image')}.")
+        if main.interval:
+            what = "counts, the corrected total" if self.is_total else "labels, the accuracy"
+            words.append(f"By {main.checked:,} hand {what} is {site.in_words(self._shown)}.")
+        if area := site.area:
+            density = site.in_words(lambda total: _density(total / area))
+            words.append(f"That is {density} per m², over the {area:,g} m² that the images cover.")
+        of_groups = [
+            f"{self._name_of(group)}: {estimates.in_words(self._shown)}."
+            for group, estimates in self.groups.items()
+            if estimates.main.interval
+        ]
+        if 1 < len(of_groups) <= MOST_GROUPS_IN_WORDS:
+            words += of_groups
+        if borrowed := sum(each.main.basis == "borrowed" for each in self.groups.values()):
+            words.append(
+                f"In {counted(borrowed, 'group')} with few hand counts, the correction is mostly "
+                "borrowed from other images, and the interval is wide."
+            )
+        return words
 
     def write_csv(self, path: Path) -> None:
         names = ["predicted", "estimate", "low", "high"]
         if any(estimates.area for estimates in self.by_group.values()):
             names += ["area_m2", *(f"{name}_per_m2" for name in names)]
         header = ["scope", *self.columns, "quantity", "basis", "images", "checked", *names]
-        site, whole_site = self.by_group[()], ["site"] + [""] * len(self.columns)
+        site, whole_site = self.site, ["site"] + [""] * len(self.columns)
+        main_name, prefix = ("count", "count_") if self.is_total else ("accuracy", "share_")
         with csv_rows(path, header) as write:
             for group, name, estimates, statistic in self._statistics():
                 values = [statistic.predicted, *(statistic.interval or [None] * 3)]
@@ -128,7 +177,7 @@ class EstimatesTable:
                 cells = ["" if value is None else round(value, 4) for value in values]
                 cells += [""] * (len(names) - len(cells))
                 where = ["group", *group] if group else whole_site
-                what = self.main_name if name is None else self.class_prefix + name
+                what = main_name if name is None else prefix + name
                 sizes = [estimates.images, statistic.checked]
                 write([*where, what, statistic.basis], sizes + cells)
             for name, scores in site.class_scores.items():
@@ -141,38 +190,31 @@ class EstimatesTable:
         """Give a header, and a row for the site, each class and each group; or none for one row."""
         # What matters most is on the left, where a phone shows it.
         header = ["", "Estimate", "95% interval", "Per m²", "Model", "Checked", "Images"]
-        rows, is_corrected = [], bool(self.by_group[()].main.interval)
+        rows = []
         for group, name, estimates, statistic in self._statistics():
             predicted, interval = statistic.predicted, statistic.interval
             if (group and name is not None) or (predicted is None and not interval):
                 continue
             where = self._name_of(group)
-            if self.main_name == "accuracy":
+            if not self.is_total:
                 where = f"Accuracy, {where}" if where else "Accuracy"
-            estimate, limits, best = "", "", None if is_corrected else predicted
+            estimate, limits, best = "", "", None if self.site.main.interval else predicted
             if interval:
-                estimate, low, high = map(self.shown, interval)
+                estimate, low, high = map(self._shown, interval)
                 limits, best = f"{low} to {high}", interval.estimate
                 if statistic.basis in FLAWS:
                     limits = f"not valid: {limits}"
                 elif statistic.basis == "borrowed":
                     limits += " (borrowed)"
-            per_m2 = density(best / estimates.area) if best is not None and estimates.area else ""
-            model = "" if predicted is None else self.shown(predicted)
+            per_m2 = _density(best / estimates.area) if best is not None and estimates.area else ""
+            model = "" if predicted is None else self._shown(predicted)
             sizes = [f"{size:,}" if size else "" for size in (statistic.checked, estimates.images)]
             rows.append([name or where or "All", estimate, limits, per_m2, model, *sizes])
         used = [at for at in range(len(header)) if any(row[at] for row in rows)]
         return [[row[at] for at in used] for row in [header, *rows]] if len(rows) > 1 else []
 
-    def group_sentences(self) -> list[str]:
-        """Give each group's main figure, unless there are so many that the table must."""
-        sentences = [
-            f"{self._name_of(group)}: {self.shown(each.main.interval.estimate)} "
-            f"({each.main.limits(self.shown)})."
-            for group, each in self.by_group.items()
-            if group and each.main.interval
-        ]
-        return sentences if 1 < len(sentences) <= MOST_GROUPS_IN_WORDS else []
+    def _shown(self, value: float) -> str:
+        return f"{value:,.0f}" if self.is_total else f"{value:.1%}".replace(".0%", "%")
 
     def _name_of(self, group: Group) -> str:
         pairs = zip(self.columns, group, strict=False)
@@ -180,10 +222,9 @@ class EstimatesTable:
 
     def _statistics(self) -> Iterator[tuple[Group, str | None, Estimates, Statistic]]:
         for group, estimates in self.by_group.items():
-            yield group, None, estimates, estimates.main
-            for name, statistic in estimates.classes.items():
+            for name, statistic in [(None, estimates.main), *estimates.classes.items()]:
                 yield group, name, estimates, statistic
 
 
-def density(per_square_metre: float) -> str:
+def _density(per_square_metre: float) -> str:
     return f"{per_square_metre:,.1f}" if per_square_metre >= 10 else f"{per_square_metre:.3g}"

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,10 @@ import numpy as np
 from scipy import stats
 
 from dg_keras.assess import sample
+from dg_keras.assess import sheet as sheets
 from dg_keras.assess.classifier import Labels
 from dg_keras.assess.detector import Counts, other_site_warning
-from dg_keras.assess.estimates import EstimatesTable, Group, PairedAnswers
-from dg_keras.assess.sheet import Sheet, holds_work, write_longer_sheet, write_record, write_sheet
+from dg_keras.assess.estimates import EstimatesTable, PairedAnswers
 from dg_keras.errors import UserError, counted
 from dg_keras.predict.given_images import columns_to_total_by
 
@@ -64,8 +64,8 @@ class HandCheck:
         quantity: Labels | Counts,
         out: Path,
         *,
-        checked: str | Path | None = None,
-        side_csv: str | Path | None = None,
+        checked: Path | None = None,
+        side_csv: Path | None = None,
         total_by: str | Sequence[str] | None = None,
         margin: float | None = None,
         seed: int = 0,
@@ -77,17 +77,10 @@ class HandCheck:
         if not 0 < self._margin < 1:
             raise UserError(f"The margin is a share, such as 0.05 for 5%; not {margin}.")
         columns = columns_to_total_by(total_by, side_csv)
-        side = Path(side_csv).expanduser() if side_csv else None
-        self._groups = sample.SiteGroups(self._named, side, columns, with_areas=quantity.is_total)
-        self.checked, self._sheet = Path(checked).expanduser() if checked else None, Sheet()
+        self._groups = sample.SiteGroups(self._named, side_csv, columns, quantity.is_total)
+        self.checked, self._sheet = checked, sheets.Sheet()
         if self.checked:
-            self._sheet = sheet = quantity.read(self.checked, {**named, **(copies or {})})
-            # Without them, what is left is still a random sample of the distinct images.
-            if repeats := sorted(sheet.answers.keys() - named.keys()):
-                sheet.answers = {name: a for name, a in sheet.answers.items() if name in named}
-                sheet.warnings.append(
-                    f"Left out {counted(len(repeats), 'row')} of copies, such as {repeats[0]}."
-                )
+            self._sheet = quantity.read(self.checked, {**named, **(copies or {})})
             self._require_enough(named)
 
     def against(
@@ -96,7 +89,7 @@ class HandCheck:
         were_trained_on: WereTrainedOn | None = None,
         trusted: Collection[str] = (),
     ) -> CheckResult:
-        """Hold any answers against the model's, and write estimates.csv and the sheets to fill in.
+        """Compare any hand answers with the model's, and write estimates.csv and the sheets.
 
         Args:
             predicted: for each image that could be read, its label or its objects by class.
@@ -123,9 +116,9 @@ class HandCheck:
         result = CheckResult(warnings=self._groups.warnings + sheet.warnings, listed=drawn)
 
         first = self._out / "to_check.csv"
-        is_filled = holds_work(first)
+        is_filled = sheets.holds_work(first)
         if not is_filled:
-            write_sheet(first, quantity.columns, dict.fromkeys(drawn, ()), self._named)
+            sheets.write_sheet(first, quantity.columns, dict.fromkeys(drawn, ()), self._named)
             result.files["sample to check"] = first
         if self.checked:
             result.sample = [name for name in names if name in sheet.answers]
@@ -134,15 +127,25 @@ class HandCheck:
             result.sample = drawn
             result.requests.append(self._invitation(first, len(drawn), is_filled))
         if were_trained_on:
-            left_out = self._review_training(result, names, were_trained_on)
-            positions = {at for at, name in enumerate(names) if name in left_out}
-            answers = replace(answers, trained_on=positions)
+            self._review_training(result, answers, names, were_trained_on)
         if other_site:  # The record beside it speaks for it, so it is marked and not refused.
             result.flaw = "other_site"
             result.entries["checked"]["other_site"] = True
             result.warnings.append(other_site)
-        write_record(self._out, result.listed, self._named, keep=is_filled)
-        self._estimate(result, answers, names, groups)
+        sheets.write_record(self._out, result.listed, self._named, keep=is_filled)
+
+        found = quantity.estimates(answers, list(groups.values()))
+        by_group = dict(zip([(), *groups], found, strict=True))
+        for group, estimates in by_group.items():
+            members = [names[at] for at in groups[group]] if group else names
+            estimates.area = self._groups.area(members)
+            if result.flaw:
+                estimates.mark(result.flaw)
+        table = EstimatesTable(by_group, self._groups.columns)
+        result.sentences = table.sentences() + result.sentences
+        result.entries, result.table = table.as_json() | result.entries, table.rows()
+        result.files["estimates"] = self._out / "estimates.csv"
+        table.write_csv(result.files["estimates"])
         return result
 
     def _require_enough(self, names: Collection[str]) -> None:
@@ -159,9 +162,8 @@ class HandCheck:
     def _invitation(self, sheet: Path, rows: int, is_filled: bool) -> str:
         if is_filled:
             return f"{sheet} has been filled in, and is kept. To use it, add --checked {sheet}."
-        gain = "a corrected total" if self.quantity.is_total else "a measured accuracy"
         text = (
-            f"For {gain} with an interval, {self.quantity.column} the {counted(rows, 'image')} in "
+            f"To measure this site, {self.quantity.column} the {counted(rows, 'image')} in "
             f"{sheet} by hand, from the top, and repeat this with --checked {sheet}."
         )
         if len(self.quantity.columns) > 1:
@@ -172,14 +174,12 @@ class HandCheck:
         """Say whether the sample is the one that was drawn, and ask for what would complete it."""
         quantity, sheet, is_checked = self.quantity, self._sheet, answers.is_checked
         if not sheet.is_identified:
-            result.warnings.append(
-                f"{self.checked} holds no checksums, so only the images' names show that it is "
-                "this site's. See that it is."
-            )
+            result.warnings.append(sheets.UNIDENTIFIED.format(self.checked))
+        # Without these, what is left is still a random sample of the images that were assessed.
         if lost := sorted(sheet.answers.keys() - set(names)):
             result.warnings.append(
-                f"Left out {counted(len(lost), 'checked image')} that could not be read, such as "
-                f"{lost[0]}."
+                f"Left out {counted(len(lost), 'checked image')}, such as {lost[0]}, for being a "
+                "copy of another or unreadable."
             )
         if blank := sheet.blank.intersection(names) - sheet.answers.keys():
             result.sentences.append(f"Left blank, and so unchecked: {counted(len(blank), 'row')}.")
@@ -187,7 +187,11 @@ class HandCheck:
         was_tried = is_checked | np.array([name in sheet.changed for name in names])
         if skipped := [names[at] for at in sample.skipped(answers.strata, was_tried)]:
             result.flaw = "not_random"
-            result.warnings.append(_not_as_drawn(skipped, blank))
+            result.warnings.append(
+                f"{skipped[0]} was drawn for the hand check, but was passed over. The interval is "
+                "valid only for a random sample, so fill in the rows from the top, and give the "
+                "same --images, --seed, --side_csv and --total_by as when they were drawn."
+            )
 
         order = sample.in_sheet_order(answers.strata)
         unchecked = order[~is_checked[order]]
@@ -198,7 +202,7 @@ class HandCheck:
         if more := bisect_left(range(len(unchecked)), True, key=suffice):
             result.sentences.append(
                 f"About {counted(more, f'more {quantity.column}')} would narrow the interval to "
-                f"{quantity.margin_in_words(self._margin)}."
+                f"±{100 * self._margin:g}%."
             )
         result.entries["checked"] = {
             "images": len(result.sample),
@@ -213,7 +217,7 @@ class HandCheck:
             listed = wanted | blank | set(result.sample)
             rows: dict[str, list[str]] = {names[at]: [] for at in order if names[at] in listed}
             rows |= {name: quantity.cells(sheet.answers[name]) for name in result.sample}
-            longer = write_longer_sheet(self._out, quantity.columns, rows, self._named)
+            longer = sheets.write_longer_sheet(self._out, quantity.columns, rows, self._named)
             result.files["longer sample"] = longer
             result.listed += sorted(listed)
             result.requests.append(
@@ -222,97 +226,34 @@ class HandCheck:
             )
 
     def _review_training(
-        self, result: CheckResult, names: list[str], were_trained_on: WereTrainedOn
-    ) -> set[str]:
-        """Warn of sampled images that the model trained on; give those to leave out of accuracy.
+        self, result: CheckResult, answers: PairedAnswers, names: list[str], test: WereTrainedOn
+    ) -> None:
+        """Warn of sampled images that the model trained on, and leave them out of an accuracy.
 
         A total stays valid with them, as part of the site, unless the sample has more than its
         share: as it does once the model has been fitted to that very sample.
         """
         size, sampled = len(result.sample), set(result.sample)
-        in_sample = were_trained_on([self._named[name] for name in result.sample])
-        trained_on = set(compress(result.sample, in_sample))
+        trained_on = set(compress(result.sample, test([self._named[n] for n in result.sample])))
         if not trained_on:
-            return set()
+            return
         others = [name for name in names if name not in sampled][:MOST_COMPARED]
-        in_all = len(trained_on) + sum(were_trained_on([self._named[name] for name in others]))
-        fisher_chance = stats.hypergeom.sf(len(trained_on) - 1, size + len(others), in_all, size)
-        fact = (
-            f"The model trained on {len(trained_on):,} of the {counted(size, 'image')} in the "
-            "hand check"
-        )
-        if fisher_chance < OVERLAP_CHANCE:
-            result.requests = [
-                "Draw a fresh sample to check: repeat this with another --seed and another --out, "
-                "and without --checked."
-            ]
-        elif self.quantity.is_total:
+        in_all = len(trained_on) + sum(test([self._named[name] for name in others]))
+        chance = stats.hypergeom.sf(len(trained_on) - 1, size + len(others), in_all, size)
+        is_fair = chance >= OVERLAP_CHANCE  # Fisher's exact test.
+        fact = f"The model trained on {len(trained_on):,} of the {size:,} images in the hand check"
+        if is_fair and self.quantity.is_total:
             result.warnings.append(f"{fact}. The total holds here, but is no test of the model.")
-            return set()
-        elif size - len(trained_on) >= self.quantity.fewest:
+            return
+        if is_fair and size - len(trained_on) >= self.quantity.fewest:
             result.warnings.append(f"{fact}, so its accuracy is measured on the others.")
-            return trained_on
-        else:
-            result.requests = [
-                f"Label at least {self.quantity.fewest} images that the model did not train on: "
-                "more rows of the sheet, or a sample of a folder without its training images."
-            ]
+            answers.trained_on = {at for at, name in enumerate(names) if name in trained_on}
+            return
+        result.requests = [
+            "Draw a fresh sample to check: take any training images out of --images, and repeat "
+            "this with another --seed and another --out, and without --checked."
+        ]
         result.warnings.append(f"{fact}, so they flatter it.")
         if self.checked:
             result.flaw = "trained_on"
             result.entries["checked"]["learnt"] = len(trained_on)
-        return set()
-
-    def _estimate(
-        self,
-        result: CheckResult,
-        answers: PairedAnswers,
-        names: list[str],
-        groups: Mapping[Group, Sequence[int]],
-    ) -> None:
-        """Add the estimates of the site and its groups, as sentences, JSON, a table and a file."""
-        quantity, columns, by_group = self.quantity, self._groups.columns, {}
-        found = quantity.estimates(answers, list(groups.values()))
-        members = {(): range(len(names)), **groups}
-        for (group, rows), estimates in zip(members.items(), found, strict=True):
-            estimates = replace(estimates, area=self._groups.area([names[at] for at in rows]))
-            by_group[group] = estimates.marked(result.flaw) if result.flaw else estimates
-        table = EstimatesTable(
-            by_group, columns, quantity.main_name, quantity.class_prefix, quantity.shown
-        )
-        sentences = quantity.sentences(by_group[()]) + table.group_sentences()
-        if borrowed := sum(each.main.basis == "borrowed" for each in by_group.values()):
-            sentences.append(
-                f"In {counted(borrowed, 'group')} with fewer than {quantity.fewest} hand counts, "
-                "the correction is mostly borrowed from other images, and the interval is wide."
-            )
-        entries = quantity.as_json(by_group[()])
-        if groups:
-            entries["groups"] = [
-                {
-                    "group": dict(zip(columns, group, strict=True)),
-                    "images": by_group[group].images,
-                    "checked": by_group[group].main.checked,
-                    **quantity.as_json(by_group[group]),
-                }
-                for group in groups
-            ]
-        result.sentences = sentences + result.sentences
-        result.entries = entries | result.entries
-        result.table = table.rows()
-        result.files["estimates"] = self._out / "estimates.csv"
-        table.write_csv(result.files["estimates"])
-
-
-def _not_as_drawn(skipped: list[str], blank: set[str]) -> str:
-    if blank.issuperset(skipped):
-        return (
-            f"Only some rows were filled in: {skipped[0]} is blank, though later rows are not. "
-            "The interval is valid only for a random sample, so not if the hard images, or some "
-            "groups, were passed over. Fill in the rows from the top."
-        )
-    return (
-        f"The checked images are not those that were drawn, which include {skipped[0]}. The "
-        "interval is valid only for a random sample, so not if they were chosen by eye. If they "
-        "were drawn here, give the same --images, --seed, --side_csv and --total_by."
-    )

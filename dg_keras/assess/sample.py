@@ -108,7 +108,7 @@ class SiteGroups:
         self._groups: dict[str, Group] = {}
         patches = {name: source for name, source in named.items() if isinstance(source, Patch)}
         self._areas = {name: patch.area for name, patch in patches.items() if patch.area}
-        if side_csv is None:
+        if not side_csv:
             return
         table = read_side_table(side_csv)
         files = {name: patches[name].mosaic_name if name in patches else name for name in named}
@@ -133,11 +133,10 @@ class SiteGroups:
             members[self._groups[name]].append(at)
         return {group: members[group] for group in sorted(members, key=_natural_order)}
 
-    def area(self, names: Sequence[str]) -> float | None:
+    def area(self, names: Iterable[str]) -> float | None:
         """Add up the images' square metres, if every one has an area."""
-        if not all(name in self._areas for name in names):
-            return None
-        return sum(self._areas[name] for name in names)
+        areas = [self._areas.get(name, 0) for name in names]
+        return sum(areas) if all(areas) else None
 
     def _read_areas(self, path: Path, columns: list[str], rows: dict[str, dict[str, str]]) -> None:
         keys = {

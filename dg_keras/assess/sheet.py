@@ -19,12 +19,13 @@ from pathlib import Path
 from typing import Any
 
 from dg_keras import files, outputs
-from dg_keras.data.dataset import Problem, file_of
+from dg_keras.data.dataset import file_of
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import csv_rows, from_cell
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.mosaic import Patch
 from dg_keras.metrics.pairing import match_names
+from dg_keras.pages.rendering import encodable
 from dg_keras.runs.seen_images import digest_of_source
 
 NAME, CHECKSUM = "image_name", "checksum"
@@ -34,6 +35,7 @@ SAME = "same"
 """What a person writes in place of a checksum, for a picture that was only saved again."""
 MOST_CHANGED = 0.2
 """The share of a sheet's answers that may be of photos retaken since. More, and it is refused."""
+UNIDENTIFIED = "{} holds no checksums, so only the images' names show that it is this site's."
 RECORD_NAME = ".sample.json"
 _RECORDED_SHEETS = re.compile(r"to_(check(_\d+)?|label)\.csv")
 _CHECKSUM_FORM = re.compile(r"img-[0-9a-f]{12}", re.IGNORECASE)
@@ -68,35 +70,29 @@ def read_sheet(
     `answer_in` gives None for a blank row, and raises `UserError` for a bad one.
     """
     if outputs.is_ours(path):
-        raise UserError(
-            f"{path} is just as dg-keras wrote it, so its answers are the model's own. Give "
-            "to_check.csv, filled in by hand."
-        )
-    sheet, problems, unmatched, checksums = Sheet(), list(table.problems), [], []
+        raise UserError(f"{path} holds the model's own answers. Fill in and give to_check.csv.")
+    sheet, problems, unmatched, checksums = Sheet(), list(map(str, table.problems)), [], []
     own_names = _images_named_by({row[NAME] for row in table.rows}, named)
     for row in table.rows:
         name = own_names.get(row[NAME])
         try:
             answer = answer_in(row)
+            if name is None and answer is not None:
+                unmatched.append(row)
+            elif name is not None and answer is None:
+                sheet.blank.add(name)
+            elif name is not None:
+                if sheet.answers.setdefault(name, answer) != answer:
+                    raise UserError(f"an earlier row gives {name} another answer")
+                checksums.append((name, row.get(CHECKSUM)))
         except UserError as error:
             if name is None:  # Such as a sum, or a note, beneath the table.
                 unmatched.append(row)
             else:
-                problems.append(Problem("error", row.origin, str(error)))
-            continue
-        if name is None:
-            if answer is not None:
-                unmatched.append(row)
-        elif answer is None:
-            sheet.blank.add(name)
-        elif sheet.answers.setdefault(name, answer) == answer:
-            checksums.append((name, row.get(CHECKSUM)))
-        else:
-            conflict = f"an earlier row gives {name} another answer"
-            problems.append(Problem("error", row.origin, conflict))
+                problems.append(f"{row.origin}: {error}")
     if problems:
         lines = [f"{path} has {counted(len(problems), 'bad row')}:", *problems[:_PROBLEMS_SHOWN]]
-        raise UserError("\n  ".join(map(str, lines)))
+        raise UserError("\n  ".join(lines))
     if unmatched:
         example = f"such as {unmatched[0][NAME]!r} ({unmatched[0].origin})"
         if len(unmatched) > len(sheet.answers) + len(sheet.blank):
@@ -135,14 +131,11 @@ def _verify_pictures(
         f"{len(sheet.changed):,} of the answers in {path} were given for other pictures than "
         f"those that have their names here, such as {min(sheet.changed)}"
     )
-    remedy = (
-        f"If the pictures are the same and were only saved again, write `{SAME}` in those rows "
-        f"under the heading `{CHECKSUM}`."
-    )
+    remedy = f"If they were only saved again, write `{SAME}` in those rows, under `{CHECKSUM}`."
     if len(sheet.changed) > MOST_CHANGED * len(is_same):
         raise UserError(
             f"{fact}, so the sheet seems to be another site's. Give the sheet that was drawn from "
-            f"these images, or the images that it was drawn from. {remedy}"
+            f"these images. {remedy}"
         )
     sheet.warnings.append(f"{fact}, and are left out. {remedy}")
     for name in sheet.changed:
@@ -151,25 +144,19 @@ def _verify_pictures(
 
 def _images_named_by(cells: set[str], names: Collection[str]) -> dict[str, str]:
     """Find the image that each cell names, whatever a spreadsheet did to it."""
-    found = {cell: cell for cell in cells if cell in names}
-    found |= {cell: from_cell(cell) for cell in cells if from_cell(cell) in names}
-    spare = {from_cell(cell): cell for cell in cells - found.keys() if cell}
-    if spare:
-        for convert in (_as_written, _as_excel_reads_it):
+    found = {cell: name for cell in cells for name in (cell, from_cell(cell)) if name in names}
+    if spare := {from_cell(cell): cell for cell in cells - found.keys() if cell}:
+        for convert in (encodable, _as_excel_reads_it):
             converted = {convert(name): name for name in names}
             for text, cell in match_names(converted, spare).items():
                 found.setdefault(spare[cell], converted[text])
     return found
 
 
-def _as_written(name: str) -> str:
-    return name.encode(errors="backslashreplace").decode()
-
-
 def _as_excel_reads_it(name: str) -> str:
     """Garble a name as Excel does, which takes UTF-8 with no byte-order mark for Windows-1252."""
     return "".join(
-        bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in _as_written(name).encode()
+        bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in encodable(name).encode()
     )
 
 

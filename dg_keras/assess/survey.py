@@ -5,30 +5,42 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dg_keras import files
 from dg_keras.config.private_paths import without_folders
-from dg_keras.data.dataset import Rendered
 from dg_keras.data.io.image_facts import stamp_of
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.model import Model
 from dg_keras.predict.predicting import predict_images
-from dg_keras.predict.reference import Reference
+from dg_keras.predict.reference import Reference, reasons_in_words
 
 log = logging.getLogger(__name__)
 VERSION = 3
 """Raise it with any change to what a survey finds, so that no stored one is used."""
+ORDINARY_SHARE, ALARMING_SHARE = 0.15, 0.5
+"""Of a new site's images, the first share may be unfamiliar when nothing is wrong."""
 MOST_SAMPLED = 2048
 CLUSTERING_ROUNDS, MOST_CLUSTERED = 10, 4096
+
+
+class AssessedImage(NamedTuple):
+    """A row of images.csv."""
+
+    image_name: str
+    answer: int | str
+    """Its count, or its label."""
+    novelty: float
+    """Above 1 is unlike the training images. NaN for a patch at the edge of a mosaic's data."""
+    unfamiliar: bool
+    reasons: list[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +51,6 @@ class Survey:
     counts: list[dict[str, int]]
     """Each image's objects by class; or its label, once."""
     novelty: np.ndarray
-    """NaN for a patch of a mosaic that holds too little data to judge by."""
     reasons: np.ndarray
     broken: list[str]
     """What is wrong with each image that could not be read."""
@@ -54,6 +65,13 @@ class Survey:
     @property
     def familiar(self) -> set[str]:
         return set(compress(self.names, self.reasons == 0))
+
+    def image(self, at: int) -> AssessedImage:
+        counts, reasons = self.counts[at], reasons_in_words(self.reasons[at])
+        answer = min(counts) if self.probabilities.size else sum(counts.values())
+        return AssessedImage(
+            self.names[at], answer, float(self.novelty[at]), bool(reasons), reasons
+        )
 
 
 def survey(
@@ -99,11 +117,10 @@ def cached_survey(
     if stored.pop("key", None) == key:
         log.info("The images and the model are as they were, so their answers are used again.")
         return Survey(**json.loads(stored.pop("lists").tobytes()), **stored)
-    earlier = len(given.warnings)
+    given = replace(given, warnings=[])  # Those of predicting are stored with the answers.
     threshold, attempts = predict_images(model, given, threshold)
     found = survey(attempts, len(given.named), reference, threshold)
-    found.warnings.extend(given.warnings[earlier:])
-    del given.warnings[earlier:]
+    found.warnings.extend(given.warnings)
 
     arrays = dict(vars(found))
     lists = {name: arrays.pop(name) for name in ("names", "counts")}
@@ -125,14 +142,9 @@ def _key_of(model: Model, given: GivenImages, reference: Reference, threshold: f
 
 
 def _stamp(source: Any) -> bytes:
-    if isinstance(source, Rendered):
-        return stamp_of(source) or b"absent"
-    if not isinstance(source, Path):
+    if isinstance(source, bytes | np.ndarray):
         return hashlib.sha256(source if isinstance(source, bytes) else source.tobytes()).digest()
-    with suppress(OSError):
-        status = source.stat()
-        return b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return b"absent"
+    return stamp_of(source) or b"absent"
 
 
 def uncertainty_of(prediction: Prediction, threshold: float) -> float:

@@ -9,14 +9,11 @@ import numpy as np
 from dg_keras.assess.classifier import Labels, missed_class
 from dg_keras.assess.detector import Counts
 from dg_keras.assess.estimates import FLAWS
-from dg_keras.assess.survey import Survey
+from dg_keras.assess.survey import ALARMING_SHARE, ORDINARY_SHARE, AssessedImage, Survey
 from dg_keras.errors import counted
-from dg_keras.predict.reference import Reason, reasons_in_words
+from dg_keras.predict.reference import Reason
 from dg_keras.runs.results import classes_table
 
-ORDINARY_SHARE = 0.15
-"""Of a new site's images, about so many may be unfamiliar when nothing is wrong."""
-ALARMING_SHARE = 0.5
 POOR_ACCURACY = 0.75
 _REMEDIES = {
     Reason.UNLIKE: "Look through the {} unlike the training images. Remove any that show "
@@ -47,16 +44,6 @@ class Verdict(NamedTuple):
     explanation: str
 
 
-class AssessedImage(NamedTuple):
-    image_name: str
-    answer: int | str
-    """Its count, or its label."""
-    novelty: float
-    """Above 1 is unlike the training images. NaN for a patch at the edge of a mosaic's data."""
-    unfamiliar: bool
-    reasons: list[str]
-
-
 class Assessment(dict[str, Any]):
     """What `assess --json` prints. `str` gives what the command says without that flag.
 
@@ -68,8 +55,8 @@ class Assessment(dict[str, Any]):
         files: those that were written, by kind.
     """
 
-    def __init__(self, survey: Survey, is_counted: bool) -> None:
-        self.survey, self._is_counted = survey, is_counted
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
         counts = {reason: int(np.count_nonzero(survey.reasons & reason)) for reason in Reason}
         self.reasons = {reason: count for reason, count in counts.items() if count}
         self.findings: list[str] = []
@@ -109,13 +96,7 @@ class Assessment(dict[str, Any]):
 
     def each_image(self) -> Iterator[AssessedImage]:
         """Give the rows of images.csv."""
-        return map(self.image, range(self["images"]))
-
-    def image(self, at: int) -> AssessedImage:
-        survey, counts = self.survey, self.survey.counts[at]
-        answer = sum(counts.values()) if self._is_counted else next(iter(counts))
-        novelty, reasons = float(survey.novelty[at]), reasons_in_words(survey.reasons[at])
-        return AssessedImage(survey.names[at], answer, novelty, bool(reasons), reasons)
+        return map(self.survey.image, range(self["images"]))
 
 
 def weakness_of(results: Mapping[str, Any], quantity: Labels | Counts) -> str | None:
@@ -185,11 +166,5 @@ def next_steps(assessment: Assessment, requests: list[str]) -> list[str]:
         return steps
     if steps:
         steps[-1] += " images.csv says what is wrong with each image."
-    condition = "For a better model here"
-    if assessment["unfamiliar"] >= ALARMING_SHARE * assessment.get("judged", assessment["images"]):
-        condition = "If this is how the site's images must look"
-    labelling = (
-        f"{condition}, label the images in to_label.csv, and give the labels to `dg-keras adapt` "
-        "as --dataset."
-    )
-    return [*steps, *requests, labelling]
+    labelling = "label the images in to_label.csv, and give those to `dg-keras adapt` as --dataset"
+    return [*steps, *requests, f"For a better model at this site, {labelling}."]

@@ -11,7 +11,7 @@ from PIL import Image
 
 import dg_keras as dg
 from dg_keras import cli
-from dg_keras.adapt import adapting, new_run
+from dg_keras.adapt import adapting
 from dg_keras.adapt.evidence import OLD_MODEL, Evidence
 from dg_keras.errors import UserError
 from dg_keras.files import sha256_of
@@ -224,7 +224,7 @@ def test_bad_input_is_named_and_writes_nothing(released, monkeypatch):
     for given, message in cases:
         with pytest.raises(UserError, match=message):
             dg.load_run("run").adapt(**{"out": "new", **given})
-    monkeypatch.setattr(new_run.seen_images, "write", lambda *_: 1 / 0)
+    monkeypatch.setattr(adapting.seen_images, "write", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         dg.load_run("run").adapt(out="new", **site)
     assert (contents("."), set(Path().iterdir())) == before
@@ -298,26 +298,30 @@ def test_a_second_adaptation_into_one_folder_fails_whenever_it_starts(
 ):
     run, labelled, rest = on_features
     other, out = dg.DomainDataset("north", "classification", rest), tmp_path / "out"
-    store, is_finished = new_run.NewRun.write, adapting._is_finished
+    store = adapting.NewRun.write
 
     def with_a_rival(*arguments):
-        monkeypatch.setattr(new_run.NewRun, "write", store)
+        monkeypatch.setattr(adapting.NewRun, "write", store)
         with pytest.raises(UserError, match="Another command is writing"):
             run.adapt(dataset=other, out=out)
         store(*arguments)
 
-    monkeypatch.setattr(new_run.NewRun, "write", with_a_rival)
+    monkeypatch.setattr(adapting.NewRun, "write", with_a_rival)
     assert run.adapt(dataset=labelled, out=out)["adaptation"]["labelled"] == 60
     stored = contents(out)
     with pytest.raises(UserError, match="holds another run"):
         run.adapt(dataset=other, out=out)
-    # As if the first had finished just after the second looked at the folder.
-    monkeypatch.setattr(adapting, "_is_finished", lambda *_: False)
-    with pytest.raises(UserError, match="filled meanwhile"):
-        run.adapt(dataset=other, out=out)
     assert contents(out) == stored
 
-    monkeypatch.setattr(adapting, "_is_finished", is_finished)
+    def filling_the_folder(*arguments):
+        shutil.copytree(out, tmp_path / "late")
+        store(*arguments)
+
+    monkeypatch.setattr(adapting.NewRun, "write", filling_the_folder)
+    with pytest.raises(UserError, match="holds another run"):
+        run.adapt(dataset=other, out=tmp_path / "late")
+    assert sorted(contents(tmp_path / "late").values()) == sorted(stored.values())
+
     (out / "notes.txt").write_text("mine")
     assert run.adapt(dataset=labelled, out=out)["adaptation"]["labelled"] == 60
     assert (out / "notes.txt").read_text() == "mine"

@@ -98,7 +98,7 @@ def test_counts_with_no_checksums_must_fit_a_model_that_works(tiny, tmp_path, mo
     rows = [f"{name},{5 * max(counts.values()) - count}" for name, count in counts.items()]
     (sheet := tmp_path / "sent.csv").write_text("\n".join(["image_name,count", *rows]))
     monkeypatch.setattr("dg_keras.adapt.adapting.Model", lambda *_, **__: run.model)
-    monkeypatch.setattr("dg_keras.adapt.adapting.weakness_of", lambda *_, **__: None)
+    monkeypatch.setattr("dg_keras.adapt.site_data.weakness_of", lambda *_, **__: None)
     with pytest.raises(UserError, match="holds no checksums, and seems to be another site's"):
         run.adapt(data, dataset=sheet, out=tmp_path / "new")
 

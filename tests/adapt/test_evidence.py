@@ -89,7 +89,7 @@ def found(*scores):
 @pytest.fixture
 def detector_keeps(monkeypatch):
     """What adapting keeps of a detector that says `old`, and whose new head would say `new`."""
-    tuner = SimpleNamespace(tune=lambda *_: True, restore=lambda: None)
+    tuner = SimpleNamespace(tune=lambda *_: None)
     monkeypatch.setattr(detector, "HeadTuner", lambda *_: tuner)
     monkeypatch.setattr(detector, "head_variables", lambda _: [1])
     monkeypatch.setattr(detector, "shrunk_photos", lambda *_: {})

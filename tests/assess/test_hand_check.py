@@ -178,8 +178,8 @@ def test_a_sample_that_may_not_be_random_is_warned_of_and_too_few_refused(tmp_pa
         return assess(tmp_path, checked=sheet).warnings
 
     assert warnings(sorted(drawn), drawn) == warnings(NAMES, NAMES) == []
-    assert "Only some rows" in warnings(drawn, drawn[1:])[0]
-    assert "not those that were drawn" in warnings(NAMES[:10], NAMES)[0]
+    assert warnings(drawn, drawn[1:])[0].startswith(f"{drawn[0]} was drawn")
+    assert "was passed over" in warnings(NAMES[:10], NAMES)[0]
     assert "'Total'" in warnings([*drawn, "Total"], [*drawn, "Total"])[0]
     with pytest.raises(UserError, match="4 images, too few"):
         warnings(drawn, drawn[:4])
@@ -262,7 +262,11 @@ def test_labels_give_an_accuracy_and_class_shares(tmp_path, side):
 
 @pytest.mark.parametrize(
     ("slips", "words"),
-    [(["leaf_rut"], "Did you mean 'leaf_rust'"), (["?"], "no label"), (["rouille"] * 26, "Most")],
+    [
+        (["leaf_rut"], "Did you mean 'leaf_rust'"),
+        (["?"], "no class '[?]'"),
+        (["rouille"] * 26, "no class 'rouille'"),
+    ],
 )
 def test_a_slip_of_the_pen_is_not_counted_against_the_model(slips, words, tmp_path):
     said = dict.fromkeys(NAMES, "leaf_rust")

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from dg_keras.assess.classifier import class_share_intervals, hits_interval
-from dg_keras.assess.total_interval import ErrorLine, subtotal, total_interval
+from dg_keras.assess.detector import ErrorLine, subtotal, total_interval
 
 
 def sampled(true, rows):
