@@ -66,9 +66,7 @@ def adapt(
         raise UserError(f"The seed must be from 0 to {2**32 - 1}, not {seed}.")
     target = RunFolder(Path(out).expanduser().resolve())
     if target.path.is_relative_to(original.path.resolve()):
-        raise UserError(
-            f"Adapting never changes a run, so choose an --out outside {original.path}."
-        )
+        raise UserError(f"Adapting never changes a run. Choose an --out outside {original.path}.")
     with trust.granted(original.trust_code):
         model = Model(original.path, trust_code=original.trust_code)  # A copy, to be changed.
         if model.recorded.combination and model.recorded.combination.how == "ensemble":

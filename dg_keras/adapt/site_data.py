@@ -168,8 +168,10 @@ def read_site(
 
 def path_of(source: Any) -> Path | None:
     """Give the file or folder that a source of labels names, if there is one."""
-    is_path = isinstance(source, str | os.PathLike) and not is_name(source)
-    return path if is_path and (path := Path(source).expanduser().absolute()).exists() else None
+    if not isinstance(source, str | os.PathLike) or is_name(source):
+        return None
+    path = Path(source).expanduser().absolute()
+    return path if path.exists() else None
 
 
 def _is_sheet(path: Path, column: str) -> bool:

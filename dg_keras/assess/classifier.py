@@ -224,7 +224,7 @@ def accuracy_without_labels(
             "estimate may be far too high. Its range allows for all of those being wrong."
         )
     if recorded.adaptations or not all(reference.labels):
-        warnings.append("The accuracy estimate flatters any image that the run was adapted to.")
+        warnings.append("The accuracy estimate may be too high: adapting made the model surer.")
     rounded = {key: round(value, 4) for key, value in interval._asdict().items()}
     errors = {domain: round(error, 4) for domain, error in errors.items()}
     return rounded | {"basis": "unlabelled", "left_out_errors": errors}, warnings
@@ -244,10 +244,9 @@ def estimate_accuracy(
     confidently mislabelled. `overconfidence` is the model's mean score less its accuracy,
     on validation.
     """
-    ids = {name: number for number, name in enumerate(classes)}
-    labels = np.array([ids.get(label, -1) for label in reference.labels.tolist()])
-    known, domains = reference.features[labels >= 0], reference.domains[labels >= 0]
-    labels = labels[labels >= 0]
+    has_label = np.isin(reference.labels, classes)
+    known, domains = reference.features[has_label], reference.domains[has_label]
+    labels = np.array([classes.index(label) for label in reference.labels[has_label]], int)
     value = _point_estimate(features, probabilities, known, labels, overconfidence)
 
     margin = MARGIN_WITH_ONE_SOURCE

@@ -155,8 +155,7 @@ class HandCheck:
             zeros = " Write 0 where there are none." if self.quantity.is_total else ""
             raise UserError(
                 f"{self.checked} has a {self.quantity.column} for {counted(filled, 'image')}, too "
-                f"few for an interval. Fill in at least {fewest}, from the top. A blank row is "
-                f"unchecked.{zeros}"
+                f"few for an interval. Fill in at least {fewest}, from the top.{zeros}"
             )
 
     def _invitation(self, sheet: Path, rows: int, is_filled: bool) -> str:
@@ -200,10 +199,8 @@ class HandCheck:
             return quantity.margin_after(answers, unchecked[:count]) <= self._margin
 
         if more := bisect_left(range(len(unchecked)), True, key=suffice):
-            result.sentences.append(
-                f"About {counted(more, f'more {quantity.column}')} would narrow the interval to "
-                f"±{100 * self._margin:g}%."
-            )
+            work, reach = counted(more, f"more {quantity.column}"), f"±{100 * self._margin:g}%"
+            result.sentences.append(f"About {work} would narrow the interval to {reach}.")
         result.entries["checked"] = {
             "images": len(result.sample),
             "as_drawn": not skipped,
