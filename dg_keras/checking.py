@@ -29,7 +29,7 @@ from dg_keras.data.splits.splitting import Splits, split_dataset
 from dg_keras.errors import UserError, counted
 from dg_keras.metrics.detection import DETECTION_F1
 from dg_keras.metrics.scoring import shortlist
-from dg_keras.pages.rendering import encodable
+from dg_keras.pages.rendering import encodable, visible
 from dg_keras.runs.results import MOST_CLASSES, metric_for
 from dg_keras.runs.run_data import read_data, source_of, split_as_configured
 
@@ -318,12 +318,12 @@ def _sheet(
     legend = classes_of(example for example in sample if example.boxes is not None)
     left = float(_GAP)
     for text, colour in [(title, "white"), *((name, colours[name]) for name in legend)]:
-        pen.text((left, _GAP), _printable(text), colour, font)
-        left += font.getlength(_printable(text)) + _LINE
+        pen.text((left, _GAP), visible(text), colour, font)
+        left += font.getlength(visible(text)) + _LINE
     for at, (example, cell) in enumerate(zip(sample, cells, strict=True)):
         x, y = _GAP + at % _COLUMNS * across, _LINE + 2 * _GAP + at // _COLUMNS * down
         sheet.paste(cell, (x, y))
-        caption = _printable(captions[example])
+        caption = visible(captions[example])[-200:]
         while font.getlength(caption) > side:
             caption = caption[1:]
         pen.text((x, y + cell.height + 2), caption, "#d0d0d0", font)
@@ -341,7 +341,3 @@ def _cell(
         for box, name in zip(corners, example.box_labels, strict=True):
             pen.rectangle(box.ravel().tolist(), outline=colours[name])
     return cell
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in text[-200:])

@@ -35,18 +35,10 @@ from dg_keras.pages.gallery import Card, Comparison, compare, fault_of, new_gall
 from dg_keras.predict.given_images import fingerprint_of
 from dg_keras.predict.model import Model
 from dg_keras.progress import progress_bar
+from dg_keras.runs import run_data
 from dg_keras.runs.recorded import Recorded, band_choice, flaws_for_run
 from dg_keras.runs.results import Parts, Results, domain_exposure, results
-from dg_keras.runs.run_data import (
-    DATA_KEYS,
-    data_files,
-    dataset_of,
-    fingerprint,
-    log_warnings,
-    parts_to_score,
-    source_of,
-    split_as_configured,
-)
+from dg_keras.runs.run_data import DATA_KEYS, dataset_of, fingerprint, split_as_configured
 from dg_keras.runs.seen_images import TrainedOn
 from dg_keras.tasks import task_named
 
@@ -62,13 +54,12 @@ def evaluate(model: Model, dataset: Any = None, split: str | None = None, **keys
     """Score a run on its own data or on other data. `Run.evaluate` describes the arguments."""
     if stray := keys.keys() - {*DATA_KEYS, "draw"}:
         raise unknown("argument", min(stray), [*DATA_KEYS, "draw"])
-    given = {
-        key: value for key, value in (keys | {"dataset": dataset}).items() if value is not None
-    }
+    keys["dataset"] = dataset
+    given = {key: value for key, value in keys.items() if value is not None}
     draw = given.pop("draw", None)
     finished, recorded, task = model.results, model.recorded, task_named(model.recorded.task)
     config, data = _data_to_score(model.config, recorded, Config(**given))
-    splits, parts = parts_to_score(data, config, split)
+    splits, parts = run_data.parts_to_score(data, config, split)
     facts = facts_in(data)
     _require_sound(data, parts, model.config, recorded)
     is_own_split = bool(splits and fingerprint(splits, facts) == recorded.data_fingerprint)
@@ -110,7 +101,7 @@ def score_file(
     dataset = dataset_of(config, download=False)
     task = task_named(dataset.task)
     counting = task.counting(count_threshold)
-    splits, parts = parts_to_score(dataset, config, split or "test")
+    splits, parts = run_data.parts_to_score(dataset, config, split or "test")
     problems = list(checks.contradictions(dict.fromkeys(dataset.examples, ImageFacts())))
     if splits:
         problems += [*splits.problems, *checks.divided_groups(dataset, splits)]
@@ -183,7 +174,7 @@ def _other_data(stored: Config, recorded: Recorded, changes: Config) -> DomainDa
     """Read data as the given keys say. The run's own keys apply only to a copy of its data."""
     plain = Config(**{"data_dir": stored.data_dir, **changes.given()})
     as_the_run = stored.replace(**changes.given())
-    if source_of(as_the_run) != source_of(plain):
+    if run_data.source_of(as_the_run) != run_data.source_of(plain):
         with suppress(UserError):
             copy = dataset_of(as_the_run)
             if _is_the_runs_data(copy, stored, recorded):
@@ -216,7 +207,7 @@ def _require_sound(
             message = f"the model never saw these classes, which count as wrong: {strange}"
             problems.append(Problem("warning", "", message))
     raise_for_errors(dataset.name, problems)
-    log_warnings(problems)
+    run_data.log_warnings(problems)
 
 
 def _without_learnt(
@@ -258,7 +249,7 @@ def _require_room_to_draw(
     """Refuse a bad `--draw` before the slow work. Return the fingerprints of the images."""
     if not dataset.has_images:
         raise UserError(f"{dataset.name} holds features, so there is no image to draw on.")
-    for source in data_files(config):
+    for source in run_data.data_files(config):
         if source.is_dir() and folder.resolve().is_relative_to(source.resolve()):
             raise UserError(
                 f"{folder} is inside {source}, where drawn pictures could be read as data. "

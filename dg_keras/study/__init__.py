@@ -1,6 +1,6 @@
 """Studies: sweeps over methods, domains and seeds, the combining of runs, and the report.
 
-`sweeping` reads a `design`, turns its `arms` into a plan (`planner`, `plan_file`), and gives that
-to the `runner`. `combining` makes a `combined_run` of `members`. `reporting` reads `records` into
-`rows` and an `outcome`, whose `scores` fill the `tables`, `charts` and `summary` in all `formats`.
+`sweeping` turns a `design` into a plan (`planner`, `plan_file`), and gives that to the `runner`.
+`combining` makes a `combined_run`. `reporting` reads `records`, sorts them into `rows` by their
+`likeness`, and makes an `outcome`, whose `scores` fill the `tables` and `charts` in all `formats`.
 """

@@ -8,13 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dg_keras.data.splits.schemes import ORACLE_SPLIT
 from dg_keras.pages.rendering import rendered, visible
 from dg_keras.study.outcome import Outcome
-from dg_keras.study.plan_file import PlannedRun
-from dg_keras.study.records import Record
 from dg_keras.study.scores import Score
 from dg_keras.study.tables import folds_and_mean
 
@@ -240,31 +238,24 @@ def _bar_figure(title: str, caption: str, groups: Mapping[str, list[BarPanel]]) 
     return Figure(title, f"{caption} {_WHISKERS}", groups, colours)
 
 
-class _History(NamedTuple):
-    """The curves of one run's training."""
-
-    run: PlannedRun
-    algo: str
-    meta_losses: dict[str, Curve]
-    domain_losses: dict[str, Curve]
-    domain_weights: dict[str, Curve]
-
-
 def training_figures(outcome: Outcome) -> list[Figure]:
     """Plot the losses and the domains' weights of each method's lowest finished seed."""
-    shown = [_history(run) for fold in outcome.folds for run in outcome.first_seeds(fold).values()]
+    runs = [run for fold in outcome.folds for run in outcome.first_seeds(fold).values()]
+    history = {run: run.folder.read_history() for run in runs}
     meta, losses, weights = {}, {}, {}
     for method in outcome.methods:
-        own = [each for each in shown if each.run.method == method]
-        titled = {f"{outcome.heading(each.run.fold)}, seed {each.run.seed}": each for each in own}
-        meta[method] = line_panels({t: each.meta_losses for t, each in titled.items()}, "step")
-        curves = {title: each.domain_weights for title, each in titled.items()}
+        own = {r.planned.fold: r for r in runs if r.planned.method == method}.items()
+        titled = {f"{outcome.heading(fold)}, seed {r.planned.seed}": history[r] for fold, r in own}
+        meta[method] = line_panels({t: _meta_losses(rows) for t, rows in titled.items()}, "step")
+        curves = {title: _curves(rows, "domain_weights") for title, rows in titled.items()}
         weights[method] = line_panels(curves, "epoch", losses=False)
-    compared = [each for each in shown if each.algo == "erm" or each.domain_weights] or shown
-    compared.sort(key=lambda each: (each.algo != "erm", each.algo != "dp"))
+    algo = {run: run.results and run.results.algo for run in runs}
+    compared = [r for r in runs if algo[r] == "erm" or _curves(history[r], "domain_weights")]
+    compared = sorted(compared or runs, key=lambda run: (algo[run] != "erm", algo[run] != "dp"))
     for fold in outcome.folds:
-        own = [each for each in compared if each.run.fold == fold]
-        curves = {f"{each.run.method}, seed {each.run.seed}": each.domain_losses for each in own}
+        of_fold = [run for run in compared if run.planned.fold == fold]
+        titled = {f"{run.planned.method}, seed {run.planned.seed}": history[run] for run in of_fold}
+        curves = {title: _curves(rows, "domain_loss") for title, rows in titled.items()}
         losses[outcome.heading(fold)] = line_panels(curves, "epoch")
     figures = [
         _line_figure(
@@ -282,25 +273,18 @@ def training_figures(outcome: Outcome) -> list[Figure]:
     return [figure for figure in figures if figure.groups]
 
 
-def _history(record: Record) -> _History:
-    history = record.folder.read_history()
+def _curves(history: list[dict[str, Any]], section: str, x: str = "epoch") -> dict[str, Curve]:
+    found = defaultdict(list)
+    for row in history:
+        for name, value in row.get(section, {}).items():
+            if math.isfinite(value):
+                found[name].append((row[x], value))
+    return dict(found)
 
-    def curves(section: str, x: str) -> dict[str, Curve]:
-        found = defaultdict(list)
-        for row in history:
-            for name, value in row.get(section, {}).items():
-                if math.isfinite(value):
-                    found[name].append((row[x], value))
-        return dict(found)
 
-    logged = curves("train", "step")
-    return _History(
-        record.planned,
-        record.results.algo if record.results else "",
-        meta_losses={name: logged[key] for key, name in _META_LOSSES.items() if key in logged},
-        domain_losses=curves("domain_loss", "epoch"),
-        domain_weights=curves("domain_weights", "epoch"),
-    )
+def _meta_losses(history: list[dict[str, Any]]) -> dict[str, Curve]:
+    logged = _curves(history, "train", "step")
+    return {name: logged[key] for key, name in _META_LOSSES.items() if key in logged}
 
 
 def _line_figure(title: str, caption: str, groups: Mapping[str, list[LinePanel]]) -> Figure:

@@ -30,7 +30,7 @@ from dg_keras.runs.results import domain_exposure, results
 from dg_keras.runs.run_data import LoadedData, data_digest, fingerprint, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.runs.seen_images import TrainedOn
-from dg_keras.study.members import Member, require_ensembles
+from dg_keras.study.records import StoredRun
 from dg_keras.tasks import task_named
 from dg_keras.training.threshold import choose_threshold
 
@@ -40,7 +40,7 @@ Predictions = dict[str, Prediction]
 class MemberModel:
     """A member's model, which reads the features or maps that its run cached."""
 
-    def __init__(self, member: Member, facts: Facts, loaded: LoadedData) -> None:
+    def __init__(self, member: StoredRun, facts: Facts, loaded: LoadedData) -> None:
         model = Model(member.folder.path, trust_code=member.folder.trust_code)
         self.predictor, self.backbone = model.predictor, model.backbone
         if self.backbone:
@@ -63,15 +63,13 @@ class CombinedRun:
     def __init__(
         self,
         record: Combination,
-        members: Sequence[Member],
+        members: Sequence[StoredRun],
         loaded: LoadedData,
         location: Mapping[str, Any],
     ) -> None:
         self.record, self.members, self.loaded = record, members, loaded
         self.task = task_named(members[0].recorded.task)
         self.is_ensemble = record.how == "ensemble"
-        if self.is_ensemble:
-            require_ensembles(self.task.name)
         self.config = members[0].config.replace(export=False)
         today = self.config.replace(**location)
         self.dataset, self.facts = loaded.dataset(today), loaded.facts(today)
@@ -89,7 +87,7 @@ class CombinedRun:
         self.trained_on = TrainedOn.joined(theirs)
         self.splits = self.trained_on.left_out_of(splits, self.facts)
 
-    def _splits_of(self, member: Member) -> Splits:
+    def _splits_of(self, member: StoredRun) -> Splits:
         """Split the first member's data as `member` did, and make sure that it had this data."""
         splits = split_as_configured(self.dataset, member.config)
         if fingerprint(splits, self.facts) != member.recorded.data_fingerprint:

@@ -1,38 +1,38 @@
-"""`dg.combine` and `sweep --combine`: ensembles and weight averages of finished runs."""
+"""`dg.combine` and `sweep --combine`: which runs may be joined, and which ones a sweep joins."""
 
 import gc
 import itertools
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol, get_args
 
 from dg_keras import outputs
 from dg_keras.backend.startup import require_tensorflow
 from dg_keras.config import private_paths, trust
 from dg_keras.config.keys import Config
-from dg_keras.errors import UserError
+from dg_keras.errors import DIVERGED, UserError, unknown
 from dg_keras.files import sha256_of
 from dg_keras.progress import progress_bar
+from dg_keras.runs.continuation import identity
+from dg_keras.runs.recorded import Combination, How, RecordedMember
 from dg_keras.runs.results import Results
 from dg_keras.runs.run_data import LoadedData
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.study.members import (
-    Member,
-    combination_of,
-    combined_rows,
-    require_combinable,
-    require_ensembles,
-    ways_in,
-)
-from dg_keras.study.naming import groups_by
+from dg_keras.study.likeness import differing
+from dg_keras.study.naming import groups_by, value_text
 from dg_keras.study.plan_file import FAILURE_NAME, PLAN_NAME, SweepPlan, read_plan, write_failure
-from dg_keras.study.records import read_record
+from dg_keras.study.records import Record, StoredRun, StudyData, choose, read_record
+from dg_keras.tasks import task_named
 
 log = logging.getLogger(__name__)
+_OF_THE_TEST = ["unseen", "split_scheme", "val_domains", "split_rule", "oracle"]
+_OF_THE_INPUTS = ["image_size", "tile", "tile_scale"]
+_ARCHITECTURE = ["detector", "backbone", "backbone's checksum", "pretrained", "tapped_blocks"]
+_ARCHITECTURE += ["freeze", "lora", "norm", "hidden", "scale_features"]
 
 
 class OpenedRun(Protocol):
@@ -86,8 +86,8 @@ def combine(
         ways = ways_in(how or (earlier.how if earlier else "ensemble"))
         if len(ways) != 1:
             raise UserError("--how takes either ensemble or average: each makes a run of its own.")
-        require_combinable(ways[0], members)
-        record = combination_of(ways[0], members)
+        _require_combinable(ways[0], members)
+        record = _combination_of(ways[0], members)
         if any(target.path.is_relative_to(run.folder.path.resolve()) for run in named + members):
             raise UserError(f"{out} is one of the runs, or inside one. Choose another --out.")
         if target.config_file.is_file() and target.read_config()[1].combination == record:
@@ -106,15 +106,18 @@ def combine(
     return Results(target.read_results(), run=str(Path(out).expanduser()))
 
 
-def _member(path: str | Path) -> Member:
+def _member(path: str | Path) -> StoredRun:
     if (Path(path).expanduser() / PLAN_NAME).is_file():
         raise UserError(
             f"{path} is a sweep. Name runs inside it, or repeat its command with --combine."
         )
-    return Member.at(path)
+    folder = RunFolder(path)
+    member = StoredRun(folder, *folder.read_config())
+    folder.read_results()  # It refuses an unfinished run.
+    return member
 
 
-def _within(run: Member) -> Iterator[Member]:
+def _within(run: StoredRun) -> Iterator[StoredRun]:
     """Yield the members of a combined run, or else the run itself."""
     if not run.recorded.combination or run.recorded.adaptations:
         yield run
@@ -125,7 +128,7 @@ def _within(run: Member) -> Iterator[Member]:
                 f"{run.folder.path} was made of {private_paths.bare(noted.run)}, which is not on "
                 "this machine. Name the members themselves."
             )
-        member = Member.at((run.folder.path / noted.run).resolve())
+        member = _member((run.folder.path / noted.run).resolve())
         if sha256_of(member.folder.results_file) != noted.results_checksum:
             raise UserError(f"{member.folder.path} has changed since {run.folder.path} was made.")
         yield member
@@ -135,7 +138,7 @@ def require_something_to_combine(plan: SweepPlan, task: str) -> None:
     if plan.combine and len({(run.seed, run.trial) for run in plan.runs}) == 1:
         raise UserError("--combine needs several runs of a row: add --seeds or --trials.")
     if "ensemble" in plan.combine:
-        require_ensembles(task)
+        _require_ensembles(task)
 
 
 def combine_sweep(folder: Path, source: Config, loaded: LoadedData) -> dict[str, str]:
@@ -147,22 +150,22 @@ def combine_sweep(folder: Path, source: Config, loaded: LoadedData) -> dict[str,
 
     if not (plan := read_plan(folder)) or not plan.combine:
         return {}
-    waiting, failures = [], {}
+    waiting, failures, data = [], {}, StudyData()
     for runs in groups_by(plan.runs, lambda run: run.method):
-        rows, _ = combined_rows([read_record(folder, run) for run in runs], plan)
+        rows, _ = combined_rows(folder, [read_record(folder, run, data) for run in runs], plan)
         wanted = itertools.chain(*rows.values())
-        waiting += [each for each in wanted if each.members and not each.record(folder).results]
+        waiting += [each for each in wanted if each.members and not each.record.results]
     location = {"dataset": source.dataset, "data_dir": source.data_dir}
-    for each in progress_bar("Combining", "model", waiting, disable=not waiting):
-        target = folder / each.planned.folder
-        _clear(RunFolder(target))
+    bar = progress_bar("Combining", "model", waiting, disable=not waiting)
+    for record, combination, members in bar:
+        target = record.folder.path
+        _clear(record.folder)
         try:
-            combined = CombinedRun(each.combination(folder), each.members, loaded, location)
-            combined.write(target, with_model=False)
+            CombinedRun(combination, members, loaded, location).write(target, with_model=False)
         except UserError as error:
-            failures[each.planned.folder] = str(error)
+            failures[record.planned.folder] = str(error)
             write_failure(target, f"{error}\n")
-            log.warning("%s failed: %s", each.planned.folder, error)
+            log.warning("%s failed: %s", record.planned.folder, error)
         gc.collect()
     return failures
 
@@ -176,3 +179,147 @@ def _clear(folder: RunFolder) -> None:
     names = (path.with_name(f"{path.name}.kept-{number}") for number in itertools.count(1))
     kept = path.rename(next(free for free in names if not free.exists()))
     log.info("%s holds someone's files, so it is kept as %s.", path, kept.name)
+
+
+def ways_in(given: str | Iterable[str]) -> list[How]:
+    """Read the ways to combine from words such as `ensemble,average`."""
+    words = given.split(",") if isinstance(given, str) else given
+    asked = {word.strip().casefold() for word in words} - {""}
+    if strange := asked - set(get_args(How)):
+        raise unknown("way to combine", min(strange), get_args(How))
+    return [how for how in get_args(How) if how in asked]
+
+
+def _combination_of(
+    how: How, members: Sequence[StoredRun], start: Path | None = None
+) -> Combination:
+    """Make the record that a combined run keeps. With `start`, its paths are relative to that."""
+    noted = []
+    for folder, config, _ in members:
+        path, checksum = folder.path.resolve(), sha256_of(folder.results_file)
+        run = os.path.relpath(path, start.resolve()) if start else str(path)
+        made = {"algo": config.algo_name, "seed": config.seed, "results_checksum": checksum}
+        noted.append(RecordedMember(run=run, **made))
+    return Combination(how=how, members=noted)
+
+
+def _require_ensembles(task: str) -> None:
+    if task != "classification":
+        raise UserError(
+            f"There are no ensembles for {task}. Average the weights instead, of runs that "
+            "share a seed or an --init_from."
+        )
+
+
+def _require_combinable(how: How, members: Sequence[StoredRun]) -> None:
+    for folder, _, recorded in members:
+        if recorded.adaptations:
+            raise UserError(f"{folder.path} is adapted. Combine first, and adapt an average.")
+    _require_same(members, _test_and_inputs, "Runs that are combined must agree in that.")
+    _, config, recorded = members[0]
+    if how == "ensemble":
+        _require_ensembles(recorded.task)
+        return
+    _require_same(members, _architecture, "Weights are averaged within one architecture.")
+    # The mean of linear heads gives the mean of their logits, wherever they began.
+    if config.hidden or not task_named(recorded.task).caches_backbone(config):
+        reason = (
+            "So they began from different weights, and their average would be no working "
+            "model. Average runs that share a seed or an --init_from."
+        )
+        _require_same(members, _start, reason)
+
+
+def _test_and_inputs(member: StoredRun) -> dict[str, Any]:
+    recorded = member.recorded.model_dump(include={"task", "inputs", "classes"})
+    return recorded | {key: getattr(member.config, key) for key in _OF_THE_TEST + _OF_THE_INPUTS}
+
+
+def _architecture(member: StoredRun) -> dict[str, Any]:
+    values, method = identity(member.config, member.recorded), f"{member.config.algo_name}."
+    of_network = [key for key in values if "." in key and not key.startswith(method)]
+    keys = [*_ARCHITECTURE, *(key for key in of_network if not key.endswith(".score_threshold"))]
+    return {key: values.get(key) for key in keys}
+
+
+def _start(member: StoredRun) -> dict[str, Any]:
+    values, keys = identity(member.config, member.recorded), ["init_from"]
+    if not values["init_from"]:
+        keys += ["seed", "detector_weights's checksum"]
+    return {key: values.get(key) for key in keys}
+
+
+def _require_same(
+    members: Sequence[StoredRun], facts_of: Callable[[StoredRun], dict[str, Any]], reason: str
+) -> None:
+    first, ours = members[0], facts_of(members[0])
+    for other in members[1:]:
+        theirs = facts_of(other)
+        for key in differing([ours, theirs]):
+            one, two = (value_text(side.get(key))[:200] for side in (ours, theirs))
+            raise UserError(
+                f"{first.folder.path.name} and {other.folder.path.name} differ in {key}: "
+                f"{one} against {two}. {reason}"
+            )
+
+
+class PlannedCombination(NamedTuple):
+    """One ensemble or average that a sweep's plan asks for."""
+
+    record: Record
+    """Its results, which count as missing if its members have changed since."""
+    combination: Combination
+    members: list[StoredRun]
+    """Its runs, or none while any of them is unfinished."""
+
+
+def combined_rows(
+    root: Path, records: Sequence[Record], plan: SweepPlan
+) -> tuple[dict[str, list[PlannedCombination]], dict[str, str]]:
+    """Plan the combinations of one row's runs, by a label such as `ensemble of 3 seeds`.
+
+    Each takes all of a seed's trials, or each seed's best on validation. No test score counts.
+
+    Returns:
+        Those that are sound, and the reason for each label whose runs may not be combined.
+    """
+    rows, refusals = {}, {}
+    counts = {
+        "trials": len({run.planned.trial for run in records}),
+        "seeds": len({run.planned.seed for run in records}),
+    }
+    seeds = groups_by(records, lambda run: (run.planned.fold, run.planned.seed))
+    for how, kind in itertools.product(plan.combine, [kind for kind in counts if counts[kind] > 1]):
+        label = f"{how} of {counts[kind]} {kind}"
+        groups: list[tuple[Record, Sequence[Record | None]]] = []
+        if kind == "trials":
+            for own in seeds:
+                trials = [run for run in own if not run.planned.held_out]
+                groups.append((own[0], [r for r in trials if DIVERGED not in (r.failure or "")]))
+        else:
+            for fold in groups_by(seeds, lambda own: own[0].planned.fold):
+                groups.append((fold[0][0], [choose(own, plan.selection).record for own in fold]))
+        try:
+            rows[label] = [_planned(root, how, kind, first, runs) for first, runs in groups]
+        except UserError as error:
+            refusals[label] = str(error)
+    return rows, refusals
+
+
+def _planned(
+    root: Path, how: How, kind: str, first: Record, runs: Sequence[Record | None]
+) -> PlannedCombination:
+    """Plan one combination, in the fold and seed of `first`. It takes its first member's config."""
+    trial = runs[0].planned.trial if runs and runs[0] else 0
+    place = {"folder": f"combined/{how}-of-{kind}-{first.planned.folder}", "trial": trial}
+    planned = first.planned.model_copy(update=place | {"config": {}, "extended_to": None})
+    members = [run.stored for run in runs if run and run.results and run.stored]
+    if len(members) < len(runs):
+        members = []
+    if members:
+        _require_combinable(how, members)
+    combination = _combination_of(how, members, root / planned.folder)
+    found = read_record(root, planned, first.data)
+    if not members or (found.results and found.combination != combination):
+        found = Record(planned, found.folder)
+    return PlannedCombination(found, combination, members)

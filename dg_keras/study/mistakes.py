@@ -14,12 +14,12 @@ from dg_keras.data.dataset import images_of
 from dg_keras.metrics.detection import SCORE_THRESHOLD
 from dg_keras.metrics.scoring import ByClass, sum_class_scores, weakest_first
 from dg_keras.pages.drawing import shown
-from dg_keras.pages.gallery import Card, Comparison, card_of, compare
+from dg_keras.pages.gallery import Card, card_of, compare
 from dg_keras.runs.results import MOST_CLASSES
 from dg_keras.study.naming import groups_by
 from dg_keras.study.outcome import Outcome
+from dg_keras.study.records import Answers
 from dg_keras.study.scores import Metric, Score
-from dg_keras.study.study_data import Answers
 from dg_keras.study.tables import METHODS_PER_DOMAIN_TABLE, Cell, Table, method_parts
 
 log = logging.getLogger(__name__)
@@ -71,9 +71,9 @@ def _classes_by_seed(outcome: Outcome, method: str, fold: str | None) -> dict[in
     """Pool each seed's scores by class over the folds. Return none unless every run has them."""
     parts = defaultdict(list)
     for run in outcome.chosen(fold, method):
-        if (classes := outcome.data.classes(run)) is None:
+        if run.classes is None:
             return {}
-        parts[run.planned.seed].append(classes)
+        parts[run.planned.seed].append(run.classes)
     return {seed: sum_class_scores(own) for seed, own in parts.items()}
 
 
@@ -112,8 +112,12 @@ def _confusions(outcome: Outcome, method: str, scheme: str | None) -> Confusions
     folds = [outcome.unadapted(fold, method) for fold in outcome.folds_in(scheme)]
     if all(folds):
         with suppress(Exception):  # The data may be gone.
-            return sum((outcome.data.answers(runs[0]).confusions() for runs in folds), Confusions())
+            return sum((_confusions_in(runs[0].answers()) for runs in folds), Confusions())
     return None
+
+
+def _confusions_in(answers: Answers) -> Confusions:
+    return Counter((str(e.label), answers.predictions[e.name].labels[0]) for e in answers.examples)
 
 
 def _share(counts: Confusions, pair: tuple[str, str]) -> str:
@@ -147,7 +151,6 @@ def confusion_matrix(title: str, pairs: Confusions) -> ConfusionMatrix:
 class Mistakes:
     """The section of report.html that takes the data as well as the runs."""
 
-    of_detectors: bool
     matrices: dict[str, list[ConfusionMatrix]] = field(default_factory=dict)
     """Each method's confusion matrices, one for each fold."""
     galleries: dict[str, list[Card]] = field(default_factory=dict)
@@ -157,7 +160,7 @@ class Mistakes:
 
 def find_mistakes(outcome: Outcome, *, pictures: bool) -> Mistakes:
     """Gather the mistakes of each method's lowest finished seed."""
-    found = Mistakes(outcome.of_detectors)
+    found = Mistakes()
     for fold in outcome.folds if pictures or not outcome.of_detectors else []:
         try:
             _add_fold(found, outcome, fold, pictures)
@@ -174,11 +177,11 @@ def _add_fold(found: Mistakes, outcome: Outcome, fold: str, pictures: bool) -> N
     for method, run in outcome.first_seeds(fold).items():
         if not run.split("test"):
             continue
-        answers, seed = outcome.data.answers(run), f"seed {run.planned.seed}"
+        answers, seed = run.answers(), f"seed {run.planned.seed}"
         if outcome.of_detectors:
             found.galleries[f"{heading}: {method}, {seed}"] = _worst([answers], count=4, side=384)
         else:
-            matrix = confusion_matrix(f"{heading}, {seed}", answers.confusions())
+            matrix = confusion_matrix(f"{heading}, {seed}", _confusions_in(answers))
             found.matrices.setdefault(method, []).append(matrix)
             classifiers.append(answers)
     if pictures and classifiers and classifiers[0].dataset.has_images:
@@ -188,13 +191,14 @@ def _add_fold(found: Mistakes, outcome: Outcome, fold: str, pictures: bool) -> N
 def _worst(models: Sequence[Answers], count: int, side: int) -> list[Card]:
     """Draw the images that most models get wrong, and worst, each with their usual answer."""
     wrong = defaultdict(list)
-    for dataset, examples, predictions, scores in models:
+    for dataset, examples, predictions, scores, _ in models:
         for example, value in zip(examples, scores.values, strict=True):
             if value < 1:
                 answer = shown(predictions[example.name], SCORE_THRESHOLD)
                 compared = compare(example, answer, value, len(dataset.classes) > 1)
                 wrong[example.domain, example.name].append(compared)
-    ranked = sorted(wrong.values(), key=lambda own: (-len(own), _summed_rank(own)))
+    ranked = sorted(wrong.values(), key=lambda own: np.sum([c.rank for c in own], 0).tolist())
+    ranked.sort(key=len, reverse=True)
     cards = []
     for own in ranked[:count]:
         usual = max(groups_by(own, lambda each: each.overlay.prediction.labels), key=len)
@@ -204,7 +208,3 @@ def _worst(models: Sequence[Answers], count: int, side: int) -> list[Card]:
         details = [worst.detail, share, worst.example.domain]
         cards.append(card_of(name, source, worst.overlay, details, side)._replace(is_fault=True))
     return cards
-
-
-def _summed_rank(comparisons: Sequence[Comparison]) -> list[float]:
-    return np.sum([each.rank for each in comparisons], axis=0).tolist()

@@ -11,15 +11,14 @@ from statistics import fmean
 
 import numpy as np
 
-from dg_keras.config.private_paths import without_folders
 from dg_keras.data.splits.schemes import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, scheme_of
 from dg_keras.errors import UserError
 from dg_keras.metrics.detection import DETECTION_ACCURACY, DETECTION_F1, mean_f1
 from dg_keras.runs.results import metric_in_words
+from dg_keras.study import likeness
 from dg_keras.study.naming import distinct, groups_by
-from dg_keras.study.records import Choice, Record, SplitScores, StoredResults, choose
+from dg_keras.study.records import Choice, Record, SplitScores, StoredResults, StudyData, choose
 from dg_keras.study.rows import Row, choose_baselines, read_rows
-from dg_keras.study.run_settings import against_plan, unlike
 from dg_keras.study.scores import (
     COUNT_ERROR,
     MAIN,
@@ -30,7 +29,6 @@ from dg_keras.study.scores import (
     Score,
     resampled,
 )
-from dg_keras.study.study_data import Opener, StudyData, put_on_one_metric
 
 DIFFERENT_DATA, DIFFERENT_SETTINGS = "different data", "different settings"
 MISSING = Choice(problem="missing")
@@ -42,10 +40,8 @@ class Outcome:
     Where a method takes a `fold`, a scheme's name stands for its folds, and None for all folds.
     """
 
-    def __init__(
-        self, rows: Mapping[str, Row], baselines: Mapping[str, str], data: StudyData
-    ) -> None:
-        self.rows, self.methods, self.data = rows, list(rows), data
+    def __init__(self, rows: Mapping[str, Row], baselines: Mapping[str, str]) -> None:
+        self.rows, self.methods = rows, list(rows)
         self.baselines = baselines
         """The row that each other row is compared with."""
         self.notes: list[str] = []
@@ -60,6 +56,7 @@ class Outcome:
         by_domain = all(row.leaves_domains_out for row in rows.values())
         self.schemes = [] if by_domain else distinct(map(scheme_of, self.folds))
         """The split schemes, each with its own tables. Empty if each fold leaves a domain out."""
+        self.has_gap = set(GAP_SCHEMES) <= set(self.schemes)
         self.compared_folds: Sequence[str | None] = self.schemes or [None]
         """What has a main table: each scheme, or all unseen domains together."""
         self.choices = {
@@ -83,10 +80,6 @@ class Outcome:
         if len(names) != 1:
             return "baseline"
         return "ERM" if names == ["erm"] else names[0]
-
-    @property
-    def has_gap(self) -> bool:
-        return set(GAP_SCHEMES) <= set(self.schemes)
 
     def folds_in(self, fold: str | None) -> list[str]:
         if fold in self.folds:
@@ -220,9 +213,9 @@ class Outcome:
 
     def _find_mismatch(self, method: str, fold: str | None) -> str | None:
         runs = self.chosen(fold, method)
-        if self.data.conflict(runs):
+        if likeness.data_conflict(runs):
             return DIFFERENT_DATA
-        return DIFFERENT_SETTINGS if unlike(runs) else None
+        return DIFFERENT_SETTINGS if likeness.unlike(runs) else None
 
     def gap_scores(self, method: str, domain: str | None = None) -> list[Score]:
         """Find a row's score in distribution, its score out of it, and the gap between them."""
@@ -244,7 +237,7 @@ class Outcome:
             return "not ID against OOD"
         if len({own.data_digest for own in _results(inside + outside) if own.drawn_scheme}) > 1:
             return DIFFERENT_DATA
-        return DIFFERENT_SETTINGS if unlike(inside + outside) else None
+        return DIFFERENT_SETTINGS if likeness.unlike(inside + outside) else None
 
     def _difference(self, method: str, fold: str | None, metric: Metric = MAIN) -> Score | None:
         """Compare a row with its baseline. Unfinished rows count among the comparisons too."""
@@ -254,7 +247,7 @@ class Outcome:
         difference = replace(difference, comparisons=len(self.baselines))
         if difference.problem:
             return difference
-        return resampled(difference, self._pairs(method, fold), self.data)
+        return resampled(difference, self._pairs(method, fold))
 
     def minus_baseline(
         self,
@@ -274,11 +267,11 @@ class Outcome:
             return difference.withheld(min(map(str, mismatch), default=None))
         pairs = self._pairs(method, fold)
         runs = [run for pair in pairs for run in pair]
-        if self.data.conflict(runs):
+        if likeness.data_conflict(runs):
             return difference.withheld(DIFFERENT_DATA)
-        if any(map(self.data.false_domain, runs)):
+        if any(map(likeness.false_domain, runs)):
             return difference.withheld("may have trained on the test")
-        if any(map(against_plan, pairs)):
+        if any(map(likeness.against_plan, pairs)):
             return difference.withheld(DIFFERENT_SETTINGS)
         return difference
 
@@ -293,35 +286,26 @@ class Outcome:
 
 
 def read_outcome(
-    *folders: Path, baseline: str | None = None, opener: Opener | None = None
+    *folders: Path, baseline: str | None = None, data: StudyData | None = None
 ) -> Outcome:
-    """Read a study. Each folder holds a sweep, or else run folders beneath it.
-
-    `opener` serves data that is already in memory.
-    """
-    data = StudyData(opener)
-    rows, notes = read_rows(folders, data)
+    """Read a study. Each folder holds a sweep, or else run folders beneath it."""
+    rows, notes = read_rows(folders, data or StudyData())
     parts = (runs for row in rows.values() for runs in (row.records, *row.combined.values()))
-    notes += put_on_one_metric(itertools.chain(*parts), data)
+    notes += likeness.put_on_one_metric(itertools.chain(*parts))
     oracles = {name: row for name, row in rows.items() if row.is_oracle}
-    others = {name: row for name, row in rows.items() if name not in oracles}
-
-    def outcome_of(own: dict[str, Row], *, may_lack: bool = False) -> Outcome:
-        asked = baseline and without_folders(baseline)
-        outcome = Outcome(own, choose_baselines(own, asked, may_lack=may_lack), data)
-        if len(folders) == 1 and not any(row.plan for row in own.values()):
-            for fold in outcome.folds:
-                if conflict := data.conflict(outcome.unadapted(fold)):
+    main = {name: row for name, row in rows.items() if name not in oracles} or oracles
+    outcome = Outcome(main, choose_baselines(main, baseline))
+    outcome.notes = notes
+    if oracles and main is not oracles:
+        outcome.oracle = Outcome(oracles, choose_baselines(oracles, baseline, may_lack=True))
+    if len(folders) == 1 and not any(row.plan for row in rows.values()):
+        for part in filter(None, [outcome, outcome.oracle]):
+            for fold in part.folds:
+                if conflict := likeness.data_conflict(part.unadapted(fold)):
                     raise UserError(
                         f"In {folders[0]}, {conflict} ran on different data. "
                         "Move them into separate folders."
                     )
-        return outcome
-
-    outcome = outcome_of(others or oracles)
-    outcome.notes = notes
-    if others and oracles:
-        outcome.oracle = outcome_of(oracles, may_lack=True)
     return outcome
 
 
@@ -338,7 +322,7 @@ def combined_outcome(outcome: Outcome) -> Outcome | None:
             runs = [replace(run).move(method=method) for run in records]
             rows |= {name: row, method: Row(runs, row.source, row.plan)}
             baselines[method] = name
-    return Outcome(rows, baselines, outcome.data) if rows else None
+    return Outcome(rows, baselines) if rows else None
 
 
 def _results(runs: Iterable[Record]) -> list[StoredResults]:
@@ -347,7 +331,7 @@ def _results(runs: Iterable[Record]) -> list[StoredResults]:
 
 def _tested_names(runs: Sequence[Record]) -> set[str]:
     """Name the test images of the runs, or none unless they are known for every fold."""
-    scores = [run.image_scores("test") for run in {r.planned.fold: r for r in runs}.values()]
+    scores = [run.kept_scores("test") for run in {r.planned.fold: r for r in runs}.values()]
     return {name for own in scores if own for name in own.names} if all(scores) else set()
 
 

@@ -11,8 +11,7 @@ from dg_keras.data.dataset import DomainDataset, domains_of
 from dg_keras.data.splits.schemes import fold_name, gap_scheme_named
 from dg_keras.errors import UserError
 from dg_keras.runs.run_data import LoadedData, split_as_configured
-from dg_keras.study.arms import Arm, Arms, blaming
-from dg_keras.study.design import Design, read_design
+from dg_keras.study.design import Arm, Arms, Design, blaming, read_design
 from dg_keras.study.naming import row_named, with_values
 from dg_keras.study.plan_file import CHOSEN, PlannedRun, SweepPlan
 from dg_keras.tasks import task_named

@@ -1,9 +1,13 @@
-"""What became of each planned run, as its folder tells, and the choice among trials."""
+"""What became of each planned run, as its folder and its data tell, and the choice among trials.
+
+A report must do without the data too. A user's own reader may raise anything, so whatever asks
+`StudyData` is ready for any error.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,25 +16,23 @@ import numpy as np
 import pydantic
 
 from dg_keras.config.keys import Config
+from dg_keras.data.dataset import DomainDataset, Example
+from dg_keras.data.io.image_facts import facts_in
+from dg_keras.data.prediction import Prediction
 from dg_keras.data.splits.schemes import ORACLE_SPLIT
 from dg_keras.errors import DIVERGED, UserError
-from dg_keras.metrics.detection import (
-    DEFAULT_THRESHOLD,
-    DETECTION_ACCURACY,
-    DETECTION_F1,
-    FEWEST_EMPTY,
-    boxes_in,
-    is_wheat_benchmark,
-    often_empty,
-)
-from dg_keras.metrics.scoring import box_totals, selection_score
+from dg_keras.metrics import detection
+from dg_keras.metrics.detection import DETECTION_ACCURACY, DETECTION_F1
+from dg_keras.metrics.scoring import ByClass, box_totals, selection_score
 from dg_keras.runs.image_scores import ImageScores, read_image_scores
 from dg_keras.runs.migrate import box_counts
 from dg_keras.runs.recorded import Combination, Recorded
+from dg_keras.runs.run_data import dataset_of, fingerprint, source_of, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.study.plan_file import PlannedRun, Selection, read_failure
 from dg_keras.tasks import task_named
 
+DIVIDING_KEYS = ("val_fraction", "val_domains", "split_rule", "oracle")
 _TOLERANCE = 1e-7
 _TIE_DIGITS = 12
 """Means of equal scores may differ beyond this digit, by rounding."""
@@ -69,7 +71,7 @@ class SplitScores(pydantic.BaseModel, allow_inf_nan=False):
     @property
     def boxes(self) -> np.ndarray:
         """Each domain's numbers of true boxes, confident ones and hits."""
-        return boxes_in({"boxes": domain.boxes} for domain in self.domains.values())
+        return detection.boxes_in({"boxes": domain.boxes} for domain in self.domains.values())
 
     @property
     def finds_nothing(self) -> bool:
@@ -109,12 +111,63 @@ class StoredResults(pydantic.BaseModel):
 
     @property
     def count_threshold(self) -> float:
-        return self.counting.get("threshold", DEFAULT_THRESHOLD)
+        return self.counting.get("threshold", detection.DEFAULT_THRESHOLD)
 
 
-class StoredConfig(NamedTuple):
+class StoredRun(NamedTuple):
+    """A run's folder, and what its config.yaml holds."""
+
+    folder: RunFolder
     config: Config
     recorded: Recorded
+
+
+class Answers(NamedTuple):
+    """The images of a run's split, what the run predicted for them, and how that scores."""
+
+    dataset: DomainDataset
+    examples: Sequence[Example]
+    predictions: dict[str, Prediction]
+    scores: ImageScores
+    classes: ByClass | None
+
+
+class StudyData:
+    """Opens and divides each of a study's data sets once. `opener` serves one that is in memory."""
+
+    def __init__(self, opener: Callable[[Config], DomainDataset] | None = None) -> None:
+        self._open = opener or (lambda config: dataset_of(config, download=False))
+        self._known: dict[str, Any] = {}
+
+    def dataset(self, config: Config) -> DomainDataset:
+        return self._once(config, [], lambda: self._open(config))
+
+    def test_split(self, config: Config) -> Sequence[Example]:
+        def find() -> Sequence[Example]:
+            # The test split does not depend on the validation split, which is slow to draw.
+            dataset, quick = self.dataset(config), config.replace(val_fraction=0)
+            return split_as_configured(dataset, quick, opens_images=False).parts.get("test", [])
+
+        return self._once(config, ["unseen", "oracle"], find)
+
+    def fingerprint(self, config: Config) -> str:
+        def find() -> str:
+            dataset = self.dataset(config)
+            return fingerprint(split_as_configured(dataset, config), facts_in(dataset))
+
+        return self._once(config, ["unseen", "seed", *DIVIDING_KEYS], find)
+
+    def _once(self, config: Config, keys: list[str], find: Callable[[], Any]) -> Any:
+        """Keep what `find` gives or raises, for the config's data and its values of `keys`."""
+        key = repr([source_of(config), *(getattr(config, name) for name in keys)])
+        if key not in self._known:
+            try:
+                self._known[key] = find()
+            except Exception as error:
+                self._known[key] = error
+        if isinstance(found := self._known[key], Exception):
+            raise found
+        return found
 
 
 @dataclass(eq=False)
@@ -125,6 +178,8 @@ class Record:
     folder: RunFolder
     results: StoredResults | None = None
     failure: str | None = None
+    data: StudyData = field(default_factory=StudyData)
+    _image_scores: dict[str, ImageScores | None] = field(default_factory=dict)
 
     def move(self, **place: Any) -> Self:
         """Give it another place in the table, such as the `method` of another row."""
@@ -138,10 +193,10 @@ class Record:
         return "missing" if self.failure is None else "failed"
 
     @cached_property
-    def stored(self) -> StoredConfig | None:
-        """What its config.yaml holds, which the scores can do without."""
+    def stored(self) -> StoredRun | None:
+        """Its config, if that can be read. The scores can do without it."""
         with suppress(UserError):
-            return StoredConfig(*self.folder.read_config())
+            return StoredRun(self.folder, *self.folder.read_config())
         return None
 
     @property
@@ -164,7 +219,7 @@ class Record:
     def split(self, name: str) -> SplitScores | None:
         return self.results.splits.get(name) if self.results else None
 
-    def image_scores(self, split: str) -> ImageScores | None:
+    def kept_scores(self, split: str) -> ImageScores | None:
         """Read the score of each image, if the run kept them and they give its results."""
         with suppress(UserError, ValueError):
             scores, own = read_image_scores(self.folder, split), self.split(split)
@@ -172,59 +227,103 @@ class Record:
                 return scores
         return None
 
-    @property
-    def ignored_empty_images(self) -> bool:
-        """Tell whether it is a detector whose model was chosen with no regard to empty images."""
-        if not self.results or self.results.selected_by or is_wheat_benchmark(self.results.dataset):
-            return False
-        return self.results.metric in (DETECTION_ACCURACY, DETECTION_F1)
+    def image_scores(self, split: str, *, with_boxes: bool = False) -> ImageScores | None:
+        """Get each image's score as the run kept it, or else from its predictions and the data.
 
-    def with_boxes(self, split: str, scores: ImageScores | None) -> ImageScores | None:
-        """Add the counts of boxes to images' scores that lack them, from the predictions."""
-        if scores and scores.boxes is None and scores.count_errors is not None and self.results:
+        `with_boxes` works out a detector's counts of boxes where they are lacking, which is slow.
+        """
+        if split not in self._image_scores:
+            self._image_scores[split] = None
+            with suppress(Exception):
+                self._image_scores[split] = self.kept_scores(split) or self.answers(split).scores
+        scores = self._image_scores[split]
+        if with_boxes and self.results and scores and scores.boxes is None:
             with suppress(UserError, KeyError, OSError):
                 file = self.folder.predictions / f"{split}.csv"
                 said = task_named("detection").read_predictions(file)
                 answers, threshold = [said[n] for n in scores.names], self.results.count_threshold
-                boxes = box_counts(scores.values, scores.count_errors, answers, threshold)
-                return scores._replace(boxes=boxes)
-        return scores
+                if scores.count_errors is not None:
+                    boxes = box_counts(scores.values, scores.count_errors, answers, threshold)
+                    self._image_scores[split] = scores._replace(boxes=boxes)
+        return self._image_scores[split]
 
-    def count_boxes(self, split: str, scores: ImageScores | None = None) -> bool:
+    @cached_property
+    def classes(self) -> ByClass | None:
+        """Its test scores by class, from its results, or else from its predictions and the data."""
+        test = self.split("test")
+        if test and not test.classes and self.stored and len(self.stored.recorded.classes) > 1:
+            with suppress(Exception):
+                return self.answers().classes
+        return test.classes if test else None
+
+    def answers(self, split: str = "test") -> Answers:
+        """Score its predictions again. Raise if they or the data are gone, or have changed."""
+        if not (self.results and self.stored and (own := self.split(split))):
+            raise UserError(f"The config or the results in {self.folder.path} are damaged.")
+        dataset = self.data.dataset(self.stored.config)
+        task, threshold = task_named(dataset.task), self.results.count_threshold
+        said = task.stored_predictions(self.folder, split, dataset)
+        pool = self.data.test_split(self.stored.config) if split == "test" else dataset.examples
+        if examples := [e for e in pool if e.name in said and e.domain in own.domains]:
+            judged = task.judgement(
+                examples, said, dataset.classes, with_ap=False, count_threshold=threshold
+            )
+            errors = judged.count_errors
+            scores = ImageScores(
+                names=np.array([example.name for example in examples]),
+                domains=np.array([example.domain for example in examples]),
+                groups=np.array([example.group or "" for example in examples]),
+                values=np.array(judged.values),
+                count_errors=None if errors is None else np.array(errors, float),
+                boxes=judged.boxes,
+            )
+            if own.follow_from(scores):
+                return Answers(dataset, examples, said, scores, judged.classes)
+        raise UserError("The test images or their labels have changed since the runs.")
+
+    @property
+    def ignored_empty_images(self) -> bool:
+        """Tell whether it is a detector whose model was chosen with no regard to empty images."""
+        found = self.results
+        if not found or found.selected_by or detection.is_wheat_benchmark(found.dataset):
+            return False
+        return found.metric in (DETECTION_ACCURACY, DETECTION_F1)
+
+    def count_boxes(self, split: str) -> bool:
         """Give a split's domains their `boxes`. Return False if its files no longer tell them."""
         own = self.split(split)
         if own and not own.has_boxes:
-            scores = self.with_boxes(split, scores or self.image_scores(split))
+            scores = self.image_scores(split, with_boxes=True)
             if scores and scores.boxes is not None:
                 for name, domain in own.domains.items():
                     domain.boxes = box_totals(scores.boxes[scores.domains == name])
         return bool(own and own.has_boxes)
 
-    def often_empty(self, split: str, scores: ImageScores | None = None) -> bool:
+    def often_empty(self, split: str) -> bool:
         """Tell whether a split of a detector's run is known to hold many empty images."""
-        fewest = _FEWEST_EMPTY_IN_VAL if split == "val" else FEWEST_EMPTY
+        fewest = _FEWEST_EMPTY_IN_VAL if split == "val" else detection.FEWEST_EMPTY
         if (own := self.split(split)) is None:
             return False
-        if not own.has_boxes and (scores := scores or self.image_scores(split)):
+        if not own.has_boxes and (scores := self.image_scores(split)):
             # An empty image scores 0 or 1. If few do, the predictions need not be read.
-            maybe_empty = Counter(scores.domains[np.isin(scores.values, (0, 1))])
-            if often_empty([(maybe_empty[name], n) for name, n in own.counts.items()], fewest):
-                self.count_boxes(split, scores)
+            at_most = Counter(scores.domains[np.isin(scores.values, (0, 1))])
+            if detection.often_empty([(at_most[d], n) for d, n in own.counts.items()], fewest):
+                self.count_boxes(split)
         known = [(d.boxes["empty_images"], d.count) for d in own.domains.values() if d.boxes]
-        return bool(known) and often_empty(known, fewest)
+        return bool(known) and detection.often_empty(known, fewest)
 
 
-def read_record(root: Path, planned: PlannedRun) -> Record:
+def read_record(root: Path, planned: PlannedRun, data: StudyData) -> Record:
     folder = RunFolder(root / planned.folder)
     if folder.results_file.exists():
         try:
             results = StoredResults.model_validate(folder.read_results())
         except (UserError, pydantic.ValidationError):
             damage = "results.json is damaged, or from a newer dg_keras. Delete it and run again."
-            return Record(planned, folder, failure=damage)
+            return Record(planned, folder, failure=damage, data=data)
         if planned.extended_to in (None, results.steps):
-            return Record(planned, folder, results)
-    return Record(planned, folder, failure=read_failure(folder.path))
+            return Record(planned, folder, results, data=data)
+    return Record(planned, folder, failure=read_failure(folder.path), data=data)
 
 
 @dataclass(frozen=True)

@@ -10,26 +10,16 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dg_keras.config.keys import Config
 from dg_keras.config.private_paths import without_folders
 from dg_keras.data.splits.schemes import GAP_SCHEMES, fold_name, scheme_of
 from dg_keras.errors import UserError
-from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.study.members import combined_rows
+from dg_keras.study import likeness
+from dg_keras.study.combining import combined_rows
+from dg_keras.study.likeness import FOLLOW_THE_FOLD, settings_of, varying
 from dg_keras.study.naming import groups_by, row_name, row_named
 from dg_keras.study.plan_file import CHOSEN, PLAN_NAME, PlannedRun, Selection, SweepPlan, read_plan
-from dg_keras.study.records import Record, StoredConfig, read_record
-from dg_keras.study.run_settings import (
-    FOLLOW_THE_FOLD,
-    differing,
-    pairs_of,
-    planned_settings,
-    settings_of,
-    unlike,
-    varying,
-)
-from dg_keras.study.study_data import StudyData
+from dg_keras.study.records import Record, StoredRun, StudyData, read_record
 
 ORACLE_MARK = " [oracle]"
 """The end of the name of a row that chose on its test domain, so that every table shows it."""
@@ -104,8 +94,10 @@ def read_rows(folders: Sequence[Path], data: StudyData) -> tuple[dict[str, Row],
     for folder, name in zip(folders, _short_names(folders), strict=True):
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder. Give a sweep's --out, or a folder of runs.")
-        plan = read_plan(folder)
-        found, left_out = _sweep_rows(folder, name, plan) if plan else _loose_rows(folder, name)
+        if plan := read_plan(folder):
+            found, left_out = _sweep_rows(folder, name, plan, data)
+        else:
+            found, left_out = _loose_rows(folder, name, data)
         prefix = f"{name}/" if len(folders) > 1 else ""
         notes += [prefix + note for note in left_out]
         for run in (run for row in found for run in row.records):
@@ -113,7 +105,7 @@ def read_rows(folders: Sequence[Path], data: StudyData) -> tuple[dict[str, Row],
         _require_one_data_set(folder, [*rows, *found])
         earlier = list(rows)
         for row in found:
-            if twin := next((other for other in earlier if _alike(other, row, data)), None):
+            if twin := next((other for other in earlier if _alike(other, row)), None):
                 notes += _join(twin, row)
             else:
                 rows.append(row)
@@ -129,21 +121,21 @@ def _short_names(folders: Sequence[Path]) -> list[str]:
 
 
 def _require_one_data_set(folder: Path, rows: Sequence[Row]) -> None:
-    datasets: dict[str, str] = {}
-    for name, place in (item for row in rows for item in row.datasets.items()):
-        datasets.setdefault(name, place)
+    datasets = {name: place for row in rows for name, place in row.datasets.items()}
     if len(datasets) > 1:
         found = ", ".join(f"{name} ({place})" for name, place in datasets.items())
         raise UserError(f"{folder} mixes data sets: {found}. Give each a report of its own.")
 
 
-def _sweep_rows(folder: Path, source: str, plan: SweepPlan) -> tuple[list[Row], list[str]]:
+def _sweep_rows(
+    folder: Path, source: str, plan: SweepPlan, data: StudyData
+) -> tuple[list[Row], list[str]]:
     rows, notes = [], []
     for planned in groups_by(plan.runs, lambda run: run.method):
         name = planned[0].method + (ORACLE_MARK if plan.selection == "oracle" else "")
-        records = [read_record(folder, run).move(method=name) for run in planned]
-        wanted, refusals = combined_rows(records, plan)
-        combined = {label: [each.record(folder) for each in own] for label, own in wanted.items()}
+        records = [read_record(folder, run, data).move(method=name) for run in planned]
+        wanted, refusals = combined_rows(folder, records, plan)
+        combined = {label: [each.record for each in own] for label, own in wanted.items()}
         is_baseline = planned[0].method == plan.baseline
         rows.append(Row(records, source, plan, is_baseline, combined=combined))
         notes += [f"{name} has no {label}: {reason}" for label, reason in refusals.items()]
@@ -164,9 +156,9 @@ def _choosing_among(rows: Sequence[Row], plan: SweepPlan) -> Row:
     return Row(records, rows[0].source, plan, plan.baseline == CHOSEN, recipes)
 
 
-def _loose_rows(folder: Path, source: str) -> tuple[list[Row], list[str]]:
+def _loose_rows(folder: Path, source: str, data: StudyData) -> tuple[list[Row], list[str]]:
     """Make a row for each variant of each method among separate `train` runs."""
-    runs, notes = _find_runs(folder)
+    runs, notes = _find_runs(folder, data)
     if not runs:
         raise UserError(" ".join([f"{folder} holds no sweep, and no run to report.", *notes]))
     # One run may be adapted or combined many times, and only folders then tell them apart.
@@ -188,7 +180,7 @@ def _loose_rows(folder: Path, source: str) -> tuple[list[Row], list[str]]:
     return rows, notes
 
 
-def _find_runs(root: Path) -> tuple[list[Record], list[str]]:
+def _find_runs(root: Path, data: StudyData) -> tuple[list[Record], list[str]]:
     runs, notes, visited = [], [], set()
     for place, subfolders, names in os.walk(root, followlinks=True):
         folder = RunFolder(Path(place).absolute())
@@ -201,11 +193,11 @@ def _find_runs(root: Path) -> tuple[list[Record], list[str]]:
         if PLAN_NAME in names:
             notes.append(f"{name} is left out: it is a sweep, which has a report of its own.")
         elif folder.config_file.name in names and b"\nrecorded:" in folder.config_file.read_bytes():
-            stored = StoredConfig(*folder.read_config())
+            stored = StoredRun(folder, *folder.read_config())
             if stored.config.unseen == ("none",):
                 notes.append(f"{name} is left out: it trained on every domain.")
             else:
-                runs.append(read_record(root.absolute(), _as_planned(name, *stored)))
+                runs.append(read_record(root.absolute(), _as_planned(name, stored), data))
                 runs[-1].stored = stored
         else:
             if folder.results_file.name in names:
@@ -214,8 +206,9 @@ def _find_runs(root: Path) -> tuple[list[Record], list[str]]:
     return runs, notes
 
 
-def _as_planned(folder: str, config: Config, recorded: Recorded) -> PlannedRun:
+def _as_planned(folder: str, run: StoredRun) -> PlannedRun:
     """Find a separate run's place in the table."""
+    _, config, recorded = run
     fold = "+".join(config.unseen) or config.split_scheme or "own_splits"
     if config.unseen and config.split_scheme in GAP_SCHEMES:
         fold = fold_name(fold, config.split_scheme)
@@ -245,12 +238,14 @@ def _place(run: Record) -> tuple[str, int, int, str | None]:
     return run.planned.fold, run.planned.seed, run.planned.trial, run.planned.held_out
 
 
-def _alike(row: Row, other: Row, data: StudyData) -> bool:
+def _alike(row: Row, other: Row) -> bool:
     """Tell whether rows from two folders are one experiment, such as its shards or more seeds."""
     one, two = ((r.name, r.trials, r.selection, r.recipes) for r in (row, other))
     if one != two:
         return False
-    ours, theirs = ({_place(run): planned_settings(run) for run in r.records} for r in (row, other))
+    ours, theirs = (
+        {_place(run): likeness.planned_settings(run) for run in r.records} for r in (row, other)
+    )
     shared = ours.keys() & theirs.keys()
     same_plan = bool(row.plan and shared) and all(ours[at] == theirs[at] for at in shared)
     if row.trials > 1 and not same_plan:  # Nothing else shows that the trials were the same.
@@ -258,10 +253,10 @@ def _alike(row: Row, other: Row, data: StudyData) -> bool:
     if not (row.first_trials and other.first_trials):
         return same_plan
     runs = [*row.first_trials, *other.first_trials]
-    if data.conflict(runs):
+    if likeness.data_conflict(runs):
         return False
     if same_plan:
-        return not unlike(runs) and not any(map(varying, groups_by(runs, _place)))
+        return not likeness.unlike(runs) and not any(map(varying, groups_by(runs, _place)))
     return set(varying(runs)) <= FOLLOW_THE_FOLD and not _varying_within_folds(runs)
 
 
@@ -310,7 +305,7 @@ def _telling_keys(settings: Sequence[dict[str, object]], barred: set[str]) -> li
     def kinds(keys: Sequence[str]) -> int:
         return len({repr([each.get(key) for key in keys]) for each in settings})
 
-    candidates = [key for key in differing(settings) if key not in barred]
+    candidates = [key for key in likeness.differing(settings) if key not in barred]
     candidates.sort(key=lambda key: (key not in _TELLING_FIRST, key in FOLLOW_THE_FOLD))
     keys: list[str] = []
     while kinds(keys) < kinds(candidates):
@@ -329,7 +324,7 @@ def choose_baselines(
     named = [name for name, row in rows.items() if row.is_baseline]
     if asked:
         with suppress(UserError) if may_lack else nullcontext():
-            named = [unmarked[row_named(asked.replace(ORACLE_MARK, ""), unmarked)]]
+            named = [unmarked[row_named(without_folders(asked).replace(ORACLE_MARK, ""), unmarked)]]
     erms = [name for name, row in rows.items() if row.algo == "erm"]
     erms.sort(key=lambda name: name != unmarked.get("erm"))
     baseline = (named or erms or list(rows))[0]
@@ -344,5 +339,5 @@ def choose_baselines(
 
 
 def _has_settings_of(row: Row, erm: Row) -> bool:
-    pairs = pairs_of(row.first_trials, erm.first_trials)
+    pairs = likeness.pairs_of(row.first_trials, erm.first_trials)
     return all(settings_of(theirs).items() <= settings_of(ours).items() for ours, theirs in pairs)

@@ -24,27 +24,15 @@ from dg_keras.progress import progress_bar
 from dg_keras.runs import continuation
 from dg_keras.runs.run_data import LoadedData, data_digest
 from dg_keras.runs.run_folder import FolderInUse, RunFolder
-from dg_keras.study.arms import blaming
+from dg_keras.study import plan_file
+from dg_keras.study.design import blaming
 from dg_keras.study.naming import distinct, flatten, groups_by
-from dg_keras.study.plan_file import (
-    FAILURE_NAME,
-    PlannedRun,
-    SweepPlan,
-    read_plan,
-    share_of,
-    write_failure,
-    write_plan,
-)
-from dg_keras.study.records import read_record
+from dg_keras.study.plan_file import PlannedRun, SweepPlan
+from dg_keras.study.records import StudyData, read_record
 from dg_keras.tasks import task_named
+from dg_keras.training import trainer
 from dg_keras.training.plan import Plan, make_plan
 from dg_keras.training.request import changed_defaults, resolve
-from dg_keras.training.trainer import (
-    announce_task,
-    build_algorithm,
-    network_without_texts,
-    train_plan,
-)
 
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LOOKS = 0.5
@@ -65,9 +53,9 @@ class Runner:
 
     def run(self, shard: tuple[int, int]) -> dict[str, str]:
         """Finish a shard's runs. Return the reason for each one that failed, by its folder."""
-        announce_task(self.dataset)
+        trainer.announce_task(self.dataset)
         done = self._prepare()
-        own = share_of(self.plan.runs, *shard)
+        own = plan_file.share_of(self.plan.runs, *shard)
         waiting, put_off, failures = deque(r for r in own if r.folder not in done), set(), {}
         initial = len(own) - len(waiting)
         with progress_bar("Sweep", "run", smoothing=0, total=len(own), initial=initial) as bar:
@@ -124,29 +112,26 @@ class Runner:
         if outdated:
             self._set_aside(outdated)
         runs = [r.model_copy(update={"extended_to": lengths.get(r.folder)}) for r in self.plan.runs]
-        write_plan(self.folder, self.plan.model_copy(update={"runs": runs}))
+        plan_file.write_plan(self.folder, self.plan.model_copy(update={"runs": runs}))
         return {name for name, steps in lengths.items() if steps is None}
 
     def _require_same_data(self) -> None:
         """Refuse other data for the runs that the new plan drops, which nothing else looks at."""
-        if not (earlier := read_plan(self.folder)):
+        if not (earlier := plan_file.read_plan(self.folder)):
             return
         planned, dataset = {run.folder for run in self.plan.runs}, self.dataset
         today = cache(lambda: data_digest(dataset, self.loaded.facts(self.source)))
-        for run in (read_record(self.folder, r) for r in earlier.runs if r.folder not in planned):
+        for dropped in (run for run in earlier.runs if run.folder not in planned):
+            run = read_record(self.folder, dropped, StudyData())
             if not run.results:
                 continue
-            if earlier.folds_are == "domains" and run.planned.fold not in dataset.domains:
-                raise UserError(
-                    f"{self.folder} holds a sweep that tested on {run.planned.fold!r}, but the "
-                    f"domains of {dataset.name} are {', '.join(dataset.domains)}. "
-                    "Choose another --out."
-                )
+            is_gone = earlier.folds_are == "domains" and dropped.fold not in dataset.domains
             is_read_alike = run.stored and run.stored.config.split_scheme == dataset.split_scheme
-            if is_read_alike and run.results.data_digest and run.results.data_digest != today():
+            digest = is_read_alike and run.results.data_digest
+            if is_gone or (digest and digest != today()):
                 raise UserError(
-                    f"{self.folder} holds a sweep of other data, whose plan and report this one "
-                    "would replace. Choose another --out."
+                    f"{self.folder} holds a sweep of other data, which tested on {dropped.fold!r}. "
+                    "This one would replace its plan and report. Choose another --out."
                 )
 
     def _survey(self) -> tuple[dict[str, int | None], list[tuple[PlannedRun, Plan]]]:
@@ -201,16 +186,16 @@ class Runner:
 
     def _attempt(self, run: PlannedRun) -> str | None:
         """Train a run, and return the reason if it fails. A user's method may raise anything."""
-        (self.folder / run.folder / FAILURE_NAME).unlink(missing_ok=True)
+        (self.folder / run.folder / plan_file.FAILURE_NAME).unlink(missing_ok=True)
         try:
-            train_plan(self.plan_of(run), self.loaded)
+            trainer.train_plan(self.plan_of(run), self.loaded)
         except FolderInUse:
             raise
         except Exception as error:
             reason, details = str(error), ""
             if not isinstance(error, UserError):
                 reason, details = f"{type(error).__name__}: {error}", f"\n{traceback.format_exc()}"
-            write_failure(self.folder / run.folder, f"{reason}\n{details}")
+            plan_file.write_failure(self.folder / run.folder, f"{reason}\n{details}")
             return reason
         return None
 
@@ -237,7 +222,7 @@ def _rehearse(plan: Plan) -> None:
     stand_ins: Any = np.eye(2, 512, dtype="float32") if plan.takes_features else []
     try:
         with preserve_random_state(), dtype_policy("float32"):
-            build_algorithm(plan, network_without_texts(plan, stand_ins))
+            trainer.build_algorithm(plan, trainer.network_without_texts(plan, stand_ins))
     except UserError:
         raise
     except Exception:  # A fault in a user's own code: its run will record the traceback.

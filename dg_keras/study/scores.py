@@ -8,6 +8,7 @@ baseline, each is at the level 1 − 0.05/m (Bonferroni). Neither covers the cho
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -17,14 +18,24 @@ import numpy as np
 from dg_keras.metrics import intervals
 from dg_keras.metrics.detection import DETECTION_F1, mean_f1
 from dg_keras.metrics.pairing import match_names
-from dg_keras.runs.image_scores import ImageScores
+from dg_keras.runs.image_scores import ImageScores, stored_names
 from dg_keras.study.naming import groups_by
 from dg_keras.study.records import Record
-from dg_keras.study.study_data import StudyData
 
 Quantity = Literal["mean", "worst", "domain", "difference", "domain_difference", "gap", "class"]
 NO_IMAGE_SCORES, NOT_A_MEAN, ONE_MODEL = "no image scores", "not resampled", "one model"
 FINDS_NOTHING, NO_OBJECTS = "the leader finds nothing", "no objects"
+REASONS = {
+    FINDS_NOTHING: "A detector that hits no object owes its lead to the images, so it is not "
+    "called better.",
+    ONE_MODEL: "A model that is made of several seeds is compared with its baseline's mean over "
+    "seeds. There is only one, so it has no interval over seeds, and no verdict.",
+    NO_IMAGE_SCORES: "Where a run keeps no scores/test.csv, and its data or predictions have moved "
+    "or changed, the test images cannot be resampled, so nothing is called better or worse.",
+    NOT_A_MEAN: "This is no mean over images and is not resampled, so nothing is called better or "
+    "worse by it.",
+}
+"""The note under a table for each reason that a difference has no verdict."""
 
 
 @dataclass(frozen=True)
@@ -174,17 +185,16 @@ class _Fold(NamedTuple):
     """The unit of each image: itself, or its group, which is resampled whole."""
 
 
-def resampled(difference: Score, pairs: Sequence[tuple[Record, Record]], data: StudyData) -> Score:
+def resampled(difference: Score, pairs: Sequence[tuple[Record, Record]]) -> Score:
     """Give a difference its interval over images, or over groups. Seeds are averaged within it."""
     if difference.metric not in (MAIN, COUNT_ERROR):
         return replace(difference, not_resampled=NOT_A_MEAN)
     is_main = difference.metric == MAIN
     by_f1 = is_main and pairs[0][0].metric == DETECTION_F1
-    read = data.test_boxes if by_f1 else data.image_scores
     column = "values" if is_main else "count_errors"
     folds = []
     for of_fold in groups_by(pairs, lambda pair: pair[0].planned.fold):
-        found = [read(run) for pair in of_fold for run in pair]
+        found = [run.image_scores("test", with_boxes=by_f1) for pair in of_fold for run in pair]
         kept = [each for each in found if each]
         scores = [_by_name(each, kept[0]) for each in kept]
         numbers = [getattr(each, "boxes" if by_f1 else column) for each in scores]
@@ -192,7 +202,7 @@ def resampled(difference: Score, pairs: Sequence[tuple[Record, Record]], data: S
             return difference
         if not all(np.array_equal(each.names, scores[0].names) for each in scores):
             return replace(difference, not_resampled="other test images")
-        units = _units(scores, data.todays_groups(of_fold[0][0]))
+        units = _units(scores, of_fold[0][0])
         folds.append(_Fold(np.abs(np.array(numbers)), scores[0].domains, units))
     if by_f1:
         return replace(difference, over_images=_f1_interval(folds, difference.comparisons))
@@ -214,9 +224,16 @@ def _by_name(scores: ImageScores, first: ImageScores) -> ImageScores:
     return ImageScores._make(None if each is None else each[order] for each in scores)
 
 
-def _units(scores: Sequence[ImageScores], todays: dict[tuple[str, str], str]) -> list[str]:
-    # Where only some runs know of groups, theirs hold.
+def _units(scores: Sequence[ImageScores], run: Record) -> list[str]:
+    """Name each image's unit. Where only some runs know of groups, or only the data, those hold."""
     groups = max((each.groups for each in scores), key=lambda g: np.count_nonzero(g != ""))
+    todays = {}
+    if run.stored and run.stored.config.split_rule == 1:  # That rule ignores groups.
+        with suppress(Exception):
+            dataset = run.data.dataset(run.stored.config)
+            names = stored_names(dataset)
+            for e in filter(lambda e: e.group, dataset.examples):
+                todays[e.domain, e.name] = todays[e.domain, names.get(e.name, e.name)] = e.group
     units = []
     for kept, domain, name in zip(groups, scores[0].domains, scores[0].names, strict=True):
         group = kept or todays.get((domain, name))

@@ -16,11 +16,11 @@ from dg_keras.config import trust
 from dg_keras.config.keys import Config, ConfigLike
 from dg_keras.data.dataset import DomainDataset
 from dg_keras.runs.run_data import LoadedData
-from dg_keras.study.combining import combine_sweep, require_something_to_combine
-from dg_keras.study.members import ways_in
+from dg_keras.study.combining import combine_sweep, require_something_to_combine, ways_in
 from dg_keras.study.naming import flatten, with_values
 from dg_keras.study.outcome import read_outcome
 from dg_keras.study.plan_file import parse_shard
+from dg_keras.study.records import StudyData
 from dg_keras.study.reporting import Report, report_lock, require_room_for_report
 from dg_keras.training.request import resolve
 
@@ -102,7 +102,7 @@ def sweep(
 
         with report_lock(folder):
             failures |= combine_sweep(folder, source, loaded)
-            found = Report(read_outcome(folder, opener=data_of), folder)
+            found = Report(read_outcome(folder, data=StudyData(data_of)), folder)
             found.write(folder, pictures=pictures, set_aside=True)
     found.failures = failures
     return found

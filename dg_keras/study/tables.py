@@ -1,4 +1,4 @@
-"""The tables of a study's scores, before they take the form of any file."""
+"""The tables of a study's scores and of published ones, before they take the form of any file."""
 
 import itertools
 import textwrap
@@ -8,23 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dg_keras.config.private_paths import without_folders
+from dg_keras.data.named import domainbed, pacs
 from dg_keras.data.splits.schemes import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, ORACLE_SPLIT
 from dg_keras.metrics.intervals import POWER
+from dg_keras.study.likeness import differing
 from dg_keras.study.naming import distinct, flatten
 from dg_keras.study.outcome import MISSING, Outcome
 from dg_keras.study.records import Record
-from dg_keras.study.run_settings import differing
-from dg_keras.study.scores import (
-    FINDS_NOTHING,
-    MAIN,
-    NO_IMAGE_SCORES,
-    NOT_A_MEAN,
-    ONE_MODEL,
-    OTHER_METRICS,
-    WORST,
-    Metric,
-    Score,
-)
+from dg_keras.study.rows import ORACLE_MARK
+from dg_keras.study.scores import MAIN, OTHER_METRICS, REASONS, WORST, Metric, Score
 
 Cell = str | Score
 METHODS_PER_DOMAIN_TABLE, METHODS_PER_GAP_TABLE = 6, 3
@@ -48,16 +40,6 @@ _COMBINED_NOTE = (
     "Each combination is compared with the row that it is made of. One of trials takes all of a "
     "seed's trials; one of seeds takes each seed's chosen run."
 )
-_REASONS = {
-    FINDS_NOTHING: "A detector that hits no object owes its lead to the images, so it is not "
-    "called better.",
-    ONE_MODEL: "A model that is made of several seeds is compared with its baseline's mean over "
-    "seeds. There is only one, so it has no interval over seeds, and no verdict.",
-    NO_IMAGE_SCORES: "Where a run keeps no scores/test.csv, and its data or predictions have moved "
-    "or changed, the test images cannot be resampled, so nothing is called better or worse.",
-    NOT_A_MEAN: "This is no mean over images and is not resampled, so nothing is called better or "
-    "worse by it.",
-}
 
 
 @dataclass(frozen=True)
@@ -177,7 +159,7 @@ def _compared(
     for row, difference in zip(rows, differences, strict=True):
         row += [cell(difference) if difference else "" for cell in columns.values()]
     heads += columns
-    notes += distinct(_REASONS[d.reason] for d in differences if d and d.reason in _REASONS)
+    notes += distinct(REASONS[d.reason] for d in differences if d and d.reason in REASONS)
     return Table(title, heads, rows, notes, text_columns=(0, len(heads) - 1))
 
 
@@ -321,3 +303,117 @@ def unfinished_runs(records: Iterable[Record]) -> Iterator[Table]:
         heads = ["method", "state", "runs", "first folder", "reason"]
         note = "A figure that needs one of these runs is marked, and never averaged without it."
         yield Table("Unfinished runs", heads, rows, [note], (0, 1, 3, 4), is_detail=True)
+
+
+# Other people's figures for the named data sets, which stand in a table of their own.
+
+_PUBLISHED = "Published results, in % (not run here)"
+ORACLE_TITLE = "Published results with oracle selection, in % (not run here)"
+_APART = "These come from other people's code and protocols, so no difference from them is tested."
+
+_MLDG_PAPER = ("AlexNet, fine-tuned", "Li et al. 2018")
+_BLOG = ("ResNet-18, frozen", "MLDG reproduction blog")
+_DOMAINBED = ("ResNet-50, fine-tuned", "DomainBed")
+_PACS = (
+    ("D-MTAE", *_MLDG_PAPER, "60.27", "58.65", "91.12", "47.86", "64.48"),
+    ("Deep-All (ERM)", *_MLDG_PAPER, "64.91", "64.28", "86.67", "53.08", "67.24"),
+    ("DSN", *_MLDG_PAPER, "61.13", "66.54", "83.25", "58.58", "67.37"),
+    ("AlexNet+TF", *_MLDG_PAPER, "62.86", "66.97", "89.50", "57.51", "69.21"),
+    ("MLDG", *_MLDG_PAPER, "66.23", "66.88", "88.00", "58.96", "70.01"),
+    ("MLP (ERM)", *_BLOG, "69.27", "52.01", "89.61", "33.72", "61.15"),
+    ("MLDG", *_BLOG, "71.75", "48.30", "95.74", "38.94", "63.68"),
+    ("ERM", *_DOMAINBED, "84.7", "80.8", "97.2", "79.3", "85.5"),
+    ("MLDG, first order", *_DOMAINBED, "85.5", "80.1", "97.4", "76.6", "84.9"),
+    ("SWAD", "ResNet-50, fine-tuned", "SWAD paper", "", "", "", "", "88.1"),
+)
+
+_BENCHMARKS: Sequence[tuple[str, str, str]] = (
+    ("vlcs", "ERM", "97.7 64.3 73.4 74.6 77.5"),
+    ("vlcs", "CORAL", "98.3 66.1 73.4 77.5 78.8"),
+    ("vlcs", "MLDG, first order", "97.4 65.2 71.0 75.3 77.2"),
+    ("office_home", "ERM", "61.3 52.4 75.8 76.6 66.5"),
+    ("office_home", "CORAL", "65.3 54.4 76.5 78.4 68.7"),
+    ("office_home", "MLDG, first order", "61.5 53.2 75.0 77.5 66.8"),
+    ("terra_incognita", "ERM", "49.8 42.1 56.9 35.7 46.1"),
+    ("terra_incognita", "CORAL", "51.6 42.2 57.0 39.8 47.6"),
+    ("terra_incognita", "MLDG, first order", "54.2 44.3 55.6 36.9 47.7"),
+    ("domain_net", "ERM", "58.1 18.8 46.7 12.2 59.6 49.8 40.9"),
+    ("domain_net", "CORAL", "59.2 19.7 46.6 13.4 59.8 50.1 41.5"),
+    ("domain_net", "MLDG, first order", "59.1 19.1 45.8 13.4 59.6 50.2 41.2"),
+)
+"""Each domain and the mean, with training-domain validation: DomainBed's 2020_10_06_7df6f06."""
+_ORACLE = (
+    ("pacs", "ERM", "86.5 81.3 96.2 82.7 86.7"),
+    ("pacs", "CORAL", "86.6 81.8 97.1 82.7 87.1"),
+    ("pacs", "MLDG, first order", "87.0 82.5 96.7 81.2 86.8"),
+    ("vlcs", "ERM", "97.6 67.9 70.9 74.0 77.6"),
+    ("vlcs", "CORAL", "97.3 67.5 71.6 74.5 77.7"),
+    ("vlcs", "MLDG, first order", "97.1 66.6 71.5 75.0 77.5"),
+    ("office_home", "ERM", "61.7 53.4 74.1 76.2 66.4"),
+    ("office_home", "CORAL", "64.8 54.1 76.5 78.2 68.4"),
+    ("office_home", "MLDG, first order", "60.5 54.2 75.0 76.7 66.6"),
+    ("terra_incognita", "ERM", "59.4 49.3 60.1 43.2 53.0"),
+    ("terra_incognita", "CORAL", "60.4 47.2 59.3 44.4 52.8"),
+    ("terra_incognita", "MLDG, first order", "59.2 49.0 58.4 41.4 52.0"),
+    ("domain_net", "ERM", "58.6 19.2 47.0 13.2 59.9 49.8 41.3"),
+    ("domain_net", "CORAL", "59.2 19.9 47.4 14.0 59.8 50.4 41.8"),
+    ("domain_net", "MLDG, first order", "59.3 19.6 46.8 13.4 60.1 50.4 41.6"),
+)
+"""The same figures, with test-domain validation."""
+_WHEAT_PAPER = ("Faster R-CNN, ResNet-50", "Domain penalisation paper")
+_WHEAT_HEADS = ("official", f"{ID_SCHEME} (in-distribution)", OOD_SCHEME)
+_WHEAT = (
+    ("ERM", *_WHEAT_PAPER, "51.2", "63.3", "49.6"),
+    ("GroupDRO", *_WHEAT_PAPER, "47.9", "", ""),
+    ("DP", *_WHEAT_PAPER, "52.6", "66.7", "52.7"),
+)
+_WHEAT_NOTE = (
+    'Test ADA, from "Domain penalisation for improved Out-of-Distribution Generalisation", '
+    "on WILDS's own splits. With FCOS, it puts DP 1.4 above ERM on the official scheme."
+)
+
+
+def published_tables(outcome: Outcome) -> Iterator[Table]:
+    """Yield the published figures that were measured as the study's were, if there are any."""
+    dataset, heads, text = outcome.dataset.casefold(), ("method", "backbone", "source"), (0, 1, 2)
+    if dataset == "gwhd" and outcome.schemes and not outcome.is_oracle:
+        yield Table(_PUBLISHED, (*heads, *_WHEAT_HEADS), _WHEAT, [_WHEAT_NOTE, _APART], text)
+    title, figures, mark = _PUBLISHED, _BENCHMARKS, ""
+    if outcome.is_oracle:
+        title, figures, mark = ORACLE_TITLE, _ORACLE, ORACLE_MARK
+    rows = [(row + mark, *_DOMAINBED, *own.split()) for of, row, own in figures if of == dataset]
+    if dataset == "pacs" and set(outcome.folds) <= set(pacs.DOMAINS):
+        notes = [_APART, *_pretraining_notes(outcome)]
+        yield Table(title, (*heads, *pacs.DOMAINS, "mean"), rows or _PACS, notes, text)
+    elif rows and dataset != "pacs":
+        benchmark = domainbed.BENCHMARKS[dataset]
+        if set(outcome.folds) <= set(benchmark.counts):
+            notes = [_APART, *_size_notes(outcome, benchmark), *_pretraining_notes(outcome)]
+            yield Table(title, (*heads, *benchmark.counts, "mean"), rows, notes, text)
+
+
+def _size_notes(outcome: Outcome, benchmark: domainbed.Benchmark) -> Iterator[str]:
+    """Note where the papers, or these runs, had other numbers of images than the download has."""
+    if papers := benchmark.papers_counts or {}:
+        then, now = sum(papers.values()), sum(benchmark.counts.values())
+        yield f"They were measured on {then:,} images. Today's download gives {now:,}."
+    unusual = []
+    for fold in outcome.folds:
+        for run in outcome.unadapted(fold)[:1]:
+            splits = filter(None, map(run.split, outcome.splits(fold)))
+            scored = sum(split.counts.get(fold, 0) for split in splits)
+            if scored not in (benchmark.counts[fold], papers.get(fold)):
+                unusual.append(f"{scored:,} images of {fold}, not {benchmark.counts[fold]:,}")
+    if unusual:
+        yield f"These runs' data is not the usual: {'; '.join(unusual)}."
+
+
+def _pretraining_notes(outcome: Outcome) -> Iterator[str]:
+    firsts = [run.stored for name in outcome.methods for run in outcome.chosen(method=name)[:1]]
+    used = [own.config.backbone for own in firsts if own and own.recorded.inputs == "images"]
+    if names := [n for n in ("DINOv2", "SigLIP") if n.casefold() in " ".join(used).casefold()]:
+        yield (
+            f"These runs use {' and '.join(names)}, which saw far more pretraining data than the "
+            "published rows' ImageNet models did. The distance between them says nothing about a "
+            "method."
+        )

@@ -35,7 +35,7 @@ def study(tmp_path_factory):
     config = config_for(write_features(root / "data"), root / "study", steps=4, val_fraction=0.3)
     plain = dg.sweep(config, **DESIGN)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "train_plan", None)
+        patch.setattr(runner.trainer, "train_plan", None)
         return config, plain, dg.sweep(config, **DESIGN, combine="ensemble,average")
 
 

@@ -9,7 +9,7 @@ import dg_keras as dg
 from dg_keras.config import namespaces
 from dg_keras.config.namespaces import ALGORITHMS
 from dg_keras.runs import continuation
-from dg_keras.study.arms import suitable_methods
+from dg_keras.study.design import suitable_methods
 from dg_keras.study.planner import plan_sweep
 from dg_keras.study.runner import Runner
 from dg_keras.training.plan import make_plan

@@ -13,9 +13,9 @@ from dg_keras.networks.backbones.dinov2 import DINOv2
 from dg_keras.networks.backbones.simple_cnns import SmallCNN
 from dg_keras.networks.detection.fcos import FCOS
 from dg_keras.runs import continuation
+from dg_keras.study.likeness import settings_of, unlike
 from dg_keras.study.plan_file import PlannedRun
 from dg_keras.study.records import Record
-from dg_keras.study.run_settings import settings_of, unlike
 from dg_keras.tasks import task_named
 from dg_keras.training.plan import make_plan
 from dg_keras.training.request import changed_defaults

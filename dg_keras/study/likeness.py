@@ -1,0 +1,230 @@
+"""Whether runs may be compared: whether they had the same settings, data and metric."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dg_keras.config import user_code
+from dg_keras.config.keys import RUN, Config
+from dg_keras.config.methods import METHODS
+from dg_keras.errors import counted
+from dg_keras.metrics.detection import DETECTION_ACCURACY, DETECTION_F1, with_f1_as_score
+from dg_keras.runs.continuation import MAY_DIFFER
+from dg_keras.runs.migrate import settings_in_force
+from dg_keras.runs.run_data import source_of
+from dg_keras.study.naming import bare_key, distinct, flatten, groups_by, value_text
+from dg_keras.study.records import DIVIDING_KEYS, Record, SplitScores
+
+FOLLOW_THE_FOLD = {"steps", "image_size", "tile_overlap", "val_domains"}
+"""Keys in which one command's folds and seeds may differ: `--epochs` is stored as steps."""
+_PLACE_IN_TABLE = {"algo", "seed", "unseen", "split_scheme"}
+_LOCATION_KEYS = {"dataset", "data_dir"}
+
+
+def settings_of(run: Record) -> dict[str, Any]:
+    """List all that bears on a run's result. A file counts by its checksum, wherever it lies."""
+    if run.stored is None:
+        return {}
+    _, config, recorded = run.stored
+    ignored = MAY_DIFFER | _PLACE_IN_TABLE | _LOCATION_KEYS | {"settings"}
+    settings = config.model_dump(mode="json", exclude=ignored) | settings_in_force(config)
+    settings["side_csv"] = config.side_csv and Path(config.side_csv).name
+    settings["descriptions"] = "none"
+    if config.descriptions:
+        digest = hashlib.sha256(ascii(sorted(config.descriptions.items())).encode()).hexdigest()
+        settings["descriptions"] = f"{len(config.descriptions)}@{digest[:8]}"
+    for key, checksum in recorded.checksums.items():
+        name = value_text(getattr(config, key, None) or key)
+        if key in config.user_code:
+            names = config.augment if key == "augment" else config.user_code[key]
+            name = "+".join(map(user_code.name_in, names))
+        is_catalogued = key == "backbone" and not Path(name).suffix and "/" not in name
+        name = name.partition("@")[0] if name.startswith("hf://") else name
+        settings[key] = name if is_catalogued else f"{Path(name).stem}@{checksum[:8]}"
+    return settings
+
+
+def planned_settings(run: Record) -> dict[str, Any]:
+    """List the values that a sweep's plan fixes for a run."""
+    return {
+        key: value
+        for key, value in flatten(run.planned.config).items()
+        if value != "auto" and key not in _PLACE_IN_TABLE and not key.startswith(f"{RUN}.")
+    }
+
+
+def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """List the keys whose value is not the same in all the mappings."""
+    keys = distinct(key for each in settings for key in each)
+    return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+
+
+def varying(runs: Iterable[Record]) -> list[str]:
+    """List the keys in which runs differ."""
+    return differing([settings_of(run) for run in runs if run.stored])
+
+
+def unplanned(runs: Sequence[Record]) -> list[str]:
+    """List the keys in which one row's runs differ, though no search drew them."""
+    planned = [planned_settings(run) for run in runs if run.planned.config]
+    searched = set(map(bare_key, differing(planned)))
+    in_first_trials = varying(run for run in runs if not run.planned.trial)
+    return [key for key in varying(runs) if key in in_first_trials or bare_key(key) not in searched]
+
+
+def against_plan(runs: Sequence[Record]) -> list[str]:
+    """List the keys in which runs differ though their plans agree, as after unlike shards."""
+    planned = [planned_settings(run) for run in runs]
+    stored = [settings_of(run) for run in runs if run.stored]
+    same = set(planned[0] if planned else ()) - set(differing(planned))
+    return [key for key in differing(stored) if key in same and all(key in s for s in stored)]
+
+
+def unlike(runs: Sequence[Record]) -> list[str]:
+    """List the keys that keep one row's runs from being averaged."""
+    in_first_trials = varying(run for run in runs if not run.planned.trial)
+    fixed = set(in_first_trials) - FOLLOW_THE_FOLD - {"precision"}  # That follows the machine.
+    return sorted(fixed.union(against_plan(runs)))
+
+
+def pairs_of(row: Iterable[Record], baseline: Sequence[Record]) -> list[tuple[Record, Record]]:
+    """Pair the runs of one fold and seed or, if there are none, of one fold."""
+    by_fold = [(a, b) for a in row for b in baseline if a.planned.fold == b.planned.fold]
+    return [(a, b) for a, b in by_fold if a.planned.seed == b.planned.seed] or by_fold
+
+
+def contrasts(pairs: Iterable[tuple[Record, Record]]) -> dict[str, list[tuple[Any, Any]]]:
+    """Map each setting that both runs of a pair have, and do not share, to their two values."""
+    found = defaultdict(list)
+    for pair in pairs:
+        ours, theirs = map(_with_sampling, pair)
+        for key in ours:
+            if key in theirs and ours[key] != theirs[key]:
+                found[key].append((ours[key], theirs[key]))
+    return found
+
+
+def _with_sampling(run: Record) -> dict[str, Any]:
+    """Add a method's own sampler, which is no part of the config, yet can decide a comparison."""
+    settings = settings_of(run)
+    if run.stored:
+        method = METHODS.get(run.stored.config.algo)
+        own = run.planned.default_sampling or (method and method.sampling)
+        if sampling := settings.pop("sampling") or own:
+            settings["sampling"] = sampling
+    return settings
+
+
+def data_conflict(runs: Sequence[Record]) -> str | None:
+    """Name two runs that are known to have had different data, if there are any."""
+    first: dict[Hashable, tuple[object, Record]] = {}
+    for run, subject, fact in _evidence(runs):
+        known, other = first.setdefault(subject, (fact, run))
+        if known != fact:
+            return f"{other.planned.folder} and {run.planned.folder}"
+    return None
+
+
+def had_same_data(runs: Sequence[Record]) -> bool:
+    """Tell whether the runs are known to have had the same data."""
+    return _same_on_record(runs) or any(all(fits) for fits in _fits_today(runs))
+
+
+def _evidence(runs: Sequence[Record]) -> Iterator[tuple[Record, Hashable, object]]:
+    """Yield a run, a subject and a fact. Runs on the same data agree on every subject.
+
+    A fingerprint covers the splits, so those of two seeds or folds always differ. Such runs are
+    compared by their digests, or else with the data as it is today, which only one may fit.
+    """
+    for run in runs:
+        if run.results and (test := run.split("test")):
+            division: Hashable = run.planned.method
+            yield run, (run.planned.fold, run.is_oracle), test.counts
+            if run.stored:
+                reading = _reading(run.stored.config)
+                division = reading, tuple(getattr(run.stored.config, key) for key in DIVIDING_KEYS)
+                if run.results.data_digest:
+                    yield run, reading, run.results.data_digest
+            yield run, (run.planned.fold, run.planned.seed, division), run.results.data_fingerprint
+    if not _same_on_record(runs):
+        for location, fits in enumerate(_fits_today(runs)):
+            pairs = zip(runs, fits, strict=True)
+            yield from ((run, location, fit) for run, fit in pairs if fit is not None)
+
+
+def _reading(config: Config) -> str:
+    """Gather the keys that say how the data is read, wherever it lies."""
+    reading = {key: v for key, v in source_of(config).items() if key not in _LOCATION_KEYS}
+    return repr(reading | {"side_csv": bool(config.side_csv)})
+
+
+def _same_on_record(runs: Sequence[Record]) -> bool:
+    results = [run.results for run in runs if run.results]
+    digests = {found.data_digest for found in results}
+    same_digest = len(digests) == 1 and None not in digests
+    return same_digest or len({found.data_fingerprint for found in results}) <= 1
+
+
+def _fits_today(runs: Sequence[Record]) -> Iterator[list[bool | None]]:
+    """For each place that a run read, tell of each run whether it had the data that lies there."""
+
+    def fits(run: Record, dataset: object, data_dir: object) -> bool | None:
+        if run.results and run.stored:
+            with suppress(Exception):
+                config = run.stored.config.replace(dataset=dataset, data_dir=data_dir)
+                return run.data.fingerprint(config) == run.results.data_fingerprint
+        return None
+
+    configs = (run.stored.config for run in runs if run.stored)
+    for same in groups_by(configs, lambda config: repr((config.dataset, config.data_dir))):
+        yield [fits(run, same[0].dataset, same[0].data_dir) for run in runs]
+
+
+def false_domain(run: Record) -> str | None:
+    """Find a folder that the run took for a source domain, though the data has it as none."""
+    if run.stored and run.results and not run.results.data_digest:
+        with suppress(Exception):
+            dataset = run.data.dataset(run.stored.config)
+            for name in run.stored.recorded.source_domains:
+                is_folder = (name in example.name.split("/")[:-1] for example in dataset.examples)
+                if name not in (*dataset.domains, *dataset.classes) and any(is_folder):
+                    return name
+    return None
+
+
+def put_on_one_metric(records: Iterable[Record]) -> list[str]:
+    """Change all detectors' results to F1, in memory, if any of them needs it. Return notes."""
+    runs = {id(run.results): run for run in records if run.results}.values()
+    unchecked = (run for run in runs if run.ignored_empty_images)
+    often_empty = (run.often_empty(split) for run in unchecked for split in ("test", "val"))
+    if not (any(run.metric == DETECTION_F1 for run in runs) or any(often_empty)):
+        return []
+    lost, misled = [], []
+    for run in runs:
+        if (found := run.results) and found.metric == DETECTION_ACCURACY:
+            known = {n: s.model_dump() for n, s in found.splits.items() if run.count_boxes(n)}
+            if len(known) < len(found.splits):
+                lost.append(run.planned.folder)
+            found.splits = {name: SplitScores(**with_f1_as_score(s)) for name, s in known.items()}
+            found.metric, stopped_early = DETECTION_F1, found.selected_step != found.steps
+            if stopped_early and run.ignored_empty_images and run.often_empty("val"):
+                misled.append(run.planned.folder)
+    notes = [
+        "Empty images are common, so detectors are compared by F1: detection accuracy would reward "
+        "finding nothing."
+    ]
+    if lost:
+        notes.append(
+            f"Warning: {counted(len(lost), 'run')}, such as {lost[0]}, cannot be scored by F1, "
+            "since predictions or data are gone. Those scores are left out."
+        )
+    if misled:
+        notes.append(
+            f"Warning: {counted(len(misled), 'run')}, such as {misled[0]}, kept the checkpoint "
+            "with the best detection accuracy, which may find less than a later one. "
+            "Train anew to choose by F1."
+        )
+    return notes
