@@ -41,6 +41,7 @@ from dg_keras.runs.results import Parts, Results, domain_exposure, results
 from dg_keras.runs.run_data import DATA_KEYS, dataset_of, fingerprint, split_as_configured
 from dg_keras.runs.seen_images import TrainedOn
 from dg_keras.tasks import task_named
+from dg_keras.tasks.object_scale import require_visible
 
 log = logging.getLogger(__name__)
 DIVIDING_KEYS = {"unseen", "val_domains", "split_scheme"}
@@ -65,7 +66,7 @@ def evaluate(model: Model, dataset: Any = None, split: str | None = None, **keys
     is_own_split = bool(splits and fingerprint(splits, facts) == recorded.data_fingerprint)
     parts = _without_learnt(parts, data, model, is_own_split=is_own_split)
     for part in parts.values():
-        task.require_visible(model.config, recorded, part, facts)
+        require_visible(model.config, recorded, part, facts)
 
     def predict(examples: Sequence[Example]) -> tuple[dict[str, Prediction], float]:
         from dg_keras.backend.devices import exact_float32

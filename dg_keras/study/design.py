@@ -291,7 +291,7 @@ class Arms:
             algorithm = namespaces.algorithm_class(config)
             owners = self.task.models.setting_owners(config) | {config.algo_name: algorithm}
         names = {RUN, *owners, *namespaces.base_names(algorithm)}
-        names.update(*map(namespaces.settings_of, owners.values()))
+        names.update(*map(namespaces.parameters_of, owners.values()))
         self.known |= names
         return config, names
 

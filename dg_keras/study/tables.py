@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dg_keras.config.private_paths import without_folders
-from dg_keras.data.named import domainbed, pacs
+from dg_keras.data.named import domainbed
+from dg_keras.data.readers.hdf5_features import PACS_DOMAINS
 from dg_keras.data.splits.schemes import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, ORACLE_SPLIT
 from dg_keras.metrics.intervals import POWER
 from dg_keras.study.likeness import differing
@@ -382,9 +383,9 @@ def published_tables(outcome: Outcome) -> Iterator[Table]:
     if outcome.is_oracle:
         title, figures, mark = ORACLE_TITLE, _ORACLE, ORACLE_MARK
     rows = [(row + mark, *_DOMAINBED, *own.split()) for of, row, own in figures if of == dataset]
-    if dataset == "pacs" and set(outcome.folds) <= set(pacs.DOMAINS):
+    if dataset == "pacs" and set(outcome.folds) <= set(PACS_DOMAINS):
         notes = [_APART, *_pretraining_notes(outcome)]
-        yield Table(title, (*heads, *pacs.DOMAINS, "mean"), rows or _PACS, notes, text)
+        yield Table(title, (*heads, *PACS_DOMAINS, "mean"), rows or _PACS, notes, text)
     elif rows and dataset != "pacs":
         benchmark = domainbed.BENCHMARKS[dataset]
         if set(outcome.folds) <= set(benchmark.counts):

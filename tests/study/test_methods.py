@@ -107,7 +107,7 @@ def test_a_default_preset_outlasts_the_wait_for_a_late_penalty(preset):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_method_searches_settings_that_it_has(name):
     ranges = dict(ALGORITHMS[name].search_ranges)
-    assert ranges.keys() <= set(namespaces.settings_of(ALGORITHMS[name]))
+    assert ranges.keys() <= set(namespaces.parameters_of(ALGORITHMS[name]))
     assert ranges or name == "erm"
 
 
