@@ -82,7 +82,7 @@ def adapt(
         record = Adaptation(
             run=str(model.path.resolve()),
             model_checksum=files.sha256_of(model.folder.model),
-            site=[str(path_of(place) or getattr(place, "name", place)) for place in places],
+            site=[str(path_of(place) or str(getattr(place, "name", place))) for place in places],
             domains=domains_of([*site.labelled, *site.unlabelled]),
             labelled=len(site.labelled),
             unlabelled=len(site.unlabelled),

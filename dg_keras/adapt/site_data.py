@@ -49,6 +49,7 @@ from dg_keras.predict.reading import ReadingOptions, read_images
 from dg_keras.runs.recorded import flaws_for_run
 from dg_keras.runs.run_data import fingerprint, log_warnings
 from dg_keras.runs.seen_images import digest_of
+from dg_keras.tasks.object_scale import require_visible
 from dg_keras.training.earlier_run import kept_classes
 
 log = logging.getLogger(__name__)
@@ -142,7 +143,7 @@ def read_site(
     flaws = flaws_for_run(model.config, recorded, facts)
     problems = [*unreadable_images(own), *flaws, *odd_boxes(own)]
     raise_for_errors("The site's data", problems)
-    model.task.require_visible(model.config, recorded, examples, facts)
+    require_visible(model.config, recorded, examples, facts)
     broken = {e: facts[e].error for e in others if e in facts and facts[e].error}
     warnings = choice.unused(example.source for example in examples + others)
     warnings += [f"{error} It is left out." for error in broken.values()]
@@ -222,8 +223,8 @@ def _read_answers(
             threshold, attempts = predict_images(model, own)
             found = survey(attempts, len(answers), model.reference, threshold)
             by_model = dict(zip(found.names, found.counts, strict=True))
-            if warning := other_site_warning(path, answers, by_model, found.familiar):
-                raise UserError(warning)
+            if fault := other_site_warning(path, answers, by_model, found.familiar):
+                raise UserError(fault)
     return {
         replace(named[name], source=sources[name], origin=str(path)): answer
         for name, answer in answers.items()

@@ -95,9 +95,9 @@ def assess(
             page = _page(assessment, result.table, model, given, images, training)
             files.write_text(assessment.files["page"], page)
     if survey.broken:
-        error = BrokenImages.naming(survey.broken)
-        error.assessment = assessment
-        raise error
+        broken = BrokenImages.naming(survey.broken)
+        broken.assessment = assessment
+        raise broken
     return assessment
 
 

@@ -166,5 +166,5 @@ def next_steps(assessment: Assessment, requests: list[str]) -> list[str]:
         return steps
     if steps:
         steps[-1] += " images.csv says what is wrong with each image."
-    labelling = "label the images in to_label.csv, and give those to `dg-keras adapt` as --dataset"
+    labelling = "label the images in to_label.csv, and give them to `dg-keras adapt --dataset`"
     return [*steps, *requests, f"For a better model at this site, {labelling}."]
