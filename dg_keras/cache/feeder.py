@@ -29,9 +29,14 @@ from dg_keras.files import in_words
 from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.backbones.engine import Engine
 from dg_keras.pipeline import views
-from dg_keras.pipeline.own_augmentation import digest_of_outputs, takes_boxes, with_own_augmentation
 from dg_keras.pipeline.stores import MapCache
-from dg_keras.pipeline.training_batches import Inputs, Loader
+from dg_keras.pipeline.training_batches import (
+    Inputs,
+    Loader,
+    digest_of_outputs,
+    takes_boxes,
+    with_own_augmentation,
+)
 from dg_keras.progress import progress_bar
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder

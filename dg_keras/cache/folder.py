@@ -9,7 +9,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from dg_keras import files
-from dg_keras.data.named.gwhd import WILDS_FOLDER, ZENODO_FOLDER
+from dg_keras.data.named.wilds import WILDS_FOLDER, ZENODO_FOLDER
 from dg_keras.errors import counted, unknown
 
 COMPUTED = {

@@ -40,6 +40,8 @@ FORMAT = 2
 # The values that the first release trained with, before these settings could be chosen.
 _FCOS_SETTINGS = {"distance_activation": "relu", "giou_weight": 1.0}
 _IRM_SETTINGS = {"halves": True, "rescale": False}
+# What presets give Fish, V-REx, Fishr and DANN, and did not give a user's subclass of them.
+_NOW_INHERITED = ("inner_steps", "anneal_steps", "penalty", "rescale", "discriminator_width")
 
 
 def format_of(document: Mapping[str, Any], path: Path) -> int:
@@ -78,14 +80,22 @@ def config(document: Document, path: Path) -> Document:
         values["settings"]["fcos"] = _FCOS_SETTINGS | stored.section("fcos")
     if stored.algo == "irm":
         values["settings"]["irm"] = _IRM_SETTINGS | stored.section("irm")
+    return {"format": FORMAT, **values, "recorded": {"given": _given(stored), **recorded}}
 
-    # Format 1 does not say what the user gave. Only these defaults have changed since, so every
-    # other key may count as given.
-    from_presets = {"split_rule", "settings"}
-    if stored.backbone == "resnet18":
-        from_presets.add("backbone")
-    given = [key for key in values if key not in from_presets]
-    return {"format": FORMAT, **values, "recorded": {"given": given, **recorded}}
+
+def _given(stored: Config) -> list[str]:
+    """List all as given, since format 1 does not say, but for defaults that have changed since."""
+    defaults = {"split_rule", "settings", "out"}
+    if stored.detector and stored.backbone == "resnet18":
+        defaults.add("backbone")
+    given = [key for key in Config.model_fields if key not in defaults]
+    method = stored.section(stored.algo_name)
+    changed = set(_NOW_INHERITED) if "algo" in stored.user_code else set()
+    if stored.algo != "mldg":  # Its variants took both of these from it.
+        of_mldg = {"alpha": 5e-4, "beta": 1.0} | stored.section("mldg")
+        changed |= {key for key in ("alpha", "beta") if method.get(key) == of_mldg[key]}
+    given += [key for key in method if key not in changed]
+    return [*given, *stored.section(stored.detector_name)]
 
 
 def _norm_as_trained(values: Document, run: Path) -> str:
