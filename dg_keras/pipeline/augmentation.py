@@ -72,9 +72,7 @@ def crop_window(
     shape: Tensor, span: int, seed: Tensor, kinds: Collection[str]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Draw a crop of a large image: its (row, column), its (height, width) and its full side."""
-    side = tf.constant(span)
-    if "scale" in kinds:
-        side = tf.cast(tf.round(span / _zoom(seed)), tf.int32)
+    side = tf.cast(tf.round(span / _zoom(seed)) if "scale" in kinds else span, tf.int32)
     window = tf.minimum(shape, side)
     # Centred anywhere and then pushed inside: drawn inside, it would hardly ever hold a border.
     centre = tf.cast(_draw(seed, 2, "window") * tf.cast(shape, tf.float32), tf.int32)

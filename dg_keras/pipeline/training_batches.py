@@ -117,11 +117,10 @@ def detection_loader(
     ids = {name: number for number, name in enumerate(classes)}
     slots = max(1, *(len(example.box_labels) for example in examples))
 
-    def labels_at(position: int) -> tuple[np.ndarray, np.ndarray]:
-        return _numbered_boxes(examples[position], ids)
-
     def one(position: Tensor, seed: Tensor) -> tuple:
-        boxes, box_classes = tf.numpy_function(labels_at, [position], [tf.float32, tf.int32])
+        boxes, box_classes = tf.numpy_function(
+            lambda at: _numbered_boxes(examples[at], ids), [position], [tf.float32, tf.int32]
+        )
         image, boxes = decode(_encoded_image(sources, position)), tf.ensure_shape(boxes, (None, 4))
         return *augmentation.augment_with_boxes(image, boxes, size, seed, augment), box_classes
 
@@ -260,7 +259,12 @@ def _applied(function: Callable[..., Any], graph: Any, example: Batch, seed: Ten
         changed = graph(image, **taken)
         if "boxes" in taken:
             changed, boxes = changed
-            labels = _with_boxes(labels, tf.cast(boxes, tf.float32), image.shape[0])
+            # Put the corners in order and inside the image, and drop a box that has no area left.
+            boxes = tf.ensure_shape(tf.cast(boxes, tf.float32), labels["boxes"].shape)
+            starts, ends = tf.split(tf.clip_by_value(boxes, 0.0, float(image.shape[0])), 2, axis=1)
+            near, far = tf.minimum(starts, ends), tf.maximum(starts, ends)
+            mask = labels["mask"] & tf.reduce_all(far > near, axis=1)
+            labels = {**labels, "boxes": tf.concat([near, far], 1), "mask": mask}
         elif isinstance(changed, tuple | list):  # A function for both tasks, given no boxes.
             changed = changed[0]
         changed = tf.ensure_shape(tf.cast(changed, tf.float32), image.shape)
@@ -268,14 +272,6 @@ def _applied(function: Callable[..., Any], graph: Any, example: Batch, seed: Ten
         name = getattr(function, "__name__", function)
         raise UserError(f"The augmentation {name} failed: {error}\n{_EXPECTED}") from error
     return {"inputs": changed, "labels": labels}
-
-
-def _with_boxes(labels: Batch, boxes: Tensor, side: int) -> Batch:
-    """Put the boxes' corners in order and inside the image, and drop any that has no area left."""
-    boxes = tf.clip_by_value(tf.ensure_shape(boxes, labels["boxes"].shape), 0.0, float(side))
-    near, far = tf.minimum(boxes[:, :2], boxes[:, 2:]), tf.maximum(boxes[:, :2], boxes[:, 2:])
-    mask = labels["mask"] & tf.reduce_all(far > near, axis=1)
-    return {**labels, "boxes": tf.concat([near, far], 1), "mask": mask}
 
 
 def takes_boxes(function: Callable[..., Any]) -> bool:

@@ -4,6 +4,7 @@ PACS (Li, Yang, Song and Hospedales, 2017) is downloaded, and users fetch the ot
 Office-Caltech has been read from the real files; the rest are tested on copies of their layouts.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, d
 from dg_keras.data.domains.groups import DEFAULT_GROUP
 from dg_keras.data.io import archives, image_facts, layout, text_files, walking
 from dg_keras.data.named import downloads
+from dg_keras.data.named.downloads import count_warnings
 from dg_keras.data.readers import folders
 from dg_keras.data.readers.hdf5_features import PACS_CLASSES
 from dg_keras.data.readers.parsing import json_records, json_text, load_json
@@ -26,6 +28,7 @@ PACS_ARCHIVE = downloads.HubFile(
     checksum="4fc041ee92eec6043fe6e2859e8bdd138e5f958bc621afd153879812cbe65ff5",
 )
 _SCRIPT = "DomainBed's download script (github.com/facebookresearch/DomainBed)"
+_CUT_SHORT = re.compile("cut short|truncated")
 _DUPLICATES = "domain_net_duplicates.txt"
 _VLCS_CLASSES = dict(zip("01234", ("bird", "car", "chair", "dog", "person"), strict=True))
 # Terra Incognita (Beery, Van Horn and Perona, 2018) as it is shipped, and what DomainBed keeps.
@@ -117,12 +120,11 @@ def load(name: str, data_dir: Path, download: bool) -> DomainDataset:
     def holds_it(folder: Path) -> bool:  # One domain is no sign: many sets have a `sketch`.
         return is_uncut(folder) or len(benchmark.domains_in(folder)) > 1
 
-    if not (folder := downloads.find_copy(data_dir, [name, *benchmark.folders], holds_it)):
-        raise UserError(
-            f"{benchmark.title} is not in {data_dir}, and is not downloaded for you. Get it from "
-            f"{benchmark.source}. Give its folder, which holds {', '.join(benchmark.counts)}, or "
-            "the folder above, as --data_dir."
-        )
+    missing = (
+        f"{benchmark.title} is not in {data_dir}, and is not downloaded for you. Get it from "
+        f"{benchmark.source}. It holds {', '.join(benchmark.counts)}."
+    )
+    folder = downloads.find_copy(data_dir, [name, *benchmark.folders], holds_it, missing)
     problems: list[Problem] = []
     if is_uncut(folder):
         examples = _terra_examples(folder)
@@ -143,9 +145,7 @@ def load(name: str, data_dir: Path, download: bool) -> DomainDataset:
             )
     domains = [example.domain for example in examples]
     if Counter(domains) != benchmark.papers_counts:
-        problems += downloads.count_warnings(
-            folder, benchmark.title, domains, benchmark.counts, hint
-        )
+        problems += count_warnings(folder, benchmark.title, domains, benchmark.counts, hint)
     if (classes := len(classes_of(examples))) != benchmark.classes:
         message = f"holds {classes} classes, where {benchmark.title} has {benchmark.classes}"
         problems.append(Problem("warning", str(folder), message))
@@ -203,11 +203,7 @@ def _names_in(file: Path) -> set[str]:
 def _without_cut_short(examples: list[Example], problems: list[Problem]) -> list[Example]:
     """Drop JPEGs that end early, as one of VLCS's does. DomainBed has Pillow pad it."""
     facts = image_facts.decode_all(images_of(examples))
-    cut = {
-        str(source)
-        for source, found in facts.items()
-        if any(words in (found.error or "") for words in ("cut short", "truncated"))
-    }
+    cut = {str(file) for file, found in facts.items() if _CUT_SHORT.search(found.error or "")}
     problems += [Problem("warning", file, "is cut short, and left out") for file in sorted(cut)]
     return [example for example in examples if str(example.source) not in cut]
 

@@ -202,20 +202,19 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def find_copy(
-    data_dir: Path, names: Iterable[str], holds_it: Callable[[Path], bool]
-) -> Path | None:
+def find_copy(data_dir: Path, names: list[str], holds_it: Callable, missing: str) -> Path:
     """Find a folder of one of these names, or `data_dir` itself. Unpacking may have doubled it."""
     wanted = set(map(plain_name, names))
 
     def within(folder: Path) -> list[Path]:
         return [each for each in walking.folders_in(folder) if plain_name(each.name) in wanted]
 
-    if not data_dir.is_dir():
-        return None
-    named = within(data_dir)
-    places = [*named, *(inner for folder in named for inner in within(folder)), data_dir]
-    return next(filter(holds_it, places), None)
+    if data_dir.is_dir():
+        named = within(data_dir)
+        places = [*named, *(inner for folder in named for inner in within(folder)), data_dir]
+        if found := next(filter(holds_it, places), None):
+            return found
+    raise UserError(f"{missing} Give its folder, or the one above, as --data_dir.")
 
 
 def count_warnings(
@@ -231,8 +230,6 @@ def count_warnings(
     ]
     message = (
         f"its images are not the usual ones of {title}, so scores may not be comparable with "
-        f"published ones: {'; '.join(differences)}"
+        f"published ones: {'; '.join(differences)}. {hint}"
     )
-    if hint:
-        message += f". {hint}"
-    return [Problem("warning", str(folder), message)] if differences else []
+    return [Problem("warning", str(folder), message.rstrip(". "))] if differences else []

@@ -120,13 +120,12 @@ def load(name: str, data_dir: Path, scheme: str | None, download: bool) -> Domai
         is_named = plain_name(folder.name) == plain_name(wanted.folder)
         return wanted.is_in(folder) or (is_named and (folder / METADATA).is_file())
 
-    if not (folder := downloads.find_copy(data_dir, [wanted.folder, name], holds_it)):
-        raise UserError(
-            f"{wanted.title} is not in {data_dir}, and is not downloaded for you. Get it with "
-            f"wilds.get_dataset({name!r}, download=True), from wilds.stanford.edu. Give the folder "
-            f"{wanted.folder}, or the one above, as --data_dir. Its {METADATA} needs the columns "
-            f"{', '.join(wanted.columns)}."
-        )
+    missing = (
+        f"{wanted.title} is not in {data_dir}, and is not downloaded for you. Get {wanted.folder} "
+        f"with wilds.get_dataset({name!r}, download=True), from wilds.stanford.edu. Its {METADATA} "
+        f"needs the columns {', '.join(wanted.columns)}."
+    )
+    folder = downloads.find_copy(data_dir, [wanted.folder, name], holds_it, missing)
     return read(name, folder, scheme)
 
 

@@ -25,6 +25,7 @@ from dg_keras.errors import UserError
 
 UNLISTED = "unlisted"
 """The split of an image that the data's lists of splits leave out."""
+ReadFile = Callable[["AnnotationFile", "DatasetBuilder"], None]
 _MEANT_UNLABELLED = re.compile(r"test|unlabel|unannotat|mask|preview|thumb|predict|visuali[sz]")
 
 
@@ -54,12 +55,11 @@ class AnnotationFile:
     """A file that describes many images, with any domain and split that its path gives."""
 
     path: Path
-    root: Path
+    given: AnnotatedPath
     domain: str
     split: str | None
     per_domain: bool
     """Whether `domain` holds for all its images, whatever folders they are in."""
-    fields_in_use: Sequence[str]
 
     def finder(self) -> walking.ImageFinder:
         """Look for images first in folders named after this file: others may reuse their names."""
@@ -78,7 +78,7 @@ class AnnotationFile:
     def example(self, name: str, source: Path, origin: str, fields: dict[str, str]) -> Example:
         """Make an example without labels. Fields named `domain` and `split` outrank the paths."""
         folders = name.split("/")[:-1]
-        domain = self.domain or self.root.name
+        domain = self.domain or self.given.root.name
         if not self.per_domain:
             domain = layout.domain_of(folders, domain)
         split = layout.split_name(fields["split"]) if fields.get("split") else self.split
@@ -95,7 +95,7 @@ class DatasetBuilder:
         self.problems: list[Problem] = []
         self.notes: list[str] = []
         self._tags: dict[Example, set[str]] = {}
-        self._lacking_boxes: set[Example] = set()
+        self._undrawn: dict[Example, Problem] = {}
         self._skipped: dict[str, list[tuple[Example, str]]] = defaultdict(list)
 
     def add(
@@ -134,18 +134,22 @@ class DatasetBuilder:
             self._skipped[kind].append((example, label))
         undrawn = {label for label, box in objects if not box}
         if undrawn:
-            self._lacking_boxes.add(example)
+            message = f"{example.name} has an object without a box, though others have boxes"
+            self._undrawn[example] = Problem("error", example.origin, message)
         plain_tags = {tag.strip() for tag in tags if not parsing.NAMED_TAG.fullmatch(tag)} - {""}
         if undrawn or plain_tags:
             self._tags[example] = undrawn | plain_tags
 
     def build(self, name: str, named_domains: Collection[str] = ()) -> DomainDataset:
         """Make the data set. `named_domains` are those that the annotation files' names give."""
-        classifies = self._tags and not any(example.box_labels for example in self.examples)
-        examples = self._classified(name) if classifies else self._boxed()
+        task: TaskName
+        if self._tags and not any(example.box_labels for example in self.examples):
+            task, examples = "classification", self._classified(name)
+        else:
+            task, examples = "detection", [e for e in self.examples if e not in self._undrawn]
+            self.problems += self._undrawn.values()
         self.problems += map(self._skipped_problem, self._skipped)
         examples = layout.skip_containers(examples, named_domains)
-        task: TaskName = "classification" if classifies else "detection"
         return DomainDataset(name, task, examples, self.problems, self.notes)
 
     def _skipped_problem(self, kind: str) -> Problem:
@@ -160,13 +164,6 @@ class DatasetBuilder:
             remedy = "So many objects cannot pass as background: make them boxes, or remove them"
             return Problem("error", first.origin, f"{message}, like {share}. {remedy}")
         return Problem("warning", shapes[0][0].origin, f"{message} ({len(shapes):,} such in all)")
-
-    def _boxed(self) -> list[Example]:
-        for example in self._tags:
-            if example in self._lacking_boxes:
-                message = f"{example.name} has an object without a box, though others have boxes"
-                self.problems.append(Problem("error", example.origin, message))
-        return [example for example in self.examples if example not in self._lacking_boxes]
 
     def _classified(self, default_domain: str) -> list[Example]:
         everywhere = set.intersection(*self._tags.values())  # Such as `checked`.
@@ -190,11 +187,7 @@ class DatasetBuilder:
         return examples
 
 
-def read_each(
-    read_file: Callable[[AnnotationFile, DatasetBuilder], None],
-    may_overlap: bool,
-    given: AnnotatedPath,
-) -> DomainDataset:
+def read_each(read_file: ReadFile, may_overlap: bool, given: AnnotatedPath) -> DomainDataset:
     """Read files that each describe many images. With `may_overlap`, two may describe the same."""
     # A damaged file is in no format. It is read as its suffix promises, to say what is wrong.
     files = list(filter(given.owns, given.files)) or [given.path]
@@ -203,15 +196,11 @@ def read_each(
     builder = DatasetBuilder()
     described_by: dict[str, Path] = {}
     for file, (domain, split) in named.items():
-        before, in_use = len(builder.examples), given.fields_in_use
-        read_file(
-            AnnotationFile(file, given.root, domain, split, len(domains) > 1, in_use), builder
-        )
-        if may_overlap:
-            continue
+        before = len(builder.examples)
+        read_file(AnnotationFile(file, given, domain, split, len(domains) > 1), builder)
         for example in builder.examples[before:]:
-            other = described_by.setdefault(str(example.source), file)
-            if other != file and os.path.exists(str(example.source)):  # noqa: PTH110
+            other = described_by.setdefault(image := str(example.source), file)
+            if other != file and not may_overlap and os.path.exists(image):  # noqa: PTH110
                 raise UserError(
                     f"Both {other} and {file} describe {example.name}. Remove one, "
                     "or give each file to read with a --dataset of its own."

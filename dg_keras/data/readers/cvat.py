@@ -36,7 +36,7 @@ def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
         raise UserError(f'{file.path} holds tracks of a video. Export "CVAT for images 1.1".')
     tasks = {task.findtext("id"): task for task in document.iterfind("meta//task")}
     only_task = next(iter(tasks.values())) if len(tasks) == 1 else document.find("meta/job")
-    base, default_domain = layout.root_of(file.path.parent), file.domain or file.root.name
+    base, default_domain = layout.root_of(file.path.parent), file.domain or file.given.root.name
     finders: dict[str, walking.ImageFinder] = {}
     for origin, image in parsing.numbered(f"{file.path}, image", document.iterfind("image")):
         with parsing.reporting(origin, builder.problems):

@@ -33,7 +33,7 @@ from dg_keras.data.readers import (
     voc,
     yolo,
 )
-from dg_keras.data.readers.annotation_files import AnnotatedPath, read_each
+from dg_keras.data.readers.annotation_files import AnnotatedPath, ReadFile, read_each
 from dg_keras.errors import UserError
 
 
@@ -43,7 +43,7 @@ class Format(NamedTuple):
     read: Callable[[AnnotatedPath], DomainDataset]
 
 
-def _each(read_file: Callable[..., None], *, may_overlap: bool = False) -> partial[DomainDataset]:
+def _each(read_file: ReadFile, *, may_overlap: bool = False) -> partial[DomainDataset]:
     return partial(read_each, read_file, may_overlap)
 
 
@@ -71,6 +71,7 @@ _UNKNOWN = (
 )
 # A damaged file still goes to a reader, which says what is wrong with it.
 _BY_SUFFIX = {".json": _COCO, ".yaml": _YOLO, ".yml": _YOLO}
+_EXPORT_SUFFIXES = (".csv", ".data", ".json", ".xml", ".yaml")
 # Exports that are not read: the patterns that all occur near a file's start, and the advice.
 _UNSUPPORTED = {
     (r'"_via_|"(shape|file)_attributes"\s*:|\bregion_shape_attributes\b',): (
@@ -126,7 +127,13 @@ def read_path(
             for example in dataset.examples
         ]
         dataset = replace(dataset, name=archive.stem, examples=examples)
-    return replace(dataset, problems=[*dataset.problems, *_empty_files(path)])
+    # A failed export leaves empty files, which no reader claims.
+    empty = [
+        Problem("warning", str(file), "is empty, so the folder was read without it")
+        for file in (walking.files_in(path) if path.is_dir() else [])
+        if file.suffix.lower() in _EXPORT_SUFFIXES and not file.stat().st_size
+    ]
+    return replace(dataset, problems=[*dataset.problems, *empty])
 
 
 def recognises(path: Path, *, needs_domain: bool = True) -> dict[Format, Path]:
@@ -216,11 +223,3 @@ def _refuse(given: AnnotatedPath) -> NoReturn:
     raise UserError(f"{file} {_advice_for(file)}")
 
 
-def _empty_files(path: Path) -> list[Problem]:
-    """Warn of the empty files that a failed export leaves, which no reader claims."""
-    return [
-        Problem("warning", str(file), "is empty, so the folder was read without it")
-        for file in (walking.files_in(path) if path.is_dir() else [])
-        if file.suffix.lower() in (".csv", ".data", ".json", ".xml", ".yaml")
-        and not file.stat().st_size
-    ]

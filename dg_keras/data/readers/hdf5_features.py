@@ -43,10 +43,7 @@ def read(path: Path) -> DomainDataset:
     problems: list[Problem] = []
     when_unseen = {}
     for domain, by_part in files.items():
-        parts = {
-            part: _read_file(file, domain, part, class_names, problems)
-            for part, file in by_part.items()
-        }
+        parts = {p: _read_file(f, domain, p, class_names, problems) for p, f in by_part.items()}
         whole = parts.pop("whole", None)
         if "train" in parts and "val" in parts:
             examples += [replace(e, split=part) for part in ("train", "val") for e in parts[part]]

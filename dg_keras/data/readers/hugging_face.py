@@ -81,9 +81,8 @@ def _objects(objects: Any) -> list[LabelledBox]:
     if isinstance(objects, str):
         objects = _parse_record(objects)
     if isinstance(objects, dict):
-        lists = {
-            key: parsing.as_list(objects[key]) for key in _BOX_KEYS + _CLASS_KEYS if key in objects
-        }
+        known = _BOX_KEYS + _CLASS_KEYS
+        lists = {key: parsing.as_list(objects[key]) for key in known if key in objects}
         if len(set(map(len, lists.values()))) != 1:
             raise UserError("'objects' needs 'bbox', and as many classes as boxes")
         unread = objects.keys() - lists if lists.keys().isdisjoint(_CLASS_KEYS) else ()

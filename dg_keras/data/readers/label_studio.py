@@ -46,7 +46,7 @@ def owns(file: Path) -> bool:
 
 def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
     if match := _DEFAULT_NAME.fullmatch(file.domain):
-        folders = layout.folders_of(file.path, file.root)
+        folders = layout.folders_of(file.path, file.given.root)
         file = replace(file, domain=layout.domain_of(folders, match[1] if file.per_domain else ""))
     uploads = UploadFinder(file.finder(), file.path.parent / "images")
     not_done = []

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem
+from dg_keras.data.dataset import DomainDataset, Example, Problem, group_by
 from dg_keras.data.io import layout, text_files, walking
 from dg_keras.data.readers import manifest, parsing
 from dg_keras.data.readers.annotation_files import AnnotatedPath
@@ -36,8 +36,9 @@ def owns(file: Path) -> bool:
     # VOC's ImageSets has `name 1` lines too.
     if file.suffix.lower() != ".txt" or "imagesets" in map(str.casefold, file.parts[-3:]):
         return False
-    parsed = filter(None, map(_parse, parsing.first_lines(file)))
-    names_images = any(Path(name).suffix.lower() in walking.IMAGE_SUFFIXES for name, _ in parsed)
+    lines = filter(None, map(_LINE.fullmatch, parsing.first_lines(file)))
+    paths = (Path(layout.image_name(line["path"].strip('"'))) for line in lines)
+    names_images = any(path.suffix.lower() in walking.IMAGE_SUFFIXES for path in paths)
     return names_images and not text_files.has_columns(file, manifest.REQUIRED)
 
 
@@ -74,16 +75,11 @@ def read(given: AnnotatedPath) -> DomainDataset:
     return replace(dataset, examples=[replace(e, split=_split_in_path(e)) for e in examples])
 
 
-def _parse(line: str) -> tuple[str, int] | None:
-    match = _LINE.fullmatch(line) if len(line) < 5000 else None
-    return (layout.image_name(match["path"].strip('"')), int(match["label"])) if match else None
-
-
 def _entries(file: Path, problems: list[Problem]) -> list[_Entry]:
     entries = []
     for index, (origin, line) in enumerate(parsing.read_lines(file)):
-        if parsed := _parse(line):
-            name, label = parsed
+        if len(line) < 5000 and (match := _LINE.fullmatch(line)):
+            name, label = layout.image_name(match["path"].strip('"')), int(match["label"])
             folders = layout.own_folders(name.split("/")[:-1])
             entries.append(_Entry(file, origin, name, label, folders))
         elif index > 0 or re.search(r"[./\\]\w", line):  # a first line with no path is a heading
@@ -123,10 +119,8 @@ def _folders_are_classes(entries: Sequence[_Entry], problems: list[Problem]) -> 
 
 
 def _require_one_numbering(entries: Sequence[_Entry]) -> None:
-    labels = defaultdict(set)
-    for entry in entries:
-        labels[entry.file].add(entry.label)
-    spans = {(min(used), max(used)): file for file, used in labels.items()}
+    by_file = group_by(sorted(entries, key=lambda entry: entry.label), lambda entry: entry.file)
+    spans = {(own[0].label, own[-1].label): file for file, own in by_file.items()}
     for (low, high), file in spans.items():
         if low == 0 < high and (other := spans.get((1, high + 1))):
             raise UserError(

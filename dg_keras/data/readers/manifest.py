@@ -36,6 +36,7 @@ REQUIRED = ("image_name", "domain")
 OPTIONAL = ("domain", "label", "BoxesString", "LabelsString", "split", "group")
 _IMAGE_COLUMNS = ("filename", "image_name", "image", "image_path", "image_id", "path", "frame")
 _OF_THE_IMAGE = ("domain", "split", "group")
+_MARK = re.compile(r"[01]([.,]0*)?([eE][-+]?0+)?")
 _WHEAT_COLUMNS = ("image_id", "bbox")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _CLASS_COLUMNS = [
@@ -105,7 +106,14 @@ def read(
         if has_columns(file, ["image_name"]) and not has_columns(file, required):
             raise UserError(f"{error}\n{ways_to_give_domains()}") from None
         raise
-    has_boxes = _holds_boxes(file, table)
+    present = [column for column in ("label", "BoxesString") if column in table.columns]
+    filled = [column for column in present if any(row[column] for row in table.rows)] or present
+    if len(filled) != 1:
+        raise UserError(
+            f"{file}: the header needs 'label' (for classification) or 'BoxesString' (for "
+            "detection), and not both. The classes of boxes go in 'LabelsString'."
+        )
+    has_boxes = filled == ["BoxesString"]
     has_splits = any(row.get("split") for row in table.rows)
     base = layout.root_of(file.parent)
     folders = [file.parent, file.parent / "images", *other_images]
@@ -138,17 +146,6 @@ def _manifests_in(folder: Path, needs_domain: bool) -> list[Path]:
     return [path for path in tables if _is_manifest(path, needs_domain)]
 
 
-def _holds_boxes(file: Path, table: Table) -> bool:
-    present = [column for column in ("label", "BoxesString") if column in table.columns]
-    filled = [column for column in present if any(row[column] for row in table.rows)] or present
-    if len(filled) != 1:
-        raise UserError(
-            f"{file}: the header needs 'label' (for classification) or 'BoxesString' (for "
-            "detection), and not both. The classes of boxes go in 'LabelsString'."
-        )
-    return filled == ["BoxesString"]
-
-
 def _box_labels(row: Row, count: int, default_class: str) -> tuple[str, ...]:
     if "LabelsString" not in row.cells:
         return (default_class,) * count
@@ -171,7 +168,7 @@ def owns_boxes(file: Path) -> bool:
 
 
 def read_boxes(file: AnnotationFile, builder: DatasetBuilder) -> None:
-    taken = set(map(column_key, file.fields_in_use))
+    taken = set(map(column_key, file.given.fields_in_use))
     free = [column for column in _CLASS_COLUMNS if column_key(column) not in taken]
     class_column = _first_column(file.path, free, beside=_CORNERS)
     image_column = _first_column(file.path, _IMAGE_COLUMNS, beside=_CORNERS) or "filename"
@@ -279,21 +276,17 @@ def read_classes(file: AnnotationFile, builder: DatasetBuilder) -> None:
     table = text_files.read_table(file.path, ["filename"], other_key=str)  # A+ is not A-.
     builder.problems += table.problems
     finder = file.finder()
-    classes = [c for c in table.others if any(_is_mark(row.others[c]) for row in table.rows)]
+    classes = [c for c in table.others if any(_MARK.fullmatch(r.others[c]) for r in table.rows)]
     for row in table.rows:
         with parsing.reporting(row.origin, builder.problems):
             for label in classes:
-                if not _is_mark(row.others[label]):
+                if not _MARK.fullmatch(row.others[label]):
                     raise UserError(f"{label!r} is {row.others[label]!r}, not 0 or 1")
             labels = [c for c in classes if row.others[c][0] == "1" and c != "Unlabeled"]
             name = layout.image_name(row.filled("filename"))
             fields = {column: cell for column, cell in row.others.items() if column not in classes}
             example = file.example(name, finder.find(name), row.origin, fields)
             builder.add(example, [(label, []) for label in labels])
-
-
-def _is_mark(cell: str) -> bool:
-    return bool(re.fullmatch(r"[01]([.,]0*)?([eE][-+]?0+)?", cell))
 
 
 # Labels in further columns, which would be passed over
@@ -308,15 +301,12 @@ def _unread_columns(file: Path, table: Table, has_boxes: bool) -> Iterator[Probl
         yield Problem("error", str(file), message)
     if has_boxes and "LabelsString" not in table.columns:
         # A row is an image, so only a name or a list shows that a column is about its boxes.
-        lists = [column for column in table.others if _has_one_per_box(table.rows, column)]
+        lists, several = [], [row for row in table.rows if ";" in row["BoxesString"]]
+        for column in table.others if several else []:
+            if all(r.others[column].count(";") == r["BoxesString"].count(";") for r in several):
+                lists.append(column)
         for column in dict.fromkeys(named_as_classes(table.others) + lists):
             yield from _misnamed(file, table.rows, column, "LabelsString")
-
-
-def _has_one_per_box(rows: Sequence[Row], column: str) -> bool:
-    several = (row for row in rows if ";" in row["BoxesString"])
-    fits = {row.others[column].count(";") == row["BoxesString"].count(";") for row in several}
-    return fits == {True}
 
 
 def named_as_classes(columns: Collection[str]) -> list[str]:

@@ -60,12 +60,7 @@ def _sound_examples(
     for number, example in enumerate(given, start=1):
         origin = getattr(example, "origin", "") or f"{where}, example {number}"
         with parsing.reporting(origin, problems):
-            example = _normalised(example, origin)
-            if task == "detection":
-                example = _with_boxes(example)
-            else:
-                label = _text(example.label, "label")
-                example = replace(example, label=label, boxes=None, box_labels=())
+            example = _with_labels(_normalised(example, origin), task)
             first = by_name.setdefault(example.name, example)
             if first is not example and not np.array_equal(first.source, example.source):  # type: ignore[arg-type]
                 raise UserError(f"another image is named {example.name} too: {first.origin}")
@@ -94,7 +89,9 @@ def _normalised(example: Example, origin: str) -> Example:
     )
 
 
-def _with_boxes(example: Example) -> Example:
+def _with_labels(example: Example, task: TaskName) -> Example:
+    if task == "classification":
+        return replace(example, label=_text(example.label, "label"), boxes=None, box_labels=())
     try:
         boxes = text_files.box_array(example.boxes)  # type: ignore[arg-type]
     except (TypeError, ValueError) as error:

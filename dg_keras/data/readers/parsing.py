@@ -38,10 +38,8 @@ def reporting(origin: str, problems: list[Problem]) -> Iterator[None]:
     except _AlreadyReportedError:
         pass
     except UserError as error:
-        message = str(error).removeprefix(f"{origin}: ")
-        problems.append(
-            Problem("error", "" if message.startswith(f"{origin},") else origin, message)
-        )
+        where = "" if str(error).startswith(f"{origin},") else origin
+        problems.append(Problem("error", where, str(error).removeprefix(f"{origin}: ")))
 
 
 def parse_all(parse: _Parse, parts: Sequence[tuple[str, Any]], problems: list[Problem]) -> list:

@@ -51,7 +51,9 @@ def read(given: AnnotatedPath) -> DomainDataset:
         is_inside = image.is_relative_to(root)
         folders = layout.folders_of(image, root) if is_inside else name.split("/")[:-1]
         domain = _text(annotation, "domain") or layout.domain_of(folders, root.name)
-        split = _split(image, listed_splits) or layout.split_of(folders)
+        split = layout.split_of(folders)
+        if top := next((parent for parent in image.parents if parent in listed_splits), None):
+            split = next(filter(None, map(listed_splits[top].get, _ids(image, top))), UNLISTED)
         fields = _fields(annotation)
         example = Example(name, domain, image, split=split, origin=str(file), fields=fields)
         tags = [tag.text or "" for tag in annotation.iter("tag")]
@@ -143,13 +145,6 @@ def _listed_classes(files: Sequence[Path]) -> dict[str, list[str]]:
                 if match := re.fullmatch(r"(.*\S)\s+1", line):
                     classes[layout.image_id(match[1])].append(label)
     return classes
-
-
-def _split(image: Path, listed: dict[Path, dict[str, str]]) -> str | None:
-    folder = next((parent for parent in image.parents if parent in listed), None)
-    if folder is None:
-        return None
-    return next(filter(None, map(listed[folder].get, _ids(image, folder))), UNLISTED)
 
 
 def _ids(image: Path, folder: Path) -> list[str]:

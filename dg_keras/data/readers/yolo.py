@@ -9,7 +9,6 @@ Roboflow's.
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,12 +17,12 @@ from typing import Any
 
 import numpy as np
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem, Severity, widespread_in
+from dg_keras.data.dataset import DomainDataset, Example, Problem, group_by, widespread_in
 from dg_keras.data.domains import originals
 from dg_keras.data.io import images, layout, limits, text_files, walking
 from dg_keras.data.io.yaml_files import as_wanted, read_mapping
 from dg_keras.data.readers import annotation_files, label_studio, parsing
-from dg_keras.data.readers.annotation_files import UNLISTED, AnnotatedPath
+from dg_keras.data.readers.annotation_files import UNLISTED, AnnotatedPath, folder_key
 from dg_keras.errors import UserError
 
 _LABEL_LINE = re.compile(r"\d[\d.]*([\s,;]+[-+\d.eE]+){4,}")
@@ -86,10 +85,7 @@ def _is_label_file(file: Path) -> bool:
 
 def _by_key(files: Sequence[Path], root: Path) -> _FilesByKey:
     """Group files by a key that an image shares with its label file."""
-    keyed = defaultdict(list)
-    for file in files:
-        keyed[(*annotation_files.folder_key(file, root), layout.folded(file.stem))].append(file)
-    return dict(keyed)
+    return group_by(files, lambda file: (*folder_key(file, root), layout.folded(file.stem)))
 
 
 def _label_files(
@@ -160,17 +156,14 @@ def _parse_line(names: dict[int, str] | None, outlines: bool, line: str) -> tupl
 
 def _taken_as_empty(pictures: Collection[Path], examples: Sequence[Example]) -> list[Problem]:
     """Report the images without a label file, which YOLO's own tools take to show nothing."""
-
-    def background_words(example: Example) -> set[str]:
-        return set(_BACKGROUND.findall(example.name.casefold()))
-
     if not pictures:
         return []
     # Each is counted with the images beside it, wherever their label files lie.
     examples = [replace(example, origin=str(example.file)) for example in examples]
     # A word in their names may say that they are empty, unless images with boxes have it too.
-    idle_words = {word for e in examples if e.box_labels for word in background_words(e)}
-    unexplained = [e for e in examples if e.file in pictures and background_words(e) <= idle_words]
+    words = {example: set(_BACKGROUND.findall(example.name.casefold())) for example in examples}
+    idle_words = {word for e in examples if e.box_labels for word in words[e]}
+    unexplained = [e for e in examples if e.file in pictures and words[e] <= idle_words]
     if not (found := widespread_in(unexplained, examples)):
         message = "an image without a label file has no boxes"
         return parsing.counted_warnings(sorted(pictures), message)
@@ -365,7 +358,7 @@ def _yaml_lists(file: Path, base: Path, top: Path, problems: list[Problem]) -> I
         target = parsing.find_under(base, entry)
         listed = [target] if target else []
         if target and target.is_file():
-            listed = _images_in(target, base, target.parent, "error", problems)
+            listed = _images_in(target, base, target.parent, problems, strict=True)
         if listed:
             yield layout.split_name(key), listed, top
         else:
@@ -390,13 +383,13 @@ def _darknet_lists(
         if any(line.lower().endswith(suffixes) for line in parsing.first_lines(file)):
             lists.setdefault(file, split)
     for file, split in lists.items():
-        if listed := _images_in(file, file.parent, settings.root, "warning", problems):
+        if listed := _images_in(file, file.parent, settings.root, problems, strict=False):
             are_inside = all(image.is_relative_to(file.parent) for image in listed)
             yield split, listed, file.parent if are_inside else settings.root
 
 
 def _images_in(
-    file: Path, base: Path, other: Path, if_missing: Severity, problems: list[Problem]
+    file: Path, base: Path, other: Path, problems: list[Problem], *, strict: bool
 ) -> list[Path]:
     """Find the images that a list names, under `base` or else under `other`."""
     finder, listed = walking.ImageFinder([base], [other]), []
@@ -407,7 +400,8 @@ def _images_in(
             if os.path.exists(path):  # noqa: PTH110
                 listed.append(path)
             else:
-                problems.append(Problem(if_missing, origin, f"{line} is missing"))
+                message = f"{line} is missing"
+                problems.append(Problem("error" if strict else "warning", origin, message))
     return listed
 
 
