@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import dg_keras as dg
-from dg_keras.pipeline.own_augmentation import with_own_augmentation
+from dg_keras.pipeline.training_batches import with_own_augmentation
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.training.monitor import Monitor
 from dg_keras.training.plan import make_plan

@@ -14,7 +14,7 @@ from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, d
 from dg_keras.data.domains.groups import DEFAULT_GROUP
 from dg_keras.data.io import archives, image_facts, layout, text_files, walking
 from dg_keras.data.named import downloads
-from dg_keras.data.named.downloads import count_warnings
+from dg_keras.data.named.downloads import count_warnings, plain_name
 from dg_keras.data.readers import folders
 from dg_keras.data.readers.hdf5_features import PACS_CLASSES
 from dg_keras.data.readers.parsing import json_records, json_text, load_json
@@ -56,10 +56,10 @@ class Benchmark:
     """The counts in DomainBed's paper, where the download has others."""
 
     def domains_in(self, folder: Path) -> dict[str, Path]:
-        names = {downloads.plain_name(name): name for name in self.counts} | dict(self.aliases)
+        names = {plain_name(name): name for name in self.counts} | dict(self.aliases)
         found: dict[str, Path] = {}
         for place in walking.folders_in(folder):
-            domain = names.get(downloads.plain_name(place.name))
+            domain = names.get(plain_name(place.name))
             if domain and found.setdefault(domain, place) != place:
                 raise UserError(f"{found[domain]} and {place} are both {domain}. Move one away.")
         return dict(sorted(found.items()))
@@ -179,9 +179,7 @@ def _without_duplicates(examples: list[Example], folder: Path) -> list[Example]:
     listed: dict[str, set[str]] = defaultdict(set)
     for domain in domains_of(examples):
         lists = [folder / f"{domain}_{split}.txt" for split in ("train", "test")]
-        if not all(file.is_file() for file in lists):
-            continue
-        for file in lists:
+        for file in lists if all(map(Path.is_file, lists)) else []:
             names = _names_in(file)
             if present.isdisjoint(names):  # Its whole split would pass for duplicates.
                 raise UserError(

@@ -166,12 +166,14 @@ def _camelyon17(folder: Path, scheme: str, row: Row) -> Example:
     columns = ("center", "slide", "patient", "node", "x_coord", "y_coord")
     hospital, slide, patient, node, x, y = (_number(row, column) for column in columns)
     # The file's own column only divides the training hospitals.
-    split = _HELD_HOSPITALS.get(hospital) or _one_of(row, "split", ("train", "id_val"))
+    split = (
+        _HELD_HOSPITALS.get(hospital) or ("train", "id_val")[_number(row, "split", is_flag=True)]
+    )
     if scheme == ID_SCHEME and slide == _MIXED_SLIDE:
         split = "train"
     place = f"patient_{patient:03}_node_{node}"
     name, origin = f"patches/{place}/patch_{place}_x_{x}_y_{y}.png", row.origin
-    domain, label = f"hospital_{hospital}", _one_of(row, "tumor", ("normal", "tumor"))
+    domain, label = f"hospital_{hospital}", ("normal", "tumor")[_number(row, "tumor", is_flag=True)]
     fields = {"slide": str(slide), "patient": str(patient), DEFAULT_GROUP: f"slide {slide}"}
     return Example(name, domain, folder / name, label, split=split, origin=origin, fields=fields)
 
@@ -201,16 +203,12 @@ def _species(file: Path) -> dict[int, str]:
     }
 
 
-def _number(row: Row, column: str) -> int:
+def _number(row: Row, column: str, is_flag: bool = False) -> int:
     if not (text := row.filled(column).removesuffix(".0")).isdecimal():
         raise UserError(f"{column!r} is {text!r}, which is no whole number")
+    if is_flag and int(text) > 1:
+        raise UserError(f"{column!r} is {text}, not 0 or 1")
     return int(text)
-
-
-def _one_of(row: Row, column: str, names: tuple[str, str]) -> str:
-    if (number := _number(row, column)) > 1:
-        raise UserError(f"{column!r} is {number}, not 0 or 1")
-    return names[number]
 
 
 def _wheat_scheme(asked: str | None, folder: Path) -> str:

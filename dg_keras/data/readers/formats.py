@@ -221,5 +221,3 @@ def _advice_for(file: Path) -> str:
 def _refuse(given: AnnotatedPath) -> NoReturn:
     file = next(filter(given.owns, given.files))
     raise UserError(f"{file} {_advice_for(file)}")
-
-

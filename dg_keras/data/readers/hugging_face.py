@@ -9,6 +9,7 @@ their numbers as names. Other keys are fields, and `domain` and `split` outrank 
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,13 +66,10 @@ def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
 
 
 def _parse_record(text: str) -> Record:
-    try:
-        record = json.loads(text, object_hook=parsing.lower_keys)
-    except (ValueError, RecursionError):
-        record = None
-    if not isinstance(record, dict):
-        raise UserError(f"not an object in valid JSON: {text[:40]}")
-    return record
+    with suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(text, object_hook=parsing.lower_keys), dict):
+            return record
+    raise UserError(f"not an object in valid JSON: {text[:40]}")
 
 
 def _objects(objects: Any) -> list[LabelledBox]:

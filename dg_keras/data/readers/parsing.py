@@ -196,7 +196,7 @@ def number_of(value: object, what: str) -> float:
 
 
 def points_of(points: object) -> list[tuple[float, float]]:
-    pairs = points if isinstance(points, list) else []
+    pairs = as_list(points)
     if len(pairs) < 2 or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise UserError("'points' must be two or more pairs [x, y]")
     return [(number_of(x, "'points'"), number_of(y, "'points'")) for x, y in pairs]

@@ -106,32 +106,18 @@ def import_offline() -> Any:
     return tensorflow_datasets
 
 
-def _builder(tfds: Any, prepared: Path) -> Any:
-    """Open prepared data without running its code or consulting a registry, unlike `tfds.load`."""
-    from unittest import mock
-
-    from tensorflow_datasets.core.features import feature
-
-    def import_module(name: str) -> ModuleType:
-        if name not in sys.modules and not name.startswith("tensorflow_datasets."):
-            raise UserError(
-                f"it asks for the Python module {name}, which is not TensorFlow Datasets' "
-                "own. If you trust it, import it in Python before you load the data."
-            )
-        return importlib.import_module(name)
-
-    # tfds imports whatever module the files name for a feature, at any depth.
-    with mock.patch.object(feature, "importlib", SimpleNamespace(import_module=import_module)):
-        return tfds.builder_from_directory(prepared)
-
-
 def _unpack(prepared: Path, folder: Path) -> Iterator[Record]:
     """Write each image under `folder` as it is stored, and yield what is known of it."""
     tfds = import_offline()
+    from unittest import mock
+
     import tensorflow as tf
+    from tensorflow_datasets.core.features import feature
 
     try:
-        builder = _builder(tfds, prepared)
+        # tfds imports whatever module the files name for a feature, at any depth.
+        with mock.patch.object(feature, "importlib", SimpleNamespace(import_module=_trusted)):
+            builder = tfds.builder_from_directory(prepared)  # Unlike `load`, it asks no registry.
         features = dict(builder.info.features.items())
         if not isinstance(features.get("image"), tfds.features.Image):
             raise UserError("it has no image feature called 'image'.")
@@ -150,6 +136,15 @@ def _unpack(prepared: Path, folder: Path) -> Iterator[Record]:
                 yield record
     except (tf.errors.OpError, ValueError, NotImplementedError, FileNotFoundError) as error:
         raise UserError(f"{prepared} cannot be read: {error}") from None
+
+
+def _trusted(name: str) -> ModuleType:
+    if name not in sys.modules and not name.startswith("tensorflow_datasets."):
+        raise UserError(
+            f"it asks for the Python module {name}, which is not TensorFlow Datasets' own. "
+            "If you trust it, import it in Python before you load the data."
+        )
+    return importlib.import_module(name)
 
 
 def _boxes(objects: Record, features: Any, image: Path) -> Record:
