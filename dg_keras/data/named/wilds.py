@@ -121,9 +121,9 @@ def load(name: str, data_dir: Path, scheme: str | None, download: bool) -> Domai
         return wanted.is_in(folder) or (is_named and (folder / METADATA).is_file())
 
     missing = (
-        f"{wanted.title} is not in {data_dir}, and is not downloaded for you. Get {wanted.folder} "
-        f"with wilds.get_dataset({name!r}, download=True), from wilds.stanford.edu. Its {METADATA} "
-        f"needs the columns {', '.join(wanted.columns)}."
+        f"{wanted.title} is not in {data_dir}, and is not downloaded for you. Get it with "
+        f"wilds.get_dataset({name!r}, download=True), from wilds.stanford.edu. Its folder is "
+        f"{wanted.folder}, whose {METADATA} needs the columns {', '.join(wanted.columns)}."
     )
     folder = downloads.find_copy(data_dir, [wanted.folder, name], holds_it, missing)
     return read(name, folder, scheme)

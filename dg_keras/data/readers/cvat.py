@@ -33,7 +33,7 @@ def owns(file: Path) -> bool:
 def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
     document = parsing.load_xml(file.path, limits.MAX_ANNOTATION_BYTES)
     if document.find("track") is not None:
-        raise UserError(f'{file.path} holds tracks of a video. Export "CVAT for images 1.1".')
+        raise UserError(f'{file.path} holds video tracks. Export it as "CVAT for images 1.1".')
     tasks = {task.findtext("id"): task for task in document.iterfind("meta//task")}
     only_task = next(iter(tasks.values())) if len(tasks) == 1 else document.find("meta/job")
     base, default_domain = layout.root_of(file.path.parent), file.domain or file.given.root.name

@@ -135,7 +135,7 @@ def _unpack(prepared: Path, folder: Path) -> Iterator[Record]:
                     record |= _boxes(example["objects"], objects, folder / name)
                 yield record
     except (tf.errors.OpError, ValueError, NotImplementedError, FileNotFoundError) as error:
-        raise UserError(f"{prepared} cannot be read: {error}") from None
+        raise UserError(f"{prepared} cannot be read by tfds: {error}") from None
 
 
 def _trusted(name: str) -> ModuleType:
