@@ -83,10 +83,13 @@ def _indexed(content: Record, file: Path, problems: list[Problem]) -> tuple[Reco
 
     classes, images, annotations = by_id("categories"), by_id("images"), defaultdict(list)
     for index, record in enumerate(content["annotations"]):
-        with parsing.reporting(origin := f"{file}, annotations[{index}]", problems):
+        origin = f"{file}, annotations[{index}]"
+        try:  # `reporting` is too slow for a million of them.
             if (image_id := json_text(record, "image_id")) not in images:
                 raise UserError(f"no image has the id {image_id}")
             annotations[image_id].append((origin, record))
+        except UserError as error:
+            problems.append(Problem("error", origin, str(error)))
     return classes, images, annotations
 
 

@@ -1,1 +1,0 @@
-from dg_keras.data.named.wilds import WILDS_FOLDER, ZENODO_FOLDER  # noqa: F401

@@ -1,1 +1,0 @@
-from dg_keras.data.readers.hdf5_features import PACS_DOMAINS as DOMAINS  # noqa: F401
