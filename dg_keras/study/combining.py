@@ -198,8 +198,8 @@ def _combination_of(
     for folder, config, _ in members:
         path, checksum = folder.path.resolve(), sha256_of(folder.results_file)
         run = os.path.relpath(path, start.resolve()) if start else str(path)
-        made = {"algo": config.algo_name, "seed": config.seed, "results_checksum": checksum}
-        noted.append(RecordedMember(run=run, **made))
+        algo, seed = config.algo_name, config.seed
+        noted.append(RecordedMember(run=run, algo=algo, seed=seed, results_checksum=checksum))
     return Combination(how=how, members=noted)
 
 

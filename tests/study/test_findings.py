@@ -9,6 +9,7 @@ import dg_keras as dg
 from dg_keras.data.prediction import Prediction
 from dg_keras.study.charts import training_figures
 from dg_keras.study.outcome import read_outcome
+from dg_keras.study.records import StudyData
 from tests.data.test_schemes import ID, OOD, toy
 from tests.study.fabricated import figure, split_of, write_predicted_run, write_run, write_sweep
 
@@ -67,9 +68,8 @@ def write_gap_runs(folder):
 
 def test_a_drawn_gap_joins_its_unseen_domains_and_stands_first(tmp_path):
     write_gap_runs(tmp_path)
-    outcome = read_outcome(
-        tmp_path, opener=lambda run: dg.load_dataset(toy(), split_scheme=run.split_scheme)
-    )
+    data = StudyData(lambda run: dg.load_dataset(toy(), split_scheme=run.split_scheme))
+    outcome = read_outcome(tmp_path, data=data)
     found = dg.report(tmp_path, pictures=False)
     gaps = {f["domain"]: f["mean"] for f in found.figures if f["quantity"] == "gap"}
     assert gaps == {None: 0.25, "b": 0.5, "c": 0}
