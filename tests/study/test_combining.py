@@ -222,13 +222,13 @@ def test_fine_tuned_runs_are_combined_from_their_cached_maps(tmp_path, monkeypat
     for mean, one, other in zip(*weights, strict=True):
         np.testing.assert_allclose(mean, (one + other) / 2, atol=1e-7)
     network = assert_serves(tmp_path / "ensemble", runs, data / "sketch").network
-    stages, through = [], ConvolutionalBackbone._through
+    stages, through = [], ConvolutionalBackbone._run_stage
 
     def noted(self, index, *rest, **keys):
         stages.append(index)
         return through(self, index, *rest, **keys)
 
-    monkeypatch.setattr(ConvolutionalBackbone, "_through", noted)
+    monkeypatch.setattr(ConvolutionalBackbone, "_run_stage", noted)
     network.predictions(IMAGES)
     assert stages == [0, 1, 2, 3, 4, 3, 4]
 
