@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from dg_keras.errors import UserError
 from dg_keras.metrics.scoring import ByClass, ExampleScores, balanced_accuracy, by_class, macro_f1
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks.predictions_csv import CORNERS, Entry, entries_by_image, number_in
-from dg_keras.tasks.task import Models, Task
+from dg_keras.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class Classification(Task):
     counts_objects = False
 
     @property
-    def models(self) -> Models:
+    def models(self) -> ModuleType:
         from dg_keras.tasks import classifier_models
 
         return classifier_models
@@ -45,9 +46,7 @@ class Classification(Task):
                 "Freeze a number of them: --set freeze=9 adapts the last 4 of 12 blocks."
             )
         if config.tile:
-            raise UserError(
-                f"{dataset.name} holds labels, not boxes, and only a detector takes tiles."
-            )
+            raise UserError(f"{dataset.name} holds labels, not boxes, so it takes no tiles.")
         if "scale" in config.augment:
             raise UserError("The augmentation scale is not for classification; crop is.")
         if config.text_pull != "none":
@@ -101,10 +100,8 @@ class Classification(Task):
     def read_predictions(self, path: Path) -> dict[str, Prediction]:
         table = text_files.read_table(path, ["image_name", "label"], ["score", *CORNERS])
         return {
-            name: Prediction(
-                tuple(label for label, _ in entries), np.array([n for _, n in entries])
-            )
-            for name, entries in entries_by_image(table, _add_label).items()
+            name: Prediction(tuple(label for label, _ in rows), np.array([n for _, n in rows]))
+            for name, rows in entries_by_image(table, _add_label).items()
         }
 
 

@@ -1,4 +1,4 @@
-"""Building a classifier from a config, and feeding it. `task.Models` describes each function."""
+"""Building a classifier from a plan's config, under the global dtype policy, and feeding it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -21,6 +21,7 @@ NETWORK = Classifier
 
 
 def setting_owners(config: Config) -> dict[str, Callable[..., Any]]:
+    """Return what takes settings besides the method, by namespace: here, nothing."""
     return {}
 
 
@@ -50,6 +51,7 @@ def continued_network(
     earlier: Config,
     kept: Mapping[int, int],
 ) -> Network:
+    """Build a network with the weights of `source`. `kept` maps class ids to that one's."""
     network = new_network(config, num_classes, inputs)
     pairs = list(zip(network.hidden_layers, source.hidden_layers, strict=True))
     was_frozen = isinstance(source.encoder, FeatureScaling)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import object_scale
 from dg_keras.tasks.predictions_csv import CORNERS, Entry, entries_by_image, number_in
-from dg_keras.tasks.task import Models, Task
+from dg_keras.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class Detection(Task):
     counts_objects = True
 
     @property
-    def models(self) -> Models:
+    def models(self) -> ModuleType:
         from dg_keras.tasks import detector_models
 
         return detector_models
@@ -101,9 +102,6 @@ class Detection(Task):
         is_auto: bool = False,
     ) -> None:
         object_scale.require_visible(config, recorded, examples, facts, is_auto=is_auto)
-
-    def epoch(self, config: Config, train: list[Example], facts: Facts) -> list[Example]:
-        return object_scale.once_a_crop(config, train, facts) if config.tile else train
 
     def recorded(self, train: Sequence[Example]) -> dict[str, Any]:
         return {"box_side": object_scale.usual_box_side(train)}

@@ -1,4 +1,4 @@
-"""Building a detector from a config, and feeding it. `task.Models` describes each function."""
+"""Building a detector from a plan's config, and feeding it, as `classifier_models` does."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence

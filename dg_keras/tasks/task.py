@@ -1,9 +1,10 @@
 """What the rest of the package may ask of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from types import ModuleType
+from typing import Any, ClassVar
 
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import DomainDataset, Example
@@ -16,10 +17,6 @@ from dg_keras.runs.image_scores import stored_names, with_stored_names, write_im
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks.predictions_csv import prediction_rows
-
-if TYPE_CHECKING:
-    from dg_keras.networks.network import Network
-    from dg_keras.pipeline.training_batches import Inputs, Loader
 
 
 class Task(ABC):
@@ -37,8 +34,8 @@ class Task(ABC):
 
     @property
     @abstractmethod
-    def models(self) -> "Models":
-        """The module that builds and feeds its networks. It needs TensorFlow."""
+    def models(self) -> ModuleType:
+        """`classifier_models` or `detector_models`, which offer the same names, with TensorFlow."""
 
     def default_preset(self, own: Config) -> str:
         """Name the preset for a user's own data, given the keys that they have set."""
@@ -81,10 +78,6 @@ class Task(ABC):
     @abstractmethod
     def settled(self, config: Config, train: Sequence[Example], facts: Facts) -> dict[str, Any]:
         """Return the config keys that it works out from the training data."""
-
-    def epoch(self, config: Config, train: list[Example], facts: Facts) -> list[Example]:
-        """List the examples of one pass over `train`."""
-        return train
 
     def recorded(self, train: Sequence[Example]) -> dict[str, Any]:
         """Return the fields that it adds to a run's `Recorded`."""
@@ -170,41 +163,3 @@ class Task(ABC):
         names = {stored: name for name, stored in stored_names(dataset).items()}
         said = self.read_predictions(folder.predictions / f"{split}.csv")
         return {names.get(stored, stored): prediction for stored, prediction in said.items()}
-
-
-class Models(Protocol):
-    """What `classifier_models` and `detector_models` offer.
-
-    Every `config` is a plan's. Networks are made under the global dtype policy.
-    """
-
-    NETWORK: "type[Network]"
-    """The networks' base class, which shows the optional methods that an algorithm may need."""
-
-    def setting_owners(self, config: Config) -> dict[str, Callable[..., Any]]:
-        """Return what takes settings besides the algorithm, by namespace."""
-
-    def new_network(self, config: Config, num_classes: int, inputs: "Inputs") -> "Network":
-        """Build a network to train. `inputs` are the training split's."""
-
-    def continued_network(
-        self,
-        config: Config,
-        num_classes: int,
-        inputs: "Inputs",
-        source: "Network",
-        earlier: Config,
-        kept: Mapping[int, int],
-    ) -> "Network":
-        """Build one with the weights of an `earlier` run's. `kept` maps class ids to its ids."""
-
-    def loader(
-        self,
-        config: Config,
-        examples: Sequence[Example],
-        inputs: "Inputs",
-        classes: Sequence[str],
-        facts: Facts,
-        augment: Collection[str],
-    ) -> "Loader":
-        """Make the loader of batches for training, or for the validation loss."""

@@ -30,7 +30,7 @@ from dg_keras.runs.recorded import Recorded, recorded_imagery
 from dg_keras.runs.run_data import LoadedData, fingerprint, log_warnings, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.runs.seen_images import TrainedOn
-from dg_keras.tasks import task_named
+from dg_keras.tasks import object_scale, task_named
 from dg_keras.tasks.task import Task
 from dg_keras.training.earlier_run import EarlierRun
 from dg_keras.training.request import Request
@@ -117,6 +117,9 @@ def make_plan(
     uses_backbone = dataset.has_images and task.uses_backbone(config)
     if "backbone" in given.model_fields_set and not task.uses_backbone(config):
         log.warning("Warning: --backbone is not used, since this detector brings its own.")
+    gave_norm = any("norm" in layer.model_fields_set for layer in request.written)
+    if gave_norm and uses_backbone and backbone_spec(config.backbone).takes_lora:  # A transformer.
+        log.warning("Warning: norm is not used, since %s has no BatchNorm.", config.backbone)
 
     # The data.
     facts, splits = loaded.facts(request.own), split_as_configured(dataset, config)
@@ -131,11 +134,18 @@ def make_plan(
     config = config.replace(image_size=image_size, settings=settings)
     if uses_backbone and not (earlier or begun):
         backbone_spec(config.backbone).require_faithful(image_size, config.pretrained)
-    epoch = task.epoch(config, train, facts)
+    epoch = object_scale.once_a_crop(config, train, facts) if config.tile else train
     steps, takes_features = _steps(config, len(epoch)), task.caches_backbone(config)
-    settled: dict[str, Any] = {"steps": steps, "epochs": None, "min_steps": None}
-    settled |= _splitting_keys(config, dataset) | _unused_keys(config, request.own)
-    settled |= task.settled(config, train, facts) | _absolute_paths(config)
+    settled: dict[str, Any] = {
+        "steps": steps,
+        "epochs": None,
+        "min_steps": None,
+        "split_scheme": dataset.split_scheme,
+        "unseen": _unseen_domains(config, dataset),
+        "val_domains": sorted(set(map(dataset.domain_named, config.val_domains))),
+    }
+    settled |= _unused_keys(config, request.own) | task.settled(config, train, facts)
+    settled |= _absolute_paths(config)
     if earlier:
         settled["detector_weights"] = None
     if algorithm.shapes_features and takes_features and "hidden" not in config.model_fields_set:
@@ -164,7 +174,7 @@ def make_plan(
     )
     if not resumes:
         for part in splits.parts.values():
-            task.require_visible(config, recorded, part, facts, is_auto=is_auto)
+            object_scale.require_visible(config, recorded, part, facts, is_auto=is_auto)
     augmentations = config.user_code.get("augment", ())
     return Plan(
         config=config,
@@ -288,16 +298,8 @@ def _steps(config: Config, examples: int) -> int:
     return max(config.epochs * math.ceil(examples / config.batch_size), config.min_steps or 1)
 
 
-def _splitting_keys(config: Config, dataset: DomainDataset) -> dict[str, Any]:
-    """Give the scheme and the held-out domains the names that they have in the data."""
-    return {
-        "split_scheme": dataset.split_scheme,
-        "unseen": _unseen_domains(config, dataset),
-        "val_domains": sorted(set(map(dataset.domain_named, config.val_domains))),
-    }
-
-
 def _unseen_domains(config: Config, dataset: DomainDataset) -> list[str]:
+    """Give the held-out domains the names that they have in the data."""
     if not config.unseen:
         return []
     names = [name for name in config.unseen if name.strip().casefold() not in ("", "none")]

@@ -15,12 +15,15 @@ from dg_keras.config.keys import RUN, Config, merged
 from dg_keras.config.methods import METHODS
 from dg_keras.config.presets import Layer
 from dg_keras.errors import UserError, unknown
+from dg_keras.runs.continuation import MAY_DIFFER
 from dg_keras.runs.run_folder import RunFolder, read_config_file
 from dg_keras.tasks.task import Task
 
 _MOST_FILES = 10
 _RECIPE_KEYS = {"backbone", "freeze", "lora"}
 """A preset's other values depend on these."""
+_NEVER_KEPT = {*MAY_DIFFER, *presets.LENGTH_KEYS, "data_dir", "side_csv", "algo", "settings"}
+"""Each command chooses these afresh."""
 
 
 @dataclass(frozen=True)
@@ -103,13 +106,17 @@ class Request:
         if is_edited or folder.nan_note.exists():  # It may start anew.
             return kept
         if stored.algo_name == self.own.algo_name:
+            sections = list(map(self.without_presets.section, self.without_presets.settings))
             for name, value in stored.settings_in_use().items():
-                if name.partition(".")[2] not in recorded.given:
+                key = name.partition(".")[2]
+                # Kept as `mldg_gn.alpha`, it would hide a new value for `mldg.alpha`.
+                is_changed = any(section.get(key, value) != value for section in sections)
+                if key not in recorded.given and not is_changed:
                     kept[name] = value
         recipe = _RECIPE_KEYS & self.own.model_fields_set
-        if all(getattr(self.own, key) == getattr(stored, key) for key in recipe):
-            left_out = {*recorded.given, *presets.LENGTH_KEYS, "algo", "out", "preset", "settings"}
-            kept |= stored.model_dump(exclude=left_out)
+        is_same_recipe = all(getattr(self.own, key) == getattr(stored, key) for key in recipe)
+        if self.takes_default and is_same_recipe:
+            kept |= stored.model_dump(exclude={*recorded.given, *_NEVER_KEPT})
         return kept
 
     def sweep_section(self, task: Task) -> dict[str, Any]:

@@ -5,9 +5,8 @@ import pytest
 from scipy import special
 
 from dg_keras.data.dataset import Example
-from dg_keras.tasks import text_trust
 from dg_keras.tasks.softmax import fit_softmax
-from dg_keras.tasks.text_trust import PULLS, choose_trust
+from dg_keras.tasks.text_head import PULLS, choose_trust, folds_of
 
 TEXTS = 3 * np.eye(7, 4, dtype="float32")
 """Class c lies along axis c, and these texts know it."""
@@ -90,7 +89,7 @@ def test_one_wrong_text_is_named_and_the_rest_are_used_only_if_they_clearly_help
 def test_domains_that_share_no_class_are_not_left_out_and_groups_stay_whole():
     labels = np.arange(40) % 4
     examples = [Example(str(at), f"d{at % 2}", b"", group=str(at // 4)) for at in range(40)]
-    folds, left_out = text_trust.folds_of(examples, labels)
+    folds, left_out = folds_of(examples, labels)
     assert left_out == "examples" and len(set(folds)) == 5
     assert (folds.reshape(10, 4) == folds[::4, None]).all()
 
