@@ -12,6 +12,7 @@ from dg_keras.algorithms import updates
 from dg_keras.algorithms.fitting import CheckedBatch, Fitting
 from dg_keras.algorithms.logbook import MIXED, Logbook, box_ratios
 from dg_keras.backend import replicas
+from dg_keras.backend.gradient_checks import gradients_and_obstacles, guard_second_derivative
 from dg_keras.backend.keras_internals import take_added_losses
 from dg_keras.errors import UserError
 from dg_keras.networks.own_model import as_network
@@ -261,7 +262,18 @@ class Algorithm(Fitting):
             loss: a scalar over the global batch, as `mean` gives.
             weights: the variables or tensors to differentiate by.
         """
-        return updates.whole_gradient(self, tape, loss, weights)
+        scale = self.optimizer.scale_loss(tf.ones((), loss.dtype))
+        values = [w.value if isinstance(w, keras.Variable) else w for w in weights]
+        seed = scale / replicas.count()
+        shares, obstacles = gradients_and_obstacles(tape, loss, values, seed, xla=self.jit_compile)
+        whole = replicas.total(shares)
+        if updates.scales_loss(self.optimizer):
+            # An overflow makes the outer gradient skip this step, and must not be logged as NaN.
+            whole = [tf.where(tf.math.is_finite(part), part / scale, 0.0) for part in whole]
+        return [
+            guard_second_derivative(part, own, self.second_order_refusal)
+            for part, own in zip(whole, obstacles, strict=True)
+        ]
 
     def second_order_refusal(self, obstacle: str) -> UserError:
         """Make the error for a network that has no second derivative. `obstacle` is a sentence."""

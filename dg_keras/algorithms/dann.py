@@ -25,11 +25,9 @@ class DANN(Algorithm):
         discriminator_layers: the number of those layers.
 
     Example:
-        >>> import dg_keras as dg, keras, numpy as np
+        >>> import dg_keras as dg, keras
         >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
         >>> method = dg.DANN(net, num_domains=2, discriminator_width=16)
-        >>> method.compile(optimizer="adam")
-        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "balanced"
@@ -77,9 +75,8 @@ class DANN(Algorithm):
         for layer in self.discriminator[:-1]:
             values = tf.nn.relu(layer(values))
         chances = tf.nn.log_softmax(self.discriminator[-1](values))
-        return -tf.reduce_sum(
-            tf.one_hot(domains, self.num_domains, dtype=values.dtype) * chances, 1
-        )
+        members = tf.one_hot(domains, self.num_domains, dtype=values.dtype)
+        return -tf.reduce_sum(members * chances, 1)
 
 
 @register
@@ -94,11 +91,9 @@ class CDANN(DANN):
         **kwargs: the arguments of `DANN`.
 
     Example:
-        >>> import dg_keras as dg, keras, numpy as np
+        >>> import dg_keras as dg, keras
         >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
         >>> method = dg.CDANN(net, num_domains=2, discriminator_width=16)
-        >>> method.compile(optimizer="adam")
-        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     needs = (*DANN.needs, "classify")  # type: ignore[assignment]

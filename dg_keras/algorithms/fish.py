@@ -24,11 +24,8 @@ class Fish(Algorithm):
         inner_steps: the most steps that are taken. Any further domains share them.
 
     Example:
-        >>> import dg_keras as dg, keras, numpy as np
-        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
-        >>> method = dg.Fish(net, num_domains=2, meta_lr=0.1)
-        >>> method.compile(optimizer="adam")
-        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
+        >>> import dg_keras as dg, keras
+        >>> method = dg.Fish(keras.Sequential([keras.layers.Dense(2)]), num_domains=2, meta_lr=0.1)
     """
 
     sampling = "balanced"

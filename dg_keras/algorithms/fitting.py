@@ -206,10 +206,11 @@ class Fitting(KerasModel):
         self.fit_setup.known_names = tuple({*self.fit_setup.known_names, *logs})
         return logs
 
-    def listed_names(self, logs: Logs) -> list[str]:
+    def as_list(self, logs: Logs) -> Any:
         terms = [name for name in self.network.term_weights if name in logs]
         boxes = [name for name in self.fit_setup.box_scores if name in logs]
-        return ["loss", *terms, *boxes, *flat_scores(self.metric_results())]
+        others = [logs[name] for name in (*terms, *boxes, *flat_scores(self.metric_results()))]
+        return [logs["loss"], *others] if others else logs["loss"]
 
     def directions(self) -> dict[str, bool]:
         known = {name: self._is_better_higher(name) for name in self.fit_setup.known_names}

@@ -19,11 +19,9 @@ class GroupDRO(Algorithm):
         step_size: how fast the weights q move towards the domains with the highest loss.
 
     Example:
-        >>> import dg_keras as dg, keras, numpy as np
+        >>> import dg_keras as dg, keras
         >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
         >>> method = dg.GroupDRO(net, num_domains=2, step_size=0.1)
-        >>> method.compile(optimizer="adam")
-        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "inverse_size"

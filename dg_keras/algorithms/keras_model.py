@@ -8,8 +8,7 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from dg_keras.algorithms import logbook
-from dg_keras.algorithms.logbook import BOX_SCORES, DomainScores
+from dg_keras.algorithms.logbook import BOX_SCORES, DomainScores, Logbook
 from dg_keras.algorithms.updates import scales_loss
 from dg_keras.backend.keras_fit import BatchAdapter, OwnStepsModel
 from dg_keras.backend.keras_internals import last_compile
@@ -30,7 +29,7 @@ class KerasModel(OwnStepsModel):
     optimizer: Any
     network: Network
     num_domains: int
-    logbook: logbook.Logbook
+    logbook: Logbook
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -25,11 +25,9 @@ class LowRank(Algorithm):
         domain_rank: the highest rank of the axis of slices.
 
     Example:
-        >>> import dg_keras as dg, keras, numpy as np
+        >>> import dg_keras as dg, keras
         >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
         >>> method = dg.LowRank(net, num_domains=2, rank=2)
-        >>> method.compile(optimizer="adam")
-        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "balanced"

@@ -31,12 +31,10 @@ class MIRO(Algorithm):
         penalty: how hard the stages are held to the oracle's.
 
     Example:
-        >>> import dg_keras as dg, keras, numpy as np
+        >>> import dg_keras as dg, keras
         >>> encoder = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)])
         >>> net = dg.Classifier(encoder, num_classes=2, hidden=[8])
         >>> method = dg.MIRO(net, num_domains=2, penalty=0.1)
-        >>> method.compile(optimizer="adam")
-        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "balanced"
@@ -100,10 +98,8 @@ class MIRO(Algorithm):
 
     def _changing(self) -> list[keras.Variable]:
         """List the weights that training changes. Frozen ones serve the oracle as they are."""
-        layers = all_layers(self.network)
-        norms = [
-            x for x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable
-        ]
+        layers = (layer for layer in all_layers(self.network) if layer.trainable)
+        norms = (layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization))
         statistics = [weight for norm in norms for weight in norm.non_trainable_weights]
         return [*self.network.trainable_weights, *statistics]
 

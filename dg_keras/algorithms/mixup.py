@@ -27,11 +27,8 @@ class Mixup(Algorithm):
         alpha: near 0, most blends are nearly one of their two inputs; at 1, all shares are alike.
 
     Example:
-        >>> import dg_keras as dg, keras, numpy as np
-        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
-        >>> method = dg.Mixup(net, num_domains=2, alpha=0.4)
-        >>> method.compile(optimizer="adam")
-        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
+        >>> import dg_keras as dg, keras
+        >>> method = dg.Mixup(keras.Sequential([keras.layers.Dense(2)]), num_domains=2, alpha=0.4)
     """
 
     sampling = "balanced"

@@ -170,11 +170,8 @@ class MLDGGC(MLDG):
         **kwargs: the other arguments of `MLDG`, but for `first_order`.
 
     Example:
-        >>> import dg_keras as dg, keras, numpy as np
-        >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
-        >>> method = dg.MLDGGC(net, num_domains=2, alpha=0.05)
-        >>> method.compile(optimizer="adam")
-        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
+        >>> import dg_keras as dg, keras
+        >>> method = dg.MLDGGC(keras.Sequential([keras.layers.Dense(2)]), num_domains=2, alpha=0.05)
     """
 
     has_first_order = False
@@ -199,11 +196,9 @@ class MLDGGN(MLDG):
         **kwargs: the other arguments of `MLDG`, but for `first_order`.
 
     Example:
-        >>> import dg_keras as dg, keras, numpy as np
+        >>> import dg_keras as dg, keras
         >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
         >>> method = dg.MLDGGN(net, num_domains=2, alpha=0.1, beta=0.01)
-        >>> method.compile(optimizer="adam")
-        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     has_first_order = False

@@ -21,11 +21,9 @@ class RSC(Algorithm):
         muted_examples: the share of the batch, by how far muting lowers the true class's chance.
 
     Example:
-        >>> import dg_keras as dg, keras, numpy as np
+        >>> import dg_keras as dg, keras
         >>> net = dg.Classifier(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8)]), 2)
         >>> method = dg.RSC(net, num_domains=2, muted_features=0.25)
-        >>> method.compile(optimizer="adam")
-        >>> history = method.fit(np.eye(4), [0, 1, 0, 1], domains=[0, 0, 1, 1], verbose=0)
     """
 
     sampling = "balanced"

@@ -10,11 +10,7 @@ import tensorflow as tf
 
 from dg_keras import randomness
 from dg_keras.backend import replicas
-from dg_keras.backend.gradient_checks import (
-    gradients_and_obstacles,
-    guard_second_derivative,
-    idle_terms,
-)
+from dg_keras.backend.gradient_checks import idle_terms
 from dg_keras.backend.keras_internals import (
     clipped_by,
     clips_gradients,
@@ -52,24 +48,6 @@ def domains_in_random_order(
 
 def scales_loss(optimizer: keras.Optimizer) -> bool:
     return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-
-
-def whole_gradient(
-    model: keras.Model, tape: tf.GradientTape, loss: Tensor, weights: list[Any]
-) -> list[Tensor]:
-    """Take a gradient over all replicas, unscaled, and guarded against a wrong derivative."""
-    scale = model.optimizer.scale_loss(tf.ones((), loss.dtype))
-    values = [w.value if isinstance(w, keras.Variable) else w for w in weights]
-    seed = scale / replicas.count()
-    shares, obstacles = gradients_and_obstacles(tape, loss, values, seed, xla=model.jit_compile)
-    whole = replicas.total(shares)
-    if scales_loss(model.optimizer):
-        # An overflow makes the outer gradient skip this step, and must not reach the logs as NaN.
-        whole = [tf.where(tf.math.is_finite(part), part / scale, 0.0) for part in whole]
-    return [
-        guard_second_derivative(part, own, model.second_order_refusal)
-        for part, own in zip(whole, obstacles, strict=True)
-    ]
 
 
 def check_for_an_idle_term(model: keras.Model, objective: Tensor, batch: Batch) -> None:

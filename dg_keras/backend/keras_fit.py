@@ -124,8 +124,8 @@ class OwnStepsModel(keras.Model):
         """Return the logs of an epoch or an evaluation that has ended, given its last step's."""
         raise NotImplementedError
 
-    def listed_names(self, logs: Logs) -> list[str]:
-        """Name the logs whose values `evaluate` returns, in order."""
+    def as_list(self, logs: Logs) -> Any:
+        """Return the values that `evaluate` gives, in order; or the loss, if it is alone."""
         raise NotImplementedError
 
     def directions(self) -> dict[str, bool]:
@@ -157,10 +157,6 @@ class OwnStepsModel(keras.Model):
             yield
         finally:
             self._jit_compile = earlier
-
-    def as_list(self, logs: Logs) -> Any:
-        values = [logs[name] for name in self.listed_names(logs)]
-        return values[0] if len(values) == 1 else values
 
     def _make_function(self, step: Callable[[Batch], Logs]) -> Callable[[Any], Logs]:
         @tf.autograph.experimental.do_not_convert

@@ -8,23 +8,8 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from dg_keras.config import user_code
-from dg_keras.config.value_types import (
-    DESCRIPTIONS,
-    Algo,
-    Augmentations,
-    Bands,
-    Count,
-    Data,
-    Descriptions,
-    Extent,
-    Fraction,
-    Names,
-    Sizes,
-    Strength,
-    ValueRange,
-    explain,
-)
+from dg_keras.config import user_code, value_types
+from dg_keras.config.value_types import DESCRIPTIONS, Count, Fraction, Names, Sizes, explain
 from dg_keras.data.io.yaml_files import as_wanted
 from dg_keras.errors import UserError, unknown
 from dg_keras.pipeline.sampling import Sampling
@@ -60,12 +45,12 @@ class Config(pydantic.BaseModel):
 
     preset: str | None = None
     """A preset or a YAML file to start from. Default: the preset that suits the data."""
-    algo: Algo = "erm"
+    algo: value_types.Algo = "erm"
     """The method: a built-in one, or `FILE.py:Class`."""
     seed: Count = 0
     """Decides the validation split, the first weights and every random draw."""
 
-    dataset: Data = "pacs"
+    dataset: value_types.Data = "pacs"
     """pacs, gwhd, shapes, shapes_boxes, vlcs, office_home, terra_incognita, domain_net,
     office_caltech, camelyon17, iwildcam, spurious, `tfds:NAME`, `FILE.py:function`, or a path to a
     folder, zip or annotation file. Give several to join them."""
@@ -84,10 +69,10 @@ class Config(pydantic.BaseModel):
     """A regular expression that finds an image's group in its path. No split divides a group."""
     group_field: str | None = None
     """The fields that give an image's group, such as `site,plot`. No split divides a group."""
-    bands: Bands = ()
+    bands: value_types.Bands = ()
     """The bands of a TIFF that serve as red, green and blue, such as `3,2,1`. A run remembers
     them."""
-    value_range: ValueRange = ()
+    value_range: value_types.ValueRange = ()
     """The values that serve as black and white in images of more than 8 bits, such as `0,10000`.
     A run remembers them."""
     training_pixel_size: PositiveFloat | None = None
@@ -112,7 +97,7 @@ class Config(pydantic.BaseModel):
     """The pixels that neighbouring tiles share. `auto` covers 95% of the training boxes."""
     tile_scale: Annotated[float, Field(ge=0.01, le=4)] = 1.0
     """The factor that resizes images before they are tiled. 0.5 needs a quarter of the tiles."""
-    augment: Augmentations = ()
+    augment: value_types.Augmentations = ()
     """The augmentations: built-in ones such as `flip`, and `FILE.py:function`."""
     views: Annotated[int, Field(ge=1, le=1000)] | None = None
     """Train on this many fixed augmented views of each image, so that they can be cached."""
@@ -122,7 +107,7 @@ class Config(pydantic.BaseModel):
     `hf://OWNER/NAME`, the folder of such a model, or `FILE.keras`."""
     pretrained: bool = True
     """Start a built-in or hub backbone from its published weights."""
-    freeze: Extent = "none"
+    freeze: value_types.Extent = "none"
     """How much of the backbone stays fixed: `all`, `none`, or a number of its leading stages."""
     lora: Count = 0
     """The rank of the adapters that train in place of a transformer's unfrozen blocks."""
@@ -139,9 +124,9 @@ class Config(pydantic.BaseModel):
     """Centre frozen features, and scale their RMS length to 10, by the training split."""
     hidden: Sizes = ()
     """The widths of the head's ReLU layers, such as `[512]`."""
-    text_pull: Strength = "none"
+    text_pull: value_types.Strength = "none"
     """How hard a head is held to the texts of its classes: `none`, `auto` or a number."""
-    descriptions: Descriptions = {}
+    descriptions: value_types.Descriptions = {}
     """For the preset `best`, texts to use in place of the classes' names: a YAML file of
     `class: description` lines, or such a mapping."""
     dropout: Fraction = 0.0

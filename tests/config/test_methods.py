@@ -29,8 +29,9 @@ def test_the_table_agrees_with_the_classes():
     classes = {c for c in vars(algorithms).values() if isinstance(c, type)} - {dg.Algorithm}
     assert set(namespaces.ALGORITHMS.values()) == classes
     for name, method in METHODS.items():
-        assert method.sampling == namespaces.ALGORITHMS[name].sampling
-        assert method.defaults.keys() <= set(namespaces.settings_of(namespaces.ALGORITHMS[name]))
+        algorithm = namespaces.ALGORITHMS[name]
+        assert method.sampling == algorithm.sampling
+        assert method.defaults.keys() <= namespaces.parameters_of(algorithm).keys()
 
 
 def test_a_variant_takes_mldgs_settings_but_for_its_own():

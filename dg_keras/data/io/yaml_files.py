@@ -37,7 +37,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:  # YAML forbids the tabs that people type.
         content = parse(text.expandtabs(), str(path))
-    except _NotYaml as error:
+    except UserError as error:
         raise UserError(f"{error}{_unseen_causes(text)}") from None
     if not isinstance(content, dict | None):
         raise UserError(f"{path} must hold `key: value` lines.{_unseen_causes(text)}")
@@ -52,7 +52,7 @@ def parse(text: str, origin: str) -> Any:
         raise
     except (yaml.YAMLError, ValueError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>", ', "in ").split())
-        raise _NotYaml(f"{origin} is not plain YAML: {reason}") from None
+        raise UserError(f"{origin} is not plain YAML: {reason}") from None
 
 
 def as_wanted(value: Any, annotation: Any = Any) -> Any:
@@ -132,10 +132,6 @@ def _unseen_causes(text: str) -> str:
                 notes.append(f"\nLine {number} {cause}.")
                 break
     return "".join(notes)
-
-
-class _NotYaml(UserError):
-    pass
 
 
 class _Loader(yaml.SafeLoader):
