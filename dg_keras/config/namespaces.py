@@ -99,10 +99,6 @@ def takes_backbone(owner: Owner) -> bool:
     return "backbone" in _arguments(owner)
 
 
-def settings_of(owner: Owner) -> list[str]:
-    return list(parameters_of(owner))
-
-
 def _require_known_sections(
     names: Collection[str], owners: Mapping[str, Owner], written: Sequence[Config]
 ) -> None:

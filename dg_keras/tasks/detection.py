@@ -30,7 +30,6 @@ from dg_keras.metrics.detection import (
     found_boxes,
 )
 from dg_keras.metrics.scoring import ByClass, ExampleScores, by_class
-from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import object_scale
 from dg_keras.tasks.predictions_csv import CORNERS, Entry, entries_by_image, number_in
@@ -92,16 +91,8 @@ class Detection(Task):
             log.warning("Warning: %s", warning)
         return tiles
 
-    def require_visible(
-        self,
-        config: Config,
-        recorded: Recorded,
-        examples: Iterable[Example],
-        facts: Facts,
-        *,
-        is_auto: bool = False,
-    ) -> None:
-        object_scale.require_visible(config, recorded, examples, facts, is_auto=is_auto)
+    def epoch(self, config: Config, train: list[Example], facts: Facts) -> list[Example]:
+        return object_scale.once_a_crop(config, train, facts) if config.tile else train
 
     def recorded(self, train: Sequence[Example]) -> dict[str, Any]:
         return {"box_side": object_scale.usual_box_side(train)}

@@ -14,7 +14,6 @@ from dg_keras.metrics.detection import DEFAULT_THRESHOLD
 from dg_keras.metrics.pairing import pair_predictions
 from dg_keras.metrics.scoring import ExampleScores, by_domain
 from dg_keras.runs.image_scores import stored_names, with_stored_names, write_image_scores
-from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks.predictions_csv import prediction_rows
 
@@ -79,20 +78,13 @@ class Task(ABC):
     def settled(self, config: Config, train: Sequence[Example], facts: Facts) -> dict[str, Any]:
         """Return the config keys that it works out from the training data."""
 
+    def epoch(self, config: Config, train: list[Example], facts: Facts) -> list[Example]:
+        """List the examples of one pass over `train`."""
+        return train
+
     def recorded(self, train: Sequence[Example]) -> dict[str, Any]:
         """Return the fields that it adds to a run's `Recorded`."""
         return {}
-
-    def require_visible(  # noqa: B027
-        self,
-        config: Config,
-        recorded: Recorded,
-        examples: Iterable[Example],
-        facts: Facts,
-        *,
-        is_auto: bool = False,
-    ) -> None:
-        """Refuse labelled images that the run shrinks until their objects cannot be seen."""
 
     # Its metrics.
 

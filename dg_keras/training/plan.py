@@ -134,7 +134,7 @@ def make_plan(
     config = config.replace(image_size=image_size, settings=settings)
     if uses_backbone and not (earlier or begun):
         backbone_spec(config.backbone).require_faithful(image_size, config.pretrained)
-    epoch = object_scale.once_a_crop(config, train, facts) if config.tile else train
+    epoch = task.epoch(config, train, facts)
     steps, takes_features = _steps(config, len(epoch)), task.caches_backbone(config)
     settled: dict[str, Any] = {
         "steps": steps,
