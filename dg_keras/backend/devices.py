@@ -43,10 +43,7 @@ class Devices:
             self.is_chief = self.strategy.extended.should_checkpoint
         elif len(names := _local_devices(count)) > 1:
             self.strategy = _mirrored_strategy(tuple(names))
-
-    @property
-    def replicas(self) -> int:
-        return self.strategy.num_replicas_in_sync
+        self.replicas: int = self.strategy.num_replicas_in_sync
 
     def description(self) -> list[str]:
         """Name each replica, as in "CPU:0", "GPU:1 (its model)" or "worker 1 GPU:0"."""

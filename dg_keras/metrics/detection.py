@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dg_keras.data.dataset import Example
+from dg_keras.data.dataset import Example, group_by
 from dg_keras.data.named import wilds
 from dg_keras.data.prediction import Prediction
 
@@ -143,9 +143,7 @@ def leading_metric(examples: Sequence[Example], *, domains_stand_alone: bool = F
     """
     if not any(example.box_labels for example in examples):
         return DETECTION_ACCURACY  # Then there is nothing to score but false alarms.
-    by_split = defaultdict(list)
-    for example in examples:
-        by_split[example.split].append(example)
+    by_split = group_by(examples, lambda example: example.split)
     parts = [_empty_counts(part) for part in (examples, *by_split.values())]
     if domains_stand_alone:
         parts += [[domain] for domain in parts[0]]
@@ -164,10 +162,8 @@ def often_empty(domains: Collection[tuple[int, int]], fewest: int = FEWEST_EMPTY
 
 
 def _empty_counts(examples: Iterable[Example]) -> list[tuple[int, int]]:
-    by_domain = defaultdict(list)
-    for example in examples:
-        by_domain[example.domain].append(not example.box_labels)
-    return [(sum(empty), len(empty)) for empty in by_domain.values()]
+    domains = group_by(examples, lambda example: example.domain).values()
+    return [(sum(not example.box_labels for example in own), len(own)) for own in domains]
 
 
 def count_above(scores: np.ndarray, threshold: float) -> int:
@@ -189,12 +185,11 @@ def threshold_sample(train: Sequence[Example], val: Sequence[Example]) -> list[E
 
     The best threshold differs more between domains than between seen and unseen images.
     """
-    known, others = {example.domain for example in val}, defaultdict(list)
+    known = {example.domain for example in val}
     if len(known) >= ENOUGH_DOMAINS or not any(example.box_labels for example in val):
         return []
-    for example in dict.fromkeys(train):
-        if example.domain not in known:
-            others[example.domain].append(example)
+    unknown = (example for example in dict.fromkeys(train) if example.domain not in known)
+    others = group_by(unknown, lambda example: example.domain)
     # A tiled image is listed once for each tile that it holds, and costs as much.
     size = SAMPLE_SIZE * len(set(train)) // len(train)
     each = int(np.clip(size // max(len(others), 1), 1, MOST_OF_A_DOMAIN))

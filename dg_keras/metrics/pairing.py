@@ -7,11 +7,11 @@ from functools import cache
 
 import numpy as np
 
-from dg_keras.data.dataset import Example, classes_of
+from dg_keras.data.dataset import Example, classes_of, group_by
 from dg_keras.data.io.layout import folded, image_id
 from dg_keras.data.prediction import NO_BOXES, Prediction
 from dg_keras.errors import UserError
-from dg_keras.metrics.scoring import positions_by_key, shortlist
+from dg_keras.metrics.scoring import shortlist
 
 _NOTHING = Prediction((), np.zeros(0, np.float32), NO_BOXES)
 _A_FEW, _A_FEW_SHARE = 4, 0.02
@@ -27,9 +27,8 @@ def pair_predictions(
     answers = [predictions[matches[e.name]] if e.name in matches else _NOTHING for e in examples]
     known = sorted({*classes, *classes_of(examples)})
     as_class = class_name_matcher(known)
-    return [
-        replace(answer, labels=tuple(map(as_class, answer.labels))) for answer in answers
-    ], known
+    renamed = [replace(answer, labels=tuple(map(as_class, answer.labels))) for answer in answers]
+    return renamed, known
 
 
 def coverage_warnings(
@@ -85,11 +84,11 @@ def _require_most_images(
     # A file that never says that nothing was found in an image may mean that by leaving it out.
     omits_empty = is_detection and all(each.labels for each in predictions.values())
     expected = [example for example in examples if example.class_names or not omits_empty]
-    parts = [("", list(range(len(expected))), 0.5 if omits_empty else _A_FEW_SHARE)]
-    for domain, rows in positions_by_key([example.domain for example in expected]).items():
+    parts = [("", expected, 0.5 if omits_empty else _A_FEW_SHARE)]
+    for domain, rows in sorted(group_by(expected, lambda example: example.domain).items()):
         parts.append((f" of {domain}", rows, 0.5))
     for whose, rows, share in parts:
-        missing = [expected[row].name for row in rows if expected[row].name in absent]
+        missing = [example.name for example in rows if example.name in absent]
         if len(missing) > max(_A_FEW, share * len(rows)):
             kind = f"images{whose} with objects" if omits_empty else f"images{whose}"
             message = (
@@ -157,9 +156,7 @@ def class_name_matcher(classes: Collection[str]) -> Callable[[str], str]:
 
 def _shortenings(full_names: set[str], short_names: set[str]) -> set[tuple[str, str]]:
     """Find each (full, short) where `short` is `full`, less any leading folders or extension."""
-    by_folded_name = defaultdict(list)
-    for short in short_names:
-        by_folded_name[folded(short)].append(short)
+    by_folded_name = group_by(short_names, folded)
     pairs: set[tuple[str, str]] = set()
     for full in full_names:
         parts = folded(full).split("/")

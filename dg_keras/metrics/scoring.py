@@ -1,13 +1,13 @@
 """Score a split by domain and by class, and compute the score that selects a model."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dg_keras.data.dataset import Example
+from dg_keras.data.dataset import Example, group_by
 from dg_keras.metrics.detection import BOX_COUNTS, DETECTION_F1, boxes_in, domain_f1s
 
 ByClass = Mapping[str, Mapping[str, Any]]
@@ -148,7 +148,4 @@ def shortlist(names: Sequence[str], most: int = 20) -> str:
 
 def positions_by_key(keys: Sequence[str]) -> dict[str, list[int]]:
     """Group the positions in `keys` by their key, with the keys sorted."""
-    positions = defaultdict(list)
-    for position, key in enumerate(keys):
-        positions[key].append(position)
-    return dict(sorted(positions.items()))
+    return dict(sorted(group_by(range(len(keys)), keys.__getitem__).items()))

@@ -15,12 +15,12 @@ from dg_keras.backend.keras_internals import declared_spec
 from dg_keras.backend.keras_losses import ExampleLoss
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.backbone import Prefix, unfrozen_stages
-from dg_keras.networks.network import BLANK_SIDE, Network, register
+from dg_keras.networks.network import BLANK_SIDE, Network, SavesArguments, register
 from dg_keras.tensors import Batch, Tensor
 
 
 @register
-class Classifier(Network):
+class Classifier(SavesArguments, Network):
     """An encoder with a linear or MLP head. A call gives logits, and `predictions` probabilities.
 
     Methods that work on the class layer, such as IRM, need it in place of a plain Keras model.
@@ -203,25 +203,11 @@ class Classifier(Network):
         return []
 
     def served_inputs(self, seen: Any) -> Any:
-        declared = declared_spec(self.encoder)
-        return seen if declared is None else declared
-
-    def get_config(self) -> dict[str, Any]:
-        own = ("num_classes", "hidden", "dropout", "label_smoothing")
-        return {
-            **keras.Layer.get_config(self),
-            **{name: getattr(self, name) for name in own},
-            "encoder": keras.saving.serialize_keras_object(self.encoder),
-        }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Classifier":
-        encoder = keras.saving.deserialize_keras_object(config["encoder"])
-        return cls(**{**config, "encoder": encoder})
+        return declared_spec(self.encoder) or seen
 
 
 @register
-class FeatureScaling(keras.Layer):
+class FeatureScaling(SavesArguments, keras.Layer):
     """Centres a frozen backbone's features and gives them a common scale, once it is adapted."""
 
     LENGTH = 10.0
@@ -241,6 +227,3 @@ class FeatureScaling(keras.Layer):
 
     def call(self, features: Tensor) -> Tensor:
         return (features - self.centre) * self.scale
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "width": self.width}

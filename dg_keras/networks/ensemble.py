@@ -9,12 +9,12 @@ from keras import ops
 
 from dg_keras.errors import UserError
 from dg_keras.networks.classifier import Classifier, FeatureScaling
-from dg_keras.networks.network import Network, register
+from dg_keras.networks.network import Network, SavesArguments, register
 from dg_keras.tensors import Batch, Tensor
 
 
 @register
-class Ensemble(Network):
+class Ensemble(SavesArguments, Network):
     """Classifiers whose probabilities are averaged. A call gives the logarithms, as logits.
 
     Args:
@@ -53,15 +53,6 @@ class Ensemble(Network):
     def example_losses(self, batch: Batch, training: bool = False) -> Tensor:
         labels = ops.reshape(ops.cast(batch["labels"], "int32"), (-1,))
         return ops.sparse_categorical_crossentropy(labels, self(batch["inputs"]), from_logits=True)
-
-    def get_config(self) -> dict[str, Any]:
-        layers = {"backbone": self.backbone, "members": list(self.members)}
-        layers = keras.saving.serialize_keras_object(layers)
-        return {**keras.Layer.get_config(self), **layers, "shares_prefix": self.shares_prefix}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Ensemble":
-        return cls(**keras.saving.deserialize_keras_object(config))
 
 
 def average_into(first: Network, others: Iterable[Network]) -> None:

@@ -5,17 +5,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import MethodType
-from typing import Any, Literal, Self, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import keras
 import tensorflow as tf
 
-from dg_keras.backend.keras_internals import (
-    all_layers,
-    fails_on_empty_batch,
-    keep_added_losses_apart,
-)
-from dg_keras.networks.network import register
+from dg_keras.backend import keras_internals
+from dg_keras.networks.network import SavesArguments, register
 from dg_keras.tensors import Tensor
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -62,11 +58,11 @@ def accepts_empty_batch(method: Method) -> Method:
 
 def prepare_for_replicas(model: keras.Layer) -> None:
     """Make Keras's own layers give one device's result when a batch is shared among several."""
-    for layer in all_layers(model):
-        keep_added_losses_apart(layer)
+    for layer in keras_internals.all_layers(model):
+        keras_internals.keep_added_losses_apart(layer)
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.synchronized = True
-        elif fails_on_empty_batch(layer) and not hasattr(layer.call, "takes_empty_batches"):
+        elif keras_internals.fails_on_empty_batch(layer) and not hasattr(layer.call, "pads"):
             layer.call = MethodType(_taking_empty_batches(layer.call), layer)
 
 
@@ -74,7 +70,7 @@ def _taking_empty_batches(call: Callable[..., Any]) -> Callable[..., Any]:
     def padded(_: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         return call_nonempty(call, *args, **kwargs)
 
-    vars(padded).update(vars(call), takes_empty_batches=True)  # `call` may be marked as recording.
+    vars(padded).update(vars(call), pads=True)  # `call` may be marked as recording.
     return padded
 
 
@@ -108,8 +104,8 @@ def _recording(call: Any, layer_id: int) -> Any:
 
 def learning_norms(model: keras.Layer) -> list[keras.layers.BatchNormalization]:
     """Return the model's BatchNorm layers, at any depth, that are not frozen."""
-    norms = (x for x in all_layers(model) if isinstance(x, keras.layers.BatchNormalization))
-    return [layer for layer in norms if layer.trainable]
+    layers = keras_internals.all_layers(model)
+    return [x for x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable]
 
 
 def apply_norm(model: keras.Layer, norm: NormMode) -> None:
@@ -133,7 +129,7 @@ def _with_stored_statistics(
 
 
 @register
-class StoredStatistics(keras.Layer):
+class StoredStatistics(SavesArguments, keras.Layer):
     """A wrapper that keeps a model's `norm` when it is saved and loaded."""
 
     def __init__(self, model: keras.Model, norm: NormMode, **kwargs: Any) -> None:
@@ -148,11 +144,3 @@ class StoredStatistics(keras.Layer):
 
     def compute_output_spec(self, images: Tensor, training: bool = False) -> Tensor:
         return self.model(images, training=training)
-
-    def get_config(self) -> dict[str, Any]:
-        model = keras.saving.serialize_keras_object(self.model)
-        return {**super().get_config(), "model": model, "norm": self.norm}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**{**config, "model": keras.saving.deserialize_keras_object(config["model"])})

@@ -1,11 +1,12 @@
 """`Network`, which is all that an algorithm knows of a model; and opening a saved one."""
 
+import inspect
 import json
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import keras
 
@@ -18,6 +19,27 @@ BLANK_SIDE = 64
 """The side of a blank image, where any size would do."""
 register = keras.saving.register_keras_serializable(package="dg_keras")
 """Saved models name a class `dg_keras>Name`, so files may move but classes keep their names."""
+
+
+class SavesArguments:
+    """A layer that is saved by its constructor's arguments, each kept in an attribute of its name.
+
+    A user's subclass is saved by the arguments of our class that it extends.
+    """
+
+    def get_config(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in _saved_arguments(type(self))}
+        return keras.Layer.get_config(self) | keras.saving.serialize_keras_object(own)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        own = {name: config[name] for name in _saved_arguments(cls) if name in config}
+        return cls(**config | keras.saving.deserialize_keras_object(own))
+
+
+def _saved_arguments(kind: type) -> list[str]:
+    ours: Any = next(base for base in kind.__mro__ if base.__module__.startswith("dg_keras."))
+    return [x for x in inspect.signature(ours.__init__).parameters if x not in ("self", "kwargs")]
 
 
 class Network(keras.Model):

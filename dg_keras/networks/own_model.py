@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -13,7 +13,7 @@ from dg_keras.backend.failures import require_classes, require_none
 from dg_keras.backend.keras_losses import ExampleLoss, LossTarget
 from dg_keras.errors import UserError, unknown
 from dg_keras.networks.layer_hooks import recorded_outputs
-from dg_keras.networks.network import BLANK_SIDE, Network, register
+from dg_keras.networks.network import BLANK_SIDE, Network, SavesArguments, register
 from dg_keras.tensors import Batch, Tensor
 
 _last_pass = threading.local()  # Each replica is traced in its own thread.
@@ -36,7 +36,7 @@ def as_network(model: Any, feature_layer: str | None = None) -> Network:
 
 
 @register
-class OwnModel(Network):
+class OwnModel(SavesArguments, Network):
     """A user's `keras.Model`, trained in place. The loss of `compile` judges each example.
 
     Args:
@@ -109,8 +109,7 @@ class OwnModel(Network):
         return self.model.compute_output_spec(inputs)
 
     def served_inputs(self, seen: Any) -> Any:
-        declared = keras_internals.declared_spec(self.model)
-        return seen if declared is None else declared
+        return keras_internals.declared_spec(self.model) or seen
 
     def label_checks(self, batch: Batch, outputs: Any) -> list[Any]:
         return [_class_check(target) for target in self._loss().targets(batch["labels"], outputs)]
@@ -171,10 +170,6 @@ class OwnModel(Network):
         model = keras.saving.serialize_keras_object(self.model)
         model.pop("compile_config", None)  # The algorithm keeps its own.
         return {"name": self.name, "model": model, "feature_layer": self.feature_layer}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**{**config, "model": keras.saving.deserialize_keras_object(config["model"])})
 
     def _loss(self) -> ExampleLoss:
         if self.example_loss is None:

@@ -5,7 +5,6 @@ import pytest
 import tensorflow as tf
 
 import dg_keras as dg
-from dg_keras.backend import openvino_runtime
 from dg_keras.backend.devices import computes_in_bfloat16
 from dg_keras.cache.features import FrozenBackbone
 from dg_keras.networks.backbones.engine import Engine
@@ -15,7 +14,7 @@ from tests.training.samples import assert_same_state, config_for, detection_conf
 from tests.training.tiny_transformer import frozen, stand_in, tiny_dinov2
 
 pytestmark = pytest.mark.skipif(
-    not (openvino_runtime.is_usable() and computes_in_bfloat16()),
+    not (Engine.nearest("float32") and computes_in_bfloat16()),
     reason="it needs OpenVINO and bf16",
 )
 

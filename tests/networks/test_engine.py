@@ -10,7 +10,6 @@ import pytest
 import tensorflow as tf
 
 import dg_keras as dg
-from dg_keras.backend import openvino_runtime
 from dg_keras.backend.devices import computes_in_bfloat16
 from dg_keras.networks.backbones import engine
 from dg_keras.networks.backbones.dinov2 import DINOv2
@@ -20,7 +19,7 @@ from dg_keras.networks.backbones.hub_layers import HubTransformer
 from dg_keras.networks.ensemble import Ensemble
 from dg_keras.predict.classifier import LabelPredictor, with_backbone
 
-pytestmark = pytest.mark.skipif(not openvino_runtime.is_usable(), reason="OpenVINO is not usable")
+pytestmark = pytest.mark.skipif(not Engine.nearest("float32"), reason="OpenVINO is not usable")
 
 
 def siglip(*arguments):

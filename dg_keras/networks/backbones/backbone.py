@@ -1,7 +1,7 @@
 """What the built-in backbones share: stages, freezing, and a prefix that can be cached."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import keras
 import numpy as np
@@ -9,6 +9,7 @@ from keras import ops
 
 from dg_keras.errors import UserError
 from dg_keras.networks.layer_hooks import accepts_empty_batch, call_nonempty
+from dg_keras.networks.network import SavesArguments
 from dg_keras.tensors import IMAGENET_MEAN, Tensor
 
 Freeze = Literal["all", "none"] | int
@@ -28,21 +29,22 @@ class Normalisation(NamedTuple):
 IMAGENET = Normalisation(IMAGENET_MEAN, (58.395, 57.12, 57.375))
 
 
-class Backbone(keras.Layer):
+class Backbone(SavesArguments, keras.Layer):
     """A layer from RGB images with values 0-255 to a feature vector each, through `stages`.
 
-    Wherever it takes images, it also takes their `prefix`, in any floating-point type.
+    Wherever it takes images, it also takes their `prefix`, in any floating-point type. A subclass
+    makes all its weights at once, and defines `_frozen_outputs(images)`, and `canvas_of(prefix)`,
+    the height and width of a detector's images.
     """
 
     stages: list[keras.Layer]
     frozen_stages: int
     normalisation = IMAGENET
-    saved_arguments: tuple[str, ...] = ()
-    """The constructor's arguments, each of which is kept in an attribute of the same name."""
 
     def __init__(self, **kwargs: object) -> None:
         # Pixels stay float32 until they are normalised: bfloat16 would round them.
         super().__init__(**{**kwargs, "autocast": False})
+        self.built = True
 
     @property
     def has_prefix(self) -> bool:
@@ -57,22 +59,9 @@ class Backbone(keras.Layer):
         parts = self._frozen_outputs(images)
         return {name: ops.cast(part, self.variable_dtype) for name, part in parts.items()}
 
-    def canvas_of(self, prefix: Prefix) -> tuple[int, int]:
-        """Find the height and width of a detector's images from their prefix."""
-        raise NotImplementedError
-
-    def _frozen_outputs(self, images: Tensor) -> Prefix:
-        raise NotImplementedError
-
     def normalised(self, images: Tensor) -> Tensor:
         mean, std = map(tuple, self.normalisation)
         return ops.cast((ops.cast(images, self.variable_dtype) - mean) / std, self.compute_dtype)
-
-    def get_config(self) -> dict[str, Any]:
-        config = super().get_config() | {name: getattr(self, name) for name in self.saved_arguments}
-        if "normalisation" in config:
-            config["normalisation"] = [list(part) for part in self.normalisation]
-        return config
 
 
 class ConvolutionalBackbone(Backbone):

@@ -21,7 +21,7 @@ from dg_keras.networks.backbones.backbone import (
     freeze_leading,
 )
 from dg_keras.networks.backbones.dinov2 import DINOv2
-from dg_keras.networks.backbones.hub_files import CONFIG, SCHEME, HubCheckpoint, HubWeights
+from dg_keras.networks.backbones.hub_families import CONFIG, SCHEME, HubCheckpoint, HubWeights
 from dg_keras.networks.backbones.hub_layers import HubTransformer, Swin, TimmNetwork
 from dg_keras.networks.backbones.resnet import ResNet
 from dg_keras.networks.backbones.simple_cnns import SmallCNN, alexnet
@@ -218,7 +218,7 @@ def _checkpoint_spec(name: str) -> BackboneSpec:
         architecture = hub_families.architecture_of(config, name)
         return _hub_spec(
             architecture,
-            hub_families.normalisation_of(source),
+            source.normalisation(),
             weights=source,
             pinned_name=source.name,
             folder_files=tuple(source.files) if source.folder else (),

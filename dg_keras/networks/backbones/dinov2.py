@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from dg_keras.networks.backbones.backbone import Freeze
-from dg_keras.networks.backbones.engine import Linear, Norm, PlainBlock
+from dg_keras.networks.backbones.engine import PlainBlock
 from dg_keras.networks.backbones.transformer import Embeddings, Transformer
 from dg_keras.networks.network import register
 from dg_keras.tensors import Tensor
@@ -54,8 +54,9 @@ class Block(keras.Layer):
         heads = ops.reshape(tokens, (-1, tokens.shape[1], self.width // HEAD_WIDTH, HEAD_WIDTH))
         return ops.transpose(heads, (0, 2, 1, 3))
 
-    def load_torch(self, state: Mapping[str, np.ndarray], prefix: str) -> None:
-        for name, layer in {
+    def named_layers(self) -> dict[str, keras.Layer]:
+        """Name the layers as transformers does, in the order of a `PlainBlock`'s."""
+        return {
             "norm1": self.attention_norm,
             "attention.attention.query": self.query,
             "attention.attention.key": self.key,
@@ -64,7 +65,10 @@ class Block(keras.Layer):
             "norm2": self.mlp_norm,
             "mlp.fc1": self.expand,
             "mlp.fc2": self.contract,
-        }.items():
+        }
+
+    def load_torch(self, state: Mapping[str, np.ndarray], prefix: str) -> None:
+        for name, layer in self.named_layers().items():
             layer.set_weights([state[f"{prefix}.{name}.weight"].T, state[f"{prefix}.{name}.bias"]])
         self.attention_scale.assign(state[f"{prefix}.layer_scale1.lambda1"])
         self.mlp_scale.assign(state[f"{prefix}.layer_scale2.lambda1"])
@@ -75,7 +79,6 @@ class DINOv2(Transformer):
     """DINOv2 with random weights, of `depth` blocks. The other arguments are a `Transformer`'s."""
 
     has_plain_blocks = True
-    saved_arguments = (*Transformer.saved_arguments, "width", "depth")
 
     def __init__(
         self,
@@ -110,17 +113,10 @@ class DINOv2(Transformer):
         self.norm.set_weights([state["layernorm.weight"], state["layernorm.bias"]])
 
     def _plain_block(self, block: Block) -> PlainBlock:
-        return PlainBlock(
-            attention_norm=Norm.of(block.attention_norm),
-            query=Linear.of(block.query),
-            key=Linear.of(block.key),
-            value=Linear.of(block.value),
-            mix=Linear.of(block.mix).times(block.attention_scale.numpy()),
-            mlp_norm=Norm.of(block.mlp_norm),
-            expand=Linear.of(block.expand),
-            contract=Linear.of(block.contract).times(block.mlp_scale.numpy()),
-            heads=self.width // HEAD_WIDTH,
-            gelu="erf",
+        plain = PlainBlock.of(block.named_layers().values(), self.width // HEAD_WIDTH, "erf")
+        return plain._replace(
+            mix=plain.mix.times(block.attention_scale.numpy()),
+            contract=plain.contract.times(block.mlp_scale.numpy()),
             class_token_only=block.class_token_only,
         )
 

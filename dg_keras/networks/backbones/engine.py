@@ -2,15 +2,20 @@
 
 It is used only in functions that `Engine.applied` wraps, so a network itself, and whatever is
 trained or exported from it, stays a plain graph. The stages are rebuilt in the forms that
-OpenVINO's kernels fuse.
+OpenVINO's kernels fuse. No other module may import the package, which is kept from its telemetry.
 """
 
+import importlib.util
 import logging
-from collections.abc import Callable, Sequence
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal, NamedTuple, Self
 
 import keras
@@ -18,13 +23,16 @@ import numpy as np
 import tensorflow as tf
 from scipy import sparse
 
-from dg_keras.backend import openvino_runtime
 from dg_keras.backend.devices import computes_in_bfloat16
+from dg_keras.backend.startup import processor_flags
 from dg_keras.networks.backbones.backbone import Normalisation, bicubic_matrix
 from dg_keras.tensors import Tensor
 
 Node = Any
 log = logging.getLogger(__name__)
+CONVERTER = "openvino.tools.ovc"
+"""The one part that reports its use, which it does as it is imported."""
+PRECISIONS = {"float32": "f32", "bf16": "bf16"}
 TOKENS_PER_CALL = 1100
 """Enough to repay reading the weights, and few enough for the processor's caches."""
 MOST_IMAGES_PER_CALL = 4
@@ -40,7 +48,7 @@ class Engine:
     @classmethod
     def nearest(cls, precision: str) -> Self | None:
         """Choose this machine's engine for a precision. None stands for TensorFlow, in float32."""
-        usable = openvino_runtime.is_usable()
+        usable = _is_usable()
         if precision == "bf16" and not (usable and computes_in_bfloat16()):
             log.warning(
                 "Warning: the frozen stages are computed in float32, since bf16 needs OpenVINO, "
@@ -85,7 +93,7 @@ class Engine:
         resize, shapes = _resizing(images.shape[1:3], stages.resized), stages.output_shapes
         group_shape = (count, *stages.resized, 3)
         # Not before it is needed: a run may find all its maps in the cache.
-        run = cache(lambda: openvino_runtime.compiled(graph_of(stages, count), self.precision))
+        run = cache(lambda: _compiled(graph_of(stages, count), self.precision))
 
         def in_groups(pixels: np.ndarray) -> list[np.ndarray]:
             results = [np.empty((len(pixels), *shape), np.float32) for shape in shapes]
@@ -103,6 +111,56 @@ class Engine:
         for part, shape in zip(found, shapes, strict=True):
             part.set_shape((images.shape[0], *shape))
         return found
+
+
+def _is_usable() -> bool:
+    """Tell whether OpenVINO serves here: on x86-64 Linux without a GPU, unless turned off."""
+    return (
+        os.environ.get("DG_KERAS_OPENVINO") != "0"
+        and "avx2" in processor_flags()
+        and not tf.config.get_visible_devices("GPU")
+        and importlib.util.find_spec("openvino") is not None
+    )
+
+
+@cache
+def _openvino() -> ModuleType:
+    """Import the package without its converter, which it treats as optional."""
+    if "openvino" in sys.modules:
+        return sys.modules["openvino"]
+    sys.modules[CONVERTER] = None  # type: ignore[assignment]
+    try:
+        import openvino as package
+    finally:
+        del sys.modules[CONVERTER]
+    vars(package)["__getattr__"] = _late_converter
+    return package
+
+
+def _late_converter(name: str) -> Any:
+    """Import the converter late, for a user's program that goes on to convert a model itself."""
+    if name != "convert_model":
+        raise AttributeError(f"module 'openvino' has no attribute {name!r}")
+    return importlib.import_module(CONVERTER).convert_model
+
+
+def _compiled(model: Any, precision: str) -> Callable[[np.ndarray], list[np.ndarray]]:
+    """Compile a model of one input into a function, on as many threads as TensorFlow has."""
+    options = {"INFERENCE_PRECISION_HINT": PRECISIONS[precision], "ENABLE_CPU_PINNING": False}
+    asked = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
+    threads = tf.config.threading.get_intra_op_parallelism_threads()
+    if not threads and asked.isdigit():
+        threads = int(asked)
+    if threads:
+        options["INFERENCE_NUM_THREADS"] = threads
+    request = _openvino().Core().compile_model(model, "CPU", options).create_infer_request()
+    in_use = threading.Lock()
+
+    def run(inputs: np.ndarray) -> list[np.ndarray]:
+        with in_use:
+            return list(request.infer(inputs, share_inputs=True).to_tuple())
+
+    return run
 
 
 def _resizing(before: Sequence[int], after: Sequence[int]) -> Callable[[np.ndarray], np.ndarray]:
@@ -161,7 +219,13 @@ class PlainBlock(NamedTuple):
     contract: Linear
     heads: int
     gelu: Literal["erf", "tanh"]
-    class_token_only: bool = False
+    class_token_only: bool
+
+    @classmethod
+    def of(cls, layers: Iterable[keras.Layer], heads: int, gelu: str) -> "PlainBlock":
+        """Read a block's eight layers, which come in the order of the fields."""
+        parts: list[Any] = [Norm.of(x) if hasattr(x, "gamma") else Linear.of(x) for x in layers]
+        return cls._make([*parts, heads, gelu, False])
 
 
 class FrozenStages(NamedTuple):
@@ -195,12 +259,12 @@ def graph_of(stages: FrozenStages, count: int) -> Any:
         tokens = build.block(tokens, block)
         if number in stages.tapped:
             taps.append(build.norm(tokens, stages.norm))
-    return openvino_runtime.openvino().Model([*taps, tokens], [images])
+    return _openvino().Model([*taps, tokens], [images])
 
 
 class _Builder:
     def __init__(self) -> None:
-        self.ops = openvino_runtime.openvino().opset15
+        self.ops = _openvino().opset15
 
     def embeddings(self, images: Node, stages: FrozenStages) -> Node:
         ops, patch, count = self.ops, stages.patch, images.shape[0]

@@ -29,7 +29,7 @@ from dg_keras.networks.backbones.backbone import (
     freeze_leading,
 )
 from dg_keras.networks.backbones.engine import PlainBlock
-from dg_keras.networks.backbones.hub_files import CheckpointArrays
+from dg_keras.networks.backbones.hub_families import CheckpointArrays
 from dg_keras.networks.backbones.transformer import (
     Embeddings,
     Patches,
@@ -122,8 +122,6 @@ class HubTransformer(Transformer):
     always off.
     """
 
-    saved_arguments = (*Transformer.saved_arguments, "architecture", "normalisation")
-
     def __init__(
         self,
         architecture: str,
@@ -177,7 +175,7 @@ class HubTransformer(Transformer):
         return tokens[:, 0] if self.pooling is None else self.pooling(tokens, training=False)
 
     def _plain_block(self, block: keras.Layer) -> PlainBlock:
-        return siglip.plain_block(block)
+        return PlainBlock.of(siglip.block_layers(block).values(), block.num_heads, "tanh")
 
     def _run_block(self, block: keras.Layer, tokens: Tensor, patches: Patches) -> Tensor:
         options, first = {}, self.stages[0]
@@ -217,8 +215,6 @@ class Level(keras.Layer):
 class Swin(ConvolutionalBackbone):
     """Swin (Liu et al. 2021), for images `image_size` square. Its features are the mean token."""
 
-    saved_arguments = ("architecture", "normalisation", "image_size", "frozen_stages", "lora")
-
     def __init__(
         self,
         architecture: str,
@@ -257,7 +253,6 @@ class Swin(ConvolutionalBackbone):
             self.last_norm.trainable = False
         if lora:
             self.adapters = make_adapters(self, self.stages)
-        self.built = True
 
     def feature_maps(self, images: Tensor | Prefix, training: bool = False) -> list[Tensor]:
         """Compute the maps with each token normalised, since Swin's grow from level to level."""
@@ -288,7 +283,6 @@ class TimmNetwork(ConvolutionalBackbone):
     """
 
     stem_stride = 2
-    saved_arguments = ("architecture", "normalisation", "frozen_stages", "norm")
 
     def __init__(
         self,
@@ -311,7 +305,6 @@ class TimmNetwork(ConvolutionalBackbone):
             if norm == "frozen" and isinstance(layer, keras.layers.BatchNormalization):
                 layer.trainable = False
         self.frozen_stages = freeze_leading(self.stages, frozen_stages)
-        self.built = True
 
     def load_torch(self, state: Mapping[str, np.ndarray]) -> None:
         self._source.load(state)

@@ -85,8 +85,6 @@ class ResNet(ConvolutionalBackbone):
         epsilon: BatchNorm's ε.
     """
 
-    saved_arguments = ("depth", "frozen_stages", "norm", "epsilon")
-
     def __init__(
         self,
         depth: int = 18,
@@ -110,7 +108,6 @@ class ResNet(ConvolutionalBackbone):
                 channels = blocks[-1].out_channels
             self.stages.append(Stage(blocks, dtype=self.dtype_policy))
         self.frozen_stages = freeze_leading(self.stages, frozen_stages)
-        self.built = True
 
     def load_torch(self, state: Mapping[str, np.ndarray], prefix: str = "") -> None:
         """Take the weights of a torchvision or timm state dict."""

@@ -13,19 +13,9 @@ import numpy as np
 
 from dg_keras.backend.devices import dtype_policy
 from dg_keras.errors import UserError
-from dg_keras.networks.backbones.engine import Linear, Norm, PlainBlock
-from dg_keras.networks.backbones.hub_files import CheckpointArrays
+from dg_keras.networks.backbones.hub_families import TOWER_DEFAULTS, CheckpointArrays
 from dg_keras.progress import progress_bar
 
-TOWER_DEFAULTS = {
-    "hidden_size": 768,
-    "intermediate_size": 3072,
-    "layer_norm_eps": 1e-6,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 12,
-    "hidden_act": "gelu_pytorch_tanh",
-}
-"""transformers' defaults, which it leaves out of a tower's config."""
 TEXT_DEFAULTS = {**TOWER_DEFAULTS, "vocab_size": 32_000, "max_position_embeddings": 64}
 VOCABULARY = "spiece.model"
 BATCH_SIZE = 8
@@ -60,21 +50,16 @@ def convert_weights(
     _port(arrays, name, {**layers, "mlp.fc1": head.mlp.fc1, "mlp.fc2": head.mlp.fc2})
 
 
-def plain_block(block: keras.Layer) -> PlainBlock:
-    """Read one of the image tower's blocks for an `Engine`."""
-    query, key, value, mix = map(Linear.of, _projections(block.self_attn))
-    return PlainBlock(
-        attention_norm=Norm.of(block.layer_norm1),
-        query=query,
-        key=key,
-        value=value,
-        mix=mix,
-        mlp_norm=Norm.of(block.layer_norm2),
-        expand=Linear.of(block.mlp.fc1),
-        contract=Linear.of(block.mlp.fc2),
-        heads=block.num_heads,
-        gelu="tanh",
-    )
+def block_layers(block: keras.Layer) -> dict[str, keras.Layer]:
+    """Name a block's layers as transformers does, in the order of a `PlainBlock`'s."""
+    names = (f"self_attn.{part}_proj" for part in ("q", "k", "v", "out"))
+    return {
+        "layer_norm1": block.layer_norm1,
+        **dict(zip(names, _projections(block.self_attn), strict=True)),
+        "layer_norm2": block.layer_norm2,
+        "mlp.fc1": block.mlp.fc1,
+        "mlp.fc2": block.mlp.fc2,
+    }
 
 
 class TextEmbeddings(NamedTuple):
@@ -157,11 +142,7 @@ def _port_tower(tower: keras.Model, arrays: CheckpointArrays, name: str, last_no
     positions = tower.embedding.position_embedding.embeddings
     arrays.port_weight(positions, f"{name}.embeddings.position_embedding.weight")
     for index, block in enumerate(tower.encoder_layers):
-        names = (f"self_attn.{part}_proj" for part in ("q", "k", "v", "out"))
-        layers = dict(zip(names, _projections(block.self_attn), strict=True))
-        layers |= {"layer_norm1": block.layer_norm1, "layer_norm2": block.layer_norm2}
-        layers |= {"mlp.fc1": block.mlp.fc1, "mlp.fc2": block.mlp.fc2}
-        _port(arrays, f"{name}.encoder.layers.{index}", layers)
+        _port(arrays, f"{name}.encoder.layers.{index}", block_layers(block))
     _port(arrays, name, {last_norm: tower.post_layer_norm})
 
 

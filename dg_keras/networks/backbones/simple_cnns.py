@@ -24,7 +24,6 @@ class SmallCNN(ConvolutionalBackbone):
     """Five 3×3 convolutions of stride 2, each with BatchNorm and a ReLU. It trains in seconds."""
 
     stem_stride = 2
-    saved_arguments = ("widths", "frozen_stages", "norm")
 
     def __init__(
         self,
@@ -40,7 +39,6 @@ class SmallCNN(ConvolutionalBackbone):
             for before, after in pairwise((3, *widths))
         ]
         self.frozen_stages = freeze_leading(self.stages, frozen_stages)
-        self.built = True
 
 
 def alexnet(image_size: int = 224) -> keras.Model:

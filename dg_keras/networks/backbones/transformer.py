@@ -53,8 +53,7 @@ class Transformer(Backbone):
 
     norm: keras.Layer
     has_plain_blocks = False
-    """True if it defines `_plain_block`, so that an `Engine` can compute its frozen stages."""
-    saved_arguments: tuple[str, ...] = ("image_size", "frozen_stages", "tapped_blocks", "lora")
+    """True if it defines `_plain_block`, by which an `Engine` computes its frozen stages."""
 
     def __init__(
         self, image_size: int, tapped_blocks: Sequence[int], lora: int, **kwargs: Any
@@ -88,7 +87,6 @@ class Transformer(Backbone):
             self.norm.trainable = False
         if self.lora:
             self.adapters = make_adapters(self, self.stages[: self._used_stages])
-        self.built = True
 
     @property
     def map_channels(self) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from inspect import Parameter, signature
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import keras
 import numpy as np
@@ -24,6 +24,13 @@ from dg_keras.tensors import Batch, Tensor
 MAX_DETECTIONS = 300
 ASSIGNED = "assigned_settings"
 """A config's key for the common settings that a subclass's constructor may not take."""
+# A setting's type carries its range, as words and as a test, which `checked_settings` applies.
+Count = Annotated[int, "above 0", lambda x: x > 0]
+Positive = Annotated[float, "above 0", lambda x: x > 0]
+Fraction = Annotated[float, "from 0 to 1", lambda x: 0 <= x <= 1]
+PositiveFraction = Annotated[float, "above 0 and at most 1", lambda x: 0 < x <= 1]
+Ratios = Annotated[Sequence[float], "one or more ratios above 0", lambda x: min(x, default=0) > 0]
+LevelSizes = Annotated[Sequence[float], "5 sizes above 0", lambda x: len(x) == 5 and min(x) > 0]
 
 
 class Detector(Network):
@@ -79,16 +86,15 @@ class Detector(Network):
 
     def __init__(
         self,
-        num_classes: int,
-        max_detections: int = MAX_DETECTIONS,
-        score_threshold: float = 0.5,
+        num_classes: Count,
+        max_detections: Count = MAX_DETECTIONS,
+        score_threshold: Fraction = 0.5,
         **kwargs: Any,
     ) -> None:
         # Pixels and boxes stay float32 under mixed precision.
         super().__init__(**{**kwargs, "autocast": False})
-        self.num_classes, self.max_detections = num_classes, max_detections
-        self.score_threshold = score_threshold
-        self._check_common_settings()
+        self.num_classes = num_classes
+        vars(self).update(checked_settings(Detector.__init__, locals()))
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         """Make the weights of layers that wait for a first call, for images of this shape."""
@@ -284,29 +290,22 @@ class Detector(Network):
         detector = cls(**arguments)
         for name, value in assigned.items():
             setattr(detector, name, value)
-        detector._check_common_settings()
+        checked_settings(Detector.__init__, vars(detector))
         return detector
 
-    def _check_common_settings(self) -> None:
-        require_positive(num_classes=self.num_classes, max_detections=self.max_detections)
-        require_fractions(score_threshold=self.score_threshold)
 
-
-def require_positive(**settings: float) -> None:
-    for name, value in settings.items():
-        if not value > 0:
-            raise UserError(f"The detector's {name} must be above 0, not {value}.")
-
-
-def require_fractions(**settings: float) -> None:
-    for name, value in settings.items():
-        if not 0 <= value <= 1:
-            raise UserError(f"The detector's {name} must be from 0 to 1, not {value}.")
-
-
-def require_anchor_sizes(sizes: Sequence[float]) -> None:
-    if len(sizes) != 5 or min(sizes) <= 0:
-        raise UserError("anchor_sizes must be 5 sizes above 0, one for each level.")
+def checked_settings(make: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuse a constructor's arguments if out of range, and return those that have a default."""
+    settings = {}
+    for name, parameter in signature(make).parameters.items():
+        if rule := getattr(parameter.annotation, "__metadata__", None):
+            words, holds = rule
+            if not holds(arguments[name]):
+                raise UserError(f"The detector's {name} must be {words}, not {arguments[name]}.")
+        if parameter.default is not Parameter.empty:
+            value = arguments[name]
+            settings[name] = tuple(value) if isinstance(parameter.default, tuple) else value
+    return settings
 
 
 def interleaved(width: int, num_classes: int) -> np.ndarray:

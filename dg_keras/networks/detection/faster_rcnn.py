@@ -1,6 +1,6 @@
 """Faster R-CNN (Ren et al. 2015) on a pyramid, as torchvision's, with losses per image."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -9,46 +9,43 @@ import tensorflow as tf
 from keras import ops
 
 from dg_keras import randomness
-from dg_keras.errors import UserError
 from dg_keras.networks.backbones.backbone import Backbone
 from dg_keras.networks.detection import boxes as geometry
-from dg_keras.networks.detection import targets
-from dg_keras.networks.detection.boxes import Truth, length_of, take
+from dg_keras.networks.detection import suppression, targets
+from dg_keras.networks.detection.boxes import BoxCoder, Truth, flatten_maps, length_of, take
 from dg_keras.networks.detection.detector import (
+    Count,
     Detector,
-    require_anchor_sizes,
-    require_fractions,
-    require_positive,
+    Fraction,
+    LevelSizes,
+    PositiveFraction,
+    Ratios,
+    checked_settings,
 )
-from dg_keras.networks.detection.pyramid import Grid, pyramid_on
-from dg_keras.networks.detection.regions import (
-    ANCHOR_CODER,
-    REGION_CODER,
-    STRIDES,
-    LevelTable,
-    ProposalHead,
-    Proposals,
-    RegionHead,
-    propose,
-    roi_align,
-)
-from dg_keras.networks.detection.suppression import (
-    DISCARDED,
-    Counting,
-    current_counting,
-    marking_divergence,
-    score_at,
-    suppress,
-    with_slots,
-)
+from dg_keras.networks.detection.pyramid import Grid, conv, dense, pyramid_on
+from dg_keras.networks.detection.suppression import DISCARDED, Counting
 from dg_keras.networks.layer_hooks import accepts_empty_batch
 from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
-SMALLEST_SIDE = 1e-2
+ANCHOR_CODER = BoxCoder()
+REGION_CODER = BoxCoder(shift_weight=10.0, scale_weight=5.0)
+SMALLEST_PROPOSAL, SMALLEST_SIDE = 1e-3, 1e-2
+STRIDES = (4, 8, 16, 32)
+LEVEL_SIDES = (112, 224, 448)
+"""A region is pooled from the next level when the root of its area reaches each of these."""
+SAMPLES = 2
+"""Sampling points per bin, along each axis."""
 PROPOSALS_PER_OBJECT = 4
 """An object draws several proposals. With fewer than this for each, some objects may have none."""
 MOST_PROPOSALS = 10_000
+
+
+class Proposals(NamedTuple):
+    """Regions `[B, R, 4]`, best first, and the slots in use. They carry no gradient."""
+
+    boxes: Tensor
+    mask: Tensor
 
 
 class Scene(NamedTuple):
@@ -56,7 +53,7 @@ class Scene(NamedTuple):
 
     images: Tensor
     levels: list[Tensor]
-    table: LevelTable
+    table: "LevelTable"
     anchors: list[targets.Anchors]
 
 
@@ -64,7 +61,7 @@ class Scene(NamedTuple):
 class FasterRCNN(Detector):
     """A two-stage detector: propose regions, then classify and refine each one.
 
-    The defaults are torchvision's, except that it keeps only 100 detections. Anchors and regions
+    The defaults are torchvision's, except `max_detections`, which there is 100. Anchors and regions
     are sampled by each image's seed, so a loss is the same in any batch and on any device.
 
     Args:
@@ -100,57 +97,29 @@ class FasterRCNN(Detector):
         max_detections: int = 300,
         *,
         score_threshold: float = 0.5,
-        pyramid_channels: int = 256,
-        anchor_sizes: Sequence[float] = (32, 64, 128, 256, 512),
-        aspect_ratios: Sequence[float] = (0.5, 1.0, 2.0),
-        sampled_anchors: int = 256,
-        anchor_positive_fraction: float = 0.5,
-        anchor_positive_iou: float = 0.7,
-        anchor_negative_iou: float = 0.3,
-        train_candidates: int = 2000,
-        train_proposals: int = 2000,
-        test_candidates: int = 1000,
-        test_proposals: int = 1000,
-        proposal_nms_iou: float = 0.7,
-        sampled_regions: int = 512,
-        region_positive_fraction: float = 0.25,
-        region_positive_iou: float = 0.5,
-        region_bins: int = 7,
-        head_width: int = 1024,
-        min_score: float = 0.05,
-        nms_iou: float = 0.5,
+        pyramid_channels: Count = 256,
+        anchor_sizes: LevelSizes = (32, 64, 128, 256, 512),
+        aspect_ratios: Ratios = (0.5, 1.0, 2.0),
+        sampled_anchors: Count = 256,
+        anchor_positive_fraction: Fraction = 0.5,
+        anchor_positive_iou: PositiveFraction = 0.7,
+        anchor_negative_iou: Fraction = 0.3,
+        train_candidates: Count = 2000,
+        train_proposals: Count = 2000,
+        test_candidates: Count = 1000,
+        test_proposals: Count = 1000,
+        proposal_nms_iou: Fraction = 0.7,
+        sampled_regions: Count = 512,
+        region_positive_fraction: Fraction = 0.25,
+        region_positive_iou: PositiveFraction = 0.5,
+        region_bins: Count = 7,
+        head_width: Count = 1024,
+        min_score: Fraction = 0.05,
+        nms_iou: Fraction = 0.5,
         **kwargs: Any,
     ) -> None:
         super().__init__(num_classes, max_detections, score_threshold, **kwargs)
-        require_anchor_sizes(anchor_sizes)
-        if not len(aspect_ratios) or min(aspect_ratios) <= 0:
-            raise UserError("aspect_ratios must be one or more ratios above 0.")
-        require_positive(pyramid_channels=pyramid_channels, head_width=head_width)
-        require_positive(sampled_anchors=sampled_anchors, anchor_positive_iou=anchor_positive_iou)
-        require_positive(sampled_regions=sampled_regions, region_positive_iou=region_positive_iou)
-        require_positive(train_candidates=train_candidates, train_proposals=train_proposals)
-        require_positive(test_candidates=test_candidates, test_proposals=test_proposals)
-        require_positive(region_bins=region_bins)
-        require_fractions(
-            anchor_positive_fraction=anchor_positive_fraction,
-            anchor_positive_iou=anchor_positive_iou,
-            anchor_negative_iou=anchor_negative_iou,
-            region_positive_fraction=region_positive_fraction,
-            region_positive_iou=region_positive_iou,
-        )
-        require_fractions(proposal_nms_iou=proposal_nms_iou, min_score=min_score, nms_iou=nms_iou)
-        self.pyramid_channels, self.region_bins = pyramid_channels, region_bins
-        self.anchor_sizes, self.aspect_ratios = tuple(anchor_sizes), tuple(aspect_ratios)
-        self.sampled_anchors, self.sampled_regions = sampled_anchors, sampled_regions
-        self.anchor_positive_fraction = anchor_positive_fraction
-        self.anchor_positive_iou = anchor_positive_iou
-        self.anchor_negative_iou = anchor_negative_iou
-        self.train_candidates, self.train_proposals = train_candidates, train_proposals
-        self.test_candidates, self.test_proposals = test_candidates, test_proposals
-        self.region_positive_fraction = region_positive_fraction
-        self.region_positive_iou, self.head_width = region_positive_iou, head_width
-        self.proposal_nms_iou, self.min_score, self.nms_iou = proposal_nms_iou, min_score, nms_iou
-
+        vars(self).update(checked_settings(FasterRCNN.__init__, locals()))
         policy = self.dtype_policy
         self.backbone = backbone
         self.pyramid = pyramid_on(backbone, pyramid_channels, STRIDES, policy)
@@ -188,7 +157,7 @@ class FasterRCNN(Detector):
         scene = self._scene(inputs, self.feature_maps(inputs))
         rated = self._rate_anchors(scene)
         candidates, limit = self.test_candidates, self.test_proposals
-        if state := current_counting.get():
+        if state := suppression.current_counting.get():
             candidates, limit = state.fixed(candidates), state.fixed(limit)
         proposals = self._propose(scene, rated, candidates, limit)
         logits, codes = self._classify(scene, proposals.boxes)
@@ -197,7 +166,7 @@ class FasterRCNN(Detector):
             state.note_cut(found["scores"], min(candidates, limit) // PROPOSALS_PER_OBJECT + 1)
             if state.lifts_limits:
                 found = self._with_enough_proposals(scene, rated, found, state)
-        return marking_divergence(found, scene.images, [*rated, logits, codes])
+        return suppression.marking_divergence(found, scene.images, [*rated, logits, codes])
 
     def _detections(
         self, scene: Scene, proposals: Proposals, logits: Tensor, codes: Tensor
@@ -205,7 +174,7 @@ class FasterRCNN(Detector):
         regions, mask = proposals
         boxes = geometry.clip(REGION_CODER.decode(codes, regions[:, :, None]), scene.images)
         usable = mask[..., None] & geometry.at_least(boxes, SMALLEST_SIDE)
-        return suppress(
+        return suppression.suppress(
             boxes,
             ops.where(usable, ops.softmax(logits)[..., 1:], DISCARDED),
             min_score=self.min_score,
@@ -221,13 +190,13 @@ class FasterRCNN(Detector):
         anchors = sum(level.shape[1] for level in rated)
 
         def lacking(found: dict[str, Tensor], room: Tensor) -> Tensor:
-            last = score_at(found["scores"], room * least // PROPOSALS_PER_OBJECT)
+            last = suppression.score_at(found["scores"], room * least // PROPOSALS_PER_OBJECT)
             return (last > state.threshold) & (room * least < anchors)
 
         def doubled(room: Tensor, lacks: Tensor, found: dict[str, Tensor]) -> tuple[Any, ...]:
             new = self._with_more_proposals(scene, rated, 2 * room)
             slots = tf.maximum(tf.shape(new["scores"])[1], tf.shape(found["scores"])[1])
-            new, old = with_slots(new, slots), with_slots(found, slots)
+            new, old = (suppression.with_slots(each, slots) for each in (new, found))
             flags = {"boxes": lacks[:, None, None], "num_detections": lacks}
             found = {k: tf.where(flags.get(k, lacks[:, None]), new[k], old[k]) for k in old}
             return 2 * room, lacks & lacking(new, 2 * room), found
@@ -287,21 +256,31 @@ class FasterRCNN(Detector):
     def _propose(
         self, scene: Scene, rated: list[Tensor], candidates: int | Tensor, limit: int | Tensor
     ) -> Proposals:
-        return propose(
-            rated,
-            scene.anchors,
-            scene.images,
-            candidates=candidates,
-            max_iou=self.proposal_nms_iou,
-            limit=limit,
-        )
+        """Take each level's best `candidates`, suppress within levels, and keep `limit` in all."""
+        least = tf.minimum if tf.is_tensor(candidates) else min
+        width = least(candidates, max(level.shape[1] for level in rated))
+        level_boxes, level_scores = [], []
+        for level, anchors in zip(rated, scene.anchors, strict=True):
+            taken = least(width, level.shape[1])
+            logits, best = ops.top_k(level[..., 0], taken)
+            references = ops.take(self.precise(anchors.boxes()), best, axis=0)
+            boxes = ANCHOR_CODER.decode(take(level, best)[..., 1:], references)
+            boxes = geometry.clip(boxes, scene.images)
+            has_area = geometry.at_least(boxes, SMALLEST_PROPOSAL)
+            scores = ops.where(has_area, ops.sigmoid(logits), DISCARDED)
+            padding = ((0, 0), (0, width - taken))
+            level_boxes.append(ops.pad(boxes, (*padding, (0, 0))))
+            level_scores.append(ops.pad(scores, padding, constant_values=DISCARDED))
+        boxes, scores = ops.stack(level_boxes, axis=2), ops.stack(level_scores, axis=2)
+        kept = suppression.best_boxes(boxes, scores, DISCARDED, self.proposal_nms_iou, limit)
+        mask = ops.arange(limit, dtype="int32") < kept["num_detections"][:, None]
+        return Proposals(geometry.unit_where_absent(self.precise(kept["boxes"]), mask), mask)
 
     def _classify(
         self, scene: Scene, regions: Tensor, for_loss: bool = False
     ) -> tuple[Tensor, Tensor]:
-        logits, codes = self.region_head(
-            roi_align(scene.table, regions, self.region_bins, for_loss)
-        )
+        pooled = roi_align(scene.table, regions, self.region_bins, for_loss)
+        logits, codes = self.region_head(pooled)
         return self.precise(logits), self.precise(codes)
 
     def _anchor_losses(self, scene: Scene, truth: Truth, seeds: Tensor) -> dict[str, Tensor]:
@@ -340,16 +319,13 @@ class FasterRCNN(Detector):
         # Draws go by rank among the regions present, so unused slots do not shift them.
         ranks = ops.maximum(ops.cumsum(ops.cast(present, "int32"), axis=1) - 1, 0)
         draws = take(randomness.uniform(seeds, length_of(present, 1), "regions"), ranks)
+        negative = present & ~positive
         sample = targets.balanced_sample(
-            positive,
-            present & ~positive,
-            draws,
-            self.sampled_regions,
-            self.region_positive_fraction,
+            positive, negative, draws, self.sampled_regions, self.region_positive_fraction
         )
         regions, slots = take(regions, sample.indices), take(slots, sample.indices)
         labels = ops.where(sample.positive, take(truth.classes, slots) + 1, 0)
-        is_label = targets.one_hot(labels, self.num_classes + 1, self.variable_dtype)
+        is_label = tf.one_hot(labels, self.num_classes + 1, dtype=self.variable_dtype)
 
         logits, codes = self._classify(scene, regions, for_loss=True)
         classification = -ops.sum(ops.log_softmax(logits) * is_label, axis=-1)
@@ -360,3 +336,155 @@ class FasterRCNN(Detector):
             "classification": targets.sum_over(classification, sample.used) / count,
             "box": targets.sum_over(targets.smooth_l1(errors), sample.positive) / count,
         }
+
+
+class LevelTable:
+    """All of a pyramid as `cells` `[B, positions, C]`, so that each look-up can choose a level."""
+
+    def __init__(self, levels: Sequence[Tensor]) -> None:
+        self.cells = ops.concatenate([flatten_maps(maps, maps.shape[-1]) for maps in levels], 1)
+        self._shapes = np.array([maps.shape[1:3] for maps in levels], np.int32)
+        sizes = self._shapes.prod(axis=1)
+        self._starts = (sizes.cumsum() - sizes).astype(np.int32)
+
+    def layout(self, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Look up the first position, the rows and the columns of each level named."""
+        rows, columns = self._shapes.T
+        return tf.gather(self._starts, level), tf.gather(rows, level), tf.gather(columns, level)
+
+    def patches(self, positions: Tensor) -> Tensor:
+        """Gather what a zero-padded 3×3 convolution sees at `[B, N]` positions: `[B, N, 9·C]`."""
+        positions = positions[..., None]
+        level = ops.sum(ops.cast(positions >= self._starts[1:], "int32"), -1, keepdims=True)
+        start, rows, columns = self.layout(level)
+        down, across = np.indices((3, 3), np.int32).reshape(2, 9) - 1
+        row, column = (positions - start) // columns + down, (positions - start) % columns + across
+        inside = (row >= 0) & (row < rows) & (column >= 0) & (column < columns)
+        cells = take(self.cells, ops.where(inside, start + row * columns + column, 0))
+        cells = cells * ops.cast(inside[..., None], cells.dtype)
+        return ops.reshape(cells, (-1, positions.shape[1], 9 * cells.shape[-1]))
+
+
+class ProposalHead(keras.Layer):
+    """The first stage, which gives each anchor an objectness logit and then a box code."""
+
+    def __init__(self, channels: int, shapes: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.shapes = shapes
+        self.hidden = conv(channels, channels, 3, activation="relu", dtype=self.dtype_policy)
+        self.last = conv(channels, 5 * shapes, 1, dtype=self.dtype_policy)
+        self.built = True
+
+    def call(self, maps: Tensor, training: bool = False) -> Tensor:
+        """Rate every anchor of a level, as `[B, anchors, 5]`."""
+        return flatten_maps(self.last(self.hidden(maps, training=training)), 5)
+
+    def at(self, table: LevelTable, anchors: Tensor) -> Tensor:
+        """Rate `[B, N]` chosen anchors. Training on whole levels takes 1.2 times as long."""
+        hidden = ops.relu(self._apply(self.hidden, table.patches(anchors // self.shapes)))
+        count = anchors.shape[1]
+        outputs = ops.reshape(self._apply(self.last, hidden), (-1, count * self.shapes, 5))
+        firsts = ops.arange(count, dtype="int32") * self.shapes
+        return take(outputs, firsts + anchors % self.shapes)
+
+    def _apply(self, layer: keras.layers.Conv2D, patches: Tensor) -> Tensor:
+        kernel = ops.reshape(ops.cast(layer.kernel, self.compute_dtype), (-1, layer.filters))
+        rows = ops.reshape(patches, (-1, patches.shape[-1]))
+        outputs = ops.matmul(rows, kernel) + ops.cast(layer.bias, self.compute_dtype)
+        return ops.reshape(outputs, (-1, patches.shape[1], layer.filters))
+
+
+class RegionHead(keras.Layer):
+    """The second stage, which classifies and refines pooled regions."""
+
+    def __init__(self, pooled_width: int, width: int, num_classes: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        policy = self.dtype_policy
+        self.pooled_width, self.num_classes = pooled_width, num_classes
+        self.first = dense(pooled_width, width, activation="relu", dtype=policy)
+        self.second = dense(width, width, activation="relu", dtype=policy)
+        self.classes = dense(width, num_classes + 1, dtype=policy)
+        self.codes = dense(width, 4 * num_classes, dtype=policy)
+        self.built = True
+
+    def call(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
+        """Give logits `[B, R, 1 + classes]`, background first, and codes `[B, R, classes, 4]`."""
+        regions = pooled.shape[1]
+        hidden = self.second(self.first(ops.reshape(pooled, (-1, self.pooled_width))))
+        return (
+            ops.reshape(self.classes(hidden), (-1, regions, self.num_classes + 1)),
+            ops.reshape(self.codes(hidden), (-1, regions, self.num_classes, 4)),
+        )
+
+
+def roi_align(table: LevelTable, regions: Tensor, bins: int, for_loss: bool = True) -> Tensor:
+    """Pool `[B, R, 4]` regions into `[B, R, bins, bins, C]`, as torchvision's unaligned RoIAlign.
+
+    Each bin is a weighted sum of 16 cells of the region's own level. That is linear in the maps,
+    so its second derivative is exact.
+    """
+    _, positions, channels = table.cells.shape
+    regions = ops.stop_gradient(regions)
+    limits = ops.cast(np.square(LEVEL_SIDES) * (1 - 1e-6), regions.dtype)
+    level = ops.sum(ops.cast(geometry.area(regions)[..., None] >= limits, "int32"), axis=-1)
+    start, rows, columns = table.layout(level)
+    scaled = regions / ops.cast(tf.gather(STRIDES, level), regions.dtype)[..., None]
+    row, row_weights = _taps(scaled[..., 1], scaled[..., 3], rows, bins)
+    column, column_weights = _taps(scaled[..., 0], scaled[..., 2], columns, bins)
+
+    first = ops.reshape(start + geometry.first_rows(start, positions), (-1, 1, 1))
+    row_starts = first + row * ops.reshape(columns, (-1, 1, 1))
+    # The axes are region, bin row, bin column, row tap, column tap.
+    sources = row_starts[:, :, None, :, None] + column[:, None, :, None, :]
+    weights = row_weights[:, :, None, :, None] * column_weights[:, None, :, None, :]
+    cells = ops.reshape(ops.cast(table.cells, regions.dtype), (-1, channels))
+    by_bin = (-1, (2 * SAMPLES) ** 2)
+    sources, weights = ops.reshape(sources, by_bin), ops.reshape(weights, by_bin)
+    pooled = weighted_sums(cells, sources, weights, for_loss)
+    return ops.reshape(pooled, (-1, regions.shape[1], bins, bins, channels))
+
+
+def _taps(start: Tensor, end: Tensor, length: Tensor, bins: int) -> tuple[Tensor, Tensor]:
+    """Find the cells that each bin reads along one axis, and their weights: `[B·R, bins, taps]`."""
+    start, end, length = (ops.reshape(values, (-1, 1, 1)) for values in (start, end, length))
+    fractions = (np.arange(bins * SAMPLES).reshape(bins, SAMPLES) + 0.5) / (bins * SAMPLES)
+    at = start + ops.maximum(end - start, 1.0) * ops.cast(fractions, start.dtype)
+    last = ops.cast(length - 1, at.dtype)
+    share = ops.cast((at >= -1) & (at <= last + 1), at.dtype) / SAMPLES
+    # A point outside, or made NaN by a diverged run, reads the first cell with no weight.
+    at = ops.minimum(ops.relu(ops.where(share > 0, at, 0.0)), last)
+    below = ops.floor(at)
+    cells = ops.concatenate([below, ops.minimum(below + 1, last)], axis=-1)
+    weights = ops.concatenate([(1 - (at - below)) * share, (at - below) * share], axis=-1)
+    return ops.cast(cells, "int32"), weights
+
+
+def weighted_sums(table: Tensor, rows: Tensor, weights: Tensor, for_loss: bool = True) -> Tensor:
+    """Sum `weights · table[rows]` over the terms of those two `[N, terms]` constants.
+
+    A gather's own gradient would keep every term's rows in memory. So `for_loss`, collecting and
+    spreading are each defined as the other's gradient. A SavedModel could not hold those.
+    """
+    terms = list(zip(tf.unstack(rows, axis=1), tf.unstack(weights[..., None], axis=1), strict=True))
+    length = tf.shape(table)[0]
+
+    def summed(term: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        total = term(*terms[0])
+        for at, weight in terms[1:]:
+            with tf.control_dependencies([total]):
+                total += term(at, weight)
+        return total
+
+    def gathered(cells: Tensor) -> Tensor:
+        return summed(lambda at, weight: tf.gather(cells, at) * weight)
+
+    @tf.custom_gradient
+    def collect(cells: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        return gathered(cells), spread
+
+    @tf.custom_gradient
+    def spread(sums: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        cells = summed(lambda at, weight: tf.math.unsorted_segment_sum(sums * weight, at, length))
+        return cells, collect
+
+    return collect(table) if for_loss else gathered(table)

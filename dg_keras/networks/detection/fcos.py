@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import ops
 
 from dg_keras.errors import unknown
@@ -12,7 +13,13 @@ from dg_keras.networks.backbones.backbone import Backbone
 from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection import targets
 from dg_keras.networks.detection.boxes import Truth, flatten_maps, length_of, take
-from dg_keras.networks.detection.detector import Detector, require_fractions, require_positive
+from dg_keras.networks.detection.detector import (
+    Count,
+    Detector,
+    Fraction,
+    Positive,
+    checked_settings,
+)
 from dg_keras.networks.detection.pyramid import RARE_CLASS_BIAS, Grid, GroupNorm, conv, pyramid_on
 from dg_keras.networks.detection.suppression import dense_detections, marking_divergence
 from dg_keras.networks.layer_hooks import accepts_empty_batch
@@ -63,7 +70,7 @@ class HeadOutputs(NamedTuple):
 class FCOS(Detector):
     """An anchor-free detector: each point of five levels gives a class, a box and its centre-ness.
 
-    The defaults are torchvision's, except that it keeps only 100 detections.
+    The defaults are torchvision's, except `max_detections`, which there is 100.
 
     Args:
         backbone: Any of ours that has `feature_maps`.
@@ -89,33 +96,21 @@ class FCOS(Detector):
         max_detections: int = 300,
         *,
         score_threshold: float = 0.5,
-        pyramid_channels: int = 256,
-        head_convs: int = 4,
+        pyramid_channels: Count = 256,
+        head_convs: Count = 4,
         norm_groups: int = 32,
-        centre_radius: float = 1.5,
-        candidates: int = 1000,
-        min_score: float = 0.2,
-        nms_iou: float = 0.6,
+        centre_radius: Positive = 1.5,
+        candidates: Count = 1000,
+        min_score: Fraction = 0.2,
+        nms_iou: Fraction = 0.6,
         distance_activation: Literal["relu", "softplus"] = "relu",
-        giou_weight: float = 1.0,
+        giou_weight: Positive = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(num_classes, max_detections, score_threshold, **kwargs)
-        require_positive(
-            pyramid_channels=pyramid_channels,
-            head_convs=head_convs,
-            centre_radius=centre_radius,
-            candidates=candidates,
-            giou_weight=giou_weight,
-        )
+        vars(self).update(checked_settings(FCOS.__init__, locals()))
         if distance_activation not in DISTANCES:
             raise unknown("distance_activation", distance_activation, DISTANCES)
-        require_fractions(min_score=min_score, nms_iou=nms_iou)
-        self.pyramid_channels, self.head_convs = pyramid_channels, head_convs
-        self.norm_groups, self.centre_radius = norm_groups, centre_radius
-        self.candidates, self.min_score, self.nms_iou = candidates, min_score, nms_iou
-        self.distance_activation, self.giou_weight = distance_activation, giou_weight
-
         policy = self.dtype_policy
         self.backbone = backbone
         self.pyramid = pyramid_on(backbone, pyramid_channels, STRIDES, policy)
@@ -135,7 +130,7 @@ class FCOS(Detector):
         slots, positive = assign_points(outputs.grids, truth, self.centre_radius)
         true_boxes = take(truth.boxes, slots)
         true_classes = ops.where(positive, take(truth.classes, slots), -1)
-        is_class = targets.one_hot(true_classes, self.num_classes, self.variable_dtype)
+        is_class = tf.one_hot(true_classes, self.num_classes, dtype=self.variable_dtype)
 
         focal = targets.focal_loss(outputs.class_logits, is_class)
         box = 1 - geometry.generalised_iou(outputs.boxes, true_boxes)

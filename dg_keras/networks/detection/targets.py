@@ -212,11 +212,6 @@ def smooth_l1(errors: Tensor, beta: float = 1 / 9) -> Tensor:
     return ops.sum(ops.where(size < beta, ops.square(errors) / (2 * beta), size - beta / 2), -1)
 
 
-def one_hot(classes: Tensor, count: int, dtype: str) -> Tensor:
-    """Mark each position's class. A class of -1 gives a row of zeros."""
-    return ops.cast(classes[..., None] == ops.arange(count, dtype="int32"), dtype)
-
-
 def sum_over(losses: Tensor, included: Tensor) -> Tensor:
     """Sum each image's `included` losses."""
     return ops.sum(losses * ops.cast(included, losses.dtype), axis=1)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from dg_keras.networks.detection import targets
 from dg_keras.networks.detection.catalogue import DETECTORS
-from dg_keras.networks.detection.regions import weighted_sums
+from dg_keras.networks.detection.faster_rcnn import weighted_sums
 from tests.networks import gpu_kernels
 from tests.networks.detection import tiny
 from tests.networks.detection.tiny import OURS, new_batch

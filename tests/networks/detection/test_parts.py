@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection.boxes import Truth
+from dg_keras.networks.detection.faster_rcnn import LevelTable, ProposalHead, roi_align
 from dg_keras.networks.detection.pyramid import Grid, GroupNorm
-from dg_keras.networks.detection.regions import LevelTable, ProposalHead, roi_align
 from dg_keras.networks.detection.suppression import best_candidates, marking_divergence, suppress
 from dg_keras.networks.detection.targets import Anchors, balanced_sample, match_anchors
 

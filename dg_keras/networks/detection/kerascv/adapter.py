@@ -4,7 +4,7 @@ KerasCV normalises its losses over the batch and ignores `sample_weight`. So the
 model's outputs and its label encoder's targets, and normalises each image by its own positives.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import keras
@@ -18,23 +18,17 @@ from dg_keras.backend.keras_internals import compile_arguments, kerascv_metrics
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.backbone import ConvolutionalBackbone
 from dg_keras.networks.detection.detector import (
+    Count,
     Detector,
-    require_anchor_sizes,
-    require_fractions,
-    require_positive,
+    Fraction,
+    LevelSizes,
+    checked_settings,
 )
 from dg_keras.networks.detection.pyramid import check_canvas
 from dg_keras.networks.detection.suppression import dense_detections, marking_divergence
 from dg_keras.networks.layer_hooks import NormMode, accepts_empty_batch, apply_norm, call_nonempty
 from dg_keras.networks.network import BLANK_SIDE, register
 from dg_keras.tensors import Batch, Tensor
-
-LOSS_ARGUMENTS = (
-    "box_loss",
-    "classification_loss",
-    "box_loss_weight",
-    "classification_loss_weight",
-)
 
 
 @register
@@ -72,9 +66,9 @@ class KerasCVDetector(Detector):
         max_detections: int = 300,
         *,
         score_threshold: float = 0.5,
-        candidates: int = 2000,
-        min_score: float = 0.05,
-        nms_iou: float = 0.5,
+        candidates: Count = 2000,
+        min_score: Fraction = 0.05,
+        nms_iou: Fraction = 0.5,
         norm: NormMode = "batch",
         second_order_obstacle: str | None = "inspect",
         **kwargs: Any,
@@ -83,17 +77,15 @@ class KerasCVDetector(Detector):
 
         family = family_of(model)
         super().__init__(model.num_classes, max_detections, score_threshold, **kwargs)
-        require_positive(candidates=candidates)
-        require_fractions(min_score=min_score, nms_iou=nms_iou)
-        self.candidates, self.min_score, self.nms_iou = candidates, min_score, nms_iou
-        self.model, self.norm, self.family = model, norm, family
+        vars(self).update(checked_settings(KerasCVDetector.__init__, locals()))
+        self.model, self.family = model, family
         apply_norm(model, norm)
         family.keep_precise()
         if second_order_obstacle == "inspect":
             # Mirrored weights have gradients only on a replica. The step is inspected there too.
-            second_order_obstacle = None if tf.distribute.has_strategy() else find_obstacle(model)
-        self.second_order_obstacle = second_order_obstacle
-        self.use_losses({n: v for n, v in self.compiled_with().items() if n in LOSS_ARGUMENTS})
+            is_mirrored = tf.distribute.has_strategy()
+            self.second_order_obstacle = None if is_mirrored else find_obstacle(model)
+        self.use_losses({n: v for n, v in self.compiled_with().items() if n in family.arguments})
         self.built = True
 
     def loss_terms(self, batch: Batch, training: bool = False) -> dict[str, Tensor]:
@@ -160,7 +152,7 @@ class KerasCVDetector(Detector):
             return {}
         # KerasCV hands Keras its losses under `loss`, and keeps its metrics to itself.
         arguments |= {"loss": None, "metrics": kerascv_metrics(self.model)}
-        losses = {name: getattr(self.model, name, None) for name in LOSS_ARGUMENTS}
+        losses = {name: getattr(self.model, name, None) for name in self.family.arguments}
         return arguments | {name: value for name, value in losses.items() if value is not None}
 
     def use_losses(self, losses: Mapping[str, Any]) -> None:
@@ -206,15 +198,15 @@ class OwnDetector(KerasCVDetector):
 
 def retinanet(
     backbone: ConvolutionalBackbone,
-    num_classes: int,
+    num_classes: Count,
     max_detections: int = 300,
     *,
     score_threshold: float = 0.5,
-    head_convs: int = 3,
-    anchor_sizes: Sequence[float] = (32, 64, 128, 256, 512),
-    candidates: int = 2000,
-    min_score: float = 0.05,
-    nms_iou: float = 0.5,
+    head_convs: Count = 3,
+    anchor_sizes: LevelSizes = (32, 64, 128, 256, 512),
+    candidates: Count = 2000,
+    min_score: Fraction = 0.05,
+    nms_iou: Fraction = 0.5,
 ) -> KerasCVDetector:
     """Make RetinaNet (Lin et al. 2017) on one of our backbones, with KerasCV's pyramid and heads.
 
@@ -227,28 +219,22 @@ def retinanet(
     """
     from dg_keras.networks.detection.kerascv.families import RetinaNetFamily
 
-    require_positive(num_classes=num_classes, head_convs=head_convs)
-    require_anchor_sizes(anchor_sizes)
-    return KerasCVDetector(
-        RetinaNetFamily.new_model(backbone, num_classes, head_convs, anchor_sizes),
-        max_detections,
-        score_threshold=score_threshold,
-        candidates=candidates,
-        min_score=min_score,
-        nms_iou=nms_iou,
-        second_order_obstacle=None,  # The tests hold it to finite differences.
-    )
+    settings = checked_settings(retinanet, locals())
+    del settings["head_convs"], settings["anchor_sizes"]
+    model = RetinaNetFamily.new_model(backbone, num_classes, head_convs, anchor_sizes)
+    # The tests hold its second derivative to finite differences.
+    return KerasCVDetector(model, second_order_obstacle=None, **settings)
 
 
 def yolov8(
-    num_classes: int,
+    num_classes: Count,
     max_detections: int = 300,
     *,
     size: str = "xs",
     score_threshold: float = 0.5,
-    candidates: int = 2000,
-    min_score: float = 0.05,
-    nms_iou: float = 0.7,
+    candidates: Count = 2000,
+    min_score: Fraction = 0.05,
+    nms_iou: Fraction = 0.7,
 ) -> KerasCVDetector:
     """Make YOLOV8 on KerasCV's own backbone, with untrained weights.
 
@@ -260,13 +246,7 @@ def yolov8(
     """
     from dg_keras.networks.detection.kerascv.families import YOLOV8Family
 
-    require_positive(num_classes=num_classes)
-    return KerasCVDetector(
-        YOLOV8Family.new_model(num_classes, size),
-        max_detections,
-        score_threshold=score_threshold,
-        candidates=candidates,
-        min_score=min_score,
-        nms_iou=nms_iou,
-        second_order_obstacle=None,  # The tests hold it to finite differences.
-    )
+    settings = checked_settings(yolov8, locals())
+    model = YOLOV8Family.new_model(num_classes, settings.pop("size"))
+    # The tests hold its second derivative to finite differences.
+    return KerasCVDetector(model, second_order_obstacle=None, **settings)

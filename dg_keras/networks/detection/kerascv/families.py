@@ -1,6 +1,5 @@
 """All that the adapter needs to know of KerasCV's RetinaNet and of its YOLOV8."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -24,8 +23,11 @@ Outputs = dict[str, Tensor]
 encode_box_to_deltas, decode_deltas_to_boxes = kerascv_box_coding()
 
 
-class Family(ABC):
-    """One kind of KerasCV model. It is no layer, so Keras saves nothing that it holds."""
+class Family:
+    """One kind of KerasCV model. It is no layer, so Keras saves nothing that it holds.
+
+    Each kind has the methods that `RetinaNetFamily` describes.
+    """
 
     LOSS_NAMES: ClassVar[dict[str, dict[str, Any]]]
     """For each loss that `compile` takes, what its names stand for. None is the usual loss."""
@@ -34,48 +36,23 @@ class Family(ABC):
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
+        self.arguments = [*self.LOSS_NAMES, *self.LOSS_WEIGHTS]
         self.losses: dict[str, Any] = {}
-
-    @abstractmethod
-    def keep_precise(self) -> None:
-        """Exempt from mixed precision whatever half precision would spoil."""
-
-    @abstractmethod
-    def loss_terms(self, images: Tensor, outputs: Outputs, truth: Truth) -> dict[str, Tensor]:
-        """Compute KerasCV's losses as they would be on batches of one image."""
-
-    @abstractmethod
-    def decode(self, images: Tensor, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        """Turn outputs into boxes `[B, N, 4]` in pixels and scores `[B, N, classes]`."""
-
-    @abstractmethod
-    def class_layers(self) -> list[keras.Layer]:
-        """List the layers whose size depends on the number of classes."""
-
-    @abstractmethod
-    def untrained_model(self, saved: dict[str, Any], num_classes: int) -> keras.Model:
-        """Make a model for `num_classes` classes from a serialised one."""
 
     def prefix_backbone(self) -> ConvolutionalBackbone | None:
         """Return the model's backbone if it is ours, and `outputs_of_prefix` can run the rest."""
         return None
-
-    def outputs_of_prefix(self, prefix: Mapping[str, Tensor], training: bool) -> Outputs:
-        raise NotImplementedError
 
     def in_pixels(self, boxes: Tensor, images: Tensor) -> Tensor:
         return convert_format(boxes, self.model.bounding_box_format, "xyxy", images=images)
 
     def use_losses(self, given: Mapping[str, Any]) -> None:
         """Take the arguments of `compile`, and refuse any that the model's own would."""
-        offered = [*self.LOSS_NAMES, *self.LOSS_WEIGHTS]
         losses = dict(self.LOSS_WEIGHTS)
         for argument, value in given.items():
-            if argument not in offered:
-                raise UserError(
-                    f"This KerasCV detector's compile takes no {argument}, but "
-                    f"{', '.join(offered)}."
-                )
+            if argument not in self.arguments:
+                offered = ", ".join(self.arguments)
+                raise UserError(f"This detector's compile takes no {argument}, but {offered}.")
             if isinstance(value, str) and (names := self.LOSS_NAMES.get(argument)):
                 if value.lower() not in names:
                     raise unknown(argument, value, names)
@@ -85,7 +62,7 @@ class Family(ABC):
         self.losses = losses
 
 
-def family_of(model: keras.Model) -> Family:
+def family_of(model: keras.Model) -> Any:
     """Choose the family of a KerasCV detector, and refuse any other model."""
     if isinstance(model, keras_cv.models.RetinaNet):
         return RetinaNetFamily(model)
@@ -146,6 +123,7 @@ class RetinaNetFamily(Family):
         )
 
     def untrained_model(self, saved: dict[str, Any], num_classes: int) -> keras.Model:
+        """Make a model for `num_classes` classes from a serialised one."""
         config = saved["config"]
         head = config["classification_head"]["config"]
         head["output_filters"] = head["output_filters"] // config["num_classes"] * num_classes
@@ -156,6 +134,7 @@ class RetinaNetFamily(Family):
         return [self.model.classification_head.prediction_layer]
 
     def keep_precise(self) -> None:
+        """Exempt from mixed precision whatever half precision would spoil."""
         for generator in self.model.anchor_generator.anchor_generators.values():
             generator.dtype = "float32"
 
@@ -185,10 +164,11 @@ class RetinaNetFamily(Family):
         super().use_losses(given)
 
     def loss_terms(self, images: Tensor, outputs: Outputs, truth: Truth) -> dict[str, Tensor]:
+        """Compute KerasCV's losses as they would be on batches of one image."""
         logits, dtype = outputs["classification"], outputs["box"].dtype
         codes, classes = self._targets(images, truth)
         positive, judged = classes >= 0, classes != self.model.label_encoder.ignore_class
-        is_class = targets.one_hot(ops.cast(classes, "int32"), self.model.num_classes, dtype)
+        is_class = tf.one_hot(ops.cast(classes, "int32"), self.model.num_classes, dtype=dtype)
         if class_loss := self.losses.get("classification_loss"):
             focal = _at_each_anchor(class_loss, is_class, logits)
         else:
@@ -232,6 +212,7 @@ class RetinaNetFamily(Family):
         return codes, ops.where(matched == -2, encoder.ignore_class, classes)
 
     def decode(self, images: Tensor, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        """Turn outputs into boxes `[B, N, 4]` in pixels and scores `[B, N, classes]`."""
         model, shape = self.model, tuple(images.shape[1:])
         anchors = _anchors(model.anchor_generator, shape)
         boxes = decode_deltas_to_boxes(
