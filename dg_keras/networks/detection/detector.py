@@ -94,7 +94,7 @@ class Detector(Network):
         # Pixels and boxes stay float32 under mixed precision.
         super().__init__(**{**kwargs, "autocast": False})
         self.num_classes = num_classes
-        vars(self).update(checked_settings(Detector.__init__, locals()))
+        self.__dict__.update(checked_settings(Detector.__init__, locals()))
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         """Make the weights of layers that wait for a first call, for images of this shape."""

@@ -119,7 +119,7 @@ class FasterRCNN(Detector):
         **kwargs: Any,
     ) -> None:
         super().__init__(num_classes, max_detections, score_threshold, **kwargs)
-        vars(self).update(checked_settings(FasterRCNN.__init__, locals()))
+        self.__dict__.update(checked_settings(FasterRCNN.__init__, locals()))
         policy = self.dtype_policy
         self.backbone = backbone
         self.pyramid = pyramid_on(backbone, pyramid_channels, STRIDES, policy)

@@ -108,7 +108,7 @@ class FCOS(Detector):
         **kwargs: Any,
     ) -> None:
         super().__init__(num_classes, max_detections, score_threshold, **kwargs)
-        vars(self).update(checked_settings(FCOS.__init__, locals()))
+        self.__dict__.update(checked_settings(FCOS.__init__, locals()))
         if distance_activation not in DISTANCES:
             raise unknown("distance_activation", distance_activation, DISTANCES)
         policy = self.dtype_policy

@@ -77,7 +77,7 @@ class KerasCVDetector(Detector):
 
         family = family_of(model)
         super().__init__(model.num_classes, max_detections, score_threshold, **kwargs)
-        vars(self).update(checked_settings(KerasCVDetector.__init__, locals()))
+        self.__dict__.update(checked_settings(KerasCVDetector.__init__, locals()))
         self.model, self.family = model, family
         apply_norm(model, norm)
         family.keep_precise()
