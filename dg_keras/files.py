@@ -6,8 +6,9 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 import filelock
@@ -21,9 +22,7 @@ NOTE_NAME = "about.txt"
 """The file in which a folder of the cache says what it holds."""
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REPLACED = ".replaced"
-
-Guard = Callable[[Path, Path], None]
-guards: dict[Path, Guard] = {}
+guards: dict[Path, Callable[[Path, Path], None]] = {}
 """The checks that `atomic` makes before it replaces a target, by place. `outputs` adds them."""
 _tidied: set[Path] = set()
 
@@ -76,8 +75,8 @@ def atomic(target: Path) -> Iterator[Path]:
                 written = staging / target.name
                 yield written
                 _flush(written)
-                if guard := _guard_of(target):
-                    guard(target, written)
+                if guards:
+                    _guard(target, written)
                 if written.is_dir() and target.is_dir():
                     # A rename cannot replace a folder that holds files.
                     target.replace(staging / f"{target.name}{_REPLACED}")
@@ -119,6 +118,15 @@ def place_of(path: Path) -> Path:
     return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
 
 
+def first_free(folder: Path, names: Iterable[str]) -> Path:
+    return next(folder / name for name in names if not (folder / name).exists())
+
+
+def spare_name(path: Path) -> Path:
+    """Name a free place beside `path`, at which to keep a version that someone may have changed."""
+    return first_free(path.parent, (f"{path.stem}.kept-{n}{path.suffix}" for n in count(1)))
+
+
 def write_text(target: Path, text: str) -> None:
     with atomic(target) as path:
         path.write_text(text, encoding="utf-8")
@@ -142,13 +150,11 @@ def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
         return None
 
 
-def _guard_of(target: Path) -> Guard | None:
-    if not guards:
-        return None
+def _guard(target: Path, written: Path) -> None:
     place = place_of(target)
-    if any(part.startswith(PARTIAL_PREFIX) for part in place.parts):
-        return None
-    return next(filter(None, map(guards.get, (place, *place.parents))), None)
+    guard = next(filter(None, map(guards.get, (place, *place.parents))), None)
+    if guard and not any(part.startswith(PARTIAL_PREFIX) for part in place.parts):
+        guard(target, written)
 
 
 def _discard(staging: Path) -> None:

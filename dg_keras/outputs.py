@@ -6,7 +6,6 @@ that it was made from. Receipts hold no names.
 
 import hashlib
 import heapq
-import itertools
 import json
 import logging
 import os
@@ -27,7 +26,6 @@ _LITTER = frozenset({RECEIPTS, ".lock", ".ds_store", "thumbs.db", "desktop.ini"}
 
 class _Receipt(NamedTuple):
     checksums: list[str]
-    """The checksums of the last two versions, since the receipt is written before the file."""
     sample: list[str]
 
 
@@ -51,15 +49,28 @@ def claimed(
         set_aside: rename a file that someone else wrote or changed, and go on. This suits a
             folder that is a command's own, where nobody chose the files' names.
     """
-    targets, rule = list(targets), _Rule(made_from, set_aside)
-    rule.require_room(targets, inputs)
+    targets, made_from = list(targets), list(made_from)
+    require_replaceable(targets, inputs=inputs, made_from=made_from, set_aside=set_aside)
+    items = set(map(_short_hash, made_from))
+    sample = heapq.nsmallest(_SAMPLED_ITEMS, items)
+
+    def before_replacing(target: Path, new: Path) -> None:
+        for path in _others_files(target, items, set_aside):
+            kept = path.rename(files.spare_name(target.with_name(path.name)))
+            log.info("%s may hold someone's changes, so it is kept as %s.", path, kept.name)
+        # The last version's checksum too, since the receipt is written before the file.
+        last = [_checksum(target)] if is_ours(target) else []
+        receipt = _Receipt([_checksum(new), *last], sample)
+        _receipt_path(target).parent.mkdir(exist_ok=True)
+        _receipt_path(target).write_text(json.dumps(receipt._asdict()))
+
     with ExitStack() as stack:
         for target in targets[:_LOCKED_TARGETS]:
-            stack.enter_context(_locked(target))
+            _lock(target, stack)
         for folder in {target.parent for target in targets}:
             files.remove_abandoned(folder)
         for place in set(map(files.place_of, targets)):
-            files.guards[place] = rule.before_replacing
+            files.guards[place] = before_replacing
             stack.callback(files.guards.pop, place, None)
         yield
 
@@ -72,7 +83,16 @@ def require_replaceable(
     set_aside: bool = False,
 ) -> None:
     """Raise the error that `claimed` would raise now, and write nothing."""
-    _Rule(made_from, set_aside).require_room(list(targets), inputs)
+    targets = list(targets)
+    for folder in {target.parent for target in targets}:
+        place = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        if not place.is_dir():
+            raise UserError(f"Cannot write in {folder}: {place} is not a folder.")
+    if present := [target for target in targets if target.exists()]:
+        _require_no_inputs(present, inputs)
+        items = set(map(_short_hash, made_from))
+        for target in present:
+            _others_files(target, items, set_aside)
 
 
 def is_ours(path: Path) -> bool:
@@ -81,52 +101,27 @@ def is_ours(path: Path) -> bool:
     return bool(receipt and path.exists() and _checksum(path) in receipt.checksums)
 
 
-class _Rule:
-    def __init__(self, made_from: Iterable[str], set_aside: bool) -> None:
-        self._items = set(map(_short_hash, made_from))
-        self._sample = heapq.nsmallest(_SAMPLED_ITEMS, self._items)
-        self._sets_aside = set_aside
-
-    def require_room(self, targets: list[Path], inputs: Iterable[Path]) -> None:
-        for folder in {target.parent for target in targets}:
-            place = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-            if not place.is_dir():
-                raise UserError(f"Cannot write in {folder}: {place} is not a folder.")
-        if present := [target for target in targets if target.exists()]:
-            _require_no_inputs(present, inputs)
-        for target in present:
-            self._others_files(target)
-
-    def before_replacing(self, target: Path, new: Path) -> None:
-        for path in self._others_files(target):
-            _set_aside(path, within=target)
-        last = [_checksum(target)] if is_ours(target) else []
-        receipt = _Receipt([_checksum(new), *last], self._sample)
-        _receipt_path(target).parent.mkdir(exist_ok=True)
-        _receipt_path(target).write_text(json.dumps(receipt._asdict()))
-
-    def _others_files(self, target: Path) -> list[Path]:
-        """List the files to set aside, or raise for one that must stay where it is."""
-        if not target.exists():
-            return []
-        if not (target.is_file() or target.is_dir()):
-            raise _refusal(target, "is not an ordinary file")
-        if not (_entries(target) if target.is_dir() else target.stat().st_size):
-            return []
-        receipt = _receipt_of(target)
-        if receipt and self._items and receipt.sample:
-            shared = len(self._items.intersection(receipt.sample))
-            if 2 * shared <= len(receipt.sample):
-                raise _refusal(target, "was made from other data", movable=True)
-        if is_ours(target):
-            return []
-        if target.is_dir() and not receipt:
-            return [path for entry in _entries(target) for path in self._others_files(entry)]
-        if self._sets_aside:
-            return [target]
-        if receipt:
-            raise _refusal(target, "has been changed since dg-keras wrote it", movable=True)
-        raise _refusal(target, "dg-keras has no record of writing", movable=True)
+def _others_files(target: Path, items: set[str], set_aside: bool) -> list[Path]:
+    """List the files to set aside, or raise for one that must stay where it is."""
+    if not target.exists():
+        return []
+    if not (target.is_file() or target.is_dir()):
+        raise _refusal(target, "is not an ordinary file")
+    if not (_entries(target) if target.is_dir() else target.stat().st_size):
+        return []
+    receipt, remedy = _receipt_of(target), ", or move or delete it first"
+    sample = receipt.sample if receipt else []
+    if items and sample and 2 * len(items.intersection(sample)) <= len(sample):
+        raise _refusal(target, "was made from other data", remedy)
+    if is_ours(target):
+        return []
+    if target.is_dir() and not receipt:
+        return [path for each in _entries(target) for path in _others_files(each, items, set_aside)]
+    if set_aside:
+        return [target]
+    if receipt:
+        raise _refusal(target, "has been changed since dg-keras wrote it", remedy)
+    raise _refusal(target, "dg-keras has no record of writing", remedy)
 
 
 def _require_no_inputs(targets: list[Path], inputs: Iterable[Path]) -> None:
@@ -134,7 +129,7 @@ def _require_no_inputs(targets: list[Path], inputs: Iterable[Path]) -> None:
     by_identity = {_identity(target): target for target in targets}
     folders = [target for target in targets if target.is_dir()]
     for given in filter(os.path.exists, inputs):
-        if (target := by_identity.get(_identity(given))) and target.samefile(given):
+        if target := by_identity.get(_identity(given)):
             raise _refusal(target, "is an input of this command")
         for folder in folders:
             if given.resolve().is_relative_to(folder.resolve()):
@@ -146,37 +141,26 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _refusal(path: Path, reason: str, *, movable: bool = False) -> UserError:
-    remedy = "Choose another name" + (", or move or delete it first" if movable else "")
-    return UserError(f"Will not overwrite {path}, which {reason}. {remedy}.")
+def _refusal(path: Path, reason: str, remedy: str = "") -> UserError:
+    return UserError(f"Will not overwrite {path}, which {reason}. Choose another name{remedy}.")
 
 
-def _set_aside(path: Path, within: Path) -> None:
-    """Move a file beside `within`, which is about to be replaced whole."""
-    names = (f"{path.stem}.kept-{number}{path.suffix}" for number in itertools.count(1))
-    kept = next(free for name in names if not (free := within.with_name(name)).exists())
-    path.rename(kept)
-    log.info("%s may hold someone's changes, so it is kept as %s.", path, kept.name)
-
-
-@contextmanager
-def _locked(target: Path) -> Iterator[None]:
+def _lock(target: Path, stack: ExitStack) -> None:
+    """Keep other commands from a target until `stack` closes, and then leave no empty folder."""
     lock_file = _receipt_path(target).with_suffix(".lock")
-    made = list(itertools.takewhile(lambda folder: not folder.exists(), lock_file.parents))
-    with ExitStack() as stack:
-        stack.callback(_remove_if_empty, made)
-        try:
-            stack.enter_context(files.sole_use(lock_file))
-        except TimeoutError:
-            message = f"Another command is writing {target}. Wait for it, or choose another name."
-            raise UserError(message) from None
-        yield
+    for folder in reversed(lock_file.parents):
+        if not folder.exists():
+            stack.callback(_remove_if_empty, folder)
+    try:
+        stack.enter_context(files.sole_use(lock_file))
+    except TimeoutError:
+        message = f"Another command is writing {target}. Wait for it, or choose another name."
+        raise UserError(message) from None
 
 
-def _remove_if_empty(folders: list[Path]) -> None:
-    for folder in folders:
-        with suppress(OSError):
-            folder.rmdir()
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _receipt_path(target: Path) -> Path:

@@ -20,9 +20,9 @@ from dg_keras.networks.backbones.engine import Engine
 from dg_keras.pipeline import preprocessing
 from dg_keras.pipeline.inference_batches import image_batches
 from dg_keras.pipeline.stores import FeatureCache
-from dg_keras.pipeline.training_batches import Inputs
+from dg_keras.pipeline.training_batches import Inputs, Loader
 from dg_keras.pipeline.views import Views
-from dg_keras.tensors import Batch, Tensor
+from dg_keras.tensors import Tensor
 
 BATCH_SIZE = 8
 DECODING_THREADS = 4
@@ -57,22 +57,18 @@ class FrozenBackbone:
 
     def features(self, sources: Sequence[Source], digests: Sequence[str]) -> np.ndarray:
         """Give a row for each image, from the cache if it has the image's digest."""
-        cache = self._cache()
-        return cache.features(digests, lambda missing: self.rows([sources[at] for at in missing]))
+        return self._cached(digests, lambda missing: self.rows([sources[at] for at in missing]))
 
-    def view_features(
-        self, views: Views, recipe: str, loader: Callable[[], Callable[[Tensor], Batch]]
-    ) -> np.ndarray:
-        """Give a row for each view. `loader()` gives a function from views' numbers to a batch."""
+    def view_features(self, views: Views, recipe: str, augmented: Loader) -> np.ndarray:
+        """Give a row for each view of the images that `augmented` loads."""
 
         def rows(missing: list[int]) -> Iterator[np.ndarray]:
-            """Compute each image's features, without the cache."""
-            load, cuts = loader(), range(BATCH_SIZE, len(missing), BATCH_SIZE)
+            load, cuts = views.compiled(augmented), range(BATCH_SIZE, len(missing), BATCH_SIZE)
             groups = np.split(np.array(missing, np.int64), cuts)
             return self._encoded(load(tf.constant(group))["inputs"] for group in groups)
 
         names = [views.name(number, recipe) for number in range(len(views))]
-        return self._cache(f"-views-{recipe[:12]}").features(names, rows)
+        return self._cached(names, rows, f"-views-{recipe[:12]}")
 
     def cache_entry(self, suffix: str = "") -> Path:
         """Give the folder of the cache that holds this backbone's features."""
@@ -88,25 +84,24 @@ class FrozenBackbone:
         with ThreadPoolExecutor(DECODING_THREADS) as pool:
             yield from pool.map(pixels, sources)
 
-    def _cache(self, suffix: str = "") -> FeatureCache:
+    def _cached(self, names: Sequence[str], rows: Callable, suffix: str = "") -> np.ndarray:
         entry = self.cache_entry(suffix)
         own, *also = self.engine.folders_in(entry) if self.engine else [entry]
-        return FeatureCache(own, self.loaded.setdefault(str(own), {}), also)
+        return FeatureCache(own, self.loaded.setdefault(str(own), {}), also).features(names, rows)
 
     def rows(self, sources: Sequence[Source]) -> Iterator[np.ndarray]:
-        """Each image's features, computed anew."""
+        """Compute each image's features, without the cache."""
         batches = image_batches(sources, preprocessing.stretched, self.image_size, BATCH_SIZE)
         return self._encoded(pixels for pixels, _ in batches)
 
     def _encoded(self, batches: Iterable[Tensor]) -> Iterator[np.ndarray]:
-        layer = self.layer
+        layer = self.layer  # Built before the graph is traced.
 
         def features(pixels: Tensor) -> Tensor:
             return tf.cast(layer(pixels, training=False), tf.float32)
 
-        encode = tf.function(
-            self.engine.applied(features) if self.engine else features, autograph=False
-        )
+        function = self.engine.applied(features) if self.engine else features
+        encode = tf.function(function, autograph=False)
         for pixels in batches:
             # Rounding depends on a batch's size; a cached row must depend on its image alone.
             full = tf.pad(pixels, [[0, BATCH_SIZE - len(pixels)], [0, 0], [0, 0], [0, 0]])

@@ -8,9 +8,9 @@ preprocessing; a view also by its number and the augmentations. No seed, fold or
 the key. Maps that are not on disk are computed when they are needed, to the same bits.
 """
 
-import functools
 import logging
 import random
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -93,9 +93,8 @@ class Feeder:
         """Give the `inputs` of training, in which a frozen backbone has a row for each view."""
         if not (self.backbone and self.config.views):
             return self.inputs(train)
-        own = self._views(train)
-        load = functools.partial(own.compiled, self._augmented(train))
-        return self.backbone.view_features(own, self._augmentation_recipe(train), load)
+        recipe = self._augmentation_recipe(train)
+        return self.backbone.view_features(self._views(train), recipe, self._augmented(train))
 
     def training_loader(self, train: Sequence[Example], inputs: Inputs) -> Loader:
         """Load training batches, given the `training_inputs`."""
@@ -144,41 +143,34 @@ class Feeder:
         if not (self.maps and isinstance(load, MapLoader)):
             return
         maps, cache = self.maps, load.cache
-        training = {
-            load.name(at): functools.partial(load.example, at) for at in range(len(load.views))
-        }
-        work: dict[str, Callable[[], Any]] = {
-            name: functools.partial(maps.compute, source)
-            for source in scored
-            for name in maps.names(source)
-        }
-        names = training.keys() | work
-        absent = {name for name in names if not cache.has(name)}
+        view_of = {load.name(number): number for number in range(len(load.views))}
+        image_of = {name: source for source in scored for name in maps.names(source)}
+        names = view_of.keys() | image_of
+        absent = [name for name in names if not cache.has(name)]
         whole, new = len(names) * cache.bytes_each, len(absent) * cache.bytes_each
         size = f"The frozen stages' maps take {in_words(whole)}"
         obstacle = self._lack_of_room(cache, whole, new)
         if not absent:
             log.info("%s, and are all in %s.", size, cache.folder)
         elif obstacle:
-            log.warning(
-                "Warning: training will be much slower than on cached maps. %s, but %s, so they "
-                "are computed when they are needed.",
-                size,
-                obstacle,
-            )
+            message = "Warning: %s, but %s. So they are computed when needed, which is much slower."
+            log.warning(message, size, obstacle)
         else:
             log.info("%s, of which %s will be written to %s.", size, in_words(new), cache.folder)
         if obstacle:
             return
 
         self._begin_writing(cache)
-        if draws >= len(training):  # A shorter run computes each view as it meets it.
-            work |= training
-        pending = [name for name in work if name in absent]
-        random.Random().shuffle(pending)  # So that processes which start together share it out.
-        for name in progress_bar("Computing maps", "view", pending, disable=not pending):
-            if cache.writes and not cache.has(name):
-                work[name]()
+        if draws < len(view_of):  # So short a run computes each view as it meets it.
+            absent = [name for name in absent if name in image_of]
+        random.Random().shuffle(absent)  # So that processes which start together share it out.
+        for name in progress_bar("Computing maps", "view", absent, disable=not absent):
+            if not cache.writes or cache.has(name):
+                continue
+            if name in image_of:
+                deque(maps.of(image_of[name]), maxlen=0)
+            else:
+                load.example(view_of[name])
 
     def _lack_of_room(self, cache: MapCache, whole: int, new: int) -> str | None:
         if whole > self.config.cache_gb * 1e9:
@@ -246,12 +238,13 @@ def caches_prefix(config: Config, algorithm: type[Algorithm], folder: RunFolder)
     """
     if config.cache_prefix is False or config.freeze in ("none", 0):
         return False
-    if (config.augment or config.tile) and not config.views:
-        if config.cache_prefix is True:
-            raise UserError(
-                "Endless augmentation and random crops cannot be cached. Give each image a fixed "
-                "number of views, as with --set views=4, or leave out cache_prefix."
-            )
+    is_endless = (config.augment or config.tile) and not config.views
+    if is_endless and config.cache_prefix is True:
+        raise UserError(
+            "Endless augmentation and random crops cannot be cached. Give each image a fixed "
+            "number of views, as with --set views=4, or leave out cache_prefix."
+        )
+    if is_endless:
         return False
     if config.cache_prefix is True:
         return True
@@ -280,8 +273,5 @@ def engine_name(config: Config, folder: RunFolder, caches: bool) -> str | None:
         engine = Engine.nearest(config.frozen_precision)
         return engine.name if engine else None
     if config.frozen_precision != "float32":
-        log.warning(
-            "Warning: frozen_precision is not used, since this run caches nothing of DINOv2 or "
-            "SigLIP."
-        )
+        log.warning("Warning: frozen_precision is not used: it is for cached DINOv2 and SigLIP.")
     return None

@@ -41,7 +41,15 @@ def listing() -> str:
 def clear(names: list[str]) -> str:
     """Delete the entries or the kinds of these names, and say how much room that freed."""
     entries = _entries()
-    paths = [entries[name] for name in _chosen(names, list(entries))]
+    groups = {name: {path} for name, path in entries.items()}
+    for kind in COMPUTED:
+        groups[kind] = {path for name, path in entries.items() if name.startswith(f"{kind}/")}
+    groups["all"] = {path for kind in COMPUTED for path in groups[kind]}
+    paths = set()
+    for name in (name.rstrip("/") for name in names):
+        if name not in groups:
+            raise unknown("cache entry", name, groups)
+        paths |= groups[name]
     freed = 0
     for path in paths:
         if path.is_symlink():  # What it points to is not the cache's.
@@ -62,17 +70,6 @@ def _entries() -> dict[str, Path]:
     ]
     paths += [root / name for name in DOWNLOADS]
     return {path.relative_to(root).as_posix(): path for path in paths if path.is_dir()}
-
-
-def _chosen(names: list[str], entries: list[str]) -> list[str]:
-    """Find the entries that `names` stand for. One wrong name stops all."""
-    groups = {kind: [e for e in entries if e.startswith(f"{kind}/")] for kind in COMPUTED}
-    groups["all"] = [entry for group in groups.values() for entry in group]
-    groups |= {entry: [entry] for entry in entries}
-    names = [name.rstrip("/") for name in names]
-    if stray := [name for name in names if name not in groups]:
-        raise unknown("cache entry", stray[0], groups)
-    return list(dict.fromkeys(entry for name in names for entry in groups[name]))
 
 
 def _size(folder: Path) -> int:

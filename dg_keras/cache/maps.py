@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -74,11 +74,6 @@ class ImageMaps:
         for at, name in enumerate(self.names(source)):
             yield self.cache.maps(name, functools.partial(pixels, at))
 
-    def compute(self, source: Source) -> None:
-        """Bring an image's maps into the cache."""
-        for _ in self.of(source):
-            pass
-
     def batches(self, sources: Iterable[Source], size: int) -> Iterator[Arrays]:
         coming = (maps for source in sources for maps in self.of(source))
         while group := list(islice(coming, size)):
@@ -120,40 +115,28 @@ class MapLoader:
         sees_boxes: bool = False,
         plain: object = None,
     ) -> None:
-        self.plain = plain
         self.views, self.recipe, self.cache, self.sees_boxes = views, recipe, cache, sees_boxes
-        self._classes, self._ids = classes, {name: at for at, name in enumerate(classes)}
+        self.plain, self._classes = plain, classes
+        self._ids = {name: at for at, name in enumerate(classes)}
         self._load = views.compiled(load)
         labels = tf.nest.map_structure(
             lambda rows: tf.TensorSpec((None, *rows.shape[1:]), rows.dtype),
             self._load.structured_outputs["labels"],
         )
-        self._specs = {"inputs": cache.specs, "labels": labels}
+        self.specs = {"inputs": cache.specs, "labels": labels}
 
     def __call__(self, positions: Tensor, seeds: Tensor) -> Batch:
-        specs = tf.nest.flatten(self._specs)
+        specs = tf.nest.flatten(self.specs)
         numbers = self.views.drawn(positions, seeds)
         parts = call_python(self._batch, [numbers], [spec.dtype for spec in specs])
         shaped = [tf.ensure_shape(p, spec.shape) for p, spec in zip(parts, specs, strict=True)]
-        return tf.nest.pack_sequence_as(self._specs, shaped)
-
-    def feeding(self, function: Callable[[Batch], Tensor]) -> Callable[[Tensor], Tensor]:
-        """Compile `function`, and call it on the batch at some positions, loaded outside it."""
-        signature = [{**self._specs, "seeds": tf.TensorSpec((None,), tf.uint32)}]
-        compiled = tf.function(function, signature, autograph=False)
-
-        def at(positions: Tensor) -> Tensor:
-            seeds = tf.cast(positions, tf.uint32)
-            return compiled({**self(positions, seeds), "seeds": seeds})
-
-        return at
+        return tf.nest.pack_sequence_as(self.specs, shaped)
 
     def name(self, number: int) -> str:
         """Name a view's maps in the cache."""
         if self.plain and (shared := self.views.plain_name(number, self.plain)):
             return shared
-        name = self.views.name(number, self.recipe)
-        labels = self._specs["labels"]
+        name, labels = self.views.name(number, self.recipe), self.specs["labels"]
         if not self.sees_boxes or not isinstance(labels, dict):
             return name
         # The augmentation sees the unused slots too.
@@ -164,21 +147,23 @@ class MapLoader:
         loaded = functools.cache(lambda: self._load(tf.constant([number], tf.int64)))
         name = self.name(number)
         maps = self.cache.maps(name, lambda: loaded()["inputs"][0])
-        if not isinstance(self._specs["labels"], dict):
+        if not isinstance(self.specs["labels"], dict):
             label = self.views.examples[number // self.views.count].label
             return {"inputs": maps, "labels": self._ids[str(label)]}
         name = self._with_boxes(name, number)
         found = self.cache.read(name)
         if not found or found.keys() != {"boxes", "classes"}:
+            # What depends on the fold is not stored: the number of slots, and the classes' ids.
             labels = {key: rows[0].numpy() for key, rows in loaded()["labels"].items()}
-            found = self._visible(labels)
+            classes = [self._classes[at] for at in labels["classes"][labels["mask"]]]
+            found = {"boxes": labels["boxes"][labels["mask"]], "classes": np.array(classes, str)}
             self.cache.write(name, found)
         return {"inputs": maps, "labels": self._padded(found)}
 
     def _batch(self, numbers: np.ndarray) -> list[np.ndarray]:
         parts = [
             np.empty((len(numbers), *spec.shape[1:]), spec.dtype.as_numpy_dtype)
-            for spec in tf.nest.flatten(self._specs)
+            for spec in tf.nest.flatten(self.specs)
         ]
         for row, number in enumerate(numbers.tolist()):
             for part, values in zip(parts, tf.nest.flatten(self.example(number)), strict=True):
@@ -189,13 +174,8 @@ class MapLoader:
         example = self.views.examples[number // self.views.count]
         return digest_of(name, np.asarray(example.boxes).tolist(), example.box_labels)
 
-    def _visible(self, labels: Arrays) -> Arrays:
-        """Drop what depends on the fold: the number of slots, and the classes' ids."""
-        names = [self._classes[at] for at in labels["classes"][labels["mask"]]]
-        return {"boxes": labels["boxes"][labels["mask"]], "classes": np.array(names, str)}
-
     def _padded(self, visible: Arrays) -> Arrays:
-        slots, used = self._specs["labels"]["mask"].shape[1], len(visible["boxes"])
+        slots, used = self.specs["labels"]["mask"].shape[1], len(visible["boxes"])
         ids = np.array([self._ids[name] for name in visible["classes"].tolist()], np.int32)
         return {
             "boxes": np.pad(visible["boxes"], [(0, slots - used), (0, 0)]),

@@ -6,7 +6,7 @@ It covers the code's paths, the folder that a reader is given, and a detector's 
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -73,21 +73,13 @@ def code_in(value: Any) -> list[str]:
     return [text] if ".py:" in text else []
 
 
-def withheld(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Give the keys of a config that name code, with that code marked as untrusted."""
-    return _renamed(values, lambda name: UNTRUSTED + name)
+def with_mark(values: Mapping[str, Any], mark: str) -> dict[str, Any]:
+    """Give the keys of a config that name code, each name with `UNTRUSTED` or with no mark."""
 
-
-def as_named(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Give the keys of a config that name code, without the mark of `withheld`."""
-    return _renamed(values, lambda name: name.removeprefix(UNTRUSTED))
-
-
-def _renamed(values: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
     def renamed(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return list(map(renamed, value))
-        return rename(value) if code_in(value) else value
+        return mark + value.removeprefix(UNTRUSTED) if code_in(value) else value
 
     return {key: renamed(values[key]) for key in CODE_KEYS if code_in(values[key])}
 

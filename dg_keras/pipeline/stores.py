@@ -1,14 +1,16 @@
 """The two stores on disk for what a frozen backbone computes: feature vectors, and maps."""
 
 import hashlib
+import itertools
 import logging
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -26,20 +28,18 @@ SHARD_ROWS = 512
 """An interrupted extraction loses at most this many images' work."""
 
 
+@dataclass
 class FeatureCache:
     """A frozen backbone's features, found again by each image's content.
 
     Its shards are written whole and never changed, so runs may share the folder.
-
-    Args:
-        loaded: the rows that this process has already read. It is added to.
-        also: further folders to read from.
     """
 
-    def __init__(
-        self, folder: Path, loaded: dict[str, np.ndarray] | None = None, also: Sequence[Path] = ()
-    ) -> None:
-        self.folder, self.also, self.loaded = folder, also, {} if loaded is None else loaded
+    folder: Path
+    loaded: Arrays = field(default_factory=dict)
+    """The rows that this process has already read. It is added to."""
+    also: Sequence[Path] = ()
+    """Further folders to read from."""
 
     def features(
         self, digests: Sequence[str], extract: Callable[[list[int]], Iterable[np.ndarray]]
@@ -48,41 +48,28 @@ class FeatureCache:
         rows = self.loaded
         for folder in (self.folder, *self.also):
             if wanted := set(digests) - rows.keys():
-                rows |= self._read(folder, wanted) | rows
-        missing = {digest: at for at, digest in enumerate(digests) if digest not in rows}
-        if missing:
+                rows |= _read_shards(folder, wanted) | rows
+        if missing := {digest: at for at, digest in enumerate(digests) if digest not in rows}:
             extracted = extract(list(missing.values()))
             progress = progress_bar("Computing features", "image", extracted, total=len(missing))
-            shard: dict[str, np.ndarray] = {}
-            for done, (digest, row) in enumerate(zip(missing, progress, strict=True), start=1):
-                shard[digest] = rows[digest] = row
-                if len(shard) == SHARD_ROWS or done == len(missing):
-                    self._write(shard)
-                    shard = {}
+            coming = zip(missing, progress, strict=True)
+            while shard := dict(itertools.islice(coming, SHARD_ROWS)):
+                rows |= shard
+                name = hashlib.sha256("".join(shard).encode()).hexdigest()[:24]
+                with files.atomic(self.folder / f"{name}.npz") as path:
+                    np.savez(path, digests=np.array([*shard], "S"), features=[*shard.values()])
         return np.stack([rows[digest] for digest in digests])
 
-    def _read(self, folder: Path, wanted: set[str]) -> dict[str, np.ndarray]:
-        rows: dict[str, np.ndarray] = {}
-        for path in sorted(folder.glob("*.npz")):
-            shard = files.read_arrays(path) or {}
-            if shard.keys() == {"digests", "features"}:  # Otherwise they are computed again.
-                digests = shard["digests"].astype(str).tolist()
-                if not wanted.isdisjoint(digests):
-                    rows.update(zip(digests, shard["features"], strict=True))
-        return rows
 
-    def _write(self, shard: dict[str, np.ndarray]) -> None:
-        name = hashlib.sha256("".join(shard).encode()).hexdigest()[:24]
-        with files.atomic(self.folder / f"{name}.npz") as path:
-            np.savez(path, digests=np.array(list(shard), "S"), features=list(shard.values()))
-
-
-class PrefixEngine(Protocol):
-    """A library that computes frozen stages in TensorFlow's place. Its maps are kept apart."""
-
-    def applied(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
-
-    def folders_in(self, entry: Path) -> list[Path]: ...
+def _read_shards(folder: Path, wanted: set[str]) -> Arrays:
+    rows: Arrays = {}
+    for path in sorted(folder.glob("*.npz")):
+        shard = files.read_arrays(path) or {}
+        if shard.keys() == {"digests", "features"}:  # Otherwise they are computed again.
+            digests = shard["digests"].astype(str).tolist()
+            if not wanted.isdisjoint(digests):
+                rows.update(zip(digests, shard["features"], strict=True))
+    return rows
 
 
 class MapCache:
@@ -90,37 +77,26 @@ class MapCache:
 
     Files are written whole and never changed, so runs may share them. A map is the same, to the
     bit, whether it is read or computed: it is always computed for its image alone, and rounded to
-    float16. Nothing is written before `begin_writing`.
+    float16. Nothing is written before `begin_writing`. An `Engine` may compute them, and its maps
+    are kept apart from TensorFlow's.
     """
 
-    def __init__(
-        self,
-        prefix: Callable[[Tensor], Mapping[str, Tensor]],
-        size: int,
-        engine: PrefixEngine | None = None,
-    ) -> None:
+    def __init__(self, prefix: Callable[[Tensor], Any], size: int, engine: Any = None) -> None:
         def rounded(image: Tensor) -> dict[str, Tensor]:
             return {key: tf.cast(maps[0], tf.float16) for key, maps in prefix(image[None]).items()}
 
-        def traced(function: Callable[[Tensor], Any]) -> Any:
-            image = tf.TensorSpec((size, size, 3))
-            return tf.function(function, autograph=False).get_concrete_function(image)
-
-        self._prefix = traced(rounded)
+        image = tf.TensorSpec((size, size, 3))
+        self._prefix = traced(rounded, image)
         self.shapes = {key: tuple(t.shape) for key, t in self._prefix.structured_outputs.items()}
+        self.specs = {k: tf.TensorSpec((None, *own), tf.float16) for k, own in self.shapes.items()}
         self.bytes_each = 2 * sum(int(np.prod(shape)) for shape in self.shapes.values())
         self.channels = sum(shape[-1] for shape in self.shapes.values())
         name = f"{_digest(self._prefix)}-{size}px-v{preprocessing.VERSION}"
         self.folder, self.writes = files.cache_dir() / "maps" / name, False
         self._places = engine.folders_in(self.folder) if engine else [self.folder]
         if engine:
-            self._prefix = traced(engine.applied(rounded))
+            self._prefix = traced(engine.applied(rounded), image)
         self._computing = threading.Lock()  # One image's activations at a time.
-
-    @property
-    def specs(self) -> dict[str, tf.TensorSpec]:
-        """The shapes and types of a batch of maps."""
-        return {key: tf.TensorSpec((None, *own), tf.float16) for key, own in self.shapes.items()}
 
     def maps(self, name: str, pixels: Callable[[], Tensor]) -> Arrays:
         """Read a view's maps, or compute them from `pixels()` if the file is absent or damaged."""
@@ -149,35 +125,35 @@ class MapCache:
         return None
 
     def write(self, name: str, arrays: Arrays) -> None:
-        if not self.writes:
-            return
-        try:
-            with files.atomic(self._paths(name)[0]) as path:
+        if self.writes:
+            with self._stopping_on_failure(), files.atomic(self._paths(name)[0]) as path:
                 np.savez(path, allow_pickle=False, **arrays)
-        except OSError as error:
-            self._stop_writing(error)
 
     def begin_writing(self, note: str) -> None:
         """Keep the maps that are computed from here on. `note` tells people what they are."""
         self.writes = True
-        try:
+        with self._stopping_on_failure():
             files.write_text(self.folder / files.NOTE_NAME, note)
-        except OSError as error:
-            self._stop_writing(error)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(filter(os.path.exists, self.folder.parents))).free
 
-    def _stop_writing(self, error: OSError) -> None:
-        self.writes = False
-        log.warning(
-            "Warning: %s cannot be written (%s), so maps are computed when they are needed.",
-            self.folder,
-            error.strerror,
-        )
+    @contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.writes = False
+            message = "Warning: %s cannot be written (%s), so maps are computed when needed."
+            log.warning(message, self.folder, error.strerror)
 
     def _paths(self, name: str) -> list[Path]:
         return [place / f"{name}.npz" for place in self._places]
+
+
+def traced(function: Callable[..., Any], *specs: Any) -> Any:
+    """Compile a function for these inputs. TensorFlow would take a later run's for retracing."""
+    return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
 def _digest(function: tf.types.experimental.ConcreteFunction) -> str:

@@ -8,7 +8,6 @@ import itertools
 import logging
 import shutil
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,31 +34,25 @@ MAY_DIFFER = {
 }
 """The config keys that change no result."""
 _COMPARED_APART = {"dataset", "data_dir", "side_csv", "steps", "settings"}
-_SPLITTING = {
-    "seed",
-    "unseen",
-    "val_domains",
-    "val_fraction",
-    "split_scheme",
-    "split_rule",
-    "oracle",
-}
 
 
 def is_finished(folder: RunFolder, config: Config, recorded: Recorded) -> bool:
     """Tell whether nothing is left to do. It is an error if the folder holds something else."""
     if not folder.config_file.exists():
-        _require_free(folder)
+        if (folder.path / "sweep.json").exists():
+            raise UserError(f"{folder.path} holds a sweep. Give the run a folder of its own.")
+        if taken := [path.name for path in folder.outputs if path.exists()]:
+            raise UserError(
+                f"{folder.path} is not a run folder, yet holds {', '.join(taken)}, which a run "
+                "would overwrite. Choose another --out."
+            )
         return False
     stored, wanted = folder.read_config(), (config, recorded)
     obstacles = _obstacles(folder, stored, wanted)
     if obstacles and not folder.nan_note.exists():
         remedy = "Repeat its settings to resume it, or choose another --out."
         if _edits(stored, wanted):
-            remedy = (
-                "Any edit to a file counts, even to a comment. To resume the run, undo the edit "
-                "and repeat its settings. To train with the edit, choose another --out."
-            )
+            remedy = f"Any edit to a file counts, even to a comment, so undo the edit. {remedy}"
         listed = "".join(f"  {obstacle}\n" for obstacle in obstacles)
         raise UserError(f"{folder.path} holds a different run:\n{listed}{remedy}")
     if not folder.results_file.exists() or stored[0].steps != config.steps:
@@ -145,12 +138,13 @@ def changes(stored: Described, wanted: Described) -> list[str]:
     if "detector" in edited:
         explained.add(wanted_config.detector_name)
     before, now = identity(*stored), identity(*wanted)
-    for key in before | now:
-        if before.get(key) != now.get(key) and key.partition(".")[0] not in explained:
-            found.append(f"{key} was {before.get(key)}, and is now {now.get(key)}")
-
-    same_split = all(before[key] == now[key] for key in _SPLITTING)
-    if same_split and old.data_fingerprint != new.data_fingerprint:
+    settings = [
+        f"{key} was {before.get(key)}, and is now {now.get(key)}"
+        for key in before | now
+        if before.get(key) != now.get(key) and key.partition(".")[0] not in explained
+    ]
+    found += settings
+    if not settings and old.data_fingerprint != new.data_fingerprint:  # They may change the split.
         found.append("the data has changed: the dataset's images, labels, names or their order")
         for key in ("source_domains", "classes"):
             was, read = getattr(old, key), getattr(new, key)
@@ -162,16 +156,6 @@ def changes(stored: Described, wanted: Described) -> list[str]:
                 "(`dg-keras check` says which), so train anew"
             )
     return found
-
-
-def _require_free(folder: RunFolder) -> None:
-    if (folder.path / "sweep.json").exists():
-        raise UserError(f"{folder.path} holds a sweep. Give the run a folder of its own.")
-    if taken := [path.name for path in folder.outputs if path.exists()]:
-        raise UserError(
-            f"{folder.path} is not a run folder, yet holds {', '.join(taken)}, which a run "
-            "would overwrite. Choose another --out."
-        )
 
 
 def _obstacles(folder: RunFolder, stored: Described, wanted: Described) -> list[str]:
@@ -204,17 +188,17 @@ def _edits(stored: Described, wanted: Described) -> dict[str, str]:
             if path == getattr(before, key) and Path(path).exists():
                 edited[key] = path
         elif _code_names(before, key) == _code_names(now, key):
-            edited[key] = " or ".join(dict.fromkeys(map(_file_or_object, now.user_code[key])))
+            places = [
+                str(user_code.file_in(name) or f"the code of {user_code.name_in(name)}")
+                for name in now.user_code[key]
+            ]
+            edited[key] = " or ".join(dict.fromkeys(places))
     return {key: f"{what} has changed since it was used as {key}" for key, what in edited.items()}
 
 
 def _code_names(config: Config, key: str) -> list[str]:
     names = config.augment if key == "augment" else [getattr(config, key)]
     return [user_code.name_in(name) for name in names]
-
-
-def _file_or_object(name: str) -> str:
-    return str(user_code.file_in(name) or f"the code of {user_code.name_in(name)}")
 
 
 def _is_whole(model: Path) -> bool:
@@ -244,47 +228,35 @@ def _set_aside(folder: RunFolder, steps: int | None) -> None:
                 _copy(path, target / path.relative_to(source.path))
         # A length's tables come out the same each time, so one that differs may have been edited.
         for old in sorted([*kept.predictions.rglob("*"), *kept.image_scores.rglob("*")]):
-            _keep_if_different(old, target / old.relative_to(kept.path))
+            new = target / old.relative_to(kept.path)
+            if old.is_file() and not (new.is_file() and filecmp.cmp(old, new, shallow=False)):
+                _copy(old, files.spare_name(new) if new.exists() else new)
     folder.results_file.unlink(missing_ok=True)
-
-
-def _keep_if_different(old: Path, new: Path) -> None:
-    if not old.is_file() or (new.is_file() and filecmp.cmp(old, new, shallow=False)):
-        return
-    spare = _first_free(lambda number: new.with_stem(f"{new.stem}.kept-{number}"))
-    _copy(old, spare if new.exists() else new)
 
 
 def _set_aside_exports(folder: RunFolder, steps: int | None) -> None:
     """Move the exports into `earlier/`, lest they pass for the model that is about to train."""
+    kept = folder.at_length(steps).path
     for path in folder.exports:
         if path == folder.saved_model and not added_to_saved_model(path):
             shutil.rmtree(path)  # `export --run` makes it again from the copy.
             continue
-        place = _free_name(folder.at_length(steps).path, path.name)
-        place.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(place)
-        log.info("%s is of the model as it was, so it has moved to %s.", path.name, place.parent)
+        kept.mkdir(parents=True, exist_ok=True)
+        names = itertools.chain([path.name], (f"{n}.{path.name}" for n in itertools.count(2)))
+        path.rename(files.first_free(kept, names))
+        log.info("%s is of the model as it was, so it has moved to %s.", path.name, kept)
 
 
 def _set_aside_diverged(folder: RunFolder) -> None:
     lengths = list(folder.earlier.glob("steps_*"))
     if not lengths and not folder.checkpoints.exists():
         return
-    kept = _first_free(lambda number: folder.earlier / f"diverged_{number}")
+    kept = files.first_free(folder.earlier, (f"diverged_{n}" for n in itertools.count(1)))
     _copy(folder.config_file, kept / folder.config_file.name)
     for path in (*lengths, *folder.outputs):  # The note is last, so a kill is safe.
         if path.exists():
             path.rename(kept / path.name)
     log.info("The run that diverged has moved to %s. This one starts anew.", kept)
-
-
-def _free_name(folder: Path, name: str) -> Path:
-    return _first_free(lambda number: folder / (name if number == 1 else f"{number}.{name}"))
-
-
-def _first_free(numbered: Callable[[int], Path]) -> Path:
-    return next(path for path in map(numbered, itertools.count(1)) if not path.exists())
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -67,7 +67,6 @@ def _endings(names: set[str]) -> dict[str, str]:
 def write_image_scores(
     folder: RunFolder, split: str, examples: Sequence[Example], scores: ExampleScores
 ) -> None:
-    """Write scores/SPLIT.csv."""
     numbers = {"value": scores.values, "count_error": scores.count_errors}
     if scores.boxes is not None:
         numbers |= zip(_BOX_COLUMNS, scores.boxes.T.tolist(), strict=True)

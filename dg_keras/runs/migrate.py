@@ -127,6 +127,9 @@ def results(document: Document, path: Path) -> Document:
     if format_of(document, path) == FORMAT:
         return document
     upgraded = {"selected_by": None, "data_digest": None} | document | {"format": FORMAT}
+    if "adaptation" in document:  # Its selection stays `adapted`, which warns of more.
+        absent: Document = {"evidence": {}, "classes": None, "validation_before": None}
+        return upgraded | {"adaptation": absent | document["adaptation"]}
     domains = {name: split["domains"].keys() for name, split in document["splits"].items()}
     never_trained = (
         document["selection"] == "held_out_domains" or "test" not in document["in_distribution"]

@@ -72,8 +72,7 @@ class Results(dict[str, Any]):
     def as_html(self) -> str:
         return f"<pre>{html.escape(self.table())}</pre>"
 
-    def _repr_html_(self) -> str:
-        return self.as_html()
+    _repr_html_ = as_html
 
 
 def results(
@@ -172,10 +171,9 @@ def classes_table(classes: ByClass, title: str) -> str:
 
 
 def _adaptation_table(adaptation: dict[str, Any]) -> str:
-    outcome = (
-        f"The model is better at this site with {adaptation['kept']}, which the new run keeps."
-    )
-    if adaptation["kept"] == "the old model":
+    kept = adaptation["kept"]
+    outcome = f"The model is better at this site with {kept}, which the new run keeps."
+    if kept == "the old model":
         outcome = "The model is unchanged: no change was shown to be better at this site."
     labelled = counted(adaptation["labelled"], "labelled image")
     parts = [
@@ -188,7 +186,7 @@ def _adaptation_table(adaptation: dict[str, Any]) -> str:
         rows = [[model, *_cells(scores, columns)] for model, scores in tried.items()]
         headers = ["cross-validated on those labels", *(name for name, _ in columns.values())]
         parts.append(_grid(rows, headers, text_columns=1))
-    if classes := adaptation.get("classes"):
+    if classes := adaptation["classes"]:
         parts.append(classes_table(classes, "Those labels by class, cross-validated, in %"))
     return "\n\n".join(parts)
 

@@ -3,10 +3,8 @@
 import hashlib
 import logging
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ import numpy as np
 
 from dg_keras.config import user_code
 from dg_keras.config.keys import Config
-from dg_keras.data.dataset import DomainDataset, Example, Problem, raise_for_errors
+from dg_keras.data.dataset import DomainDataset, Example, Problem, group_by, raise_for_errors
 from dg_keras.data.io import layout
 from dg_keras.data.io.bands import BandChoice
 from dg_keras.data.io.image_facts import Facts, ImageFacts, facts_in
@@ -138,12 +136,11 @@ def training_sample(config: Config) -> Sequence[Example]:
 
 def log_warnings(problems: Sequence[Problem]) -> None:
     """Show one problem of each kind, so that many of one kind cannot hide another."""
-    kinds: dict[str, list[Problem]] = defaultdict(list)
-    for problem in problems:
-        kinds[" ".join(_PARTICULARS.sub("", problem.message).split())].append(problem)
-    for first, *alike in islice(kinds.values(), WARNINGS_SHOWN):
+    by_kind = group_by(problems, lambda each: tuple(_PARTICULARS.sub("", each.message).split()))
+    kinds = list(by_kind.values())
+    for first, *alike in kinds[:WARNINGS_SHOWN]:
         log.warning("Warning: %s%s", first, f" (and {len(alike):,} like it)" if alike else "")
-    if more := sum(map(len, islice(kinds.values(), WARNINGS_SHOWN, None))):
+    if more := sum(map(len, kinds[WARNINGS_SHOWN:])):
         log.warning("And %s: `dg-keras check` lists them all.", counted(more, "more warning"))
 
 

@@ -1,17 +1,11 @@
 """A run folder: where its files lie, how they are read and written, and its lock.
 
-config.yaml                     every setting, and under `recorded` what they stood for
-history.jsonl, tensorboard/     a row for each logged step
-checkpoint/step_N.npz           the two newest states
-model.keras                     the selected network in float32; on a frozen backbone, its head
-backbone.keras, hub_backbone/   a copy of a user's own frozen backbone
-detector_code.py                a copy of a user's own detector's file
-reference.npz                   features of some training images, for `assess`
-trained_on.npz, adapted_to.csv  what recognises the images that the model has seen
-predictions/, scores/           each image's answer and score, in a CSV for each scored split
-results.json                    written last, so it marks a finished run
-diverged.txt                    why the run stopped, if a value became NaN
-earlier/                        the run as it was at other lengths, and runs that diverged
+docs/training.md lists the files of every run. Some runs have these too:
+
+    backbone.keras, hub_backbone/   a copy of a user's own frozen backbone
+    detector_code.py                a copy of a user's own detector's file
+    adapted_to.csv                  the images of the sites that it was adapted to
+    diverged.txt                    why it stopped, if a value became NaN
 """
 
 import json
@@ -70,8 +64,7 @@ class RunFolder:
         """Read the run's config, and what was recorded beside it. Untrusted code is marked."""
         if not self.config_file.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
-        document = migrate.config(_read_yaml(self.config_file), self.config_file)
-        settings, stored = _settings_and_record(document)
+        settings, stored = read_config_file(self.config_file, migrate.config)
         config = Config(**settings).replace(preset="none")
         try:
             recorded = _with_paths(Recorded.model_validate(stored), private_paths.found)
@@ -81,12 +74,12 @@ class RunFolder:
         values = config.model_dump(mode="json")
         if self.trust_code or trust.is_own(values, recorded.checksums):
             return config, recorded
-        return config.replace(**trust.withheld(values)), recorded
+        return config.replace(**trust.with_mark(values, trust.UNTRUSTED)), recorded
 
     def write_config(self, config: Config, recorded: Recorded) -> None:
         """Write config.yaml, with a mark in place of each folder's name."""
         values = config.model_dump(mode="json", exclude={"out"})
-        values = private_paths.in_config(values | trust.as_named(values), private_paths.marked)
+        values = private_paths.in_config(values | trust.with_mark(values, ""), private_paths.marked)
         record = _with_paths(recorded, private_paths.marked).model_dump()
         document = {"format": migrate.FORMAT, **values, "recorded": record}
         text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
@@ -97,9 +90,7 @@ class RunFolder:
         try:
             return migrate.results(json.loads(self.results_file.read_bytes()), self.results_file)
         except FileNotFoundError:
-            message = (
-                f"The run in {self.path} has not finished. Repeat its train command to resume it."
-            )
+            message = f"The run in {self.path} has not finished. Repeat its train command."
             for earlier in self.earlier.glob("steps_*/results.json"):
                 message += f" Its earlier results are in {earlier.parent}."
             raise UserError(message) from None
@@ -152,8 +143,7 @@ class RunFolder:
     @property
     def last_step(self) -> int:
         """The step of the newest checkpoint, or 0."""
-        steps = [int(path.stem.removeprefix("step_")) for path in self.checkpoint_files]
-        return max(steps, default=0)
+        return max((int(path.stem.split("_")[1]) for path in self.checkpoint_files), default=0)
 
     @property
     def own_backbone(self) -> Path | None:
@@ -196,9 +186,15 @@ class RunFolder:
         return RunFolder(self.earlier / f"steps_{steps}", trust_code=self.trust_code)
 
 
-def read_config_file(path: Path) -> tuple[dict[str, Any], Any]:
-    """Read a file that `--config` names: its settings and, if it is a run's, what was recorded."""
-    return _settings_and_record(migrate.preset(_read_yaml(path), path))
+def read_config_file(path: Path, upgrade: Callable = migrate.preset) -> tuple[dict[str, Any], Any]:
+    """Read a config file's settings and, if it is a run's, what was recorded."""
+    values = private_paths.in_config(read_mapping(path), private_paths.found)
+    if private_paths.is_marked(str(values.get("data_dir"))):
+        values["data_dir"] = None  # This machine keeps its named data sets elsewhere.
+    values = upgrade(values, path)
+    values.pop("format", None)
+    recorded = values.pop("recorded", None)
+    return values, recorded
 
 
 def added_to_saved_model(folder: Path) -> list[Path]:
@@ -210,18 +206,6 @@ def added_to_saved_model(folder: Path) -> list[Path]:
         and path.parent.name != outputs.RECEIPTS
         and not _SAVED_MODEL_FILE.fullmatch(path.relative_to(folder).as_posix())
     ]
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    values = private_paths.in_config(read_mapping(path), private_paths.found)
-    if private_paths.is_marked(str(values.get("data_dir"))):
-        values["data_dir"] = None  # This machine keeps its named data sets elsewhere.
-    return values
-
-
-def _settings_and_record(document: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    settings = {key: value for key, value in document.items() if key not in ("format", "recorded")}
-    return settings, document.get("recorded")
 
 
 def _with_paths(recorded: Recorded, change: Callable[[str], str]) -> Recorded:

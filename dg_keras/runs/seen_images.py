@@ -36,7 +36,7 @@ class SeenImage(NamedTuple):
 def digest_of(example: Example, facts: Facts) -> str:
     """Digest an example's image or features, whatever it is called."""
     if isinstance(example.source, np.ndarray):
-        return digest_of_source(example.source)
+        return digest_of_features(example.source)
     return str(facts[example].digest)
 
 
@@ -51,10 +51,7 @@ def read(folder: RunFolder) -> list[SeenImage]:
     if not folder.read_config()[1].adaptations:
         return []
     if not folder.adapted_to.exists():
-        log.warning(
-            "Warning: %s is gone, so the images that the run was adapted to are not known.",
-            folder.adapted_to,
-        )
+        log.warning("Warning: %s is gone, so the site's images are unknown.", folder.adapted_to)
         return []
     rows = read_table(folder.adapted_to, COLUMNS).rows
     return [SeenImage(from_cell(r["image_name"]), r["sha256"], r["labelled"] == "1") for r in rows]
@@ -83,7 +80,6 @@ class TrainedOn:
 
     @classmethod
     def of(cls, examples: Iterable[Example], facts: Facts, copies: Copies) -> "TrainedOn":
-        """Make the record of some examples."""
         examples = list(examples)
         known = [copies.digest_of[e] for e in examples if e in copies.digest_of]
         hash_of = _hashes((e for e in examples if e in copies.reach_of), facts)
@@ -97,7 +93,6 @@ class TrainedOn:
 
     @classmethod
     def joined(cls, records: Iterable["TrainedOn"]) -> "TrainedOn":
-        """Join several records into one."""
         records = [cls(_keys([]), perceptual_hashes.as_array([]), np.zeros(0, np.uint8)), *records]
         hashes = np.concatenate([record.hashes for record in records])
         firsts = np.unique(hashes["bits"], axis=0, return_index=True)[1]
@@ -181,14 +176,10 @@ class TrainedOn:
             if fresh := [example for example in part if name == "train" or example not in learnt]:
                 kept[name] = fresh
             if len(fresh) < len(part):
-                log.warning(
-                    "Warning: the %s scores leave out %s of %s that the model was trained or "
-                    "adapted on, such as %s.",
-                    name,
-                    f"{len(part) - len(fresh):,}",
-                    counted(len(part), "image"),
-                    next(example.name for example in part if example in learnt),
-                )
+                share = f"{len(part) - len(fresh):,} of {counted(len(part), 'image')}"
+                first = next(example.name for example in part if example in learnt)
+                message = f"leave out {share} that the model was trained or adapted on"
+                log.warning("Warning: the %s scores %s, such as %s.", name, message, first)
         return kept
 
 

@@ -8,18 +8,17 @@ order of weights:
     best/N                                 the weights that are selected so far
     progress                               JSON: the format, the number of arrays, and `Progress`
 
-It holds no random state, since every draw is a function of the seed and the step. Resuming is exact
-on the same kind of processor, with the same numbers of devices and threads.
+It holds no random state, since every draw is a function of the seed and the step.
 """
 
 import json
 import logging
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from types import FrameType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -27,10 +26,12 @@ from dg_keras.algorithms import Algorithm
 from dg_keras.errors import UserError
 from dg_keras.files import atomic, read_arrays
 from dg_keras.runs import migrate
+from dg_keras.runs.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 KEPT = 2
 Variables = dict[str, Any]
+Weights = list[np.ndarray]
 
 
 @dataclass
@@ -46,28 +47,6 @@ class Progress:
     cut_short_of: int | None = None
     """The steps that were planned, if a callback ended the run before them."""
     history: list[dict[str, Any]] = field(default_factory=list)
-
-
-@dataclass
-class Checkpoint:
-    """A run's progress, and the arrays of its variables and of its best model."""
-
-    progress: Progress = field(default_factory=Progress)
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
-
-    @property
-    def best_weights(self) -> list[np.ndarray]:
-        count = sum(key.startswith("best/") for key in self.arrays)
-        return [self.arrays[f"best/{number}"] for number in range(count)]
-
-    def restore(self, variables: Variables) -> None:
-        for key, variable in variables.items():
-            if key not in self.arrays or self.arrays[key].shape != tuple(variable.shape):
-                raise UserError(
-                    f"The run's checkpoint does not fit this network or algorithm, at {key}. "
-                    "To train anew, choose another --out."
-                )
-            variable.assign(self.arrays[key])
 
 
 def variables_of(algorithm: Algorithm, averages: list[Any]) -> Variables:
@@ -86,36 +65,44 @@ def variables_of(algorithm: Algorithm, averages: list[Any]) -> Variables:
     }
 
 
-def save(folder: Path, variables: Variables, progress: Progress, best: list[np.ndarray]) -> None:
+def save(folder: RunFolder, variables: Variables, progress: Progress, best: Weights) -> None:
     """Write a checkpoint, and delete all but the newest."""
     arrays = {key: variable.numpy() for key, variable in variables.items()}
     arrays |= {f"best/{number}": weight for number, weight in enumerate(best)}
     state = json.dumps({"format": migrate.FORMAT, "arrays": len(arrays), **asdict(progress)})
-    with atomic(folder / f"step_{progress.step:09}.npz") as path:
+    with atomic(folder.checkpoints / f"step_{progress.step:09}.npz") as path:
         np.savez(path, progress=np.frombuffer(state.encode(), np.uint8), **arrays)
-    for old in _newest_first(folder)[KEPT:]:
+    for old in folder.checkpoint_files[:-KEPT]:
         old.unlink()
 
 
-def load_latest(folder: Path, *, set_aside_damaged: bool) -> Checkpoint:
-    """Read the newest sound checkpoint, or give an empty one at step 0."""
-    for path in _newest_first(folder):
+def load_latest(folder: RunFolder, *, set_aside_damaged: bool) -> tuple[Progress, dict[str, Any]]:
+    """Read the progress and the arrays of the newest sound checkpoint. With none, it is step 0."""
+    for path in reversed(folder.checkpoint_files):
         arrays = read_arrays(path) or {}
         state = json.loads(arrays.pop("progress").tobytes()) if "progress" in arrays else {}
         # Damage to a zip's index can hide entries without an error.
         if state.pop("arrays", None) == len(arrays):
             state = migrate.checkpoint(state, path)
             del state["format"]
-            return Checkpoint(Progress(**state), arrays)
+            return Progress(**state), arrays
         log.warning("Warning: %s is damaged, so the run goes back to the state before it.", path)
-        if set_aside_damaged:
-            # Left in place, it would count among those kept and push out a sound one.
+        if set_aside_damaged:  # It would count among those kept, and push out a sound one.
             path.replace(path.with_suffix(".damaged"))
-    return Checkpoint()
+    return Progress(), {}
 
 
-def _newest_first(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step_*.npz"), reverse=True)
+def restore(variables: Variables, arrays: dict[str, np.ndarray]) -> Weights:
+    """Assign a checkpoint's arrays to a run's variables, and give its best weights."""
+    for key, variable in variables.items():
+        if key not in arrays or arrays[key].shape != tuple(variable.shape):
+            raise UserError(
+                f"The run's checkpoint does not fit this network or algorithm, at {key}. "
+                "To train anew, choose another --out."
+            )
+        variable.assign(arrays[key])
+    count = sum(key.startswith("best/") for key in arrays)
+    return [arrays[f"best/{number}"] for number in range(count)]
 
 
 class Interrupted(KeyboardInterrupt):
@@ -126,25 +113,21 @@ class Interrupted(KeyboardInterrupt):
         self.exit_status = 128 + number
 
 
-class StopRequest:
-    """A context in which Ctrl-C and SIGTERM only set `number`."""
+@contextmanager
+def held_signals() -> Iterator[list[int]]:
+    """Hold back Ctrl-C and SIGTERM, and yield a list that gains the number of each that comes."""
+    received: list[int] = []
+    handlers: dict[int, Any] = {}
 
-    def __init__(self) -> None:
-        self.number = 0
-        self._earlier: dict[int, Any] = {}
-
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._earlier[number] = signal.signal(number, self._note)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._earlier.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, _: FrameType | None) -> None:
+    def note(number: int, _: object) -> None:
         # Schedulers may repeat SIGTERM, so only a person's second Ctrl-C gives up the save.
         if number == signal.SIGINT:
-            signal.signal(number, self._earlier[number])
-        self.number = number
+            signal.signal(number, handlers[number])
+        received.append(number)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                handlers[number] = signal.signal(number, note)
+                stack.callback(signal.signal, number, handlers[number])
+        yield received

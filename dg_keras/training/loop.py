@@ -1,5 +1,6 @@
-"""The training loop: steps in the graph; logging, selection and checkpoints between them."""
+"""The training loop: steps in the graph, and between them logs, callbacks and checkpoints."""
 
+import math
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -11,13 +12,13 @@ import tensorflow as tf
 
 from dg_keras.algorithms import Algorithm
 from dg_keras.errors import DIVERGED, Diverged, UserError
+from dg_keras.metrics.detection import DETECTION_ACCURACY
 from dg_keras.pipeline.sampling import Sampler
 from dg_keras.pipeline.training_batches import Loader, training_batches
 from dg_keras.progress import progress_bar
 from dg_keras.tensors import Batch, Tensor
 from dg_keras.training import checkpoints
-from dg_keras.training.callbacks import Callbacks
-from dg_keras.training.checkpoints import Interrupted, StopRequest
+from dg_keras.training.checkpoints import Interrupted, held_signals
 from dg_keras.training.monitor import Monitor
 from dg_keras.training.plan import Plan
 from dg_keras.training.selection import Selector
@@ -53,16 +54,12 @@ class Loop:
         self.steps_per_epoch = sampler.steps_per_epoch
         self.validate_every = config.validate_every or sampler.steps_per_epoch
 
-        checkpoint = checkpoints.load_latest(folder.checkpoints, set_aside_damaged=devices.is_chief)
+        self.progress, arrays = checkpoints.load_latest(folder, set_aside_damaged=devices.is_chief)
         self.selector = Selector(plan, algorithm.network, loader_of, with_loss=bool(callbacks))
-        self.progress, self.selector.best_weights = checkpoint.progress, checkpoint.best_weights
         step = self.progress.step
         differs = devices.mean_over_workers(step) != step
         if devices.mean_over_workers(float(differs)):
-            raise UserError(
-                "The workers see different checkpoints. They must share the --out folder."
-            )
-
+            raise UserError("The workers see different checkpoints. They must share one --out.")
         load = loader_of("train")
 
         def batches(replicas: Sequence[int]) -> tf.data.Dataset:
@@ -72,8 +69,9 @@ class Loop:
         self._next_batch = devices.feed(batches)
         self._take_steps = self._compiled()
         # Only now, since tracing creates the weights of any layer that was not built.
+        self._variables = checkpoints.variables_of(algorithm, self.selector.variables)
         if step:
-            checkpoint.restore(self._variables())
+            self.selector.best_weights = checkpoints.restore(self._variables, arrays)
         self._saved_at = time.monotonic()
         # Under float16, Keras wraps our optimiser in one that scales the loss.
         optimizer = getattr(algorithm.optimizer, "inner_optimizer", algorithm.optimizer)
@@ -82,9 +80,7 @@ class Loop:
         self.has_callbacks = bool(callbacks)
         self.callbacks = None
         if callbacks and devices.is_chief:
-            self.callbacks = Callbacks(
-                callbacks, algorithm, self.selector.metric, self.validate_every, plan.steps
-            )
+            self.callbacks = Callbacks(callbacks, self)
 
     @property
     def is_over(self) -> bool:
@@ -92,24 +88,17 @@ class Loop:
 
     def run(self, monitor: Monitor | None) -> None:
         """Train to the end. Only the chief has a `monitor`, and only it writes."""
-        progress, config = self.progress, self.plan.config
-        stride = 1
-        bar = progress_bar(
-            "Training",
-            "step",
-            total=self.plan.steps,
-            initial=progress.step,
-            disable=not self.devices.is_chief,
-        )
-        with StopRequest() as stop, bar:
+        progress, steps, stride = self.progress, self.plan.steps, 1
+        quiet = not self.devices.is_chief
+        bar = progress_bar("Training", "step", total=steps, initial=progress.step, disable=quiet)
+        with held_signals() as signals, bar:
             if self.callbacks:
-                self.callbacks.begin()
+                self.callbacks.on_train_begin()
             # The checkpoint may date from just before its step's validation.
             logged = progress.history[-1]["step"] if progress.history else 0
-            if logged < progress.step:
-                row = self._record(monitor)
-                if row and monitor:
-                    self._save()
+            row = self._record(monitor) if logged < progress.step else None
+            if row and monitor:
+                self._save()
             while not self.is_over:
                 started = time.monotonic()
                 count = min(stride, self._steps_to_next_event())
@@ -123,25 +112,22 @@ class Loop:
                 progress.seconds += time.monotonic() - started
                 bar.update(count)
 
-                stopping = self.devices.mean_over_workers(stop.number) > 0
-                due = time.monotonic() - self._saved_at >= config.checkpoint_seconds
+                stopping = self.devices.mean_over_workers(len(signals)) > 0
+                due = time.monotonic() - self._saved_at >= self.plan.config.checkpoint_seconds
                 if monitor and (stopping or due or self.is_over):
                     self._save()
                 if stopping:
-                    raise Interrupted(stop.number or signal.SIGTERM, progress.step)
+                    raise Interrupted(signals[-1] if signals else signal.SIGTERM, progress.step)
         if self.callbacks:
-            self.callbacks.end()
-        if stop.number:
-            raise Interrupted(stop.number, progress.step)
+            self.callbacks.on_train_end(self.callbacks.logs)
+        if signals:
+            raise Interrupted(signals[-1], progress.step)
 
     def _save(self) -> None:
         self._require_finite_weights()
-        folder = self.plan.folder.checkpoints
-        checkpoints.save(folder, self._variables(), self.progress, self.selector.best_weights)
+        best = self.selector.best_weights
+        checkpoints.save(self.plan.folder, self._variables, self.progress, best)
         self._saved_at = time.monotonic()
-
-    def _variables(self) -> dict[str, Any]:
-        return checkpoints.variables_of(self.algorithm, self.selector.variables)
 
     def _compiled(self) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         strategy = self.devices.strategy
@@ -160,8 +146,7 @@ class Loop:
 
         def one_step(taken: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
             logs = strategy.run(train_step, (self._next_batch(),))
-            if average := self.selector.average:
-                average.after_step()
+            self.selector.after_step()
             loss = strategy.experimental_local_results(logs["loss"])[0]
             return taken + 1, tf.math.is_finite(loss)
 
@@ -195,7 +180,8 @@ class Loop:
         if self.progress.step % self.steps_per_epoch == 0:
             self.algorithm.end_epoch()
         if self.callbacks:
-            self.callbacks.after_step(self.progress.step)
+            batch = (self.progress.step - 1) % self.validate_every
+            self.callbacks.on_train_batch_end(batch, self.algorithm.logbook.read())
         self._obey_callbacks()
 
     def _obey_callbacks(self) -> None:
@@ -252,3 +238,55 @@ class Loop:
             f"{what} {DIVERGED} at step {self.progress.step}. Try a lower --lr, "
             "--set clip_norm=1, --set precision=float32 or, for MLDG, a lower --set alpha."
         )
+
+
+class Callbacks(keras.callbacks.CallbackList):
+    """A user's Keras callbacks. Their epoch lasts from one validation to the next."""
+
+    def __init__(self, callbacks: Sequence[keras.callbacks.Callback], loop: Loop) -> None:
+        self.metric, self.period = loop.selector.metric, loop.validate_every
+        for callback in callbacks:
+            # Keras tells which way is better only for the metrics that a model was compiled with.
+            watched = str(getattr(callback, "monitor", ""))
+            is_score = self.metric in watched or DETECTION_ACCURACY in watched
+            if is_score and getattr(callback, "mode", None) == "auto":
+                callback.mode = "max"
+        epochs, model = math.ceil(loop.plan.steps / self.period), loop.algorithm
+        super().__init__(list(callbacks), model=model, epochs=epochs, steps=self.period, verbose=0)
+        model.stop_training = False
+        self.epoch: int | None = None
+        self.logs: dict[str, float] = {}
+
+    def before_step(self, taken: int) -> None:
+        epoch, batch = divmod(taken, self.period)
+        if epoch != self.epoch:
+            self.epoch = epoch
+            self.on_epoch_begin(epoch)
+        self.on_train_batch_begin(batch)
+
+    def after_validation(self, history: Sequence[dict[str, Any]], loss: float | None) -> None:
+        epoch, scores = (history[-1]["step"] - 1) // self.period, {}
+        if val := history[-1].get("val"):
+            scores = {self.metric: val["mean"], f"worst_{self.metric}": val["worst"]}
+            # With no slash: a store of files cannot have the metric as both a file and a folder.
+            scores |= {f"{self.metric}.{name}": value for name, value in val["domains"].items()}
+            if DETECTION_ACCURACY in val:
+                scores[DETECTION_ACCURACY] = val[DETECTION_ACCURACY]
+            scores["loss"] = loss
+            scores = {name: value for name, value in scores.items() if value is not None}
+            self.on_test_begin()
+            self.on_test_end(dict(scores))
+        self.logs = _means_since(epoch * self.period, history)
+        self.logs |= {f"val_{name}": value for name, value in scores.items()}
+        self.on_epoch_end(epoch, self.logs)
+
+
+def _means_since(start: int, history: Sequence[dict[str, Any]]) -> dict[str, float]:
+    """Average the losses after step `start`. A row holds the means since the row before it."""
+    rows = [row for row in history if row["step"] > start]
+    lengths = np.diff([start, *(row["step"] for row in rows)])
+    return {
+        name: float(np.average([row["train"][name] for row in rows], weights=lengths))
+        for name in rows[-1]["train"]
+        if all(name in row["train"] for row in rows)
+    }

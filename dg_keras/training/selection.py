@@ -1,8 +1,9 @@
-"""Choosing a run's model: the best on validation, or an average of its weights over training."""
+"""What a run chooses on validation: its best or averaged weights, and its counting threshold."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import keras
 import numpy as np
@@ -10,20 +11,23 @@ import tensorflow as tf
 
 from dg_keras.cache.maps import MapLoader
 from dg_keras.config.keys import Config
-from dg_keras.data.dataset import classes_of
+from dg_keras.data.dataset import Example, classes_of
+from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
-from dg_keras.metrics.detection import DETECTION_ACCURACY, DETECTION_F1, with_f1_as_score
+from dg_keras.metrics import detection
+from dg_keras.metrics.detection import DETECTION_ACCURACY, DETECTION_F1
 from dg_keras.metrics.scoring import selection_score, selection_weights
 from dg_keras.networks.network import Network
+from dg_keras.pipeline.stores import traced
 from dg_keras.pipeline.training_batches import Loader
-from dg_keras.predict.predictor import FEATURES_PER_BATCH
+from dg_keras.predict.predictor import FEATURES_PER_BATCH, Predictor
 from dg_keras.runs.results import selection_metric
 from dg_keras.tensors import Tensor
-from dg_keras.training.checkpoints import Progress
+from dg_keras.training.checkpoints import Progress, Weights
 from dg_keras.training.monitor import Monitor
 from dg_keras.training.plan import Plan
 
-Weights = list[np.ndarray]
+log = logging.getLogger(__name__)
 
 
 class Selector:
@@ -38,8 +42,10 @@ class Selector:
         self, plan: Plan, network: Network, loader_of: Callable[[str], Loader], *, with_loss: bool
     ) -> None:
         self.plan, self.network, self.loader_of = plan, network, loader_of
-        kind = {"none": None, "ema": MovingAverage, "swad": SWAD}[plan.config.average]
-        self.average = kind(network, plan.config) if kind else None
+        self.average = plan.config.average
+        count = {"none": 0, "ema": 1, "swad": 3}[self.average]
+        self.means = [RunningMean(network.weights) for _ in range(count)]
+        self.variables = [variable for mean in self.means for variable in mean.variables]
         self.metric = plan.task.metric
         if self.metric == DETECTION_ACCURACY:
             self.metric = selection_metric(plan.dataset, plan.splits)
@@ -50,38 +56,36 @@ class Selector:
 
         examples = plan.splits.parts.get("val", [])
         new_classes = sorted(set(classes_of(examples)) - set(plan.recorded.classes))
-        if kind is SWAD and not examples:
-            raise UserError("average=swad needs a validation split. average=ema does not.")
-        if kind is SWAD and new_classes:
+        loss_is_defined = bool(examples) and not new_classes
+        if self.average == "swad" and not loss_is_defined:
+            fault = f" without classes that training lacks ({', '.join(new_classes)})"
             raise UserError(
-                "average=swad needs the validation loss, which is undefined for classes that "
-                f"training lacks: {', '.join(new_classes)}."
+                f"average=swad needs a validation split{fault if new_classes else ''}. "
+                "average=ema does not."
             )
-        self.has_loss = (with_loss or kind is SWAD) and bool(examples) and not new_classes
+        self.has_loss = loss_is_defined and (with_loss or self.average == "swad")
 
-    @property
-    def variables(self) -> list[tf.Variable]:
-        return self.average.variables if self.average else []
+    def after_step(self) -> None:
+        """Add the network's weights to the running average, if there is one. It is traced."""
+        if self.means:
+            least_rate = 1 - self.plan.config.average_decay if self.average == "ema" else 0
+            self.means[0].add([weight.value for weight in self.network.weights], 1, least_rate)
 
     def validate(self, monitor: Monitor, progress: Progress) -> dict[str, Any]:
         """Update the best model, and return what the history's row gains."""
-        is_ema = self.plan.config.average == "ema"
-        weights = self.average.recent.weights() if self.average and is_ema else None
+        weights = self.means[0].weights() if self.average == "ema" else []
         with self._holding(weights):
-            scores = monitor.validate(self.network, progress.step, self.plan.steps)
+            scores = monitor.validate(self.network, progress.step)
             if self.has_loss:
                 self.loss = self.validation_loss(monitor.predictor.network)
         if scores is None:
-            self.best_weights = weights or []
+            self.best_weights = weights
             return {}
         val = self._summary(scores)
-        if isinstance(self.average, SWAD):
-            val["loss"] = self.loss
-            rows = [row for row in progress.history if "val" in row]
-            rows.append({"step": progress.step, "val": val})
-            last, self.best_weights = self.average.select([row["val"]["loss"] for row in rows])
-            progress.best_step = rows[last]["step"]
-            return {"val": val}
+        if self.average == "swad":
+            row = {"step": progress.step, "val": val | {"loss": self.loss}}
+            progress.best_step = self._swad([*progress.history, row])
+            return row
 
         if self.best_weights and progress.best_score is None:  # The checkpoint did not have it.
             with self._holding(self.best_weights):
@@ -93,21 +97,31 @@ class Selector:
             self.best_weights = weights or self.network.get_weights()
         return {"val": val}
 
-    def chosen_by(self, history: Sequence[dict[str, Any]]) -> str:
-        """Name the metric of a run's last validation."""
-        validations = [row["val"] for row in history if "val" in row] or [{}]
-        return validations[-1].get("metric", self.plan.task.metric)
+    def _swad(self, history: Sequence[dict[str, Any]]) -> int:
+        """Select the mean over every step in the validation loss's valley, and give its last step.
+
+        This is SWAD (Cha et al. 2021). A validation stands for the steps since the one before it.
+        """
+        rows, config = [row for row in history if "val" in row], self.plan.config
+        bounds = (config.swad_patience, config.swad_overfit_patience, config.swad_tolerance)
+        first, last = find_valley([row["val"]["loss"] for row in rows], *bounds)
+        recent, inside, pending = self.means
+        if first == len(rows) - 1:
+            inside.clear()
+        pending.absorb(recent)
+        if last == len(rows) - 1:
+            inside.absorb(pending)
+        self.best_weights = inside.weights()
+        return rows[last]["step"]
 
     @contextmanager
-    def _holding(self, weights: Weights | None) -> Iterator[None]:
+    def _holding(self, weights: Weights) -> Iterator[None]:
         """Give the network other weights for a while, if there are any."""
-        if not weights:
+        with ExitStack() as stack:
+            if weights:
+                stack.callback(self.network.set_weights, self.network.get_weights())
+                self.network.set_weights(weights)
             yield
-            return
-        current = self.network.get_weights()
-        self.network.set_weights(weights)
-        yield
-        self.network.set_weights(current)
 
     def _score(self, scores: dict[str, Any]) -> float:
         return selection_score(list(scores["domains"].values()), self.metric)
@@ -120,26 +134,13 @@ class Selector:
             val["score"] = self._score(scores)
         if self.metric == DETECTION_F1:
             val |= {"metric": self.metric, DETECTION_ACCURACY: scores["mean"]}
-            scores = with_f1_as_score(scores)
+            scores = detection.with_f1_as_score(scores)
         domains = {name: found["value"] for name, found in scores["domains"].items()}
         return {"mean": scores["mean"], "worst": scores["worst"], "domains": domains, **val}
 
     def validation_loss(self, network: Network) -> float:
         """Average the domains' mean losses, each with its weight in selection."""
-        if self._losses_at is None:
-            load = self.loader_of("val")
-
-            def losses_at(positions: Tensor) -> Tensor:
-                seeds = tf.cast(positions, tf.uint32)
-                return network.example_losses({**load(positions, seeds), "seeds": seeds})
-
-            signature = [tf.TensorSpec((None,), tf.int64)]
-            if isinstance(load, MapLoader):
-                self._losses_at = load.feeding(network.example_losses)
-            else:
-                # A concrete function, or TensorFlow takes later runs for retracing, and warns.
-                traced = tf.function(losses_at, signature, autograph=False)
-                self._losses_at = traced.get_concrete_function()
+        self._losses_at = self._losses_at or _losses_at(network, self.loader_of("val"))
         size = FEATURES_PER_BATCH if self.plan.takes_features else self.plan.config.batch_size
         domains = np.array([example.domain for example in self.plan.splits.parts["val"]])
         batches = np.split(np.arange(len(domains)), range(size, len(domains), size))
@@ -149,12 +150,28 @@ class Selector:
         return float(np.average(means, weights=selection_weights(sizes).astype(losses.dtype)))
 
 
+def _losses_at(network: Network, load: Loader) -> Callable[[Tensor], Tensor]:
+    """Compile a function from examples' positions to their losses."""
+    losses_of = network.example_losses
+
+    def losses_at(positions: Tensor) -> Tensor:
+        seeds = tf.cast(positions, tf.uint32)
+        return losses_of({**load(positions, seeds), "seeds": seeds})
+
+    if not isinstance(load, MapLoader):
+        return traced(losses_at, tf.TensorSpec((None,), tf.int64))
+    # Such a loader runs graphs of its own, so it stays outside this one.
+    losses_of = traced(losses_of, {**load.specs, "seeds": tf.TensorSpec((None,), tf.uint32)})
+    return losses_at
+
+
 class RunningMean:
     """A mean of lists of weights. BatchNorm's running statistics are averaged with the rest."""
 
     def __init__(self, like: Sequence[keras.Variable]) -> None:
         self.count = tf.Variable(0.0, dtype=tf.float64)
         self.means = [tf.Variable(tf.zeros(w.shape, w.dtype), trainable=False) for w in like]
+        self.variables = [self.count, *self.means]
 
     def add(self, weights: Sequence[tf.Variable], count: float = 1, least_rate: float = 0) -> None:
         """Add weights. With a `least_rate`, the mean becomes a moving one in time."""
@@ -174,37 +191,14 @@ class RunningMean:
         for variable in self.variables:
             variable.assign(tf.zeros_like(variable))
 
-    @property
-    def variables(self) -> list[tf.Variable]:
-        return [self.count, *self.means]
-
     def weights(self) -> Weights:
         return [mean.numpy() for mean in self.means]
 
 
-class MovingAverage:
-    """The moving average of `average=ema`, which validation scores in the network's place."""
-
-    def __init__(self, network: keras.Model, config: Config) -> None:
-        self.network, self.least_rate = network, 1 - config.average_decay
-        self.recent = RunningMean(network.weights)
-        self.variables = self.recent.variables
-
-    def after_step(self) -> None:
-        self.recent.add([weight.value for weight in self.network.weights], 1, self.least_rate)
-
-
-class Valley(NamedTuple):
-    """The stretch of low validation losses that SWAD averages over, by position."""
-
-    first: int
-    last_low: int
-    """The losses after this one are all above the threshold."""
-    closed: bool
-
-
-def find_valley(losses: Sequence[float], patience: int, overfit: int, tolerance: float) -> Valley:
-    """Find SWAD's valley among the validation losses so far.
+def find_valley(
+    losses: list[float], patience: int, overfit: int, tolerance: float
+) -> tuple[int, int]:
+    """Find the first and the last position of SWAD's valley among the validation losses so far.
 
     It opens at the first loss that the next `patience` − 1 do not undercut. It closes before
     `overfit` losses in a row exceed `tolerance` × the mean of those first `patience`.
@@ -216,29 +210,58 @@ def find_valley(losses: Sequence[float], patience: int, overfit: int, tolerance:
         if losses[at] <= threshold:
             last_low = at
         elif at - last_low == overfit:
-            return Valley(first, last_low, closed=True)
-    return Valley(first, last_low, closed=False)
+            break
+    return first, last_low
 
 
-class SWAD(MovingAverage):
-    """SWAD (Cha et al. 2021): the mean over every step in the validation loss's valley.
+def choose_threshold(
+    predictor: Predictor,
+    config: Config,
+    train: Sequence[Example],
+    val: Sequence[Example],
+    predict: Callable[[Sequence[Example]], Mapping[str, Prediction]],
+) -> tuple[dict[str, Any], dict[str, Prediction]]:
+    """Set a detector's counting threshold, in the predictor and in its network.
 
-    A validation stands for the steps since the one before it.
+    Args:
+        predict: predicts with `predictor`. It is given `val` itself, or a sample of `train`.
+
+    Returns:
+        The keys for results.json, which for a classifier are none; and the predictions for `val`
+        at the chosen threshold.
     """
 
-    def __init__(self, network: keras.Model, config: Config) -> None:
-        super().__init__(network, config)
-        self.least_rate = 0
-        self.bounds = (config.swad_patience, config.swad_overfit_patience, config.swad_tolerance)
-        self.inside, self.pending = RunningMean(network.weights), RunningMean(network.weights)
-        self.variables = [*self.variables, *self.inside.variables, *self.pending.variables]
+    def predict_all(*parts: Sequence[Example]) -> dict[str, Prediction]:
+        return {name: one for part in parts if part for name, one in predict(part).items()}
 
-    def select(self, losses: Sequence[float]) -> tuple[int, Weights]:
-        """Take in the latest validation, and give the valley's last position and its mean."""
-        valley, latest = find_valley(losses, *self.bounds), len(losses) - 1
-        if valley.first == latest:
-            self.inside.clear()
-        self.pending.absorb(self.recent)
-        if valley.last_low == latest:
-            self.inside.absorb(self.pending)
-        return valley.last_low, self.inside.weights()
+    def keys(source: str) -> dict[str, Any]:
+        return {"counting": {"threshold": predictor.threshold, "source": source}}
+
+    if not config.detector:
+        return {}, predict_all(val)
+    default = detection.DEFAULT_THRESHOLD
+    given = config.settings[config.detector_name].get("score_threshold", default)
+    if given != default or not config.choose_threshold:
+        return keys("given"), predict_all(val)
+    sample = detection.threshold_sample(train, val) if config.choose_threshold == "sources" else []
+    judged = [*val, *sample]
+    if not any(example.box_labels for example in judged):
+        message = "With no validation %s to choose it on, the counting threshold stays at %g."
+        log.info(message, "box" if judged else "split", predictor.threshold)
+        return keys("default"), predict_all(val)
+
+    found, lowest = predict_all(val, sample), getattr(predictor.network, "min_score", 0.0)
+    while True:
+        # A crowded image lacks boxes below the threshold in force, so its counts there are too
+        # low. If the choice falls among those, it is made again with them.
+        before = predictor.complete_above
+        predictor.threshold = detection.best_threshold(judged, found, lowest)
+        predictor.network.score_threshold = predictor.threshold
+        now, cut = predictor.complete_above, max(one.complete_above for one in found.values())
+        if now == before or cut < np.float32(min(now, before)):
+            break
+        found = predict_all(val, sample)
+        if now > before:
+            break
+    source = "sources" if sample else "validation"
+    return keys(source), {example.name: found[example.name] for example in val}

@@ -1,5 +1,6 @@
 """`train`: from a config to a finished run folder."""
 
+import functools
 import logging
 import platform
 import shutil
@@ -36,12 +37,11 @@ from dg_keras.runs.results import Results, domain_exposure, results
 from dg_keras.runs.run_data import LoadedData, data_digest
 from dg_keras.runs.run_folder import added_to_saved_model
 from dg_keras.tasks.text_head import ClassTexts
-from dg_keras.training.callbacks import checked_callbacks
 from dg_keras.training.earlier_run import kept_classes
 from dg_keras.training.loop import Loop
 from dg_keras.training.monitor import Monitor
 from dg_keras.training.plan import Plan, make_plan
-from dg_keras.training.threshold import choose_threshold
+from dg_keras.training.selection import choose_threshold
 
 log = logging.getLogger(__name__)
 PACKAGES = ("dg-keras", "keras", "tensorflow", "numpy")
@@ -76,9 +76,12 @@ def train(config: ConfigLike, *, callbacks: Any = None, trust_code: bool = False
         ['sketch']
     """
     started, loaded = time.monotonic(), LoadedData()
+    callbacks = keras.tree.flatten(callbacks) if callbacks else []
+    for callback in callbacks:
+        if not isinstance(callback, keras.callbacks.Callback):
+            raise UserError(f"A callback is a keras.callbacks.Callback, not {callback!r:.100}.")
     with trust.granted(trust_code):
-        config, callbacks = Config.of(config), checked_callbacks(callbacks)
-        plan = make_plan(config, loaded, announce_task)
+        plan = make_plan(Config.of(config), loaded, announce_task)
         return train_plan(plan, loaded, callbacks, with_reference=True, started=started)
 
 
@@ -97,8 +100,7 @@ def train_plan(
             exported. Otherwise `assess` makes that when it needs it.
         started: the `time.monotonic()` from which the process's time is counted.
     """
-    folder, devices = plan.folder, plan.devices
-    config, recorded = plan.config, plan.recorded
+    folder, devices, config, recorded = plan.folder, plan.devices, plan.config, plan.recorded
     started = started or time.monotonic()
     trust.remember(config.model_dump(mode="json"), recorded.checksums)
     if continuation.is_finished(folder, config, recorded):
@@ -150,7 +152,7 @@ class Trainer:
         self.inputs = {"train": self.feeder.training_inputs(self.parts["train"])}
         self.scored = [name for name in self.parts if name != "train" and devices.is_chief]
         self.inputs |= {name: self.feeder.inputs(self.parts[name]) for name in self.scored}
-        self._loaders: dict[str, Loader] = {}
+        self.loader = functools.cache(self._loader)
 
         # This network validates and is stored. It trains too, unless that needs a mirrored or
         # mixed-precision copy.
@@ -168,32 +170,28 @@ class Trainer:
             network.map_channels = self.feeder.maps.cache.channels if self.feeder.maps else None
             self.algorithm = build_algorithm(plan, network)
 
-    def loader(self, split: str) -> Loader:
-        """Give the loader of a split's batches."""
-        if split not in self._loaders:
-            make = self.feeder.training_loader if split == "train" else self.feeder.scoring_loader
-            self._loaders[split] = make(self.parts[split], self.inputs[split])
-        return self._loaders[split]
+    def _loader(self, split: str) -> Loader:
+        make = self.feeder.training_loader if split == "train" else self.feeder.scoring_loader
+        return make(self.parts[split], self.inputs[split])
 
     def fill_cache(self) -> None:
         """Compute the maps that the run will need, if it trains on cached maps."""
         scored = (source for split in self.scored for source in self.inputs[split])
-        self.feeder.fill(
-            self.loader("train"), scored, self.plan.steps * self.plan.config.batch_size
-        )
+        draws = self.plan.steps * self.plan.config.batch_size
+        self.feeder.fill(self.loader("train"), scored, draws)
 
     def run(self, callbacks: Sequence[Any], with_reference: bool, started: float) -> None:
         """Train to the end. The chief then stores the selected model and its results."""
         plan = self.plan
         loop = Loop(plan, self.algorithm, self.loader, callbacks)
         progress = loop.progress
+        if plan.devices.is_chief:
+            self._announce(progress.step)
+            continuation.begin(self.folder, plan.config, plan.recorded)
+        self.fill_cache()
         if not plan.devices.is_chief:
-            self.fill_cache()
             loop.run(None)
             return
-        self._announce(progress.step)
-        continuation.begin(self.folder, plan.config, plan.recorded)
-        self.fill_cache()
         monitor = Monitor(plan, self.predictor, self.inputs, progress.history)
         if plan.config.log_pictures and plan.dataset.has_images:
             monitor.show_samples(self.feeder)
@@ -207,7 +205,9 @@ class Trainer:
         monitor.show_predictions("selected_detections", step)
         self._store_model()
         if with_reference:
-            self._store_reference()
+            count = affordable_count(plan.config, len(train), plan.takes_features)
+            reference = make_reference(self.predictor, self.backbone, train, plan.facts, count)
+            reference.write(self.folder.reference)
         outcome = self._results(step, found)
         outcome["timings"] = {
             "training_seconds": round(progress.seconds, 2),
@@ -216,7 +216,8 @@ class Trainer:
         outcome |= counting
         if self.text_report:
             outcome["class_texts"] = self.text_report.as_results()
-        outcome["selected_by"] = loop.selector.chosen_by(progress.history)
+        last_validation = progress.history[-1].get("val", {})
+        outcome["selected_by"] = last_validation.get("metric", plan.task.metric)
         if progress.step < plan.steps:
             outcome["stopped_at"] = progress.step
         monitor.board.add_results(outcome)
@@ -250,11 +251,7 @@ class Trainer:
             )
 
     def _predict(self, examples: Sequence[Example]) -> dict[str, Prediction]:
-        """Predict a scored split, whose inputs are at hand, or else a sample of images."""
-        for name in self.scored:
-            if examples is self.parts[name]:
-                return self.predictor.by_name(examples, self.inputs[name]) if examples else {}
-        return self.predictor.by_name(examples, self.feeder.inputs(examples))
+        return self.predictor.by_name(examples, self.feeder.inputs(examples)) if examples else {}
 
     def _store_model(self) -> None:
         folder, backbone = self.folder, self.backbone
@@ -276,12 +273,6 @@ class Trainer:
         # One that holds a user's files is of this very model, or it would have been set aside.
         if self.plan.config.export and not added_to_saved_model(folder.saved_model):
             write_saved_model(self.predictor, folder.saved_model, self.plan.recorded, backbone)
-
-    def _store_reference(self) -> None:
-        plan, train = self.plan, self.parts["train"]
-        count = affordable_count(plan.config, len(train), plan.takes_features)
-        reference = make_reference(self.predictor, self.backbone, train, plan.facts, count)
-        reference.write(self.folder.reference)
 
     def _results(self, step: int, val: dict[str, Prediction]) -> dict[str, Any]:
         """Score the selected model. This is the one time that it sees the test split."""

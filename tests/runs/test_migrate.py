@@ -99,6 +99,14 @@ def test_results_say_that_validation_shared_a_domain_with_the_test(folder):
     assert folder.read_results()["selection"] == "test_domain"
 
 
+def test_an_adapted_run_stays_marked_as_adapted_and_gains_the_later_keys(folder):
+    splits = dict.fromkeys(["val", "test"], folder.read_results()["splits"]["test"])
+    edit(folder.results_file, splits=splits, selection="adapted", adaptation={"kept": "a refit"})
+    results = folder.read_results()
+    assert results["selection"] == "adapted"
+    assert results["adaptation"].keys() == {"kept", "evidence", "classes", "validation_before"}
+
+
 def test_a_sum_of_meta_train_losses_becomes_their_mean(folder):
     rows = [{"meta_train_loss": 6.0}, {"meta_train_loss": 3.0, "meta_train_sum": 6.0}]
     folder.history.write_text("\n".join(json.dumps({"train": row}) for row in rows))

@@ -11,6 +11,7 @@ import numpy as np
 
 import dg_keras as dg
 from dg_keras.config.methods import METHODS
+from dg_keras.runs.run_folder import RunFolder
 from dg_keras.training import checkpoints
 
 ALGORITHMS = tuple(METHODS)
@@ -118,7 +119,7 @@ def detection_config(dataset, out, **changes):
 
 def final_state(run):
     """Every array of the last checkpoint: network, algorithm, optimiser and best model."""
-    return checkpoints.load_latest(Path(run, "checkpoint"), set_aside_damaged=False).arrays
+    return checkpoints.load_latest(RunFolder(run), set_aside_damaged=False)[1]
 
 
 def assert_same_state(run, other, atol=0.0, groups=("network", "algorithm", "optimizer", "best")):

@@ -35,12 +35,12 @@ def trajectory(config, tmp_path_factory):
 @pytest.mark.parametrize(
     ("losses", "expected"),
     [
-        ([5], (0, 0, False)),
-        ([5, 4, 3], (2, 2, False)),
-        ([5, 2, 3, 1.9, 2, 2.1], (3, 5, False)),  # 2 is undercut within three.
-        ([5, 2, 2, 2, 1], (1, 4, False)),  # Here too late.
-        ([5, 2, 2, 2, 3.1, 2.9, 3.1], (1, 5, False)),  # The threshold is 1.5 × 2.
-        ([5, 2, 2, 2, 2.9, 3.1, 3.1, 1], (1, 4, True)),
+        ([5], (0, 0)),
+        ([5, 4, 3], (2, 2)),
+        ([5, 2, 3, 1.9, 2, 2.1], (3, 5)),  # 2 is undercut within three.
+        ([5, 2, 2, 2, 1], (1, 4)),  # Here too late.
+        ([5, 2, 2, 2, 3.1, 2.9, 3.1], (1, 5)),  # The threshold is 1.5 × 2.
+        ([5, 2, 2, 2, 2.9, 3.1, 3.1, 1], (1, 4)),
     ],
 )
 def test_the_valley(losses, expected):

@@ -100,6 +100,15 @@ def test_a_damaged_last_checkpoint_costs_only_itself(features, damage, tmp_path,
     assert "Resuming from step 8" in caplog.text
 
 
+def test_a_users_copy_of_a_checkpoint_is_neither_resumed_from_nor_deleted(features, tmp_path):
+    config = config_for(features, tmp_path, checkpoint_seconds=0)
+    stop_at(6, config)
+    copy = tmp_path / "checkpoint/step_000000006 (copy).npz"
+    copy.write_bytes(copy.with_name("step_000000006.npz").read_bytes())
+    dg.train(config)
+    assert copy.exists()
+
+
 def test_a_kill_during_validation_loses_nothing(features, tmp_path, caplog):
     config = config_for(features, tmp_path / "run", algo="mldg", checkpoint_seconds=0)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
