@@ -26,6 +26,11 @@ def results(run):
     return json.loads((run / "results.json").read_text())
 
 
+def times_of(folder):
+    """A folder's time changes even for a file that came and went."""
+    return {path: path.stat().st_mtime_ns for path in (folder, *folder.rglob("*"))}
+
+
 def checkpoint(run, step):
     return run / f"checkpoint/step_{step:09}.npz"
 

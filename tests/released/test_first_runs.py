@@ -27,6 +27,7 @@ from tests.released.run_files import (
     forget_last_step,
     results,
     rows,
+    times_of,
 )
 
 pytestmark = pytest.mark.slow
@@ -43,8 +44,9 @@ DETECTORS = [kind for kind in RUNS if "detector" in RUNS[kind]]
 
 @pytest.mark.parametrize("kind", [kind for kind in RUNS if kind not in DETECTORS])
 def test_a_classifier_predicts_the_same(kind, work_on, released):
-    work_on(kind)
+    before = times_of(folder := work_on(kind))
     assert main(predict_command(kind, "today")) == 0
+    assert times_of(folder) == before
     assert_same_answers("today", released / "expected" / kind)
 
 
@@ -60,7 +62,9 @@ def test_a_detector_predicts_the_same_where_its_cap_hides_nothing(kind, work_on,
 @pytest.mark.parametrize("kind", RUNS)
 def test_it_evaluates_to_its_stored_results(kind, work_on, capsys):
     run = work_on(kind) / "run"
+    before = times_of(run)
     assert main(["evaluate", f"--run={run}", "--json"]) == 0
+    assert times_of(run) == before
     assert_same_scores(json.loads(capsys.readouterr().out)["splits"], run, kind in DETECTORS)
 
 

@@ -29,6 +29,7 @@ from tests.released.run_files import (
     forget_last_step,
     results,
     rows,
+    times_of,
 )
 
 slow = pytest.mark.slow
@@ -85,8 +86,9 @@ def test_a_run_of_the_last_code_of_format_1_goes_on(tmp_path_factory, tmp_path, 
 @slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_predicts_the_same(kind, work_on, released):
-    work_on(kind)
+    before = times_of(folder := work_on(kind))
     assert main(trusting(kind, predict_command(kind, "today"))) == 0
+    assert times_of(folder) == before
     assert_same_answers("today", released / "expected" / kind)
 
 
@@ -94,7 +96,9 @@ def test_it_predicts_the_same(kind, work_on, released):
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "unsound"])
 def test_it_evaluates_to_its_stored_results(kind, work_on, capsys):
     run = work_on(kind) / "run"
+    before = times_of(run)
     assert main(trusting(kind, ["evaluate", f"--run={run}", "--json"])) == 0
+    assert times_of(run) == before
     assert_same_scores(json.loads(capsys.readouterr().out)["splits"], run)
 
 
@@ -118,6 +122,17 @@ def test_it_extends_from_its_own_config_file(kind, work_on, released):
     for old in (released / run).glob("model.onnx*"):
         assert (run / f"earlier/steps_{STEPS}" / old.name).read_bytes() == old.read_bytes()
     assert not list(run.glob("*.onnx*"))
+
+
+@slow
+def test_it_comes_back_from_earlier_with_no_step_taken(work_on, released):
+    run = work_on("best") / "run"
+    assert main(train_command("best", STEPS + 1)) == 0
+    kept = run / f"earlier/steps_{STEPS}"
+    assert_same_scores(dg.load_run(kept).evaluate("data/colours")["splits"], released / run)
+    assert main(train_command("best")) == 0
+    assert_went_on(run, released / run, STEPS)
+    assert_same_ending(run, released / run)
 
 
 @slow
