@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -48,13 +48,12 @@ def write_colours(root, names=COLOURS):
 
 @pytest.fixture(scope="module")
 def best(tmp_path_factory):
-    root, spec_of = tmp_path_factory.mktemp("best"), catalogue.users_model_spec
+    root = tmp_path_factory.mktemp("best")
     layers = [keras.Input((None, None, 3)), keras.layers.Rescaling(1 / 255)]
     keras.Sequential(layers).save(root / "colours.keras")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            catalogue, "users_model_spec", lambda p: replace(spec_of(p), embed_texts=embed_colours)
-        )
+        reading = partial(catalogue.BackboneSpec, embed_texts=embed_colours)
+        patch.setattr(catalogue, "BackboneSpec", reading)  # For the spec of a `.keras` file.
         data = write_colours(root / "data")
         own = {"preset": "best", "backbone": root / "colours.keras", "image_size": 8, "devices": 1}
         yield samples.config_for(data, root / "run", **own)
