@@ -192,7 +192,7 @@ class NewRun:
 
     def write(self, folder: RunFolder, change: Change, score: bool | None) -> None:
         model, old = self.model, self.model.folder
-        seen = seen_images.read(old) + self._seen
+        seen = seen_images.read_adapted_to(old) + self._seen
         recorded = self._recorded(seen)
         folder.write_config(model.config, recorded)
         kept = [old.backbone, old.hub_backbone]
@@ -205,7 +205,7 @@ class NewRun:
         for part in filter(Path.exists, kept):
             copy = shutil.copytree if part.is_dir() else shutil.copyfile
             copy(part, folder.path / part.name)
-        seen_images.write(folder, seen)
+        seen_images.write_adapted_to(folder, seen)
         self.trained_on.write(folder)
         self._write_reference(folder, change)
         self._write_disputed(folder, change)

@@ -46,7 +46,7 @@ def digest_of_source(source: images.Source | np.ndarray) -> str:
     return images.digest(source)
 
 
-def read(folder: RunFolder) -> list[SeenImage]:
+def read_adapted_to(folder: RunFolder) -> list[SeenImage]:
     """Read the images that a run was adapted to."""
     if not folder.read_config()[1].adaptations:
         return []
@@ -59,10 +59,10 @@ def read(folder: RunFolder) -> list[SeenImage]:
 
 def labelled_digests(folder: RunFolder) -> set[str]:
     """Give the digests of the sites' images whose labels a run was given."""
-    return {image.digest for image in read(folder) if image.labelled}
+    return {image.digest for image in read_adapted_to(folder) if image.labelled}
 
 
-def write(folder: RunFolder, seen: Sequence[SeenImage]) -> None:
+def write_adapted_to(folder: RunFolder, seen: Sequence[SeenImage]) -> None:
     with csv_rows(folder.adapted_to, COLUMNS) as write_row:
         for image in seen:
             write_row([image.name, image.digest], [int(image.labelled)])

@@ -32,7 +32,7 @@ from dg_keras.runs.run_folder import RunFolder
 from dg_keras.runs.seen_images import TrainedOn
 from dg_keras.study.records import StoredRun
 from dg_keras.tasks import task_named
-from dg_keras.training.threshold import choose_threshold
+from dg_keras.training.selection import choose_threshold
 
 Predictions = dict[str, Prediction]
 

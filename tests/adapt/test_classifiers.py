@@ -224,7 +224,7 @@ def test_bad_input_is_named_and_writes_nothing(released, monkeypatch):
     for given, message in cases:
         with pytest.raises(UserError, match=message):
             dg.load_run("run").adapt(**{"out": "new", **given})
-    monkeypatch.setattr(adapting.seen_images, "write", lambda *_: 1 / 0)
+    monkeypatch.setattr(adapting.seen_images, "write_adapted_to", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         dg.load_run("run").adapt(out="new", **site)
     assert (contents("."), set(Path().iterdir())) == before

@@ -54,7 +54,8 @@ def test_every_public_name_remains(release):
 @pytest.mark.parametrize(("path", "released"), each("parameters"))
 def test_a_released_call_still_means_the_same(path, released):
     """The paths are the public names, their documented methods and the manual's deeper imports."""
-    today = parameters_of(pkgutil.resolve_name(path))
+    # The pins name sweep and report by an undocumented module, for their public names.
+    today = parameters_of(pkgutil.resolve_name(path.replace("dg_keras.studies:", "dg_keras:")))
     positional, keyword = released["positional"].split("; "), released["keyword"].split("; ")
     positional, keyword = list(filter(None, positional)), list(filter(None, keyword))
     required = {text for text in positional + keyword if "=" not in text}
