@@ -161,7 +161,8 @@ def _losses_at(network: Network, load: Loader) -> Callable[[Tensor], Tensor]:
     if not isinstance(load, MapLoader):
         return traced(losses_at, tf.TensorSpec((None,), tf.int64))
     # Such a loader runs graphs of its own, so it stays outside this one.
-    losses_of = traced(losses_of, {**load.specs, "seeds": tf.TensorSpec((None,), tf.uint32)})
+    signature = [{**load.specs, "seeds": tf.TensorSpec((None,), tf.uint32)}]
+    losses_of = tf.function(losses_of, signature, autograph=False)
     return losses_at
 
 
