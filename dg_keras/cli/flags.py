@@ -15,7 +15,7 @@ from dg_keras.config.methods import METHODS
 from dg_keras.config.presets import preset_names
 from dg_keras.errors import UserError, unknown
 
-_PARSERS = {
+_PARSERS: dict[type, Any] = {
     str: absl.ArgumentParser(),
     int: absl.IntegerParser(),
     float: absl.FloatParser(),

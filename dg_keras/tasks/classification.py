@@ -12,7 +12,6 @@ from dg_keras.config.keys import Config
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io import text_files
 from dg_keras.data.io.image_facts import Facts
-from dg_keras.data.named.wilds import WANTS_MACRO_F1
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.metrics.scoring import ByClass, ExampleScores, balanced_accuracy, by_class, macro_f1
@@ -85,10 +84,7 @@ class Classification(Task):
 
         def metrics_of(rows: Sequence[int]) -> dict[str, float]:
             classes = classes_at(rows)
-            metrics = {"balanced_accuracy": balanced_accuracy(classes)}
-            if WANTS_MACRO_F1.items() <= examples[rows[0]].fields.items():
-                metrics["macro_f1"] = macro_f1(classes)
-            return metrics
+            return {"balanced_accuracy": balanced_accuracy(classes), "macro_f1": macro_f1(classes)}
 
         return ExampleScores(values, metrics_of, classes=classes_at(range(len(examples))))
 

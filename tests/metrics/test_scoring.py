@@ -44,7 +44,7 @@ def test_domains_weigh_equally_whatever_their_size():
     assert scored == {
         "mean": 0.375,
         "worst": 0,
-        "metrics": {"pooled_accuracy": 0.6, "balanced_accuracy": pytest.approx(1 / 3)},
+        "metrics": {"pooled_accuracy": 0.6, "balanced_accuracy": pytest.approx(1 / 3), "macro_f1": F1A},
         "domains": {
             "photo": {"value": 0.75, "count": 4, "metrics": {"balanced_accuracy": 0.5}},
             "sketch": {"value": 0, "count": 1, "metrics": {"balanced_accuracy": 0}},

@@ -27,7 +27,6 @@ from dg_keras.data.splits.schemes import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, gap
 from dg_keras.errors import UserError, unknown
 
 METADATA = "metadata.csv"
-WANTS_MACRO_F1 = {"further_metric": "macro_f1"}
 """Asks for macro-F1, as a field of the examples: they are all that scoring sees of a data set."""
 _HELD_HOSPITALS = {1: "val", 2: "test"}
 _MIXED_SLIDE = 23
@@ -184,7 +183,7 @@ def _iwildcam(folder: Path, species: Mapping[int, str], row: Row) -> Example:
     name, y = f"train/{Path(row.filled('filename')).name}", _number(row, "y")
     sequence, origin = str(_number(row, "sequence_remapped")), row.origin
     domain, label = f"location_{_number(row, 'location_remapped')}", species.get(y, str(y))
-    fields = {"sequence": sequence, DEFAULT_GROUP: f"sequence {sequence}", **WANTS_MACRO_F1}
+    fields = {"sequence": sequence, DEFAULT_GROUP: f"sequence {sequence}"}
     return Example(name, domain, folder / name, label, split=split, origin=origin, fields=fields)
 
 
