@@ -13,6 +13,8 @@ from dg_keras.metrics.detection import BOX_COUNTS, DETECTION_F1, boxes_in, domai
 ByClass = Mapping[str, Mapping[str, Any]]
 FULL_VOTE = 5
 """In selection, a domain needs this many validation images to weigh as much as any other."""
+RANKED_BY_MACRO_F1 = ("iwildcam",)
+"""The benchmarks whose headline figure is macro F1. Only their tables show it."""
 
 
 class ExampleScores(NamedTuple):

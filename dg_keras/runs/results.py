@@ -18,7 +18,13 @@ from dg_keras.metrics.detection import (
     leading_metric,
     with_f1_as_score,
 )
-from dg_keras.metrics.scoring import ByClass, never_predicted, shortlist, weakest_first
+from dg_keras.metrics.scoring import (
+    RANKED_BY_MACRO_F1,
+    ByClass,
+    never_predicted,
+    shortlist,
+    weakest_first,
+)
 from dg_keras.runs.migrate import FORMAT
 
 Parts = dict[str, Sequence[Example]]
@@ -212,7 +218,7 @@ def _domains_table(results: dict[str, Any]) -> str:
     shares, counts = {}, {}
     if results.get("counting"):
         shares, counts = {"ap50": "ap50", "ap50_95": "ap50_95"}, _COUNT_COLUMNS
-    elif any("macro_f1" in split["metrics"] for split in results["splits"].values()):
+    elif results["dataset"] in RANKED_BY_MACRO_F1:
         shares = {"macro_f1": "macro_f1"}
     if by_f1:
         shares[DETECTION_ACCURACY] = "det. accuracy"

@@ -12,6 +12,7 @@ from dg_keras.data.named import domainbed
 from dg_keras.data.readers.hdf5_features import PACS_DOMAINS
 from dg_keras.data.splits.schemes import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, ORACLE_SPLIT
 from dg_keras.metrics.intervals import POWER
+from dg_keras.metrics.scoring import RANKED_BY_MACRO_F1
 from dg_keras.study.likeness import differing
 from dg_keras.study.naming import distinct, flatten
 from dg_keras.study.outcome import MISSING, Outcome
@@ -64,6 +65,8 @@ def score_tables(outcome: Outcome) -> list[Table]:
     """Make all the tables of a study's own scores, in the order of the report."""
     tests = [test for run in outcome.chosen() if (test := run.split("test"))]
     others = [m for m in OTHER_METRICS if any(m.key in test.metrics for test in tests)]
+    if outcome.dataset not in RANKED_BY_MACRO_F1:
+        others = [metric for metric in others if metric.key != "macro_f1"]
     recipes = [_recipes(outcome, name) for name, row in outcome.rows.items() if row.recipes]
     if not outcome.schemes:
         main, *further = (_unseen_domains(outcome, metric) for metric in (MAIN, *others))

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.plugins.custom_scalar import summary as custom_scalar
 from tensorboard.plugins.hparams import api as hparams
 from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -28,6 +30,13 @@ from dg_keras.predict.predictor import Predictor
 from dg_keras.training.plan import Plan
 
 Event, Summary = tf.compat.v1.Event, tf.compat.v1.Summary
+CHARTS = {
+    "Meta-train and meta-test loss": "compared/meta_loss",
+    "Training loss of each domain": "compared/domain_loss",
+    "Weight of each domain": "compared/domain_weight",
+    "Validation score of each domain": "compared/domain_score",
+}
+"""The charts of the Custom Scalars tab, with the tag of each."""
 LEADING_KEYS = ("algo", "seed", "unseen")
 """HParams shows five columns at first, in ASCII order. So these get a capital, as does `Result`."""
 PICTURED_DOMAINS = 12
@@ -140,7 +149,13 @@ class Board:
         run = folder.resolve().parent
         place = hashlib.sha256(os.fsencode(run) + version.encode()).hexdigest()[:8]
         settings = hparams.hparams_pb(_hyperparameters(config), trial_id=f"{run.name}-{place}")
-        self._write(Summary.FromString(settings.SerializeToString()), step=0)
+        charts = [
+            layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[tag]))
+            for title, tag in CHARTS.items()
+        ]
+        layout = layout_pb2.Layout(category=[layout_pb2.Category(title="Domains", chart=charts)])
+        for summary in (settings, custom_scalar.pb(layout)):
+            self._write(Summary.FromString(summary.SerializeToString()), step=0)
 
     def add(self, row: dict[str, Any]) -> None:
         val = row.get("val", {})

@@ -41,10 +41,13 @@ def test_domains_weigh_equally_whatever_their_size():
         examples, {f"{i}": says("a") for i in range(5)}, "ab"
     )
     assert scored.pop("classes").keys() == {"a", "b", "never_trained_on"}
+    # Only a is ever said: 3 of its 5 answers are right, and 3 of the 4 among the photos.
+    f1 = [part["metrics"].pop("macro_f1") for part in (scored, *scored["domains"].values())]
+    assert f1 == pytest.approx([6 / 8 / 3, 6 / 7 / 2, 0])
     assert scored == {
         "mean": 0.375,
         "worst": 0,
-        "metrics": {"pooled_accuracy": 0.6, "balanced_accuracy": pytest.approx(1 / 3), "macro_f1": F1A},
+        "metrics": {"pooled_accuracy": 0.6, "balanced_accuracy": pytest.approx(1 / 3)},
         "domains": {
             "photo": {"value": 0.75, "count": 4, "metrics": {"balanced_accuracy": 0.5}},
             "sketch": {"value": 0, "count": 1, "metrics": {"balanced_accuracy": 0}},
