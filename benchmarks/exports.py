@@ -22,7 +22,7 @@ from tabulate import tabulate
 import dg_keras as dg
 from dg_keras.data.dataset import Example, images_of
 from dg_keras.data.prediction import Prediction
-from dg_keras.export.formats import FORMATS
+from dg_keras.export.exporting import FORMATS
 from dg_keras.runs.run_data import dataset_of, split_as_configured
 from dg_keras.tasks import task_named
 
@@ -88,12 +88,12 @@ def main(arguments: list[str] | None = None) -> list[dict]:
     predictor = run.model.whole_predictor
     if predictor.tiling or predictor.feature_width:
         sys.exit("This takes only runs on whole images.")
-    graph = tf.function(Conversion(predictor, FORMATS["onnx"]).outputs, autograph=False)
+    graph = tf.function(Conversion(predictor, "onnx", None).outputs, autograph=False)
     models: dict[str, Model] = {OURS: lambda x: {k: v.numpy() for k, v in graph(x).items()}}
     sizes = {OURS: 4 * run.network.count_params()}
     for file in options.files:
         contents = exported(run, options.folder, file).read_bytes()
-        converter = converter_for(FORMATS[file.partition(":")[0]])
+        converter = converter_for(file.partition(":")[0])
         models[file] = converter.runner(contents, options.threads)
         sizes[file] = len(contents)
 

@@ -124,11 +124,7 @@ class Run:
             raise
         finally:
             if self.unfamiliar:
-                log.warning(
-                    "Warning: the model is unfamiliar with %s of %s. `assess` says which, and why.",
-                    f"{self.unfamiliar:,}",
-                    counted(len(items), "image"),
-                )
+                log.warning("Warning: %s", self.latest.familiarity(len(items)))
         return items
 
     def predict_each(
@@ -228,25 +224,10 @@ class Run:
             >>> dg.load_run(run_folder).assess(night)["verdict"]
             'unfamiliar'
         """
+        arguments = {name: value for name, value in locals().items() if name != "self"}
         from dg_keras.assess.assessing import assess
 
-        return assess(
-            self.model,
-            images,
-            out=out,
-            checked=checked,
-            side_csv=side_csv,
-            total_by=total_by,
-            margin=margin,
-            seed=seed,
-            threshold=threshold,
-            dataset=dataset,
-            neighbours=neighbours,
-            bands=bands,
-            value_range=value_range,
-            scale=scale,
-            training_pixel_size=training_pixel_size,
-        )
+        return assess(self.model, **arguments)
 
     def adapt(
         self, images: Any = None, *, out: str | Path, dataset: Any = None, **flags: Any

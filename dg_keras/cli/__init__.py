@@ -24,7 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     if argv is None:  # The process is ours.
         argv = sys.argv[1:]
-        _collect_garbage_seldom()
+        # Spare Python many searches of the million objects that TensorFlow's import makes.
+        gc.set_threshold(50_000, 10, 10)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack a name's letters.
     logger, handler = logging.getLogger("dg_keras"), logging.StreamHandler()
@@ -45,12 +47,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         logger.removeHandler(handler)
         logger.propagate = True
-
-
-def _collect_garbage_seldom() -> None:
-    """Spare Python many searches of the million objects that TensorFlow's import makes."""
-    gc.set_threshold(50_000, 10, 10)
-    atexit.register(gc.freeze)
 
 
 def _dispatch(words: list[str]) -> int:

@@ -136,11 +136,8 @@ def sweep(out: str, **given: Any) -> int:
     if not report.failures:
         return 0
     run, reason = next(iter(report.failures.items()))
-    print(
-        f"{len(report.failures)} of the runs failed. The same command tries them again. The first, "
-        f"{run}: {reason}",
-        file=sys.stderr,
-    )
+    failed = f"{len(report.failures)} of the runs failed. The same command tries them again."
+    print(f"{failed} The first, {run}: {reason}", file=sys.stderr)
     return 1
 
 
@@ -204,14 +201,7 @@ def combine(arguments: list[str], out: str, json: bool = False, **options: Any) 
     count_threshold=Flag("With --predictions: boxes above it are counted. Default: 0.5.", float),
     draw=Flag("A folder for a gallery of truth against prediction, worst first."),
 )
-def evaluate(
-    run: str = "",
-    predictions: str = "",
-    split: str | None = None,
-    draw: str = "",
-    json: bool = False,
-    **keys: Any,
-) -> None:
+def evaluate(run: str = "", predictions: str = "", json: bool = False, **keys: Any) -> None:
     """Score a finished run, or anyone's predictions, domain by domain.
 
     dg-keras evaluate --run DIR [--dataset D] [--split test] [--draw DIR] [--json]
@@ -219,10 +209,11 @@ def evaluate(
     """
     if bool(run) == bool(predictions) or (predictions and "dataset" not in keys):
         raise UserError("Give either --run DIR, or --dataset D with --predictions FILE.csv.")
+    split, draw = keys.pop("split", None), keys.pop("draw", None)
     gallery = Path(draw).expanduser() if draw else None
     if run:
-        for name in keys.keys() & {"seed", "count_threshold"}:
-            raise UserError(f"--{name} goes with --predictions: a run has its own.")
+        if misplaced := keys.keys() & {"seed", "count_threshold"}:
+            raise UserError(f"--{min(misplaced)} goes with --predictions: a run has its own.")
         results = _open(run).evaluate(split=split, draw=gallery, **keys)
     else:
         from dg_keras.evaluation import score_file
@@ -260,7 +251,6 @@ def assess(run: str, images: Any, out: str, json: bool = False, **options: Any) 
     """
     from dg_keras.predict.predicting import BrokenImages
 
-    _require_table_for_totals(options)
     broken = None
     try:
         assessment = _open(run).assess(images, out=out, **options)
@@ -328,10 +318,8 @@ def predict(run: str, images: Any, out: str, **options: Any) -> None:
     """
     from dg_keras.predict.predicting import BrokenImages
 
-    _require_table_for_totals(options)
-    finished = _open(run)
+    finished, broken = _open(run), None
     predicted = objects = 0
-    broken = None
     try:
         for item in finished.predict_each(images, out=out, **options):
             if item.image_name not in finished.copies:
@@ -344,7 +332,7 @@ def predict(run: str, images: Any, out: str, **options: Any) -> None:
         summary += f": {counted(objects, 'object')}"
     print(f"{summary}.")
     _print_files(finished.latest.files)
-    print(_familiarity(finished.unfamiliar, predicted))
+    print(finished.latest.familiarity(predicted))
     if broken:
         raise broken
 
@@ -472,19 +460,6 @@ def _tensorboard() -> str:
     return shlex.quote(str(beside)) if beside.exists() and not on_path else "tensorboard"
 
 
-def _require_table_for_totals(options: dict[str, Any]) -> None:
-    if options.get("total_by") and not options.get("side_csv"):
-        raise UserError("This command needs --side_csv, the table whose columns --total_by names.")
-
-
 def _print_files(files: dict[str, Path]) -> None:
     for kind, path in files.items():
         print(f"Wrote the {kind} to {path}")
-
-
-def _familiarity(unfamiliar: int | None, images: int) -> str:
-    if unfamiliar is None:
-        return "To learn whether the model is familiar with such images, run `dg-keras assess`."
-    count = f"{unfamiliar:,} of {counted(images, 'image')} {'was' if unfamiliar == 1 else 'were'}"
-    told = "which, and why" if unfamiliar else "how far to trust the answers"
-    return f"{count} unfamiliar to the model. `dg-keras assess` says {told}."

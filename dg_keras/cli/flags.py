@@ -6,6 +6,7 @@ A flag that is named after a config key takes its help and its type from `Config
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from absl import flags as absl
@@ -23,10 +24,7 @@ _PARSERS: dict[type, Any] = {
 }
 INPUT_KEYS = {"data_dir", "side_csv", "init_from", "domain_pattern", "group_pattern"}
 """Config keys that name an input. A second value is refused, since the user may mean both."""
-
-
-def last(values: list[Any]) -> Any:
-    return values[-1]
+last = itemgetter(-1)
 
 
 def one_or_several(values: list[str]) -> str | list[str]:
@@ -36,12 +34,6 @@ def one_or_several(values: list[str]) -> str | list[str]:
 
 def joined_by_commas(values: list[str]) -> str:
     return ",".join(dict.fromkeys(values))
-
-
-def joined_lists(lists: list[list[str]]) -> list[str]:
-    if len(lists) == 1:
-        return lists[0]
-    return list(dict.fromkeys(item for items in lists for item in items))
 
 
 def given_twice(name: str, first: object, second: object) -> UserError:
@@ -62,10 +54,9 @@ class Flag:
     def value_of(self, name: str, values: list[Any]) -> Any:
         if self.combine:
             return self.combine(values)
-        if self.kind is list:
-            return joined_lists(values)
-        different = list(dict.fromkeys(values))
-        if self.kind is str and len(different) > 1:
+        if self.kind is list and len(values) > 1:
+            return list(dict.fromkeys(item for items in values for item in items))
+        if self.kind is str and len(different := list(dict.fromkeys(values))) > 1:
             raise given_twice(f"--{name}", different[0], different[1])
         return values[-1]
 
@@ -86,31 +77,12 @@ class Command:
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
         """Turn the words after the command's name into keywords. Absent flags are left out."""
-        given, arguments = self._values_in(words)
-        parameters = inspect.signature(self.function).parameters
-        if "arguments" in parameters:
-            given["arguments"] = arguments
-        elif arguments:
-            raise UserError(
-                f"Unexpected argument {arguments[0]!r}. Each value follows its flag, and lists are "
-                "separated by commas."
-            )
-        required = [name for name, p in parameters.items() if p.default is p.empty]
-        absent = [f"--{name}" for name in required if name in self.flags and not given.get(name)]
-        if absent:
-            raise UserError(f"This command needs {' and '.join(absent)}.")
-        return given
-
-    def _values_in(self, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
         parsed = absl.FlagValues()
         for name, flag in self.flags.items():
             if flag.kind is bool:
                 parsed[name] = absl.BooleanFlag(name, None, flag.help)
             else:
-                serializer = absl.ArgumentSerializer()
-                parsed[name] = absl.MultiFlag(
-                    _PARSERS[flag.kind], serializer, name, None, flag.help
-                )
+                parsed[name] = absl.MultiFlag(_PARSERS[flag.kind], None, name, None, flag.help)
         try:
             _, *arguments = parsed(["dg-keras", *words])
         except absl.UnrecognizedFlagError as error:
@@ -124,7 +96,20 @@ class Command:
         for name, flag in self.flags.items():
             if (value := parsed[name].value) is not None:
                 given[name] = value if flag.kind is bool else flag.value_of(name, value)
-        return given, arguments
+
+        parameters = inspect.signature(self.function).parameters
+        if "arguments" in parameters:
+            given["arguments"] = arguments
+        elif arguments:
+            raise UserError(
+                f"Unexpected argument {arguments[0]!r}. Each value follows its flag, and lists are "
+                "separated by commas."
+            )
+        required = [name for name, p in parameters.items() if p.default is p.empty]
+        absent = [f"--{name}" for name in required if name in self.flags and not given.get(name)]
+        if absent:
+            raise UserError(f"This command needs {' and '.join(absent)}.")
+        return given
 
 
 def key_flags(*keys: str) -> dict[str, Flag]:

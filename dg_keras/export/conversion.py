@@ -6,17 +6,17 @@ little to measure accuracy: benchmarks/exports.py does that.
 """
 
 import gc
-import json
 import logging
+import math
 import os
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+from warnings import catch_warnings
 
 import numpy as np
 import tensorflow as tf
@@ -26,37 +26,89 @@ from dg_keras.backend.devices import exact_float32
 from dg_keras.backend.exporting import freeze_graph
 from dg_keras.config.keys import Config
 from dg_keras.errors import DIVERGED, Diverged, UserError, counted
-from dg_keras.export import classifier, detector
-from dg_keras.export.formats import (
-    Agreement,
-    Arrays,
-    Format,
-    UnsupportedOperations,
-    description_path,
-)
 from dg_keras.export.saved_model import exported
 from dg_keras.pipeline.inference_batches import raising_errors, whole_images
 from dg_keras.pipeline.preprocessing import resize
-from dg_keras.predict.detector import BoxPredictor
+from dg_keras.predict.detector import UNCOUNTED, BoxPredictor
 from dg_keras.predict.predictor import Outputs, Predictor
 from dg_keras.runs.run_data import dataset_of
-from dg_keras.tensors import Tensor
+from dg_keras.tensors import IMAGENET_MEAN, Tensor
 
-log = logging.getLogger(__name__)
+Arrays = dict[str, np.ndarray]
+"""A model's outputs for a batch of one."""
 MOST_BYTES = 2_000_000_000
 """Both formats, and TensorFlow's graphs, end at 2 GiB."""
-MOST_GIVEN = 32
+CHECKED_FOR_LABELS, CHECKED_FOR_BOXES, MOST_GIVEN = 6, 3, 32
 DITHER = 2.0
 """Grey levels of noise. A flat area gives equal scores, which each runtime orders in its way."""
-FIRST_STEP = (
+FAINTEST = 1e-30
+"""Runtimes differ in where they round a probability to 0."""
+ENOUGH_BOXES = 12
+SPARED = 2
+"""One tie that falls the other way leaves a box without a match on each side."""
+
+
+class Tolerance(NamedTuple):
+    """How far a file's outputs may differ from its run's."""
+
+    probability: float
+    logits: float
+    """As a share of their spread. They show a fault where all probabilities are near 0 or 1."""
+    score: float
+    pixels: float
+    of_side: float
+    """Added to `pixels`, as a share of the box's longer side."""
+    unmatched: float
+    """The share of boxes that may lack a match."""
+
+
+TOLERANCES = {
+    None: Tolerance(1e-3, 0.005, score=1e-3, pixels=0.05, of_side=1e-3, unmatched=0.02),
+    "float16": Tolerance(0.02, 0.03, score=0.01, pixels=0.5, of_side=0.02, unmatched=0.1),
+    "int8": Tolerance(0.2, 0.25, score=0.1, pixels=1.0, of_side=0.2, unmatched=0.2),
+}
+_FIRST_STEP = (
     "Turn the photo upright by its EXIF orientation, lay any transparency on white, and take RGB "
     "from 0 to 255. All resizing is bilinear with antialiasing, as Pillow's is, and unrounded."
 )
+_PADDING = "Put it at the top left of a side × side canvas of the colour `padding`."
+_WHOLE_STEPS = (
+    "Resize it so that its longer side is `side`. Round the other to the nearest, halves to even.",
+    _PADDING,
+    "Boxes are x1 y1 x2 y2 on the canvas. Multiply x by the photo's width over its resized width, "
+    "and y likewise. Clip them to the photo, and drop any with no area left.",
+)
+_TILE_STEPS = (
+    "Along each axis, let travel = max(length - span, 0) and moves = ceil(travel / (span - "
+    "overlap)). Tile i, from 0 to moves, starts at floor(i × travel / max(moves, 1)) and is "
+    "min(span, length) long.",
+    "Resize each tile by side / span, rounding to the nearest, halves to even.",
+    _PADDING,
+    "Boxes are x1 y1 x2 y2 on the canvas. Undo the resizing, clip them to the tile, drop any with "
+    "no area left, and add the tile's corner.",
+    "Neighbours divide their overlap down the middle. Keep a box if its centre is in its own "
+    "tile's part.",
+)
+_COUNTING_STEPS = (
+    "A box counts if its score is above `threshold`. The output `classes` holds positions in the "
+    "list of that name.",
+    f"If `count` is {UNCOUNTED}, the input holds more objects than the file can return. Do not use "
+    "its boxes: export the run again with a higher --max_detections.",
+)
 
 
-def converter_for(format: Format) -> ModuleType:
+class Agreement(NamedTuple):
+    """How a file's outputs compare with its run's."""
+
+    holds: bool
+    summary: str
+    evidence: float = 1.0
+    """How much the run found, as a share of what a faulty file is sure to show in."""
+
+
+def converter_for(format: str) -> ModuleType:
     """Import a format's module, which has `convert(graph, quantise)` and `runner(contents)`."""
-    if format.name == "onnx":
+    if format == "onnx":
         from dg_keras.export import onnx_file
 
         return onnx_file
@@ -66,55 +118,51 @@ def converter_for(format: Format) -> ModuleType:
 
 
 class Conversion:
-    """One network on its way to one file, with a JSON beside it that says how to feed it."""
+    """One network on its way to one file."""
 
     def __init__(
-        self,
-        predictor: Predictor,
-        format: Format,
-        quantise: str | None = None,
-        max_detections: int | None = None,
+        self, predictor: Predictor, format: str, quantise: str | None, most_boxes: int | None = None
     ) -> None:
         self.predictor, self.format, self.quantise = predictor, format, quantise
-        self._task: ModuleType = detector if isinstance(predictor, BoxPredictor) else classifier
-        self._room = max_detections / predictor.network.max_detections if max_detections else 1.0
-        side = predictor.image_size
-        if predictor.feature_width:
-            self._spec = tf.TensorSpec((1, predictor.feature_width), name="features")
-        else:
-            self._spec = tf.TensorSpec((1, side, side, 3), name="images")
+        self._room = most_boxes / predictor.network.max_detections if most_boxes else 1.0
+        name = "features" if predictor.feature_width else "images"
+        self._spec = tf.TensorSpec((1, *predictor.input_shape), name=name)
 
-    def write(self, target: Path, config: Config, sources: Sequence[Any] | None = None) -> None:
-        """Convert, check on `sources` or else on the run's data, and write only what passes."""
-        size = 4 * self.predictor.network.count_params()
-        if size > MOST_BYTES:
-            size_said, limit = files.in_words(size), files.in_words(MOST_BYTES)
-            raise self._refusal(f"its weights take {size_said}, and one file holds {limit}")
-        inputs, origin = _check_inputs(self.predictor, config, sources, self._task.CHECKED_INPUTS)
-        log.info("Converting to %s.", self.format.title)
+    def checked(self, config: Config, sources: Sequence[Any] | None) -> tuple[bytes, dict]:
+        """Return the file and its description, if it passes on `sources` or the run's data."""
+        network = self.predictor.network
+        if (size := 4 * network.count_params()) > MOST_BYTES:
+            raise _refusal(f"its weights take {files.in_words(size)}, and one file holds 2 GB")
+        inputs, origin = _check_inputs(self.predictor, config, sources)
         contents, agreement, outputs = self._convert_and_compare(inputs)
-        if agreement.holds and agreement.evidence < 1:
-            with detector.keeping_faint_boxes(self.predictor.network):
-                _, agreement, _ = self._convert_and_compare(inputs)
+        lowest = getattr(network, "min_score", None)  # A user's detector may have none.
+        if agreement.holds and agreement.evidence < 1 and lowest:
             origin += " (the run finds little there, so its faint boxes were compared too)"
+            network.min_score = 0.0
+            try:
+                _, agreement, _ = self._convert_and_compare(inputs)
+            finally:
+                network.min_score = lowest
         checked = f"On {origin}: {agreement.summary}."
         if not agreement.holds:
             advice = " Export it without --quantise." if self.quantise else ""
             raise UserError(
-                f"The {self.format.title} file does not give the run's answers, so nothing was "
-                f"written. {checked}{advice}"
+                "The file does not give the run's answers, so nothing was written. "
+                f"{checked}{advice}"
             )
         if not agreement.evidence:
-            raise self._refusal(
-                "the run finds nothing to check the file by. Give --images that show its objects"
-            )
-        # Both are complete on disk before either takes its place.
-        with files.atomic(description_path(target)) as text, files.atomic(target) as path:
-            path.write_bytes(contents)
-            about = self._description(outputs) | {"checked": checked}
-            about["sha256"] = files.sha256_of(path)
-            text.write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
-        log.info("The file, of %s, agrees with the run. %s", files.in_words(len(contents)), checked)
+            raise _refusal("it finds nothing to check the file by. Give --images with its objects")
+        spec = self._spec
+        return contents, {
+            "made_by": "dg-keras export",
+            "format": self.format,
+            "quantised": self.quantise,
+            "input": {"name": spec.name, "shape": spec.shape.as_list(), "type": "float32"},
+            "outputs": _layout(outputs),
+            "classes": self.predictor.classes,
+            **_instructions(self.predictor),
+            "checked": checked,
+        }
 
     def outputs(self, inputs: Tensor) -> Outputs:
         """Compute what the file does. Boxes are in the pixels of the canvas."""
@@ -136,37 +184,124 @@ class Conversion:
                 contents = converter.convert(freeze_graph(self.outputs, self._spec), self.quantise)
                 gc.collect()  # The graphs hold many copies of the weights, in circles.
                 found = list(map(converter.runner(contents), inputs))
-        except UnsupportedOperations as error:
-            raise self._refusal(str(error)) from None
+        except UserError as error:
+            raise _refusal(str(error)) from None
         except MemoryError:
-            raise self._refusal("the conversion ran out of memory") from None
+            raise _refusal("the conversion ran out of memory") from None
         except Exception as error:  # A user's layers can make a converter raise nearly anything.
-            raise self._refusal(f"the conversion failed with {str(error)[:400]!r}") from error
-        if all(_is_finite(one) and _layout(one) == _layout(expected[0]) for one in found):
-            agreement = self._task.agreement(self.predictor, expected, found, self.quantise)
-        else:
+            raise _refusal(f"the conversion failed with {str(error)[:400]!r}") from error
+        if not all(_is_finite(one) and _layout(one) == _layout(expected[0]) for one in found):
             agreement = Agreement(False, "its outputs are not finite, or are of other shapes")
+        elif isinstance(self.predictor, BoxPredictor):
+            threshold = np.float32(self.predictor.threshold)
+            agreement = compare_boxes(expected, found, self.quantise, threshold)
+        else:
+            agreement = compare_labels(expected, found, self.quantise)
         return contents, agreement, expected[0]
 
-    def _description(self, outputs: Arrays) -> dict[str, Any]:
-        spec, own = self._spec, self._task.description(self.predictor)
-        if not self.predictor.feature_width:
-            own = {"side": self.predictor.image_size, **own, "steps": [FIRST_STEP, *own["steps"]]}
-        return {
-            "made_by": "dg-keras export",
-            "format": self.format.name,
-            "quantised": self.quantise,
-            "input": {"name": spec.name, "shape": spec.shape.as_list(), "type": "float32"},
-            "outputs": _layout(outputs),
-            "classes": self.predictor.classes,
-            **own,
-        }
 
-    def _refusal(self, reason: str) -> UserError:
-        return UserError(
-            f"This run cannot be exported to {self.format.title}: {reason}. Nothing was written. "
-            "--format saved_model takes any run."
+def _refusal(reason: str) -> UserError:
+    return UserError(
+        f"This run cannot be exported to that format: {reason}. Nothing was written. "
+        "--format saved_model takes any run."
+    )
+
+
+def _instructions(predictor: Predictor) -> dict[str, Any]:
+    """Say how to fit a photo and read the outputs, for the JSON beside the file."""
+    if predictor.feature_width:
+        return {"threshold": None}
+    side, tiling = predictor.image_size, predictor.tiling
+    if not isinstance(predictor, BoxPredictor):
+        steps = [_FIRST_STEP, "Resize it to side × side, whatever its proportions."]
+        return {"side": side, "fit": "stretch", "steps": steps, "threshold": None}
+    return {
+        "side": side,
+        "fit": "tiles" if tiling else "letterbox",
+        **({"span": tiling.span, "overlap": tiling.overlap} if tiling else {}),
+        "padding": list(IMAGENET_MEAN),
+        "steps": [_FIRST_STEP, *(_TILE_STEPS if tiling else _WHOLE_STEPS), *_COUNTING_STEPS],
+        # As the file holds it, so that a comparison in any precision gives the file's count.
+        "threshold": float(np.float32(predictor.threshold)),
+    }
+
+
+def compare_labels(expected: list[Arrays], found: list[Arrays], quantise: str | None) -> Agreement:
+    """Compare a file's probabilities with those of the run."""
+    ours = np.concatenate([one["probabilities"] for one in expected])
+    theirs = np.concatenate([one["probabilities"] for one in found])
+    most_gap, most_drift = TOLERANCES[quantise].probability, TOLERANCES[quantise].logits
+    gap, same = np.abs(ours - theirs).max(), np.sum(ours.argmax(1) == theirs.argmax(1))
+    spread = max(float(np.sqrt(np.mean(_logits(ours) ** 2))), 0.01)
+    drift = np.sqrt(np.mean((_logits(ours) - _logits(theirs)) ** 2)) / spread
+    summary = (
+        f"{same} of {len(ours)} labels are the same, and probabilities differ by at most "
+        f"{gap:.2g} ({most_gap:g} is allowed)"
+    )
+    if drift > most_drift:
+        summary += f". The logits differ by {drift:.1%} ({most_drift:.1%} is allowed)"
+    return Agreement(gap <= most_gap and drift <= most_drift, summary)
+
+
+def _logits(probabilities: np.ndarray) -> np.ndarray:
+    logs = np.log(np.maximum(probabilities.astype(float), FAINTEST))
+    return logs - logs.mean(axis=1, keepdims=True)
+
+
+def compare_boxes(
+    expected: list[Arrays], found: list[Arrays], quantise: str | None, threshold: np.float32
+) -> Agreement:
+    """Look for each of the run's boxes among the file's, and the reverse."""
+    allowed = TOLERANCES[quantise]
+    if not all(_is_consistent(one, threshold) for one in found):
+        return Agreement(False, "its count or num_detections does not fit its own scores")
+    matches, are_sure = [], []
+    for of_run, of_file in zip(map(_in_use, expected), map(_in_use, found), strict=True):
+        for own, other in ((of_run, of_file), (of_file, of_run)):
+            is_sure = own["scores"] > threshold
+            # Coarser weights move faint boxes past the lowest score, or out of the last slot.
+            judged = max(is_sure.sum(), math.ceil(len(is_sure) / 2)) if quantise else len(is_sure)
+            matches.append(_has_match(own, other, allowed)[:judged])
+            are_sure.append(is_sure[:judged])
+    matched = np.concatenate(matches)
+    # Those that count are also judged apart, or a crowd of faint boxes would hide their loss.
+    groups = matched, matched[np.concatenate(are_sure)]
+    spared = min(SPARED, len(matched) // 6)
+    holds = all(np.sum(~group) <= max(spared, allowed.unmatched * len(group)) for group in groups)
+    ours, theirs = (sum(np.sum(x["scores"] > threshold) for x in own) for own in (expected, found))
+    summary = (
+        f"the file counts {counted(theirs, 'object')} and the run {ours:,}, and {matched.sum():,} "
+        f"of the {len(matched):,} boxes compared match in place, class and score"
+    )
+    if any(one["count"][0] == UNCOUNTED for one in expected):
+        summary += (
+            f". Some images hold more objects than the file can return, so its `count` is "
+            f"{UNCOUNTED} for them: raise --max_detections"
         )
+    boxes = sum(int(one["num_detections"][0]) for one in expected)
+    return Agreement(holds, summary, evidence=boxes / ENOUGH_BOXES)
+
+
+def _is_consistent(outputs: Arrays, threshold: np.float32) -> bool:
+    scores, used = outputs["scores"][0], outputs["num_detections"][0]
+    return (
+        outputs["count"][0] in (np.sum(scores > threshold), UNCOUNTED)
+        and not scores[used:].any()
+        and bool(np.all(np.diff(scores[:used]) <= 0))
+    )
+
+
+def _in_use(outputs: Arrays) -> Arrays:
+    used = outputs["num_detections"][0]
+    return {name: outputs[name][0, :used] for name in ("boxes", "scores", "classes")}
+
+
+def _has_match(own: Arrays, other: Arrays, allowed: Tolerance) -> np.ndarray:
+    boxes = own["boxes"][:, None]
+    reach = allowed.pixels + allowed.of_side * (boxes[..., 2:] - boxes[..., :2]).max(axis=-1)
+    near = np.abs(boxes - other["boxes"]).max(axis=-1) <= reach
+    near &= np.abs(own["scores"][:, None] - other["scores"]) <= allowed.score
+    return np.any(near & (own["classes"][:, None] == other["classes"]), axis=1)
 
 
 def _layout(outputs: Arrays) -> dict[str, Any]:
@@ -178,15 +313,14 @@ def _is_finite(outputs: Arrays) -> bool:
 
 
 def _check_inputs(
-    predictor: Predictor, config: Config, given: Sequence[Any] | None, count: int
+    predictor: Predictor, config: Config, given: Sequence[Any] | None
 ) -> tuple[list[np.ndarray], str]:
     """Return the most lifelike batches of one that are to be had, and what they are in words."""
     random, width = np.random.default_rng(0), predictor.feature_width
     noun = "row" if width else "image"
+    count = CHECKED_FOR_BOXES if isinstance(predictor, BoxPredictor) else CHECKED_FOR_LABELS
     if given:
-        if np.shape(given[0]) != ((width,) if width else ()):
-            wanted = f"vectors of {width} features" if width else "images"
-            raise UserError(f"This run's model takes {wanted}, so it is checked on those.")
+        predictor.require_suitable(given)
         inputs = list(islice(raising_errors(_fitted(predictor, given, random)), MOST_GIVEN))
         return inputs, f"{counted(len(inputs), noun)} given"
     own = []
@@ -232,22 +366,15 @@ def _silence() -> Iterator[None]:
     """Hide what converters print: from Python, through `logging`, and from C++ to descriptors."""
     sys.stdout.flush()
     sys.stderr.flush()
-    kept = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    disabled, handlers = logging.root.manager.disable, list(logging.root.handlers)
-    try:
-        with (
-            Path(os.devnull).open("w") as nowhere,
-            redirect_stdout(nowhere),
-            redirect_stderr(nowhere),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            logging.disable()
-            for descriptor in kept:
-                os.dup2(nowhere.fileno(), descriptor)
+    with Path(os.devnull).open("w") as nowhere, ExitStack() as undo:
+        # absl adds a handler, on a stream that will be closed.
+        undo.callback(setattr, logging.root, "handlers", list(logging.root.handlers))
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        for descriptor in (1, 2):
+            copy = os.dup(descriptor)
+            undo.callback(os.close, copy)
+            undo.callback(os.dup2, copy, descriptor)
+            os.dup2(nowhere.fileno(), descriptor)
+        with redirect_stdout(nowhere), redirect_stderr(nowhere), catch_warnings(action="ignore"):
             yield
-    finally:
-        logging.disable(disabled)
-        logging.root.handlers[:] = handlers  # absl adds one, on a stream that is now closed.
-        for descriptor, copy in kept.items():
-            os.dup2(copy, descriptor)
-            os.close(copy)

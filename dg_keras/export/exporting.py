@@ -1,51 +1,70 @@
 """The verb `export`: its arguments and its target, checked before TensorFlow's slow import."""
 
+import importlib.util
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dg_keras import files, outputs
 from dg_keras.errors import UserError, unknown
-from dg_keras.export.formats import FORMATS, QUANTISED, Format, description_path
 from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.model import Model
 from dg_keras.runs.recorded import band_choice, warn_of_exported_inputs
 from dg_keras.runs.run_data import data_files
 from dg_keras.runs.run_folder import added_to_saved_model
 
-SAVED_MODEL = "saved_model"
+log = logging.getLogger(__name__)
+QUANTISED = ("int8", "float16")
 LARGEST_DESCRIPTION = 1 << 24
 
 
+class Format(NamedTuple):
+    """A kind of portable file. The extra of the format's name installs its `packages`."""
+
+    title: str
+    suffix: str
+    packages: tuple[str, ...]
+
+
+FORMATS = {
+    "onnx": Format("ONNX", ".onnx", ("onnx", "onnxruntime", "tf2onnx")),
+    "litert": Format("LiteRT", ".tflite", ("ai_edge_litert",)),
+}
+
+
 def export_model(
-    model: Model,
-    format: str,
-    out: str | Path | None,
-    quantise: str | None,
-    images: Any,
-    max_detections: int | None,
+    model: Model, format: str, out: Any, quantise: str | None, images: Any, most_boxes: int | None
 ) -> Path:
     """Write a model that needs no dg_keras, and return its path. `Run.export` has the arguments."""
-    if format not in (SAVED_MODEL, *FORMATS):
-        raise unknown("export format", format, (SAVED_MODEL, *FORMATS))
-    if max_detections is not None:
-        if format == SAVED_MODEL or not model.task.counts_objects:
-            raise UserError("--max_detections is for a detector's ONNX or LiteRT file.")
-        if max_detections < 2:
-            raise UserError(f"--max_detections must be 2 or more, not {max_detections}.")
-    target = Path(out).expanduser() if out else None
-    if format == SAVED_MODEL:
-        if quantise or images is not None:
-            raise UserError("--quantise and --images need --format onnx or litert.")
-        target = target or model.folder.saved_model
-        _export_saved_model(model, target)
+    is_one_file = format in FORMATS
+    if not is_one_file and format != "saved_model":
+        raise unknown("export format", format, ("saved_model", *FORMATS))
+    if not is_one_file and (quantise or images is not None or most_boxes is not None):
+        raise UserError("--quantise, --images and --max_detections need --format onnx or litert.")
+    if quantise not in (None, *QUANTISED):
+        raise unknown("--quantise", str(quantise), QUANTISED)
+    if most_boxes is not None and (most_boxes < 2 or not model.task.counts_objects):
+        raise UserError("--max_detections is for a detector, and must be 2 or more.")
+
+    target = model.folder.saved_model
+    if out:
+        target = Path(out).expanduser()
+    elif is_one_file:
+        stem = f"model.{quantise}" if quantise else "model"
+        target = model.path / f"{stem}{FORMATS[format].suffix}"
+    for name, other in FORMATS.items():
+        if name != format and target.suffix.lower() == other.suffix:
+            raise UserError(
+                f"{target.name} is a name for {other.title}. Add --format {name}, or choose "
+                "another --out."
+            )
+    if is_one_file:
+        _export_file(model, format, target, quantise, images, most_boxes)
     else:
-        if quantise is not None and quantise not in QUANTISED:
-            raise unknown("--quantise", str(quantise), QUANTISED)
-        target = target or model.path / FORMATS[format].default_name(quantise)
-        _export_file(model, FORMATS[format], target, quantise, images, max_detections)
+        _export_saved_model(model, target)
     warn_of_exported_inputs(model.recorded)
     return target
 
@@ -53,7 +72,6 @@ def export_model(
 def _export_saved_model(model: Model, target: Path) -> None:
     if target.is_file():
         raise UserError(f"{target} is a file, not a SavedModel. Choose another --out.")
-    _require_no_other_formats_name(target, None)
     is_the_runs = target.resolve() == model.folder.saved_model.resolve()
     with _claimed(model, target, [] if is_the_runs else [target]):
         # The folder is replaced whole, so other commands' unchanged files would go too.
@@ -71,14 +89,14 @@ def _export_saved_model(model: Model, target: Path) -> None:
 
 
 def _export_file(
-    model: Model,
-    format: Format,
-    target: Path,
-    quantise: str | None,
-    images: Any,
-    max_detections: int | None,
+    model: Model, name: str, target: Path, quantise: str | None, images: Any, most_boxes: int | None
 ) -> None:
-    format.require_installed()
+    title, suffix, packages = FORMATS[name]
+    if absent := [package for package in packages if not importlib.util.find_spec(package)]:
+        raise UserError(
+            f"Exporting to {title} needs {' and '.join(absent)}. Install dg_keras with its extra "
+            f"{name}, or run: pip install {' '.join(packages)}"
+        )
     sources = None
     if images is not None:
         choice = band_choice(model.recorded)
@@ -86,26 +104,23 @@ def _export_file(
         if not sources:
             raise UserError("No image was given to check the file on.")
     if target.is_dir():
-        example = target / format.default_name(None)
-        raise UserError(f"{target} is a folder. Name the file, as in --out {example}.")
-    _require_no_other_formats_name(target, format)
-    with _claimed(model, target, [target, description_path(target)]):
+        raise UserError(f"{target} is a folder. Name the file, as in --out {target}/model{suffix}.")
+    with _claimed(model, target, [target, _description_path(target)]):
         predictor = model.whole_predictor
         from dg_keras.backend.failures import explained_failures
         from dg_keras.export.conversion import Conversion
 
+        log.info("Converting to %s.", title)
         with explained_failures():
-            conversion = Conversion(predictor, format, quantise, max_detections)
-            conversion.write(target, model.config, sources)
-
-
-def _require_no_other_formats_name(target: Path, format: Format | None) -> None:
-    for other in FORMATS.values():
-        if other != format and target.suffix.lower() == other.suffix:
-            raise UserError(
-                f"{target.name} is a name for {other.title}. Add --format {other.name}, or choose "
-                "another --out."
-            )
+            conversion = Conversion(predictor, name, quantise, most_boxes)
+            contents, about = conversion.checked(model.config, sources)
+        # Both are complete on disk before either takes its place.
+        with files.atomic(_description_path(target)) as text, files.atomic(target) as path:
+            path.write_bytes(contents)
+            about["sha256"] = files.sha256_of(path)
+            text.write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+    size = files.in_words(len(contents))
+    log.info("The file, of %s, agrees with the run. %s", size, about["checked"])
 
 
 @contextmanager
@@ -135,12 +150,13 @@ def _claimed(model: Model, target: Path, written: list[Path]) -> Iterator[None]:
             yield
 
 
+def _description_path(target: Path) -> Path:
+    return target.parent / f"{target.name}.json"
+
+
 def _is_an_unrecorded_export(target: Path) -> bool:
     """Tell whether a file that has no receipt, as after a move, is what its JSON describes."""
-    described = description_path(target)
-    if not (target.is_file() and described.is_file()) or outputs.is_ours(target):
-        return False
-    if described.stat().st_size < LARGEST_DESCRIPTION:
-        with suppress(ValueError, AttributeError):
-            return json.loads(described.read_bytes()).get("sha256") == files.sha256_of(target)
+    with suppress(OSError, ValueError, AttributeError), _description_path(target).open("rb") as f:
+        stated = json.loads(f.read(LARGEST_DESCRIPTION)).get("sha256")
+        return stated == files.sha256_of(target) and not outputs.is_ours(target)
     return False

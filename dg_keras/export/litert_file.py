@@ -11,7 +11,7 @@ from ai_edge_litert.interpreter import Interpreter
 from ai_edge_litert.tools import flatbuffer_utils
 
 from dg_keras.backend.exporting import FrozenGraph
-from dg_keras.export.formats import UnsupportedOperations
+from dg_keras.errors import UserError
 
 SIGNATURE = "serving_default"
 
@@ -27,8 +27,8 @@ def convert(frozen: FrozenGraph, quantise: str | None) -> bytes:
     try:
         return _named(converter.convert(), frozen)
     except Exception as error:  # The converter's own class of error is private.
-        if foreign := re.findall(r"'tf\.(\w+)' op is neither", str(error)):
-            raise UnsupportedOperations(foreign) from None
+        if foreign := set(re.findall(r"'tf\.(\w+)' op is neither", str(error))):
+            raise UserError(f"it uses {', '.join(sorted(foreign))}, which LiteRT lacks") from None
         raise
 
 

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from tf2onnx import optimizer, tf_loader, tfonnx
 
 from dg_keras.backend.exporting import FrozenGraph
-from dg_keras.export.formats import UnsupportedOperations
+from dg_keras.errors import UserError
 
 OPSET = 17
 # Not tf2onnx's own list. Its transpose optimiser breaks the reshapes of GroupNorm, and ONNX
@@ -47,8 +47,9 @@ def convert(frozen: FrozenGraph, quantise: str | None) -> bytes:
             output_names=outputs,
             tensors_to_rename=names,
         )
-    if foreign := {node.type for node in graph.get_nodes() if not _is_standard(node)}:
-        raise UnsupportedOperations(foreign)
+    steps = (node for node in graph.get_nodes() if not (node.is_const() or node.is_graph_input()))
+    if foreign := {node.type for node in steps if not onnx.defs.has(node.type, node.domain)}:
+        raise UserError(f"it uses {', '.join(sorted(foreign))}, which ONNX lacks")
     model = optimizer.optimize_graph(graph, False, OPTIMISERS).make_model("dg_keras")
     del model.opset_import[1:]  # tf2onnx names domains that it has not used.
     for stated, tensor in zip(model.graph.output, function.outputs, strict=True):
@@ -67,10 +68,6 @@ def runner(model: bytes, threads: int = 0) -> Callable[[np.ndarray], dict[str, n
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     given, names = session.get_inputs()[0].name, [each.name for each in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(names, {given: inputs}), strict=True))
-
-
-def _is_standard(node: Any) -> bool:
-    return node.is_const() or node.is_graph_input() or onnx.defs.has(node.type, node.domain)
 
 
 def _erfc(graph: Any, node: Any, *_: Any) -> None:

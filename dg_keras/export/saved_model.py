@@ -13,7 +13,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,8 @@ from dg_keras.cache.features import FrozenBackbone
 from dg_keras.pipeline.decoding import decode, in_eight_bits
 from dg_keras.pipeline.preprocessing import preprocess
 from dg_keras.predict.classifier import with_backbone
+from dg_keras.predict.detector import PER_BOX, TiledPredictor
 from dg_keras.predict.predictor import Outputs, Predictor
-from dg_keras.predict.tiled import PER_BOX, TiledPredictor
 from dg_keras.runs.recorded import Recorded
 from dg_keras.tensors import Tensor
 
@@ -37,25 +37,24 @@ VARIABLES, BACKBONE = "variables/variables", "backbone"
 
 
 def write_saved_model(
-    predictor: Predictor,
-    target: Path,
-    recorded: Recorded | None = None,
-    backbone: FrozenBackbone | None = None,
+    predictor: Predictor, target: Path, recorded: Recorded, backbone: FrozenBackbone | None = None
 ) -> None:
-    """Write a predictor's SavedModel.
+    """Write a predictor's SavedModel, joined to its frozen `backbone` if it is a head alone.
 
-    Args:
-        recorded: the run's, whose bands and range of values then apply to 16-bit PNGs.
-        backbone: the frozen backbone to join to `predictor`, if that is a head alone.
+    The bands and the range of values that the run `recorded` apply to 16-bit PNGs.
     """
-    bands, value_range = _png_choice(recorded)
-    if not backbone:
-        _trace_and_save(predictor, target, bands, value_range)
-    elif backbone.spec.file or bands or value_range:
-        # No key of the cache covers these, or a user's layers, which may be code.
-        _trace_and_save(with_backbone(predictor, backbone.layer), target, bands, value_range)
-    else:
+    by_count = recorded.bands_by_count.items()
+    bands = {count: chosen for count, chosen in by_count if max(chosen) <= count <= 3}
+    value_range = recorded.ranges_by_type.get("uint16", [])
+    eight_bits = None
+    if bands or value_range:
+        eight_bits = partial(in_eight_bits, bands_by_count=bands, value_range=value_range)
+    # No key of the cache covers that, or a user's layers, which may be code.
+    if backbone and not (eight_bits or backbone.spec.file):
         _save_through_cache(predictor, backbone, target)
+    else:
+        whole = with_backbone(predictor, backbone.layer) if backbone else predictor
+        _trace_and_save(whole, target, eight_bits)
 
 
 def exported(found: Outputs) -> Outputs:
@@ -63,29 +62,14 @@ def exported(found: Outputs) -> Outputs:
     return {key: rows for key, rows in found.items() if key not in ("features", "complete_above")}
 
 
-def _png_choice(recorded: Recorded | None) -> tuple[dict[int, list[int]], list[float]]:
-    """Return the bands, by how many a file has, and the range of values for a 16-bit PNG."""
-    if recorded is None:
-        return {}, []
-    by_count = recorded.bands_by_count.items()
-    bands = {count: chosen for count, chosen in by_count if max(chosen) <= count <= 3}
-    return bands, recorded.ranges_by_type.get("uint16", [])
-
-
-def _trace_and_save(
-    predictor: Predictor, target: Path, bands: dict[int, list[int]], value_range: list[float]
-) -> None:
+def _trace_and_save(predictor: Predictor, target: Path, eight_bits: Callable | None = None) -> None:
     def serve_features(features: Tensor) -> Outputs:
         return exported(predictor.outputs(features, None, predictor.threshold))
 
     def serve_images(image_bytes: Tensor) -> Outputs:
-        if bands or value_range:
+        if eight_bits:
             with tf.device("CPU"):  # A GPU holds no strings.
-                image_bytes = _for_each_image(
-                    lambda encoded: in_eight_bits(encoded, bands, value_range),
-                    image_bytes,
-                    fn_output_signature=tf.string,
-                )
+                image_bytes = _for_each_image(eight_bits, image_bytes, tf.string)
         if isinstance(predictor, TiledPredictor):
             return exported(_by_tiles(predictor, image_bytes))
         return exported(_whole(predictor, image_bytes))
@@ -107,11 +91,9 @@ def _trace_and_save(
 
 def _whole(predictor: Predictor, image_bytes: Tensor) -> Outputs:
     side = predictor.image_size
-    pixels, originals = _for_each_image(
-        lambda encoded: preprocess(encoded, predictor.fit, side),
-        image_bytes,
-        fn_output_signature=(tf.TensorSpec((side, side, 3)), tf.TensorSpec((2,), tf.int32)),
-    )
+    specs = tf.TensorSpec((side, side, 3)), tf.TensorSpec((2,), tf.int32)
+    fitted = partial(preprocess, fit=predictor.fit, size=side)
+    pixels, originals = _for_each_image(fitted, image_bytes, specs)
     pixels = tf.ensure_shape(pixels, (None, side, side, 3))
     return predictor.outputs(pixels, originals, predictor.complete_above)
 
@@ -128,18 +110,16 @@ def _by_tiles(predictor: TiledPredictor, image_bytes: Tensor) -> Outputs:
         "scores": tf.RaggedTensorSpec((None,), tf.float32, ragged_rank=0),
         "classes": tf.RaggedTensorSpec((None,), tf.int32, ragged_rank=0),
     }
-    ragged, cut = _for_each_image(
-        of_one, image_bytes, fn_output_signature=(specs, tf.float32), parallel_iterations=1
-    )
+    ragged, cut = _for_each_image(of_one, image_bytes, (specs, tf.float32), parallel_iterations=1)
     found = {key: rows.to_tensor() for key, rows in ragged.items()}
     found["num_detections"] = tf.cast(ragged["scores"].row_lengths(), tf.int32)
     return predictor.with_labels_and_count(found | {"complete_above": cut})
 
 
-def _for_each_image(one: Callable[[Tensor], Any], image_bytes: Tensor, **options: Any) -> Any:
+def _for_each_image(one: Callable, image_bytes: Tensor, specs: Any, **options: Any) -> Any:
     """Map over positions, since a loop's list of strings cannot be copied to a GPU."""
     at = tf.autograph.experimental.do_not_convert(lambda position: one(image_bytes[position]))
-    return tf.map_fn(at, tf.range(tf.size(image_bytes)), **options)
+    return tf.map_fn(at, tf.range(tf.size(image_bytes)), fn_output_signature=specs, **options)
 
 
 def _save_through_cache(head: Predictor, backbone: FrozenBackbone, target: Path) -> None:
@@ -150,7 +130,7 @@ def _save_through_cache(head: Predictor, backbone: FrozenBackbone, target: Path)
         _assemble(parts, [*frozen.values(), *own], target)
         return
     whole = with_backbone(head, backbone.layer)
-    _trace_and_save(whole, target, {}, [])
+    _trace_and_save(whole, target)
     values = [variable.numpy() for variable in whole.network.variables]
     if all(map(np.array_equal, values[-len(own) :], own)):
         # The run needs no cache. TensorFlow finds nothing at a path with a `[`, as in a pattern.
@@ -201,13 +181,10 @@ def _assemble(parts: dict[str, np.ndarray], weights: list[np.ndarray], target: P
 def _key(head: Predictor) -> str:
     """Digest all that decides the graph, but for the backbone and the image size."""
     shapes = [(tuple(variable.shape), variable.dtype) for variable in head.network.variables]
-    makers = (_source_digest(), tf.__version__, keras.__version__)
-    return hashlib.sha256(ascii((makers, shapes, head.classes)).encode()).hexdigest()[:24]
+    return hashlib.sha256(ascii((shapes, head.classes, _code_digest())).encode()).hexdigest()[:24]
 
 
 @cache
-def _source_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(files.__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _code_digest() -> str:
+    sources = b"".join(map(Path.read_bytes, sorted(Path(files.__file__).parent.rglob("*.py"))))
+    return f"{hashlib.sha256(sources).hexdigest()} {tf.__version__} {keras.__version__}"

@@ -12,7 +12,7 @@ from dg_keras.networks.classifier import Classifier, FeatureScaling
 from dg_keras.networks.ensemble import Ensemble
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.preprocessing import stretched
-from dg_keras.predict.predictor import Outputs, Predictor, tapped
+from dg_keras.predict.predictor import Outputs, Predictor, require_finite, tapped
 from dg_keras.tensors import Tensor
 
 
@@ -37,11 +37,12 @@ class LabelPredictor(Predictor):
         label = tf.gather(self.classes, tf.argmax(found, axis=1))
         return {"probabilities": found, "label": label, "features": features}
 
-    def to_prediction(self, found: dict[str, Any], shape: Tensor) -> Prediction:
+    def to_prediction(self, found: dict[str, Any], shape: Tensor, pixels: list) -> Prediction:
         probabilities, observation = found["probabilities"], None
         if self.observes:
-            observation = Observation(found["features"][None], probabilities=probabilities)
+            observation = Observation(found["features"][None], pixels, probabilities)
         score = probabilities[probabilities.argmax()]  # Several times as quick as `max`.
+        require_finite(score)
         return Prediction((found["label"].decode(),), score, observation=observation)
 
 

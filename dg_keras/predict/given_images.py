@@ -1,4 +1,9 @@
-"""What a user gives `predict` or `assess`: folders, paths, or pictures in memory."""
+"""What a user gives `predict` or `assess`: folders, paths or pictures, and the copies among them.
+
+A copy is exact, or a photo that was saved again, smaller or compressed anew. A perceptual hash
+proposes the second kind. A mistake would lose a photo's objects, so their pixels must then agree
+everywhere: a fixed camera's frames look alike, but differ in just what is counted.
+"""
 
 import hashlib
 import io
@@ -6,19 +11,23 @@ import logging
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
-from dg_keras.data.dataset import file_of
-from dg_keras.data.io import images
+from dg_keras import files
+from dg_keras.data.dataset import Example, file_of, name_key
+from dg_keras.data.domains.side_table import Grouping, SideTable, read_side_table
+from dg_keras.data.io import images, tiff
+from dg_keras.data.io.image_facts import facts_of
 from dg_keras.data.io.images import Source
 from dg_keras.data.io.walking import image_files
+from dg_keras.data.splits.copies import Copies
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.mosaic import WindowSize
 from dg_keras.pages.drawing import DRAWN_SUFFIX
@@ -27,6 +36,10 @@ log = logging.getLogger(__name__)
 _OUR_COMMENT = re.compile(rb"(?:\xff\xfe..|tEXtComment\0)dg_keras (\w+)", re.DOTALL)
 _PATCH_PATH = re.compile(r"(\.tiff?|to_label)/x\d+_y\d+\.png$", re.IGNORECASE)
 _SAMPLED_BYTES = 2048
+BLOCK = 4
+"""Pixels are compared as means of squares of this side, in the smaller photo."""
+MOST_DIFFERENCE = 16
+"""In grey levels. Resizing smoothly, or a JPEG quality of 25, changes no block by as much."""
 
 
 @dataclass(frozen=True)
@@ -209,4 +222,156 @@ def _advice_on(pixels: np.ndarray) -> str | None:
         return 'Scale its values to that range, and convert them with .astype("uint8").'
     if pixels.shape[2:] == (4,) and np.isin(pixels[..., 3], (0, 255)).mean() < 0.5:
         return "Its fourth channel does not look like transparency. Give array[..., :3]."
+    return None
+
+
+def without_copies(
+    given: GivenImages,
+    side_csv: str | Path | None = None,
+    total_by: str | Sequence[str] | None = None,
+) -> GivenImages:
+    """Leave out the files that are copies of others, and warn of them.
+
+    Of a photo that `side_csv` puts in several groups, each group keeps one. Pictures in memory
+    are never copies: frames of a video may well be equal.
+    """
+    table = read_side_table(Path(side_csv).expanduser()) if side_csv else None
+    columns = columns_to_total_by(total_by, side_csv)
+    paths = {name: source for name, source in given.named.items() if isinstance(source, Path)}
+    sets, sides = _exact_copies(paths, given), dict[str, int]()
+    repeats = {name for names in sets.values() for name in names[1:]}
+    distinct = {name: path for name, path in paths.items() if name not in repeats}
+    # A listed photo that was saved again gets its own answer.
+    for versions in _resaved({} if given.are_listed else distinct):
+        own = {name: side for one, side in versions.items() for name in sets.get(one, [one])}
+        # Likeness is no proof against a table that says they are of different places or days.
+        if len(_first_of_each_group(list(own), table, columns)) <= 1:
+            for version in versions:
+                sets.pop(version, None)
+            sets[next(iter(own))] = list(own)
+            sides |= own
+    if not sets:
+        return given
+
+    copies, left_out = dict[str, str](), set[str]()
+    for names in sets.values():
+        kept = _first_of_each_group(names, table, columns) or names[:1]
+        if given.are_listed:  # An answer cannot wait for a later image's.
+            kept = [names[0], *kept]
+        copies |= {name: kept[0] for name in names if name != kept[0]}
+        left_out |= set(names) - set(kept)
+    copy, original = next(iter(copies.items()))
+    in_groups = ", though in each group that lists it" if copies.keys() - left_out else ""
+    given.warn(
+        f"there are copies among the images: {counted(len(copies), 'file')}, such as {copy}, "
+        f"which repeats {original}. Each image is counted once{in_groups}."
+    )
+    named = {name: source for name, source in given.named.items() if name not in left_out}
+    scales = {name: sides[name] / sides[copies[name]] for name in copies.keys() & sides.keys()}
+    return replace(given, named=named, copies=copies, copy_scales=scales)
+
+
+def _first_of_each_group(
+    names: list[str], table: SideTable | None, columns: Sequence[str]
+) -> list[str]:
+    firsts: dict[tuple[str, ...], str] = {}
+    for name in names:
+        if table and table.rows_for([name]):
+            cells = Grouping(table, columns, [name]).keys[name]
+            firsts.setdefault(tuple(map(name_key, cells)), name)
+    return list(firsts.values())
+
+
+def _exact_copies(paths: Mapping[str, Path], given: GivenImages) -> dict[str, list[str]]:
+    """Find the sets of equal pictures, each under its first name.
+
+    Only files whose fingerprints begin alike are read whole.
+    """
+    alike, sets = defaultdict(list), dict[str, list[str]]()
+    for name in paths:
+        alike[given.fingerprints[name].partition("-")[0]].append(name)
+    for names in alike.values():
+        if len(names) == 1:
+            continue
+        if not given.are_listed:
+            names.sort(key=lambda name: (name.count("/"), len(name)))
+        metadata_differs = len({given.fingerprints[name] for name in names}) > 1
+        same = defaultdict(list)
+        for name in names:
+            with suppress(UserError, OSError):  # It is reported when it is predicted.
+                same[_content(paths[name], by_pixels=metadata_differs)].append(name)
+        sets |= {equal[0]: equal for equal in same.values() if len(equal) > 1}
+    return sets
+
+
+def _content(path: Path, *, by_pixels: bool) -> object:
+    if by_pixels:
+        picture = images.picture(path)
+        return picture.size, short_hash(picture.tobytes())
+    # Equal TIFFs are of different ground if the files beside them say so.
+    beside = tiff.sidecars(path) if path.suffix.lower() in (".tif", ".tiff") else []
+    return tuple(map(files.sha256_of, [path, *beside]))
+
+
+def _resaved(paths: Mapping[str, Path]) -> Iterator[dict[str, int]]:
+    """Yield each set of one photo's versions, as their longer sides by name, largest first."""
+    sides = {name: side for name, path in paths.items() if (side := _longer_side(path))}
+    # Files of one folder, format and size came from the camera together.
+    kinds = {name: (paths[name].parent, paths[name].suffix, sides[name]) for name in sides}
+    if len(set(kinds.values())) < 2:
+        return
+    order = sorted(sides, key=lambda name: (-sides[name], name.count("/"), len(name)))
+    examples = [Example(name, "site", paths[name]) for name in order]
+    alike = defaultdict(list)
+    for example, picture in Copies(examples, facts_of(examples)).picture_of.items():
+        alike[picture].append(example.name)
+    for names in alike.values():
+        while len(names) > 1:
+            first, *others = names
+            candidates = {
+                name: paths[name]
+                for name in others
+                if kinds[name] != kinds[first] and _may_be_versions(paths[first], paths[name])
+            }
+            same = list(_versions_of(paths[first], candidates)) if candidates else []
+            if same:
+                yield {name: sides[name] for name in (first, *same)}
+            names = [name for name in others if name not in same]
+
+
+def _may_be_versions(one: Path, other: Path) -> bool:
+    # A photo that is saved again beside its original keeps that name, or adds to it.
+    shorter, longer = sorted((one.stem.casefold(), other.stem.casefold()), key=len)
+    return one.parent != other.parent or shorter in longer
+
+
+def _longer_side(path: Path) -> int | None:
+    """Measure a readable photo. A map is left out, since its ground tells its copies."""
+    with suppress(UserError, OSError):
+        header = tiff.header_of(path)
+        if not (header and tiff.is_georeferenced(path, header)):
+            return max(images.upright_size(path))
+    return None
+
+
+def _versions_of(original: Path, candidates: Mapping[str, Path]) -> Iterator[str]:
+    with suppress(UserError):  # It is reported when it is predicted.
+        whole, taken = images.picture(original).convert("L"), _time_taken(original)
+        for name, path in candidates.items():
+            if taken and _time_taken(path) not in (None, taken):
+                continue
+            other = images.picture(path).convert("L")
+            size = max(other.width // BLOCK, 1), max(other.height // BLOCK, 1)
+            ours, theirs = (
+                np.asarray(each.resize(size, Image.Resampling.BILINEAR), np.int16)
+                for each in (whole, other)
+            )
+            is_in_proportion = abs(whole.height * other.width / whole.width - other.height) <= 2
+            if is_in_proportion and np.abs(ours - theirs).max() <= MOST_DIFFERENCE:
+                yield name
+
+
+def _time_taken(path: Path) -> object:
+    with suppress(OSError, ValueError, SyntaxError), Image.open(path) as image:
+        return image.getexif().get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal)
     return None

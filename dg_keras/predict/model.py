@@ -25,13 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Model:
-    """A finished run's settings and results, and its network, which is loaded on first use.
-
-    Args:
-        path: the run's folder.
-        trust_code: run the Python files that the run names, though someone else trained it.
-        before_model: called just before TensorFlow is first needed.
-    """
+    """A finished run's settings, results and lazily loaded network. `Run` has the arguments."""
 
     def __init__(
         self,
@@ -127,8 +121,7 @@ def load_network(folder: RunFolder, code: Path | None = None) -> "Network":
 def predictor_for(config: Config, network: "Network", classes: Sequence[str]) -> "Predictor":
     """Wrap a network in the predictor that suits a run's task and tiles."""
     from dg_keras.predict.classifier import LabelPredictor
-    from dg_keras.predict.detector import BoxPredictor
-    from dg_keras.predict.tiled import TiledPredictor
+    from dg_keras.predict.detector import BoxPredictor, TiledPredictor
     from dg_keras.tasks.detector_models import tiling_of
 
     if not config.detector:

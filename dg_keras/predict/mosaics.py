@@ -6,31 +6,29 @@ window that is all black or white is taken for an unmarked border; a narrower bo
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from dg_keras.data.io.limits import MAX_BOXES_PER_IMAGE
-from dg_keras.data.io.rasters import Frame, Raster
+from dg_keras.data.io.rasters import Raster
 from dg_keras.data.prediction import Observation, Prediction
-from dg_keras.errors import UserError, Warn
+from dg_keras.errors import Diverged, UserError, Warn
+from dg_keras.geo.map_files import MapFiles
 from dg_keras.geo.mosaic import Mosaic, Patch, Windows, filled_with_copies
 from dg_keras.networks.detection.seams import merge_tiles
-from dg_keras.predict.detector import BoxPredictor
-from dg_keras.predict.predictor import Predictor, require_finite
-from dg_keras.predict.tiled import TILES_SHOWN
+from dg_keras.predict.detector import TILES_SHOWN, BoxPredictor
+from dg_keras.predict.given_images import GivenImages
+from dg_keras.predict.predictor import Predictor
 from dg_keras.progress import progress_bar
 from dg_keras.tensors import IMAGENET_MEAN
 
 Place = tuple[int, int]
 """A window's row and column."""
-AddCell = Callable[[Frame, np.ndarray, str | None], None]
-"""Takes a cell, which of its pixels hold data, and what to do if it seems to be a border."""
 LEAST_FILLED = 0.75
 """The share of the fullest window's data that a window needs, to be judged for familiarity."""
 MOST_COMPARED = 256
@@ -38,14 +36,6 @@ BLOCK = 12
 """Boxes are merged in squares of this many windows a side."""
 MARGIN = 2
 """The windows around a block that are merged with it, so that its edge is a seam like others."""
-
-
-class Window(NamedTuple):
-    place: Place
-    valid: np.ndarray
-    """Which of its pixels hold data."""
-    pixels: np.ndarray
-    """At the network's scale."""
 
 
 class Detections(NamedTuple):
@@ -60,124 +50,143 @@ class Detections(NamedTuple):
 NOTHING = Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int32))
 
 
-class MosaicPredictor:
-    """Gives a detector, tiled or not, each window of a mosaic that holds data."""
+def attempts_by_windows(
+    predictor: Predictor, given: GivenImages, maps: MapFiles | None
+) -> Iterator[Prediction | UserError]:
+    """Predict on each mosaic, or its patches, by windows; and on photos among them in batches."""
+    plain = BoxPredictor(predictor.network, predictor.classes, predictor.image_size)
+    plain = plain.computed_by(predictor.engine).counting_above(predictor.threshold).observing()
 
-    def __init__(self, predictor: Predictor, warn: Warn) -> None:
-        plain = BoxPredictor(predictor.network, predictor.classes, predictor.image_size)
-        plain = plain.computed_by(predictor.engine).counting_above(predictor.threshold)
-        self.predictor, self._warn = plain.observing(), warn
-        self._ids = {name: number for number, name in enumerate(predictor.classes)}
+    def mosaic_of(name: str) -> Mosaic | None:
+        source = given.named[name]
+        mosaic = source.mosaic if isinstance(source, Patch) else source
+        return mosaic if isinstance(mosaic, Mosaic) else None
 
-    def of_mosaic(self, name: str, mosaic: Mosaic, add_cell: AddCell) -> Prediction:
-        """Predict on a whole mosaic."""
-        with mosaic.raster() as raster:
-            whole, observed = self._detect(name, mosaic, raster, add_cell)
-            if not observed:
-                return whole
-            places = _spread(list(observed), MOST_COMPARED)
-            sides = [side for at in places if not math.isnan(side := observed[at].object_side)]
-            observation = Observation(
-                np.concatenate([observed[at].features for at in places]),
-                [self._read_again(mosaic, raster, at) for at in _spread(places, TILES_SHOWN)],
-                object_side=float(np.median(sides)) if sides else math.nan,
-            )
+    for mosaic, group in groupby(given.named, mosaic_of):
+        names = list(group)
+        sources = [given.named[name] for name in names]
+        if mosaic is None:
+            yield from predictor.attempts(sources)
+        elif isinstance(sources[0], Patch):
+            with mosaic.raster() as raster:
+                scan = Scan(plain, sources[0].mosaic_name, mosaic, raster, given.warn)
+                yield from scan.by_patch([patch.place for patch in sources])
+        else:
+            try:
+                with mosaic.raster() as raster:
+                    whole = Scan(plain, names[0], mosaic, raster, given.warn, maps).whole()
+                yield whole
+            except Diverged:
+                raise
+            except UserError as error:
+                yield error
+
+
+@dataclass(frozen=True)
+class Scan:
+    """One pass of a detector over the windows of an open mosaic. `maps` learns where data is."""
+
+    predictor: Predictor
+    name: str
+    mosaic: Mosaic
+    raster: Raster
+    warn: Warn
+    maps: MapFiles | None = None
+
+    def whole(self) -> Prediction:
+        """Predict on the mosaic as one image."""
+        whole, observed = self._detect()
+        if not observed:
+            return whole
+        places = _spread(list(observed), MOST_COMPARED)
+        sides = [side for at in places if not math.isnan(side := observed[at].object_side)]
+        observation = Observation(
+            np.concatenate([observed[at].features for at in places]),
+            [self._read_again(at) for at in _spread(places, TILES_SHOWN)],
+            object_side=float(np.median(sides)) if sides else math.nan,
+        )
         return replace(whole, observation=observation)
 
-    def of_patches(self, patches: Mapping[str, Patch]) -> Iterator[Prediction]:
-        """Predict on one mosaic, and divide its boxes among all its patches by their centres."""
-        first = next(iter(patches.values()))
-        mosaic, members = first.mosaic, defaultdict(list)
-        with mosaic.raster() as raster:
-            whole, observed = self._detect(first.mosaic_name, mosaic, raster, lambda *_: None)
-            assert whole.boxes is not None
-            places = np.array([patch.place for patch in patches.values()])
-            known = set(map(tuple, places.tolist()))
-            for row, place in enumerate(zip(*mosaic.windows.cells_of(whole.boxes), strict=True)):
-                if place not in known:  # Its centre is just past the edge of the data.
-                    place = tuple(places[np.abs(places - place).sum(axis=1).argmin()])
-                members[place].append(row)
-            for patch in patches.values():
-                if observation := observed.get(patch.place):
-                    pixels = [self._read_again(mosaic, raster, patch.place)]
-                    observation = replace(observation, pixels=pixels)
-                rows = members[patch.place]
-                labels = tuple(whole.labels[row] for row in rows)
-                yield Prediction(labels, whole.scores[rows], whole.boxes[rows], observation)
+    def by_patch(self, places: list[Place]) -> Iterator[Prediction]:
+        """Divide the mosaic's boxes among all its patches, by their centres."""
+        whole, observed = self._detect()
+        assert whole.boxes is not None
+        members, grid = {place: list[int]() for place in places}, np.array(places)
+        for row, place in enumerate(zip(*self.mosaic.windows.cells_of(whole.boxes), strict=True)):
+            if place not in members:  # Its centre is just past the edge of the data.
+                place = places[np.abs(grid - place).sum(axis=1).argmin()]
+            members[place].append(row)
+        for place in places:
+            rows = members[place]
+            if observation := observed.get(place):
+                observation = replace(observation, pixels=[self._read_again(place)])
+            labels = tuple(whole.labels[row] for row in rows)
+            yield Prediction(labels, whole.scores[rows], whole.boxes[rows], observation)
 
-    def _detect(
-        self, name: str, mosaic: Mosaic, raster: Raster, add_cell: AddCell
-    ) -> tuple[Prediction, dict[Place, Observation]]:
-        """Return a mosaic's merged boxes, and the observations of its fuller windows."""
-        seams, observed, filled = Seams(mosaic.windows, self.predictor.threshold), {}, {}
-        coming = self._windows(name, mosaic, raster, add_cell)
+    def _detect(self) -> tuple[Prediction, dict[Place, Observation]]:
+        """Return the merged boxes, and the observations of the fuller windows."""
+        seams, observed, filled = Seams(self.mosaic.windows, self.predictor.threshold), {}, {}
+        coming, size = self._windows(), self.predictor.image_size
         while group := list(islice(coming, self.predictor.batch_size)):
-            for window, found in zip(group, self._of_windows(group), strict=True):
-                require_finite(found)
-                seams.add(window.place, self._in_mosaic(found, window, mosaic))
+            canvases = np.full((len(group), size, size, 3), IMAGENET_MEAN, np.float32)
+            for canvas, (_, _, pixels) in zip(canvases, group, strict=True):
+                canvas[: pixels.shape[0], : pixels.shape[1]] = pixels
+            # Each canvas passes for a whole image, so that a narrow window is not enlarged to fit.
+            batch = self.predictor.of_batch(canvases, np.full((len(group), 2), size, np.int32))
+            for (place, valid, pixels), found in zip(group, batch, strict=True):
+                seams.add(place, self._placed(found, place, valid, pixels.shape))
                 assert found.observation
                 # Nothing may keep a batch alive, or the whole mosaic would end up in memory.
                 features = found.observation.features.copy()
-                observed[window.place] = replace(found.observation, features=features, pixels=())
-                filled[window.place] = int(window.valid.sum())
+                observed[place] = replace(found.observation, features=features, pixels=())
+                filled[place] = int(valid.sum())
         boxes, scores, classes = seams.finish()
         labels = tuple(self.predictor.classes[at] for at in classes)
         least = LEAST_FILLED * max(filled.values(), default=0)
         fuller = {place: observed[place] for place in observed if filled[place] >= least}
         return Prediction(labels, scores, boxes), fuller
 
-    def _windows(
-        self, name: str, mosaic: Mosaic, raster: Raster, add_cell: AddCell
-    ) -> Iterator[Window]:
-        """Read the windows row by row, but for those that are empty or all border."""
-        windows, has_data, border_advice = mosaic.windows, False, None
+    def _windows(self) -> Iterator[tuple[Place, np.ndarray, np.ndarray]]:
+        """Yield each window's place, mask of data and resized pixels; not if empty or a border."""
+        mosaic, windows, has_data, border_advice = self.mosaic, self.mosaic.windows, False, None
         places, total = np.ndindex(windows.shape), math.prod(windows.shape)
-        for row, column in progress_bar(mosaic.path.name, "window", places, total=total, delay=2):
-            pixels, valid = raster.read(windows.frame(row, column))
+        for place in progress_bar(mosaic.path.name, "window", places, total=total, delay=2):
+            pixels, valid = self.raster.read(windows.frame(*place))
             if not valid.any():
                 continue
-            has_data = True
-            border = mosaic.border_at(raster, (row, column), pixels, valid)
-            add_cell(windows.cell(row, column), valid[windows.cell_within(row, column)], border)
-            if border:
-                border_advice = border
-            else:
-                yield Window((row, column), valid, self._resized(mosaic, pixels, valid))
+            border = mosaic.border_at(self.raster, place, pixels, valid)
+            has_data, border_advice = True, border or border_advice
+            if self.maps:
+                in_cell = valid[windows.cell_within(*place)]
+                self.maps.add_cell(self.name, windows.cell(*place), in_cell, border)
+            if not border:
+                yield place, valid, self._resized(pixels, valid)
         if not has_data:
-            raise UserError(f"{name} holds nothing but no-data.")
+            raise UserError(f"{self.name} holds nothing but no-data.")
         if border_advice:
-            self._warn(f"{name} may have an unmarked border. {border_advice}")
+            self.warn(f"{self.name} may have an unmarked border. {border_advice}")
 
-    def _of_windows(self, windows: list[Window]) -> Iterator[Prediction]:
-        size = self.predictor.image_size
-        canvases = np.full((len(windows), size, size, 3), IMAGENET_MEAN, np.float32)
-        for canvas, (_, _, pixels) in zip(canvases, windows, strict=True):
-            canvas[: pixels.shape[0], : pixels.shape[1]] = pixels
-        # Each canvas passes for the whole image, so that a narrow window is not enlarged to fit.
-        return self.predictor.of_batch(canvases, np.full((len(windows), 2), size, np.int32))
-
-    def _in_mosaic(self, found: Prediction, window: Window, mosaic: Mosaic) -> Detections:
+    def _placed(self, found: Prediction, at: Place, valid: np.ndarray, shape: tuple) -> Detections:
         """Move a window's boxes into the mosaic's pixels, and drop those mostly on no-data."""
         assert found.boxes is not None
-        size = np.tile(window.valid.shape[::-1], 2)
-        boxes = np.minimum(found.boxes * size / np.tile(window.pixels.shape[1::-1], 2), size)
+        size = np.tile(valid.shape[::-1], 2)
+        boxes = np.minimum(found.boxes * size / np.tile(shape[1::-1], 2), size)
         kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-        if not window.valid.all():
+        if not valid.all():
             outer = np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).astype(int)
-            for at in np.flatnonzero(kept):
-                left, top, right, bottom = outer[at]
-                kept[at] = window.valid[top:bottom, left:right].mean() >= 0.5
-        boxes += np.tile(mosaic.windows.frame(*window.place)[:2], 2)
-        classes = np.array([self._ids[label] for label in found.labels], np.int32)
+            for row in np.flatnonzero(kept):
+                left, top, right, bottom = outer[row]
+                kept[row] = valid[top:bottom, left:right].mean() >= 0.5
+        boxes += np.tile(self.mosaic.windows.frame(*at)[:2], 2)
+        classes = np.fromiter(map(self.predictor.classes.index, found.labels), np.int32)
         return Detections(boxes.astype(np.float32), found.scores, classes).at(kept)
 
-    def _resized(self, mosaic: Mosaic, pixels: np.ndarray, valid: np.ndarray) -> np.ndarray:
-        shown = mosaic.shown(filled_with_copies(pixels, valid), self.predictor.image_size)
+    def _resized(self, pixels: np.ndarray, valid: np.ndarray) -> np.ndarray:
+        shown = self.mosaic.shown(filled_with_copies(pixels, valid), self.predictor.image_size)
         return np.asarray(shown)
 
-    def _read_again(self, mosaic: Mosaic, raster: Raster, place: Place) -> np.ndarray:
-        pixels, valid = raster.read(mosaic.windows.frame(*place))
-        return self._resized(mosaic, pixels, valid).astype(np.float32)
+    def _read_again(self, at: Place) -> np.ndarray:
+        return self._resized(*self.raster.read(self.mosaic.windows.frame(*at))).astype(np.float32)
 
 
 class Seams:

@@ -1,14 +1,15 @@
 """The files that `predict` writes as its answers come: rows, counts, totals, COCO and maps."""
 
+import itertools
 import json
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from dg_keras import files, outputs
 from dg_keras.data.dataset import file_of
@@ -19,7 +20,7 @@ from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.map_files import MapFiles
 from dg_keras.pages import gallery
-from dg_keras.predict.given_images import GivenImages, columns_to_total_by
+from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.model import Model
 from dg_keras.runs.run_data import data_files
 from dg_keras.tasks.predictions_csv import prediction_rows
@@ -29,71 +30,52 @@ AddImage = Callable[[str, Prediction], None]
 """Adds an image to a file, given its name and its prediction."""
 
 
-@dataclass(frozen=True)
-class OutputFiles:
-    """The flags that ask `predict` for files."""
-
-    out: Path | None = None
-    draw: Path | None = None
-    coco: Path | None = None
-    side_csv: Path | None = None
-    total_by: Sequence[str] = ()
-    geojson: Path | None = None
-    plots: Path | None = None
-
-    @classmethod
-    def of(cls, total_by: str | Sequence[str] | None = (), **paths: str | Path | None) -> Self:
-        given = {name: Path(path).expanduser() for name, path in paths.items() if path}
-        columns = columns_to_total_by(total_by, given.get("side_csv"))
-        if "side_csv" in given and "out" not in given:
-            raise UserError("Totals are written beside the predictions, so --side_csv needs --out.")
-        return cls(total_by=columns, **given)
-
-    def beside(self, kind: str) -> Path:
-        """Name the table of this kind that goes with `out`, such as found.counts.csv."""
-        assert self.out
-        return self.out.with_name(f"{self.out.stem}.{kind}.csv")
-
-
 class PredictionWriter:
-    """Writes the wanted files. It checks them as it is made, before the network is loaded.
+    """Writes the files that `paths` asks for, by flag. It checks them before the network is loaded.
 
     Attributes:
         targets: the files that it will write, by kind, but for the gallery's.
     """
 
-    def __init__(self, model: Model, given: GivenImages, wanted: OutputFiles) -> None:
-        self._model, self._given, self._wanted = model, given, wanted
-        self.targets = _targets(model, wanted, has_copies=bool(given.copies))
-        sources = wanted.side_csv, wanted.plots, *given.named.values()
+    def __init__(
+        self, model: Model, given: GivenImages, paths: dict[str, Path], total_by: Sequence[str]
+    ) -> None:
+        self._model, self._given, self._paths = model, given, paths
+        self.targets = self._targets()
+        side_csv, plots = paths.get("side_csv"), paths.get("plots")
+        sources = side_csv, plots, *given.named.values()
         self._inputs = [*data_files(model.config), *filter(None, map(file_of, sources))]
         self._made_from = list(given.fingerprints.values())
         outputs.require_replaceable(
             self.targets.values(), inputs=self._inputs, made_from=self._made_from
         )
-        if wanted.draw:
+        if "draw" in paths:
             if model.recorded.inputs == "features":
                 raise UserError("This run's model takes features, so there is no image to draw on.")
-            gallery.require_room(wanted.draw, list(given.named), self._made_from)
+            gallery.require_room(paths["draw"], list(given.named), self._made_from)
         table = self.targets.get("plots' counts")
-        self.maps = MapFiles(given.named, model.classes, wanted.geojson, wanted.plots, table)
-        self._totals = None
-        if wanted.side_csv:
-            self._totals = Totals(read_side_table(wanted.side_csv), wanted.total_by, given.named)
+        self.maps = MapFiles(given.named, model.classes, paths.get("geojson"), plots, table)
+        self._totals = side_csv and Totals(read_side_table(side_csv), total_by, given.named)
 
     @contextmanager
     def writing(self, threshold: float) -> Iterator[Callable[[str, Prediction | UserError], None]]:
         """Give a function that takes each image's prediction or fault. Files are whole after."""
-        wanted, given, made_from = self._wanted, self._given, self._made_from
-        claim = outputs.claimed(self.targets.values(), inputs=self._inputs, made_from=made_from)
+        named, classes, targets = self._given.named, self._model.classes, self.targets
+        claim = outputs.claimed(targets.values(), inputs=self._inputs, made_from=self._made_from)
         with claim, ExitStack() as stack:
-            draw = wanted.draw and stack.enter_context(
-                gallery.gallery_of_predictions(
-                    wanted.draw, given.named, self._model.classes, threshold, made_from
-                )
+            opened, folder = stack.enter_context, self._paths.get("draw")
+            draw = folder and opened(
+                gallery.gallery_of_predictions(folder, named, classes, threshold, self._made_from)
             )
-            counters = [stack.enter_context(file) for file in self._files_of_counts()]
-            add_rows = wanted.out and stack.enter_context(self._rows(wanted.out))
+            counters = [opened(self.maps.tally(self._given.warn))]
+            if self._totals:
+                counters.append(opened(self._totals.writing(targets["totals"], classes)))
+            if "COCO JSON" in targets:
+                counters.append(opened(_coco_file(targets["COCO JSON"], classes, named)))
+            if "counts" in targets:
+                rows, kept = partial(_count_rows, classes=classes), self._beside("partial.counts")
+                counters.append(opened(self._kept_if_stopped(rows, targets["counts"], kept)))
+            add_rows = opened(self._rows(self._paths["out"])) if "out" in self._paths else None
 
             def add(name: str, attempt: Prediction | UserError) -> None:
                 if draw:
@@ -106,20 +88,8 @@ class PredictionWriter:
                     count(name, attempt.above(threshold))
 
             yield add
-            if wanted.out:
+            if add_rows:
                 self._finish_beside()
-
-    def _files_of_counts(self) -> Iterator[AbstractContextManager[AddImage]]:
-        """Open each file that takes only the boxes that count."""
-        wanted, classes = self._wanted, self._model.classes
-        yield self.maps.tally(self._given.warn)
-        if self._totals:
-            yield self._totals.writing(self.targets["totals"], classes)
-        if wanted.coco:
-            yield _coco_file(wanted.coco, classes, self._given.named)
-        if counts := self.targets.get("counts"):
-            rows = partial(_count_rows, classes=classes)
-            yield self._kept_if_stopped(rows, counts, wanted.beside("partial.counts"))
 
     @contextmanager
     def _rows(self, out: Path) -> Iterator[AddImage]:
@@ -138,7 +108,7 @@ class PredictionWriter:
 
         rows = partial(prediction_rows, number_columns=self._model.task.number_columns)
         # A stopped run's rows are all true, but must not replace those of a finished one.
-        if_stopped = self._wanted.beside("partial") if out.exists() else out
+        if_stopped = self._beside("partial") if out.exists() else out
         with self._kept_if_stopped(rows, out, if_stopped) as write:
             yield add
 
@@ -164,38 +134,45 @@ class PredictionWriter:
     def _finish_beside(self) -> None:
         """List the copies, and remove earlier files that the new ones would contradict."""
         for kind in ("partial", "partial.counts", "copies"):
-            if outputs.is_ours(stale := self._wanted.beside(kind)):
+            if outputs.is_ours(stale := self._beside(kind)):
                 stale.unlink()
         if path := self.targets.get("list of copies"):
             with csv_rows(path, ["image_name", "copy_of"]) as write:
                 for names in self._given.copies.items():
                     write(names, ())
 
+    def _beside(self, kind: str) -> Path:
+        """Name the table of this kind that goes with `out`, such as found.counts.csv."""
+        out = self._paths["out"]
+        return out.with_name(f"{out.stem}.{kind}.csv")
 
-def _targets(model: Model, wanted: OutputFiles, *, has_copies: bool) -> dict[str, Path]:
-    """Name the files to write, and refuse any that would replace another or a part of the run."""
-    out, is_detector = wanted.out, model.task.counts_objects
-    if (wanted.coco or wanted.side_csv) and not is_detector:
-        raise UserError("--coco and --side_csv need a detector, but this run is a classifier.")
-    asked = {
-        "predictions": out,
-        "counts": wanted.beside("counts") if out and is_detector else None,
-        "totals": wanted.beside("totals") if wanted.side_csv else None,
-        "COCO JSON": wanted.coco,
-        "GeoJSON": wanted.geojson,
-        "plots' counts": wanted.beside("plots") if out and wanted.plots else None,
-        "list of copies": wanted.beside("copies") if out and has_copies else None,
-    }
-    targets = {kind: path for kind, path in asked.items() if path}
-    taken = {wanted.side_csv.resolve(): "side CSV"} if wanted.side_csv else {}
-    for kind, path in targets.items():
-        if path in (out, wanted.coco, wanted.geojson) and model.folder.owns(path):
-            raise UserError(f"{path} is part of the run in {model.path}. Choose another name.")
-        if path.is_dir():
-            raise UserError(f"The {kind} cannot be written to {path}, which is a folder.")
-        if (other := taken.setdefault(path.resolve(), kind)) != kind:
-            raise UserError(f"The {kind} would overwrite the {other}, {path}. Choose another name.")
-    return targets
+    def _targets(self) -> dict[str, Path]:
+        """Name the files to write, and refuse any that would replace another, or the run's."""
+        model, paths, is_detector = self._model, self._paths, self._model.task.counts_objects
+        out, side_csv = paths.get("out"), paths.get("side_csv")
+        if ("coco" in paths or side_csv) and not is_detector:
+            raise UserError("--coco and --side_csv need a detector, but this run is a classifier.")
+        if side_csv and not out:
+            raise UserError("Totals are written beside the predictions, so --side_csv needs --out.")
+        asked = {
+            "predictions": out,
+            "counts": self._beside("counts") if out and is_detector else None,
+            "totals": self._beside("totals") if side_csv else None,
+            "COCO JSON": paths.get("coco"),
+            "GeoJSON": paths.get("geojson"),
+            "plots' counts": self._beside("plots") if out and "plots" in paths else None,
+            "list of copies": self._beside("copies") if out and self._given.copies else None,
+        }
+        targets = {kind: path for kind, path in asked.items() if path}
+        taken = {side_csv.resolve(): "side CSV"} if side_csv else {}
+        for kind, path in targets.items():
+            if path in paths.values() and model.folder.owns(path):
+                raise UserError(f"{path} is part of the run in {model.path}. Choose another name.")
+            if path.is_dir():
+                raise UserError(f"The {kind} cannot be written to {path}, which is a folder.")
+            if (other := taken.setdefault(path.resolve(), kind)) != kind:
+                raise UserError(f"The {kind} would overwrite the {other}, {path}. Rename one.")
+        return targets
 
 
 class Totals:
@@ -206,12 +183,9 @@ class Totals:
             raise table.nothing_to_total_by()
         self._grouping = Grouping(table, columns, names)
         if unlisted := self._grouping.unlisted:
-            log.warning(
-                "Warning: %s has no row for %s, such as %s. They are totalled under empty cells.",
-                table.path,
-                counted(len(unlisted), "image"),
-                unlisted[0],
-            )
+            some = f"{counted(len(unlisted), 'image')}, such as {unlisted[0]}"
+            lack = f"{table.path} has no row for {some}"
+            log.warning("Warning: %s. They are totalled under empty cells.", lack)
 
     @contextmanager
     def writing(self, path: Path, classes: Sequence[str]) -> Iterator[AddImage]:
@@ -224,31 +198,27 @@ class Totals:
             read[keys[name]] += 1
 
         yield add
-        figures = ["mean_count", *_count_columns(classes)]
-        with csv_rows(
-            path, [*self._grouping.columns, "images", "broken_images", *figures]
-        ) as write:
+        figures = ["mean_count", *_counts(Counter(), classes)]
+        header = [*self._grouping.columns, "images", "broken_images", *figures]
+        with csv_rows(path, header) as write:
             for key, expected in sorted(Counter(keys.values()).items()):
+                # A plot none of whose images could be read has no count, not one of zero.
+                cells: list[Any] = [""] * len(figures)
                 if read[key]:
                     mean = round(counts[key].total() / read[key], 2)
-                    cells: list[Any] = [mean, *_count_cells(counts[key], classes)]
-                else:  # A plot none of whose images could be read has no count, not one of zero.
-                    cells = [""] * len(figures)
+                    cells = [mean, *_counts(counts[key], classes).values()]
                 write(key, [read[key], expected - read[key], *cells])
 
 
 @contextmanager
 def _count_rows(path: Path, classes: Sequence[str]) -> Iterator[AddImage]:
-    with csv_rows(path, ["image_name", *_count_columns(classes)]) as write:
-        yield lambda name, sure: write([name], _count_cells(Counter(sure.labels), classes))
+    with csv_rows(path, ["image_name", *_counts(Counter(), classes)]) as write:
+        yield lambda name, sure: write([name], _counts(Counter(sure.labels), classes).values())
 
 
-def _count_columns(classes: Sequence[str]) -> list[str]:
-    return ["count", *(f"count_{name}" for name in classes if len(classes) > 1)]
-
-
-def _count_cells(counts: Counter[str], classes: Sequence[str]) -> list[int]:
-    return [counts.total(), *(counts[name] for name in classes if len(classes) > 1)]
+def _counts(labels: Counter[str], classes: Sequence[str]) -> dict[str, int]:
+    by_class = {f"count_{name}": labels[name] for name in classes if len(classes) > 1}
+    return {"count": labels.total(), **by_class}
 
 
 @contextmanager
@@ -258,10 +228,9 @@ def _coco_file(
     """Open a COCO data set. Boxes go to the file as they come; only the images wait for the end."""
     ids = {name: number for number, name in enumerate(classes, start=1)}
     listed: list[dict[str, Any]] = []
-    written = 0
+    numbers = itertools.count(1)
 
     def add(name: str, sure: Prediction) -> None:
-        nonlocal written
         assert sure.boxes is not None
         width, height = images.upright_size(named[name])
         listed.append({"id": len(listed) + 1, "file_name": name, "width": width, "height": height})
@@ -269,7 +238,7 @@ def _coco_file(
         for label, score, box in zip(sure.labels, sure.scores, boxes, strict=True):
             across, down = round(box[2] - box[0], 2), round(box[3] - box[1], 2)
             annotation = {
-                "id": written + 1,
+                "id": next(numbers),
                 "image_id": len(listed),
                 "category_id": ids[label],
                 "bbox": [*box[:2], across, down],
@@ -278,8 +247,7 @@ def _coco_file(
                 "iscrowd": 0,
                 "score": round(float(score), 4),
             }
-            file.write((",\n" if written else "\n") + json.dumps(annotation))
-            written += 1
+            file.write(("\n" if annotation["id"] == 1 else ",\n") + json.dumps(annotation))
 
     with files.atomic(path) as staged, staged.open("w", encoding="utf-8") as file:
         categories = [{"id": number, "name": name} for name, number in ids.items()]

@@ -7,32 +7,26 @@ mistakes show at once.
 import atexit
 import weakref
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
-from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from dg_keras.data.prediction import Prediction
-from dg_keras.errors import Diverged, UserError, counted, unknown
+from dg_keras.errors import UserError, counted, unknown
 from dg_keras.geo import overlaps
 from dg_keras.geo.map_files import MapFiles
 from dg_keras.geo.mosaic import Mosaic, Patch
-from dg_keras.predict.duplicates import without_copies
-from dg_keras.predict.given_images import GivenImages
+from dg_keras.predict.given_images import GivenImages, columns_to_total_by, without_copies
 from dg_keras.predict.model import Model
-from dg_keras.predict.output_files import OutputFiles, PredictionWriter
+from dg_keras.predict.output_files import PredictionWriter
 from dg_keras.predict.reading import ReadingOptions, read_images
 from dg_keras.predict.scale import at_scale, shrunk_photos
 from dg_keras.progress import progress_bar
 
-if TYPE_CHECKING:
-    from dg_keras.predict.predictor import Predictor
-
 PRECISIONS = ("float32", "bf16")
+PATH_FLAGS = ("out", "draw", "coco", "side_csv", "geojson", "plots")
 Attempts = Iterator[tuple[str, Prediction | UserError]]
 """Each image's name, and its prediction or its fault."""
 _UNFINISHED: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
@@ -73,6 +67,15 @@ class PredictionSummary:
     unfamiliar: int | None = None
     plots: list[dict[str, Any]] = field(default_factory=list)
 
+    def familiarity(self, images: int) -> str:
+        """Say how many of so many images were unfamiliar, and where to learn more."""
+        if self.unfamiliar is None:
+            return "To learn whether the model is familiar with such images, run `dg-keras assess`."
+        count = f"{self.unfamiliar:,} of {counted(images, 'image')}"
+        verb = "was" if self.unfamiliar == 1 else "were"
+        told = "which, and why" if self.unfamiliar else "how far to trust the answers"
+        return f"{count} {verb} unfamiliar to the model. `dg-keras assess` says {told}."
+
 
 class BrokenImages(UserError):
     """Some images could not be read. The others' answers are in `predictions` or `assessment`."""
@@ -90,24 +93,66 @@ def predict_each(
     model: Model, images: Any, *, threshold: float | None, precision: str, **flags: Any
 ) -> tuple[Iterator[Any], PredictionSummary]:
     """Check the arguments of `Run.predict`, and return its answers as a lazy iterator."""
-    reading, wanted = _split_flags(flags)
-    model.task.counting(threshold)
+    reading = {each.name: flags.get(each.name) for each in fields(ReadingOptions)}
+    known = [*reading, *PATH_FLAGS, "total_by", "threshold", "precision"]
+    if stray := flags.keys() - known:
+        raise unknown("argument", min(stray), known)
     if precision not in PRECISIONS:
         raise unknown("precision", precision, PRECISIONS)
-    given = GivenImages.of(images)
-    names, same_ground = list(given.named), None
-    if model.task.counts_objects:
-        given = without_copies(given, wanted.side_csv, wanted.total_by)
-    given = read_images(model, given, reading, for_maps=bool(wanted.geojson or wanted.plots))
-    if model.task.counts_objects:
-        same_ground = _check_overlaps(given, wanted)
-    writer = PredictionWriter(model, given, wanted)
-    threshold, attempts = predict_images(model, given, threshold, precision, writer.maps)
+    model.task.counting(threshold)
+    paths = {flag: Path(flags[flag]).expanduser() for flag in PATH_FLAGS if flags.get(flag)}
+    side_csv, for_maps = paths.get("side_csv"), "geojson" in paths or "plots" in paths
+    total_by = columns_to_total_by(flags.get("total_by"), side_csv)
 
-    summary = PredictionSummary(writer.targets, given.copies, same_ground)
-    answers = _one_behind(_answers(model, given, names, attempts, threshold, writer, summary))
-    _UNFINISHED.add(answers)
-    return answers, summary
+    given = GivenImages.of(images)
+    names, is_detector = list(given.named), model.task.counts_objects
+    if is_detector:
+        given = without_copies(given, side_csv, total_by)
+    given = read_images(model, given, ReadingOptions(**reading), for_maps=for_maps)
+    if is_detector and (side_csv or "geojson" in paths):
+        overlaps.require_apart(given.named, side_csv, total_by)
+    pair = overlaps.same_ground(given.named) if is_detector else None
+    if pair:
+        given.warn(f"{pair[0]} and {pair[1]} show the same ground, so do not add up their counts.")
+    writer = PredictionWriter(model, given, paths, total_by)
+    threshold, attempts = predict_images(model, given, threshold, precision, writer.maps)
+    summary = PredictionSummary(writer.targets, given.copies, pair, 0 if model.reference else None)
+
+    def answers() -> Generator[Any, None, None]:
+        """Write each attempt, and yield its answer. A listed copy gets its original's."""
+        reference, broken, held = model.reference, [], None
+        originals: dict[str, Any] = dict.fromkeys(given.copies.values())
+        with writer.writing(threshold) as write:
+            for name in names:
+                if name in given.named:
+                    _, attempt = next(attempts)
+                    write(name, attempt)
+                    if isinstance(attempt, UserError):
+                        broken.append(str(attempt))
+                        continue
+                    answer, seen = _answer(name, attempt, threshold), attempt.observation
+                    if reference and seen and reference.compare(seen).reasons:
+                        summary.unfamiliar = (summary.unfamiliar or 0) + 1
+                    if given.are_listed and name in originals:
+                        originals[name] = answer
+                else:
+                    answer = originals[given.copies[name]]
+                if answer and name in given.copies:
+                    answer = replace(answer, image_name=name, copy_of=given.copies[name])
+                # Each waits for the next, so that files are whole when the last is taken.
+                if answer and held:
+                    yield held
+                held = answer or held
+            next(attempts, None)  # This ends its progress bar.
+        summary.plots = writer.maps.counts.rows() if writer.maps.counts else []
+        if held:
+            yield held
+        if broken:
+            raise BrokenImages.naming(broken)
+
+    coming = answers()
+    _UNFINISHED.add(coming)
+    return coming, summary
 
 
 def predict_images(
@@ -122,10 +167,7 @@ def predict_images(
     Predictions carry their observations. If no image at all can be answered, that is raised now.
     """
     predictor = (model.bf16_predictor if precision == "bf16" else model.whole_predictor).observing()
-    from dg_keras.predict.predictor import require_suitable_inputs
-
-    if given.named:
-        require_suitable_inputs(predictor, given.inputs)
+    predictor.require_suitable(list(given.named.values()))
     if threshold is not None:
         predictor = predictor.counting_above(threshold)
     if given.scale and given.window_size:
@@ -134,8 +176,13 @@ def predict_images(
         faults = shrunk_photos(predictor, model.config, model.recorded, given.named)
     if faults and len(faults) == len(given.named):
         raise UserError(next(iter(faults.values())))
-    sound = {name: source for name, source in given.named.items() if name not in faults}
-    found = _in_turn(predictor, replace(given, named=sound), maps or MapFiles({}, model.classes))
+    sound = replace(given, named={name: x for name, x in given.named.items() if name not in faults})
+    if any(isinstance(source, Mosaic | Patch) for source in sound.named.values()):
+        from dg_keras.predict.mosaics import attempts_by_windows
+
+        found = attempts_by_windows(predictor, sound, maps)
+    else:
+        found = predictor.attempts(sound.inputs)
 
     def attempts() -> Attempts:
         counts_above = np.float32(predictor.threshold)
@@ -151,122 +198,12 @@ def predict_images(
     return predictor.threshold, attempts()
 
 
-def _in_turn(
-    predictor: "Predictor", given: GivenImages, maps: MapFiles
-) -> Iterator[Prediction | UserError]:
-    """Predict on photos in batches, and on each mosaic by its windows."""
-
-    def mosaic_of(name: str) -> Mosaic | None:
-        source = given.named[name]
-        mosaic = source.mosaic if isinstance(source, Patch) else source
-        return mosaic if isinstance(mosaic, Mosaic) else None
-
-    if not any(map(mosaic_of, given.named)):
-        yield from predictor.attempts(given.inputs)
-        return
-    from dg_keras.predict.mosaics import MosaicPredictor
-
-    by_windows = MosaicPredictor(predictor, given.warn)
-    for mosaic, names in groupby(given.named, mosaic_of):
-        own = {name: given.named[name] for name in names}
-        name, first = next(iter(own.items()))
-        if mosaic is None:
-            yield from predictor.attempts(list(own.values()))
-        elif isinstance(first, Patch):
-            yield from by_windows.of_patches(own)
-        else:
-            try:
-                yield by_windows.of_mosaic(name, mosaic, partial(maps.add_cell, name))
-            except Diverged:
-                raise
-            except UserError as error:
-                yield error
-
-
-def _answers(
-    model: Model,
-    given: GivenImages,
-    names: list[str],
-    attempts: Attempts,
-    threshold: float,
-    writer: PredictionWriter,
-    summary: PredictionSummary,
-) -> Generator[Any, None, None]:
-    """Write each attempt, and yield its answer.
-
-    `names` include the copies. One that was listed by itself gets its original's answer.
-    """
-    reference, broken = model.reference, []
-    originals: dict[str, Any] = dict.fromkeys(given.copies.values())
-    summary.unfamiliar = 0 if reference else None
-    with writer.writing(threshold) as write:
-        for name in names:
-            if name in given.named:
-                _, attempt = next(attempts)
-                write(name, attempt)
-                if isinstance(attempt, UserError):
-                    broken.append(str(attempt))
-                    continue
-                if (
-                    reference
-                    and attempt.observation
-                    and reference.compare(attempt.observation).reasons
-                ):
-                    summary.unfamiliar = (summary.unfamiliar or 0) + 1
-                answer = _answer(name, attempt, threshold)
-                if given.are_listed and name in originals:
-                    originals[name] = answer
-            else:
-                answer = originals[given.copies[name]]
-            if answer and name in given.copies:
-                yield replace(answer, image_name=name, copy_of=given.copies[name])
-            elif answer:
-                yield answer
-        next(attempts, None)  # This ends its progress bar.
-    if writer.maps.counts:
-        summary.plots = writer.maps.counts.rows()
-    if broken:
-        raise BrokenImages.naming(broken)
-
-
 def _answer(name: str, prediction: Prediction, threshold: float) -> Any:
     if prediction.boxes is None:
         return Classified(name, prediction.labels[0], float(prediction.scores[0]))
     sure = prediction.above(threshold)
     assert sure.boxes is not None
     return Detected(name, len(sure.labels), sure.boxes, list(sure.labels), sure.scores)
-
-
-def _split_flags(flags: dict[str, Any]) -> tuple[ReadingOptions, OutputFiles]:
-    of_reading = [each.name for each in fields(ReadingOptions)]
-    of_files = [each.name for each in fields(OutputFiles)]
-    if stray := flags.keys() - {*of_reading, *of_files}:
-        raise unknown("argument", min(stray), [*of_reading, *of_files, "threshold", "precision"])
-    reading = ReadingOptions(**{key: flags.get(key) for key in of_reading})
-    return reading, OutputFiles.of(**{key: flags.get(key) for key in of_files})
-
-
-def _check_overlaps(given: GivenImages, wanted: OutputFiles) -> tuple[str, str] | None:
-    """Refuse maps of the same ground if they would be totalled; otherwise warn, and name two."""
-    if wanted.geojson or wanted.side_csv:
-        overlaps.require_apart(given.named, wanted.side_csv, wanted.total_by)
-    if pair := overlaps.same_ground(given.named):
-        given.warn(f"{pair[0]} and {pair[1]} show the same ground, so do not add up their counts.")
-    return pair
-
-
-def _one_behind(items: Generator[Any, None, None]) -> Generator[Any, None, None]:
-    """Hold each item until the next has come, so that files are whole when the last is taken."""
-    held: list[Any] = []
-    with closing(items):
-        try:
-            for item in items:
-                yield from held
-                held = [item]
-        except BrokenImages:
-            yield from held
-            raise
-    yield from held
 
 
 @atexit.register

@@ -3,7 +3,6 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -52,6 +51,8 @@ class Predictor(ABC):
     def __init__(self, network: Network, classes: Sequence[str], image_size: int) -> None:
         self.network, self.classes, self.image_size = network, list(classes), image_size
         self.batch_size = int(np.clip(PIXELS_PER_BATCH // image_size**2, 1, MOST_IMAGES_PER_BATCH))
+        width = self.feature_width
+        self.input_shape = (width,) if width else (image_size, image_size, 3)
         self._compile()
 
     def predict(self, inputs: Inputs) -> Iterator[Prediction]:
@@ -60,18 +61,18 @@ class Predictor(ABC):
 
     def attempts(self, inputs: Inputs) -> Iterator[Prediction | UserError]:
         """Predict on each input in turn. A broken image gives its error, and the others go on."""
-        require_suitable_inputs(self, inputs)
-        found: Iterator[Prediction | UserError]
+        self.require_suitable(inputs)
         if isinstance(inputs, np.ndarray):
-            found = self._of_features(inputs)
-        elif self.maps:
-            found = self._of_maps(self.maps, inputs)
-        else:
-            found = self._of_images(inputs)
-        for attempt in found:
-            if isinstance(attempt, Prediction):
-                require_finite(attempt)
-            yield attempt
+            return self._of_features(inputs)
+        return self._of_maps(self.maps, inputs) if self.maps else self._of_images(inputs)
+
+    def require_suitable(self, inputs: Sequence[Any] | np.ndarray) -> None:
+        """Refuse images for a network that takes features, and the reverse."""
+        width = len(inputs[0]) if len(inputs) and isinstance(inputs[0], np.ndarray) else None
+        if len(inputs) and width != self.feature_width:
+            widths = self.feature_width, width
+            wanted, given = (f"vectors of {n} features" if n else "images" for n in widths)
+            raise UserError(f"This run's model takes {wanted}, not {given}.")
 
     def by_name(self, examples: Sequence[Example], inputs: Inputs) -> dict[str, Prediction]:
         """Predict on a split's examples. An image that several rows name is predicted once."""
@@ -87,15 +88,11 @@ class Predictor(ABC):
         with exact_float32():
             found = self._compiled(inputs, originals, np.float32(self.complete_above))
         arrays = {key: values.numpy() for key, values in found.items()}
+        has_pixels = self.observes and not (self.feature_width or self.maps)
         for row in range(len(arrays["features"])):
             shape = None if self.feature_width else originals[row]
-            prediction = self.to_prediction({key: rows[row] for key, rows in arrays.items()}, shape)
-            if prediction.observation and not (self.feature_width or self.maps):
-                pixels = [self.without_padding(inputs[row], shape)]
-                prediction = replace(
-                    prediction, observation=replace(prediction.observation, pixels=pixels)
-                )
-            yield prediction
+            pixels = [self.without_padding(inputs[row], shape)] if has_pixels else []
+            yield self.to_prediction({key: x[row] for key, x in arrays.items()}, shape, pixels)
 
     @abstractmethod
     def outputs(
@@ -115,6 +112,11 @@ class Predictor(ABC):
     def without_padding(self, canvas: np.ndarray, shape: Tensor) -> np.ndarray:
         """Cut a network's input down to the part that shows an image of this (height, width)."""
         return canvas
+
+    def pixels_of(self, sources: Sequence[Source]) -> Iterator[np.ndarray]:
+        """Yield what the network is given of each image, without running it."""
+        for group in preprocessed_groups(sources, self.fit, self.image_size, self.batch_size):
+            yield from map(self.without_padding, *stacked(raising_errors(group)))
 
     def observing(self) -> Self:
         """Make a copy whose predictions carry an `Observation`. It shares the compiled graph."""
@@ -142,16 +144,14 @@ class Predictor(ABC):
         self._compiled = tf.function(self.outputs, signature, autograph=False)
 
     @abstractmethod
-    def to_prediction(self, found: dict[str, Any], shape: Tensor) -> Prediction:
-        """Convert one image's part of the `outputs`, given its (height, width)."""
+    def to_prediction(self, found: dict[str, Any], shape: Tensor, pixels: list) -> Prediction:
+        """Convert one image's `outputs`, given its (height, width) and the pixels observed."""
 
     def _compile(self) -> None:
-        side = self.image_size
-        shape = (None, self.feature_width) if self.feature_width else (None, side, side, 3)
-        signature = [tf.TensorSpec(shape), *_SIZES_AND_THRESHOLD]
-        self._compiled = self.traced(self.outputs, signature)
+        signature = [tf.TensorSpec((None, *self.input_shape)), *_SIZES_AND_THRESHOLD]
+        self._compiled = self._traced(self.outputs, signature)
 
-    def traced(self, function: Callable[..., Any], signature: list[Any]) -> Callable[..., Any]:
+    def _traced(self, function: Callable[..., Any], signature: list[Any]) -> Callable[..., Any]:
         """Compile a function of the network, on the engine if there is one."""
         function = self.engine.applied(function) if self.engine else function
         return tf.function(function, signature, autograph=False)
@@ -174,20 +174,8 @@ class Predictor(ABC):
             yield from self.of_batch(batch, np.array(list(map(maps.shape, group)), np.int32))
 
 
-def require_suitable_inputs(predictor: Predictor, inputs: Inputs) -> None:
-    """Refuse images for a network that takes features, and the reverse."""
-
-    def described(width: int | None) -> str:
-        return f"vectors of {width} features" if width else "images"
-
-    wanted = predictor.feature_width
-    given = inputs.shape[1] if isinstance(inputs, np.ndarray) else None
-    if given != wanted:
-        raise UserError(f"This run's model takes {described(wanted)}, not {described(given)}.")
-
-
-def require_finite(prediction: Prediction) -> None:
-    if not np.isfinite(prediction.scores).all():
+def require_finite(scores: np.ndarray) -> None:
+    if not np.isfinite(scores).all():
         raise Diverged(f"The model's outputs {DIVERGED}.")
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from dg_keras.data.dataset import file_of
 from dg_keras.data.io import image_facts, images, tiff
 from dg_keras.data.io.bands import BandChoice, Banded, as_flags
 from dg_keras.data.io.image_facts import ImageFacts
-from dg_keras.errors import UserError, counted
+from dg_keras.errors import UserError, Warn, counted
 from dg_keras.geo.ground import Ground
 from dg_keras.geo.mosaic import COARSE, Mosaic, UnusableMosaic
 from dg_keras.predict.given_images import GivenImages
@@ -43,16 +43,24 @@ class ReadingOptions:
     training_pixel_size: float | None = None
 
 
-@dataclass(frozen=True)
 class _Rules:
     """The same flags, parsed and joined with what the run remembers."""
 
-    choice: BandChoice
-    scale: float | None
-    training: TrainingScale
-    is_detector: bool
-    needs_ground: bool
-    """True if a flag asks for places on a map, or for a scale worked out from them."""
+    def __init__(self, model: Model, options: ReadingOptions, for_maps: bool) -> None:
+        self.choice = band_choice(model.recorded, options.bands, options.value_range)
+        self.scale, self.is_detector = _as_scale(options.scale), model.task.counts_objects
+        pixel_size = Config(training_pixel_size=options.training_pixel_size).training_pixel_size
+        self.training = TrainingScale(model.config, model.recorded, pixel_size)
+        asks_scale = bool(options.scale or pixel_size)
+        if (asks_scale or for_maps) and not self.is_detector:
+            raise UserError(
+                "--geojson, --plots, --scale and --training_pixel_size are for detectors. This "
+                "run is a classifier, which gives one label to a whole image."
+            )
+        # A flag may ask for places on a map, or for a scale that is worked out from them.
+        self.needs_ground = for_maps or (asks_scale and not self.scale)
+        if self.needs_ground:
+            tiff.require_extra("Reading an orthomosaic")
 
 
 def read_images(
@@ -63,7 +71,7 @@ def read_images(
     A refused file stops no other: it becomes a source that raises its fault when it is read.
     `for_maps` says that places are wanted, as for --geojson. The network is not loaded.
     """
-    rules = _rules(model, options, for_maps)
+    rules = _Rules(model, options, for_maps)
     if given.are_features:
         return given
 
@@ -73,17 +81,13 @@ def read_images(
             named[name] = _photo_or_mosaic(source, rules)
         except UserError as error:
             faults[name] = str(error)
-    photos = {
-        name: source
-        for name, source in named.items()
-        if name not in faults and isinstance(source, Path | bytes | Banded)
-    }
+    readable = {name: source for name, source in named.items() if name not in faults}
+    photos = {name: x for name, x in readable.items() if isinstance(x, Path | bytes | Banded)}
     facts = dict(zip(photos, image_facts.flaws_of(list(photos.values())), strict=True))
     faults |= _flawed_photos(model, facts)
     named |= {name: UnusableMosaic(given.named[name], fault) for name, fault in faults.items()}
 
-    mosaics = {name: source for name, source in named.items() if isinstance(source, Mosaic)}
-    lacks_ground = rules.needs_ground and not mosaics
+    lacks_ground = rules.needs_ground and not any(isinstance(x, Mosaic) for x in named.values())
     if faults:
         first = next(faults[name] for name in named if name in faults)
         if len(faults) == len(named) or lacks_ground:
@@ -92,30 +96,17 @@ def read_images(
 
     for text in image_facts.flaw_warnings([(n, f) for n, f in facts.items() if n not in faults]):
         given.warn(text)
-    for text in _idle_flag_warnings(named, rules):
-        given.warn(text)
+    if rules.choice.bands or rules.choice.value_range:
+        for text in rules.choice.unused(rules.choice.applied(file_of(x)) for x in named.values()):
+            given.warn(f"{text}.")
+    if rules.scale and not rules.training.span:
+        span = rules.training.window_size.span
+        given.warn(f"{SIDE_UNKNOWN} --scale is taken as if they were {span} px.")
     if lacks_ground and not for_maps:
         given.warn("--scale auto and --training_pixel_size apply to none of the images.")
-    _tell_remembered_bands(named, rules.choice)
-    _tell_scales(mosaics, given)
+    _tell_how_they_are_read(named, rules.choice, given.warn)
     window_size = rules.training.window_size if rules.scale else None
     return replace(given, named=named, scale=rules.scale, window_size=window_size)
-
-
-def _rules(model: Model, options: ReadingOptions, for_maps: bool) -> _Rules:
-    choice = band_choice(model.recorded, options.bands, options.value_range)
-    pixel_size = Config(training_pixel_size=options.training_pixel_size).training_pixel_size
-    scale, asks_scale = _as_scale(options.scale), bool(options.scale or pixel_size)
-    if (asks_scale or for_maps) and not model.task.counts_objects:
-        raise UserError(
-            "--geojson, --plots, --scale and --training_pixel_size are for detectors. This "
-            "run is a classifier, which gives one label to a whole image."
-        )
-    needs_ground = for_maps or (asks_scale and not scale)
-    if needs_ground:
-        tiff.require_extra("Reading an orthomosaic")
-    training = TrainingScale(model.config, model.recorded, pixel_size)
-    return _Rules(choice, scale, training, model.task.counts_objects, needs_ground)
 
 
 def _as_scale(scale: float | str | None) -> float | None:
@@ -168,27 +159,19 @@ def _needs_windows(path: Path, header: tiff.TiffHeader, rules: _Rules) -> bool:
 def _mosaic(path: Path, header: tiff.TiffHeader, rules: _Rules) -> Mosaic:
     """Open a TIFF as a mosaic, unless its values, orientation or scale would spoil the count."""
     tiff.require_extra(f"Reading {path}, an orthomosaic,")
-    chosen, training = (
-        rules.choice.for_file(path, header.band_count, header.value_type),
-        rules.training,
-    )
+    chosen = rules.choice.for_file(path, header.band_count, header.value_type)
+    training, scale, ground = rules.training, rules.scale, Ground.of(path)
     mosaic = Mosaic(
-        path,
-        header.size,
-        chosen.bands,
-        chosen.value_range,
-        training.window_size,
-        rules.scale,
-        Ground.of(path),
+        path, header.size, chosen.bands, chosen.value_range, training.window_size, scale, ground
     )
     with mosaic.raster() as raster:  # It asks for whatever the file leaves open.
         raster.require_fitting_range()
-    if header.orientation != 1 and not mosaic.ground:
+    if header.orientation != 1 and not ground:
         raise UserError(
             f"{path} is stored turned, and its windows would be too. Save it upright, as with "
             "`magick mogrify -auto-orient`."
         )
-    if not (training.span or rules.scale):
+    if not (training.span or scale):
         raise UserError(
             f"The scale of {path} is unknown. {SIDE_UNKNOWN} Put them back; or add their "
             "longer side in pixels to the run's config.yaml, as `image_side` under `recorded`."
@@ -231,39 +214,19 @@ def _flawed_photos(model: Model, facts: Mapping[str, ImageFacts]) -> dict[str, s
     return faults
 
 
-def _idle_flag_warnings(named: Mapping[str, Any], rules: _Rules) -> Iterator[str]:
-    """Warn of flags that apply to no file, or that cannot be applied as they were meant."""
-    if rules.choice.bands or rules.choice.value_range:
-        chosen = (rules.choice.applied(file_of(source)) for source in named.values())
-        yield from (f"{text}." for text in rules.choice.unused(chosen))
-    if rules.scale and not rules.training.span:
-        span = rules.training.window_size.span
-        yield f"{SIDE_UNKNOWN} --scale is taken as if they were {span} px."
-
-
-def _tell_remembered_bands(named: Mapping[str, Any], choice: BandChoice) -> None:
-    # Another camera may have as many bands, in another order.
+def _tell_how_they_are_read(named: Mapping[str, Any], choice: BandChoice, warn: Warn) -> None:
+    """Log each mosaic's scale, and the bands that the run remembers: another camera's differ."""
     alike = defaultdict(list)
     for name, source in named.items():
         if isinstance(source, Banded | Mosaic):
             bands = () if choice.bands else source.bands
-            ends = () if choice.value_range else source.value_range
-            alike[as_flags(bands, ends)].append(name)
-    for flags in filter(None, alike):
-        log.info("%s read with %s, as the run remembers.", _subject(alike[flags]), flags)
-
-
-def _tell_scales(mosaics: Mapping[str, Mosaic], given: GivenImages) -> None:
-    alike = defaultdict(list)
-    for name, mosaic in mosaics.items():
-        alike[mosaic.windows.spans, mosaic.on_scale(), _is_coarse(mosaic)].append(name)
-    for ((width, height), words, is_coarse), names in alike.items():
-        text = f"{_subject(names)} read in windows of {width:,} × {height:,} px, {words}"
-        if is_coarse:
-            given.warn(text)
-        else:
-            log.info(text)
-
-
-def _subject(names: list[str]) -> str:
-    return f"{names[0]} and {len(names) - 1:,} more are" if len(names) > 1 else f"{names[0]} is"
+            if flags := as_flags(bands, () if choice.value_range else source.value_range):
+                alike[f"with {flags}, as the run remembers.", False].append(name)
+        if isinstance(source, Mosaic):
+            width, height = source.windows.spans
+            how = f"in windows of {width:,} × {height:,} px, {source.on_scale()}"
+            alike[how, _is_coarse(source)].append(name)
+    for (how, is_coarse), (first, *others) in alike.items():
+        subject = f"{first} and {len(others):,} more are" if others else f"{first} is"
+        tell = warn if is_coarse else log.info
+        tell(f"{subject} read {how}")

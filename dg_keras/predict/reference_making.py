@@ -54,39 +54,34 @@ def reference_of(model: Model, dataset: Any = None) -> Reference:
     `dataset` says where that data is now, if it has moved.
     """
     path = model.folder.reference
-    model.reference = model.reference or Reference.read(path) or _make_missing(model, dataset)
-    return model.reference
-
-
-def _make_missing(model: Model, dataset: Any) -> Reference:
-    path = model.folder.reference
+    model.reference = model.reference or Reference.read(path)
+    if model.reference:
+        return model.reference
     lack = f"The run in {model.path} has no usable {path.name}"
     try:
         data = training_data(model, dataset)
     except UserError as error:
         raise UserError(f"{lack} to compare new images with, so one is made. {error}") from None
     log.info("%s yet, so it is made from the training data.", lack)
-    reference = sample_of(model, data).reference
+    model.reference = sample_of(model, data).reference
     if not data.is_unchanged:
         log.warning(
             "Warning: the data has changed since the run, so images may be judged against other "
             "ones than it trained on. This reference is not kept."
         )
-        return reference
+        return model.reference
     try:
-        reference.write(path)
+        model.reference.write(path)
     except OSError as error:
         log.warning("Warning: %s cannot be kept (%s).", path, error.strerror)
-    return Reference.read(path) or reference
+    model.reference = Reference.read(path) or model.reference  # As later commands will read it.
+    return model.reference
 
 
 def extend_reference(model: Model, new: RunFolder, named: Mapping[str, Any], domain: str) -> None:
-    """Write an adapted run's reference: the model's own, and a sample of a site's images.
+    """Write an adapted run's reference: the model's own rows, and a sample of a site's images.
 
-    Args:
-        model: the earlier run, whose loaded network may have been refitted. Its rows are kept.
-        named: the site's images, as in `GivenImages.named`. Broken ones are passed over.
-        domain: what to call the site.
+    `named` holds those images, of which broken ones are passed over. `domain` names the site.
     """
     known = reference_of(model)
     examples = [Example(name, domain, source) for name, source in named.items()]
@@ -95,8 +90,8 @@ def extend_reference(model: Model, new: RunFolder, named: Mapping[str, Any], dom
     if facts := facts_of(examples):
         examples = [example for example in examples if not facts[example].error]
     if examples:
-        site = make_reference(model.predictor, model.backbone, examples, facts, SITE_ROWS)
-        known = known.joined(site)
+        site = reference_sample(model.predictor, model.backbone, examples, facts, SITE_ROWS)
+        known = known.joined(site.reference)
     known.write(new.reference)
 
 
@@ -134,31 +129,21 @@ def affordable_count(config: Config, train_size: int, takes_features: bool) -> i
     return int(np.clip(count, FEWEST_COMPUTED, MOST_COMPUTED))
 
 
-def make_reference(
-    predictor: "Predictor",
-    backbone: "FrozenBackbone | None",
-    examples: Sequence[Example],
-    facts: Facts,
-    count: int,
-) -> Reference:
-    """Make a reference of up to `count` rows, spread evenly over domains and labels."""
-    return _sample(predictor, backbone, examples, facts, count).reference
-
-
 def sample_of(model: Model, data: TrainingData) -> ReferenceSample:
     """Make a run's reference anew, keeping the training image of each row."""
     predictor = model.predictor
     count = affordable_count(model.config, len(data.examples), bool(predictor.feature_width))
-    return _sample(predictor, model.backbone, data.examples, data.facts, count)
+    return reference_sample(predictor, model.backbone, data.examples, data.facts, count)
 
 
-def _sample(
+def reference_sample(
     predictor: "Predictor",
     backbone: "FrozenBackbone | None",
     examples: Sequence[Example],
     facts: Facts,
     count: int,
 ) -> ReferenceSample:
+    """Make a reference of up to `count` rows, spread evenly over domains and labels."""
     from dg_keras.backend.devices import exact_float32
     from dg_keras.cache.features import inputs_of
 
@@ -201,31 +186,16 @@ def random_tiles(
 
 
 def observed(
-    predictor: "Predictor",
-    inputs: Any,
-    sources: Sequence[Source],
-    backbone: "FrozenBackbone | None" = None,
+    predictor: "Predictor", inputs: Any, sources: Sequence[Source], backbone: Any = None
 ) -> Iterator[Prediction]:
     """Predict with observations. The first inputs, whose images are `sources`, get pixels too."""
-    pixels = backbone.pixels_of(sources) if backbone else _pixels_seen(predictor, sources)
+    pixels = (backbone or predictor).pixels_of(sources)
     for at, prediction in enumerate(predictor.observing().predict(inputs)):
         observation = prediction.observation
         if observation and not observation.pixels and at < len(sources):  # It came from a cache.
-            prediction = replace(
-                prediction, observation=replace(observation, pixels=[next(pixels)])
-            )
-        yield prediction
+            observation = replace(observation, pixels=[next(pixels)])
+        yield replace(prediction, observation=observation)
 
 
-def _pixels_seen(predictor: "Predictor", sources: Sequence[Source]) -> Iterator[np.ndarray]:
-    """Yield what the network is given of each image, or of each tile."""
-    from dg_keras.pipeline.inference_batches import image_batches, raising_errors, whole_images
-    from dg_keras.predict.tiled import TiledPredictor
-
-    if isinstance(predictor, TiledPredictor):
-        for tile in raising_errors(whole_images(sources)):
-            yield predictor.tile_pixels(tile)[0]
-        return
-    size, batch_size = predictor.image_size, predictor.batch_size
-    for canvases, shapes in image_batches(sources, predictor.fit, size, batch_size):
-        yield from map(predictor.without_padding, canvases, shapes)
+def make_reference(*arguments: Any) -> Reference:
+    return reference_sample(*arguments).reference

@@ -92,7 +92,7 @@ class TrainingScale:
 def at_scale(predictor: "Predictor", scale: float, window: WindowSize) -> "Predictor":
     """Make a detector cover photos with tiles that, at this scale, match a training image."""
     from dg_keras.pipeline.preprocessing import Tiling
-    from dg_keras.predict.tiled import TiledPredictor
+    from dg_keras.predict.detector import TiledPredictor
 
     span, overlap = round(window.span / scale), round(window.overlap / scale)
     if span < SPANS[0]:

@@ -1,15 +1,12 @@
 """An export's check forgives rounding, ties and flips at a threshold, and nothing else."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from scipy.special import softmax
 
-from dg_keras.export import classifier as labels
-from dg_keras.export import detector as boxes
+from dg_keras.export.conversion import TOLERANCES, compare_boxes, compare_labels
 
-PREDICTOR, SLOTS = SimpleNamespace(threshold=0.5), 300
+THRESHOLD, SLOTS = np.float32(0.5), 300
 
 
 def rows(seed):
@@ -30,7 +27,7 @@ def outputs(table):
 def compared(change, quantise=None):
     tables = [rows(seed) for seed in range(3)]
     found = [outputs(change(table)) for table in tables]
-    return boxes.agreement(PREDICTOR, list(map(outputs, tables)), found, quantise)
+    return compare_boxes(list(map(outputs, tables)), found, quantise, THRESHOLD)
 
 
 def with_a_tie_the_other_way(table):
@@ -53,7 +50,7 @@ GROSS_FAULTS = {
 }
 
 
-@pytest.mark.parametrize("quantise", boxes.TOLERANCES)
+@pytest.mark.parametrize("quantise", TOLERANCES)
 @pytest.mark.parametrize("fault", GROSS_FAULTS)
 def test_a_gross_fault_fails_at_any_precision(fault, quantise):
     assert not compared(GROSS_FAULTS[fault], quantise).holds
@@ -67,18 +64,18 @@ def test_a_slight_fault_passes_only_for_quantised_weights(shift):
 
 def test_a_count_by_another_threshold_fails():
     sound = outputs(rows(0))
-    assert not boxes.agreement(PREDICTOR, [sound], [{**sound, "count": [3]}], "int8").holds
+    assert not compare_boxes([sound], [{**sound, "count": [3]}], "int8", THRESHOLD).holds
 
 
 def test_finding_nothing_on_both_sides_proves_nothing():
     nothing = [outputs(rows(0)[:0])]
-    assert not boxes.agreement(PREDICTOR, nothing, nothing, None).evidence
+    assert not compare_boxes(nothing, nothing, None, THRESHOLD).evidence
     assert compared(lambda t: t).evidence >= 1
 
 
 def test_among_a_few_boxes_none_is_spared():
     one = rows(0)[:1]
-    assert not boxes.agreement(PREDICTOR, [outputs(one)], [outputs(one * 0.9)], None).holds
+    assert not compare_boxes([outputs(one)], [outputs(one * 0.9)], None, THRESHOLD).holds
 
 
 @pytest.mark.parametrize(("factor", "holds"), [(1.0001, True), (1.1, False)])
@@ -86,4 +83,4 @@ def test_a_classifier_that_is_always_sure_still_shows_a_fault(factor, holds):
     logits = np.array([[20.0, 0, 1], [2, 25, 0]])
     ours, theirs = ({"probabilities": softmax(logits * x, axis=1)} for x in (1, factor))
     assert np.abs(ours["probabilities"] - theirs["probabilities"]).max() < 1e-6
-    assert labels.agreement(None, [ours], [theirs], None).holds == holds
+    assert compare_labels([ours], [theirs], None).holds == holds

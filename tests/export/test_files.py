@@ -20,7 +20,7 @@ import dg_keras as dg
 from dg_keras.cli import main
 from dg_keras.export import onnx_file
 from dg_keras.export.conversion import converter_for
-from dg_keras.export.formats import FORMATS
+from dg_keras.export.exporting import FORMATS
 from dg_keras.pipeline.preprocessing import Tiling
 from dg_keras.runs.run_folder import RunFolder
 from tests.export import manual
@@ -185,7 +185,7 @@ def test_a_run_on_features_takes_features(format, features, photos, tmp_path):
     run = dg.load_run(tmp_path)
     model, row = run.export(format), np.arange(6, dtype="float32")[None] / 6
     assert names_in(model) == ("features", {"probabilities"})
-    found = converter_for(FORMATS[format]).runner(model.read_bytes())(row)["probabilities"]
+    found = converter_for(format).runner(model.read_bytes())(row)["probabilities"]
     assert found.max() == pytest.approx(run.predict(row)[0].score, abs=1e-5)
     with pytest.raises(dg.UserError, match="takes vectors of 6 features"):
         run.export(format, images=photos)

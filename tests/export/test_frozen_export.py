@@ -1,12 +1,13 @@
 """A SavedModel that is put together from the cache, against one that is made anew."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from dg_keras.cache.features import FrozenBackbone
 from dg_keras.export import saved_model
-from dg_keras.export.saved_model import write_saved_model
 from dg_keras.networks.classifier import Classifier, FeatureScaling
 from dg_keras.pipeline.inference_batches import image_batches
 from dg_keras.pipeline.preprocessing import stretched
@@ -24,6 +25,11 @@ def head(seed, classes="abc", hidden=(5,)):
     network.build((None, 64))
     network.set_weights([random.normal(0, 0.5, w.shape) for w in network.get_weights()])
     return LabelPredictor(network, list(classes), 32)
+
+
+def write_saved_model(predictor, target, backbone=None):
+    recorded = SimpleNamespace(bands_by_count={}, ranges_by_type={})
+    saved_model.write_saved_model(predictor, target, recorded, backbone)
 
 
 def contents(folder):

@@ -12,7 +12,7 @@ import dg_keras as dg
 from dg_keras.backend.exporting import freeze_graph
 from dg_keras.export import onnx_file
 from dg_keras.export.conversion import Conversion
-from dg_keras.export.formats import FORMATS
+from dg_keras.export.exporting import FORMATS
 from dg_keras.networks.backbones.backbone import IMAGENET
 from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.backbones.dinov2 import DINOv2
@@ -83,12 +83,11 @@ def classifier_on(encoder):
 
 
 @pytest.fixture
-def export(photos, tmp_path):
+def export(photos):
     def checked(network, format, quantise=None):
         kind = BoxPredictor if isinstance(network, dg.Detector) else LabelPredictor
-        conversion = Conversion(kind(network, ["a", "b", "c"], SIDE), FORMATS[format], quantise)
-        conversion.write(tmp_path / "model", None, photos[:3])
-        return json.loads((tmp_path / "model.json").read_text())["checked"]
+        conversion = Conversion(kind(network, ["a", "b", "c"], SIDE), format, quantise)
+        return conversion.checked(None, photos[:3])[1]["checked"]
 
     return checked
 
@@ -135,12 +134,11 @@ def test_a_detector_that_finds_nothing_is_checked_on_faint_boxes(export, monkeyp
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_an_operation_that_the_format_lacks_is_named(format, export, tmp_path):
+def test_an_operation_that_the_format_lacks_is_named(format, export):
     layers = [keras.layers.GlobalAveragePooling2D(), keras.layers.Lambda(tf.math.digamma)]
     network = classifier_on(keras.Sequential([keras.Input((SIDE, SIDE, 3)), *layers]))
-    with pytest.raises(dg.UserError, match="it uses Digamma, which that format lacks"):
+    with pytest.raises(dg.UserError, match=f"it uses Digamma, which {FORMATS[format].title} lacks"):
         export(network, format)
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(("classes", "shared"), [(1, True), (3, True), (3, False)])

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import dg_keras as dg
-from dg_keras.export.formats import FORMATS
+from dg_keras.export.exporting import FORMATS
 from tests.export import manual
 
 pytestmark = pytest.mark.slow

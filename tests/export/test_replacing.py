@@ -41,6 +41,13 @@ def test_an_edited_description_stays(stored, tmp_path):
     assert described.read_text() == text
 
 
+def test_an_export_that_has_lost_its_receipt_is_set_aside(stored, tmp_path):
+    model = stored.export("onnx", tmp_path / "model.onnx")
+    shutil.rmtree(tmp_path / ".dg_keras")
+    stored.export("onnx", model)
+    assert (tmp_path / "model.kept-1.onnx").exists()
+
+
 @pytest.mark.parametrize("out", [None, "served"])
 def test_a_file_added_to_a_saved_model_stays(out, copy, tmp_path):
     run, out = dg.load_run(copy.path), out and tmp_path / out

@@ -14,9 +14,8 @@ from dg_keras.networks.classifier import Classifier
 from dg_keras.networks.detection.detector import Detector
 from dg_keras.pipeline.preprocessing import Tiling, letterboxed
 from dg_keras.predict.classifier import LabelPredictor
-from dg_keras.predict.detector import BoxPredictor
+from dg_keras.predict.detector import BoxPredictor, TiledPredictor
 from dg_keras.predict.reference_making import random_tiles
-from dg_keras.predict.tiled import TiledPredictor
 from tests.networks.detection import tiny
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (64, 112, 3), np.uint8)
@@ -28,7 +27,7 @@ def png(pixels):
     return file.getvalue()
 
 
-def sight_of(predictor, pixels):
+def observation_of(predictor, pixels):
     (prediction,) = predictor.observing().predict([png(pixels)])
     return prediction.observation
 
@@ -42,7 +41,7 @@ def test_a_classifiers_are_its_encoders_and_are_not_served():
     network = Classifier(SmallCNN((4, 4, 4, 4, 8)), 3, hidden=[5])
     network.build((None, 64, 64, 3))
     predictor = LabelPredictor(network, "abc", 64)
-    observation = sight_of(predictor, PIXELS[:, :64])
+    observation = observation_of(predictor, PIXELS[:, :64])
     np.testing.assert_allclose(observation.features, network.encoder(SQUARE), atol=1e-5)
     np.testing.assert_allclose(observation.probabilities, network.predictions(SQUARE)[0], atol=1e-5)
     assert next(predictor.predict([png(PIXELS)])).observation is None
@@ -54,7 +53,7 @@ def test_a_classifiers_are_its_encoders_and_are_not_served():
 def test_a_detectors_cost_no_second_pass(name):
     network = tiny.new_detector(name)
     predictor = BoxPredictor(network, "ab", 64)
-    observation = sight_of(predictor, PIXELS[:, :64])
+    observation = observation_of(predictor, PIXELS[:, :64])
     np.testing.assert_allclose(observation.features, network.features(SQUARE), rtol=1e-4, atol=1e-6)
     images, shapes = tf.constant(SQUARE), tf.constant([[64, 64]])
     plain = convolutions(network.predictions, images)
@@ -76,7 +75,7 @@ class Plain(Detector):
 
 def test_padding_is_left_out_and_objects_are_measured_as_the_network_sees_them():
     pixels = np.tile(PIXELS[:, :64], (1, 2, 1))
-    observation = sight_of(BoxPredictor(Plain(1), "a", 64), pixels)
+    observation = observation_of(BoxPredictor(Plain(1), "a", 64), pixels)
     shown = letterboxed(pixels, 64).numpy()[:32]
     np.testing.assert_allclose(observation.pixels[0], shown, atol=1e-3)
     np.testing.assert_allclose(observation.features[0, :3], shown.mean(axis=(0, 1)), rtol=1e-4)
@@ -85,7 +84,8 @@ def test_padding_is_left_out_and_objects_are_measured_as_the_network_sees_them()
 
 def test_a_tiled_image_has_a_row_for_each_tile():
     predictor = TiledPredictor(Plain(1), "a", Tiling(64, 64, 16))
-    observation, tiles = sight_of(predictor, PIXELS[:40]), [PIXELS[:40, :64], PIXELS[:40, 48:]]
+    observation = observation_of(predictor, PIXELS[:40])
+    tiles = [PIXELS[:40, :64], PIXELS[:40, 48:]]
     np.testing.assert_allclose(observation.features[:, :3], np.mean(tiles, axis=(1, 2)), rtol=1e-4)
     np.testing.assert_allclose(observation.pixels, tiles, atol=1e-3)
     samples = random_tiles(png(PIXELS[:40]), predictor.tiling, 5, np.random.default_rng(0))
@@ -105,6 +105,6 @@ class OnTokens(Plain):
 
 def test_a_users_own_backbone_is_listened_to_and_left_as_it_was():
     network = OnTokens()
-    observation = sight_of(BoxPredictor(network, "a", 64), PIXELS[:, :64])
+    observation = observation_of(BoxPredictor(network, "a", 64), PIXELS[:, :64])
     np.testing.assert_allclose(observation.features, 2 * SQUARE.mean(axis=(1, 2)), rtol=1e-4)
     assert "call" not in vars(network.backbone)

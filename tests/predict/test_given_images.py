@@ -10,8 +10,7 @@ from PIL import ExifTags, Image
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.pages import gallery
-from dg_keras.predict.duplicates import without_copies
-from dg_keras.predict.given_images import GivenImages
+from dg_keras.predict.given_images import GivenImages, without_copies
 
 
 def photo(path, seed, **options):

@@ -228,7 +228,12 @@ def test_an_export_is_checked_on_the_runs_bands_and_warns_that_it_takes_rgb(
     from dg_keras.export.conversion import Conversion
 
     checked = []
-    monkeypatch.setattr(Conversion, "write", lambda *given: checked.extend(given[-1]))
+
+    def note_the_sources(conversion, config, sources):
+        checked.extend(sources)
+        return b"", {"checked": ""}
+
+    monkeypatch.setattr(Conversion, "checked", note_the_sources)
     with caplog.at_level(logging.WARNING, "dg_keras"):
         run.export("onnx", tmp_path / "a.onnx", images=run_folder.parent / "data/cartoon0.tif")
     assert images.picture(*checked) == images.picture(run_folder.parent / "cartoon0.png")
