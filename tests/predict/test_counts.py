@@ -14,7 +14,7 @@ from dg_keras.cli import main
 from dg_keras.data.prediction import Prediction
 from dg_keras.predict.detector import BoxPredictor
 from dg_keras.tasks import task_named
-from dg_keras.training.threshold import choose_threshold
+from dg_keras.training.selection import choose_threshold
 from tests.training.samples import TINY_FCOS, detection_config
 
 THRESHOLD = 0.03

@@ -1,1 +1,0 @@
-from dg_keras.training.selection import choose_threshold  # noqa: F401
