@@ -45,7 +45,7 @@ from dg_keras.metrics.scoring import positions_by_key
 from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.model import Model
 from dg_keras.predict.predicting import predict_images
-from dg_keras.predict.reading import ReadingOptions, read_images
+from dg_keras.predict.reading import read_images
 from dg_keras.runs.recorded import flaws_for_run
 from dg_keras.runs.run_data import fingerprint, log_warnings
 from dg_keras.runs.seen_images import digest_of
@@ -270,7 +270,8 @@ def _require_no_mosaics(model: Model, named: Mapping[str, Any], choice: BandChoi
     tiffs = {name: one for name, one in named.items() if isinstance(one, Path) and header_of(one)}
     if not tiffs:
         return
-    read = read_images(model, GivenImages(tiffs), ReadingOptions(choice.bands, choice.value_range))
+    flags = {"bands": choice.bands, "value_range": choice.value_range}
+    read = read_images(model, GivenImages(tiffs), flags)
     for name, source in read.named.items():
         if isinstance(source, UnusableMosaic):
             raise UserError(source.fault)

@@ -7,7 +7,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +33,10 @@ from dg_keras.pages.drawing import DRAWN_MARK, DRAWN_SUFFIX, TRUE_COLOUR
 from dg_keras.pages.gallery import path_inside
 from dg_keras.pages.rendering import data_url, rendered
 from dg_keras.predict import reference_making
-from dg_keras.predict.duplicates import without_copies
-from dg_keras.predict.given_images import GivenImages
+from dg_keras.predict.given_images import GivenImages, without_copies
 from dg_keras.predict.model import Model
 from dg_keras.predict.predicting import BrokenImages, predict_images
-from dg_keras.predict.reading import ReadingOptions, read_images
+from dg_keras.predict.reading import READING_FLAGS, read_images
 from dg_keras.predict.reference import REASON_WORDS, Reason, Reference, round_robin
 from dg_keras.runs.seen_images import TrainedOn, digest_of_source, labelled_digests
 
@@ -54,9 +53,9 @@ def assess(
 ) -> Assessment:
     """Do what `Run.assess` describes. The user's mistakes show before the model runs.
 
-    `flags` holds `threshold`, the fields of `ReadingOptions`, and the keywords of `HandCheck`.
+    `flags` holds `threshold`, the `READING_FLAGS`, and the keywords of `HandCheck`.
     """
-    reading = ReadingOptions(**{key.name: flags.pop(key.name) for key in fields(ReadingOptions)})
+    reading = {flag: flags.pop(flag) for flag in READING_FLAGS}
     inputs = {key: Path(flags[key]).expanduser() for key in ("checked", "side_csv") if flags[key]}
     flags |= inputs
     threshold = flags.pop("threshold")
@@ -122,7 +121,7 @@ def _with_short_names(given: GivenImages, checked: Path | None) -> GivenImages:
 
 
 def _read_site(
-    model: Model, given: GivenImages, reading: ReadingOptions, side_csv: Any, total_by: Any
+    model: Model, given: GivenImages, reading: dict[str, Any], side_csv: Any, total_by: Any
 ) -> GivenImages:
     """Take each image once, and each mosaic as many images: its patches, which share no object."""
     if not given.named:

@@ -268,7 +268,9 @@ def compare_boxes(
     groups = matched, matched[np.concatenate(are_sure)]
     spared = min(SPARED, len(matched) // 6)
     holds = all(np.sum(~group) <= max(spared, allowed.unmatched * len(group)) for group in groups)
-    ours, theirs = (sum(np.sum(x["scores"] > threshold) for x in own) for own in (expected, found))
+    ours, theirs = (
+        sum(int(np.sum(one["scores"] > threshold)) for one in own) for own in (expected, found)
+    )
     summary = (
         f"the file counts {counted(theirs, 'object')} and the run {ours:,}, and {matched.sum():,} "
         f"of the {len(matched):,} boxes compared match in place, class and score"

@@ -7,7 +7,7 @@ mistakes show at once.
 import atexit
 import weakref
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from dg_keras.geo.mosaic import Mosaic, Patch
 from dg_keras.predict.given_images import GivenImages, columns_to_total_by, without_copies
 from dg_keras.predict.model import Model
 from dg_keras.predict.output_files import PredictionWriter
-from dg_keras.predict.reading import ReadingOptions, read_images
+from dg_keras.predict.reading import READING_FLAGS, read_images
 from dg_keras.predict.scale import at_scale, shrunk_photos
 from dg_keras.progress import progress_bar
 
@@ -93,8 +93,7 @@ def predict_each(
     model: Model, images: Any, *, threshold: float | None, precision: str, **flags: Any
 ) -> tuple[Iterator[Any], PredictionSummary]:
     """Check the arguments of `Run.predict`, and return its answers as a lazy iterator."""
-    reading = {each.name: flags.get(each.name) for each in fields(ReadingOptions)}
-    known = [*reading, *PATH_FLAGS, "total_by", "threshold", "precision"]
+    known = [*READING_FLAGS, *PATH_FLAGS, "total_by", "threshold", "precision"]
     if stray := flags.keys() - known:
         raise unknown("argument", min(stray), known)
     if precision not in PRECISIONS:
@@ -108,7 +107,7 @@ def predict_each(
     names, is_detector = list(given.named), model.task.counts_objects
     if is_detector:
         given = without_copies(given, side_csv, total_by)
-    given = read_images(model, given, ReadingOptions(**reading), for_maps=for_maps)
+    given = read_images(model, given, flags, for_maps=for_maps)
     if is_detector and (side_csv or "geojson" in paths):
         overlaps.require_apart(given.named, side_csv, total_by)
     pair = overlaps.same_ground(given.named) if is_detector else None

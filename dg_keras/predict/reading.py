@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,27 +31,19 @@ FEWEST_PIXELS = 4
 """The narrowest object that a mosaic may show. Enlarging brings back none that is smaller."""
 OTHER_MAPS = (".vrt", ".ecw", ".sid", ".gpkg", ".mbtiles")
 SIDE_UNKNOWN = "This run does not record how large its training images were, and they are gone."
-
-
-@dataclass(frozen=True)
-class ReadingOptions:
-    """The flags that say how to read images, as the user gave them."""
-
-    bands: Any = None
-    value_range: Any = None
-    scale: float | str | None = None
-    training_pixel_size: float | None = None
+READING_FLAGS = ("bands", "value_range", "scale", "training_pixel_size")
 
 
 class _Rules:
-    """The same flags, parsed and joined with what the run remembers."""
+    """The `READING_FLAGS`, parsed and joined with what the run remembers."""
 
-    def __init__(self, model: Model, options: ReadingOptions, for_maps: bool) -> None:
-        self.choice = band_choice(model.recorded, options.bands, options.value_range)
-        self.scale, self.is_detector = _as_scale(options.scale), model.task.counts_objects
-        pixel_size = Config(training_pixel_size=options.training_pixel_size).training_pixel_size
+    def __init__(self, model: Model, flags: Mapping[str, Any], for_maps: bool) -> None:
+        bands, value_range, scale, pixel_size = map(flags.get, READING_FLAGS)
+        self.choice = band_choice(model.recorded, bands, value_range)
+        self.scale, self.is_detector = _as_scale(scale), model.task.counts_objects
+        pixel_size = Config(training_pixel_size=pixel_size).training_pixel_size
         self.training = TrainingScale(model.config, model.recorded, pixel_size)
-        asks_scale = bool(options.scale or pixel_size)
+        asks_scale = bool(scale or pixel_size)
         if (asks_scale or for_maps) and not self.is_detector:
             raise UserError(
                 "--geojson, --plots, --scale and --training_pixel_size are for detectors. This "
@@ -64,14 +56,14 @@ class _Rules:
 
 
 def read_images(
-    model: Model, given: GivenImages, options: ReadingOptions, *, for_maps: bool = False
+    model: Model, given: GivenImages, flags: Mapping[str, Any], *, for_maps: bool = False
 ) -> GivenImages:
     """Settle how each file is read, refuse those that would give wrong answers, and warn.
 
     A refused file stops no other: it becomes a source that raises its fault when it is read.
     `for_maps` says that places are wanted, as for --geojson. The network is not loaded.
     """
-    rules = _Rules(model, options, for_maps)
+    rules = _Rules(model, flags, for_maps)
     if given.are_features:
         return given
 

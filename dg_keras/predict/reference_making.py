@@ -195,7 +195,3 @@ def observed(
         if observation and not observation.pixels and at < len(sources):  # It came from a cache.
             observation = replace(observation, pixels=[next(pixels)])
         yield replace(prediction, observation=observation)
-
-
-def make_reference(*arguments: Any) -> Reference:
-    return reference_sample(*arguments).reference

@@ -31,7 +31,7 @@ from dg_keras.networks.backbones.engine import Engine
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.training_batches import Inputs, Loader
 from dg_keras.predict.model import load_network, predictor_for
-from dg_keras.predict.reference_making import affordable_count, make_reference
+from dg_keras.predict.reference_making import affordable_count, reference_sample
 from dg_keras.runs import continuation
 from dg_keras.runs.results import Results, domain_exposure, results
 from dg_keras.runs.run_data import LoadedData, data_digest
@@ -206,8 +206,8 @@ class Trainer:
         self._store_model()
         if with_reference:
             count = affordable_count(plan.config, len(train), plan.takes_features)
-            reference = make_reference(self.predictor, self.backbone, train, plan.facts, count)
-            reference.write(self.folder.reference)
+            sample = reference_sample(self.predictor, self.backbone, train, plan.facts, count)
+            sample.reference.write(self.folder.reference)
         outcome = self._results(step, found)
         outcome["timings"] = {
             "training_seconds": round(progress.seconds, 2),

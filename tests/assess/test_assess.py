@@ -181,7 +181,7 @@ def test_predict_counts_the_unfamiliar_and_points_to_assess(root, run, tmp_path,
         "1 of 25 images was unfamiliar to the model. `dg-keras assess`" in capsys.readouterr().out
     )
     run.predict([root / "site" / ODD])
-    assert "unfamiliar with 1 of 1 image" in caplog.text
+    assert "1 of 1 image was unfamiliar" in caplog.text
 
 
 def test_checking_by_hand_needs_no_model_and_keeps_the_sheet(root, run, tmp_path):

@@ -13,7 +13,7 @@ from dg_keras.data.io.image_facts import facts_of
 from dg_keras.errors import UserError
 from dg_keras.geo.mosaic import UnusableMosaic
 from dg_keras.predict.given_images import GivenImages
-from dg_keras.predict.reading import ReadingOptions, read_images
+from dg_keras.predict.reading import read_images
 from dg_keras.runs.recorded import Recorded, flaws_for_run
 from dg_keras.tasks import task_named
 from tests.data.test_flawed_images import PHOTO, saved, zeroed
@@ -49,7 +49,7 @@ def given(path, run=None, **flags):
     config, recorded = run or run_of()
     task = task_named(recorded.task)
     model = SimpleNamespace(config=config, recorded=recorded, task=task, reference=None)
-    return read_images(model, GivenImages.of(path), ReadingOptions(**flags))
+    return read_images(model, GivenImages.of(path), flags)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])

@@ -12,7 +12,7 @@ from dg_keras.data.io import images
 from dg_keras.errors import UserError
 from dg_keras.geo.mosaic import Mosaic, UnusableMosaic
 from dg_keras.predict.given_images import GivenImages
-from dg_keras.predict.reading import ReadingOptions, read_images
+from dg_keras.predict.reading import read_images
 from dg_keras.runs.recorded import Recorded
 from dg_keras.tasks import task_named
 from tests.geo.files import CENTIMETRE, Affine, write_tiff
@@ -34,7 +34,7 @@ def read(given, run=None, **flags):
     model = SimpleNamespace(
         config=Config(**keys), recorded=Recorded(**facts), task=task_named(facts["task"])
     )
-    settled = read_images(model, GivenImages.of(given), ReadingOptions(**flags))
+    settled = read_images(model, GivenImages.of(given), flags)
     return *settled.inputs, " ".join(settled.warnings)
 
 

@@ -6,8 +6,7 @@ import tensorflow as tf
 
 from dg_keras.networks.detection.suppression import best_candidates, counting, suppress
 from dg_keras.pipeline.preprocessing import Tiling
-from dg_keras.predict.detector import BoxPredictor
-from dg_keras.predict.tiled import TiledPredictor
+from dg_keras.predict.detector import BoxPredictor, TiledPredictor
 from tests.networks.detection import tiny
 
 LIMITS = ("max_detections", "candidates", "test_candidates", "test_proposals")

@@ -7,7 +7,7 @@ from scipy import ndimage
 
 from dg_keras.networks.detection.seams import merge_tiles
 from dg_keras.pipeline.preprocessing import Tiling
-from dg_keras.predict.tiled import detect_in_tiles, without_the_faintest
+from dg_keras.predict.detector import detect_in_tiles, without_the_faintest
 
 TILING, SLOTS = Tiling(size=64, span=64, overlap=16), 48
 SHAPE = (160, 208)  # Tiles start at 0, 48 and 96 down, and at 144 too across.
