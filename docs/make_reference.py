@@ -94,6 +94,8 @@ def methods() -> Iterator[str]:
         yield f"\n### {name}\n\n`dg.{method.class_name}`. {summary(algorithm)}"
         if rows := settings(algorithm, dict(method.defaults)):
             ranges = dict(algorithm.search_ranges)
+            if not getattr(algorithm, "has_first_order", True):
+                rows = [row for row in rows if row[0] != "`first_order`"]
             rows = [(*row, ranges.get(row[0].strip("`"), "")) for row in rows]
             yield table("Setting, Default, Meaning, Range", rows)
 
@@ -123,7 +125,8 @@ def settings(owner: Any, defaults: dict[str, Any]) -> list[tuple[str, ...]]:
         for names, meaning in re.findall(
             r"(?m)^    (\w[\w, ]*): (.*(?:\n {8}.*)*)", arguments[1] if arguments else ""
         ):
-            meanings |= dict.fromkeys(names.split(", "), meaning[0].upper() + meaning[1:])
+            sentence = re.sub("^[a-z]", lambda first: first[0].upper(), meaning)
+            meanings |= dict.fromkeys(names.split(", "), sentence)
     return [
         (f"`{name}`", shown(defaults.get(name, parameter.default)), meanings[name])
         for name, parameter in parameters_of(owner).items()
