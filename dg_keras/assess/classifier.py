@@ -24,7 +24,7 @@ from dg_keras.errors import UserError, counted
 from dg_keras.metrics.scoring import by_class
 from dg_keras.predict.model import Model
 from dg_keras.predict.reference import Reason, Reference
-from dg_keras.runs.image_scores import read_image_scores
+from dg_keras.runs.results import read_image_scores
 from dg_keras.tasks.softmax import fit_softmax
 
 OTHER = "other"

@@ -34,7 +34,7 @@ class Devices:
     """
 
     def __init__(self, count: int | None) -> None:
-        prepare_for_inference()
+        prepare_gpus()
         self.strategy, self.workers, self.is_chief = tf.distribute.get_strategy(), 1, True
         if _has_cluster():
             self.strategy = _multi_worker_strategy()
@@ -171,7 +171,7 @@ def _gpu_models() -> list[str]:
     ]
 
 
-def prepare_for_inference() -> None:
+def prepare_gpus() -> None:
     """Have GPUs take memory as it is needed. Call it before TensorFlow's first operation."""
     for gpu in tf.config.get_visible_devices("GPU"):
         # A program that has used the GPU, or has divided it, has made its own choice.

@@ -98,10 +98,10 @@ class Model:
 
 def load_network(folder: RunFolder, code: Path | None = None) -> "Network":
     """Load a run's model.keras. `code` defines a user's detector, in place of the run's copy."""
-    from dg_keras.backend.devices import prepare_for_inference
+    from dg_keras.backend.devices import prepare_gpus
     from dg_keras.networks.network import load_keras_file
 
-    prepare_for_inference()
+    prepare_gpus()
     recorded = folder.read_config()[1]
     if not folder.model.exists() and recorded.combination:
         raise UserError(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from dg_keras.data.splits.schemes import ORACLE_SPLIT
+from dg_keras.data.splits.drawn_parts import ORACLE_SPLIT
 from dg_keras.pages.rendering import rendered, visible
 from dg_keras.study.outcome import Outcome
 from dg_keras.study.scores import Score

@@ -14,10 +14,10 @@ import numpy as np
 import pydantic
 
 from dg_keras.config import namespaces
-from dg_keras.config.keys import RUN, Config, explain, merged
+from dg_keras.config.keys import RUN, Config, merged
 from dg_keras.config.methods import METHODS
 from dg_keras.config.namespaces import ALGORITHMS
-from dg_keras.config.value_types import DESCRIPTIONS
+from dg_keras.config.value_types import DESCRIPTIONS, explain
 from dg_keras.data.dataset import DomainDataset
 from dg_keras.data.io import yaml_files
 from dg_keras.data.io.yaml_files import as_wanted

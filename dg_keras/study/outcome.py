@@ -11,7 +11,7 @@ from statistics import fmean
 
 import numpy as np
 
-from dg_keras.data.splits.schemes import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, scheme_of
+from dg_keras.data.splits.drawn_parts import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, scheme_of
 from dg_keras.errors import UserError
 from dg_keras.metrics.detection import DETECTION_ACCURACY, DETECTION_F1, mean_f1
 from dg_keras.runs.results import metric_in_words

@@ -8,7 +8,7 @@ from typing import Any
 
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import DomainDataset, domains_of
-from dg_keras.data.splits.schemes import fold_name, gap_scheme_named
+from dg_keras.data.splits.drawn_parts import fold_name, gap_scheme_named
 from dg_keras.errors import UserError
 from dg_keras.runs.run_data import LoadedData, split_as_configured
 from dg_keras.study.design import Arm, Arms, Design, blaming, read_design

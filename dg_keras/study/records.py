@@ -19,14 +19,14 @@ from dg_keras.config.keys import Config
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io.image_facts import facts_in
 from dg_keras.data.prediction import Prediction
-from dg_keras.data.splits.schemes import ORACLE_SPLIT
+from dg_keras.data.splits.drawn_parts import ORACLE_SPLIT
 from dg_keras.errors import DIVERGED, UserError
 from dg_keras.metrics import detection
 from dg_keras.metrics.detection import DETECTION_ACCURACY, DETECTION_F1
 from dg_keras.metrics.scoring import ByClass, box_totals, selection_score
-from dg_keras.runs.image_scores import ImageScores, read_image_scores
 from dg_keras.runs.migrate import box_counts
 from dg_keras.runs.recorded import Combination, Recorded
+from dg_keras.runs.results import ImageScores, read_image_scores
 from dg_keras.runs.run_data import dataset_of, fingerprint, source_of, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.study.plan_file import PlannedRun, Selection, read_failure

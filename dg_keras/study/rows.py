@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dg_keras.config.private_paths import without_folders
-from dg_keras.data.splits.schemes import GAP_SCHEMES, fold_name, scheme_of
+from dg_keras.data.splits.drawn_parts import GAP_SCHEMES, fold_name, scheme_of
 from dg_keras.errors import UserError
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.study import likeness

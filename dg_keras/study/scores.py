@@ -18,7 +18,7 @@ import numpy as np
 from dg_keras.metrics import intervals
 from dg_keras.metrics.detection import DETECTION_F1, mean_f1
 from dg_keras.metrics.pairing import match_names
-from dg_keras.runs.image_scores import ImageScores, stored_names
+from dg_keras.runs.results import ImageScores, stored_names
 from dg_keras.study.naming import groups_by
 from dg_keras.study.records import Record
 

@@ -10,7 +10,7 @@ from typing import Any
 from dg_keras.config.private_paths import without_folders
 from dg_keras.data.named import domainbed
 from dg_keras.data.readers.hdf5_features import PACS_DOMAINS
-from dg_keras.data.splits.schemes import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, ORACLE_SPLIT
+from dg_keras.data.splits.drawn_parts import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, ORACLE_SPLIT
 from dg_keras.metrics.intervals import POWER
 from dg_keras.metrics.scoring import RANKED_BY_MACRO_F1
 from dg_keras.study.likeness import differing

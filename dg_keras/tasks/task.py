@@ -13,7 +13,7 @@ from dg_keras.data.prediction import Prediction
 from dg_keras.metrics.detection import DEFAULT_THRESHOLD
 from dg_keras.metrics.pairing import pair_predictions
 from dg_keras.metrics.scoring import ExampleScores, by_domain
-from dg_keras.runs.image_scores import stored_names, with_stored_names, write_image_scores
+from dg_keras.runs.results import stored_names, with_stored_names, write_image_scores
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks.predictions_csv import prediction_rows
 

@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 from dg_keras.backend import devices
-from dg_keras.backend.devices import Devices, exact_float32, prepare_for_inference
+from dg_keras.backend.devices import Devices, exact_float32, prepare_gpus
 from dg_keras.errors import UserError
 
 TF32_IS_ON = tf.config.experimental.tensor_float_32_execution_enabled
@@ -21,7 +21,7 @@ def machine(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("sign", ["version", "nvidia-smi"])
-@pytest.mark.parametrize("start", [lambda: Devices(None), prepare_for_inference])
+@pytest.mark.parametrize("start", [lambda: Devices(None), prepare_gpus])
 def test_a_driver_without_a_gpu_is_warned_of_once(sign, start, machine, caplog):
     (machine / sign).touch(mode=0o755)
     start()
@@ -30,7 +30,7 @@ def test_a_driver_without_a_gpu_is_warned_of_once(sign, start, machine, caplog):
 
 
 def test_no_driver_is_no_warning(machine, caplog):
-    prepare_for_inference()
+    prepare_gpus()
     assert not caplog.text
 
 
@@ -38,7 +38,7 @@ def test_no_driver_is_no_warning(machine, caplog):
 def test_a_gpu_hidden_on_purpose_is_no_warning(hidden, machine, monkeypatch, caplog):
     (machine / "version").touch()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
-    prepare_for_inference()
+    prepare_gpus()
     assert not caplog.text
 
 

@@ -11,7 +11,7 @@ import dg_keras as dg
 from dg_keras.config import private_paths
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.evaluation import score_file
-from dg_keras.runs.image_scores import with_stored_names
+from dg_keras.runs.results import with_stored_names
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.training.plan import make_plan
 from tests.training import samples

@@ -16,7 +16,7 @@ from dg_keras.export.exporting import FORMATS
 from dg_keras.networks.backbones.backbone import IMAGENET
 from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.backbones.dinov2 import DINOv2
-from dg_keras.networks.backbones.hub_families import architecture_of
+from dg_keras.networks.backbones.hub_checkpoints import architecture_of
 from dg_keras.networks.backbones.hub_layers import HubTransformer, Swin, TimmNetwork
 from dg_keras.networks.classifier import Classifier
 from dg_keras.networks.detection.fcos import FCOS

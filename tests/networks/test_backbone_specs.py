@@ -70,7 +70,7 @@ def test_a_spec_makes_what_it_declares(name, users_file, tmp_path):
 
 
 def test_a_checksum_needs_no_download(users_file, monkeypatch):
-    monkeypatch.delattr("dg_keras.networks.backbones.hub_families.huggingface_hub")
+    monkeypatch.delattr("dg_keras.networks.backbones.hub_checkpoints.huggingface_hub")
     with_weights = {name for name, spec in BACKBONES.items() if spec.checksum}
     assert with_weights == {"resnet18", "resnet50", "dinov2_small", "dinov2_base", "siglip_base"}
     own = backbone_spec(str(users_file))

@@ -14,7 +14,7 @@ from dg_keras.backend.devices import computes_in_bfloat16
 from dg_keras.networks.backbones import engine
 from dg_keras.networks.backbones.dinov2 import DINOv2
 from dg_keras.networks.backbones.engine import Engine
-from dg_keras.networks.backbones.hub_families import architecture_of
+from dg_keras.networks.backbones.hub_checkpoints import architecture_of
 from dg_keras.networks.backbones.hub_layers import HubTransformer
 from dg_keras.networks.ensemble import Ensemble
 from dg_keras.predict.classifier import LabelPredictor, with_backbone

@@ -13,7 +13,7 @@ import safetensors.numpy
 from huggingface_hub import constants
 
 from dg_keras.errors import UserError
-from dg_keras.networks.backbones.hub_families import HubWeights
+from dg_keras.networks.backbones.hub_checkpoints import HubWeights
 
 CONTENT = safetensors.numpy.save({"kernel": np.arange(100, dtype="float32")})
 WEIGHTS = HubWeights("owner/model", "a" * 40, hashlib.sha256(CONTENT).hexdigest())

@@ -18,7 +18,7 @@ from PIL import Image
 import dg_keras as dg
 from dg_keras import keras_registry
 from dg_keras.cli import main
-from dg_keras.runs.image_scores import read_image_scores
+from dg_keras.runs.results import read_image_scores
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.training.plan import make_plan
 from tests.training.samples import config_for

@@ -12,7 +12,7 @@ from dg_keras.config.keys import Config
 from dg_keras.data.dataset import Example
 from dg_keras.data.io.image_facts import facts_of
 from dg_keras.metrics.scoring import ExampleScores
-from dg_keras.runs.image_scores import write_image_scores
+from dg_keras.runs.results import write_image_scores
 from dg_keras.runs.run_data import fingerprint, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.study.plan_file import PlannedRun, SweepPlan, write_plan

@@ -11,8 +11,7 @@ import dg_keras as dg
 from dg_keras.data.dataset import Example
 from dg_keras.data.prediction import Prediction
 from dg_keras.metrics.scoring import by_domain
-from dg_keras.runs.image_scores import write_image_scores
-from dg_keras.runs.results import led_by
+from dg_keras.runs.results import led_by, write_image_scores
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.study.outcome import read_outcome
 from dg_keras.tasks import task_named

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from dg_keras.data.dataset import DomainDataset, Example, Problem, is_widespread
 from dg_keras.data.domains.side_table import IMAGE_COLUMNS
 from dg_keras.data.io import layout, text_files, walking
-from dg_keras.data.readers import manifest, parsing
+from dg_keras.data.readers import parsing, tables
 from dg_keras.errors import UserError, counted
 
 Folders = tuple[str, ...]
@@ -260,7 +260,7 @@ def _finding_in_file(file: Path, classes: _FolderClasses) -> str | None:
 
 
 def _finding_in_table(table: text_files.Table, classes: _FolderClasses) -> str | None:
-    boxes, named = manifest.named_as_boxes(table.others), manifest.named_as_classes(table.others)
+    boxes, named = tables.named_as_boxes(table.others), tables.named_as_classes(table.others)
     if not boxes and not named:
         return None
     known = []

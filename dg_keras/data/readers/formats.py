@@ -29,7 +29,7 @@ from dg_keras.data.readers import (
     label_studio,
     labelme,
     lists,
-    manifest,
+    tables,
     voc,
     yolo,
 )
@@ -54,13 +54,13 @@ FORMATS = [
     Format("CVAT XML", cvat.owns, _each(cvat.read_file, may_overlap=True)),
     Format("Pascal VOC", voc.owns, voc.read),
     _YOLO,
-    Format("Kaggle's wheat CSV", manifest.owns_wheat, manifest.read_wheat),
+    Format("Kaggle's wheat CSV", tables.owns_wheat, tables.read_wheat),
     Format("'path label' lists", lists.owns, lists.read),
 ]
 # These often lie beside what was converted from them or to them, and yield to the above.
 MINOR_FORMATS = [
-    Format("TensorFlow's detection CSV", manifest.owns_boxes, _each(manifest.read_boxes)),
-    Format("Roboflow's _classes.csv", manifest.owns_classes, _each(manifest.read_classes)),
+    Format("TensorFlow's detection CSV", tables.owns_boxes, _each(tables.read_boxes)),
+    Format("Roboflow's _classes.csv", tables.owns_classes, _each(tables.read_classes)),
     Format("LabelMe JSON", labelme.owns, labelme.read),
     Format("Label Studio JSON", label_studio.owns, _each(label_studio.read_file)),
     Format("Hugging Face's metadata", hugging_face.owns, _each(hugging_face.read_file)),
@@ -113,8 +113,8 @@ def read_path(
         dataset = hdf5_features.read(path)
     elif found := recognises(path, needs_domain=needs_domain):
         dataset = _read_annotated(path, found, fields_in_use)
-    elif manifest.recognises(path, needs_domain=needs_domain):
-        dataset = manifest.read(path, needs_domain=needs_domain)
+    elif tables.recognises(path, needs_domain=needs_domain):
+        dataset = tables.read(path, needs_domain=needs_domain)
     elif path.is_dir():
         dataset = folders.read(path, splits_as_domains=splits_as_domains)
         unread = folders.unread_labels(walking.all_files(path), dataset.examples)
@@ -138,7 +138,7 @@ def read_path(
 
 def recognises(path: Path, *, needs_domain: bool = True) -> dict[Format, Path]:
     """Find a path's formats, with a file of each. A manifest beside them may outrank them."""
-    if path.is_dir() and manifest.recognises(path):
+    if path.is_dir() and tables.recognises(path):
         return {}
     files = walking.all_files(path) if path.is_dir() else [path]
     others = [file for file in files if file.suffix.lower() not in walking.IMAGE_SUFFIXES]
@@ -148,7 +148,7 @@ def recognises(path: Path, *, needs_domain: bool = True) -> dict[Format, Path]:
         firsts = {each: next(filter(each.owns, others), None) for each in rank}
         if found := {each: file for each, file in firsts.items() if file}:
             return found
-        if path.is_dir() and manifest.recognises(path, needs_domain=needs_domain):
+        if path.is_dir() and tables.recognises(path, needs_domain=needs_domain):
             return {}
     promised = None if path.is_dir() else _BY_SUFFIX.get(path.suffix.lower())
     return {promised: path} if promised else {}

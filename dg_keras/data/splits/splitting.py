@@ -12,7 +12,13 @@ from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, d
 from dg_keras.data.domains import groups
 from dg_keras.data.domains.provenance import one_domain_message
 from dg_keras.data.splits.copies import Copies
-from dg_keras.data.splits.schemes import GAP_SCHEMES, Parts, halve_test, hold_out, set_oracle_apart
+from dg_keras.data.splits.drawn_parts import (
+    GAP_SCHEMES,
+    Parts,
+    halve_test,
+    hold_out,
+    set_oracle_apart,
+)
 from dg_keras.errors import UserError, counted, listed_with_verb
 
 Selection = Literal["source_validation", "held_out_domains", "test_domain", "last", "oracle"]

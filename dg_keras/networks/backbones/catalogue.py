@@ -12,7 +12,7 @@ import keras
 
 from dg_keras.errors import UserError, unknown
 from dg_keras.files import sha256_of
-from dg_keras.networks.backbones import hub_families, siglip
+from dg_keras.networks.backbones import hub_checkpoints, siglip
 from dg_keras.networks.backbones.backbone import (
     CONVOLUTIONAL_PYRAMID,
     IMAGENET,
@@ -21,7 +21,7 @@ from dg_keras.networks.backbones.backbone import (
     freeze_leading,
 )
 from dg_keras.networks.backbones.dinov2 import DINOv2
-from dg_keras.networks.backbones.hub_families import CONFIG, SCHEME, HubCheckpoint, HubWeights
+from dg_keras.networks.backbones.hub_checkpoints import CONFIG, SCHEME, HubCheckpoint, HubWeights
 from dg_keras.networks.backbones.hub_layers import HubTransformer, Swin, TimmNetwork
 from dg_keras.networks.backbones.resnet import ResNet
 from dg_keras.networks.backbones.simple_cnns import SmallCNN, alexnet
@@ -196,7 +196,7 @@ def _hub_spec(
 ) -> BackboneSpec:
     family, arguments = architecture["family"], (json.dumps(architecture), normalisation)
     facts["normalisation"] = normalisation
-    if family in hub_families.PLAIN_TRANSFORMERS:
+    if family in hub_checkpoints.PLAIN_TRANSFORMERS:
         layer, depth = partial(HubTransformer, *arguments), architecture["num_hidden_layers"]
         return _transformer(layer, depth, takes_engine=family == "siglip", **facts)
     if family == "swin":
@@ -215,7 +215,7 @@ def _checkpoint_spec(name: str) -> BackboneSpec:
         return siglip.embed_texts(texts, tower, source.file(siglip.VOCABULARY), source.arrays())
 
     try:
-        architecture = hub_families.architecture_of(config, name)
+        architecture = hub_checkpoints.architecture_of(config, name)
         return _hub_spec(
             architecture,
             source.normalisation(),
@@ -223,7 +223,7 @@ def _checkpoint_spec(name: str) -> BackboneSpec:
             pinned_name=source.name,
             folder_files=tuple(source.files) if source.folder else (),
             embed_texts=embed_texts if architecture["family"] == "siglip" else None,
-            unfaithful=partial(hub_families.unfaithful, architecture),
+            unfaithful=partial(hub_checkpoints.unfaithful, architecture),
         )
     except KeyError as error:
         raise UserError(f"The configs of {name} do not give its {error}.") from None
@@ -233,7 +233,7 @@ def _siglip_base(weights: HubWeights, vocabulary_sha256: str) -> BackboneSpec:
     # Its sizes are transformers' defaults, so nothing is downloaded to learn them.
     vocabulary = replace(weights, file_name=siglip.VOCABULARY, sha256=vocabulary_sha256)
     return _hub_spec(
-        hub_families.architecture_of({"model_type": "siglip"}, weights.repository),
+        hub_checkpoints.architecture_of({"model_type": "siglip"}, weights.repository),
         Normalisation((127.5,) * 3, (127.5,) * 3),
         weights=weights,
         embed_texts=lambda x: siglip.embed_texts(x, {}, vocabulary.path(), weights.arrays()),

@@ -29,7 +29,7 @@ from dg_keras.networks.backbones.backbone import (
     freeze_leading,
 )
 from dg_keras.networks.backbones.engine import PlainBlock
-from dg_keras.networks.backbones.hub_families import CheckpointArrays
+from dg_keras.networks.backbones.hub_checkpoints import CheckpointArrays
 from dg_keras.networks.backbones.transformer import (
     Embeddings,
     Patches,

@@ -13,7 +13,7 @@ import numpy as np
 
 from dg_keras.backend.devices import dtype_policy
 from dg_keras.errors import UserError
-from dg_keras.networks.backbones.hub_families import TOWER_DEFAULTS, CheckpointArrays
+from dg_keras.networks.backbones.hub_checkpoints import TOWER_DEFAULTS, CheckpointArrays
 from dg_keras.progress import progress_bar
 
 TEXT_DEFAULTS = {**TOWER_DEFAULTS, "vocab_size": 32_000, "max_position_embeddings": 64}

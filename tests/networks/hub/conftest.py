@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from dg_keras.networks.backbones import hub_families
+from dg_keras.networks.backbones import hub_checkpoints
 from tests.networks.test_hub_weights import Hub, hub  # noqa: F401
 
 COMMIT = "c" * 40
@@ -55,9 +55,9 @@ def served(hub, monkeypatch):  # noqa: F811
     hub.files = dict(FILES)
     monkeypatch.setattr(Hub, "do_HEAD", answer)
     monkeypatch.setattr(Hub, "do_GET", answer)
-    hub_families._commit.cache_clear()
+    hub_checkpoints._commit.cache_clear()
     yield hub
-    hub_families._commit.cache_clear()
+    hub_checkpoints._commit.cache_clear()
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.catalogue import backbone_spec
-from dg_keras.networks.backbones.hub_families import CheckpointArrays
+from dg_keras.networks.backbones.hub_checkpoints import CheckpointArrays
 from tests.networks.hub.conftest import COMMIT, VIT, random_vit
 
 

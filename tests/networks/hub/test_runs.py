@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import dg_keras as dg
-from dg_keras.networks.backbones import hub_families
+from dg_keras.networks.backbones import hub_checkpoints
 from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.runs.run_folder import RunFolder
 from tests.networks.hub.conftest import COMMIT
@@ -76,7 +76,7 @@ def test_a_backbone_that_is_now_refused_still_serves_and_resumes_its_run(
     )
     dg.train(config)
     before = dg.load_run(config.out).predict(image)
-    monkeypatch.setattr(hub_families, "unfaithful", lambda *_: "It is padded otherwise.")
+    monkeypatch.setattr(hub_checkpoints, "unfaithful", lambda *_: "It is padded otherwise.")
     with pytest.raises(dg.UserError, match="would give wrong features"):
         dg.train(config.replace(out=tmp_path / "new"))
     assert dg.load_run(config.out).predict(image)[0].score == before[0].score
