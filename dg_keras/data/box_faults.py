@@ -111,10 +111,8 @@ class _Boxes:
     """The boxes of several images, with a row of each array per box."""
 
     corners: np.ndarray
-    numbers: np.ndarray
-    """The four numbers as the annotation has them."""
-    sizes: np.ndarray
-    """The image's width and height; infinite where it cannot be read."""
+    numbers: np.ndarray  # The four, as the annotation has them.
+    sizes: np.ndarray  # The image's width and height; infinite where it cannot be read.
     image: np.ndarray
 
     @classmethod
@@ -353,7 +351,8 @@ def _drawn_on(boxes: _Boxes, stated: np.ndarray) -> str | None:
     # The share of a frame that lies in the other is the chance that a box does.
     shared = np.minimum(stated, boxes.sizes)
     share = {name: (shared / size).prod(axis=1) for name, size in frames.items()}
-    distinct, certain = len(boxes.distinct()), []
+    distinct = len(boxes.distinct())
+    certain = []
     for name, other in [("stated", "actual"), ("actual", "stated")]:
         overflows = outside[other] >= max(3 * outside[name] + 3, (1 - share[name]).sum() / 2)
         leaves_empty = share[name].min() > 0.99 and share[other].mean() ** distinct < 1e-4

@@ -17,8 +17,7 @@ class Observation:
     """The backbone's features: a row for each tile, or one for the whole."""
     pixels: Sequence[np.ndarray] = ()
     """What the network was given, less any padding; of tiles, a few. No cache holds them."""
-    probabilities: np.ndarray | None = None
-    """A classifier's probability of every class."""
+    probabilities: np.ndarray | None = None  # A classifier's, for every class.
     object_side: float = math.nan
     """The median side of the boxes that count, in the network's pixels, if there are any."""
 
@@ -32,14 +31,12 @@ class Prediction:
 
     labels: tuple[str, ...]
     scores: np.ndarray
-    boxes: np.ndarray | None = None
-    """Rows of `x1 y1 x2 y2` in the original image's pixels."""
-    observation: Observation | None = None
-    """What the model saw, if the predictor was asked to keep that."""
+    boxes: np.ndarray | None = None  # Rows of `x1 y1 x2 y2` in the original image's pixels.
+    observation: Observation | None = None  # Only if the predictor was asked to keep it.
     complete_above: float = 0.0
-    """A detector's limits may have left out boxes that score this or less."""
+    """The score at or below which a detector's limits may have left out boxes."""
     within_limits: "Prediction | None" = None
-    """What a benchmark scores in its place, where that allows fewer boxes than were found."""
+    """The prediction that a benchmark scores, if it allows fewer boxes than were found."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "scores", np.asarray(self.scores, np.float32).reshape(-1))

@@ -14,8 +14,7 @@ import numpy as np
 from dg_keras.data.io import text_files, tiff
 from dg_keras.errors import UserError
 
-DEGREES = "OGC:CRS84"
-"""Longitude and latitude on WGS 84."""
+DEGREES = "OGC:CRS84"  # Longitude and latitude on WGS 84.
 _MOST_OPENED = 100
 
 
@@ -43,11 +42,10 @@ def are_degrees(points: np.ndarray) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Ground:
-    """The place of a file's pixels."""
+    """The place of a file's pixels on the Earth."""
 
     crs: Any
-    matrix: np.ndarray
-    """The `[3, 3]` map from a pixel's column, row and 1 to the CRS."""
+    matrix: np.ndarray  # The `[3, 3]` map from a pixel's column, row and 1 to the CRS.
     size: tuple[int, int]
 
     @classmethod

@@ -22,8 +22,7 @@ from dg_keras.geo.ground import Ground, format_length
 from dg_keras.progress import progress_bar
 
 PATCH_NAME = re.compile(r"\.tiff?/x\d+_y\d+\.png$", re.IGNORECASE)
-SPANS = (16, 8192)
-"""The fewest and the most of a mosaic's pixels across a window."""
+SPANS = (16, 8192)  # The fewest and the most of a mosaic's pixels across a window.
 COARSE = 2
 """The scale above which a mosaic has too little detail for its count to be trusted."""
 _NO_DATA_COLOUR = (124, 116, 104)  # A canvas's padding, which a detector has learnt to be nothing.
@@ -34,14 +33,10 @@ _OVERVIEW_SIDE = 4096
 class WindowSize:
     """The size of the window that a model takes in."""
 
-    side: int
-    """Its side as the network sees it."""
-    span: int
-    """Its side in the pixels of the training images."""
-    overlap: int
-    """The fewest training pixels that neighbouring windows share."""
-    pixel_size: float | None
-    """The metres of ground that a training pixel covers, if that is known."""
+    side: int  # In the network's pixels.
+    span: int  # The side in the training images' pixels.
+    overlap: int  # The fewest training pixels that neighbouring windows share.
+    pixel_size: float | None  # The metres of ground that a training pixel covers, if known.
 
 
 @dataclass(frozen=True)
@@ -50,8 +45,7 @@ class Windows:
 
     size: tuple[int, int]
     spans: tuple[int, int]
-    overlap: float
-    """The share of its span that a window has in common with the next."""
+    overlap: float  # The share of its span that a window has in common with the next.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -128,7 +122,7 @@ class Mosaic(Rendered):
 
     @property
     def scale(self) -> float:
-        """The factor that resizes it, so that its objects are as large as those of training."""
+        """The factor that makes the mosaic's objects as large as those of training."""
         if self.given_scale:
             return self.given_scale
         ours, theirs = self.pixel_size, self.window_size.pixel_size
@@ -147,7 +141,7 @@ class Mosaic(Rendered):
 
     @cached_property
     def windows(self) -> Windows:
-        """Its windows, which are square on the ground even if its pixels are not."""
+        """The mosaic's windows, which are square on the ground even if its pixels are not."""
         across, down = self.ground.pixel_sides if self.ground else (1, 1)
         span, stretch = self.window_size.span / self.scale, math.sqrt(down / across)
         spans = round(span * stretch), round(span / stretch)
@@ -239,8 +233,7 @@ class Patch(Rendered):
     mosaic: Mosaic
     mosaic_name: str
     place: tuple[int, int]
-    filled: int
-    """The number of pixels in its cell that hold data."""
+    filled: int  # The number of pixels in its cell that hold data.
     encoding = ("PNG", {"compress_level": 1})
 
     @property
@@ -249,7 +242,7 @@ class Patch(Rendered):
 
     @property
     def area(self) -> float | None:
-        """The square metres of ground that its cell has data for."""
+        """The square metres of ground that the patch's cell has data for."""
         return self.filled * self.mosaic.ground.pixel_area if self.mosaic.ground else None
 
     def size(self) -> tuple[int, int]:

@@ -57,7 +57,8 @@ def same_ground(named: Mapping[str, Any]) -> tuple[str, str] | None:
         return None
     import shapely
 
-    tree, photo_pairs = shapely.STRtree([each.outline for each in placed]), 0
+    tree = shapely.STRtree([each.outline for each in placed])
+    photo_pairs = 0
     for at, first in enumerate(placed):
         if photo_pairs >= _MOST_PHOTO_PAIRS and not isinstance(first.source, Mosaic):
             continue
@@ -128,7 +129,7 @@ def _share_data(first: _Placed, second: _Placed, must_look_alike: bool) -> bool:
     in_both = np.isfinite(values).all(axis=0)
     if in_both.mean() * envelope.area / shared.area * _share(first, second) <= _LEAST_SHARED:
         return False
-    values = values[:, in_both]
     if not must_look_alike:
         return True
+    values = values[:, in_both]
     return bool(values.std(axis=1).all() and np.corrcoef(values)[0, 1] > _ALIKE)

@@ -31,8 +31,8 @@ from dg_keras.geo.mosaic import centres_of
 _NAMES = ("plot", "plot_id", "plot_name", "plot_no", "plot_number", "name", "id", "label")
 """The properties that may name a plot. The first that a file has is the one."""
 _OTHER_FORMATS = re.compile(r"\.(shp|shx|dbf|prj|gpkg|kml|kmz|zip|fgb|gml|dxf|gdb)", re.I)
-# A code alone is taken from it: GDAL would follow a name that is an address or a file.
-# Of a compound CRS it is the first, as the second is that of heights.
+# Only the code is taken from a CRS's name: GDAL would follow one that is an address or a file.
+# A compound CRS gives its first code, since the second is for heights.
 _CRS_CODE = re.compile(r"\b(EPSG|ESRI|IGNF|OGC)(?:[:/][\d.]*)?[:/](\w+?)h?(?=$|[,+&])", re.I)
 _OVERLAP = 0.01  # The share of a plot that may lie in another from careless drawing.
 _NUMBERS = ("count", "area_m2", "imaged_m2", "coverage", "count_per_m2")
@@ -44,12 +44,9 @@ _NUDGE = np.array([1.3e-3, 0.7e-3])
 @dataclass(frozen=True, eq=False)
 class Plot:
     name: str
-    properties: dict[str, str]
-    """Its properties, besides the one that names it."""
-    outline: Any
-    """Valid polygons in the file's CRS; empty if it has none."""
-    area: float
-    """Its square metres of ground."""
+    properties: dict[str, str]  # Without the one that names the plot.
+    outline: Any  # Valid polygons in the file's CRS; empty if there are none.
+    area: float  # Square metres of ground.
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +63,9 @@ def read_plots(path: Path) -> Plots:
     document: Any = parsing.load_json(path, adapt=dict) if is_json else None
     features, crs = _features_in(document, path), _crs_of(document, path)
     properties = [_as_text(feature.get("properties")) for feature in features]
-    key, metres, plots, mended = _name_property(properties), None, [], []
+    key = _name_property(properties)
+    metres = None
+    plots, mended = [], []
     for number, (feature, own) in enumerate(zip(features, properties, strict=True), start=1):
         if key:
             name = own.pop(key, "") or f"feature {number}"

@@ -17,15 +17,12 @@ from dg_keras.data.dataset import Example, group_by
 from dg_keras.data.named import wilds
 from dg_keras.data.prediction import Prediction
 
-SCORE_THRESHOLD = 0.5
-"""The score above which WILDS takes a box into account."""
+SCORE_THRESHOLD = 0.5  # The score above which WILDS takes a box into account.
 IOU_THRESHOLD = 0.5
-DEFAULT_THRESHOLD = 0.5
-"""The score above which a box is counted, unless a run has chosen another."""
+DEFAULT_THRESHOLD = 0.5  # The score above which a box is counted, unless a run chose another.
 THRESHOLDS = tuple(percent / 100 for percent in range(1, 100))
 DETECTION_ACCURACY, DETECTION_F1 = "detection_accuracy", "detection_f1"
-BOX_COUNTS = ("true", "predicted", "hits")
-"""The last axis of every array of counts here."""
+BOX_COUNTS = ("true", "predicted", "hits")  # The last axis of every array of counts here.
 COMMON_SHARE, FEWEST_EMPTY = 0.25, 5
 ENOUGH_DOMAINS = 3
 SAMPLE_SIZE, MOST_OF_A_DOMAIN = 256, 32

@@ -10,8 +10,7 @@ import numpy as np
 from scipy.special import nctdtrinc, ndtri, stdtrit  # Far quicker to import than scipy.stats.
 
 CONFIDENCE, POWER = 0.95, 0.8
-ROUNDING = 1e-12
-"""Scores closer than this differ only by how they were summed."""
+ROUNDING = 1e-12  # Scores closer than this differ only by how they were summed.
 RESAMPLES = 20_000
 _DRAWS_AT_ONCE = 1_000_000
 
@@ -20,11 +19,8 @@ Verdict = Literal["better", "worse", "not distinguishable"]
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean, with its interval."""
-
     mean: float
-    margin: float | None
-    """Half the interval's width. One value gives none."""
+    margin: float | None  # Half the interval's width. One value gives none.
 
     @property
     def interval(self) -> tuple[float, float] | None:

@@ -12,7 +12,7 @@ from dg_keras.metrics.detection import BOX_COUNTS, DETECTION_F1, boxes_in, domai
 
 ByClass = Mapping[str, Mapping[str, Any]]
 FULL_VOTE = 5
-"""In selection, a domain needs this many validation images to weigh as much as any other."""
+"""The validation images that a domain needs to weigh as much as any other in selection."""
 RANKED_BY_MACRO_F1 = ("iwildcam",)
 """The benchmarks whose headline figure is macro F1. Only their tables show it."""
 
@@ -24,10 +24,8 @@ class ExampleScores(NamedTuple):
     metrics_of: Callable[[Sequence[int]], dict[str, float]]
     """The task's other metrics, over the examples at some positions."""
     count_errors: list[int] | None = None
-    boxes: np.ndarray | None = None
-    """A detector's `BOX_COUNTS`, a row for each image."""
-    classes: ByClass | None = None
-    """The whole split's scores by class, unless a detector has only one class."""
+    boxes: np.ndarray | None = None  # A detector's `BOX_COUNTS`, a row for each image.
+    classes: ByClass | None = None  # The split's scores by class; None for a one-class detector.
 
 
 def by_domain(examples: Sequence[Example], scores: ExampleScores) -> dict[str, Any]:
@@ -143,7 +141,6 @@ def macro_f1(classes: ByClass) -> float:
 
 
 def shortlist(names: Sequence[str], most: int = 20) -> str:
-    """List the first few names, and say how many more there are."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 

@@ -1,1 +1,1 @@
-"""Each image's domain and group."""
+"""Finding each image's domain and group."""

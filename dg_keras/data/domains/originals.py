@@ -35,12 +35,10 @@ _SMALLEST_WINDOW = 64  # The parts of a date or a time differ by less.
 class Original:
     """The names by which an image was known before it was exported and joined."""
 
-    path: str
-    """Its path without renaming, or an export's folders such as `train/images`."""
+    path: str  # Before any renaming, and without an export's folders such as `train/images`.
     photo: str | None
     """The path, without an extension, that a photo shares with its tiles and copies, if any."""
-    exported: str
-    """Its name in its own data set."""
+    exported: str  # The name in its own data set.
 
 
 def originals_of(

@@ -16,9 +16,9 @@ from dg_keras.data.io.text_files import column_key
 from dg_keras.errors import UserError, unknown
 
 Lookup = Callable[[Example], list[str]]
-"""Gives the parts of an image's domain or group, or raises `UserError` if it has none."""
+"""A function that gives the parts of an image's domain or group, or raises `UserError`."""
 Link = tuple[str, str]
-"""What says that images belong together, and the name that it gives them."""
+"""A reason why images belong together, and the name that it gives them."""
 _LISTED_FIELDS = 12
 
 

@@ -19,12 +19,11 @@ IMAGE_COLUMNS = (
     "image_name", "image", "file_name", "image_file", "image_path", "file_path", "photo",
     "photo_name", "file", "path", "picture", "img", "image_id", "name",
 )  # fmt: skip
-"""What the column of images may be called. The first that a table has is the one."""
+"""The names that the column of images may have, the preferred first."""
 Claims = dict[str, tuple[str, str]]
 
 
 def read_side_table(path: Path) -> "SideTable":
-    """Read a table that has a column of images, and any others."""
     column = text_files.key_column(path, IMAGE_COLUMNS)
     table = text_files.read_table(path, [column])
     raise_for_errors(str(path), table.problems)
@@ -40,12 +39,12 @@ class SideTable:
     def __init__(self, path: Path, table: text_files.Table) -> None:
         self.path = path
         self.columns = table.others
-        (self._image_column,), rows = table.columns, table.rows
+        self._image_column = table.columns[0]
         self._rows: dict[tuple[str, str], list[text_files.Row]] = defaultdict(list)
-        for row in rows:
+        for row in table.rows:
             for key in dict.fromkeys(_row_keys(row[self._image_column])):
                 self._rows[key].append(row)
-        self._known_folders = {folder for row in rows for folder in self._folders(row)}
+        self._known_folders = {folder for row in table.rows for folder in self._folders(row)}
 
     def column_named(self, name: str) -> str:
         """Find a column's name as the table writes it."""

@@ -1,1 +1,1 @@
-"""Files and folders: text, YAML, images, archives and downloads."""
+"""Reading files and folders: text, YAML, images and archives."""

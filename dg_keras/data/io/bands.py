@@ -36,8 +36,7 @@ class Banded(Rendered):
     value_type: str
     bands: tuple[int, ...]
     value_range: tuple[float, ...]
-    is_range_given: bool = False
-    """True if the user gives the range now, and False if a run remembers it."""
+    is_range_given: bool = False  # False if a run remembers the range.
 
     def size(self) -> tuple[int, int]:
         return images.upright_size(self.path)
@@ -178,7 +177,7 @@ def _sixteen_bits(path: Path) -> tuple[np.ndarray, int]:
 
     with Image.open(io.BytesIO(encoded)) as image:
         mode, orientation = str(image.tile[0].args), images.orientation_of(image)
-    # Of several bands, Pillow keeps one byte a value. In the other byte order, the other.
+    # With several bands, Pillow keeps only the high byte. Swapping the byte order gives the low.
     if mode.startswith("RGB"):
         return unpacked(mode) << 8 | unpacked(mode.replace("16B", "16L")), orientation
     if mode.startswith("LA"):

@@ -29,7 +29,7 @@ _CHUNK = 256
 _THREADS = min(4, os.cpu_count() or 1)  # Each may hold an image of hundreds of megabytes.
 _LISTED = 5
 FEW, ODD_SHARE = 2, 0.25
-"""A flaw runs through a group of images if it is in more than so many, and than this share."""
+"""The count and the share of a group's images above which a flaw is widespread."""
 _NARROW_SHARE = 0.75  # Many fields of view may be empty.
 _OF_THE_RANGE = ("dim", "narrow", "black", "white")
 _HARMLESS = ("unended", "overlong")
@@ -187,13 +187,15 @@ def _cache() -> Iterator[sqlite3.Connection]:
 
 
 def _recall_or_inspect(sources: Sequence[Source], pool: Executor) -> dict[Source, ImageFacts]:
-    stamps, facts = {source: stamp_of(source) for source in sources}, {}
+    stamps = {source: stamp_of(source) for source in sources}
+    facts = {}
     # A cache that is damaged or cannot be written costs only time.
     with suppress(OSError, sqlite3.Error), _cache() as cache:
         for source, stamp in stamps.items():
             for row in cache.execute("SELECT * FROM sound WHERE stamp = ?", [stamp]):
                 facts[source] = ImageFacts(row[1:3], **dict(zip(_CACHED, row[3:], strict=True)))
-    new, rows = [source for source in stamps if source not in facts], []
+    new = [source for source in stamps if source not in facts]
+    rows = []
     for source, found in zip(new, pool.map(_inspect, new), strict=True):
         facts[source] = found
         if found.size and stamps[source] and stamps[source] == stamp_of(source):
@@ -275,5 +277,5 @@ def _describe(having: Sequence[tuple[str, ImageFacts]]) -> str:
     text = _FLAWS[flaw].format(bits=bits, top=2**bits - 1)
     if len(names) == 1:
         return f"{names[0]} has {text}"
-    listed = ", ".join(names[:_LISTED]) + (", ..." if names[_LISTED:] else "")
+    listed = ", ".join(names[:_LISTED]) + (", ..." if len(names) > _LISTED else "")
     return f"{len(names):,} images ({listed}) have {text}"

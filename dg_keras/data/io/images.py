@@ -63,7 +63,6 @@ class DataChanged(UserError):
 
 
 def contents(source: Source) -> bytes:
-    """Read an image's encoded bytes."""
     if isinstance(source, bytes):
         return source
     if isinstance(source, Rendered):
@@ -153,7 +152,6 @@ def name_of(source: Source) -> str:
 
 
 def is_too_large(path: Path, size: tuple[int, int]) -> bool:
-    """Tell whether an image is too large to be decoded whole."""
     return size[0] * size[1] > MAX_PIXELS or path.stat().st_size > MAX_FILE_BYTES
 
 
@@ -176,7 +174,6 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def turned(image: Image.Image, orientation: int) -> Image.Image:
-    """Turn an image upright from an EXIF orientation."""
     if orientation == 1:
         return image
     image.getexif()[ExifTags.Base.Orientation] = orientation
@@ -225,7 +222,7 @@ def _opened(source: Source, encoded: bytes | None = None) -> Iterator[ImageFile.
         else:
             file = contents(source) if encoded is None else encoded
         header = header_of(file)
-        if header and (header.band_count > 4 or header.pages[1:]):
+        if header and (header.band_count > 4 or len(header.pages) > 1):
             _refuse_sound_tiff(source)  # Pillow would log an error, or take some of the bands.
         readable = io.BytesIO(file) if isinstance(file, bytes) else file
         with Image.open(readable, formats=FORMATS) as image:

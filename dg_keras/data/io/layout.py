@@ -70,7 +70,7 @@ def folded(name: str) -> str:
 
 
 def image_id(name: str) -> str:
-    """Fold an image's name, and drop its extension."""
+    """Give an image's folded name without its extension."""
     stem, dot, suffix = folded(name).rpartition(".")
     return stem if dot + suffix in IMAGE_SUFFIXES else folded(name)
 

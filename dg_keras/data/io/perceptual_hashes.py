@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from PIL import Image
 
-SIDE = 64
-"""The side of the thumbnail that is hashed."""
+SIDE = 64  # Of the thumbnail that is hashed.
 NEAR, SAME = 56, 22
 """The bits, of 256, by which shots of one scene may differ; and copies of one image.
 
@@ -19,7 +18,7 @@ Different objects on a plain background can come within `NEAR`, so only `SAME` h
 """
 SIMILAR = 70
 """The bits by which shots that are shifted by about 4% may differ. It proves no copy."""
-UNPROVEN = 256
+UNPROVEN = 256  # Added to the distance of a pair that is only similar.
 _HASH = np.dtype([("bits", "<u8", 4), ("colour", "u1", 3), ("is_busy", "?")])
 _FLAT, _BUSY = 1, 3  # Standard deviations of grey within a sixty-fourth of the picture.
 _COLOUR_SHIFT_BUSY, _COLOUR_SHIFT_PLAIN = 32, 12

@@ -13,8 +13,7 @@ from dg_keras.data.io import tiff
 from dg_keras.data.io.tiff import TiffHeader, header_of
 from dg_keras.errors import UserError, counted
 
-Frame = tuple[int, int, int, int]
-"""`x1 y1 x2 y2` in a file's pixels."""
+Frame = tuple[int, int, int, int]  # `x1 y1 x2 y2` in a file's pixels.
 NEEDS_A_CHOICE = "is sound, but does not say how to show it."
 _MOST_CACHE_BYTES = 512 << 20
 _PIXELS_AT_ONCE = 1 << 20
@@ -39,7 +38,7 @@ def misfit_of(values: np.ndarray, value_range: Sequence[float]) -> Misfit | None
     if not values.size:
         return None
     over = values > value_range[1]
-    if values.dtype.kind in "iu":  # So may the highest number.
+    if values.dtype.kind in "iu":  # The type's highest number may be a border too.
         over = over[values != np.iinfo(values.dtype).max]
     if over.size and over.mean() > _MOST_OVER_THE_RANGE:
         return "white"

@@ -66,14 +66,9 @@ def peek_text(path: Path) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """A row of a `Table`."""
-
-    origin: str
-    """The file and row, counted as an editor counts lines."""
-    cells: dict[str, str]
-    """The trimmed text under each of `Table.columns`."""
-    others: dict[str, str]
-    """The text under each of `Table.others`, on one line."""
+    origin: str  # The file and row, counted as an editor counts lines.
+    cells: dict[str, str]  # The trimmed text under each of `Table.columns`.
+    others: dict[str, str]  # The text under each of `Table.others`, on one line.
 
     def __getitem__(self, column: str) -> str:
         return self.cells[column]
@@ -91,15 +86,10 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    """A table as `read_table` gives it."""
-
-    columns: list[str]
-    """The wanted columns that the file has, by the caller's names."""
+    columns: list[str]  # The wanted columns that the file has, by the caller's names.
     rows: list[Row]
-    problems: list[Problem]
-    """The rows that could not be divided into cells. They are not among `rows`."""
-    others: list[str]
-    """The file's further columns, by its own names."""
+    problems: list[Problem]  # The rows that could not be divided into cells; not among `rows`.
+    others: list[str]  # The file's further columns, by its own names.
 
 
 @dataclass(frozen=True)
@@ -134,7 +124,8 @@ def read_table(
         found = ", ".join(cell.strip()[:40] for cell in header.cells[:20])
         seen = f"Row {header.line} has: {found!r}." if found else "The file is empty."
         raise UserError(f"{path}: the header lacks {' and '.join(map(repr, absent))}. {seen}")
-    present, positions = [column_key(cell) for cell in header.cells], {}
+    present = [column_key(cell) for cell in header.cells]
+    positions = {}
     for name in [*required, *optional]:
         if present.count(column_key(name)) > 1:
             fault = f"two columns are named {name!r}. Rename one."

@@ -22,8 +22,7 @@ from dg_keras.data.io import text_files
 from dg_keras.errors import UserError, counted
 
 STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-SIDEWAYS = (5, 6, 7, 8)
-"""The orientations that swap width and height."""
+SIDEWAYS = (5, 6, 7, 8)  # The orientations that swap width and height.
 NEEDS_THE_EXTRA = (
     "needs the extra geo. Install dg_keras with it, or run: pip install rasterio shapely"
 )
@@ -43,13 +42,11 @@ logging.getLogger("tifffile").addFilter(lambda _: not _is_reading.get())
 class TiffHeader:
     """What decides how a TIFF is read."""
 
-    size: tuple[int, int]
-    """Width and height as stored."""
+    size: tuple[int, int]  # Width and height as stored.
     orientation: int
     pages: tuple[int, ...]
     """The directories, from 0, that are like the first. Their bands are numbered in a row."""
-    band_count: int
-    """The bands of all those pages, without alpha."""
+    band_count: int  # In all those pages, without alpha.
     value_type: str
     is_photographic: bool
     """True for colours or one grey band, stored in a way that Pillow reads rightly."""

@@ -18,8 +18,7 @@ from dg_keras.errors import UserError
 
 MAX_BYTES = 4 << 20
 MAX_DEPTH = 20
-MAX_ALIASES = 20
-"""Aliases of aliases multiply: a few dozen can stand for gigabytes."""
+MAX_ALIASES = 20  # Aliases of aliases multiply: a few dozen can stand for gigabytes.
 _TAG = "tag:yaml.org,2002:"
 _CAUSES = {
     r"^ *\t": "is indented with a tab, which counts as 8 columns: indent with spaces",

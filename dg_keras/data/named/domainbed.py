@@ -48,10 +48,8 @@ class Benchmark:
     """The number of images in each domain, under DomainBed's name for its folder."""
     classes: int
     source: str
-    folders: Sequence[str] = ()
-    """What else its folder may be called."""
-    aliases: Mapping[str, str] = field(default_factory=dict)
-    """Other names of the domains' folders."""
+    folders: Sequence[str] = ()  # Other names of its folder.
+    aliases: Mapping[str, str] = field(default_factory=dict)  # Other names of the domains' folders.
     papers_counts: Mapping[str, int] | None = None
     """The counts in DomainBed's paper, where the download has others."""
 
@@ -135,8 +133,9 @@ def load(name: str, data_dir: Path, download: bool) -> DomainDataset:
         raise UserError(f"{folder} holds none of {benchmark.title}'s images. Unpack it again.")
     hint, notes = "", []
     if name == "domain_net":
-        every, examples = len(examples), _without_duplicates(examples, folder)
-        if dropped := every - len(examples):
+        before = len(examples)
+        examples = _without_duplicates(examples, folder)
+        if dropped := before - len(examples):
             notes.append(f"{dropped:,} images are left out, as in DomainNet's cleaned version.")
         if len(examples) > sum(benchmark.counts.values()):
             hint = (
@@ -207,7 +206,7 @@ def _without_cut_short(examples: list[Example], problems: list[Problem]) -> list
 
 
 def _terra_examples(folder: Path) -> list[Example]:
-    """Name and order Terra Incognita's images as DomainBed does. One of two species comes twice."""
+    """Name and order Terra Incognita's images as DomainBed does: once for each species shown."""
     found: dict[str, Example] = {}
     for part in TERRA_PARTS:
         file = folder / TERRA_ANNOTATIONS / f"{part}_annotations.json"

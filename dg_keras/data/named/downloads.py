@@ -194,9 +194,6 @@ def install(
         raise UserError(f"Could not get {folder.name}: {error} {by_hand}") from None
 
 
-# Data sets that users fetch themselves
-
-
 def plain_name(name: str) -> str:
     """Make `Real World`, `real_world` and `RealWorld` alike."""
     return re.sub(r"[\W_]", "", name.casefold())

@@ -27,7 +27,6 @@ from dg_keras.data.splits.drawn_parts import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME,
 from dg_keras.errors import UserError, unknown
 
 METADATA = "metadata.csv"
-"""Asks for macro-F1, as a field of the examples: they are all that scoring sees of a data set."""
 _HELD_HOSPITALS = {1: "val", 2: "test"}
 _MIXED_SLIDE = 23
 
@@ -39,8 +38,7 @@ class WildsSet:
     title: str
     folder: str
     columns: Sequence[str]
-    counts: Mapping[str, int]
-    """The number of images in each split of the official scheme."""
+    counts: Mapping[str, int]  # The number of images in each split of the official scheme.
     schemes: Sequence[str] = ("official",)
 
     def is_in(self, folder: Path) -> bool:
@@ -97,7 +95,7 @@ WHEAT_SCHEMES = {
 
 
 def name_of(folder: Path) -> str | None:
-    """Name the data set that a folder holds, if any."""
+    """Name the WILDS data set that a folder holds, if any."""
     if _has_files(folder, "official") or _has_files(folder, "competition"):
         return "gwhd"
     return next((name for name, each in SETS.items() if each.is_in(folder)), None)
@@ -165,14 +163,15 @@ def _camelyon17(folder: Path, scheme: str, row: Row) -> Example:
     columns = ("center", "slide", "patient", "node", "x_coord", "y_coord")
     hospital, slide, patient, node, x, y = (_number(row, column) for column in columns)
     # The file's own column only divides the training hospitals.
-    split = (
-        _HELD_HOSPITALS.get(hospital) or ("train", "id_val")[_number(row, "split", is_flag=True)]
-    )
+    split = _HELD_HOSPITALS.get(hospital)
+    if split is None:
+        split = "id_val" if _number(row, "split", is_flag=True) else "train"
     if scheme == ID_SCHEME and slide == _MIXED_SLIDE:
         split = "train"
     place = f"patient_{patient:03}_node_{node}"
     name, origin = f"patches/{place}/patch_{place}_x_{x}_y_{y}.png", row.origin
-    domain, label = f"hospital_{hospital}", ("normal", "tumor")[_number(row, "tumor", is_flag=True)]
+    domain = f"hospital_{hospital}"
+    label = "tumor" if _number(row, "tumor", is_flag=True) else "normal"
     fields = {"slide": str(slide), "patient": str(patient), DEFAULT_GROUP: f"slide {slide}"}
     return Example(name, domain, folder / name, label, split=split, origin=origin, fields=fields)
 

@@ -23,8 +23,7 @@ from dg_keras.data.readers import parsing
 from dg_keras.data.readers.parsing import LabelledBox, SkippedShape
 from dg_keras.errors import UserError
 
-UNLISTED = "unlisted"
-"""The split of an image that the data's lists of splits leave out."""
+UNLISTED = "unlisted"  # The split of an image that the data's lists of splits leave out.
 ReadFile = Callable[["AnnotationFile", "DatasetBuilder"], None]
 _MEANT_UNLABELLED = re.compile(r"test|unlabel|unannotat|mask|preview|thumb|predict|visuali[sz]")
 
@@ -35,8 +34,7 @@ class AnnotatedPath:
 
     path: Path
     owns: Callable[[Path], object]
-    fields_in_use: Sequence[str]
-    """The fields that give domains or groups, and so hold no classes."""
+    fields_in_use: Sequence[str]  # They give domains or groups, and so hold no classes.
 
     @cached_property
     def root(self) -> Path:
@@ -58,8 +56,7 @@ class AnnotationFile:
     given: AnnotatedPath
     domain: str
     split: str | None
-    per_domain: bool
-    """Whether `domain` holds for all its images, whatever folders they are in."""
+    per_domain: bool  # True if `domain` holds for all its images, whatever their folders.
 
     def finder(self) -> walking.ImageFinder:
         """Look for images first in folders named after this file: others may reuse their names."""

@@ -13,10 +13,7 @@ from xml.etree.ElementTree import Element
 from dg_keras.data.dataset import Example
 from dg_keras.data.io import layout, limits, text_files, walking
 from dg_keras.data.readers import parsing
-from dg_keras.data.readers.annotation_files import (
-    AnnotationFile,
-    DatasetBuilder,
-)
+from dg_keras.data.readers.annotation_files import AnnotationFile, DatasetBuilder
 from dg_keras.data.readers.parsing import LabelledBox
 from dg_keras.errors import UserError
 

@@ -19,7 +19,7 @@ from dg_keras.errors import UserError
 
 PACS_DOMAINS = ("art_painting", "cartoon", "photo", "sketch")
 PACS_CLASSES = ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person")
-"""In the order in which PACS's files number them."""
+"""PACS's classes, in the order in which its files number them."""
 _FILE_NAME = re.compile(r"(?P<domain>.+?)(_(?P<part>train|val|test))?_features\.(hdf5|h5)", re.I)
 
 

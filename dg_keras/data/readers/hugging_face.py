@@ -15,10 +15,7 @@ from typing import Any
 
 from dg_keras.data.io import layout, text_files, walking
 from dg_keras.data.readers import parsing
-from dg_keras.data.readers.annotation_files import (
-    AnnotationFile,
-    DatasetBuilder,
-)
+from dg_keras.data.readers.annotation_files import AnnotationFile, DatasetBuilder
 from dg_keras.data.readers.parsing import LabelledBox, Record, json_text
 from dg_keras.errors import UserError
 

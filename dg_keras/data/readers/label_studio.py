@@ -20,10 +20,7 @@ from dg_keras.data.dataset import Problem
 from dg_keras.data.domains import originals
 from dg_keras.data.io import images, layout, text_files, walking
 from dg_keras.data.readers import parsing
-from dg_keras.data.readers.annotation_files import (
-    AnnotationFile,
-    DatasetBuilder,
-)
+from dg_keras.data.readers.annotation_files import AnnotationFile, DatasetBuilder
 from dg_keras.data.readers.parsing import LabelledBox, Record, SkippedShape, json_text
 from dg_keras.errors import UserError
 

@@ -17,11 +17,7 @@ from pathlib import Path
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.io import layout
 from dg_keras.data.readers import parsing
-from dg_keras.data.readers.annotation_files import (
-    AnnotatedPath,
-    DatasetBuilder,
-    ImagePairing,
-)
+from dg_keras.data.readers.annotation_files import AnnotatedPath, DatasetBuilder, ImagePairing
 from dg_keras.data.readers.parsing import LabelledBox, Record
 from dg_keras.errors import UserError, unknown
 

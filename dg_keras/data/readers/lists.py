@@ -28,8 +28,7 @@ class _Entry:
     origin: str
     name: str
     label: int
-    folders: list[str]
-    """The image's folders, less `images`, `train` and their like."""
+    folders: list[str]  # Without `images`, `train` and their like.
 
 
 def owns(file: Path) -> bool:
@@ -62,7 +61,8 @@ def read(given: AnnotatedPath) -> DomainDataset:
             domain = entry.folders[-2]
         elif entry.folders and not by_folder and len(listed) == 1:
             domain = entry.folders[-1]
-        label, origin = entry.folders[-1] if by_folder else str(entry.label), entry.origin
+        label = entry.folders[-1] if by_folder else str(entry.label)
+        origin = entry.origin
         with parsing.reporting(origin, problems):
             domain, source = domain or root.name, finders[entry.file].find(entry.name)
             examples.append(Example(entry.name, domain, source, label, split=split, origin=origin))

@@ -45,7 +45,7 @@ _CLASS_COLUMNS = [
     "object", "object_name", "object_class", "object_type", "cls", "taxon", "scientific_name",
     "common_name", "label_id", "category_id", "species_id",
 ]  # fmt: skip
-"""What the column of a box's class may be called. The first that a table has is the one."""
+"""The names that the column of a box's class may have, the preferred first."""
 _OF_WHOLE_IMAGES = ["diagnosis", "disease", "dx", "target", "ground_truth", "LabelsString"]
 _BOX_COLUMNS = [
     _CORNERS,
@@ -99,7 +99,8 @@ def read(
             f"{path} holds several manifests ({names}). Give the path of one, "
             "or repeat --dataset to join them."
         )
-    required, data_name = REQUIRED if needs_domain else ["image_name"], layout.dataset_name(path)
+    required = REQUIRED if needs_domain else ["image_name"]
+    data_name = layout.dataset_name(path)
     try:
         table = text_files.read_table(file, required, [c for c in OPTIONAL if c not in required])
     except UserError as error:
@@ -251,7 +252,7 @@ def _rows_by_image(
 def _objects(
     rows: list[Row], parse: Callable, alike: Sequence[str], problems: list[Problem]
 ) -> list[LabelledBox]:
-    """Parse an image's rows, which agree in the columns `alike`. One without a class is none."""
+    """Parse an image's rows, which must agree in the columns `alike`. Skip any without a class."""
 
     def checked(row: Row) -> LabelledBox:
         for column in alike:

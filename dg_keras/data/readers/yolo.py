@@ -181,10 +181,8 @@ def _taken_as_empty(pictures: Collection[Path], examples: Sequence[Example]) -> 
 
 @dataclass
 class _Settings:
-    root: Path
-    """The folder from which images are named."""
-    base: Path
-    """The folder that the settings' paths start from, outside which nothing is read."""
+    root: Path  # Images are named from here.
+    base: Path  # The settings' paths start here, and nothing outside it is read.
     file: Path | None = None
     names: dict[Path, dict[int, str] | None] = field(default_factory=dict)
     """The class names that hold in each folder."""

@@ -28,7 +28,7 @@ _ISOLATION = 4  # In a scene, all other images are this many times as far as a c
 _REACH_IN_A_BURST = 12
 _COPIES: "WeakKeyDictionary[DomainDataset, Copies]" = WeakKeyDictionary()
 Chains = Callable[[int], np.ndarray]
-"""Gives each file's chain, when files that are within a radius are joined."""
+"""A function from a radius to each file's chain, when files within that radius are joined."""
 
 
 def copies_in(dataset: DomainDataset) -> "Copies":

@@ -21,10 +21,10 @@ from dg_keras.errors import UserError, counted
 
 ID_SCHEME, OOD_SCHEME = "mixed-to-test", "official_with_subsampled_test"
 GAP_SCHEMES = (ID_SCHEME, OOD_SCHEME)
-"""Both test on the same images. The first trains on other images of the test domains too."""
+"""The gap's two schemes, which test on the same images. The first trains on their domains too."""
 ORACLE_SPLIT = "oracle_val"
 _ORACLE_SHARE = 0.2
-_FEWEST_IMAGES = 16  # With fewer, a validation score is noise and all are needed for training.
+_FEWEST_IMAGES = 16  # A smaller data set needs all for training, and validation would be noise.
 _LARGEST_SHARE = 0.4
 Parts = dict[str, list[Example]]
 Draw = Callable[[str], float]
@@ -72,7 +72,8 @@ def _with_every_class(units: list[Unit], held: set[Example], draw: Draw) -> set[
             continue
         small = (unit for unit in units_with[name] if len(unit) <= largest)
         if spare := [unit for unit in small if all(trained[own] > 1 for own in classes_of(unit))]:
-            held.update(chosen := smallest(spare))
+            chosen = smallest(spare)
+            held.update(chosen)
             trained.subtract(classes_of(chosen))
     return held
 

@@ -22,8 +22,7 @@ from dg_keras.data.splits.drawn_parts import (
 from dg_keras.errors import UserError, counted, listed_with_verb
 
 Selection = Literal["source_validation", "held_out_domains", "test_domain", "last", "oracle"]
-FEW = 4
-"""So many odd images can fill a tiny domain by accident."""
+FEW = 4  # The most odd images that can fill a tiny domain by accident.
 
 
 @dataclass(frozen=True)
@@ -32,18 +31,14 @@ class Splits:
 
     parts: Parts
     """The examples of `train`; and of `val`, `test` and further splits, if they have any."""
-    unseen: list[str]
-    """The test domains that are absent from training."""
+    unseen: list[str]  # The test domains that are absent from training.
     selection: Selection
-    in_distribution: list[str]
-    """The splits that share a domain with `train`."""
+    in_distribution: list[str]  # The splits that share a domain with `train`.
     notes: list[str]
     selected_on: dict[str, list[str]] = field(default_factory=dict)
     """Each scored split's domains that are in `val` and not in `train`, and so are not unseen."""
-    problems: list[Problem] = field(default_factory=list)
-    """The leaks that are too large to mend."""
-    drawn_scheme: str | None = None
-    """The scheme, if it was drawn here and is not the data's own."""
+    problems: list[Problem] = field(default_factory=list)  # The leaks that are too large to mend.
+    drawn_scheme: str | None = None  # The scheme, if it was drawn here and is not the data's own.
 
 
 def split_dataset(
