@@ -1,4 +1,4 @@
-"""The base class: it turns a network's per-example losses into an update."""
+"""`Algorithm`, the base class of methods, which turns per-example losses into an update."""
 
 import numbers
 import threading
@@ -77,7 +77,7 @@ class Algorithm(Fitting):
     A user's class is taken to do so, unless it says otherwise itself.
     """
     with_lone_examples: ClassVar[str] = ""
-    """What goes amiss in a batch with under two examples of each domain, if anything does."""
+    """A warning for batches with under two examples of each domain, if those harm the method."""
     search_ranges: ClassVar[tuple[tuple[str, str], ...]] = ()
     """The settings to search and their ranges, for a sweep with `--trials` but no `--search`."""
     refuses_idle_terms = False
@@ -166,9 +166,9 @@ class Algorithm(Fitting):
         judged: tuple[Any, ...] = ()
         if self.fit_setup.box_scores:
             found = network.found_boxes(batch["inputs"])
-            of_boxes = box_ratios(network.truth(batch), found, network.score_threshold)
+            box_parts = box_ratios(network.truth(batch), found, network.score_threshold)
             for name in self.fit_setup.box_scores:
-                ratios[name] = of_boxes[name]
+                ratios[name] = box_parts[name]
                 self.logbook.add(name, *self.total([tf.reduce_sum(x) for x in ratios[name]]))
         if scores:
             outputs = self(batch["inputs"]) if outputs is None else outputs
@@ -222,7 +222,8 @@ class Algorithm(Fitting):
         totals, counts = self.domain_totals(losses, batch["domains"])
         self.logbook.add_domains(totals, counts)
         self.log_terms(terms, tf.reduce_sum(counts))
-        if (outputs := self.network.take_outputs()) is not None and self.scores_its_passes:
+        outputs = self.network.take_outputs()
+        if outputs is not None and self.scores_its_passes:
             self.update_metrics(batch, outputs)
         return losses
 
@@ -303,8 +304,8 @@ class Algorithm(Fitting):
         """Count the step, and return the logs. `descend` does this."""
         self.steps_taken.assign_add(1)
         if self.compiled_scores and not getattr(_this_step, "is_scored", False):
-            judged = self.network if self.network.is_plain_model else self
-            self.update_metrics(batch, judged(batch["inputs"]))
+            model = self.network if self.network.is_plain_model else self
+            self.update_metrics(batch, model(batch["inputs"]))
         return self.logbook.means() | self.metric_results()
 
     def whole_loss_divisor(self) -> Tensor | None:
@@ -334,7 +335,7 @@ class Algorithm(Fitting):
         return sums[:, 0], tf.stop_gradient(sums[:, 1])
 
     def domain_means(self, values: Tensor, domains: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each domain's mean over the global batch (0 if absent), and if it is present.
+        """Return each domain's mean over the global batch (0 if absent), and which are present.
 
         Args:
             values: a number for each example.

@@ -50,8 +50,8 @@ class CORAL(Aligning):
     """Minimises the mean loss + `penalty` × the distance between the domains' features.
     It is by Sun and Saenko (2016).
 
-    That is the mean, over pairs of domains, of the mean squared differences between their means
-    and between their covariances. A domain with one example in the batch has no covariance.
+    The distance is the mean, over pairs of domains, of the mean squared differences between their
+    means and their covariances. A domain with one example in the batch has no covariance.
     A detector's features are the mean of its backbone's last map, or of a transformer's pyramid.
 
     Args:

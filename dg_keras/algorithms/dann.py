@@ -74,9 +74,9 @@ class DANN(Algorithm):
     def domain_losses(self, values: Tensor, domains: Tensor) -> Tensor:
         for layer in self.discriminator[:-1]:
             values = tf.nn.relu(layer(values))
-        chances = tf.nn.log_softmax(self.discriminator[-1](values))
+        log_probabilities = tf.nn.log_softmax(self.discriminator[-1](values))
         members = tf.one_hot(domains, self.num_domains, dtype=values.dtype)
-        return -tf.reduce_sum(members * chances, 1)
+        return -tf.reduce_sum(members * log_probabilities, 1)
 
 
 @register
@@ -100,8 +100,9 @@ class CDANN(DANN):
 
     def __init__(self, network: keras.Model, num_domains: int, **kwargs: Any) -> None:
         super().__init__(network, num_domains, **kwargs)
-        shape, start = (network.num_classes, self.feature_width), keras.initializers.RandomNormal
-        self.embeddings = self.add_weight(shape, start(stddev=1.0), name="embeddings")
+        shape = (network.num_classes, self.feature_width)
+        initializer = keras.initializers.RandomNormal(stddev=1.0)
+        self.embeddings = self.add_weight(shape, initializer, name="embeddings")
 
     def discriminator_loss(self, features: Tensor, batch: Batch) -> Tensor:
         labels = self.network.class_numbers(batch["labels"])

@@ -11,8 +11,7 @@ from dg_keras.errors import UserError
 from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
-WIDEST_GAP = 3.0
-"""No weight falls below e⁻³ of the highest, so large early losses stop no domain's training."""
+WIDEST_GAP = 3.0  # No weight falls below e⁻³ of the highest, so every domain goes on training.
 
 
 @register

@@ -124,7 +124,7 @@ class Fitting(KerasModel):
         domains: Any = None,
     ) -> Any:
         """Take one step, on arrays as `fit` takes them. Call `end_epoch` yourself after a pass."""
-        batch = _whole(x, y, domains, sample_weight)
+        batch = _one_batch(x, y, domains, sample_weight)
         feed = self._fed(batch, training=True, class_weight=class_weight)
         self.make_train_function()
         return self._on_batch(self.train_function, feed, return_dict)
@@ -139,7 +139,7 @@ class Fitting(KerasModel):
         domains: Any = None,
     ) -> Any:
         """Score one batch, of arrays as `evaluate` takes them."""
-        feed = self._fed(_whole(x, y, domains, sample_weight))
+        feed = self._fed(_one_batch(x, y, domains, sample_weight))
         self.make_test_function()
         return self._on_batch(self.test_function, feed, return_dict)
 
@@ -235,7 +235,7 @@ class Fitting(KerasModel):
         def standard(data: Any) -> Batch:
             batch = self.standard_batch(data, sources)
             if "domains" not in users_batches.named_parts(data) and not training:
-                batch["domains"] -= 1  # Of no domain.
+                batch["domains"] -= 1  # -1 marks an example with no domain.
             return users_batches.with_class_weights(batch, class_weight) if class_weight else batch
 
         outputs = self._built_for(feed.spec_after(standard))
@@ -314,7 +314,6 @@ def _joined(x: Any, y: Any = None, domains: Any = None, sample_weight: Any = Non
     return x
 
 
-def _whole(x: Any, y: Any, domains: Any, sample_weight: Any) -> BatchAdapter:
-    """Make one batch of all the arrays."""
+def _one_batch(x: Any, y: Any, domains: Any, sample_weight: Any) -> BatchAdapter:
     data = _joined(x, y, domains, sample_weight)
     return BatchAdapter(data, batch_size=keras.tree.flatten(data["inputs"])[0].shape[0])

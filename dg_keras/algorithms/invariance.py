@@ -207,7 +207,7 @@ class Fishr(Annealed):
 
     def objective(self, batch: Batch) -> Tensor:
         network = self.network
-        features = network.dropped(network.features(batch["inputs"], True), batch["seeds"])
+        features = network.dropped(network.features(batch["inputs"], training=True), batch["seeds"])
         logits = network.classify(features)
         with tf.GradientTape() as tape:
             tape.watch(logits)

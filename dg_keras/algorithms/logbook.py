@@ -18,8 +18,7 @@ from dg_keras.tensors import Tensor
 
 log = logging.getLogger(__name__)
 MOST_NAMES = 32
-MIXED = "batches of several domains"
-"""A name that is kept for a check, and never shown."""
+MIXED = "batches of several domains"  # Logged for a check, and never shown.
 _STEPS_TO_LOOK_SORTED = 10
 BOX_SCORES = ("f1", "accuracy")
 _WAITING_BYTES = 16 << 20
@@ -96,8 +95,7 @@ class DomainScores:
 
     def __init__(self, metrics: Any) -> None:
         self._metrics, self.is_open = metrics, False
-        self.is_traced = False
-        """True if steps are to hand over their rows, which a user's own loop has no use for."""
+        self.is_traced = False  # Only then do steps hand over rows: a user's own loop needs none.
         self._waiting: list[tuple[Any, list[np.ndarray]]] = []
         self._waiting_bytes = 0
         self._sums: dict[tuple[str, int], np.ndarray] = {}
@@ -144,9 +142,9 @@ class DomainScores:
     def results(self) -> dict[str, dict[int, float]]:
         self._score_waiting()
         found: dict[str, dict[int, float]] = defaultdict(dict)
-        for (name, domain), (above, below) in sorted(self._sums.items()):
-            if below:
-                found[name][domain] = float(above / below)
+        for (name, domain), (numerator, denominator) in sorted(self._sums.items()):
+            if denominator:
+                found[name][domain] = float(numerator / denominator)
         for domain, state in sorted(self._states.items()):
             for name, value in flat_scores(self._metrics.stateless_result(state)).items():
                 found[name][domain] = value
@@ -206,8 +204,8 @@ def box_ratios(truth: Any, found: dict[str, Tensor], threshold: float) -> Ratios
         for true, true_classes, used, boxes, scores, classes in zip(*arrays, strict=True):
             taken = found_boxes(true[used], boxes, scores, true_classes[used], classes, threshold)
             real, hits = int(used.sum()), int(taken.sum())
-            said = int((scores > np.float32(threshold)).sum())
-            rows.append((2 * hits, real + said, accuracy_of(real, said, hits), 1))
+            predicted = int((scores > np.float32(threshold)).sum())
+            rows.append((2 * hits, real + predicted, accuracy_of(real, predicted, hits), 1))
         return np.array(rows, np.float32).reshape(-1, 4)
 
     given = [*truth, *(tf.cast(found[key], tf.float32) for key in ("boxes", "scores", "classes"))]

@@ -14,8 +14,7 @@ from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
 FIRST_VARIANCE, LEAST_VARIANCE = 0.1, 1e-5
-VARIANCE_PACE = 10
-"""Under Adam, the variances learn this many times as fast as the network, as in the paper."""
+VARIANCE_PACE = 10  # Under Adam, variances learn 10 times as fast as weights, as in the paper.
 
 
 @register
@@ -74,8 +73,8 @@ class MIRO(Algorithm):
     def objective(self, batch: Batch) -> Tensor:
         with recorded_outputs(self.network.learning_stages()) as stages:
             losses = self.example_losses(batch)
-        as_at_first = list(zip(self._changing(), self.oracle, strict=True))
-        with keras.StatelessScope(as_at_first, collect_losses=True):
+        oracle_weights = list(zip(self._changing(), self.oracle, strict=True))
+        with keras.StatelessScope(oracle_weights, collect_losses=True):
             oracles = self.stage_outputs(batch["inputs"])
         size = tf.size(losses)
         parts = zip(stages, oracles, self.variances(), strict=True)

@@ -66,7 +66,7 @@ class Mixup(Algorithm):
         labellings = [batch["labels"], tf.nest.map_structure(of_partners, batch["labels"])]
         blends = {**batch, "inputs": inputs}
         weights = blends.pop("sample_weight", None)
-        own, other = self.network.terms_for_labels(blends, labellings, True)
+        own, other = self.network.terms_for_labels(blends, labellings, training=True)
         if weights is not None:
             own, other = weighted(own, weights), weighted(other, of_partners(weights))
         return self.mean(self.logged_losses(tf.nest.map_structure(blended, own, other), blends))
@@ -78,8 +78,8 @@ class Mixup(Algorithm):
         start, end = (tf.searchsorted(in_order, batch["domains"], s) for s in ("left", "right"))
         passed_over = (end - start) % tf.size(everyone)
         choices = tf.cast(tf.size(everyone) - passed_over, tf.float64)
-        lots = tf.cast(randomness.uniform(batch["seeds"], 1, "partner")[:, 0], tf.float64)
-        drawn = tf.cast(lots * choices, tf.int32)
+        draws = tf.cast(randomness.uniform(batch["seeds"], 1, "partner")[:, 0], tf.float64)
+        drawn = tf.cast(draws * choices, tf.int32)
         drawn += tf.where(drawn >= start, passed_over, 0)
         return tf.gather(tf.argsort(everyone, stable=True), drawn)
 

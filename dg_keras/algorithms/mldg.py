@@ -11,8 +11,7 @@ from dg_keras.errors import UserError
 from dg_keras.networks.network import register
 from dg_keras.tensors import Batch, Tensor
 
-TINY = 1e-12
-"""Keeps the cosine and its derivative finite where a gradient vanishes."""
+TINY = 1e-12  # Keeps the cosine and its derivative finite where a gradient vanishes.
 
 
 @register
@@ -137,7 +136,7 @@ class MLDG(Algorithm):
             terms = self.network.loss_terms(batch, training=True)
             losses = self.whole_losses(self.with_sample_weights(terms, batch))
         outputs = self.network.take_outputs()
-        if logged and self.is_under_fit and "held_out" in batch:  # So that its logs cover all.
+        if logged and self.is_under_fit and "held_out" in batch:  # `fit` logs every example.
             count = tf.math.count_nonzero(batch["held_out"], dtype=tf.int32)
             self.logbook.add_domains(*self.domain_totals(losses[:count], batch["domains"][:count]))
             if outputs is not None and self.compiled_scores:

@@ -47,7 +47,7 @@ class Reconstructing(Algorithm):
         self.target_width = math.prod((thumbnail**2, shape[2]) if len(shape) == 3 else shape)
 
     def targets(self, inputs: Tensor) -> Tensor:
-        """Flatten and standardise the inputs over the batch, so that settings suit any."""
+        """Flatten the inputs and standardise them over the batch, which removes their scale."""
         if isinstance(inputs, dict):
             maps = [tf.cast(part, self.variable_dtype) for part in tf.nest.flatten(inputs)]
             means = [tf.reduce_mean(part, list(range(1, part.shape.rank - 1))) for part in maps]
@@ -107,7 +107,7 @@ class DMTAE(Reconstructing):
         self.log("reconstruction", error)
 
         codes = tf.stop_gradient(network.features(batch["inputs"], training=True))
-        logits = network.classify(codes, True, batch["seeds"])
+        logits = network.classify(codes, training=True, seeds=batch["seeds"])
         losses = network.losses_of_logits(logits, batch["labels"])
         return error + self.mean(self.logged_losses({"loss": losses}, batch))
 
@@ -118,8 +118,8 @@ class DMTAE(Reconstructing):
         return self._masked(tf.convert_to_tensor(inputs), seeds, "mask")
 
     def _masked(self, inputs: Tensor, seeds: Tensor, stream: str) -> Tensor:
-        lots = randomness.uniform(seeds, tf.reduce_prod(tf.shape(inputs)[1:]), stream)
-        return inputs * tf.cast(tf.reshape(lots, tf.shape(inputs)) >= self.masked, inputs.dtype)
+        draws = randomness.uniform(seeds, tf.reduce_prod(tf.shape(inputs)[1:]), stream)
+        return inputs * tf.cast(tf.reshape(draws, tf.shape(inputs)) >= self.masked, inputs.dtype)
 
     def reconstruction_error(self, codes: Tensor, batch: Batch) -> Tensor:
         """Average each decoder's squared error to all its source's examples of the same class."""

@@ -18,7 +18,7 @@ class RSC(Algorithm):
 
     Args:
         muted_features: the share of an example's features, by their gradient of that logit.
-        muted_examples: the share of the batch, by how far muting lowers the true class's chance.
+        muted_examples: the share of the batch, by how far muting lowers the true class's score.
 
     Example:
         >>> import dg_keras as dg, keras

@@ -41,8 +41,8 @@ def domains_in_random_order(
     The domains that it lacks come last.
     """
     _, present = model.domain_means(tf.zeros_like(domains, tf.float32), domains)
-    lots = randomness.uniform(model.step_seed()[None], model.num_domains, stream)[0]
-    ranks = tf.math.invert_permutation(tf.argsort(tf.where(present, lots, 2.0), stable=True))
+    draws = randomness.uniform(model.step_seed()[None], model.num_domains, stream)[0]
+    ranks = tf.math.invert_permutation(tf.argsort(tf.where(present, draws, 2.0), stable=True))
     return ranks, tf.reduce_sum(tf.cast(present, tf.int32))
 
 

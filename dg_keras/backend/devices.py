@@ -21,8 +21,7 @@ from dg_keras.tensors import Tensor
 log = logging.getLogger(__name__)
 POLICIES = {"float32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 DRIVER_FILE = Path("/proc/driver/nvidia/version")
-PREFETCHED = 2
-"""How many shares of batches wait on each device."""
+PREFETCHED = 2  # The shares of batches that wait on each device.
 
 
 class Devices:

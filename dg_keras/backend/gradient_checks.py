@@ -244,7 +244,7 @@ def idle_terms(
 
 
 def _fixed_terms_and_factors(objective: Tensor, trained: set) -> tuple[list[Tensor], list[Tensor]]:
-    """Return the fixed values that are added into it, and those on which its gradient depends."""
+    """Return the fixed values that are terms of the objective, and its gradient's factors."""
     terms, factors, waiting, seen = [], [], [objective], set()
     while waiting:
         tensor = waiting.pop()

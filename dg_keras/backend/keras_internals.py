@@ -125,7 +125,6 @@ def preserve_random_state() -> Iterator[None]:
 
 
 def kerascv_metrics(detector: keras.Model) -> Any:
-    """Return the metrics that a KerasCV detector's `compile` was given."""
     return getattr(detector, "_user_metrics", None)
 
 

@@ -26,8 +26,7 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
 
     def __init__(self, steps: int, factor: float = 1.0, **keys: Any) -> None:
         self.steps, self.keys = steps, keys
-        self.factor = tf.Variable(factor, trainable=False)
-        """The factor by which callbacks have changed the rate."""
+        self.factor = tf.Variable(factor, trainable=False)  # Callbacks change the rate by it.
 
     def __call__(self, step: Tensor) -> Tensor:
         return self._planned(step) * self.factor

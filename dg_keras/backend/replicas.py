@@ -11,12 +11,10 @@ EXCHANGED = (tf.float16, tf.float32, tf.float64, tf.int64)
 
 
 def count() -> int:
-    """Return the number of replicas."""
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
 def index() -> Tensor:
-    """Return this replica's number."""
     return tf.distribute.get_replica_context().replica_id_in_sync_group if count() > 1 else 0
 
 

@@ -19,12 +19,9 @@ from dg_keras.backend.startup import lacks_avx512
 from dg_keras.networks.layer_hooks import NormMode, call_nonempty
 from dg_keras.tensors import Tensor
 
-WIDE = 128
-"""With fewer channels, moving the pixels costs more than the other forms save."""
-FEW_FILTERS = 8
-"""Without AVX-512, TensorFlow's own convolution takes as long for so few as for dozens."""
-SMALL_SIDE = 8
-"""On outputs this small oneDNN's gradients are slow, and at 2×2 many times so."""
+WIDE = 128  # With fewer channels, moving the pixels costs more than the other forms save.
+FEW_FILTERS = 8  # Without AVX-512, TensorFlow's convolution takes as long for 8 as for dozens.
+SMALL_SIDE = 8  # On outputs this small oneDNN's gradients are slow, and at 2×2 many times so.
 USUAL_BATCH_SIZE = 32
 
 
@@ -216,7 +213,7 @@ def _transform(matrix: np.ndarray, values: Tensor) -> Tensor:
     return tf.constant(matrix, values.dtype) @ tf.reshape(values, (matrix.shape[1], -1))
 
 
+# F(4×4, 3×3) takes a quarter of the multiplications. In float32 it is good to about 2e-6.
 LARGE_TILES = Winograd(0, 3 / 4, -3 / 4, 4 / 3, -4 / 3)
-"""F(4×4, 3×3), with a quarter of the multiplications. In float32 it is good to about 2e-6."""
+# F(2×2, 3×3) takes four ninths. It only adds and halves, so 16 bits are enough.
 SMALL_TILES = Winograd(0, 1, -1)
-"""F(2×2, 3×3), with four ninths. It only adds and halves, so 16 bits are enough."""

@@ -16,7 +16,7 @@ from dg_keras.tensors import Tensor
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 NormMode = Literal["batch", "fixed_statistics", "frozen"]
-"""Ordinary BatchNorm; stored statistics with a trained scale and shift; or nothing trained."""
+"""How BatchNorm trains: as usual, only its scale and shift, or not at all."""
 # Each replica is traced in its own thread, and they take turns in the middle of a pass.
 _this_thread = threading.local()
 

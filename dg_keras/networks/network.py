@@ -15,10 +15,9 @@ from dg_keras.errors import UserError
 from dg_keras.tensors import Batch, Tensor
 
 require_tensorflow()
-BLANK_SIDE = 64
-"""The side of a blank image, where any size would do."""
+BLANK_SIDE = 64  # The side of a blank image, where any size would do.
+# Saved models name a class `dg_keras>Name`, so files may move but classes keep their names.
 register = keras.saving.register_keras_serializable(package="dg_keras")
-"""Saved models name a class `dg_keras>Name`, so files may move but classes keep their names."""
 
 
 class SavesArguments:
@@ -78,10 +77,10 @@ class Network(keras.Model):
     is_users_model = False
     """True if an algorithm made this network around a model that a user gave."""
     is_plain_model = False
-    """True if that model is no detector. Its compiled loss then applies any `sample_weight`."""
+    """True if it wraps a user's model that is no detector. Its loss applies any `sample_weight`."""
     finds_boxes = False
     term_weights: Mapping[str, float] = MappingProxyType({})
-    """What `compile`'s `loss_weights` multiply terms by. The logs show the terms without it."""
+    """Each term's factor, from `compile`'s `loss_weights`. The logs show terms without it."""
 
     def example_losses(self, batch: Batch, training: bool = False) -> Tensor:
         """Compute one float32 loss for each example.

@@ -24,8 +24,7 @@ WRAPPERS = ("model", "state_dict", "model_state_dict", "algorithm")
 FIRST_KEY = "backbone.body.conv1.weight"
 RCNN_CLASSES = "roi_heads.box_predictor.cls_score"
 COCO_LABELS = 91
-ALEXNET_SHA256_START = "7be5be79"
-"""As in the name of torchvision's ImageNet file, alexnet-owt-7be5be79.pth."""
+ALEXNET_SHA256_START = "7be5be79"  # From the name of torchvision's alexnet-owt-7be5be79.pth.
 
 
 def convert(source: Path, out: Path, epsilon: float | None) -> str:
@@ -126,7 +125,7 @@ class StateDict(dict[str, np.ndarray]):
         return super().__getitem__(key)
 
     def weight_and_bias(self, *layers: str) -> list[np.ndarray]:
-        """Read those of one or more layers, with the layers' outputs side by side."""
+        """Read the weight and bias of one or more layers, with their outputs side by side."""
         parts = ("weight", "bias")
         return [np.concatenate([self[f"{layer}.{part}"] for layer in layers]) for part in parts]
 

@@ -96,8 +96,8 @@ class BackboneSpec:
     ) -> keras.Layer:
         """Make the layer, which turns RGB images with values 0-255 into a vector of features each.
 
-        With `for_detector`, it has the `feature_maps` that `pyramid` declares. A run's is not
-        `checked` by `require_faithful` here, since a stored run keeps the features that it had.
+        With `for_detector`, it has the `feature_maps` that `pyramid` declares. `checked=False`
+        skips `require_faithful`, so that a stored run keeps the features that it had.
         """
         if checked:
             self.require_faithful(image_size, pretrained)

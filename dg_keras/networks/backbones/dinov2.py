@@ -91,11 +91,12 @@ class DINOv2(Transformer):
         **kwargs: Any,
     ) -> None:
         super().__init__(image_size, tapped_blocks, lora, **kwargs)
-        self.width, self.depth, policy = width, depth, self.dtype_policy
+        self.width, self.depth = width, depth
+        policy = self.dtype_policy
         grid = self.stored_grid(PATCH, PRETRAINED_GRID)
         self.stages = [Embeddings(width, PATCH, grid, dtype=policy)]
         self.stages += [
-            Block(width, number == depth and not tapped_blocks, dtype=policy)
+            Block(width, class_token_only=number == depth and not tapped_blocks, dtype=policy)
             for number in range(1, depth + 1)
         ]
         self.norm = _norm(width, policy)

@@ -30,11 +30,9 @@ from dg_keras.tensors import Tensor
 
 Node = Any
 log = logging.getLogger(__name__)
-CONVERTER = "openvino.tools.ovc"
-"""The one part that reports its use, which it does as it is imported."""
+CONVERTER = "openvino.tools.ovc"  # The one part with telemetry, which its import sends.
 PRECISIONS = {"float32": "f32", "bf16": "bf16"}
-TOKENS_PER_CALL = 1100
-"""Enough to repay reading the weights, and few enough for the processor's caches."""
+TOKENS_PER_CALL = 1100  # Enough to repay reading the weights, and few enough for the CPU's caches.
 MOST_IMAGES_PER_CALL = 4
 current_engine: ContextVar["Engine | None"] = ContextVar("engine", default=None)
 
@@ -232,8 +230,7 @@ class FrozenStages(NamedTuple):
     """All that is needed to compute a transformer's frozen stages, as arrays."""
 
     normalisation: Normalisation
-    resized: tuple[int, int]
-    """The height and width that images are brought to."""
+    resized: tuple[int, int]  # The height and width that images are brought to.
     patch: int
     patches: Linear
     offsets: np.ndarray

@@ -31,7 +31,7 @@ _REMEDIES = {
     CONFIG: "A backbone is a model that transformers or timm has saved.",
 }
 _HEADS_PREFIX = re.compile(r"^(vit|deit|swin|dinov2|dinov2_with_registers|model)\.")
-"""A model with a head keeps its backbone's weights under this."""
+"""The prefix under which a model with a head keeps its backbone's weights."""
 PLAIN_TRANSFORMERS = ("vit", "deit", "dinov2", "dinov2_with_registers", "dinov3_vit", "siglip")
 TIMM_FAMILIES = {
     "resnet": "resnet",
@@ -164,7 +164,7 @@ class HubCheckpoint:
         return Normalisation(mean, std)
 
     def _checked_digest(self, path: Path) -> str:
-        """Compute a file's SHA-256. For a large file on the Hub, that is its name in the cache."""
+        """Compute a file's SHA-256. A large Hub file must match its name in the cache."""
         facts, published = path.stat(), path.resolve().name
         digest = _digest(path, facts.st_size, facts.st_mtime_ns)
         if not self.folder and len(published) == len(digest) and published != digest:

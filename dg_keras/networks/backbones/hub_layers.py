@@ -294,7 +294,8 @@ class TimmNetwork(ConvolutionalBackbone):
     ) -> None:
         super().__init__(**kwargs)
         self.architecture, self.normalisation = architecture, Normalisation(*normalisation)
-        self.norm, self._source = norm, KerasHubModel(json.loads(architecture), self.dtype_policy)
+        self.norm = norm
+        self._source = KerasHubModel(json.loads(architecture), self.dtype_policy)
         model = self._source.model
         ends = [model.inputs[0], *_stage_ends(model)]
         stages = [keras.Model(start, end) for start, end in pairwise(ends)]
@@ -319,7 +320,8 @@ class TimmNetwork(ConvolutionalBackbone):
 def _padded_evenly(stage: keras.Model) -> keras.Model:
     """Mend a strided stage of KerasHub's DenseNet, which pads one side and so shifts every map."""
     first = stage.layers[1]
-    first.padding, (size, _) = "valid", getattr(first, "kernel_size", None) or first.pool_size
+    first.padding = "valid"
+    size, _ = getattr(first, "kernel_size", None) or first.pool_size
     maps = keras.Input(stage.input_shape[1:], dtype=first.compute_dtype)
     padding = keras.layers.ZeroPadding2D(size // 2, dtype=first.dtype_policy)
     return keras.Model(maps, stage(padding(maps)))

@@ -32,11 +32,10 @@ from dg_keras.networks.layer_hooks import accepts_empty_batch
 from dg_keras.tensors import Tensor
 
 TOKEN_STRIDE = 16
-"""For a detector, images are resized so that a patch covers this many of their pixels."""
+"""The side, in an image's own pixels, that a detector's patch covers after resizing."""
 LORA_PROJECTIONS = ("query", "value", "query_dense", "value_dense", "qkv")
-"""What LoRA adapts, in our blocks and KerasHub's. Swin has one projection, for keys too."""
-Patches = tuple[int, int]
-"""The numbers of rows and columns of patches."""
+"""The projections that LoRA adapts. Swin has only `qkv`, so its keys are adapted too."""
+Patches = tuple[int, int]  # Rows and columns.
 
 
 class Transformer(Backbone):
@@ -130,7 +129,8 @@ class Transformer(Backbone):
     @accepts_empty_batch
     def _frozen_outputs(self, images: Tensor) -> Prefix:
         """Run the frozen stages, or the embeddings if there is none."""
-        embeddings, (height, width) = self.stages[0], images.shape[1:3]
+        embeddings = self.stages[0]
+        height, width = images.shape[1:3]
         resizes = self.tapped_blocks and embeddings.patch != TOKEN_STRIDE
         if resizes:
             height, width = (side // TOKEN_STRIDE * embeddings.patch for side in (height, width))

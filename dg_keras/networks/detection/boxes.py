@@ -9,8 +9,7 @@ from keras import ops
 
 from dg_keras.tensors import Tensor
 
-LARGEST_LOG_SCALE = math.log(1000 / 16)
-"""Decoding grows a box by at most this much, so that `exp` cannot overflow."""
+LARGEST_LOG_SCALE = math.log(1000 / 16)  # A cap in decoding, so that `exp` cannot overflow.
 
 
 class Truth(NamedTuple):
@@ -43,7 +42,6 @@ def around(points: Tensor, distances: Tensor) -> Tensor:
 
 
 def at_least(boxes: Tensor, side: float) -> Tensor:
-    """Mark the boxes whose sides both reach `side`."""
     return ops.all(sizes(boxes) >= side, axis=-1)
 
 

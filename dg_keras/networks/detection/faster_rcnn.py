@@ -33,11 +33,9 @@ REGION_CODER = BoxCoder(shift_weight=10.0, scale_weight=5.0)
 SMALLEST_PROPOSAL, SMALLEST_SIDE = 1e-3, 1e-2
 STRIDES = (4, 8, 16, 32)
 LEVEL_SIDES = (112, 224, 448)
-"""A region is pooled from the next level when the root of its area reaches each of these."""
-SAMPLES = 2
-"""Sampling points per bin, along each axis."""
-PROPOSALS_PER_OBJECT = 4
-"""An object draws several proposals. With fewer than this for each, some objects may have none."""
+"""The sides (roots of areas) from which a region is pooled from each coarser level."""
+SAMPLES = 2  # RoIAlign's sampling points per bin, along each axis.
+PROPOSALS_PER_OBJECT = 4  # With fewer proposals for each object, some objects may get none.
 MOST_PROPOSALS = 10_000
 
 
@@ -257,11 +255,11 @@ class FasterRCNN(Detector):
         self, scene: Scene, rated: list[Tensor], candidates: int | Tensor, limit: int | Tensor
     ) -> Proposals:
         """Take each level's best `candidates`, suppress within levels, and keep `limit` in all."""
-        least = tf.minimum if tf.is_tensor(candidates) else min
-        width = least(candidates, max(level.shape[1] for level in rated))
+        minimum = tf.minimum if tf.is_tensor(candidates) else min
+        width = minimum(candidates, max(level.shape[1] for level in rated))
         level_boxes, level_scores = [], []
         for level, anchors in zip(rated, scene.anchors, strict=True):
-            taken = least(width, level.shape[1])
+            taken = minimum(width, level.shape[1])
             logits, best = ops.top_k(level[..., 0], taken)
             references = ops.take(self.precise(anchors.boxes()), best, axis=0)
             boxes = ANCHOR_CODER.decode(take(level, best)[..., 1:], references)
@@ -376,11 +374,11 @@ class ProposalHead(keras.Layer):
         self.built = True
 
     def call(self, maps: Tensor, training: bool = False) -> Tensor:
-        """Rate every anchor of a level, as `[B, anchors, 5]`."""
+        """Score every anchor of a level, as `[B, anchors, 5]`."""
         return flatten_maps(self.last(self.hidden(maps, training=training)), 5)
 
     def at(self, table: LevelTable, anchors: Tensor) -> Tensor:
-        """Rate `[B, N]` chosen anchors. Training on whole levels takes 1.2 times as long."""
+        """Score `[B, N]` chosen anchors. Training on whole levels takes 1.2 times as long."""
         hidden = ops.relu(self._apply(self.hidden, table.patches(anchors // self.shapes)))
         count = anchors.shape[1]
         outputs = ops.reshape(self._apply(self.last, hidden), (-1, count * self.shapes, 5))

@@ -28,9 +28,9 @@ from dg_keras.tensors import Batch, Tensor
 
 STRIDES = (8, 16, 32, 64, 128)
 REACHES = ((0, 64), (64, 128), (128, 256), (256, 512), (512, math.inf))
-"""A level takes a box if the box's farthest side is within this range of pixels from a point."""
+"""Each level's range, in pixels, for the distance from a point to its box's farthest side."""
 DISTANCES = {"relu": ops.relu, "softplus": lambda raw: ops.softplus(raw + 2)}
-"""From outputs to distances in strides. With ReLU, half of the sides start with no gradient."""
+"""Activations that give distances in strides. With ReLU, half the sides start with no gradient."""
 
 
 class Tower(keras.Layer):
@@ -57,7 +57,7 @@ class Tower(keras.Layer):
 
 
 class HeadOutputs(NamedTuple):
-    """What the head says at each point of each level."""
+    """The head's outputs at each point of each level."""
 
     grids: list[Grid]
     points: Tensor

@@ -24,8 +24,8 @@ from dg_keras.networks.network import register
 from dg_keras.tensors import Tensor
 
 COARSEST_STRIDE = CONVOLUTIONAL_PYRAMID[-1]
+# A first probability of 0.01, so that the many background positions do not swamp early steps.
 RARE_CLASS_BIAS = -math.log(99)
-"""A first probability of 0.01, so that the many background positions do not swamp early steps."""
 
 
 def pyramid_on(
@@ -125,8 +125,8 @@ def _doubled(maps: Tensor) -> Tensor:
 class TokenPyramid(keras.Layer):
     """A light pyramid on a transformer's joined taps, in the manner of ViTDet (Li et al. 2022).
 
-    Stride 16 is a projection of each token. Stride 8 is one to four cells, so that it sees all that
-    the token knows of its corners. Stride 4, if asked for, splits again. Coarser ones are strided.
+    Stride 16 is a projection of each token. Stride 8 splits each token into four cells, and stride
+    4, if asked for, splits those again. Coarser levels are strided convolutions.
     """
 
     def __init__(self, width: int, channels: int, strides: Sequence[int], **kwargs: Any) -> None:

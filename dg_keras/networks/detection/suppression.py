@@ -16,8 +16,7 @@ from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection.boxes import take
 from dg_keras.tensors import Tensor
 
-DISCARDED = -1.0
-"""A score below every threshold."""
+DISCARDED = -1.0  # A score below every threshold.
 
 
 @dataclass
@@ -38,7 +37,6 @@ class Counting:
         return self.room is None
 
     def fixed(self, limit: int) -> int:
-        """Widen a limit by `room`."""
         return math.ceil(limit * (self.room or 1))
 
     def note_cut(self, scores: Tensor, limit: int) -> None:
@@ -79,7 +77,8 @@ def suppress(
     state = current_counting.get()
     if not state or limit == 1:
         return best_boxes(boxes, scores, min_score, max_iou, limit)
-    lowest, limit = tf.minimum(float(min_score), state.threshold), state.fixed(limit)
+    lowest = tf.minimum(float(min_score), state.threshold)
+    limit = state.fixed(limit)
     if state.lifts_limits:
         most = tf.reduce_max(_number_kept(scores, state.threshold, limit))
         found = best_boxes(boxes, scores, lowest, max_iou, most)
@@ -111,7 +110,8 @@ def _first_slots(found: dict[str, Tensor], counts: Tensor) -> dict[str, Tensor]:
 
 def with_slots(found: dict[str, Tensor], slots: Tensor) -> dict[str, Tensor]:
     """Pad predictions with zeros to this many slots."""
-    spare, padded = slots - tf.shape(found["scores"])[1], {}
+    spare = slots - tf.shape(found["scores"])[1]
+    padded = {}
     for key in ("boxes", "scores", "classes"):
         padded[key] = tf.pad(found[key], [[0, 0], [0, spare], [0, 0]][: len(found[key].shape)])
     return found | padded

@@ -19,11 +19,9 @@ from dg_keras.networks.detection.pyramid import Grid
 from dg_keras.tensors import Tensor
 
 VALUES_AT_ONCE = 10_000_000
-"""The limit for one image. Faster R-CNN's anchors at 512 px against 200 boxes are within it."""
-VALUES_PER_IOU = 4
-"""About how many numbers are held at once to work out one IoU."""
-NEARLY = 1 - 1e-6
-"""Overlaps that differ only by rounding count as a tie."""
+"""The most numbers held for one image: Faster R-CNN's anchors at 512 px against 200 boxes fit."""
+VALUES_PER_IOU = 4  # About how many numbers are held at once to work out one IoU.
+NEARLY = 1 - 1e-6  # Overlaps that differ only by rounding count as a tie.
 Cut = Callable[[Tensor, int], Tensor]
 """A function that takes the slots of one piece from a tensor, along a given axis."""
 
@@ -213,7 +211,6 @@ def smooth_l1(errors: Tensor, beta: float = 1 / 9) -> Tensor:
 
 
 def sum_over(losses: Tensor, included: Tensor) -> Tensor:
-    """Sum each image's `included` losses."""
     return ops.sum(losses * ops.cast(included, losses.dtype), axis=1)
 
 

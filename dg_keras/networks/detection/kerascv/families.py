@@ -30,7 +30,7 @@ class Family:
     """
 
     LOSS_NAMES: ClassVar[dict[str, dict[str, Any]]]
-    """For each loss that `compile` takes, what its names stand for. None is the usual loss."""
+    """The names that each loss of `compile` may have. None stands for the usual loss."""
     LOSS_WEIGHTS: ClassVar[dict[str, float]] = {}
     """The weights that `compile` takes, with their defaults."""
 
@@ -63,7 +63,6 @@ class Family:
 
 
 def family_of(model: keras.Model) -> Any:
-    """Choose the family of a KerasCV detector, and refuse any other model."""
     if isinstance(model, keras_cv.models.RetinaNet):
         return RetinaNetFamily(model)
     if isinstance(model, keras_cv.models.YOLOV8Detector):
@@ -244,10 +243,9 @@ class YOLOV8Family(Family):
         "l": ((128, 256, 512, 512), (3, 6, 6, 3), 3),
         "xl": ((160, 320, 640, 640), (3, 6, 6, 3), 3),
     }
-    """Channels and blocks per stage, and the pyramid's depth. KerasCV's presets ask Kaggle."""
+    """Each size's channels, blocks and pyramid depth. KerasCV's own presets need a download."""
     DISTANCE_BINS = 16
-    VALUES_PER_ASSIGNMENT = 8
-    """About how many numbers KerasCV holds at once for a point and a true box."""
+    VALUES_PER_ASSIGNMENT = 8  # About what KerasCV holds at once for a point and a true box.
 
     @classmethod
     def new_model(cls, num_classes: int, size: str) -> keras.Model:
@@ -325,8 +323,8 @@ class YOLOV8Family(Family):
         dtype, bins = outputs["boxes"].dtype, self.DISTANCE_BINS
         points, strides = (ops.cast(values, dtype) for values in _points(images))
         count = points.shape[0]
-        chances = ops.softmax(ops.reshape(outputs["boxes"], (-1, count, 4, bins)))
-        distances = ops.sum(chances * ops.cast(np.arange(bins), dtype), axis=-1) * strides
+        probabilities = ops.softmax(ops.reshape(outputs["boxes"], (-1, count, 4, bins)))
+        distances = ops.sum(probabilities * ops.cast(np.arange(bins), dtype), axis=-1) * strides
         scores = ops.reshape(outputs["classes"], (-1, count, self.model.num_classes))
         return geometry.around(points, distances), scores
 
