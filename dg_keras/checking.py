@@ -34,12 +34,10 @@ from dg_keras.runs.results import MOST_CLASSES, metric_for
 from dg_keras.runs.run_data import read_data, source_of, split_as_configured
 
 MOST_SHEETS = 100
-_LARGEST_CLASSES = 5
-"""Of many classes, the table shows so many of the largest, and then the smallest."""
+_LARGEST_CLASSES = 5  # A table of many classes shows this many of the largest, then the smallest.
 _COLUMNS, _ROWS, _CELL_SIDES, _LINE, _GAP = 4, 3, (200, 480), 22, 6
 _COLOURS = ("#00c8ff", "#ff2878", "#ffd600", "#b478ff", "#ff8c00", "#50ff78", "#ffffff", "#ff9ed2")
-_SHEET_VERSION = b"dg_keras contact sheet 2"
-"""A part of the cache's key. Raise the number when sheets come to look different."""
+_SHEET_VERSION = b"dg_keras contact sheet 2"  # Raise it when sheets change, to renew cached ones.
 
 
 def check(
@@ -64,7 +62,7 @@ def check(
     data that cannot be read at all raises an error.
 
     Args:
-        dataset: the data, as `load_dataset` takes it, as it does the keywords up to `group_field`.
+        dataset: the data. It and the keywords up to `group_field` are as `load_dataset` takes them.
         bands: the bands of a TIFF that serve as red, green and blue.
         value_range: the values for black and white, in images of more than 8 bits.
         unseen: the domains to test on.
@@ -94,10 +92,10 @@ def check(
     data = read_data(**source)
     if not config.unseen and not data.has_splits:
         config = config.replace(unseen="none")
-    # With no examples, every row is at fault, and all are to be listed.
-    splits = (
-        split_as_configured(data, config) if data.examples else split_dataset(data, unseen=["none"])
-    )
+    if data.examples:
+        splits = split_as_configured(data, config)
+    else:  # Every row is at fault, and all are to be listed.
+        splits = split_dataset(data, unseen=["none"])
     found = _summary(data, splits)
     if sheets == "none":
         return found
@@ -117,7 +115,7 @@ def check(
 
 
 class DataCheck(dict[str, Any]):
-    """What `dg-keras check --json` prints. It shows itself as that command's text."""
+    """The result of `check`, as `--json` prints it. It shows itself as the command's text."""
 
     @property
     def errors(self) -> list[Problem]:

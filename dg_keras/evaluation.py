@@ -46,7 +46,7 @@ from dg_keras.tasks.object_scale import require_visible
 log = logging.getLogger(__name__)
 DIVIDING_KEYS = {"unseen", "val_domains", "split_scheme"}
 RIVAL_KEYS = ({"domain_pattern", "domain_field"}, {"group_pattern", "group_field"})
-"""Giving one key of a pair drops the run's value for the other."""
+"""Pairs of keys that exclude each other: giving one drops the run's value for the other."""
 FEW_REPEATS = 0.1
 """The share of a run's own validation images that may repeat training images, and still count."""
 
@@ -87,7 +87,7 @@ def evaluate(model: Model, dataset: Any = None, split: str | None = None, **keys
         **{key: finished[key] for key in ("algo", "seed", "selected_step")},
         selection=_selection(finished, recorded, tested),
         **domain_exposure(recorded.trained_on, tested, scores),
-        **{key: finished[key] for key in finished.keys() & {"counting"}},
+        **({"counting": finished["counting"]} if "counting" in finished else {}),
     )
 
 
@@ -272,7 +272,8 @@ def _compared(
     answers, known = pair_predictions(examples, predictions, dataset.classes)
     answers = [shown(answer, threshold) for answer in answers]
     certain = [replace(answer, scores=np.ones_like(answer.scores)) for answer in answers]
-    values = task_named(dataset.task).judge(examples, certain, known, False, 0.0).values
+    task = task_named(dataset.task)
+    values = task.judge(examples, certain, known, with_ap=False, count_threshold=0.0).values
     names_classes = labels_are_compared(examples, known)
     return [compare(*each, names_classes) for each in zip(examples, answers, values, strict=True)]
 

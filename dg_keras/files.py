@@ -18,8 +18,7 @@ import platformdirs
 from dg_keras.errors import UserError
 
 PARTIAL_PREFIX = ".partial-"
-NOTE_NAME = "about.txt"
-"""The file in which a folder of the cache says what it holds."""
+NOTE_NAME = "about.txt"  # The file in which a folder of the cache says what it holds.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REPLACED = ".replaced"
 guards: dict[Path, Callable[[Path, Path], None]] = {}
@@ -36,7 +35,6 @@ class NoRoom(OSError):
 
 
 def cache_dir() -> Path:
-    """Find the folder that keeps downloads and computed features."""
     return Path(os.environ.get("DG_KERAS_CACHE") or platformdirs.user_cache_dir("dg_keras"))
 
 

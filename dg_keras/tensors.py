@@ -1,4 +1,4 @@
-"""What the data pipeline, networks and algorithms agree on about the tensors that they pass."""
+"""The types and constants that the data pipeline, networks and algorithms share."""
 
 from typing import Any, TypeAlias
 

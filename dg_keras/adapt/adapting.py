@@ -41,10 +41,9 @@ from dg_keras.runs.seen_images import SeenImage, TrainedOn, digest_of
 
 log = logging.getLogger(__name__)
 BY_TASK = {"classification": classifier, "detection": detector}
-"""Each has `refit`; `REPLAYED`, the number of training images that it wants beside the site's; and
-`MOST_UNLABELLED`, the number of images without labels that it can learn from."""
-QUICK_PIXELS = 10**8
-"""Scoring more than this many waits to be asked for: they are some 400 images of 512 px."""
+"""Each task's module. It has `refit`; `REPLAYED`, the number of training images to mix with the
+site's; and `MOST_UNLABELLED`, the number of images without labels that it can learn from."""
+QUICK_PIXELS = 10**8  # The most that are scored without --score: some 400 images of 512 px.
 MOST_DISPUTED = 30
 INHERITED = "algo dataset seed selected_step steps counting data_fingerprint data_digest"
 """The keys of results.json that adapting leaves true."""
@@ -74,7 +73,8 @@ def adapt(
                 f"{model.path} is an ensemble, which cannot learn further. Adapt one of its "
                 "members, or the average of their weights."
             )
-        choice, task = band_choice(model.recorded, bands, value_range), BY_TASK[model.task.name]
+        task = BY_TASK[model.task.name]
+        choice = band_choice(model.recorded, bands, value_range)
         sources = dataset if isinstance(dataset, list | tuple) else [dataset]
         sources = [source for source in sources if source is not None]
         site = read_site(model, images, sources, choice, task.MOST_UNLABELLED, seed)
@@ -82,7 +82,7 @@ def adapt(
         record = Adaptation(
             run=str(model.path.resolve()),
             model_checksum=files.sha256_of(model.folder.model),
-            site=[str(path_of(place) or str(getattr(place, "name", place))) for place in places],
+            site=[str(path_of(place) or getattr(place, "name", place)) for place in places],
             domains=domains_of([*site.labelled, *site.unlabelled]),
             labelled=len(site.labelled),
             unlabelled=len(site.unlabelled),
@@ -146,7 +146,6 @@ class SourceData:
         return None
 
     def among(self, seen: Collection[SeenImage]) -> set[Example]:
-        """Find the examples whose image is one of `seen`."""
         digests = {image.digest for image in seen}
         everything = chain.from_iterable(self.splits.parts.values())
         return {example for example in everything if digest_of(example, self.facts) in digests}
@@ -163,8 +162,8 @@ class NewRun:
     """A copy of a run's `model`, fed as that run fed it, to be refitted and then written."""
 
     def __init__(self, model: Model, site: Site, record: Adaptation) -> None:
-        labelled, others = counted(record.labelled, "labelled image"), f"{record.unlabelled:,}"
-        log.info("Adapting %s to %s and %s without labels.", model.path, labelled, others)
+        images = f"{counted(record.labelled, 'labelled image')} and {record.unlabelled:,}"
+        log.info("Adapting %s to %s without labels.", model.path, images)
         self.model, self.record, self.notes = model, record, list(site.notes)
         self.sources = SourceData.of(model, self.notes)
         self.facts = site.facts | (self.sources.facts if self.sources else {})
@@ -241,7 +240,7 @@ class NewRun:
         return old.model_copy(update=changes)
 
     def _account(self, record: Adaptation, change: Change) -> dict[str, Any]:
-        """Say what was kept and why, naming no folder, since results travel."""
+        """Say what was kept and why. No folder is named, since results get shared."""
         before, notes = self.model.results, []
         if self.site.labelled and not self.site.can_test(self.site.tested):
             notes.append(

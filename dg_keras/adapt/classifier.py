@@ -5,6 +5,7 @@ shares of the classes, so it suits only that site. Images without labels may tak
 classes. That helps at some sites and harms at others, so it too is kept only if labels bear it out.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -26,17 +27,17 @@ from dg_keras.tasks.softmax import fit_softmax
 
 NEW_MODEL = "a refitted class layer"
 SPREAD_MODEL = "a class layer refitted to all the images"
-FEWEST_UNLABELLED, MOST_UNLABELLED = 50, 5000
-"""With fewer, one wrong neighbour costs more than the others gain."""
+FEWEST_UNLABELLED = 50  # With fewer, one wrong neighbour costs more than the others gain.
+MOST_UNLABELLED = 5000
 REPLAYED, FOLDS, ITERATIONS = 300, 5, 50
-LENGTH, PULL = 10.0, 0.01
-"""Features are brought to this RMS length, so that one pull towards the old weights suits all."""
+LENGTH = 10.0  # The RMS length that features are scaled to, so that one `PULL` suits all.
+PULL = 0.01  # The weight of the penalty on leaving the old weights.
 LABELLED_WEIGHT = 0.02
 """The weight of each labelled image. The unlabelled weigh 1 in all, and so do the replayed."""
-MOST_NEIGHBOURS, IMAGES_PER_NEIGHBOUR = 10, 20
-"""In a small site, a tenth neighbour would be of another class."""
-OWN_WEIGHT, SPREADING_ROUNDS = 0.3, 3
-"""With more rounds, a class can swallow the one beside it."""
+MOST_NEIGHBOURS = 10
+IMAGES_PER_NEIGHBOUR = 20  # In a small site, a tenth neighbour would be of another class.
+OWN_WEIGHT = 0.3  # The weight of the model's own answer, beside the neighbours'.
+SPREADING_ROUNDS = 3  # With more, a class can swallow the one beside it.
 
 
 class ClassLayer(NamedTuple):
@@ -48,7 +49,7 @@ class ClassLayer(NamedTuple):
 
 
 class FeatureRows(NamedTuple):
-    """What the class layer sees of some images, and their class ids: -1 where there is no label."""
+    """The class layer's inputs for some images, and their class ids: -1 where there is no label."""
 
     features: np.ndarray
     classes: np.ndarray
@@ -58,7 +59,8 @@ def refit(
     model: Model, feeder: Feeder, site: Site, replayed: Sequence[Example], seed: int
 ) -> Change:
     """Refit the model's class layer in place, if cross-validation shows a gain."""
-    layer, size = model.predictor.network.class_layer, len(site.labelled) + len(site.unlabelled)
+    layer = model.predictor.network.class_layer
+    size = len(site.labelled) + len(site.unlabelled)
     everything = [*site.labelled, *site.unlabelled, *replayed]
     features, classes = feature_rows(model.predictor, feeder, everything)
     own = FeatureRows(features[:size], classes[:size])
@@ -79,7 +81,9 @@ def feature_rows(predictor: Predictor, feeder: Feeder, examples: Sequence[Exampl
     signature = [tf.TensorSpec((None, size, size, 3))]
     encode = tf.function(lambda pixels: network.features(pixels), signature, autograph=False)
     batches = image_batches(inputs, predictor.fit, size, step)
-    shown = progress_bar("Computing features", "batch", batches, total=-(-len(inputs) // step))
+    shown = progress_bar(
+        "Computing features", "batch", batches, total=math.ceil(len(inputs) / step)
+    )
     return FeatureRows(np.concatenate([encode(pixels).numpy() for pixels, _ in shown]), classes)
 
 
@@ -199,7 +203,8 @@ class Refitter:
 def neighbour_graph(features: np.ndarray) -> sparse.csr_array:
     """Link nearest neighbours both ways, by the cube of the cosine, so a far one says little."""
     size = len(features)
-    if not (count := min(MOST_NEIGHBOURS, size // IMAGES_PER_NEIGHBOUR)):
+    count = min(MOST_NEIGHBOURS, size // IMAGES_PER_NEIGHBOUR)
+    if not count:
         return sparse.csr_array((size, size))
     unit = features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
     cosines = unit @ unit.T

@@ -32,13 +32,13 @@ from dg_keras.progress import progress_bar
 from dg_keras.tensors import Batch
 
 NEW_THRESHOLD = "a refitted threshold"
-NEW_HEADS = NEW_HEAD, NEW_BOTH = "a refitted head", "a refitted head and threshold"
+NEW_HEAD, NEW_BOTH = "a refitted head", "a refitted head and threshold"
+NEW_HEADS = (NEW_HEAD, NEW_BOTH)
 MOST_UNLABELLED, REPLAYED = 0, 24
 HEAD_FOLDS, THRESHOLD_FOLDS = 3, 10
 SITE_BATCH, REPLAYED_BATCH, PASSES = 2, 1, 10
 STEP_LIMITS = (40, 300)
-RATE_LIMITS = (1e-4, 1e-3)
-"""Half the run's own learning rate is brought within these."""
+RATE_LIMITS = (1e-4, 1e-3)  # The bounds on the learning rate, which is half the run's own.
 CLIP_NORM = 10.0
 Predictions = dict[Example, Prediction]
 
@@ -147,9 +147,16 @@ class CrossValidation:
         site, predictor, of_boxes, classes = self.site, self.predictor, {}, {}
         if boxed := self.tested_boxed:
             answers = [said[example] for example in boxed]
-            judged = self.task.judge(boxed, answers, predictor.classes, False, predictor.threshold)
+            judged = self.task.judge(
+                boxed,
+                answers,
+                predictor.classes,
+                with_ap=False,
+                count_threshold=predictor.threshold,
+            )
             assert judged.boxes is not None
-            classes, (true, predicted, hits) = dict(judged.classes or {}), judged.boxes.T
+            classes = dict(judged.classes or {})
+            true, predicted, hits = judged.boxes.T
             if self.metric == DETECTION_ACCURACY:
                 of_boxes[DETECTION_ACCURACY] = PooledScore.mean_of(judged.values)
             of_boxes[DETECTION_F1] = PooledScore(2 * hits, true + predicted)
@@ -204,7 +211,7 @@ class ThresholdFit:
         self.candidates = np.array([old, *(at for at in THRESHOLDS if at >= lowest)])
         found = [[count_above(each.scores, at) for at in self.candidates] for each in predictions]
         self.excess = np.array(found) - np.array(counts)[:, None]
-        """How much each image is overcounted at each candidate. The first is the old threshold."""
+        """Each image's overcount at each candidate, of which the first is the old threshold."""
         self.threshold = float(self.candidates[self._best(self.excess)])
 
     def held_out_errors(self, folds: Sequence[np.ndarray]) -> np.ndarray:
@@ -239,7 +246,7 @@ class HeadTuner:
         self.step = tf.function(self._step, autograph=False)
 
     def tune(self, examples: Collection[Example], seed: int, title: str) -> None:
-        """Train on these of the site's examples, from the old weights, or raise `Diverged`."""
+        """Train on some of the site's examples, from the old weights, or raise `Diverged`."""
         self.restore()
         generator, own = np.random.default_rng(seed), self._positions(set(examples))
         steps = int(np.clip(PASSES * len(own) // SITE_BATCH, *STEP_LIMITS))

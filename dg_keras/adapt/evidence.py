@@ -14,13 +14,11 @@ from scipy import stats
 from dg_keras.data.dataset import Example
 
 OLD_MODEL = "the old model"
-FEWEST_LABELLED = 5
-"""A gain on every one of four images would still be chance too often."""
+FEWEST_LABELLED = 5  # A gain on every one of four images would still be chance too often.
 MOST_CHANCE = 1 / 32
-"""The chance of five gains in a row. Two changes may be tried, so the usual 5% would be lax."""
+"""The significance level: five gains in a row. Two changes may be tried, so 5% would be lax."""
 _ROUNDING = 1e-9
-_MOST_TERMS = 200
-"""More groups are pooled into this many, which keeps the test valid and quick."""
+_MOST_TERMS = 200  # Pooling more groups into this many keeps the test valid and quick.
 
 
 class PooledScore(NamedTuple):
@@ -52,7 +50,7 @@ class Evidence:
     better: int
     worse: int
     chance: float
-    """How often a model that is no better would gain as much; 1 if there is no gain."""
+    """The p-value: how often a model that is no better would gain as much; 1 without a gain."""
     losses: list[str]
     """The other scores that fell."""
 
@@ -110,7 +108,7 @@ class Evidence:
 
 @dataclass
 class Change:
-    """What became of the model. It is stored in the new run's results."""
+    """The model that was kept and the evidence for it, as the new run's results store them."""
 
     kept: str = OLD_MODEL
     cross_validation: dict[str, dict[str, float]] = field(default_factory=dict)

@@ -233,7 +233,8 @@ def _read_answers(
 
 def _read_dataset(model: Model, source: Any, images: Path | None) -> list[Example]:
     path = path_of(source)
-    found = load_dataset((path and _without_domains(path, images)) or source)
+    plain = _without_domains(path, images) if path else None
+    found = load_dataset(plain or source)
     # Labelling only some of a site's images is the rule here.
     problems = [problem for problem in found.problems if problem.unless != PARTLY_LABELLED]
     raise_for_errors(found.name, problems)
@@ -313,7 +314,6 @@ def _related(labelled: Sequence[Example], facts: Facts) -> dict[Example, int]:
 
 
 def _with_classes_of_run(examples: Sequence[Example], classes: Sequence[str]) -> list[Example]:
-    """Write the examples' classes as the run writes them."""
     found = classes_of(examples)
     names = {found[at]: classes[old] for at, old in kept_classes(found, classes).items()}
     if unknown := [name for name in found if name not in names]:
@@ -323,8 +323,7 @@ def _with_classes_of_run(examples: Sequence[Example], classes: Sequence[str]) ->
             f"classes are: {', '.join(classes)}. Correct the labels; or, to add a class, train "
             "with --init_from."
         )
-    renamed = []
-    for example in examples:
-        label, box_labels = names.get(example.label or ""), [names[n] for n in example.box_labels]
-        renamed.append(replace(example, label=label, box_labels=tuple(box_labels)))
-    return renamed
+    return [
+        replace(e, label=names.get(e.label or ""), box_labels=tuple(names[n] for n in e.box_labels))
+        for e in examples
+    ]

@@ -1,1 +1,1 @@
-"""`assess`: whether to trust a finished run at a new site, and what hand checks make of it."""
+"""`assess`: judging a finished run at a new site, and correcting its figures by hand checks."""

@@ -101,7 +101,7 @@ def assess(
 
 
 def short_names(names: Sequence[str]) -> dict[str, str]:
-    """Take the folder that all absolute paths share off their names, since files travel."""
+    """Take the folder that all absolute paths share off their names, since files get shared."""
     parents = [Path(name).parent for name in names if Path(name).is_absolute()]
     shared = Path(os.path.commonpath(parents)).as_posix().removesuffix("/") + "/" if parents else ""
     return {name: name.removeprefix(shared) for name in names}
@@ -251,7 +251,7 @@ def _page(
 
 
 class OutputFolder:
-    """The `--out` of the site whose sources are `named`. Nobody's work in it is replaced."""
+    """The folder that `--out` names, for one site's images. Nobody's work in it is replaced."""
 
     def __init__(self, path: Path, named: Mapping[str, Any]) -> None:
         self.path, self._named = path, named
@@ -331,7 +331,8 @@ class OutputFolder:
         assessment.files |= {"pictures to check": to_check, "pictures to label": to_label}
 
     def _write_map(self, assessment: Assessment) -> None:
-        path = assessment.files["map of the patches"] = self.path / "patches.geojson"
+        path = self.path / "patches.geojson"
+        assessment.files["map of the patches"] = path
         with geojson_file(path) as write:
             for image in assessment.each_image():
                 patch = self.patches.get(image.image_name)

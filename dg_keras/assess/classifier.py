@@ -30,23 +30,22 @@ from dg_keras.tasks.softmax import fit_softmax
 OTHER = "other"
 """The label for an image of none of the model's classes."""
 LEAST_SKILL = 0.25
-"""How much of the way from guessing to being always right a classifier that works has come."""
-FEWEST_OF_A_CLASS = 5
-"""If none of so many images of a class is recognised, that is more than bad luck."""
+"""The share of the way from guessing to a perfect score that a working classifier has come."""
+FEWEST_OF_A_CLASS = 5  # Missing all of so many images of a class is more than bad luck.
 _CLASSES_NAMED = 5
 _MISSPELT = 0.85  # By difflib's measure: about one letter in seven differs.
 
-# Of the estimate without labels.
+# The settings of the accuracy estimate without labels.
 CLUSTERING_ROUNDS = 5
 SOURCE_WEIGHT = 2
-"""In images: how firmly the sources hold a class's centre, which may be absent from the site."""
+"""The weight, in images, of a class's centre in the sources. The site may lack that class."""
 MOST_FOLDS, FEWEST_LEFT_OUT = 6, 8
 COVERAGE = 0.9
 MARGIN_WITH_ONE_SOURCE, LEAST_MARGIN_IF_FINE_TUNED = 0.15, 0.1
 
 
 class Labels:
-    """What people check of a classifier. An answer is a class's name."""
+    """The hand check of a classifier, in which an answer is a class's name."""
 
     column, metric, fewest, sample_size = "label", "balanced_accuracy", 10, 50
     is_total = False
@@ -114,7 +113,7 @@ class Labels:
         return [_estimates_of(answers, rows, classes) for rows in (everything, *groups)]
 
     def margin_after(self, answers: PairedAnswers, more: np.ndarray) -> float:
-        """Foresee the accuracy's half-width once `more` are labelled too."""
+        """Forecast the accuracy's half-width once `more` are labelled too."""
         checked, images = int(answers.is_checked.sum()), len(answers.true)
         pairs = zip(answers.predicted, answers.true, strict=True)
         right = sum(said == label for said, label in pairs)
@@ -268,7 +267,7 @@ def _point_estimate(
     labels: np.ndarray,
     overconfidence: float,
 ) -> float:
-    """Take the lower of two signs, each of which misses some errors.
+    """Take the lower of two estimates of accuracy, each of which misses some errors.
 
     One is the model's mean confidence. The other is its agreement with k-means clusters, which
     start from its answers and are held near the centres of the sources' `known` features.

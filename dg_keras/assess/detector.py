@@ -31,21 +31,19 @@ from dg_keras.errors import UserError
 
 POOR_AP50 = 0.3
 MOST_OBJECTS = 10_000_000
+# Two counts are far apart beyond this share of their sum, and this multiple of its square root.
 FAR_OFF_SHARE, FAR_OFF_ROOTS = 0.25, 1.5
-"""Two counts are far apart beyond this share of their sum, and so many times its square root."""
 CORRELATION_CHANCE = 0.1
-FEWEST_COUNTS = 5
-"""Fewer give no interval for a site, and no slope for a stratum."""
+FEWEST_COUNTS = 5  # Fewer give no interval for a site, and no slope for a stratum.
 USUAL_SLOPE = 0.3
-"""Before any check, the standard deviation of the error for each further object counted."""
+"""The prior standard deviation of the slope: the error for each further object counted."""
 
 
 class Counts:
-    """What people check of a detector. An answer is a count by column, always with `count`."""
+    """The hand check of a detector. An answer is a count by column, always with `count`."""
 
     column, metric, fewest, sample_size = "count", "ap50", FEWEST_COUNTS, 20
-    is_total = True
-    """A total has an area, and is sampled group by group."""
+    is_total = True  # A total has an area, and is sampled group by group.
 
     def __init__(self, classes: Sequence[str]) -> None:
         self._class_of = {f"count_{name}": name for name in classes if len(classes) > 1}
@@ -106,7 +104,7 @@ class Counts:
         return found
 
     def margin_after(self, answers: PairedAnswers, more: np.ndarray) -> float:
-        """Foresee the half-width, as a share of the total, once `more` are counted too."""
+        """Forecast the half-width, as a share of the total, once `more` are counted too."""
         total = self._total(answers, "count").after_checking(more)
         return total.half_width / max(total.estimate, 1)
 
@@ -213,7 +211,7 @@ class Subtotal:
         return self.unchecked**2 * of_mean + self.extrapolation
 
     def after_checking(self, more: int) -> "Subtotal":
-        """Foresee the subtotal after so many more counts, if they turn out as expected."""
+        """Forecast the subtotal after `more` further counts, if they turn out as expected."""
         left, size = 1 - more / max(self.unchecked, 1), self.sample_size + more
         return replace(
             self,
@@ -341,7 +339,7 @@ class StratifiedTotal:
         return Statistic(said, checked, total_interval(parts), basis)
 
     def after_checking(self, more: np.ndarray) -> Interval:
-        """Foresee the site's interval once the images at `more` are counted too."""
+        """Forecast the site's interval once the images at `more` are counted too."""
         return total_interval(
             [part.after_checking(int(np.isin(more, rows).sum())) for rows, part in self._parts]
         )

@@ -23,7 +23,7 @@ Group = tuple[str, ...]
 
 
 class Interval(NamedTuple):
-    """An estimate with its 95% limits."""
+    """An estimate with its limits: 95% from a hand check, and 90% without labels."""
 
     estimate: float
     low: float
@@ -43,7 +43,7 @@ class PairedAnswers:
 
     predicted: Sequence[Any]
     true: Sequence[Any]
-    """None for an image that was not checked."""
+    """The person's answers, with None for an image that was not checked."""
     strata: Sequence[np.ndarray]
     trained_on: Set[int] = frozenset()
     """The positions to leave out of an accuracy, since the model trained on their images."""
@@ -58,11 +58,11 @@ class Statistic:
     """One number for some images: what the model says, and what the checks make of it."""
 
     predicted: float | None
-    """None for an accuracy, of which the model says nothing."""
+    """The model's own figure, or None for an accuracy."""
     checked: int = 0
     interval: Interval | None = None
     basis: str = ""
-    """`checked`; `borrowed`, if the errors are known mostly from other images; or a flaw."""
+    """The interval's source: `checked`; `borrowed`, mostly from other images; or one of `FLAWS`."""
 
     def as_json(self, area: float | None) -> dict[str, Any]:
         numbers = {} if self.predicted is None else {"predicted": self.predicted}
@@ -198,7 +198,8 @@ class EstimatesTable:
             where = self._name_of(group)
             if not self.is_total:
                 where = f"Accuracy, {where}" if where else "Accuracy"
-            estimate, limits, best = "", "", None if self.site.main.interval else predicted
+            estimate = limits = ""
+            best = None if self.site.main.interval else predicted
             if interval:
                 estimate, low, high = map(self._shown, interval)
                 limits, best = f"{low} to {high}", interval.estimate

@@ -19,28 +19,26 @@ from dg_keras.errors import UserError, counted
 from dg_keras.predict.given_images import columns_to_total_by
 
 QUANTITIES: dict[str, type[Labels | Counts]] = {"classification": Labels, "detection": Counts}
-"""What people check by hand, for each task."""
 MARGIN = 0.05
-MOST_COMPARED = 200
-"""So many other images show what share of a site the model trained on."""
+MOST_COMPARED = 200  # Enough unsampled images to show what share of a site the model trained on.
 OVERLAP_CHANCE = 0.001
 WereTrainedOn = Callable[[Sequence[Any]], Sequence[bool]]
 
 
 @dataclass
 class CheckResult:
-    """What a hand check shows, or asks for. Its texts are plain, and none has been logged."""
+    """The findings and requests of a hand check. Its texts are plain, and none has been logged."""
 
     entries: dict[str, Any] = field(default_factory=dict)
     """Its part of the assessment's JSON."""
     sentences: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     requests: list[str] = field(default_factory=list)
-    """What to do next with the `files`."""
+    """The next steps to take with the `files`."""
     files: dict[str, Path] = field(default_factory=dict)
     table: list[list[str]] = field(default_factory=list)
     flaw: str | None = None
-    """The key in `FLAWS` of why the checks give no valid interval."""
+    """The reason that the checks give no valid interval, as a key of `FLAWS`."""
     sample: list[str] = field(default_factory=list)
     """The images that were checked; or, without a sheet, those that were drawn."""
     listed: list[str] = field(default_factory=list)
@@ -48,7 +46,7 @@ class CheckResult:
 
 
 class HandCheck:
-    """A few images checked by hand give a corrected total, or an accuracy, with a 95% interval.
+    """Turns a few images checked by hand into a total or an accuracy, with a 95% interval.
 
     Making one reads the user's files and writes nothing, so that a fault shows before the slow
     work of predicting. The keywords are `assess`'s.
@@ -97,7 +95,8 @@ class HandCheck:
             trusted: the images on which the model's answers should be about right.
         """
         quantity, sheet = self.quantity, self._sheet
-        names, other_site = [name for name in self._named if name in predicted], None
+        names = [name for name in self._named if name in predicted]
+        other_site = None
         if self.checked:
             self._require_enough(names)
             # Another site's labels need no such test: they only make the model look poor.
@@ -208,7 +207,9 @@ class HandCheck:
             "more_for_margin": more,
         }
         wanted = set(skipped) | {names[at] for at in unchecked[:more]}
-        if len(answers.strata) > 1:  # A sheet filled in before there were groups lacks their tens.
+        if (
+            len(answers.strata) > 1
+        ):  # A sheet filled in before there were groups lacks their samples.
             wanted |= set(result.listed) - sheet.answers.keys()
         if wanted - blank:
             listed = wanted | blank | set(result.sample)

@@ -1,4 +1,4 @@
-"""Which images to check by hand, and the groups of a side CSV that are sampled apart.
+"""The choice of images to check by hand, and the groups of a side CSV that are sampled apart.
 
 Each image gets a place in one queue, from a hash of the seed and its name. A sample is the front
 of that queue. So it knows nothing of the model's answers, a larger sample extends a smaller one,
@@ -25,8 +25,7 @@ from dg_keras.geo.mosaic import Patch
 
 PER_STRATUM = 10
 MOST_STRATA = 20
-FEWEST_PER_STRATUM = 2
-"""With so many checks, a stratum shows both its error and how that varies."""
+FEWEST_PER_STRATUM = 2  # Enough checks to show both a stratum's error and how that varies.
 _AREA = re.compile(r"((image|photo)?area(in)?(m2|sqm|squaremet(re|er)s)?|m2)")
 
 

@@ -29,10 +29,9 @@ from dg_keras.pages.rendering import encodable
 from dg_keras.runs.seen_images import digest_of_source
 
 NAME, CHECKSUM = "image_name", "checksum"
-BLANK = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")
-"""What people, spreadsheets, R and pandas write for no value."""
+BLANK = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")  # As people, Excel, R and pandas write it.
 SAME = "same"
-"""What a person writes in place of a checksum, for a picture that was only saved again."""
+"""The word that a person writes in place of a checksum, for a picture that was only saved again."""
 MOST_CHANGED = 0.2
 """The share of a sheet's answers that may be of photos retaken since. More, and it is refused."""
 UNIDENTIFIED = "{} holds no checksums, so only the images' names show that it is this site's."
@@ -41,7 +40,7 @@ _RECORDED_SHEETS = re.compile(r"to_(check(_\d+)?|label)\.csv")
 _CHECKSUM_FORM = re.compile(r"img-[0-9a-f]{12}", re.IGNORECASE)
 _PROBLEMS_SHOWN = 10
 SheetRows = Mapping[str, Sequence[str]]
-"""By each image's name, the cells of its answer; none for a blank row."""
+"""The cells of each image's answer, by its name. A blank row has none."""
 
 
 @dataclass
@@ -52,11 +51,11 @@ class Sheet:
     blank: set[str] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
     changed: set[str] = field(default_factory=set)
-    """The images whose answers were left out, being those of other pictures of their names."""
+    """The images whose answers were left out, since they were given for other pictures."""
     is_identified: bool = False
-    """True if anything but their names showed which images it is for."""
+    """True if checksums or a record showed which images it is for."""
     has_checksums: bool = False
-    """True if its own rows did. A record beside it may be another sheet's."""
+    """True if its own rows hold checksums. A record beside it may be another sheet's."""
 
 
 def read_sheet(
@@ -71,7 +70,8 @@ def read_sheet(
     """
     if outputs.is_ours(path):
         raise UserError(f"{path} holds the model's own answers. Fill in and give to_check.csv.")
-    sheet, problems, unmatched, checksums = Sheet(), list(map(str, table.problems)), [], []
+    sheet, unmatched, checksums = Sheet(), [], []
+    problems = list(map(str, table.problems))
     own_names = _images_named_by({row[NAME] for row in table.rows}, named)
     for row in table.rows:
         name = own_names.get(row[NAME])

@@ -23,10 +23,9 @@ from dg_keras.predict.predicting import predict_images
 from dg_keras.predict.reference import Reference, reasons_in_words
 
 log = logging.getLogger(__name__)
-VERSION = 3
-"""Raise it with any change to what a survey finds, so that no stored one is used."""
-ORDINARY_SHARE, ALARMING_SHARE = 0.15, 0.5
-"""Of a new site's images, the first share may be unfamiliar when nothing is wrong."""
+VERSION = 3  # Raise it with any change to what a survey finds, so that no stored one is used.
+ORDINARY_SHARE = 0.15  # The share of a new site's images that may be unfamiliar when all is well.
+ALARMING_SHARE = 0.5
 MOST_SAMPLED = 2048
 CLUSTERING_ROUNDS, MOST_CLUSTERED = 10, 4096
 
@@ -38,7 +37,7 @@ class AssessedImage(NamedTuple):
     answer: int | str
     """Its count, or its label."""
     novelty: float
-    """Above 1 is unlike the training images. NaN for a patch at the edge of a mosaic's data."""
+    """Its distance from the training images; above 1 is unlike them. NaN at a mosaic's edge."""
     unfamiliar: bool
     reasons: list[str]
 
@@ -53,14 +52,14 @@ class Survey:
     novelty: np.ndarray
     reasons: np.ndarray
     broken: list[str]
-    """What is wrong with each image that could not be read."""
+    """The error of each image that could not be read."""
     warnings: list[str]
     sampled: np.ndarray
     """The positions of a uniform sample, which has a row in each of the fields below."""
     features: np.ndarray
     uncertainty: np.ndarray
     probabilities: np.ndarray
-    """A classifier's. A detector's has no columns."""
+    """The probability of each class. For a detector it has no columns."""
 
     @property
     def familiar(self) -> set[str]:
@@ -104,8 +103,8 @@ def survey(
         raise UserError("\n  ".join(["None of the images could be read:", *broken]))
     if not sample:
         raise UserError("The images are all black or all white, so there is nothing to assess.")
-    size, columns = len(names), map(np.array, zip(*sample, strict=True))
-    return Survey(names, counts, novelty[:size], reasons[:size], broken, [], *columns)
+    columns = map(np.array, zip(*sample, strict=True))  # The fields from `sampled` on.
+    return Survey(names, counts, novelty[: len(names)], reasons[: len(names)], broken, [], *columns)
 
 
 def cached_survey(
@@ -168,7 +167,8 @@ def worth_labelling(
     Rows are clustered, with more clusters where the model is unsure, and each cluster gives the
     row nearest its centre, as in CLUE (Prabhu et al. 2021).
     """
-    if (count := min(count, len(features))) <= 0:
+    count = min(count, len(features))
+    if count <= 0:
         return []
     generator = np.random.default_rng(seed)
     size = min(len(features), max(MOST_CLUSTERED, count))

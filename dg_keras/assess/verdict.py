@@ -39,13 +39,13 @@ _MOSAIC_REMEDIES = _REMEDIES | {
 
 class Verdict(NamedTuple):
     level: str
-    """`familiar`, `doubtful`, `unfamiliar`, or `checked` once a valid sample says more."""
+    """One of `familiar`, `doubtful` and `unfamiliar`; or `checked`, once a valid sample is in."""
     headline: str
     explanation: str
 
 
 class Assessment(dict[str, Any]):
-    """What `assess --json` prints. `str` gives what the command says without that flag.
+    """The result of `assess`, as `--json` prints it. `str` gives the command's text.
 
     Attributes:
         verdict: its `level`, `headline` and `explanation`.
@@ -111,7 +111,6 @@ def weakness_of(results: Mapping[str, Any], quantity: Labels | Counts) -> str | 
 
 
 def verdict_on(entries: Mapping[str, Any]) -> Verdict:
-    """Come to a verdict on the entries of an assessment's JSON."""
     images, unfamiliar = entries.get("judged", entries["images"]), entries["unfamiliar"]
     verb = "is" if unfamiliar == 1 else "are"
     count = f"{unfamiliar:,} of {counted(images, 'image')} {verb} unfamiliar to the model."

@@ -29,7 +29,6 @@ COMMANDS: dict[str, Command] = {}
 
 
 def command(*shared: dict[str, Flag], **own: Flag) -> Callable[[Callable[..., Any]], None]:
-    """Add the decorated function to `COMMANDS`, with these flags."""
     table = {name: flag for group in shared for name, flag in group.items()} | own
 
     def add(function: Callable[..., Any]) -> None:

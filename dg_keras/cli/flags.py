@@ -1,4 +1,4 @@
-"""Flags: how they are parsed, what it means to repeat one, and those that commands share.
+"""Parsing flags, combining the values of a repeated one, and the flags that commands share.
 
 A flag that is named after a config key takes its help and its type from `Config`.
 """
@@ -105,7 +105,7 @@ class Command:
                 f"Unexpected argument {arguments[0]!r}. Each value follows its flag, and lists are "
                 "separated by commas."
             )
-        required = [name for name, p in parameters.items() if p.default is p.empty]
+        required = [name for name, each in parameters.items() if each.default is each.empty]
         absent = [f"--{name}" for name in required if name in self.flags and not given.get(name)]
         if absent:
             raise UserError(f"This command needs {' and '.join(absent)}.")

@@ -14,8 +14,7 @@ from dg_keras.data.prediction import Prediction
 
 TRUE_COLOUR = (0, 200, 255)
 PREDICTED_COLOUR = (255, 40, 120)
-MOST_NAMED = 20
-"""With more boxes than this, class names would hide the picture."""
+MOST_NAMED = 20  # With more boxes, class names would hide the picture.
 DRAWN_SUFFIX = ".drawn.jpg"
 DRAWN_MARK = b"dg_keras drawing"
 """The comment in a JPEG that was drawn on, which tells it from a photo under any name."""
@@ -23,7 +22,7 @@ DRAWN_MARK = b"dg_keras drawing"
 
 @dataclass(frozen=True, eq=False)
 class Overlay:
-    """What is drawn on one image: all of `prediction`, and the truth where it is known."""
+    """The marks for one image: all of `prediction`, and the truth where it is known."""
 
     prediction: Prediction
     true_boxes: np.ndarray | None = None
@@ -57,7 +56,8 @@ class Overlay:
         ]
         boxes = () if said.boxes is None else zip(said.boxes * scale, captions, strict=True)
         truth = None if self.true_boxes is None else self.true_boxes * scale
-        drawn = Image.fromarray(draw_boxes(np.asarray(picture), truth, boxes, 1 if words else 2))
+        pixels = draw_boxes(np.asarray(picture), truth, boxes, thinnest=1 if words else 2)
+        drawn = Image.fromarray(pixels)
         if words:
             _write_in_corner(drawn, self.headline)
         return drawn

@@ -57,8 +57,6 @@ def _card(
 
 
 class Comparison(NamedTuple):
-    """An example's truth beside its prediction."""
-
     example: Example
     overlay: Overlay
     rank: tuple[float, float]
@@ -124,8 +122,8 @@ class Gallery:
         log.info("Wrote the gallery to %s", page_path(self._folder))
 
     def _write_page(self) -> None:
-        self._written = number = self._written + 1
-        steps = (0, 1, 2, 10, 100)
+        self._written += 1
+        number, steps = self._written, (0, 1, 2, 10, 100)
         near = {1, self._pages, *(number + way * step for step in steps for way in (-1, 1))}
         links = {n: page_path(self._folder, n).name for n in sorted(near) if 0 < n <= self._pages}
         words = {"title": self._title, "note": self._note}
@@ -174,7 +172,7 @@ def require_room(folder: Path, names: Sequence[str], made_from: Sequence[str]) -
 
 
 def fault_of(name: str, source: Source, error: UserError) -> str:
-    """Word an error with the image's name for its path, which a page must not give away."""
+    """Put the image's name in place of its path in an error, since pages get shared."""
     return str(error).replace(str(file), name) if (file := file_of(source)) else str(error)
 
 

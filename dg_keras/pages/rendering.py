@@ -11,7 +11,6 @@ from PIL import Image
 
 
 def rendered(template: str, **values: Any) -> str:
-    """Fill in a file of `pages/templates/`."""
     return encodable(_templates().get_template(template).render(**values))
 
 
@@ -28,7 +27,8 @@ def _templates() -> jinja2.Environment:
 
 def data_url(picture: Image.Image, **options: Any) -> str:
     """Encode a picture as a `data:` address, with Pillow's `options` for a JPEG."""
-    picture.save(encoded := io.BytesIO(), "JPEG", **options)
+    encoded = io.BytesIO()
+    picture.save(encoded, "JPEG", **options)
     return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 

@@ -21,8 +21,7 @@ _WHISKERS = "Whiskers are 95% intervals over seeds."
 _META_LOSSES = {"meta_train_loss": "meta-train", "meta_test_loss": "meta-test"}
 INSIDE, OUTSIDE = "in-distribution", "out-of-distribution"
 MOST_POINTS = 120
-LOG_RATIO = 50
-"""Losses that span more than this are drawn on a logarithmic axis."""
+LOG_RATIO = 50  # Losses that span more than this ratio get a logarithmic axis.
 _PALETTE = ("#2b6cb0", "#e07b1a", "#2a9d78", "#c2417f", "#7357b8", "#8a6d3b", "#3aa6d0", "#6b7280")
 _MARGIN, _LINE, _LETTER, _SWATCH = 12, 20, 7, 30
 """Sizes in an SVG file, in pixels. Text cannot be measured here, so a letter is taken as wide."""
@@ -70,7 +69,7 @@ class Bar(NamedTuple):
     label: str
     score: Score
     detail: str = ""
-    """What tells one method's bars apart."""
+    """The text that tells one method's bars apart."""
 
     @property
     def series(self) -> str:
@@ -112,7 +111,6 @@ class Figure(NamedTuple):
     groups: Mapping[str, Sequence[BarPanel | LinePanel]]
     """Its panels, by their heading, which may be empty."""
     colours: Mapping[str, str] = {}
-    """The colour of each series, for the legend."""
 
 
 def colours_of(names: Sequence[str]) -> dict[str, str]:
@@ -244,8 +242,11 @@ def training_figures(outcome: Outcome) -> list[Figure]:
     history = {run: run.folder.read_history() for run in runs}
     meta, losses, weights = {}, {}, {}
     for method in outcome.methods:
-        own = {r.planned.fold: r for r in runs if r.planned.method == method}.items()
-        titled = {f"{outcome.heading(fold)}, seed {r.planned.seed}": history[r] for fold, r in own}
+        titled = {
+            f"{outcome.heading(run.planned.fold)}, seed {run.planned.seed}": history[run]
+            for run in runs
+            if run.planned.method == method
+        }
         meta[method] = line_panels({t: _meta_losses(rows) for t, rows in titled.items()}, "step")
         curves = {title: _curves(rows, "domain_weights") for title, rows in titled.items()}
         weights[method] = line_panels(curves, "epoch", losses=False)

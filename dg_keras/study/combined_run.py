@@ -54,10 +54,9 @@ class MemberModel:
 
 
 class CombinedRun:
-    """Makes one run of its members, on the images that none of them trained on.
+    """Makes one run of its members, scored on the images that none of them trained on.
 
-    Args:
-        location: the config keys that say where the data is now.
+    `location` holds the config keys that say where the data is now.
     """
 
     def __init__(
@@ -201,7 +200,8 @@ class CombinedRun:
         own = self.members[0].folder
         code = [own.detector_code] if "detector" in self.config.user_code else []
         for part in filter(Path.exists, (own.backbone, own.hub_backbone, *code)):
-            (shutil.copytree if part.is_dir() else shutil.copyfile)(part, folder.path / part.name)
+            copy = shutil.copytree if part.is_dir() else shutil.copyfile
+            copy(part, folder.path / part.name)
 
 
 def _ensemble(models: Sequence[MemberModel]) -> Network:

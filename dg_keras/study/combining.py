@@ -15,7 +15,7 @@ from dg_keras.backend.startup import require_tensorflow
 from dg_keras.config import private_paths, trust
 from dg_keras.config.keys import Config
 from dg_keras.errors import DIVERGED, UserError, unknown
-from dg_keras.files import sha256_of
+from dg_keras.files import first_free, sha256_of
 from dg_keras.progress import progress_bar
 from dg_keras.runs.continuation import identity
 from dg_keras.runs.recorded import Combination, How, RecordedMember
@@ -36,7 +36,7 @@ _ARCHITECTURE += ["freeze", "lora", "norm", "hidden", "scale_features"]
 
 
 class OpenedRun(Protocol):
-    """What `combine` needs of a `dg.Run`."""
+    """The part of a `dg.Run` that `combine` needs."""
 
     @property
     def path(self) -> Path: ...
@@ -75,7 +75,9 @@ def combine(
         'erm [ensemble of 2 runs]'
     """
     require_tensorflow()
-    given = [*(runs if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]), *more]
+    if isinstance(runs, str) or not isinstance(runs, Iterable):
+        runs = [runs]
+    given = [*runs, *more]
     target = RunFolder(Path(out).expanduser().resolve())
     with trust.granted(trust_code):
         named = [_member(run if isinstance(run, str | os.PathLike) else run.path) for run in given]
@@ -148,7 +150,8 @@ def combine_sweep(folder: Path, source: Config, loaded: LoadedData) -> dict[str,
     """
     from dg_keras.study.combined_run import CombinedRun  # It needs TensorFlow.
 
-    if not (plan := read_plan(folder)) or not plan.combine:
+    plan = read_plan(folder)
+    if not plan or not plan.combine:
         return {}
     waiting, failures, data = [], {}, StudyData()
     for runs in groups_by(plan.runs, lambda run: run.method):
@@ -176,8 +179,8 @@ def _clear(folder: RunFolder) -> None:
     if all(folder.holds(part) or part.name == FAILURE_NAME for part in path.glob("[!.]*")):
         shutil.rmtree(path, ignore_errors=True)
         return
-    names = (path.with_name(f"{path.name}.kept-{number}") for number in itertools.count(1))
-    kept = path.rename(next(free for free in names if not free.exists()))
+    names = (f"{path.name}.kept-{number}" for number in itertools.count(1))
+    kept = path.rename(first_free(path.parent, names))
     log.info("%s holds someone's files, so it is kept as %s.", path, kept.name)
 
 

@@ -1,4 +1,4 @@
-"""What a user asks of a sweep: its options, its rows, and the ranges that trials draw from."""
+"""The design of a sweep: its options, its rows, and the ranges that trials draw from."""
 
 import logging
 import math
@@ -50,7 +50,7 @@ _FLAG_FORMS = {
     "vary": (list | tuple | range, "key=[values], as in 'backbone=[resnet18, resnet50]'"),
     "search": (object, "key=range, as in 'lr=log(1e-4, 1e-2)'"),
 }
-"""For each flag that takes `key=value`, the type of the value, and the form in words."""
+"""The value's type and the form in words, for each flag that takes `key=value`."""
 _BOUNDED = re.compile(r"\s*(uniform|log|int|log_int)\s*\(([^,]+),([^,]+)\)\s*")
 
 
@@ -109,10 +109,10 @@ def read_design(given: Config, asked: Mapping[str, Any], section: dict[str, Any]
 def _mapping(flag: str, given: Any) -> dict[str, Any]:
     """Read the value of `--arm`, `--vary` or `--search`: a mapping, or `key=value` texts."""
     kind, form = _FLAG_FORMS[flag]
-    found, texts = {}, [given] if isinstance(given, str) else given
+    found = {}
     if isinstance(given, Mapping):
-        found, texts = dict(given), []
-    for text in texts:
+        found, given = dict(given), []
+    for text in [given] if isinstance(given, str) else given:
         key, equals, value = (part.strip() for part in str(text).partition("="))
         if not (key and equals):
             raise UserError(f"--{flag} takes {form}, not {text!r}.")
@@ -192,7 +192,7 @@ class Arm:
     varied: Mapping[str, str] = field(default_factory=dict)
     """The keys that `--vary` set, each with a label for its value."""
     values: Mapping[str, Any] = field(default_factory=dict)
-    """What its runs are given, but for fold, seed and trial."""
+    """The config of its runs, but for fold, seed and trial."""
     ranges: tuple[Range, ...] = ()
     default_sampling: str | None = None
 
@@ -275,7 +275,8 @@ class Arms:
         takers = [a for a in arms if key in Config.model_fields or _applies(key, self._read(a)[1])]
         if not takers and "." not in key:
             raise unknown("config key", key, self.known - {"settings"})
-        if not (takers := [arm for arm in takers if not arm.sets(key)]):
+        takers = [arm for arm in takers if not arm.sets(key)]
+        if not takers:
             raise UserError(f"--vary {key} would change no row.")
         crossed = []
         for arm in arms:
@@ -364,8 +365,8 @@ def _own_ranges(given: Config, task: Task) -> Iterator[Range]:
     not_inherited = METHODS[config.algo].defaults if config.algo in METHODS else {}
     for key, declared in algorithm.search_ranges:
         bases = [] if key in not_inherited else namespaces.base_names(algorithm)
-        spellings = {key, *(f"{owner}.{key}" for owner in (name, *bases))}
-        if key in settings and spellings.isdisjoint(flatten(given.settings)):
+        aliases = {key, *(f"{owner}.{key}" for owner in (name, *bases))}
+        if key in settings and aliases.isdisjoint(flatten(given.settings)):
             yield Range.about(f"{name}.{key}", declared, settings[key])
 
 

@@ -28,9 +28,10 @@ _MARKDOWN_MARKS = re.compile(
 
 
 def as_terminal(title: str, summary: Sequence[str], tables: Iterable[Table]) -> str:
-    """Print the summary and the main tables. A note that several tables have is given once."""
+    """Lay out the summary and the main tables. A note that several tables have is given once."""
     remarks = [_wrapped(f"* {line}", indent="  ") for line in summary[1:]]
-    blocks, said = ["\n".join([_wrapped(f"{title}: {summary[0]}"), *remarks])], set[str]()
+    blocks = ["\n".join([_wrapped(f"{title}: {summary[0]}"), *remarks])]
+    said: set[str] = set()
     for table in tables:
         if not table.is_detail:
             heads, *rows = _grid(table, visible)
@@ -139,10 +140,9 @@ def _csv_cell(value: object) -> str:
     return str(value).lower()
 
 
-MOST_WAITING_TABLES = 16
-"""LaTeX stops if too many floats wait for a page."""
+MOST_WAITING_TABLES = 16  # LaTeX stops if too many floats wait for a page.
+# Longer heads and cells are wrapped, as they would shrink their table beyond reading.
 FEW_COLUMNS, HEAD_WIDTH, LONG_TEXT = 5, 12, 45
-"""Longer heads and cells are wrapped, as they would shrink their table beyond reading."""
 _GREEK = (
     "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi mathit{o} pi rho "
     "varsigma sigma tau upsilon phi chi psi omega"

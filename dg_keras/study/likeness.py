@@ -1,4 +1,4 @@
-"""Whether runs may be compared: whether they had the same settings, data and metric."""
+"""The checks that runs may be compared: that they had the same settings, data and metric."""
 
 import hashlib
 from collections import defaultdict
@@ -63,7 +63,6 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def varying(runs: Iterable[Record]) -> list[str]:
-    """List the keys in which runs differ."""
     return differing([settings_of(run) for run in runs if run.stored])
 
 
@@ -129,7 +128,6 @@ def data_conflict(runs: Sequence[Record]) -> str | None:
 
 
 def had_same_data(runs: Sequence[Record]) -> bool:
-    """Tell whether the runs are known to have had the same data."""
     return _same_on_record(runs) or any(all(fits) for fits in _fits_today(runs))
 
 
@@ -209,7 +207,8 @@ def put_on_one_metric(records: Iterable[Record]) -> list[str]:
             if len(known) < len(found.splits):
                 lost.append(run.planned.folder)
             found.splits = {name: SplitScores(**with_f1_as_score(s)) for name, s in known.items()}
-            found.metric, stopped_early = DETECTION_F1, found.selected_step != found.steps
+            found.metric = DETECTION_F1
+            stopped_early = found.selected_step != found.steps
             if stopped_early and run.ignored_empty_images and run.often_empty("val"):
                 misled.append(run.planned.folder)
     notes = [

@@ -1,4 +1,4 @@
-"""What a study's models got wrong: scores by class, confusions, and the worst test images."""
+"""The mistakes of a study's models: scores by class, confusions, and the worst test images."""
 
 import logging
 from collections import Counter, defaultdict
@@ -92,7 +92,9 @@ def _class_score(whole: Score, seeds: dict[int, ByClass], metric: Metric, name: 
 
 def confusion_tables(outcome: Outcome) -> Iterator[Table]:
     """List classifiers' commonest mistakes, from each row's lowest finished seed in every fold."""
-    for scheme in [] if outcome.of_detectors else outcome.compared_folds:
+    if outcome.of_detectors:
+        return
+    for scheme in outcome.compared_folds:
         found = {m: own for m in outcome.own_rows if (own := _confusions(outcome, m, scheme))}
         pooled = sum(found.values(), Confusions())
         mistakes = [pair for pair in sorted(pooled) if pair[0] != pair[1]]
@@ -152,7 +154,6 @@ class Mistakes:
     """The section of report.html that takes the data as well as the runs."""
 
     matrices: dict[str, list[ConfusionMatrix]] = field(default_factory=dict)
-    """Each method's confusion matrices, one for each fold."""
     galleries: dict[str, list[Card]] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     """The folds whose data is gone or has changed."""
@@ -161,7 +162,9 @@ class Mistakes:
 def find_mistakes(outcome: Outcome, *, pictures: bool) -> Mistakes:
     """Gather the mistakes of each method's lowest finished seed."""
     found = Mistakes()
-    for fold in outcome.folds if pictures or not outcome.of_detectors else []:
+    if outcome.of_detectors and not pictures:
+        return found
+    for fold in outcome.folds:
         try:
             _add_fold(found, outcome, fold, pictures)
         except Exception as error:  # A user's own reader may raise anything.
@@ -204,7 +207,7 @@ def _worst(models: Sequence[Answers], count: int, side: int) -> list[Card]:
         usual = max(groups_by(own, lambda each: each.overlay.prediction.labels), key=len)
         worst = min(usual, key=lambda each: each.rank)
         share = f"{len(own)} of {len(models)} wrong" if len(models) > 1 else ""
-        (source,), name = images_of([worst.example]), without_folders(worst.example.name)
+        source, name = images_of([worst.example])[0], without_folders(worst.example.name)
         details = [worst.detail, share, worst.example.domain]
         cards.append(card_of(name, source, worst.overlay, details, side)._replace(is_fault=True))
     return cards

@@ -58,7 +58,7 @@ class Outcome:
         """The split schemes, each with its own tables. Empty if each fold leaves a domain out."""
         self.has_gap = set(GAP_SCHEMES) <= set(self.schemes)
         self.compared_folds: Sequence[str | None] = self.schemes or [None]
-        """What has a main table: each scheme, or all unseen domains together."""
+        """The folds that have a main table: each scheme, or None for all unseen domains."""
         self.choices = {
             (name, runs[0].planned.fold, runs[0].planned.seed): choose(runs, row.selection)
             for name, row in rows.items()
@@ -117,7 +117,6 @@ class Outcome:
         return {name: runs[0] for name in self.methods if (runs := self.unadapted(fold, name))}
 
     def selections(self, method: str, fold: str | None = None) -> list[str]:
-        """List the ways in which a row's models were chosen."""
         return distinct(results.selection for results in _results(self.chosen(fold, method)))
 
     def saw_test_domain(self, method: str) -> bool:
@@ -130,7 +129,6 @@ class Outcome:
         return distinct(name for results in _results(self.chosen(fold)) for name in results.splits)
 
     def test_counts(self, fold: str) -> dict[str, int]:
-        """Count the images of each test domain."""
         tests = (run.split("test") for run in self.unadapted(fold) or self.chosen(fold))
         return {name: count for test in tests if test for name, count in test.counts.items()}
 
@@ -161,7 +159,8 @@ class Outcome:
     ) -> Score:
         """Find a row's score for each seed. Over several folds, it is their mean."""
         score = Score(method, fold, split, quantity, domain, metric)
-        by_seed, problems, in_distribution, blind = {}, Counter[str](), False, []
+        by_seed, problems, blind = {}, Counter[str](), []
+        in_distribution = False
         folds, seeds, row = self.folds_in(fold), self.seeds[method], self.rows[method]
         if domain and len(folds) > 1:
             folds = [name for name in folds if domain in self.test_counts(name)] or folds

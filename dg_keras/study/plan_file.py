@@ -15,8 +15,7 @@ from dg_keras.errors import UserError
 from dg_keras.runs.recorded import How
 
 PLAN_NAME = "sweep.json"
-FAILURE_NAME = "failure.txt"
-"""The file that says why a run's last attempt failed, in that run's folder."""
+FAILURE_NAME = "failure.txt"  # In a run's folder, it says why the last attempt failed.
 CHOSEN = "chosen"
 """The name of the row that takes, in each fold and seed, the best of a sweep's other rows."""
 
@@ -37,7 +36,7 @@ class PlannedRun(pydantic.BaseModel, frozen=True):
     held_out: str | None = None
     """The source domain that this run validates on. Such a run only helps to choose a trial."""
     config: dict[str, Any]
-    """What `train` is given, but for `out`. An object in memory is stored only by its name."""
+    """The keys for `train`, but for `out`. An object in memory is stored only by its name."""
     default_sampling: str | None = None
     """The method's own sampler, which a run's config.yaml does not name."""
     extended_to: int | None = None
@@ -48,7 +47,7 @@ class SweepPlan(pydantic.BaseModel, frozen=True):
     format: Literal[1] = 1
     dataset: str
     folds_are: Literal["domains", "schemes"]
-    """With `domains`, each fold leaves a domain out. With `schemes`, each brings its splits."""
+    """The kind of fold: one leaves a domain out, and the other brings its own splits."""
     selection: Selection = "source_validation"
     chooses_row: bool = False
     """True if the report has the row `CHOSEN`."""
@@ -60,7 +59,6 @@ class SweepPlan(pydantic.BaseModel, frozen=True):
 
 
 def read_plan(folder: Path) -> SweepPlan | None:
-    """Read the plan of the sweep in `folder`, or return None if it holds none."""
     path = folder / PLAN_NAME
     try:
         return _with_paths(SweepPlan.model_validate_json(path.read_bytes()), private_paths.found)

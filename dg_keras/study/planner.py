@@ -1,4 +1,4 @@
-"""From what a user asks of a sweep to the list of its runs: rows × folds × seeds × trials."""
+"""Turning a sweep's design into the list of its runs: rows × folds × seeds × trials."""
 
 import hashlib
 import itertools

@@ -1,4 +1,4 @@
-"""What became of each planned run, as its folder and its data tell, and the choice among trials.
+"""The record of each planned run, read from its folder and its data, and the choice among trials.
 
 A report must do without the data too. A user's own reader may raise anything, so whatever asks
 `StudyData` is ready for any error.
@@ -34,15 +34,12 @@ from dg_keras.tasks import task_named
 
 DIVIDING_KEYS = ("val_fraction", "val_domains", "split_rule", "oracle")
 _TOLERANCE = 1e-7
-_TIE_DIGITS = 12
-"""Means of equal scores may differ beyond this digit, by rounding."""
-_FEWEST_EMPTY_IN_VAL = 20
-"""A small validation split may draw many empty images by chance."""
+_TIE_DIGITS = 12  # Means of equal scores may differ beyond this digit, by rounding.
+_FEWEST_EMPTY_IN_VAL = 20  # A small validation split may draw many empty images by chance.
 
 
 class DomainScore(pydantic.BaseModel, allow_inf_nan=False):
-    value: float | None
-    """The F1 of a domain with no objects is None."""
+    value: float | None  # A domain with no objects has no F1.
     count: int
     metrics: dict[str, Any] = {}
     boxes: dict[str, int] | None = None
@@ -115,8 +112,6 @@ class StoredResults(pydantic.BaseModel):
 
 
 class StoredRun(NamedTuple):
-    """A run's folder, and what its config.yaml holds."""
-
     folder: RunFolder
     config: Config
     recorded: Recorded
@@ -357,7 +352,8 @@ def choose(records: Sequence[Record], selection: Selection) -> Choice:
         best = max(trials, key=lambda trial: round(scores[trial], _TIE_DIGITS))
         validation = scores[best]
     reported = {run.planned.trial: run for run in records if run.planned.held_out is None}
-    if problem := reported[best].setback if best in reported else "missing":
+    problem = reported[best].setback if best in reported else "missing"
+    if problem:
         return Choice(problem=problem)
     return Choice(reported[best], validation=validation)
 

@@ -76,13 +76,14 @@ def report(
         >>> sorted(path.name for path in found.folder.glob("report.*"))
         ['report.csv', 'report.html', 'report.md', 'report.tex']
     """
-    folders = [*([folder] if isinstance(folder, Folder) else folder), *more]
+    folders = [folder, *more] if isinstance(folder, Folder) else [*folder, *more]
     if not folders or "" in folders:
         raise UserError("Name a folder: a sweep's, or one that holds runs.")
     paths = [Path(each).expanduser() for each in folders]
     home = paths[0] if len(paths) == 1 else None
     writes_into_sweep = home and not out and (home / PLAN_NAME).is_file()
-    with trust.granted(trust_code), report_lock(paths[0]) if writes_into_sweep else nullcontext():
+    lock = report_lock(paths[0]) if writes_into_sweep else nullcontext()
+    with trust.granted(trust_code), lock:
         found = Report(read_outcome(*paths, baseline=baseline), home)
         if target := out or home:
             found.write(target, pictures=pictures)
@@ -116,14 +117,13 @@ class Report:
             self.notes += [f"{_verdict(outcome.oracle)} {first}", *others]
 
     def _add(self, outcome: Outcome) -> None:
-        own, (by_class, of_classes) = tables.score_tables(outcome), class_tables(outcome)
+        own = tables.score_tables(outcome)
+        by_class, of_classes = class_tables(outcome)
         self.figures += figure_data(outcome, [*scores_in(own), *of_classes])
         further, records = [], outcome.records
         if combined := combined_outcome(outcome):
-            further, records = (
-                tables.combined_tables(combined),
-                distinct(records + combined.records),
-            )
+            further = tables.combined_tables(combined)
+            records = distinct(records + combined.records)
             new = (score for score in scores_in(further) if score.method in combined.baselines)
             self.figures += figure_data(combined, new)
         in_order = [
@@ -331,10 +331,8 @@ def _within_rows(outcome: Outcome) -> Iterator[str]:
     warnings, notes = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
     for name, row in outcome.own_rows.items():
         runs = distinct([*row.first_trials, *outcome.chosen(method=name)])
-        settings, grave = (
-            [likeness.settings_of(run) for run in runs if run.stored],
-            likeness.unlike(runs),
-        )
+        settings = [likeness.settings_of(run) for run in runs if run.stored]
+        grave = likeness.unlike(runs)
         harmless = [key for key in likeness.unplanned(runs) if key not in grave]
         for keys, rows in ((grave, warnings), (harmless, notes)):
             if keys:
@@ -362,7 +360,8 @@ def _between_rows(outcome: Outcome) -> Iterator[str]:
             if not (name_states(name, key, own) and name_states(baseline, key, base)):
                 parts.append(f"{key} ({_values(own)} against {_values(base)})")
         if parts:
-            rows[baseline, listed(parts), "also " if ours.algo != theirs.algo else ""].append(name)
+            also = "also " if ours.algo != theirs.algo else ""
+            rows[baseline, listed(parts), also].append(name)
     for (baseline, text, also), names in rows.items():
         verb = "differs" if len(names) == 1 else "differ"
         yield f"{listed(names)} {also}{verb} from {baseline} in {text}."

@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 
 from dg_keras.config.private_paths import without_folders
@@ -24,7 +25,7 @@ from dg_keras.study.records import Record, StoredRun, StudyData, read_record
 ORACLE_MARK = " [oracle]"
 """The end of the name of a row that chose on its test domain, so that every table shows it."""
 _TELLING_FIRST = ("detector", "backbone", "freeze", "average")
-"""A preset changes other keys with these, so a row's name gives these if it can."""
+"""The keys that a row's name prefers, since a preset changes other keys along with them."""
 
 
 @dataclass(eq=False)
@@ -207,7 +208,6 @@ def _find_runs(root: Path, data: StudyData) -> tuple[list[Record], list[str]]:
 
 
 def _as_planned(folder: str, run: StoredRun) -> PlannedRun:
-    """Find a separate run's place in the table."""
     _, config, recorded = run
     fold = "+".join(config.unseen) or config.split_scheme or "own_splits"
     if config.unseen and config.split_scheme in GAP_SCHEMES:
@@ -240,8 +240,8 @@ def _place(run: Record) -> tuple[str, int, int, str | None]:
 
 def _alike(row: Row, other: Row) -> bool:
     """Tell whether rows from two folders are one experiment, such as its shards or more seeds."""
-    one, two = ((r.name, r.trials, r.selection, r.recipes) for r in (row, other))
-    if one != two:
+    design_of = attrgetter("name", "trials", "selection", "recipes")
+    if design_of(row) != design_of(other):
         return False
     ours, theirs = (
         {_place(run): likeness.planned_settings(run) for run in r.records} for r in (row, other)

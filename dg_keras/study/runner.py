@@ -20,6 +20,7 @@ from dg_keras.backend.devices import dtype_policy
 from dg_keras.backend.keras_internals import preserve_random_state
 from dg_keras.config.keys import Config
 from dg_keras.errors import UserError, counted
+from dg_keras.files import first_free
 from dg_keras.progress import progress_bar
 from dg_keras.runs import continuation
 from dg_keras.runs.run_data import LoadedData, data_digest
@@ -56,7 +57,8 @@ class Runner:
         trainer.announce_task(self.dataset)
         done = self._prepare()
         own = plan_file.share_of(self.plan.runs, *shard)
-        waiting, put_off, failures = deque(r for r in own if r.folder not in done), set(), {}
+        waiting = deque(run for run in own if run.folder not in done)
+        put_off, failures = set(), {}
         initial = len(own) - len(waiting)
         with progress_bar("Sweep", "run", smoothing=0, total=len(own), initial=initial) as bar:
             while waiting:
@@ -160,7 +162,8 @@ class Runner:
 
     def _set_aside(self, outdated: list[tuple[PlannedRun, Plan]]) -> None:
         """Move the runs whole to a new folder under `earlier/`, where no table reads them."""
-        (earlier := self.folder / "earlier").mkdir(exist_ok=True)
+        earlier = self.folder / "earlier"
+        earlier.mkdir(exist_ok=True)
         with filelock.FileLock(earlier / ".lock"):  # Shards start together, and one moves them all.
             runs, reasons = [], set()
             for run, plan in outdated:
@@ -171,8 +174,7 @@ class Runner:
                     reasons.update(edits)
             if not runs:
                 return
-            places = (earlier / str(number) for number in itertools.count(1))
-            kept = next(place for place in places if not place.exists())
+            kept = first_free(earlier, map(str, itertools.count(1)))
             kept.mkdir()
             for run in runs:
                 (self.folder / run.folder).rename(kept / run.folder)

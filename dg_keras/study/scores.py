@@ -53,7 +53,8 @@ class Metric:
 
 
 MAIN = Metric()
-COUNT_ERROR = Metric("count_mae", "count error", "in objects an image; lower is better", 1, 2, True)
+_PER_IMAGE = "in objects an image; lower is better"
+COUNT_ERROR = Metric("count_mae", "count error", _PER_IMAGE, 1, digits=2, lower_is_better=True)
 WORST = Metric("worst", "worst test domain")
 """The score of each run's lowest domain, which need not be the same one in all runs."""
 OTHER_METRICS = (Metric("ap50", "AP50"), COUNT_ERROR, Metric("macro_f1", "macro F1"))
@@ -76,7 +77,7 @@ class Score:
     finds_nothing: bool = False
     """True if most of its detectors hit no object; for a difference, those of the side ahead."""
     stands_apart: bool = False
-    """True if its models are adapted or combined, and so in no contest with the others."""
+    """True if it is in no contest: adapted, combined, an oracle's, or by a misleading metric."""
     spans_seeds: bool = False
     """True if it is of one model that several seeds went into."""
     by_seed: Mapping[int, float] = field(default_factory=dict)
@@ -160,12 +161,10 @@ class Score:
         found = replace(self, quantity=quantity, by_seed=by_seed, finds_nothing=ahead.finds_nothing)
         if by_seed or self.problem == NO_OBJECTS:
             return found
-        return found.withheld(
-            "incomplete" if self.problem or other.problem else "no seed in common"
-        )
+        problem = "incomplete" if self.problem or other.problem else "no seed in common"
+        return found.withheld(problem)
 
     def withheld(self, problem: str | None) -> "Score":
-        """Replace the figure with `problem`, if there is one."""
         return replace(self, by_seed={}, problem=problem) if problem else self
 
     def __str__(self) -> str:

@@ -117,7 +117,8 @@ def _each_message_once() -> Iterator[None]:
             undo.enter_context(logging_redirect_tqdm([ours]))  # Above the bars, not across them.
         handlers = [*ours.handlers, *logging.root.handlers, logging.lastResort]
         for place in filter(None, [*handlers, logging.getLogger("tensorflow")]):
-            place.addFilter(is_new := partial(_is_new, set()))
+            is_new = partial(_is_new, set())
+            place.addFilter(is_new)
             undo.callback(place.removeFilter, is_new)
         yield
 

@@ -51,7 +51,7 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     notes: Sequence[str] = ()
     text_columns: Sequence[int] = (0,)
-    """The columns that are set to the left. Figures are set to the right."""
+    """The columns that are aligned left. Figures are aligned right."""
     is_detail: bool = False
     """True for a table that the terminal leaves out."""
 
@@ -62,7 +62,6 @@ def scores_in(tables: Iterable[Table]) -> list[Score]:
 
 
 def score_tables(outcome: Outcome) -> list[Table]:
-    """Make all the tables of a study's own scores, in the order of the report."""
     tests = [test for run in outcome.chosen() if (test := run.split("test"))]
     others = [m for m in OTHER_METRICS if any(m.key in test.metrics for test in tests)]
     if outcome.dataset not in RANKED_BY_MACRO_F1:
@@ -212,7 +211,6 @@ def _by_domain(outcome: Outcome, scheme: str) -> Iterator[Table]:
 
 
 def _gap(outcome: Outcome) -> Iterator[Table]:
-    """Yield the table of the generalisation gap, and those of the gap in each domain."""
     drawn = ", on splits drawn by dg_keras" if any(map(outcome.is_drawn, GAP_SCHEMES)) else ""
     note = (
         f"ID (in-distribution) is {ID_SCHEME}, which trains on other images of the test domains. "
@@ -233,7 +231,8 @@ def _gap(outcome: Outcome) -> Iterator[Table]:
 
 
 def _validation(outcome: Outcome) -> Iterator[Table]:
-    split, folds = ORACLE_SPLIT if outcome.is_oracle else "val", folds_and_mean(outcome)
+    split = ORACLE_SPLIT if outcome.is_oracle else "val"
+    folds = folds_and_mean(outcome)
     if split not in outcome.splits(None):
         return
     kind = "in-distribution" if outcome.in_distribution(None, split) else "held-out domains"
@@ -345,7 +344,7 @@ _BENCHMARKS: Sequence[tuple[str, str, str]] = (
     ("domain_net", "CORAL", "59.2 19.7 46.6 13.4 59.8 50.1 41.5"),
     ("domain_net", "MLDG, first order", "59.1 19.1 45.8 13.4 59.6 50.2 41.2"),
 )
-"""Each domain and the mean, with training-domain validation: DomainBed's 2020_10_06_7df6f06."""
+"""DomainBed's scores (2020_10_06_7df6f06) with training-domain validation: by domain, and mean."""
 _ORACLE = (
     ("pacs", "ERM", "86.5 81.3 96.2 82.7 86.7"),
     ("pacs", "CORAL", "86.6 81.8 97.1 82.7 87.1"),
@@ -363,7 +362,7 @@ _ORACLE = (
     ("domain_net", "CORAL", "59.2 19.9 47.4 14.0 59.8 50.4 41.8"),
     ("domain_net", "MLDG, first order", "59.3 19.6 46.8 13.4 60.1 50.4 41.6"),
 )
-"""The same figures, with test-domain validation."""
+"""DomainBed's scores with test-domain validation."""
 _WHEAT_PAPER = ("Faster R-CNN, ResNet-50", "Domain penalisation paper")
 _WHEAT_HEADS = ("official", f"{ID_SCHEME} (in-distribution)", OOD_SCHEME)
 _WHEAT = (
