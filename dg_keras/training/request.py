@@ -6,6 +6,7 @@ and the user's flags.
 
 import functools
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,15 +16,15 @@ from dg_keras.config.keys import RUN, Config, merged
 from dg_keras.config.methods import METHODS
 from dg_keras.config.presets import Layer
 from dg_keras.errors import UserError, unknown
+from dg_keras.metrics.detection import DEFAULT_THRESHOLD
 from dg_keras.runs.continuation import MAY_DIFFER
 from dg_keras.runs.run_folder import RunFolder, read_config_file
 from dg_keras.tasks.task import Task
 
 _MOST_FILES = 10
-_RECIPE_KEYS = {"backbone", "freeze", "lora"}
-"""A preset's other values depend on these."""
+_RECIPE_KEYS = {"backbone", "freeze", "lora"}  # A preset's other values depend on these.
+# The keys that each command chooses afresh.
 _NEVER_KEPT = {*MAY_DIFFER, *presets.LENGTH_KEYS, "data_dir", "side_csv", "algo", "settings"}
-"""Each command chooses these afresh."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Request:
     named: tuple[Layer, ...]
     """The layers beneath `given`, lowest first."""
     takes_default: bool
-    """True if the lowest names no preset, so that the data's default preset goes beneath it."""
+    """True if no layer names a preset, so that the data's default preset goes beneath them."""
 
     @classmethod
     def read(cls, given: Config) -> Self:
@@ -83,6 +84,7 @@ class Request:
     def resolved(self, task: Task, kept: Mapping[str, Any] | None = None) -> Config:
         """Return the config with the default preset beneath it. `kept` replaces presets' values."""
         chosen = self.own.model_fields_set - {"settings"}
+        kept_choice = (kept or {}).get("choose_threshold", False)
         kept = {key: value for key, value in (kept or {}).items() if key not in chosen}
         lower = [layer for layer in self.layers if layer.origin == "preset"]
         upper = [layer for layer in self.layers if layer.origin != "preset"]
@@ -90,7 +92,24 @@ class Request:
             upper.insert(0, Layer.of(kept, "run"))
         if self.takes_default:
             lower = self._default(task, presets.stacked(upper) if kept else self.own)
-        return presets.stacked([*lower, *upper])
+        config = presets.stacked([*lower, *upper])
+        if self.fixes_default_threshold(config):
+            return config.replace(choose_threshold=kept_choice)
+        return config
+
+    def fixes_default_threshold(self, config: Config) -> bool:
+        """Tell whether the user gave `score_threshold` the value that it has by default.
+
+        A complete config holds that value anyway, so only `choose_threshold` can say that it is
+        fixed. Where the user gave that key too, as in a copy of a whole config, it decides.
+        """
+        for layer in reversed(self.written):
+            if not config.detector or "choose_threshold" in layer.model_fields_set:
+                break
+            settings = layer.section(config.detector_name) | layer.settings
+            with suppress(KeyError, TypeError, ValueError):  # A bad value is refused later.
+                return float(settings["score_threshold"]) == DEFAULT_THRESHOLD
+        return False
 
     def kept_by(self, folder: RunFolder) -> dict[str, Any]:
         """Return a begun run's config as a preset, so that it goes on whatever the defaults are.
@@ -99,6 +118,9 @@ class Request:
         """
         stored, recorded = folder.read_config()
         kept: dict[str, Any] = {"split_rule": stored.split_rule}
+        if self.fixes_default_threshold(stored):  # A run that began by choosing goes on so.
+            was_given = "score_threshold" in recorded.given
+            kept["choose_threshold"] = stored.choose_threshold if was_given else False
         is_edited = any(
             recorded.checksums.get(key) != user_code.joint_checksum(names)
             for key, names in self.own.user_code.items()
@@ -116,7 +138,7 @@ class Request:
         recipe = _RECIPE_KEYS & self.own.model_fields_set
         is_same_recipe = all(getattr(self.own, key) == getattr(stored, key) for key in recipe)
         if self.takes_default and is_same_recipe:
-            kept |= stored.model_dump(exclude={*recorded.given, *_NEVER_KEPT})
+            kept |= stored.model_dump(exclude={*recorded.given, *_NEVER_KEPT, *kept})
         return kept
 
     def sweep_section(self, task: Task) -> dict[str, Any]:
@@ -153,6 +175,8 @@ def changed_defaults(given: Config, task: Task, folder: RunFolder) -> dict[str, 
     request = Request.read(given)
     today, kept = request.resolved(task), request.resolved(task, request.kept_by(folder))
     keys = ["split_rule"] if today.init_from else ["split_rule", "backbone"]
+    if request.fixes_default_threshold(today):
+        keys.append("choose_threshold")
     changed = {key: getattr(kept, key) for key in keys if getattr(kept, key) != getattr(today, key)}
     defaults = METHODS[today.algo].defaults if today.algo in METHODS else {}
     for key, default in defaults.items():

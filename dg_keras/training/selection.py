@@ -240,6 +240,7 @@ def choose_threshold(
 
     if not config.detector:
         return {}, predict_all(val)
+    # A given threshold that equals the default has turned choose_threshold off: see `Request`.
     default = detection.DEFAULT_THRESHOLD
     given = config.settings[config.detector_name].get("score_threshold", default)
     if given != default or not config.choose_threshold:
