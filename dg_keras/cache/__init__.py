@@ -1,0 +1,1 @@
+"""The cache of what frozen networks compute. Start at `feeder.py`."""

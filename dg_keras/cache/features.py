@@ -71,12 +71,11 @@ class FrozenBackbone:
         return self._cached(names, rows, f"-views-{recipe[:12]}")
 
     def cache_entry(self, suffix: str = "") -> Path:
-        """Give the folder of the cache that holds this backbone's features."""
         key = f"{self.spec.checksum}-{self.image_size}px-v{preprocessing.VERSION}{suffix}"
         return cache_dir() / "features" / key
 
     def pixels_of(self, sources: Sequence[Source]) -> Iterator[np.ndarray]:
-        """Preprocess a few sound images, sooner than the decoder would be compiled."""
+        """Preprocess a few readable images with Pillow, which spares compiling the decoder."""
 
         def pixels(source: Source) -> np.ndarray:
             return preprocessing.stretched(np.asarray(picture(source)), self.image_size).numpy()

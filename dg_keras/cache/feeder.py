@@ -50,7 +50,7 @@ class Feeder:
     """Gives a run's network its inputs, from the cache where the run has one.
 
     Args:
-        facts: those of every image that will be fed.
+        facts: what is known of every image that will be fed.
         backbone: the frozen backbone of a network that takes its features.
         own_augmentations: the user's functions that `config.augment` names. Without them, only
             the built-in augmentations apply, since a stored run's code may be gone.
@@ -123,7 +123,7 @@ class Feeder:
         return MapLoader(load, one_each, recipe, self.recorded.classes, self.maps.cache)
 
     def tuning_loader(self, examples: Sequence[Example]) -> Loader:
-        """Load batches for a finished run to learn on from. New maps are kept if there is room."""
+        """Load batches for fine-tuning a finished run. New maps are kept if there is room."""
         if not self.maps:
             return self._augmented(examples)
         load = self._training_maps(self.maps, examples)

@@ -23,7 +23,6 @@ DOWNLOADS = ("pacs", ZENODO_FOLDER, WILDS_FOLDER)
 
 
 def listing() -> str:
-    """Make a table of the cache's entries, with their sizes."""
     entries = _entries()
     sizes = {name: _size(path) for name, path in entries.items()}
     rows = [

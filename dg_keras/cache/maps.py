@@ -102,8 +102,8 @@ class MapLoader:
             flip then shares its maps with the image as it is scored.
     """
 
+    # This loader runs graphs inside a graph, so it must not occupy the threads that they need.
     own_threads = min(MOST_THREADS, os.cpu_count() or 1)
-    """It runs graphs from inside a graph, so it must not occupy the threads that they need."""
 
     def __init__(
         self,
@@ -133,7 +133,6 @@ class MapLoader:
         return tf.nest.pack_sequence_as(self.specs, shaped)
 
     def name(self, number: int) -> str:
-        """Name a view's maps in the cache."""
         if self.plain and (shared := self.views.plain_name(number, self.plain)):
             return shared
         name, labels = self.views.name(number, self.recipe), self.specs["labels"]
@@ -143,7 +142,6 @@ class MapLoader:
         return digest_of(self._with_boxes(name, number), labels["mask"].shape[1])
 
     def example(self, number: int) -> Batch:
-        """Give one view's maps and labels."""
         loaded = functools.cache(lambda: self._load(tf.constant([number], tf.int64)))
         name = self.name(number)
         maps = self.cache.maps(name, lambda: loaded()["inputs"][0])

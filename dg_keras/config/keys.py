@@ -242,12 +242,10 @@ class Config(pydantic.BaseModel):
 
     @property
     def algo_file(self) -> Path | None:
-        """The user's file that defines the method, if there is one."""
         return user_code.file_in(self.algo)
 
     @property
     def sources(self) -> tuple[str, ...]:
-        """The data sets that `dataset` names."""
         return self.dataset if isinstance(self.dataset, tuple) else (self.dataset,)
 
     @property

@@ -8,9 +8,9 @@ from dg_keras.pipeline.sampling import Sampling
 
 class Method(NamedTuple):
     class_name: str
-    """Its class in `dg_keras.algorithms`, whose constructor declares its settings."""
+    """The method's class in `dg_keras.algorithms`, whose constructor declares its settings."""
     sampling: Sampling = "balanced"
-    """The `sampling` of that class, for reports, which do not import it."""
+    """The method's way of filling a batch, for reports, which do not import its class."""
     defaults: Mapping[str, Any] = {}
     """Settings that mean something else here than in its base class, so are never inherited."""
 

@@ -203,7 +203,6 @@ def _checked(owner: str, given: Mapping[str, Any], parameters: Parameters) -> di
 
 
 def parameters_of(owner: Owner) -> Parameters:
-    """Find the settings of a method or a detector, by name."""
     return {name: p for name, p in _arguments(owner).items() if name not in _SUPPLIED}
 
 

@@ -63,7 +63,6 @@ def preset_layers(name: str) -> tuple[Layer, ...]:
 
 
 def preset_of_dataset(dataset: str | tuple[str, ...]) -> str | None:
-    """Name the preset of a named data set that has its own."""
     name = str(dataset).casefold()
     return name if name in _DATASETS_WITH_PRESETS and is_name(dataset) else None
 

@@ -107,8 +107,9 @@ def without_folders(text: str) -> str:
         ends = [part.end() for part in re.finditer(r"[/\\]", line[:4096])]
         known = max((end for end in ends if os.path.isdir(line[:end])), default=ends[0])  # noqa: PTH112
         end = _FOLDERS.match(line, known).end()  # type: ignore[union-attr]
-        is_lone_slash = end == 1
-        kept.append(text[at : start.start() + is_lone_slash])
+        kept.append(text[at : start.start()])
+        if end == 1:  # A lone slash names no folder.
+            kept.append(line[0])
         at = start.start() + end
     return "".join([*kept, text[at:]])
 

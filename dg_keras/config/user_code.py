@@ -27,7 +27,7 @@ from dg_keras.files import sha256_of
 IN_PYTHON = "python:"
 _LIBRARIES = ("dg_keras", "keras", "tensorflow", "numpy", "builtins")
 _first_contents: dict[int, tuple[Any, tuple[Any, ...]]] = {}
-"""A container counts as it was when first met, since a method may log into it as it trains."""
+"""Each container's contents when first met, since a method may log into it as it trains."""
 
 
 class PythonObject(str):
@@ -110,7 +110,6 @@ def subclass_of(base: type) -> Callable[[Any], bool]:
 
 
 def joint_checksum(texts: Sequence[str]) -> str:
-    """Return one checksum for all the code that a config key names."""
     checksums = [checksum(text) for text in texts]
     if len(checksums) == 1:
         return checksums[0]

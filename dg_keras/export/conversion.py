@@ -36,16 +36,13 @@ from dg_keras.tensors import IMAGENET_MEAN, Tensor
 
 Arrays = dict[str, np.ndarray]
 """A model's outputs for a batch of one."""
-MOST_BYTES = 2_000_000_000
-"""Both formats, and TensorFlow's graphs, end at 2 GiB."""
+MOST_BYTES = 2_000_000_000  # Both formats, and TensorFlow's graphs, end at 2 GiB.
 CHECKED_FOR_LABELS, CHECKED_FOR_BOXES, MOST_GIVEN = 6, 3, 32
 DITHER = 2.0
-"""Grey levels of noise. A flat area gives equal scores, which each runtime orders in its way."""
-FAINTEST = 1e-30
-"""Runtimes differ in where they round a probability to 0."""
+"""The noise, in grey levels, that breaks ties: each runtime orders equal scores in its way."""
+FAINTEST = 1e-30  # Runtimes differ in where they round a probability to 0.
 ENOUGH_BOXES = 12
-SPARED = 2
-"""One tie that falls the other way leaves a box without a match on each side."""
+SPARED = 2  # One tie that falls the other way leaves a box without a match on each side.
 
 
 class Tolerance(NamedTuple):
@@ -53,11 +50,11 @@ class Tolerance(NamedTuple):
 
     probability: float
     logits: float
-    """As a share of their spread. They show a fault where all probabilities are near 0 or 1."""
+    """The logits' error over their spread. It shows a fault where probabilities are near 0 or 1."""
     score: float
     pixels: float
     of_side: float
-    """Added to `pixels`, as a share of the box's longer side."""
+    """The share of a box's longer side that is added to `pixels`."""
     unmatched: float
     """The share of boxes that may lack a match."""
 
@@ -103,7 +100,7 @@ class Agreement(NamedTuple):
     holds: bool
     summary: str
     evidence: float = 1.0
-    """How much the run found, as a share of what a faulty file is sure to show in."""
+    """The number of boxes that the run found, over the number that is sure to show a fault."""
 
 
 def converter_for(format: str) -> ModuleType:
@@ -118,7 +115,7 @@ def converter_for(format: str) -> ModuleType:
 
 
 class Conversion:
-    """One network on its way to one file."""
+    """The conversion of one network to one file, and its check."""
 
     def __init__(
         self, predictor: Predictor, format: str, quantise: str | None, most_boxes: int | None = None
@@ -227,7 +224,6 @@ def _instructions(predictor: Predictor) -> dict[str, Any]:
 
 
 def compare_labels(expected: list[Arrays], found: list[Arrays], quantise: str | None) -> Agreement:
-    """Compare a file's probabilities with those of the run."""
     ours = np.concatenate([one["probabilities"] for one in expected])
     theirs = np.concatenate([one["probabilities"] for one in found])
     most_gap, most_drift = TOLERANCES[quantise].probability, TOLERANCES[quantise].logits

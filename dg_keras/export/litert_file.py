@@ -17,7 +17,6 @@ SIGNATURE = "serving_default"
 
 
 def convert(frozen: FrozenGraph, quantise: str | None) -> bytes:
-    """Return the contents of the LiteRT file."""
     converter = tf.lite.TFLiteConverter.from_concrete_functions([frozen.function])
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
     if quantise:

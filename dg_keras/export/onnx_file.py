@@ -26,12 +26,10 @@ OPTIMISERS = {
     "identities": optimizer.IdentityOptimizer,
     "pairs": optimizer.BackToBackOptimizer,
 }
-FEWEST_QUANTISED = 1024
-"""Smaller kernels save next to nothing."""
+FEWEST_QUANTISED = 1024  # Smaller kernels save next to nothing.
 
 
 def convert(frozen: FrozenGraph, quantise: str | None) -> bytes:
-    """Return the contents of the ONNX file."""
     function = frozen.function
     inputs, outputs = ([part.name for part in end] for end in (function.inputs, function.outputs))
     names = dict(zip(inputs + outputs, [frozen.input_name, *frozen.output_names], strict=True))

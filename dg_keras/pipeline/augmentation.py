@@ -26,7 +26,7 @@ BOX_HUE_JITTER = 0.05
 GREY_CHANCE = 0.1
 LOG_SCALES = (math.log(0.7), math.log(1.3))
 LEAST_VISIBLE = 0.25
-"""A box that a crop leaves less of than this is no longer a target."""
+"""The share of a box that a crop must leave, for it to stay a target."""
 RAND_AUGMENT_OPERATIONS = 2
 RAND_AUGMENT_MAGNITUDE = 9 / 30
 CORRUPTION_CHANCE = 0.5
@@ -148,7 +148,7 @@ def _one_of(changes: Sequence[Callable[[], Tensor]], lot: Tensor, image: Tensor)
 # RandAugment (Cubuk et al. 2020). Keras's layer draws from a stateful generator, not from a seed.
 
 Operation = Callable[[Tensor, Tensor], Tensor]
-"""Changes an image with a strength between −1 and 1."""
+"""A function that changes an image, given a strength between −1 and 1."""
 
 
 def _rand_augment(image: Tensor, seed: Tensor, may_move: bool) -> Tensor:
@@ -295,4 +295,4 @@ CORRUPTIONS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "darkness": _darkness,
     "pixelate": _pixelate,
 }
-"""Each takes an image, a severity from 0 to 1, and a seed for `tf.random.stateless_*`."""
+"""The corruptions, as functions of an image, a severity from 0 to 1, and a stateless seed."""

@@ -194,7 +194,6 @@ def _starts_with(encoded: Tensor, prefix: bytes) -> Tensor:
 
 
 def _upright(image: Tensor, orientation: Tensor) -> Tensor:
-    """Turn and mirror an image as its `orientation` says."""
 
     def when(cases: tuple[int, ...], change: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return tf.cond(_among(orientation, cases), lambda: change(x), lambda: x)

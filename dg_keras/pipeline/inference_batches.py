@@ -55,7 +55,6 @@ def stacked(pairs: Iterable[tuple[Tensor, Tensor]]) -> tuple[np.ndarray, np.ndar
 
 
 def raising_errors(attempts: Iterable[Item | UserError]) -> Iterator[Item]:
-    """Yield the results, and raise the first error among them."""
     for attempt in attempts:
         if isinstance(attempt, UserError):
             raise attempt

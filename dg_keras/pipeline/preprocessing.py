@@ -9,9 +9,9 @@ from dg_keras.pipeline.decoding import decode
 from dg_keras.tensors import IMAGENET_MEAN, Tensor
 
 VERSION = 1
-"""Part of the feature cache's key. Raise it with any change to the pixels given here."""
+"""The version in the cache's keys. Raise it with any change to the pixels given here."""
 Fit = Callable[[Tensor, int], Tensor]
-"""Brings a decoded image into a square of some side."""
+"""A function that brings a decoded image into a square of a given side."""
 
 
 def preprocess(encoded: Tensor, fit: Fit, size: int) -> tuple[Tensor, Tensor]:

@@ -24,8 +24,7 @@ from dg_keras.tensors import Tensor
 log = logging.getLogger(__name__)
 Arrays = dict[str, np.ndarray]
 
-SHARD_ROWS = 512
-"""An interrupted extraction loses at most this many images' work."""
+SHARD_ROWS = 512  # An interrupted extraction loses at most this many images' work.
 
 
 @dataclass
@@ -38,8 +37,7 @@ class FeatureCache:
     folder: Path
     loaded: Arrays = field(default_factory=dict)
     """The rows that this process has already read. It is added to."""
-    also: Sequence[Path] = ()
-    """Further folders to read from."""
+    also: Sequence[Path] = ()  # Further folders to read from.
 
     def features(
         self, digests: Sequence[str], extract: Callable[[list[int]], Iterable[np.ndarray]]

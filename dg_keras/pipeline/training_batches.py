@@ -23,10 +23,9 @@ from dg_keras.tensors import Batch, Tensor
 Inputs = np.ndarray | Sequence[Source]
 """What a network is fed for some examples: a row of features each, or their images."""
 Loader = Callable[[Tensor, Tensor], Batch]
-"""Takes examples' positions and seeds, and gives their `inputs` and `labels`."""
+"""A function from examples' positions and seeds to their `inputs` and `labels`."""
 
-STEPS_PER_DRAW = 64
-"""A call into Python for each step would rival the step of a small network."""
+STEPS_PER_DRAW = 64  # A call into Python for each step would rival the step of a small network.
 CELLS_PER_SIDE = 16
 TRIALS = 32
 _EXPECTED = (

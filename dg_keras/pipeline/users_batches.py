@@ -17,8 +17,7 @@ _FORMS = (
     "them from a data set for each domain; with arrays, write fit(x, y, domains=ids)."
 )
 _NO_NUMBERS = ("O", "S", "U")  # NumPy's kinds for objects and text.
-NO_BOX = -1.0
-"""Fills the unused slots of KerasCV's labels."""
+NO_BOX = -1.0  # It fills the unused slots of KerasCV's labels.
 
 
 def interleave_domains(

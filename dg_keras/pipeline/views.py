@@ -16,7 +16,7 @@ from dg_keras.pipeline.training_batches import Loader
 from dg_keras.tensors import Tensor
 
 VERSION = 1
-"""Part of a view's name. Raise it with any change to what an augmentation makes of a seed."""
+"""The version in views' names. Raise it with any change to what augmentation makes of a seed."""
 FLIPS = ("flip", "vertical_flip")
 CANDIDATES = 64
 
@@ -82,7 +82,6 @@ class Views:
         return positions, tf.cast(chosen, tf.uint32)
 
     def limiting(self, load: Loader) -> Loader:
-        """Wrap a loader so that it gives only these views."""
         return lambda positions, seeds: load(*self.placed(self.drawn(positions, seeds)))
 
     def compiled(self, load: Loader) -> tf.types.experimental.ConcreteFunction:

@@ -33,8 +33,7 @@ from dg_keras.tensors import Tensor
 
 UNCOUNTED = -1
 """An exported model's `count` for an image with more objects than it can return."""
-TILES_SHOWN = 9
-"""So many tiles' pixels are measured for sharpness and exposure."""
+TILES_SHOWN = 9  # The tiles that are measured for sharpness and exposure.
 PER_BOX = ("boxes", "scores", "classes")
 PER_TILE = ("features", "complete_above")
 

@@ -37,9 +37,9 @@ _OUR_COMMENT = re.compile(rb"(?:\xff\xfe..|tEXtComment\0)dg_keras (\w+)", re.DOT
 _PATCH_PATH = re.compile(r"(\.tiff?|to_label)/x\d+_y\d+\.png$", re.IGNORECASE)
 _SAMPLED_BYTES = 2048
 BLOCK = 4
-"""Pixels are compared as means of squares of this side, in the smaller photo."""
+"""The side of the squares, in the smaller photo, whose mean grey levels are compared."""
 MOST_DIFFERENCE = 16
-"""In grey levels. Resizing smoothly, or a JPEG quality of 25, changes no block by as much."""
+"""The most grey levels by which versions' blocks differ. A JPEG quality of 25 stays within it."""
 
 
 @dataclass(frozen=True)
@@ -238,7 +238,8 @@ def without_copies(
     table = read_side_table(Path(side_csv).expanduser()) if side_csv else None
     columns = columns_to_total_by(total_by, side_csv)
     paths = {name: source for name, source in given.named.items() if isinstance(source, Path)}
-    sets, sides = _exact_copies(paths, given), dict[str, int]()
+    sets = _exact_copies(paths, given)
+    sides: dict[str, int] = {}
     repeats = {name for names in sets.values() for name in names[1:]}
     distinct = {name: path for name, path in paths.items() if name not in repeats}
     # A listed photo that was saved again gets its own answer.

@@ -33,7 +33,7 @@ LEAST_FILLED = 0.75
 """The share of the fullest window's data that a window needs, to be judged for familiarity."""
 MOST_COMPARED = 256
 BLOCK = 12
-"""Boxes are merged in squares of this many windows a side."""
+"""The side, in windows, of the squares in which boxes are merged."""
 MARGIN = 2
 """The windows around a block that are merged with it, so that its edge is a seam like others."""
 
@@ -94,7 +94,6 @@ class Scan:
     maps: MapFiles | None = None
 
     def whole(self) -> Prediction:
-        """Predict on the mosaic as one image."""
         whole, observed = self._detect()
         if not observed:
             return whole

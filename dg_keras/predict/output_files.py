@@ -27,7 +27,7 @@ from dg_keras.tasks.predictions_csv import prediction_rows
 
 log = logging.getLogger(__name__)
 AddImage = Callable[[str, Prediction], None]
-"""Adds an image to a file, given its name and its prediction."""
+"""A function that adds an image to a file, given its name and its prediction."""
 
 
 class PredictionWriter:

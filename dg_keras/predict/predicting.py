@@ -59,8 +59,7 @@ class Detected:
 class PredictionSummary:
     """What a `predict` found besides its answers. It is complete once the last has been taken."""
 
-    files: dict[str, Path] = field(default_factory=dict)
-    """The files written, by kind."""
+    files: dict[str, Path] = field(default_factory=dict)  # By kind.
     copies: dict[str, str] = field(default_factory=dict)
     same_ground: tuple[str, str] | None = None
     """Two maps that overlap, so that the counts must not be added up."""
@@ -68,7 +67,7 @@ class PredictionSummary:
     plots: list[dict[str, Any]] = field(default_factory=list)
 
     def familiarity(self, images: int) -> str:
-        """Say how many of so many images were unfamiliar, and where to learn more."""
+        """Say how many of the images were unfamiliar, and where to learn more."""
         if self.unfamiliar is None:
             return "To learn whether the model is familiar with such images, run `dg-keras assess`."
         count = f"{self.unfamiliar:,} of {counted(images, 'image')}"

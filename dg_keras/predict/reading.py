@@ -26,7 +26,7 @@ from dg_keras.runs.recorded import band_choice, learnt_flaws
 
 log = logging.getLogger(__name__)
 LARGE = 2
-"""A GeoTIFF that is no longer than this many windows may pass for a photo."""
+"""The length, in windows, up to which a GeoTIFF may pass for a photo."""
 FEWEST_PIXELS = 4
 """The narrowest object that a mosaic may show. Enlarging brings back none that is smaller."""
 OTHER_MAPS = (".vrt", ".ecw", ".sid", ".gpkg", ".mbtiles")

@@ -18,9 +18,9 @@ import numpy as np
 from dg_keras import files
 from dg_keras.data.prediction import Observation
 
+# Raise both when features or measures change: a reference of another version is made again.
 VERSION = 2
 READABLE_VERSIONS = (1, VERSION)
-"""Raise both when features or measures change: a reference of another version is made again."""
 MOST_ROWS = 2048
 
 NEIGHBOURS = 5
@@ -29,8 +29,7 @@ LONE_SOURCE_MARGIN = 1.5
 """About how much farther another domain lies than a domain's own far images do."""
 LEAST_CUT = 1e-3
 
-SHARPNESS, BRIGHTNESS, GLARE, OBJECT_SIDE = range(4)
-"""The columns of `measures_of`."""
+SHARPNESS, BRIGHTNESS, GLARE, OBJECT_SIDE = range(4)  # The columns of `measures_of`.
 TAIL = 0.02
 """The share of training images at each end of a range that may be faulty themselves."""
 MARGINS = np.array([1.3, 1.8, 1.0, 1.4])
@@ -78,10 +77,9 @@ class Reference:
 
     features: np.ndarray
     domains: np.ndarray
-    labels: np.ndarray
-    """Empty text where there is none."""
+    labels: np.ndarray  # Empty text where there is none.
     cut: float
-    """The distance beyond which an image is unlike them, from `calibrated_cut`."""
+    """The distance beyond which an image is unlike the training images: `calibrated_cut`."""
     source_count: int
     """How many domains the cut was calibrated across."""
     ranges: np.ndarray

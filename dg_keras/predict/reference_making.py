@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 FEWEST_COMPUTED, MOST_COMPUTED = 64, 512
 SITE_ROWS = 128
 MOST_MEASURED = 256
-"""So many images are read for their sharpness and exposure, even if their features are cached."""
+"""The most images that are read for sharpness and exposure, even if their features are cached."""
 
 
 class TrainingData(NamedTuple):

@@ -35,20 +35,16 @@ if TYPE_CHECKING:
     from dg_keras.predict.predictor import Predictor
 
 log = logging.getLogger(__name__)
-SAME_SCALE = 0.05
-"""Scales whose logarithms differ by no more than this are the same."""
+SAME_SCALE = 0.05  # The largest difference between the logarithms of equal scales.
 BOXES_IN_OVERLAP = 3
-"""An untiled run's windows overlap by so many of its boxes' usual shorter sides."""
+"""The overlap of an untiled run's windows, in its boxes' usual shorter sides."""
 LARGER, FAR_LARGER = 2, 3
-"""A photo this many times a training image's side is looked into, or gets no benefit of doubt."""
-CLEAR_LEAD = 0.01
-"""A clear difference in mean score."""
-SURE = 0.1
-"""So far above the threshold, a box is seldom a false one."""
+"""The multiples of a training image's side at which a photo is tried in parts, or suspected."""
+CLEAR_LEAD = 0.01  # A clear difference in mean score.
+SURE = 0.1  # The margin over the threshold beyond which a box is seldom false.
 PHOTOS_TRIED, PHOTOS_SEARCHED = 4, 32
 NOTHING = Prediction((), np.zeros(0), np.zeros((0, 4)))
-PART_PLACES = (0.2, 0.5, 0.8)
-"""Where parts are cut, along the photo's diagonal."""
+PART_PLACES = (0.2, 0.5, 0.8)  # Where parts are cut, along the photo's diagonal.
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,6 @@ def preset(document: Document, path: Path) -> Document:
 
 
 def config(document: Document, path: Path) -> Document:
-    """Upgrade a run's config.yaml."""
     if format_of(document, path) == FORMAT or not isinstance(document.get("recorded"), dict):
         return document
     keys: Document = {"split_rule": 1} | preset(document, path)
@@ -123,7 +122,6 @@ def settings_in_force(config: Config) -> Document:
 
 
 def results(document: Document, path: Path) -> Document:
-    """Upgrade a run's results.json."""
     if format_of(document, path) == FORMAT:
         return document
     upgraded = {"selected_by": None, "data_digest": None} | document | {"format": FORMAT}

@@ -25,8 +25,7 @@ class Adaptation(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
 
     run: str
     model_checksum: str
-    site: list[str]
-    """The paths that it was given."""
+    site: list[str]  # The paths that `adapt` was given.
     domains: list[str]
     labelled: int
     unlabelled: int
@@ -38,7 +37,7 @@ class RecordedMember(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True
     """One of the runs in a `Combination`."""
 
     run: str
-    """Its folder: absolute or, within a sweep, relative to that of the combination."""
+    """The member's folder: absolute or, within a sweep, relative to that of the combination."""
     algo: str
     seed: int
     results_checksum: str
@@ -73,14 +72,14 @@ class Recorded(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
     """The classes of the training split alone: nothing unseen may shape the network."""
     source_domains: list[str]
     inherited_domains: list[str] = []
-    """The source domains of the runs that it started from."""
+    """The source domains of the runs that this run started from."""
     data_fingerprint: str
     box_side: float | None = None
     """The median shorter side of the training boxes, in the images' own pixels."""
     image_side: int | None = None
     """The median longer side of the training images."""
     pixel_size: float | None = None
-    """The metres of ground that their pixels cover, if they are georeferenced."""
+    """The metres of ground that a training pixel covers, if the images are georeferenced."""
     bands_by_count: dict[int, list[int]] = {}
     """The bands that were chosen, by how many the files had. `adapt` adds its site's."""
     ranges_by_type: dict[str, list[float]] = {}
@@ -88,7 +87,7 @@ class Recorded(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
     caches_prefix: bool = False
     """True if the run trains on its frozen stages' maps, which are rounded to float16."""
     engine: str | None = pydantic.Field(None, pattern="^openvino-(float32|bf16)$")
-    """The engine that computes its cached features or maps, if TensorFlow does not."""
+    """The engine that computes the run's cached features or maps, if TensorFlow does not."""
     asked_norm: str | None = None
     """The `norm` in the run's command. The config has the one that it really trains under."""
     given: list[str] = []

@@ -47,7 +47,6 @@ _SELECTIONS = {
     "oracle": "the last, for oracle selection on a fifth of the test domain",
     ADAPTED: "then adapted: it has seen the target, so these are no scores of generalisation",
 }
-"""The values of `selection`, in words."""
 _THRESHOLD_SOURCES = {
     "validation": "chosen on validation",
     "sources": "chosen on validation and the training domains",
@@ -56,7 +55,6 @@ _THRESHOLD_SOURCES = {
     "members": "the mean of its members'",
     "site": "fitted to the site",
 }
-"""The values of `counting.source`, in words."""
 _COUNT_COLUMNS = {
     "count_mae": ("count MAE", "{:.1f}"),
     "count_rmse": ("RMSE", "{:.1f}"),
@@ -291,17 +289,14 @@ def _wrapped(text: str) -> str:
     return textwrap.fill(text, 120, break_on_hyphens=False)
 
 
-# SEAM Each image's score, which a run keeps so that a report can resample them without the data.
-
-
 _ABSOLUTE = re.compile(r"(^|: |/)([A-Za-z]:)?/")
-"""Matches an absolute path, also after the name of a domain or of a data set that was joined."""
+"""The start of an absolute path, also after the name of a domain or of a joined data set."""
 _TEXT_COLUMNS = ("image_name", "domain", "group")
 _BOX_COLUMNS = ("true_boxes", "predicted_boxes", "hits")
 
 
 class ImageScores(NamedTuple):
-    """The columns of scores/SPLIT.csv, with the images in the split's order."""
+    """The columns of scores/SPLIT.csv, which let a report resample images without the data."""
 
     names: np.ndarray
     domains: np.ndarray

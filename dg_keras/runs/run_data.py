@@ -66,7 +66,6 @@ def data_files(config: Config) -> list[Path]:
 
 
 def dataset_of(config: Config, *, download: bool = True) -> DomainDataset:
-    """Read the data set that a config names."""
     arguments = source_of(config)
     arguments["dataset"] = [user_code.value_of(source) for source in config.sources]
     return read_data(**arguments, download=download)

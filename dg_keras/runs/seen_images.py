@@ -47,7 +47,6 @@ def digest_of_source(source: images.Source | np.ndarray) -> str:
 
 
 def read_adapted_to(folder: RunFolder) -> list[SeenImage]:
-    """Read the images that a run was adapted to."""
     if not folder.read_config()[1].adaptations:
         return []
     if not folder.adapted_to.exists():
@@ -122,7 +121,6 @@ class TrainedOn:
             np.savez(file, keys=self.keys, hashes=self.hashes, reaches=self.reaches)
 
     def plus(self, examples: Sequence[Example], facts: Facts) -> "TrainedOn":
-        """Give a record that knows these examples too."""
         return self.joined([self, self.of(examples, facts, Copies(examples, facts))])
 
     def strict(self) -> "TrainedOn":

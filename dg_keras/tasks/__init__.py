@@ -8,5 +8,4 @@ TASKS: dict[str, Task] = {task.name: task for task in (Classification(), Detecti
 
 
 def task_named(name: str) -> Task:
-    """Return the task that a data set has, or that a run recorded."""
     return TASKS[name]

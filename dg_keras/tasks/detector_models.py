@@ -97,7 +97,6 @@ def loader(
 
 
 def tiling_of(config: Config) -> Tiling | None:
-    """Describe a run's tiles, if it has any."""
     if not config.tile:
         return None
     return Tiling(int(config.image_size), object_scale.span_of(config), int(config.tile_overlap))

@@ -16,11 +16,11 @@ from dg_keras.runs.recorded import Recorded
 Size = tuple[int, int]
 
 SMALLEST_SIDE = 12
-"""A box of fewer pixels may miss the points of a detector's finest level, which lie 8 apart."""
+"""The least side, in pixels, at which a box is sure to hold a point of the finest level."""
 FINEST_STRIDE = 8
-"""Most boxes of fewer pixels hold no point, so no default may leave them so."""
+"""The pixels between a detector's finest points. No default may shrink boxes below it."""
 VANISHED_SIDE = 2
-"""Nothing is left of an object of fewer pixels, whatever a user has asked for."""
+"""The side, in pixels, below which an object is lost, whatever a user has asked for."""
 SIDE_ON_TOKENS = 32
 """The pixels of two tokens. Smaller objects are found less well, and placed less well."""
 LEAST_OVERLAP = 8

@@ -17,8 +17,7 @@ CORNERS = ("x1", "y1", "x2", "y2")
 _EMPTY_CELLS = ("", "NA")  # R writes NA
 _PROBLEMS_SHOWN = 20
 _ROWS_AT_ONCE = 10_000
-Entry = tuple[str, list[float]]
-"""A row's label and numbers."""
+Entry = tuple[str, list[float]]  # A row's label and numbers.
 
 
 @contextmanager

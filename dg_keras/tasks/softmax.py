@@ -25,7 +25,7 @@ def fit_softmax(
         logits: what the layer that D is added to gives for each row.
         pull: one strength for all of D, or one for each class.
         iterations: the most steps of L-BFGS.
-        weights: of each row's loss. By default the losses are averaged.
+        weights: the weight of each row's loss. By default the losses are averaged.
         start: a guess at D. By default, zero.
         tolerance: the search ends when a step lowers the loss by less.
     """

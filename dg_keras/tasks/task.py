@@ -27,7 +27,7 @@ class Task(ABC):
     number_columns: ClassVar[tuple[str, ...]]
     """The columns of a predictions file that follow the image's name and the label."""
     counts_objects: ClassVar[bool]
-    """True if its answer for an image is a count, and false if it is a label."""
+    """True if the answer for an image is a count, and false if it is a label."""
 
     # Its settings and its networks.
 
@@ -76,14 +76,14 @@ class Task(ABC):
 
     @abstractmethod
     def settled(self, config: Config, train: Sequence[Example], facts: Facts) -> dict[str, Any]:
-        """Return the config keys that it works out from the training data."""
+        """Work out the config keys that depend on the training data."""
 
     def epoch(self, config: Config, train: list[Example], facts: Facts) -> list[Example]:
         """List the examples of one pass over `train`."""
         return train
 
     def recorded(self, train: Sequence[Example]) -> dict[str, Any]:
-        """Return the fields that it adds to a run's `Recorded`."""
+        """Return the task's own fields of a run's `Recorded`."""
         return {}
 
     # Its metrics.

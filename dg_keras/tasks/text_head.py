@@ -37,10 +37,9 @@ _NAMES_SHOWN = 10
 PULLS = (10.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 """The strengths to try, strongest first. The first leaves the texts all but alone."""
 CREDIBLE_GAP = 0.05
-"""Texts that alone score further below a plain head than this have to prove their use."""
+"""The loss of accuracy, against a plain head, beyond which texts must prove their use."""
 MOST_FOLDS = 5
-MOST_FITTED, FITTED_PER_CLASS = 3000, 20
-"""A fit takes a sample of the larger of these sizes."""
+MOST_FITTED, FITTED_PER_CLASS = 3000, 20  # A fit samples the larger of these sizes.
 MOST_ITERATIONS = 40
 
 
@@ -103,7 +102,7 @@ class TextTrust:
     fits: np.ndarray
     """True for each class whose text agrees with its images."""
     pull: float | None
-    """The strength, or None if the texts are not to be used."""
+    """The strength of the pull, or None if the texts are not to be used."""
     accuracies: dict[float | None, float]
     """The accuracy on what was left out, by pull. None stands for the plain head."""
     left_out: str | None = None
@@ -204,7 +203,8 @@ def choose_trust(
     for fold in np.unique(folds[judged]):
         kept = np.random.default_rng(0).permutation(np.flatnonzero(folds != fold))
         kept = kept[: max(MOST_FITTED, FITTED_PER_CLASS * len(fits))]
-        train, truth, out, change = rows[kept], labels[kept], folds == fold, np.zeros_like(anchor)
+        train, truth, out = rows[kept], labels[kept], folds == fold
+        change = np.zeros_like(anchor)
         for at, pull in enumerate(candidates):  # Each fit starts from the one before.
             towards = anchor if pull else np.zeros_like(anchor)
             pulls = l2 + (pull or 0) * fits
@@ -226,7 +226,7 @@ def choose_trust(
 
 
 def _is_clear(gains: np.ndarray, weights: np.ndarray, errors: float) -> np.ndarray:
-    """Tell which rows of paired differences have a mean above so many standard errors."""
+    """Tell which rows of paired differences have a mean above `errors` standard errors."""
     means = gains @ weights
     return means > errors * np.sqrt(np.square(gains - means[:, None]) @ np.square(weights))
 

@@ -66,7 +66,7 @@ def variables_of(algorithm: Algorithm, averages: list[Any]) -> Variables:
 
 
 def save(folder: RunFolder, variables: Variables, progress: Progress, best: Weights) -> None:
-    """Write a checkpoint, and delete all but the newest."""
+    """Write a checkpoint, and delete all but the `KEPT` newest."""
     arrays = {key: variable.numpy() for key, variable in variables.items()}
     arrays |= {f"best/{number}": weight for number, weight in enumerate(best)}
     state = json.dumps({"format": migrate.FORMAT, "arrays": len(arrays), **asdict(progress)})

@@ -23,10 +23,10 @@ from dg_keras.training.monitor import Monitor
 from dg_keras.training.plan import Plan
 from dg_keras.training.selection import Selector
 
+# Steps run in the graph for about this long, so that a signal is answered soon.
 SECONDS_PER_CALL = 0.5
-"""Steps run in the graph for about this long, so that a signal is answered soon."""
 SECONDS_AT_RISK = 20
-"""More work than this is saved before a validation, which may outlast a scheduler's notice."""
+"""The most work left unsaved during a validation, which may outlast a scheduler's notice."""
 
 
 class Loop:

@@ -37,8 +37,8 @@ CHARTS = {
     "Validation score of each domain": "compared/domain_score",
 }
 """The charts of the Custom Scalars tab, with the tag of each."""
+# HParams shows five columns at first, in ASCII order. So these get a capital, as does `Result`.
 LEADING_KEYS = ("algo", "seed", "unseen")
-"""HParams shows five columns at first, in ASCII order. So these get a capital, as does `Result`."""
 PICTURED_DOMAINS = 12
 SAMPLES_PER_DOMAIN = 4
 PICTURE_ROUNDS = 8
@@ -58,10 +58,10 @@ class Monitor:
         inputs: Mapping[str, Inputs],
         history: Sequence[dict[str, Any]],
     ) -> None:
-        self.plan, self.predictor, self.inputs, folder = plan, predictor, inputs, plan.folder
-        files.write_text(folder.history, "".join(json.dumps(row) + "\n" for row in history))
+        self.plan, self.predictor, self.inputs = plan, predictor, inputs
+        files.write_text(plan.folder.history, "".join(json.dumps(row) + "\n" for row in history))
         version = "".join(plan.recorded.checksums.values())
-        self.board = Board(folder.tensorboard, plan.config, plan.task.metric, version)
+        self.board = Board(plan.folder.tensorboard, plan.config, plan.task.metric, version)
         for row in history:
             self.board.add(row)
         self._pictured_round = -1

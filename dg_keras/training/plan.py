@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 AUTO_IMAGE_SIZES = (128, 512)
 """The range of `image_size: auto`, within which a CPU can train."""
 HIDDEN_WIDTH = 128
-"""The layer that a head on fixed features gets, for a method that works by changing them."""
+"""The width of the layer that a head on fixed features gets, for a method that changes them."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,7 @@ class Plan:
     image_size: int
     takes_features: bool
     """True if what trains is fed vectors: ready-made ones, or a frozen backbone's."""
-    earlier: EarlierRun | None
-    """The run that `init_from` names."""
+    earlier: EarlierRun | None  # The run that `init_from` names.
     devices: Devices
     folder: RunFolder
     trained_on: TrainedOn
@@ -79,7 +78,7 @@ def make_plan(
     Args:
         given: what the user gave.
         loaded: data that earlier runs of this process have read.
-        announce: is shown the data before any slow work.
+        announce: a function that is shown the data before any slow work.
         kept: values in place of the presets', which a sweep's other runs began with.
     """
     loaded, request = loaded or LoadedData(), Request.read(given)

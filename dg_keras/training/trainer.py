@@ -331,7 +331,6 @@ def network_without_texts(plan: Plan, inputs: Inputs) -> Network:
 
 
 def build_algorithm(plan: Plan, network: Network) -> Algorithm:
-    """Make a plan's algorithm around `network`, and compile it."""
     config, domains = plan.config, len(plan.recorded.source_domains)
     algorithm = plan.algorithm(network, domains, **config.settings[config.algo_name])
     # Set afterwards, so that a user's constructor need not pass them on.
@@ -352,7 +351,6 @@ def build_algorithm(plan: Plan, network: Network) -> Algorithm:
 
 
 def build_optimizer(config: Config, steps: int) -> keras.Optimizer:
-    """Make the optimiser that a config names, with its schedule over `steps`."""
     schedule = Schedule(steps, **config.model_dump(include=set(Schedule.KEYS)))
     shared = {"learning_rate": schedule, "weight_decay": config.weight_decay or None}
     if config.optimizer == "sgd":
