@@ -63,7 +63,8 @@ def commands() -> Iterator[str]:
 
 
 def keys() -> Iterator[str]:
-    yield "\n## Config keys\n\nGive any as `--set KEY=VALUE`. A preset overrides these defaults."
+    yield "\n## Config keys\n\nGive any as `--set KEY=VALUE`."
+    yield "A preset, usually the one that suits the data, overrides these defaults."
     sections: dict[str, list[tuple[str, ...]]] = {}
     for key, field in dg.Config.model_fields.items():
         if key in HEADINGS:

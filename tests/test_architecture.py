@@ -38,7 +38,8 @@ def test_a_public_class_name_has_one_meaning():
         for node in tree.body
         if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
     )
-    assert [name for name, uses in names.items() if uses > 1] == []
+    # Saved files name the weights of a ResNet and of DINOv2 after their two `Block` classes.
+    assert [name for name, uses in names.items() if uses > 1] == ["Block"]
 
 
 def test_no_module_hides_a_public_name():

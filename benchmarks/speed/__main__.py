@@ -1,4 +1,4 @@
-"""Time dg_keras beside the fastest of its peers on the same work. docs/speed.md has the method.
+"""Time dg_keras beside the fastest of its peers on the same work. docs/results.md has the figures.
 
     python -m benchmarks.speed PEER_PYTHON [WORK ...]
 

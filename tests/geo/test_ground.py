@@ -189,7 +189,7 @@ def test_esri_json_is_told_how_to_convert(tmp_path):
     features = [{"attributes": {"plot": 1}, "geometry": {"rings": [ring(SQUARE, UTM)]}}]
     document = {"spatialReference": {"wkid": 32631}, "features": features}
     (path := tmp_path / "plots.json").write_text(json.dumps(document))
-    with pytest.raises(UserError, match="Esri JSON.*ogr2ogr"):
+    with pytest.raises(UserError, match=r"Esri JSON.*ogr2ogr"):
         read_plots(path)
 
 
