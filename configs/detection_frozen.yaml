@@ -1,11 +1,13 @@
 # The default for a user's own detection data: a light FCOS on frozen DINOv2-small, whose maps are
-# cached. It was chosen on source domains left out.
+# cached. It was chosen on source domains left out. Gains below are points of ADA on one seed, so
+# under 2 may be chance. Not taken: lora=8 (+2.5, but two blocks then run at every step), flips at
+# test time (+1.3, at twice the time), and a moving average of the weights (+0.4).
 preset: none
-detector: fcos
-backbone: dinov2_small
+detector: fcos # Faster R-CNN lost 9.4 on People-Art, though its AP50 was 4.6 higher.
+backbone: dinov2_small # dinov2_base gained 2.6 on People-Art, but its maps take 3.1 times as long.
 freeze: all
-image_size: auto
-augment: [flip]
+image_size: auto # 384 px for 256 gained 1.5 on People-Art, and 5.4 of AP50.
+augment: [flip] # With only two views, scale and colour lost 3.3 on wheat.
 views: 2 # each image and its mirror image
 batch_size: 4
 precision: auto
@@ -16,10 +18,10 @@ clip_norm: 10
 schedule: cosine
 warmup_steps: 30
 epochs: 10
-min_steps: 1000
+min_steps: 1000 # 16 epochs for 6 gained 2.8 on wheat.
 validate_every: 250
 log_every: 10
-choose_threshold: sources
+choose_threshold: sources # On wheat, the count's MAE was 6.0; chosen on one field alone, 10.0.
 
 fish: {inner_steps: 4} # A batch holds no more domains.
 mldg: {alpha: 0.005}
@@ -35,9 +37,9 @@ when:
         pyramid_channels: 64
         head_convs: 2
         norm_groups: 16
-        distance_activation: softplus
+        distance_activation: softplus # With giou_weight 2, it gained 4.7 on wheat.
         giou_weight: 2
-        nms_iou: 0.4
+        nms_iou: 0.4 # It gained 3.6 over 0.6 on wheat.
       faster_rcnn:
         pyramid_channels: 64
         head_width: 256

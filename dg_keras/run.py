@@ -102,7 +102,8 @@ class Run:
 
         Returns:
             An item for each image, with its `image_name`. A classifier's has a `label` and its
-            `score`. A detector's has the `count`, `boxes`, `labels` and `scores` of its objects.
+            `score`. A detector's has the `count`, `boxes`, `labels` and `scores` of its objects;
+            and `copy_of` if the image repeats an earlier one, and so must be left out of a sum.
 
         Raises:
             BrokenImages: after all the other images; it holds their `predictions`.
@@ -224,10 +225,13 @@ class Run:
             >>> dg.load_run(run_folder).assess(night)["verdict"]
             'unfamiliar'
         """
-        arguments = {name: value for name, value in locals().items() if name != "self"}
         from dg_keras.assess.assessing import assess
 
-        return assess(self.model, **arguments)
+        flags: dict[str, Any] = {"checked": checked, "margin": margin, "seed": seed}
+        flags |= {"side_csv": side_csv, "total_by": total_by, "threshold": threshold}
+        flags |= {"bands": bands, "value_range": value_range}
+        flags |= {"scale": scale, "training_pixel_size": training_pixel_size}
+        return assess(self.model, images, out=out, dataset=dataset, neighbours=neighbours, **flags)
 
     def adapt(
         self, images: Any = None, *, out: str | Path, dataset: Any = None, **flags: Any

@@ -139,7 +139,7 @@ def _choose(
         change.cross_validation[model]["log_loss"] = float(loss)
         if model != OLD_MODEL:
             change.evidence[model] = Evidence.of(
-                "accuracy", scores[OLD_MODEL], scores[model], groups, rough=["mean_recall"]
+                "accuracy", scores[OLD_MODEL], scores[model], groups, noisy_scores=["mean_recall"]
             )
     proven = [model for model, evidence in change.evidence.items() if evidence.suffices]
     change.kept = max(proven, key=lambda model: scores[model]["accuracy"].value, default=OLD_MODEL)

@@ -14,7 +14,7 @@ from scipy import stats
 from dg_keras.data.dataset import Example
 
 OLD_MODEL = "the old model"
-FEWEST_LABELLED = 5  # A gain on every one of four images would still be chance too often.
+FEWEST_LABELLED = 5  # The fewest images that can show a gain: four wins are too often chance.
 MOST_CHANCE = 1 / 32
 """The significance level: five gains in a row. Two changes may be tried, so 5% would be lax."""
 _ROUNDING = 1e-9
@@ -61,18 +61,18 @@ class Evidence:
         old: Mapping[str, PooledScore],
         new: Mapping[str, PooledScore],
         groups: np.ndarray,
-        rough: Collection[str] = (),
+        noisy_scores: Collection[str] = (),
     ) -> "Evidence":
         """Test the gain in `score`, which the change is for, and see that no other score falls.
 
         Args:
             groups: a number from 0 for each image, shared by those that are not independent.
-            rough: scores that one image can swing, whose fall counts only if it is beyond noise.
+            noisy_scores: those that one image can swing. Their fall counts only beyond noise.
         """
 
         def fell(name: str) -> bool:
             losses = -new[name].gains_over(old[name])
-            if name in rough:
+            if name in noisy_scores:
                 return chance_of(np.bincount(groups, losses)) <= MOST_CHANCE
             return losses.sum() > _ROUNDING
 

@@ -158,8 +158,8 @@ class VREx(Annealed):
 
 @register
 class Fishr(Annealed):
-    """Minimises the mean loss + λ × the mean squared distance of each domain's v from their mean.
-    It is by Rame et al. (2022), on the class layer as DomainBed runs it.
+    """Minimises the mean loss + λ × the mean squared distance of each domain's gradient variance
+    v from their mean. It is by Rame et al. (2022), on the class layer as DomainBed runs it.
 
     For each weight of the class layer, v is the variance of the domain's examples' gradients, plus
     `decay` × the last step's v. A domain with under two examples in the batch takes no part.

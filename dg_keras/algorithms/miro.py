@@ -27,7 +27,7 @@ class MIRO(Algorithm):
     costs a second forward pass and a copy of the weights that learn.
 
     Args:
-        penalty: how hard the stages are held to the oracle's.
+        penalty: how hard the stages are held to their pretrained outputs.
 
     Example:
         >>> import dg_keras as dg, keras

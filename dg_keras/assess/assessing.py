@@ -170,7 +170,7 @@ def _judge(
     answers = survey.counts if check.quantity.is_total else map(min, survey.counts)
     # A run may have to read its data to tell, so it is asked only where that matters.
     matters = check.checked or model.recorded.adaptations
-    result = check.against(
+    result = check.compare(
         dict(zip(survey.names, answers, strict=True)),
         were_trained_on=TrainedOn.of_run(model.folder).among_sources if matters else None,
         trusted=() if weakness else survey.familiar,

@@ -8,7 +8,8 @@ Strata are corrected apart and then added. So is each class, so classes need not
 total exactly. The interval has the finite-population correction, and closes once all is counted.
 It assumes that the hand counts are right, and a small sample can miss rare, gross failures.
 
-Throughout, `true` is NaN for an image that was not checked.
+`ErrorLine` fits the line, `Subtotal` holds a stratum's estimate and variance, and `total_interval`
+adds them up. Throughout, `true` is NaN for an image that was not checked.
 """
 
 import math
@@ -23,7 +24,7 @@ import numpy as np
 from scipy import stats
 
 from dg_keras.assess.estimates import TAIL, Estimates, Interval, PairedAnswers, Statistic
-from dg_keras.assess.sample import FEWEST_PER_STRATUM, is_front
+from dg_keras.assess.sample import FEWEST_PER_STRATUM, are_first_in_queue
 from dg_keras.assess.sheet import BLANK, CHECKSUM, NAME, SAME, Sheet, read_sheet
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import parse_number
@@ -110,14 +111,14 @@ class Counts:
 
     def _total(self, answers: PairedAnswers, column: str) -> "StratifiedTotal":
         name = self._class_of.get(column)
-        said = [sum(c.values()) if name is None else c.get(name, 0) for c in answers.predicted]
+        counts = [sum(c.values()) if name is None else c.get(name, 0) for c in answers.predicted]
         true = np.array([(answer or {}).get(column, np.nan) for answer in answers.true], float)
         # A count of 0 gives each class's too. Beyond the rows where classes were counted, such
         # zeros would be a sample of the empty images alone.
         lacks_class = answers.is_checked & np.isnan(true)
         for rows in answers.strata:
             true[rows[np.logical_or.accumulate(lacks_class[rows])]] = np.nan
-        return StratifiedTotal(np.array(said, float), true, answers.strata)
+        return StratifiedTotal(np.array(counts, float), true, answers.strata)
 
 
 def other_site_warning(
@@ -242,10 +243,10 @@ class ErrorLine:
         self.mean_error, self.mean_count = errors.mean(), counts.mean()
         centred, noise = counts - self.mean_count, errors.var(ddof=1) + 1 / self.size
         is_small = self.size < FEWEST_COUNTS  # A slope would leave nothing to show the spread.
-        self.precision = math.inf if is_small else centred @ centred + noise / USUAL_SLOPE**2
-        self.slope = centred @ errors / self.precision
+        self.slope_weight = math.inf if is_small else centred @ centred + noise / USUAL_SLOPE**2
+        self.slope = centred @ errors / self.slope_weight
         residuals = errors - self.mean_error - self.slope * centred
-        self.degrees = float(self.size - 1 - centred @ centred / self.precision)
+        self.degrees = float(self.size - 1 - centred @ centred / self.slope_weight)
         self.variance = residuals @ residuals / self.degrees
         if is_small:  # The error that `correct` imagines is then much of the evidence.
             self.degrees += 1
@@ -267,12 +268,12 @@ class ErrorLine:
             unchecked=len(rest),
             expected=expected,
             error_variance=variance,
-            extrapolation=unseen + variance * offset**2 / self.precision,
+            extrapolation=unseen + variance * offset**2 / self.slope_weight,
             sample_size=self.size,
             degrees=self.degrees,
         )
 
-    def correct_thin(
+    def correct_undersampled(
         self, predicted: np.ndarray, true: np.ndarray, strata: Sequence[np.ndarray]
     ) -> Subtotal:
         """Correct, as one subtotal, the strata that have one count or none.
@@ -307,19 +308,19 @@ class StratifiedTotal:
             return
         # A sample of the whole site may be pooled. One that took the strata in turn may not: it
         # has too many images of the small ones.
-        if is_front(self._known) and not all(map(self._has_enough, strata)):
+        if are_first_in_queue(self._known) and not all(map(self._has_enough, strata)):
             strata = [everything]
-        thin = []
+        undersampled = []
         for rows in strata:
             if not self._has_enough(rows, FEWEST_PER_STRATUM):
-                thin.append(rows)
+                undersampled.append(rows)
                 continue
             self._parts.append((rows, subtotal(predicted[rows], true[rows])))
             if not self._known[rows].all():
                 self._line_of[rows] = ErrorLine(predicted[rows], true[rows])
-        if thin:
-            rows, pooled = np.concatenate(thin), ErrorLine(predicted, true)
-            self._parts.append((rows, pooled.correct_thin(predicted, true, thin)))
+        if undersampled:
+            rows, pooled = np.concatenate(undersampled), ErrorLine(predicted, true)
+            self._parts.append((rows, pooled.correct_undersampled(predicted, true, undersampled)))
             self._line_of[rows] = pooled
 
     def of(self, group: np.ndarray | None) -> Statistic:
@@ -332,11 +333,11 @@ class StratifiedTotal:
             parts = [subtotal(predicted, true)]
         else:
             parts = [subtotal(predicted, true, borrowed)] if borrowed else []
-        said, checked = int(predicted.sum()), int(self._known[rows].sum())
+        model_count, checked = int(predicted.sum()), int(self._known[rows].sum())
         if not parts:
-            return Statistic(said, checked)
+            return Statistic(model_count, checked)
         basis = "borrowed" if parts[0].is_borrowed else "checked"
-        return Statistic(said, checked, total_interval(parts), basis)
+        return Statistic(model_count, checked, total_interval(parts), basis)
 
     def after_checking(self, more: np.ndarray) -> Interval:
         """Forecast the site's interval once the images at `more` are counted too."""

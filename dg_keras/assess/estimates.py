@@ -10,8 +10,7 @@ import numpy as np
 from dg_keras.data.io.text_files import csv_rows
 from dg_keras.errors import counted
 
-TAIL = 0.025
-"""The chance that the truth lies beyond each limit of an interval."""
+TAIL = 0.025  # The chance that the truth lies beyond each limit of an interval.
 FLAWS = {
     "not_random": "not valid, since the sample is not the random one",
     "trained_on": "not valid, since the model trained on the sample",

@@ -20,7 +20,7 @@ from dg_keras.predict.given_images import columns_to_total_by
 
 QUANTITIES: dict[str, type[Labels | Counts]] = {"classification": Labels, "detection": Counts}
 MARGIN = 0.05
-MOST_COMPARED = 200  # Enough unsampled images to show what share of a site the model trained on.
+MOST_COMPARED = 200  # The most unsampled images tested, to learn what share the model trained on.
 OVERLAP_CHANCE = 0.001
 WereTrainedOn = Callable[[Sequence[Any]], Sequence[bool]]
 
@@ -81,7 +81,7 @@ class HandCheck:
             self._sheet = quantity.read(self.checked, {**named, **(copies or {})})
             self._require_enough(named)
 
-    def against(
+    def compare(
         self,
         predicted: Mapping[str, Any],
         were_trained_on: WereTrainedOn | None = None,
@@ -124,7 +124,7 @@ class HandCheck:
             self._review_sample(result, answers, names)
         else:
             result.sample = drawn
-            result.requests.append(self._invitation(first, len(drawn), is_filled))
+            result.requests.append(self._request_to_fill(first, len(drawn), is_filled))
         if were_trained_on:
             self._review_training(result, answers, names, were_trained_on)
         if other_site:  # The record beside it speaks for it, so it is marked and not refused.
@@ -157,7 +157,7 @@ class HandCheck:
                 f"few for an interval. Fill in at least {fewest}, from the top.{zeros}"
             )
 
-    def _invitation(self, sheet: Path, rows: int, is_filled: bool) -> str:
+    def _request_to_fill(self, sheet: Path, rows: int, is_filled: bool) -> str:
         if is_filled:
             return f"{sheet} has been filled in, and is kept. To use it, add --checked {sheet}."
         text = (
@@ -197,7 +197,9 @@ class HandCheck:
         def suffice(count: int) -> bool:
             return quantity.margin_after(answers, unchecked[:count]) <= self._margin
 
-        if more := bisect_left(range(len(unchecked)), True, key=suffice):
+        # The fewest further checks that reach the margin.
+        more = bisect_left(range(len(unchecked)), True, key=suffice)
+        if more:
             work, reach = counted(more, f"more {quantity.column}"), f"±{100 * self._margin:g}%"
             result.sentences.append(f"About {work} would narrow the interval to {reach}.")
         result.entries["checked"] = {
@@ -207,9 +209,7 @@ class HandCheck:
             "more_for_margin": more,
         }
         wanted = set(skipped) | {names[at] for at in unchecked[:more]}
-        if (
-            len(answers.strata) > 1
-        ):  # A sheet filled in before there were groups lacks their samples.
+        if len(answers.strata) > 1:  # A sheet from before the grouping lacks the groups' samples.
             wanted |= set(result.listed) - sheet.answers.keys()
         if wanted - blank:
             listed = wanted | blank | set(result.sample)

@@ -74,14 +74,14 @@ def drawn(strata: Sequence[np.ndarray], size: int) -> list[int]:
     return in_sheet_order(strata)[:size].tolist()
 
 
-def is_front(is_checked: np.ndarray) -> bool:
+def are_first_in_queue(is_checked: np.ndarray) -> bool:
     """Tell whether the checked images are the queue's first, and so a sample of the whole site."""
     return bool(is_checked[: is_checked.sum()].all())
 
 
 def skipped(strata: Sequence[np.ndarray], is_checked: np.ndarray) -> list[int]:
     """Find the images that were passed over, and without which the checks are no random sample."""
-    if is_front(is_checked):
+    if are_first_in_queue(is_checked):
         return []
     if any(is_checked[rows].sum() < min(FEWEST_PER_STRATUM, len(rows)) for rows in strata):
         strata = [in_sheet_order(strata)]

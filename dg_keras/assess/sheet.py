@@ -60,7 +60,7 @@ class Sheet:
 
 def read_sheet(
     path: Path,
-    table: text_files.Table,
+    table: text_files.CsvTable,
     named: Mapping[str, Any],
     answer_in: Callable[[text_files.Row], Any],
 ) -> Sheet:

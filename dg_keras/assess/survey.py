@@ -24,8 +24,8 @@ from dg_keras.predict.reference import Reference, reasons_in_words
 
 log = logging.getLogger(__name__)
 VERSION = 3  # Raise it with any change to what a survey finds, so that no stored one is used.
-ORDINARY_SHARE = 0.15  # The share of a new site's images that may be unfamiliar when all is well.
-ALARMING_SHARE = 0.5
+ORDINARY_SHARE = 0.15  # The share of unfamiliar images above which a site is `doubtful`.
+ALARMING_SHARE = 0.5  # The share from which it is `unfamiliar`.
 MOST_SAMPLED = 2048
 CLUSTERING_ROUNDS, MOST_CLUSTERED = 10, 4096
 

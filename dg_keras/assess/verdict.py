@@ -47,6 +47,9 @@ class Verdict(NamedTuple):
 class Assessment(dict[str, Any]):
     """The result of `assess`, as `--json` prints it. `str` gives the command's text.
 
+    After a hand check, `total` (or `accuracy`) has `estimate`, `low`, `high`, `basis`, and any
+    `per_m2` and `classes`; `checked` has `images`, `as_drawn`, `margin` and `more_for_margin`.
+
     Attributes:
         verdict: its `level`, `headline` and `explanation`.
         findings: sentences that give the total or the accuracy.

@@ -50,7 +50,7 @@ class Feeder:
     """Gives a run's network its inputs, from the cache where the run has one.
 
     Args:
-        facts: what is known of every image that will be fed.
+        facts: the size and digest of every image that will be fed.
         backbone: the frozen backbone of a network that takes its features.
         own_augmentations: the user's functions that `config.augment` names. Without them, only
             the built-in augmentations apply, since a stored run's code may be gone.

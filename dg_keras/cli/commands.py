@@ -277,7 +277,7 @@ def assess(run: str, images: Any, out: str, json: bool = False, **options: Any) 
     out=Flag("A new folder for the adapted run."),
     seed=Flag("Decides the folds, the batches and what is replayed. Default: 0.", int),
     score=Flag(
-        "Score the new model on the run's own val and test splits. Default: if that is quick.", bool
+        "Score the new model on val and test. Default: if that is quick. --noscore skips it.", bool
     ),
 )
 def adapt(run: str, out: str, json: bool = False, **options: Any) -> None:
@@ -357,7 +357,7 @@ def export(run: str, **options: Any) -> None:
         dg-keras export --run DIR [--format saved_model|onnx|litert] [--out PATH]
 
     An ONNX or LiteRT file needs no TensorFlow. It is checked against the run before it is written,
-    and PATH.json beside it says how to feed it.
+    and PATH.json beside it says how to feed it. Quantised, it is named as in model.int8.onnx.
     """
     print(_open(run).export(**options))
 

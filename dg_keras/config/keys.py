@@ -90,7 +90,7 @@ class Config(pydantic.BaseModel):
     """Set a fifth of the test split apart to choose trials on, as DomainBed's oracle does."""
     image_size: Annotated[int, Field(ge=8, le=8192)] | Literal["auto"] = 224
     """The side of the square that the network sees, in pixels. `auto` is the images' median
-    longer side, from 128 to 512."""
+    longer side, or more for small boxes, from 128 to 512."""
     tile: bool = False
     """Keep large images at their own scale, in tiles of `image_size`."""
     tile_overlap: Count | Literal["auto"] = "auto"

@@ -1,6 +1,6 @@
 """The settings of a run's method and detector, which are the arguments of their constructors.
 
-Each owner's settings stand in a section under its name, as in `mldg.alpha`.
+An *owner* is that method or detector. Its settings stand under its name, as in `mldg.alpha`.
 """
 
 import ast
@@ -27,8 +27,7 @@ from dg_keras.networks.detection.fcos import FCOS
 from dg_keras.networks.network import Network
 
 log = logging.getLogger(__name__)
-Owner = Callable[..., Any]
-"""A method's class, or the class or function that makes a detector."""
+Owner = Callable[..., Any]  # A method's class, or the class or function that makes a detector.
 Parameters = dict[str, inspect.Parameter]
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
@@ -123,12 +122,12 @@ def _require_one_owner_each(
 ) -> None:
     """Refuse a key without a namespace that nothing takes, or that two things take."""
     for key in bare:
-        takers = [name for name, own in parameters.items() if key in own]
-        if not takers:
+        owners = [name for name, own in parameters.items() if key in own]
+        if not owners:
             known = set(Config.model_fields).union(*parameters.values())
             raise unknown("config key", key, known - {"settings"})
-        if len(takers) > 1:
-            raise _ambiguous(key, takers)
+        if len(owners) > 1:
+            raise _ambiguous(key, owners)
     for layer in written:
         for name, own in parameters.items():
             for key in sorted(layer.model_fields_set & own.keys()):
@@ -138,7 +137,7 @@ def _require_one_owner_each(
 
 def _ambiguous(key: str, owners: Sequence[str]) -> UserError:
     forms = " or ".join(f"{owner}.{key}" for owner in owners)
-    return UserError(f"{key} has more than one owner here. Write {forms}.")
+    return UserError(f"{key} is ambiguous here. Write {forms}.")
 
 
 def _with_inherited(name: str, owner: Owner, own: Parameters, config: Config) -> dict[str, Any]:

@@ -31,7 +31,7 @@ _FOLDERS = re.compile(r"""(?:[^\s/\\'"]+[/\\])*""")
 
 
 def records_dir() -> Path:
-    """Give the folder of this user's own records. Clearing the cache leaves them."""
+    """Give the folder of this user's records: on Linux, ~/.local/share/dg_keras by default."""
     return Path(os.environ.get("DG_KERAS_HOME") or platformdirs.user_data_dir("dg_keras"))
 
 

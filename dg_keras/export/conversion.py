@@ -34,8 +34,7 @@ from dg_keras.predict.predictor import Outputs, Predictor
 from dg_keras.runs.run_data import dataset_of
 from dg_keras.tensors import IMAGENET_MEAN, Tensor
 
-Arrays = dict[str, np.ndarray]
-"""A model's outputs for a batch of one."""
+Arrays = dict[str, np.ndarray]  # A model's outputs for a batch of one.
 MOST_BYTES = 2_000_000_000  # Both formats, and TensorFlow's graphs, end at 2 GiB.
 CHECKED_FOR_LABELS, CHECKED_FOR_BOXES, MOST_GIVEN = 6, 3, 32
 DITHER = 2.0
@@ -50,7 +49,7 @@ class Tolerance(NamedTuple):
 
     probability: float
     logits: float
-    """The logits' error over their spread. It shows a fault where probabilities are near 0 or 1."""
+    """The most that logits may differ, as a share of their spread. Probabilities can hide that."""
     score: float
     pixels: float
     of_side: float

@@ -21,7 +21,7 @@ QUANTISED = ("int8", "float16")
 LARGEST_DESCRIPTION = 1 << 24
 
 
-class Format(NamedTuple):
+class ExportFormat(NamedTuple):
     """A kind of portable file. The extra of the format's name installs its `packages`."""
 
     title: str
@@ -30,8 +30,8 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "onnx": Format("ONNX", ".onnx", ("onnx", "onnxruntime", "tf2onnx")),
-    "litert": Format("LiteRT", ".tflite", ("ai_edge_litert",)),
+    "onnx": ExportFormat("ONNX", ".onnx", ("onnx", "onnxruntime", "tf2onnx")),
+    "litert": ExportFormat("LiteRT", ".tflite", ("ai_edge_litert",)),
 }
 
 

@@ -1,6 +1,6 @@
 """Random changes to one training image, decided by its seed alone.
 
-`kinds` names those to make, as `--augment` does. They come in a fixed order: the crop or scale,
+`kinds` names those to make, as the key `augment` does. Their order is fixed: the crop or scale,
 flips, `randaugment`, `colour`, `grey` and one corruption. `crop`, `flip`, `colour` and `grey` have
 DomainBed's ranges. Images are float32 with values 0-255. Raise `views.VERSION` with any change to
 the pixels that a seed gives.

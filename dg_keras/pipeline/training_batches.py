@@ -306,7 +306,7 @@ def digest_of_outputs(functions: Sequence[Callable[..., Any]], size: int, has_bo
     if (first := digest()) != digest():
         raise UserError(
             "Your augmentation gave two results for the same image and seed, so its views cannot "
-            "be cached (as they are with --views, and for the default detector). Let it take an "
-            "argument called `seed`, and pass that to tf.random.stateless_*."
+            "be cached (as they are with --set views=N, and for the default detector). Let it take "
+            "an argument called `seed`, and pass that to tf.random.stateless_*."
         )
     return first

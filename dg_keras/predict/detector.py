@@ -31,8 +31,7 @@ from dg_keras.pipeline.training_batches import Inputs
 from dg_keras.predict.predictor import Outputs, Predictor, require_finite, tapped
 from dg_keras.tensors import Tensor
 
-UNCOUNTED = -1
-"""An exported model's `count` for an image with more objects than it can return."""
+UNCOUNTED = -1  # An exported model's `count` for an image with more objects than it can return.
 TILES_SHOWN = 9  # The tiles that are measured for sharpness and exposure.
 PER_BOX = ("boxes", "scores", "classes")
 PER_TILE = ("features", "complete_above")
@@ -165,7 +164,7 @@ class TiledPredictor(BoxPredictor):
     def _compile(self) -> None:
         super()._compile()
         signature = [tf.TensorSpec((None, None, 3), tf.uint8), tf.TensorSpec(())]
-        self._compiled_image = self._traced(self.image_outputs, signature)
+        self._compiled_image = self.traced(self.image_outputs, signature)
 
     def _on_tiles(self, inputs: Tensor, shape: Tensor, threshold: Tensor) -> Outputs:
         """Detect on some tiles of an image of this (height, width)."""

@@ -36,8 +36,7 @@ log = logging.getLogger(__name__)
 _OUR_COMMENT = re.compile(rb"(?:\xff\xfe..|tEXtComment\0)dg_keras (\w+)", re.DOTALL)
 _PATCH_PATH = re.compile(r"(\.tiff?|to_label)/x\d+_y\d+\.png$", re.IGNORECASE)
 _SAMPLED_BYTES = 2048
-BLOCK = 4
-"""The side of the squares, in the smaller photo, whose mean grey levels are compared."""
+BLOCK = 4  # The side of the squares, in the smaller photo, whose mean grey levels are compared.
 MOST_DIFFERENCE = 16
 """The most grey levels by which versions' blocks differ. A JPEG quality of 25 stays within it."""
 
@@ -254,7 +253,8 @@ def without_copies(
     if not sets:
         return given
 
-    copies, left_out = dict[str, str](), set[str]()
+    copies: dict[str, str] = {}
+    left_out: set[str] = set()
     for names in sets.values():
         kept = _first_of_each_group(names, table, columns) or names[:1]
         if given.are_listed:  # An answer cannot wait for a later image's.
@@ -288,9 +288,10 @@ def _exact_copies(paths: Mapping[str, Path], given: GivenImages) -> dict[str, li
 
     Only files whose fingerprints begin alike are read whole.
     """
-    alike, sets = defaultdict(list), dict[str, list[str]]()
+    alike = defaultdict(list)
     for name in paths:
         alike[given.fingerprints[name].partition("-")[0]].append(name)
+    sets: dict[str, list[str]] = {}
     for names in alike.values():
         if len(names) == 1:
             continue

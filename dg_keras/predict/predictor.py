@@ -149,9 +149,9 @@ class Predictor(ABC):
 
     def _compile(self) -> None:
         signature = [tf.TensorSpec((None, *self.input_shape)), *_SIZES_AND_THRESHOLD]
-        self._compiled = self._traced(self.outputs, signature)
+        self._compiled = self.traced(self.outputs, signature)
 
-    def _traced(self, function: Callable[..., Any], signature: list[Any]) -> Callable[..., Any]:
+    def traced(self, function: Callable[..., Any], signature: list[Any]) -> Callable[..., Any]:
         """Compile a function of the network, on the engine if there is one."""
         function = self.engine.applied(function) if self.engine else function
         return tf.function(function, signature, autograph=False)

@@ -36,10 +36,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 SAME_SCALE = 0.05  # The largest difference between the logarithms of equal scales.
-BOXES_IN_OVERLAP = 3
-"""The overlap of an untiled run's windows, in its boxes' usual shorter sides."""
-LARGER, FAR_LARGER = 2, 3
-"""The multiples of a training image's side at which a photo is tried in parts, or suspected."""
+BOXES_IN_OVERLAP = 3  # The overlap of an untiled run's windows, in its boxes' usual shorter sides.
+LARGER = 2  # The multiple of a training image's side from which a photo is tried in parts.
+FAR_LARGER = 3  # The multiple from which an unclear trial may refuse it.
 CLEAR_LEAD = 0.01  # A clear difference in mean score.
 SURE = 0.1  # The margin over the threshold beyond which a box is seldom false.
 PHOTOS_TRIED, PHOTOS_SEARCHED = 4, 32
@@ -49,7 +48,7 @@ PART_PLACES = (0.2, 0.5, 0.8)  # Where parts are cut, along the photo's diagonal
 
 @dataclass(frozen=True)
 class TrainingScale:
-    """How much a detector saw at one look in training. It is lazy: a run may need its data."""
+    """The size and ground of a detector's training images or tiles. Lazy, as it may read data."""
 
     config: Config
     recorded: Recorded
@@ -121,10 +120,11 @@ def shrunk_photos(
             f"--scale {usual / side:.3g}."
         )
 
-    alike, faults = defaultdict(list), dict[str, str]()
+    alike = defaultdict(list)
     for name, side in sides.items():
         if side >= LARGER * usual:
             alike[round(math.log2(side / usual))].append(name)
+    faults: dict[str, str] = {}
     for names in alike.values():
         more_ground = _shows_more_ground(predictor, [named[name] for name in names], usual)
         if more_ground is False:
@@ -153,7 +153,8 @@ def _shows_more_ground(predictor: "Predictor", photos: Sequence[Source], side: i
     wholes = _detect(predictor, tried)
     if len(tried) < len(photos) and not _most_have_objects([whole.scores for whole in wholes]):
         # Where most photos are empty, only those that show objects can tell.
-        searched, sure = _spread(photos, PHOTOS_SEARCHED), predictor.network.score_threshold + SURE
+        searched = _spread(photos, PHOTOS_SEARCHED)
+        sure = predictor.network.score_threshold + SURE
         pairs = zip(searched, _detect(predictor, searched), strict=True)
         showing = [(photo, whole) for photo, whole in pairs if (whole.scores > sure).any()]
         if len(showing) >= 2:
@@ -184,7 +185,9 @@ def _parts_show_more(
     # A detector that has barely learnt is as sure of whatever it is shown.
     best = [found.scores.max(initial=threshold) for found in (*wholes, *in_parts)]
     can_tell = abs(lead) > CLEAR_LEAD and np.ptp(best) > SURE / 2
-    return False if can_tell and _most_have_objects(seen) else None
+    if can_tell and _most_have_objects(seen):
+        return False
+    return None
 
 
 def _scores_outside(part: Prediction, corner: tuple[int, int], whole: Prediction) -> np.ndarray:

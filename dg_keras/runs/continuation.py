@@ -20,7 +20,7 @@ from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder, added_to_saved_model
 
 log = logging.getLogger(__name__)
-Described = tuple[Config, Recorded]
+ConfigAndRecord = tuple[Config, Recorded]
 
 MAY_DIFFER = {
     "preset",
@@ -98,7 +98,7 @@ def begin(folder: RunFolder, config: Config, recorded: Recorded) -> None:
     folder.write_config(config, recorded)
 
 
-def outdating_edits(folder: RunFolder, config: Config, recorded: Recorded) -> list[str]:
+def edits_since_start(folder: RunFolder, config: Config, recorded: Recorded) -> list[str]:
     """List the edits to the user's files since the run began, if only its length differs too."""
     if not folder.config_file.exists():
         return []
@@ -120,7 +120,7 @@ def identity(config: Config, recorded: Recorded) -> dict[str, Any]:
     return values | settings_in_force(config)
 
 
-def changes(stored: Described, wanted: Described) -> list[str]:
+def changes(stored: ConfigAndRecord, wanted: ConfigAndRecord) -> list[str]:
     """Say in words how the wanted run differs from the stored one, but for its length."""
     (config, old), (wanted_config, new) = stored, wanted
     found = []
@@ -158,7 +158,7 @@ def changes(stored: Described, wanted: Described) -> list[str]:
     return found
 
 
-def _obstacles(folder: RunFolder, stored: Described, wanted: Described) -> list[str]:
+def _obstacles(folder: RunFolder, stored: ConfigAndRecord, wanted: ConfigAndRecord) -> list[str]:
     """List the `changes`, and a length that the run has already passed."""
     if not (folder.has_begun or folder.model.exists() or any(folder.earlier.glob("steps_*"))):
         return []  # A run that failed before its first checkpoint has nothing to lose.
@@ -176,7 +176,7 @@ def _obstacles(folder: RunFolder, stored: Described, wanted: Described) -> list[
     return found
 
 
-def _edits(stored: Described, wanted: Described) -> dict[str, str]:
+def _edits(stored: ConfigAndRecord, wanted: ConfigAndRecord) -> dict[str, str]:
     """Say, by config key, which of the user's code and model files have changed their content."""
     (before, old), (now, new) = stored, wanted
     edited = {}

@@ -81,8 +81,8 @@ class TrainedOn:
     def of(cls, examples: Iterable[Example], facts: Facts, copies: Copies) -> "TrainedOn":
         examples = list(examples)
         known = [copies.digest_of[e] for e in examples if e in copies.digest_of]
-        hash_of = _hashes((e for e in examples if e in copies.reach_of), facts)
-        reaches = {own: copies.reach_of[example] for example, own in hash_of.items()}
+        hash_of = _hashes((e for e in examples if e in copies.radius_of), facts)
+        reaches = {own: copies.radius_of[example] for example, own in hash_of.items()}
         hashes = sorted(reaches)  # Their order would tell the classes.
         return cls(
             np.unique(_keys([*known, *filter(None, map(_group_of, examples))])),

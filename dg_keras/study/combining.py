@@ -22,7 +22,7 @@ from dg_keras.runs.recorded import Combination, How, RecordedMember
 from dg_keras.runs.results import Results
 from dg_keras.runs.run_data import LoadedData
 from dg_keras.runs.run_folder import RunFolder
-from dg_keras.study.likeness import differing
+from dg_keras.study.likeness import keys_that_differ
 from dg_keras.study.naming import groups_by, value_text
 from dg_keras.study.plan_file import FAILURE_NAME, PLAN_NAME, SweepPlan, read_plan, write_failure
 from dg_keras.study.records import Record, StoredRun, StudyData, choose, read_record
@@ -258,7 +258,7 @@ def _require_same(
     first, ours = members[0], facts_of(members[0])
     for other in members[1:]:
         theirs = facts_of(other)
-        for key in differing([ours, theirs]):
+        for key in keys_that_differ([ours, theirs]):
             one, two = (value_text(side.get(key))[:200] for side in (ours, theirs))
             raise UserError(
                 f"{first.folder.path.name} and {other.folder.path.name} differ in {key}: "

@@ -359,7 +359,7 @@ def _own_ranges(given: Config, task: Task) -> Iterator[Range]:
     config = request.resolved(task)
     algorithm, name = namespaces.algorithm_class(config), config.algo_name
     owners = task.models.setting_owners(config)
-    settings = namespaces.complete_settings(config, algorithm, owners, request.written)[name]
+    settings = namespaces.complete_settings(config, algorithm, owners, request.user_layers)[name]
     if "lr" not in given.model_fields_set:
         yield Range.about(f"{RUN}.lr" if "lr" in settings else "lr", "around(5)", config.lr)
     not_inherited = METHODS[config.algo].defaults if config.algo in METHODS else {}

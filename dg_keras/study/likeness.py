@@ -1,4 +1,8 @@
-"""The checks that runs may be compared: that they had the same settings, data and metric."""
+"""The checks that runs may be compared: that they had the same settings, data and metric.
+
+A *row* is one method's runs. A run's `data_digest` covers its data. Its `data_fingerprint` covers
+its splits too, so differs by seed and fold. Runs with no digest are compared with the data on disk.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -18,14 +22,15 @@ from dg_keras.runs.run_data import source_of
 from dg_keras.study.naming import bare_key, distinct, flatten, groups_by, value_text
 from dg_keras.study.records import DIVIDING_KEYS, Record, SplitScores
 
-FOLLOW_THE_FOLD = {"steps", "image_size", "tile_overlap", "val_domains"}
+PER_FOLD_KEYS = {"steps", "image_size", "tile_overlap", "val_domains"}
 """Keys in which one command's folds and seeds may differ: `--epochs` is stored as steps."""
 _PLACE_IN_TABLE = {"algo", "seed", "unseen", "split_scheme"}
 _LOCATION_KEYS = {"dataset", "data_dir"}
+Pair = tuple[Record, Record]  # A method's run, and the baseline's.
 
 
 def settings_of(run: Record) -> dict[str, Any]:
-    """List all that bears on a run's result. A file counts by its checksum, wherever it lies."""
+    """List the settings that bear on a run's result. A file counts by checksum, not by path."""
     if run.stored is None:
         return {}
     _, config, recorded = run.stored
@@ -56,63 +61,66 @@ def planned_settings(run: Record) -> dict[str, Any]:
     }
 
 
-def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+def keys_that_differ(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """List the keys whose value is not the same in all the mappings."""
     keys = distinct(key for each in settings for key in each)
     return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
 
 
-def varying(runs: Iterable[Record]) -> list[str]:
-    return differing([settings_of(run) for run in runs if run.stored])
+def keys_that_vary(runs: Iterable[Record]) -> list[str]:
+    return keys_that_differ([settings_of(run) for run in runs if run.stored])
 
 
-def unplanned(runs: Sequence[Record]) -> list[str]:
+def unsearched_differences(runs: Sequence[Record]) -> list[str]:
     """List the keys in which one row's runs differ, though no search drew them."""
     planned = [planned_settings(run) for run in runs if run.planned.config]
-    searched = set(map(bare_key, differing(planned)))
-    in_first_trials = varying(run for run in runs if not run.planned.trial)
-    return [key for key in varying(runs) if key in in_first_trials or bare_key(key) not in searched]
+    searched = set(map(bare_key, keys_that_differ(planned)))
+    untuned = keys_that_vary(run for run in runs if not run.planned.trial)
+    return [key for key in keys_that_vary(runs) if key in untuned or bare_key(key) not in searched]
 
 
-def against_plan(runs: Sequence[Record]) -> list[str]:
-    """List the keys in which runs differ though their plans agree, as after unlike shards."""
+def differences_from_plan(runs: Sequence[Record]) -> list[str]:
+    """List the keys in which runs differ though their plans agree, as mismatched shards do."""
     planned = [planned_settings(run) for run in runs]
     stored = [settings_of(run) for run in runs if run.stored]
-    same = set(planned[0] if planned else ()) - set(differing(planned))
-    return [key for key in differing(stored) if key in same and all(key in s for s in stored)]
+    agreed = set(planned[0] if planned else ()) - set(keys_that_differ(planned))
+    in_all = {key for key in agreed if all(key in each for each in stored)}
+    return [key for key in keys_that_differ(stored) if key in in_all]
 
 
-def unlike(runs: Sequence[Record]) -> list[str]:
+def keys_preventing_average(runs: Sequence[Record]) -> list[str]:
     """List the keys that keep one row's runs from being averaged."""
-    in_first_trials = varying(run for run in runs if not run.planned.trial)
-    fixed = set(in_first_trials) - FOLLOW_THE_FOLD - {"precision"}  # That follows the machine.
-    return sorted(fixed.union(against_plan(runs)))
+    untuned = keys_that_vary(run for run in runs if not run.planned.trial)
+    varied = set(untuned) - PER_FOLD_KEYS - {"precision"}  # Precision follows the machine.
+    return sorted(varied.union(differences_from_plan(runs)))
 
 
-def pairs_of(row: Iterable[Record], baseline: Sequence[Record]) -> list[tuple[Record, Record]]:
+def pairs_of(row: Iterable[Record], baseline: Sequence[Record]) -> list[Pair]:
     """Pair the runs of one fold and seed or, if there are none, of one fold."""
     by_fold = [(a, b) for a in row for b in baseline if a.planned.fold == b.planned.fold]
     return [(a, b) for a, b in by_fold if a.planned.seed == b.planned.seed] or by_fold
 
 
-def contrasts(pairs: Iterable[tuple[Record, Record]]) -> dict[str, list[tuple[Any, Any]]]:
+def differences_from_baseline(pairs: Iterable[Pair]) -> dict[str, list[tuple[Any, Any]]]:
     """Map each setting that both runs of a pair have, and do not share, to their two values."""
     found = defaultdict(list)
     for pair in pairs:
-        ours, theirs = map(_with_sampling, pair)
+        ours, theirs = map(_settings_with_sampler, pair)
         for key in ours:
             if key in theirs and ours[key] != theirs[key]:
                 found[key].append((ours[key], theirs[key]))
     return found
 
 
-def _with_sampling(run: Record) -> dict[str, Any]:
+def _settings_with_sampler(run: Record) -> dict[str, Any]:
     """Add a method's own sampler, which is no part of the config, yet can decide a comparison."""
     settings = settings_of(run)
     if run.stored:
         method = METHODS.get(run.stored.config.algo)
-        own = run.planned.default_sampling or (method and method.sampling)
-        if sampling := settings.pop("sampling") or own:
+        sampling = settings.pop("sampling") or run.planned.default_sampling
+        if not sampling and method:
+            sampling = method.sampling
+        if sampling:
             settings["sampling"] = sampling
     return settings
 
@@ -120,56 +128,52 @@ def _with_sampling(run: Record) -> dict[str, Any]:
 def data_conflict(runs: Sequence[Record]) -> str | None:
     """Name two runs that are known to have had different data, if there are any."""
     first: dict[Hashable, tuple[object, Record]] = {}
-    for run, subject, fact in _evidence(runs):
-        known, other = first.setdefault(subject, (fact, run))
-        if known != fact:
+    for run, key, value in _data_facts(runs):
+        first_value, other = first.setdefault(key, (value, run))
+        if value != first_value:
             return f"{other.planned.folder} and {run.planned.folder}"
     return None
 
 
 def had_same_data(runs: Sequence[Record]) -> bool:
-    return _same_on_record(runs) or any(all(fits) for fits in _fits_today(runs))
+    return _recorded_same_data(runs) or any(map(all, _matches_with_data_on_disk(runs)))
 
 
-def _evidence(runs: Sequence[Record]) -> Iterator[tuple[Record, Hashable, object]]:
-    """Yield a run, a subject and a fact. Runs on the same data agree on every subject.
-
-    A fingerprint covers the splits, so those of two seeds or folds always differ. Such runs are
-    compared by their digests, or else with the data as it is today, which only one may fit.
-    """
+def _data_facts(runs: Sequence[Record]) -> Iterator[tuple[Record, Hashable, object]]:
+    """Yield `(run, key, checksum or counts)`. Runs on the same data have one value for each key."""
     for run in runs:
         if run.results and (test := run.split("test")):
             division: Hashable = run.planned.method
             yield run, (run.planned.fold, run.is_oracle), test.counts
             if run.stored:
-                reading = _reading(run.stored.config)
+                reading = _reading_keys(run.stored.config)
                 division = reading, tuple(getattr(run.stored.config, key) for key in DIVIDING_KEYS)
                 if run.results.data_digest:
                     yield run, reading, run.results.data_digest
             yield run, (run.planned.fold, run.planned.seed, division), run.results.data_fingerprint
-    if not _same_on_record(runs):
-        for location, fits in enumerate(_fits_today(runs)):
-            pairs = zip(runs, fits, strict=True)
-            yield from ((run, location, fit) for run, fit in pairs if fit is not None)
+    if not _recorded_same_data(runs):
+        for location, matches in enumerate(_matches_with_data_on_disk(runs)):
+            pairs = zip(runs, matches, strict=True)
+            yield from ((run, location, match) for run, match in pairs if match is not None)
 
 
-def _reading(config: Config) -> str:
+def _reading_keys(config: Config) -> str:
     """Gather the keys that say how the data is read, wherever it lies."""
     reading = {key: v for key, v in source_of(config).items() if key not in _LOCATION_KEYS}
     return repr(reading | {"side_csv": bool(config.side_csv)})
 
 
-def _same_on_record(runs: Sequence[Record]) -> bool:
+def _recorded_same_data(runs: Sequence[Record]) -> bool:
     results = [run.results for run in runs if run.results]
     digests = {found.data_digest for found in results}
     same_digest = len(digests) == 1 and None not in digests
     return same_digest or len({found.data_fingerprint for found in results}) <= 1
 
 
-def _fits_today(runs: Sequence[Record]) -> Iterator[list[bool | None]]:
-    """For each place that a run read, tell of each run whether it had the data that lies there."""
+def _matches_with_data_on_disk(runs: Sequence[Record]) -> Iterator[list[bool | None]]:
+    """For each data path, tell which runs had the data that is there now; None if unknown."""
 
-    def fits(run: Record, dataset: object, data_dir: object) -> bool | None:
+    def matches(run: Record, dataset: object, data_dir: object) -> bool | None:
         if run.results and run.stored:
             with suppress(Exception):
                 config = run.stored.config.replace(dataset=dataset, data_dir=data_dir)
@@ -178,11 +182,11 @@ def _fits_today(runs: Sequence[Record]) -> Iterator[list[bool | None]]:
 
     configs = (run.stored.config for run in runs if run.stored)
     for same in groups_by(configs, lambda config: repr((config.dataset, config.data_dir))):
-        yield [fits(run, same[0].dataset, same[0].data_dir) for run in runs]
+        yield [matches(run, same[0].dataset, same[0].data_dir) for run in runs]
 
 
 def false_domain(run: Record) -> str | None:
-    """Find a folder that the run took for a source domain, though the data has it as none."""
+    """Name a folder that a run took for a source domain, though it is no domain of the data."""
     if run.stored and run.results and not run.results.data_digest:
         with suppress(Exception):
             dataset = run.data.dataset(run.stored.config)
@@ -200,30 +204,30 @@ def put_on_one_metric(records: Iterable[Record]) -> list[str]:
     often_empty = (run.often_empty(split) for run in unchecked for split in ("test", "val"))
     if not (any(run.metric == DETECTION_F1 for run in runs) or any(often_empty)):
         return []
-    lost, misled = [], []
+    unscorable, badly_selected = [], []
     for run in runs:
         if (found := run.results) and found.metric == DETECTION_ACCURACY:
             known = {n: s.model_dump() for n, s in found.splits.items() if run.count_boxes(n)}
             if len(known) < len(found.splits):
-                lost.append(run.planned.folder)
+                unscorable.append(run.planned.folder)
             found.splits = {name: SplitScores(**with_f1_as_score(s)) for name, s in known.items()}
             found.metric = DETECTION_F1
             stopped_early = found.selected_step != found.steps
             if stopped_early and run.ignored_empty_images and run.often_empty("val"):
-                misled.append(run.planned.folder)
+                badly_selected.append(run.planned.folder)
     notes = [
         "Empty images are common, so detectors are compared by F1: detection accuracy would reward "
         "finding nothing."
     ]
-    if lost:
+    if unscorable:
         notes.append(
-            f"Warning: {counted(len(lost), 'run')}, such as {lost[0]}, cannot be scored by F1, "
-            "since predictions or data are gone. Those scores are left out."
+            f"Warning: {counted(len(unscorable), 'run')}, such as {unscorable[0]}, cannot be "
+            "scored by F1, since predictions or data are gone. Those scores are left out."
         )
-    if misled:
+    if badly_selected:
         notes.append(
-            f"Warning: {counted(len(misled), 'run')}, such as {misled[0]}, kept the checkpoint "
-            "with the best detection accuracy, which may find less than a later one. "
-            "Train anew to choose by F1."
+            f"Warning: {counted(len(badly_selected), 'run')}, such as {badly_selected[0]}, kept "
+            "the checkpoint with the best detection accuracy, which may find less than a later "
+            "one. Train anew to choose by F1."
         )
     return notes

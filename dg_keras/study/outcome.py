@@ -18,7 +18,7 @@ from dg_keras.runs.results import metric_in_words
 from dg_keras.study import likeness
 from dg_keras.study.naming import distinct, groups_by
 from dg_keras.study.records import Choice, Record, SplitScores, StoredResults, StudyData, choose
-from dg_keras.study.rows import Row, choose_baselines, read_rows
+from dg_keras.study.rows import MethodRow, choose_baselines, read_rows
 from dg_keras.study.scores import (
     COUNT_ERROR,
     MAIN,
@@ -40,7 +40,7 @@ class Outcome:
     Where a method takes a `fold`, a scheme's name stands for its folds, and None for all folds.
     """
 
-    def __init__(self, rows: Mapping[str, Row], baselines: Mapping[str, str]) -> None:
+    def __init__(self, rows: Mapping[str, MethodRow], baselines: Mapping[str, str]) -> None:
         self.rows, self.methods = rows, list(rows)
         self.baselines = baselines
         """The row that each other row is compared with."""
@@ -214,7 +214,7 @@ class Outcome:
         runs = self.chosen(fold, method)
         if likeness.data_conflict(runs):
             return DIFFERENT_DATA
-        return DIFFERENT_SETTINGS if likeness.unlike(runs) else None
+        return DIFFERENT_SETTINGS if likeness.keys_preventing_average(runs) else None
 
     def gap_scores(self, method: str, domain: str | None = None) -> list[Score]:
         """Find a row's score in distribution, its score out of it, and the gap between them."""
@@ -236,7 +236,7 @@ class Outcome:
             return "not ID against OOD"
         if len({own.data_digest for own in _results(inside + outside) if own.drawn_scheme}) > 1:
             return DIFFERENT_DATA
-        return DIFFERENT_SETTINGS if likeness.unlike(inside + outside) else None
+        return DIFFERENT_SETTINGS if likeness.keys_preventing_average(inside + outside) else None
 
     def _difference(self, method: str, fold: str | None, metric: Metric = MAIN) -> Score | None:
         """Compare a row with its baseline. Unfinished rows count among the comparisons too."""
@@ -270,7 +270,7 @@ class Outcome:
             return difference.withheld(DIFFERENT_DATA)
         if any(map(likeness.false_domain, runs)):
             return difference.withheld("may have trained on the test")
-        if any(map(likeness.against_plan, pairs)):
+        if any(map(likeness.differences_from_plan, pairs)):
             return difference.withheld(DIFFERENT_SETTINGS)
         return difference
 
@@ -313,13 +313,13 @@ def combined_outcome(outcome: Outcome) -> Outcome | None:
 
     They are a family of comparisons apart, so asking for them changes no other interval or verdict.
     """
-    rows: dict[str, Row] = {}
+    rows: dict[str, MethodRow] = {}
     baselines = {}
     for name, row in outcome.own_rows.items():
         for label, records in row.combined.items():
             method = f"{name} [{label}]"
             runs = [replace(run).move(method=method) for run in records]
-            rows |= {name: row, method: Row(runs, row.source, row.plan)}
+            rows |= {name: row, method: MethodRow(runs, row.source, row.plan)}
             baselines[method] = name
     return Outcome(rows, baselines) if rows else None
 

@@ -23,8 +23,9 @@ from dg_keras.training.request import Request
 def plan_sweep(given: Config, asked: Mapping[str, Any], loaded: LoadedData) -> SweepPlan:
     """Plan a sweep. `given.unseen` and `given.split_scheme` list the folds to take in turn."""
     request = Request.read(given)
-    schemes = [name.strip() for name in (request.own.split_scheme or "").split(",") if name.strip()]
-    dataset = loaded.dataset(request.own.replace(split_scheme=schemes[0] if schemes else None))
+    base = request.without_default_preset
+    schemes = [name.strip() for name in (base.split_scheme or "").split(",") if name.strip()]
+    dataset = loaded.dataset(base.replace(split_scheme=schemes[0] if schemes else None))
     task = task_named(dataset.task)
     design = read_design(given, asked, request.sweep_section(task))
     shared = request.resolved(task)

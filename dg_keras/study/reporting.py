@@ -332,8 +332,8 @@ def _within_rows(outcome: Outcome) -> Iterator[str]:
     for name, row in outcome.own_rows.items():
         runs = distinct([*row.first_trials, *outcome.chosen(method=name)])
         settings = [likeness.settings_of(run) for run in runs if run.stored]
-        grave = likeness.unlike(runs)
-        harmless = [key for key in likeness.unplanned(runs) if key not in grave]
+        grave = likeness.keys_preventing_average(runs)
+        harmless = [key for key in likeness.unsearched_differences(runs) if key not in grave]
         for keys, rows in ((grave, warnings), (harmless, notes)):
             if keys:
                 parts = [f"{key} ({_values([own.get(key) for own in settings])})" for key in keys]
@@ -351,7 +351,8 @@ def _between_rows(outcome: Outcome) -> Iterator[str]:
         ours, theirs = outcome.rows[name], outcome.rows[baseline]
         if ours.recipes or theirs.recipes:
             continue
-        found = likeness.contrasts(likeness.pairs_of(ours.first_trials, theirs.first_trials))
+        paired = likeness.pairs_of(ours.first_trials, theirs.first_trials)
+        found = likeness.differences_from_baseline(paired)
         if ours.trials != theirs.trials:
             found["trials"] = [(ours.trials, theirs.trials)]
         parts = []

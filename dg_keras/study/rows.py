@@ -17,7 +17,7 @@ from dg_keras.errors import UserError
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.study import likeness
 from dg_keras.study.combining import combined_rows
-from dg_keras.study.likeness import FOLLOW_THE_FOLD, settings_of, varying
+from dg_keras.study.likeness import PER_FOLD_KEYS, keys_that_vary, settings_of
 from dg_keras.study.naming import groups_by, row_name, row_named
 from dg_keras.study.plan_file import CHOSEN, PLAN_NAME, PlannedRun, Selection, SweepPlan, read_plan
 from dg_keras.study.records import Record, StoredRun, StudyData, read_record
@@ -29,7 +29,7 @@ _TELLING_FIRST = ("detector", "backbone", "freeze", "average")
 
 
 @dataclass(eq=False)
-class Row:
+class MethodRow:
     """The runs of one method and its settings, over all folds, seeds and trials."""
 
     records: list[Record]
@@ -87,10 +87,10 @@ class Row:
         return {r.stored.recorded.dataset: r.planned.folder for r in self.records if r.stored}
 
 
-def read_rows(folders: Sequence[Path], data: StudyData) -> tuple[dict[str, Row], list[str]]:
+def read_rows(folders: Sequence[Path], data: StudyData) -> tuple[dict[str, MethodRow], list[str]]:
     """Read the rows in all the folders. Return them by name, and notes for the reader."""
     folders = [same[0] for same in groups_by(folders, Path.resolve)]
-    rows: list[Row] = []
+    rows: list[MethodRow] = []
     notes: list[str] = []
     for folder, name in zip(folders, _short_names(folders), strict=True):
         if not folder.is_dir():
@@ -121,7 +121,7 @@ def _short_names(folders: Sequence[Path]) -> list[str]:
     return ["/".join(own[-depth:]) for own in parts]
 
 
-def _require_one_data_set(folder: Path, rows: Sequence[Row]) -> None:
+def _require_one_data_set(folder: Path, rows: Sequence[MethodRow]) -> None:
     datasets = {name: place for row in rows for name, place in row.datasets.items()}
     if len(datasets) > 1:
         found = ", ".join(f"{name} ({place})" for name, place in datasets.items())
@@ -130,7 +130,7 @@ def _require_one_data_set(folder: Path, rows: Sequence[Row]) -> None:
 
 def _sweep_rows(
     folder: Path, source: str, plan: SweepPlan, data: StudyData
-) -> tuple[list[Row], list[str]]:
+) -> tuple[list[MethodRow], list[str]]:
     rows, notes = [], []
     for planned in groups_by(plan.runs, lambda run: run.method):
         name = planned[0].method + (ORACLE_MARK if plan.selection == "oracle" else "")
@@ -138,14 +138,14 @@ def _sweep_rows(
         wanted, refusals = combined_rows(folder, records, plan)
         combined = {label: [each.record for each in own] for label, own in wanted.items()}
         is_baseline = planned[0].method == plan.baseline
-        rows.append(Row(records, source, plan, is_baseline, combined=combined))
+        rows.append(MethodRow(records, source, plan, is_baseline, combined=combined))
         notes += [f"{name} has no {label}: {reason}" for label, reason in refusals.items()]
     if plan.chooses_row:
         rows.append(_choosing_among(rows, plan))
     return rows, notes
 
 
-def _choosing_among(rows: Sequence[Row], plan: SweepPlan) -> Row:
+def _choosing_among(rows: Sequence[MethodRow], plan: SweepPlan) -> MethodRow:
     """Make the row whose trials are all those of `rows`, in their order."""
     recipes: list[str] = []
     records = []
@@ -154,10 +154,10 @@ def _choosing_among(rows: Sequence[Row], plan: SweepPlan) -> Row:
             records.append(replace(run).move(method=CHOSEN, trial=len(recipes) + run.planned.trial))
         name = without_folders(row.name)
         recipes += [f"{name}, trial {n}" for n in range(row.trials)] if row.trials > 1 else [name]
-    return Row(records, rows[0].source, plan, plan.baseline == CHOSEN, recipes)
+    return MethodRow(records, rows[0].source, plan, plan.baseline == CHOSEN, recipes)
 
 
-def _loose_rows(folder: Path, source: str, data: StudyData) -> tuple[list[Row], list[str]]:
+def _loose_rows(folder: Path, source: str, data: StudyData) -> tuple[list[MethodRow], list[str]]:
     """Make a row for each variant of each method among separate `train` runs."""
     runs, notes = _find_runs(folder, data)
     if not runs:
@@ -169,7 +169,7 @@ def _loose_rows(folder: Path, source: str, data: StudyData) -> tuple[list[Row], 
             run.move(method=f"{run.planned.method} in {run.planned.folder}")
     runs.sort(key=lambda run: (run.planned.method != "erm", run.planned.method, run.planned.fold))
     methods = groups_by(runs, lambda run: run.planned.method)
-    rows = [Row(variant, source) for own in methods for variant in _variants(own)]
+    rows = [MethodRow(variant, source) for own in methods for variant in _variants(own)]
     _require_one_data_set(folder, rows)
     for same in (same for row in rows for same in groups_by(row.records, _place)):
         if len(same) > 1:
@@ -226,19 +226,20 @@ def _as_planned(folder: str, run: StoredRun) -> PlannedRun:
 def _variants(runs: Sequence[Record]) -> list[list[Record]]:
     """Divide one method's runs by their settings, but for those that merely follow the fold."""
     within_folds = _varying_within_folds(runs)
-    keys = [key for key in varying(runs) if key in within_folds or key not in FOLLOW_THE_FOLD]
+    keys = [key for key in keys_that_vary(runs) if key in within_folds or key not in PER_FOLD_KEYS]
     return groups_by(runs, lambda run: repr(list(map(settings_of(run).get, keys))))
 
 
 def _varying_within_folds(runs: Sequence[Record]) -> set[str]:
-    return {key for fold in groups_by(runs, lambda run: run.planned.fold) for key in varying(fold)}
+    folds = groups_by(runs, lambda run: run.planned.fold)
+    return {key for fold in folds for key in keys_that_vary(fold)}
 
 
 def _place(run: Record) -> tuple[str, int, int, str | None]:
     return run.planned.fold, run.planned.seed, run.planned.trial, run.planned.held_out
 
 
-def _alike(row: Row, other: Row) -> bool:
+def _alike(row: MethodRow, other: MethodRow) -> bool:
     """Tell whether rows from two folders are one experiment, such as its shards or more seeds."""
     design_of = attrgetter("name", "trials", "selection", "recipes")
     if design_of(row) != design_of(other):
@@ -256,11 +257,12 @@ def _alike(row: Row, other: Row) -> bool:
     if likeness.data_conflict(runs):
         return False
     if same_plan:
-        return not likeness.unlike(runs) and not any(map(varying, groups_by(runs, _place)))
-    return set(varying(runs)) <= FOLLOW_THE_FOLD and not _varying_within_folds(runs)
+        repeats = groups_by(runs, _place)
+        return not likeness.keys_preventing_average(runs) and not any(map(keys_that_vary, repeats))
+    return set(keys_that_vary(runs)) <= PER_FOLD_KEYS and not _varying_within_folds(runs)
 
 
-def _join(row: Row, other: Row) -> list[str]:
+def _join(row: MethodRow, other: MethodRow) -> list[str]:
     """Add the runs of `other` to `row`. One that both hold counts once. Return notes."""
     kept, notes = {_place(run): run for run in row.records}, []
     for run in other.records:
@@ -276,14 +278,14 @@ def _join(row: Row, other: Row) -> list[str]:
     return notes
 
 
-def _name_apart(rows: Sequence[Row]) -> None:
+def _name_apart(rows: Sequence[MethodRow]) -> None:
     """Tell rows of one name apart by their settings, or else their folders, or else numbers."""
-    names: dict[Row, str] = {}
+    names: dict[MethodRow, str] = {}
     for same in groups_by(rows, lambda row: row.name):
         known = {
             r: settings_of(r.first_trials[0]) for r in same if r.first_trials and not r.recipes
         }
-        unsteady = {key for row in same for key in varying(row.first_trials)}
+        unsteady = {key for row in same for key in keys_that_vary(row.first_trials)}
         keys = _telling_keys(list(known.values()), unsteady)
         for row in same:
             variant = {key: known[row].get(key) for key in keys if row in known}
@@ -305,8 +307,8 @@ def _telling_keys(settings: Sequence[dict[str, object]], barred: set[str]) -> li
     def kinds(keys: Sequence[str]) -> int:
         return len({repr([each.get(key) for key in keys]) for each in settings})
 
-    candidates = [key for key in likeness.differing(settings) if key not in barred]
-    candidates.sort(key=lambda key: (key not in _TELLING_FIRST, key in FOLLOW_THE_FOLD))
+    candidates = [key for key in likeness.keys_that_differ(settings) if key not in barred]
+    candidates.sort(key=lambda key: (key not in _TELLING_FIRST, key in PER_FOLD_KEYS))
     keys: list[str] = []
     while kinds(keys) < kinds(candidates):
         keys.append(max(candidates, key=lambda key: kinds([*keys, key])))
@@ -314,7 +316,7 @@ def _telling_keys(settings: Sequence[dict[str, object]], barred: set[str]) -> li
 
 
 def choose_baselines(
-    rows: Mapping[str, Row], asked: str | None, *, may_lack: bool = False
+    rows: Mapping[str, MethodRow], asked: str | None, *, may_lack: bool = False
 ) -> dict[str, str]:
     """Map each row to its baseline: the row that is named, or else ERM's, or else the first.
 
@@ -338,6 +340,6 @@ def choose_baselines(
     return baselines
 
 
-def _has_settings_of(row: Row, erm: Row) -> bool:
+def _has_settings_of(row: MethodRow, erm: MethodRow) -> bool:
     pairs = likeness.pairs_of(row.first_trials, erm.first_trials)
     return all(settings_of(theirs).items() <= settings_of(ours).items() for ours, theirs in pairs)

@@ -150,7 +150,7 @@ class Runner:
             if not (place.results_file.exists() or place.has_begun):
                 continue
             plan = self.plan_of(run)
-            if continuation.outdating_edits(place, plan.config, plan.recorded):
+            if continuation.edits_since_start(place, plan.config, plan.recorded):
                 outdated.append((run, plan))
             elif not place.results_file.exists():
                 self._ready[run.folder] = plan
@@ -168,7 +168,7 @@ class Runner:
             runs, reasons = [], set()
             for run, plan in outdated:
                 self._ready.pop(run.folder, None)  # It was planned as the old run's sequel.
-                if edits := continuation.outdating_edits(plan.folder, plan.config, plan.recorded):
+                if edits := continuation.edits_since_start(plan.folder, plan.config, plan.recorded):
                     with plan.folder.locked():  # It is an error if the old code still trains there.
                         runs.append(run)
                     reasons.update(edits)

@@ -13,7 +13,7 @@ from dg_keras.data.readers.hdf5_features import PACS_DOMAINS
 from dg_keras.data.splits.drawn_parts import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, ORACLE_SPLIT
 from dg_keras.metrics.intervals import POWER
 from dg_keras.metrics.scoring import RANKED_BY_MACRO_F1
-from dg_keras.study.likeness import differing
+from dg_keras.study.likeness import keys_that_differ
 from dg_keras.study.naming import distinct, flatten
 from dg_keras.study.outcome import MISSING, Outcome
 from dg_keras.study.records import Record
@@ -283,7 +283,7 @@ def chosen_trials(outcome: Outcome) -> Iterator[Table]:
     for place, choice in outcome.choices.items():
         if choice.record and choice.validation is not None and place in tried:
             run, values = choice.record.planned, flatten(choice.record.planned.config)
-            keys = [key for key in differing(tried[place]) if key in values]
+            keys = [key for key in keys_that_differ(tried[place]) if key in values]
             settings = ", ".join(f"{key}={short(values[key])}" for key in keys)
             rows.append([*map(str, place), str(run.trial), MAIN.text(choice.validation), settings])
     if rows:
@@ -362,7 +362,7 @@ _ORACLE = (
     ("domain_net", "CORAL", "59.2 19.9 47.4 14.0 59.8 50.4 41.8"),
     ("domain_net", "MLDG, first order", "59.3 19.6 46.8 13.4 60.1 50.4 41.6"),
 )
-"""DomainBed's scores with test-domain validation."""
+"""DomainBed's published figures under oracle selection."""
 _WHEAT_PAPER = ("Faster R-CNN, ResNet-50", "Domain penalisation paper")
 _WHEAT_HEADS = ("official", f"{ID_SCHEME} (in-distribution)", OOD_SCHEME)
 _WHEAT = (

@@ -9,7 +9,7 @@ import numpy as np
 
 from dg_keras.data.dataset import Problem
 from dg_keras.data.io import text_files
-from dg_keras.data.io.text_files import Row, Table, csv_rows, from_cell
+from dg_keras.data.io.text_files import CsvTable, Row, csv_rows, from_cell
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 
@@ -47,7 +47,7 @@ def prediction_rows(
 
 
 def entries_by_image(
-    table: Table, add: Callable[[list[Entry], str, Row], None]
+    table: CsvTable, add: Callable[[list[Entry], str, Row], None]
 ) -> dict[str, list[Entry]]:
     """Group a table's rows by image. `add` appends one, or raises a `UserError` that is listed."""
     found: dict[str, list[Entry]] = defaultdict(list)

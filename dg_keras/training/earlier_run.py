@@ -53,12 +53,13 @@ class EarlierRun:
         if self.folder.own_backbone and not Path(stored.backbone).exists():
             architecture["backbone"] = self.folder.own_backbone
         request = request.filled_in(architecture | task.inherited(stored, self.folder))
-        own = request.own
-        carried = stored.model_dump(include=set(CARRIED_OVER) - own.model_fields_set)
-        if carried.get("tile", own.tile) and "tile_scale" not in own.model_fields_set:
+        asked = request.without_default_preset
+        carried = stored.model_dump(include=set(CARRIED_OVER) - asked.model_fields_set)
+        if carried.get("tile", asked.tile) and "tile_scale" not in asked.model_fields_set:
             carried["tile_scale"] = stored.tile_scale
         request = request.filled_in(carried)
-        if task.caches_backbone(request.own) and not task.caches_backbone(stored):
+        asked = request.without_default_preset
+        if task.caches_backbone(asked) and not task.caches_backbone(stored):
             raise UserError(
                 f"The run in {self.folder.path} trained its backbone, which freeze=all would "
                 "replace with the pretrained one. Freeze a number of stages: --set freeze=4."

@@ -134,7 +134,9 @@ def _spread(examples: Sequence[Example], count: int) -> dict[str, list[int]]:
 
 
 class Board:
-    """A run's TensorBoard events.
+    """A run's TensorBoard events: train/, val/, domain_loss/, domain_weight/, compared/ and more.
+
+    TensorBoard keeps a file open for each domain of each run: raise `ulimit -n` for a large sweep.
 
     Args:
         version: tells the run from one that had its folder before a file was edited.

@@ -36,8 +36,7 @@ from dg_keras.training.earlier_run import EarlierRun
 from dg_keras.training.request import Request
 
 log = logging.getLogger(__name__)
-AUTO_IMAGE_SIZES = (128, 512)
-"""The range of `image_size: auto`, within which a CPU can train."""
+AUTO_IMAGE_SIZES = (128, 512)  # The range of `image_size: auto`, within which a CPU can train.
 HIDDEN_WIDTH = 128
 """The width of the layer that a head on fixed features gets, for a method that changes them."""
 
@@ -82,20 +81,22 @@ def make_plan(
         kept: values in place of the presets', which a sweep's other runs began with.
     """
     loaded, request = loaded or LoadedData(), Request.read(given)
-    private_paths.require_found(dict(request.own))
-    devices = Devices(request.own.devices)
-    algorithm = namespaces.algorithm_class(request.own)
-    dataset = loaded.dataset(request.own)
+    asked = request.without_default_preset
+    private_paths.require_found(dict(asked))
+    devices = Devices(asked.devices)
+    algorithm = namespaces.algorithm_class(asked)
+    dataset = loaded.dataset(asked)
     task = task_named(dataset.task)
     if announce:
         announce(dataset)
-    earlier = EarlierRun.at(request.own.init_from) if request.own.init_from else None
+    earlier = EarlierRun.at(asked.init_from) if asked.init_from else None
     if earlier:
         request = earlier.beneath(request, dataset, task)
-        private_paths.require_found(dict(request.own))
+        asked = request.without_default_preset
+        private_paths.require_found(dict(asked))
     # This split is only for its errors, which then come before any image is read.
-    split_as_configured(dataset, request.own.replace(val_fraction=0), opens_images=False)
-    folder = RunFolder(request.own.out or _default_folder(request.own, dataset))
+    split_as_configured(dataset, asked.replace(val_fraction=0), opens_images=False)
+    folder = RunFolder(asked.out or _default_folder(asked, dataset))
     if earlier and earlier.folder.path.resolve() == folder.path.resolve():
         raise UserError(
             f"A run cannot start from its own folder, {folder.path}. Add another --out."
@@ -112,16 +113,16 @@ def make_plan(
         config = config.replace(freeze="all", augment=(), views=None)
     _require_suitable(config, dataset, task)
     detectors = task.models.setting_owners(config)
-    settings = namespaces.complete_settings(config, algorithm, detectors, request.written)
+    settings = namespaces.complete_settings(config, algorithm, detectors, request.user_layers)
     uses_backbone = dataset.has_images and task.uses_backbone(config)
     if "backbone" in given.model_fields_set and not task.uses_backbone(config):
         log.warning("Warning: --backbone is not used, since this detector brings its own.")
-    gave_norm = any("norm" in layer.model_fields_set for layer in request.written)
+    gave_norm = any("norm" in layer.model_fields_set for layer in request.user_layers)
     if gave_norm and uses_backbone and backbone_spec(config.backbone).takes_lora:  # A transformer.
         log.warning("Warning: norm is not used, since %s has no BatchNorm.", config.backbone)
 
     # The data.
-    facts, splits = loaded.facts(request.own), split_as_configured(dataset, config)
+    facts, splits = loaded.facts(asked), split_as_configured(dataset, config)
     data_fingerprint = fingerprint(splits, facts)
     resumes = begun is not None and begun.data_fingerprint == data_fingerprint
     _require_sound(dataset, splits, facts, resumes=resumes)
@@ -143,7 +144,7 @@ def make_plan(
         "unseen": _unseen_domains(config, dataset),
         "val_domains": sorted(set(map(dataset.domain_named, config.val_domains))),
     }
-    settled |= _unused_keys(config, request.own) | task.settled(config, train, facts)
+    settled |= _unused_keys(config, asked) | task.settled(config, train, facts)
     settled |= _absolute_paths(config)
     if earlier:
         settled["detector_weights"] = None
@@ -305,11 +306,11 @@ def _unseen_domains(config: Config, dataset: DomainDataset) -> list[str]:
     return sorted(set(map(dataset.domain_named, names))) or ["none"]
 
 
-def _unused_keys(config: Config, own: Config) -> dict[str, Any]:
-    """Reset the keys that would do nothing. `own` is the config without its default preset."""
+def _unused_keys(config: Config, asked: Config) -> dict[str, Any]:
+    """Reset the keys that would do nothing. `asked` is the config without its default preset."""
     reset: dict[str, Any] = {}
     if config.views and not (config.augment or config.tile):
-        if own.views:
+        if asked.views:
             log.warning("Warning: views is not used without augment or --tile.")
         reset["views"] = None
     if not config.tile and (config.tile_overlap, config.tile_scale) != ("auto", 1):

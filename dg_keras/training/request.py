@@ -22,8 +22,8 @@ from dg_keras.runs.run_folder import RunFolder, read_config_file
 from dg_keras.tasks.task import Task
 
 _MOST_FILES = 10
-_RECIPE_KEYS = {"backbone", "freeze", "lora"}  # A preset's other values depend on these.
-# The keys that each command chooses afresh.
+_RECIPE_KEYS = {"backbone", "freeze", "lora"}  # The keys on which a preset's other values depend.
+# The keys that a resumed run takes from the command, and not from its stored config.
 _NEVER_KEPT = {*MAY_DIFFER, *presets.LENGTH_KEYS, "data_dir", "side_csv", "algo", "settings"}
 
 
@@ -32,7 +32,7 @@ class Request:
     """What a user gives, with the files and presets that it names. Each is read once."""
 
     given: Config
-    named: tuple[Layer, ...]
+    lower_layers: tuple[Layer, ...]
     """The layers beneath `given`, lowest first."""
     takes_default: bool
     """True if no layer names a preset, so that the data's default preset goes beneath them."""
@@ -53,20 +53,20 @@ class Request:
                 _require_trust(values, recorded, given)
             files.insert(0, Layer.of(values, "run" if recorded else "user"))
             name, folder = values.get("preset"), path.parent
-        named = (*presets.preset_layers(name or "none"), *files)
-        return cls(given, named, takes_default=not name)
+        lower_layers = (*presets.preset_layers(name or "none"), *files)
+        return cls(given, lower_layers, takes_default=not name)
 
     @property
     def layers(self) -> list[Layer]:
-        return [*self.named, Layer(self.given, "user", when={}, sweep=None)]
+        return [*self.lower_layers, Layer(self.given, "user", when={}, sweep=None)]
 
     @functools.cached_property
-    def own(self) -> Config:
-        """The config without the default preset. It is enough to load the data and find the run."""
+    def without_default_preset(self) -> Config:
+        """The config so far, which is enough to load the data and find the run."""
         return presets.stacked(self.layers)
 
     @property
-    def written(self) -> list[Config]:
+    def user_layers(self) -> list[Config]:
         """The layers that the user wrote by hand."""
         return [layer.config for layer in self.layers if layer.origin == "user"]
 
@@ -76,14 +76,15 @@ class Request:
 
     def given_names(self) -> list[str]:
         """List the keys that the user chose, by a preset or not, and the settings that they set."""
-        names = set(self.own.model_fields_set)
+        names = set(self.without_default_preset.model_fields_set)
         for name in self.without_presets.settings:
             names.update(self.without_presets.section(name) or [name])
         return sorted(names - {"preset", "out", "settings"})
 
     def resolved(self, task: Task, kept: Mapping[str, Any] | None = None) -> Config:
         """Return the config with the default preset beneath it. `kept` replaces presets' values."""
-        chosen = self.own.model_fields_set - {"settings"}
+        asked = self.without_default_preset
+        chosen = asked.model_fields_set - {"settings"}
         kept_choice = (kept or {}).get("choose_threshold", False)
         kept = {key: value for key, value in (kept or {}).items() if key not in chosen}
         lower = [layer for layer in self.layers if layer.origin == "preset"]
@@ -91,7 +92,7 @@ class Request:
         if kept:
             upper.insert(0, Layer.of(kept, "run"))
         if self.takes_default:
-            lower = self._default(task, presets.stacked(upper) if kept else self.own)
+            lower = self._default(task, presets.stacked(upper) if kept else asked)
         config = presets.stacked([*lower, *upper])
         if self.fixes_default_threshold(config):
             return config.replace(choose_threshold=kept_choice)
@@ -103,7 +104,7 @@ class Request:
         A complete config holds that value anyway, so only `choose_threshold` can say that it is
         fixed. Where the user gave that key too, as in a copy of a whole config, it decides.
         """
-        for layer in reversed(self.written):
+        for layer in reversed(self.user_layers):
             if not config.detector or "choose_threshold" in layer.model_fields_set:
                 break
             settings = layer.section(config.detector_name) | layer.settings
@@ -116,6 +117,7 @@ class Request:
 
         What the user gave the run is left out: a command that drops it asks for another run.
         """
+        asked = self.without_default_preset
         stored, recorded = folder.read_config()
         kept: dict[str, Any] = {"split_rule": stored.split_rule}
         if self.fixes_default_threshold(stored):  # A run that began by choosing goes on so.
@@ -123,11 +125,11 @@ class Request:
             kept["choose_threshold"] = stored.choose_threshold if was_given else False
         is_edited = any(
             recorded.checksums.get(key) != user_code.joint_checksum(names)
-            for key, names in self.own.user_code.items()
+            for key, names in asked.user_code.items()
         )
         if is_edited or folder.nan_note.exists():  # It may start anew.
             return kept
-        if stored.algo_name == self.own.algo_name:
+        if stored.algo_name == asked.algo_name:
             sections = list(map(self.without_presets.section, self.without_presets.settings))
             for name, value in stored.settings_in_use().items():
                 key = name.partition(".")[2]
@@ -135,16 +137,16 @@ class Request:
                 is_changed = any(section.get(key, value) != value for section in sections)
                 if key not in recorded.given and not is_changed:
                     kept[name] = value
-        recipe = _RECIPE_KEYS & self.own.model_fields_set
-        is_same_recipe = all(getattr(self.own, key) == getattr(stored, key) for key in recipe)
+        recipe = _RECIPE_KEYS & asked.model_fields_set
+        is_same_recipe = all(getattr(asked, key) == getattr(stored, key) for key in recipe)
         if self.takes_default and is_same_recipe:
             kept |= stored.model_dump(exclude={*recorded.given, *_NEVER_KEPT, *kept})
         return kept
 
     def sweep_section(self, task: Task) -> dict[str, Any]:
         """Merge what the presets and files say under `sweep`, which a single run ignores."""
-        default = self._default(task, self.own) if self.takes_default else []
-        sections = [layer.sweep or {} for layer in (*default, *self.named)]
+        default = self._default(task, self.without_default_preset) if self.takes_default else []
+        sections = [layer.sweep or {} for layer in (*default, *self.lower_layers)]
         if not all(isinstance(section, dict) for section in sections):
             example = "sweep: {trials: 8, search: {lr: [1, 2]}}"
             raise UserError(f"`sweep` must hold keys, as in {example}.")
@@ -154,7 +156,8 @@ class Request:
         """Return the request as if `values` had been given too, where no flag says otherwise."""
         given = self.given.given()
         open_keys = {key: value for key, value in values.items() if given.get(key) is None}
-        return replace(self, given=Config(**merged(given, Config(**{RUN: open_keys}).given())))
+        extra = Config(**{RUN: open_keys}).given()
+        return replace(self, given=Config(**merged(given, extra)))
 
     @staticmethod
     def _default(task: Task, config: Config) -> list[Layer]:
@@ -164,7 +167,7 @@ class Request:
 
 def resolve(config: Config) -> Config:
     """Fill in a config from the files and presets that it names. Most mistakes show here."""
-    return Request.read(config).own
+    return Request.read(config).without_default_preset
 
 
 def changed_defaults(given: Config, task: Task, folder: RunFolder) -> dict[str, Any]:

@@ -64,7 +64,8 @@ def train(config: ConfigLike, *, callbacks: Any = None, trust_code: bool = False
 
     Returns:
         The run's results.json as a dict, with its folder under `"run"`. Its `table()` is what the
-        command prints. On a worker that is not the chief, it holds the folder alone.
+        command prints. On a worker that is not the chief, it holds the folder alone. It has
+        `stopped_at` if a callback stopped the run, and `class_texts` if those were tried.
 
     Example:
         >>> import dg_keras as dg

@@ -31,7 +31,7 @@ def check(tmp_path):
 
     def assess(checked=None, were_trained_on=None, **flags):
         flags = {"checked": checked, "side_csv": side, "total_by": "field", **flags}
-        return HandCheck(NAMED, Counts(["ear"]), tmp_path, **flags).against(SAID, were_trained_on)
+        return HandCheck(NAMED, Counts(["ear"]), tmp_path, **flags).compare(SAID, were_trained_on)
 
     def with_counts(which, **keys):
         names = assess().sample[which] if isinstance(which, slice) else which
@@ -105,7 +105,7 @@ def test_accuracy_leaves_out_the_images_that_the_model_trained_on(tmp_path):
     rows = (f"{n},{'a' if '2' in n else 'b'}" for n in sample.queued(NAMES, 0)[:50])
     sheet.write_text("\n".join(["image_name,label", *rows]))
     check = HandCheck(NAMED, Labels("ab"), tmp_path, checked=sheet)
-    found = check.against(dict.fromkeys(NAMES, "a"), lambda sources: [b"2" in s for s in sources])
+    found = check.compare(dict.fromkeys(NAMES, "a"), lambda sources: [b"2" in s for s in sources])
     assert (found.entries["accuracy"]["estimate"], found.flaw) == (0, None)
 
 
@@ -113,5 +113,5 @@ def test_an_older_sheet_that_lists_copies_is_still_a_random_sample(tmp_path):
     copies, sheet = {f"backup/{name}": NAMED[name] for name in NAMES}, tmp_path / "old.csv"
     rows = (f"{name},25" for name in sample.queued([*NAMES, *copies], 0)[:20])
     sheet.write_text("\n".join(["image_name,count", *rows]))
-    found = HandCheck(NAMED, Counts(["ear"]), tmp_path, checked=sheet, copies=copies).against(SAID)
+    found = HandCheck(NAMED, Counts(["ear"]), tmp_path, checked=sheet, copies=copies).compare(SAID)
     assert (found.entries["total"]["estimate"], found.flaw) == (360 * 25, None)

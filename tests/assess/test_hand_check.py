@@ -21,7 +21,7 @@ SAID = {n: Counter(ear=int(RANDOM.binomial(TRUE[n], 0.6 if "north" in n else 0.9
 
 def assess(out, said=SAID, classes=("ear",), quantity=Counts, **flags):
     named = {name: os.fsencode(name) for name in said}
-    return HandCheck(named, quantity(classes), out, **flags).against(said)
+    return HandCheck(named, quantity(classes), out, **flags).compare(said)
 
 
 def rows_of(path):

@@ -19,7 +19,7 @@ SAID = {name: Counter(ear=3) for name in NAMES}
 
 
 def drawn(folder, named=NORTH):
-    HandCheck(named, Counts(["ear"]), folder).against(SAID)
+    HandCheck(named, Counts(["ear"]), folder).compare(SAID)
     return list(csv.DictReader((folder / "to_check.csv").read_text().splitlines()))
 
 
@@ -77,7 +77,7 @@ def older_sheet(folder, count_at):
 
 
 def held_against_the_model(sheet, out, trusted=NAMES):
-    return HandCheck(NORTH, Counts(["ear"]), out, checked=sheet).against(VARIED, trusted=trusted)
+    return HandCheck(NORTH, Counts(["ear"]), out, checked=sheet).compare(VARIED, trusted=trusted)
 
 
 def test_an_older_sheet_whose_counts_are_of_other_pictures_is_refused_or_marked(tmp_path):

@@ -20,9 +20,11 @@ class Declared(dg.MLDGGC):
 
 def settings(**keys):
     request = Request.read(dg.Config(**{"preset": "pacs_finetune", **keys}))
-    config = request.own
+    config = request.without_default_preset
     algorithm = namespaces.algorithm_class(config)
-    return namespaces.complete_settings(config, algorithm, {}, request.written)[config.algo_name]
+    return namespaces.complete_settings(config, algorithm, {}, request.user_layers)[
+        config.algo_name
+    ]
 
 
 def test_the_table_agrees_with_the_classes():

@@ -13,7 +13,7 @@ from dg_keras.networks.backbones.dinov2 import DINOv2
 from dg_keras.networks.backbones.simple_cnns import SmallCNN
 from dg_keras.networks.detection.fcos import FCOS
 from dg_keras.runs import continuation
-from dg_keras.study.likeness import settings_of, unlike
+from dg_keras.study.likeness import keys_preventing_average, settings_of
 from dg_keras.study.plan_file import PlannedRun
 from dg_keras.study.records import Record
 from dg_keras.tasks import task_named
@@ -179,7 +179,7 @@ def test_a_released_run_is_averaged_with_a_later_seed(boxes, tmp_path):
     place = {"folder": "", "method": "erm", "fold": "neon", "config": {}}
     runs = [Record(PlannedRun(**place, seed=own.config.seed), own.folder) for own in (old, new)]
     assert settings_of(runs[0])["fcos.distance_activation"] == "relu"
-    assert unlike(runs) == []
+    assert keys_preventing_average(runs) == []
 
 
 def test_only_a_users_own_unused_views_are_warned_of(boxes, caplog):

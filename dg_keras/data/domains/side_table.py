@@ -36,7 +36,7 @@ def read_side_table(path: Path) -> "SideTable":
 class SideTable:
     """Finds an image's row by its path, or else by the name that it had before any export."""
 
-    def __init__(self, path: Path, table: text_files.Table) -> None:
+    def __init__(self, path: Path, table: text_files.CsvTable) -> None:
         self.path = path
         self.columns = table.others
         self._image_column = table.columns[0]

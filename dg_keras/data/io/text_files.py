@@ -67,8 +67,8 @@ def peek_text(path: Path) -> str:
 @dataclass(frozen=True, slots=True)
 class Row:
     origin: str  # The file and row, counted as an editor counts lines.
-    cells: dict[str, str]  # The trimmed text under each of `Table.columns`.
-    others: dict[str, str]  # The text under each of `Table.others`, on one line.
+    cells: dict[str, str]  # The trimmed text under each of `CsvTable.columns`.
+    others: dict[str, str]  # The text under each of `CsvTable.others`, on one line.
 
     def __getitem__(self, column: str) -> str:
         return self.cells[column]
@@ -85,7 +85,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class CsvTable:
     columns: list[str]  # The wanted columns that the file has, by the caller's names.
     rows: list[Row]
     problems: list[Problem]  # The rows that could not be divided into cells; not among `rows`.
@@ -113,7 +113,7 @@ def read_table(
     required: Sequence[str],
     optional: Sequence[str] = (),
     other_key: Callable[[str], str] = column_key,
-) -> Table:
+) -> CsvTable:
     """Read a table's named columns, whatever their order, case and spacing.
 
     Further columns are not checked. Those with one `other_key` are told apart by their places.
@@ -162,7 +162,7 @@ def read_table(
             rows.append(Row(origin, named, further))
             continue
         problems.append(Problem("error", origin, fault))
-    return Table(list(positions), rows, problems, list(others))
+    return CsvTable(list(positions), rows, problems, list(others))
 
 
 def has_columns(path: Path, columns: Sequence[str]) -> bool:

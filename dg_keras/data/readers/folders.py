@@ -259,7 +259,7 @@ def _finding_in_file(file: Path, classes: _FolderClasses) -> str | None:
     return None
 
 
-def _finding_in_table(table: text_files.Table, classes: _FolderClasses) -> str | None:
+def _finding_in_table(table: text_files.CsvTable, classes: _FolderClasses) -> str | None:
     boxes, named = tables.named_as_boxes(table.others), tables.named_as_classes(table.others)
     if not boxes and not named:
         return None

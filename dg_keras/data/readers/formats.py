@@ -1,13 +1,13 @@
 """Find out which format a user's file, folder or zip is in, and read it.
 
-To add a format, write a file in this folder with two functions, and name them in `FORMATS`:
+To add a format, write a file in this folder with two functions. Name them in `FORMATS`, or in
+`MINOR_FORMATS` if its files often lie beside another format's:
 
 - `owns(file)` says from a file's name and start whether it is in the format. It never raises.
-- `read(given)` gives the `DomainDataset`, in whose `problems` malformed rows go. If each file
-  describes many images, write `read_file(file, builder)` instead, for `_each`.
+- `read(given)` turns an `AnnotatedPath` into a `DomainDataset`, whose `problems` hold malformed
+  rows. If each file describes many images, write `read_file(file, builder)` instead, for `_each`.
 
-`hugging_face.py` is a short example whose files describe many images, and `labelme.py` one with
-a file for each image. Both rest on `annotation_files.py` and `parsing.py`.
+`labelme.py` is a short example with `read`, and `hugging_face.py` one with `read_file`.
 """
 
 import re

@@ -20,8 +20,7 @@ from dg_keras.errors import UserError
 Record = dict[str, Any]
 LabelledBox = tuple[str, list[float]]
 """An object's class, and its box. That is empty if the object is named but not drawn."""
-SkippedShape = tuple[str, str]
-"""The class and kind of a shape that gives no box, such as a point."""
+SkippedShape = tuple[str, str]  # The class and kind of a shape that gives no box, such as a point.
 _Parse = Callable[[Any], Any]
 NAMED_TAG = re.compile(r"([^:=]+)[:=](.+)")  # Such as `site:north`, which is no class.
 
@@ -50,7 +49,7 @@ def parse_all(parse: _Parse, parts: Sequence[tuple[str, Any]], problems: list[Pr
     return parsed
 
 
-def parse_rows(parse: _Parse, table: text_files.Table) -> tuple[list, list[Problem]]:
+def parse_rows(parse: _Parse, table: text_files.CsvTable) -> tuple[list, list[Problem]]:
     """Parse a table's rows. Those that are malformed become problems."""
     problems = list(table.problems)
     return _parse_each(parse, ((row.origin, row) for row in table.rows), problems), problems

@@ -25,7 +25,7 @@ from pathlib import Path
 from dg_keras.data.dataset import DomainDataset, Example, Problem, TaskName
 from dg_keras.data.domains.provenance import ways_to_give_domains
 from dg_keras.data.io import layout, text_files, walking
-from dg_keras.data.io.text_files import Row, Table, column_key, has_columns
+from dg_keras.data.io.text_files import CsvTable, Row, column_key, has_columns
 from dg_keras.data.io.walking import ImageFinder
 from dg_keras.data.readers import parsing
 from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile, DatasetBuilder
@@ -293,7 +293,7 @@ def read_classes(file: AnnotationFile, builder: DatasetBuilder) -> None:
 # Labels in further columns, which would be passed over
 
 
-def _unread_columns(file: Path, table: Table, has_boxes: bool) -> Iterator[Problem]:
+def _unread_columns(file: Path, table: CsvTable, has_boxes: bool) -> Iterator[Problem]:
     if not has_boxes and (boxes := named_as_boxes(table.others)):
         message = (
             f"its boxes ({', '.join(boxes)}) are not read. To detect objects, give them as "

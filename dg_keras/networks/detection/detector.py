@@ -45,7 +45,8 @@ class Detector(Network):
     it has no `backbone` and an algorithm needs them. Its constructor takes `num_classes`, perhaps
     `backbone`, and settings, and calls `super().__init__(num_classes, **kwargs)`. Those arguments
     are saved, or attributes of their names in their place, so they are plain values or layers.
-    The class needs no `get_config`, and no registration with Keras.
+    The class needs no `get_config`, and no registration with Keras. It gets cached maps only if it
+    sets `takes_prefix = True` itself, to say that nothing but its backbone reads pixels.
 
     Args:
         num_classes: The number of classes, not counting the background.

@@ -208,7 +208,7 @@ def retinanet(
     min_score: Fraction = 0.05,
     nms_iou: Fraction = 0.5,
 ) -> KerasCVDetector:
-    """Make RetinaNet (Lin et al. 2017) on one of our backbones, with KerasCV's pyramid and heads.
+    """RetinaNet (Lin et al. 2017) on one of our backbones, with KerasCV's pyramid and heads.
 
     Args:
         head_convs: The convolutions in each head.
@@ -236,7 +236,7 @@ def yolov8(
     min_score: Fraction = 0.05,
     nms_iou: Fraction = 0.7,
 ) -> KerasCVDetector:
-    """Make YOLOV8 on KerasCV's own backbone, with untrained weights.
+    """YOLOV8 on KerasCV's own backbone, with untrained weights.
 
     Args:
         size: `xs`, `s`, `m`, `l` or `xl`.
