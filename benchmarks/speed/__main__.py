@@ -2,6 +2,12 @@
 
     python -m benchmarks.speed PEER_PYTHON [WORK ...]
 
+Each side is a process with both cores. After two units of work to warm up they take turns, and the
+one that waits is stopped. Our training is the `train` command itself, with its input pipeline and
+logging. The peer first holds a short heat among eager PyTorch, `torch.compile` and ONNX Runtime,
+and the winner takes the turns. Neither side uses int8. For `command` and `authors`, random numbers
+stand in for PACS's cached features, since a step's time does not depend on them.
+
 It needs Linux, and pacs, peopleart, wheat_sample and globalwheat_v1.1 in $DG_KERAS_DATA.
 """
 

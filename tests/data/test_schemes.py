@@ -114,7 +114,7 @@ def test_wheat_is_drawn_without_wilds_lists_and_never_on_one_side_alone(tmp_path
     assert sizes(splits, "train") == {"ETHZ_1": 6, "UQ_7": 6}
     assert (sizes(splits, "val"), sizes(splits, "test")) == ({"NAU_1": 12}, {"UQ_7": 6})
     put(tmp_path / "globalwheat_v1.1/fixed_test_test.csv", header)
-    with pytest.raises(dg.UserError, match="needs WILDS's own files"):
+    with pytest.raises(dg.UserError, match="needs WILDS's files"):
         dg.load_dataset("gwhd", tmp_path, ID, download=False)
 
 
