@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -8,6 +9,9 @@ from hypothesis import settings
 # Before any test imports TensorFlow, so that this process and its children use the same kernels.
 import dg_keras  # noqa: F401
 
+gc.set_threshold(
+    50_000, 10, 10
+)  # Traced graphs hold millions of objects, which are slow to search.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
