@@ -6,7 +6,6 @@ and the user's flags.
 
 import functools
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +15,6 @@ from dg_keras.config.keys import RUN, Config, merged
 from dg_keras.config.methods import METHODS
 from dg_keras.config.presets import Layer
 from dg_keras.errors import UserError, unknown
-from dg_keras.metrics.detection import DEFAULT_THRESHOLD
 from dg_keras.runs.continuation import MAY_DIFFER
 from dg_keras.runs.run_folder import RunFolder, read_config_file
 from dg_keras.tasks.task import Task
@@ -85,7 +83,6 @@ class Request:
         """Return the config with the default preset beneath it. `kept` replaces presets' values."""
         asked = self.without_default_preset
         chosen = asked.model_fields_set - {"settings"}
-        kept_choice = (kept or {}).get("choose_threshold", False)
         kept = {key: value for key, value in (kept or {}).items() if key not in chosen}
         lower = [layer for layer in self.layers if layer.origin == "preset"]
         upper = [layer for layer in self.layers if layer.origin != "preset"]
@@ -93,24 +90,7 @@ class Request:
             upper.insert(0, Layer.of(kept, "run"))
         if self.takes_default:
             lower = self._default(task, presets.stacked(upper) if kept else asked)
-        config = presets.stacked([*lower, *upper])
-        if self.fixes_default_threshold(config):
-            return config.replace(choose_threshold=kept_choice)
-        return config
-
-    def fixes_default_threshold(self, config: Config) -> bool:
-        """Tell whether the user gave `score_threshold` the value that it has by default.
-
-        A complete config holds that value anyway, so only `choose_threshold` can say that it is
-        fixed. Where the user gave that key too, as in a copy of a whole config, it decides.
-        """
-        for layer in reversed(self.user_layers):
-            if not config.detector or "choose_threshold" in layer.model_fields_set:
-                break
-            settings = layer.section(config.detector_name) | layer.settings
-            with suppress(KeyError, TypeError, ValueError):  # A bad value is refused later.
-                return float(settings["score_threshold"]) == DEFAULT_THRESHOLD
-        return False
+        return presets.stacked([*lower, *upper])
 
     def kept_by(self, folder: RunFolder) -> dict[str, Any]:
         """Return a begun run's config as a preset, so that it goes on whatever the defaults are.
@@ -120,9 +100,6 @@ class Request:
         asked = self.without_default_preset
         stored, recorded = folder.read_config()
         kept: dict[str, Any] = {"split_rule": stored.split_rule}
-        if self.fixes_default_threshold(stored):  # A run that began by choosing goes on so.
-            was_given = "score_threshold" in recorded.given
-            kept["choose_threshold"] = stored.choose_threshold if was_given else False
         is_edited = any(
             recorded.checksums.get(key) != user_code.joint_checksum(names)
             for key, names in asked.user_code.items()
@@ -140,7 +117,7 @@ class Request:
         recipe = _RECIPE_KEYS & asked.model_fields_set
         is_same_recipe = all(getattr(asked, key) == getattr(stored, key) for key in recipe)
         if self.takes_default and is_same_recipe:
-            kept |= stored.model_dump(exclude={*recorded.given, *_NEVER_KEPT, *kept})
+            kept |= stored.model_dump(exclude={*recorded.given, *_NEVER_KEPT})
         return kept
 
     def sweep_section(self, task: Task) -> dict[str, Any]:
@@ -178,8 +155,6 @@ def changed_defaults(given: Config, task: Task, folder: RunFolder) -> dict[str, 
     request = Request.read(given)
     today, kept = request.resolved(task), request.resolved(task, request.kept_by(folder))
     keys = ["split_rule"] if today.init_from else ["split_rule", "backbone"]
-    if request.fixes_default_threshold(today):
-        keys.append("choose_threshold")
     changed = {key: getattr(kept, key) for key in keys if getattr(kept, key) != getattr(today, key)}
     defaults = METHODS[today.algo].defaults if today.algo in METHODS else {}
     for key, default in defaults.items():

@@ -92,7 +92,7 @@ def test_a_failed_transfer_is_explained_and_the_next_one_works(hub, fault, reaso
 def test_hf_endpoint_names_the_server(hub, tmp_path):
     hub.fault = "a page"
     code = f"""
-from dg_keras.networks.backbones.hub_families import HubWeights, UserError
+from dg_keras.networks.backbones.hub_checkpoints import HubWeights, UserError
 try:
     {WEIGHTS}.arrays()
 except UserError as error:
