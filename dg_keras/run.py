@@ -227,11 +227,23 @@ class Run:
         """
         from dg_keras.assess.assessing import assess
 
-        flags: dict[str, Any] = {"checked": checked, "margin": margin, "seed": seed}
-        flags |= {"side_csv": side_csv, "total_by": total_by, "threshold": threshold}
-        flags |= {"bands": bands, "value_range": value_range}
-        flags |= {"scale": scale, "training_pixel_size": training_pixel_size}
-        return assess(self.model, images, out=out, dataset=dataset, neighbours=neighbours, **flags)
+        return assess(
+            self.model,
+            images,
+            out=out,
+            checked=checked,
+            side_csv=side_csv,
+            total_by=total_by,
+            margin=margin,
+            seed=seed,
+            threshold=threshold,
+            dataset=dataset,
+            neighbours=neighbours,
+            bands=bands,
+            value_range=value_range,
+            scale=scale,
+            training_pixel_size=training_pixel_size,
+        )
 
     def adapt(
         self, images: Any = None, *, out: str | Path, dataset: Any = None, **flags: Any

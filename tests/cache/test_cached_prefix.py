@@ -26,7 +26,7 @@ from tests.training.samples import assert_same_state, config_for, detection_conf
 
 FROZEN = {"freeze": 3, "steps": 6, "validate_every": 3, "val_fraction": 0.3, "devices": 1}
 ROUNDING = 1e-3
-"""Between a run's own scores and those of its `predict`, as docs/caching.md states."""
+"""Between a run's own scores and those of its `predict`, as docs/training.md states."""
 
 
 class Mine(dg.Algorithm):
