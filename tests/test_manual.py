@@ -27,6 +27,8 @@ def run_small(command):
     extra = TINY.split() if command[0] in ("train", "sweep") else []
     if "best" in " ".join(command):  # Its texts need the real SigLIP.
         extra = extra[1:]
+    if "dp_study" in command:  # Its CORAL needs features that learn.
+        extra += ["--set=freeze=none"]
     if command[0] == "sweep":
         extra += [f"--seeds={2 if '--combine' in command else 1}"]
         extra += ["--unseen=sketch"] if {"pacs", "shapes"} & set(command) else []
