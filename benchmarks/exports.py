@@ -40,7 +40,7 @@ def sample(run: dg.Run, split: str, limit: int | None) -> tuple[str, list[Exampl
 
 def exported(run: dg.Run, folder: Path, file: str) -> Path:
     name, _, quantise = file.partition(":")
-    path = folder / FORMATS[name].default_name(quantise)
+    path = folder / f"{quantise or 'float32'}{FORMATS[name].suffix}"
     return path if path.exists() else run.export(name, path, quantise=quantise or None)
 
 

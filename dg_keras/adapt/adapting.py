@@ -78,7 +78,8 @@ def adapt(
         sources = dataset if isinstance(dataset, list | tuple) else [dataset]
         sources = [source for source in sources if source is not None]
         site = read_site(model, images, sources, choice, task.MOST_UNLABELLED, seed)
-        places = [images, *sources] if isinstance(images, str | os.PathLike) else sources
+        places: list[Any] = [images] if isinstance(images, str | os.PathLike) else []
+        places += sources
         record = Adaptation(
             run=str(model.path.resolve()),
             model_checksum=files.sha256_of(model.folder.model),

@@ -91,7 +91,9 @@ def test_a_detector_with_its_classes_swapped_finds_the_same_under_swapped_names(
     before, after = source(IMAGES), with_classes(source, 2, {0: 1, 1: 0}, {})(IMAGES)
     for key in ("scores", "boxes"):
         np.testing.assert_allclose(after[key], before[key], atol=1e-4)
-    np.testing.assert_array_equal(after["classes"], 1 - before["classes"])
+    used = np.asarray(before["scores"]) > 0  # Padding has class 0 on both sides.
+    classes, swapped = np.asarray(before["classes"])[used], np.asarray(after["classes"])[used]
+    assert len(classes) and (swapped == 1 - classes).all()
     assert with_classes(source, 3, {2: 0}, {}).num_classes == 3
 
 
