@@ -1,9 +1,11 @@
 """The training loop: steps in the graph, and between them logs, callbacks and checkpoints."""
 
+import gc
 import math
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -91,7 +93,7 @@ class Loop:
         progress, steps, stride = self.progress, self.plan.steps, 1
         quiet = not self.devices.is_chief
         bar = progress_bar("Training", "step", total=steps, initial=progress.step, disable=quiet)
-        with held_signals() as signals, bar:
+        with self._ending_the_pipeline_on_error(), held_signals() as signals, bar:
             if self.callbacks:
                 self.callbacks.on_train_begin()
             # The checkpoint may date from just before its step's validation.
@@ -122,6 +124,16 @@ class Loop:
             self.callbacks.on_train_end(self.callbacks.logs)
         if signals:
             raise Interrupted(signals[-1], progress.step)
+
+    @contextmanager
+    def _ending_the_pipeline_on_error(self) -> Iterator[None]:
+        """Stop loading batches, since a thread that needs Python would hang the process's exit."""
+        try:
+            yield
+        except BaseException:
+            del self._take_steps, self._next_batch
+            gc.collect()
+            raise
 
     def _save(self) -> None:
         self._require_finite_weights()

@@ -34,7 +34,7 @@ def test_ragged_labels_give_the_losses_of_masked_ones(name, counts):
 @pytest.mark.parametrize("name", ["fcos", "retinanet"])
 def test_a_detector_exports_by_itself_once_it_has_seen_an_image(name, tmp_path):
     network, images = tiny.new_detector(name), tiny.new_batch()["inputs"]
-    with pytest.raises(dg.UserError, match="Call predict first"):
+    with pytest.raises(dg.UserError, match="Call fit or predict first"):
         network.export(tmp_path)
     expected = network.predict(images, verbose=0)
     network.export(tmp_path, verbose=False)

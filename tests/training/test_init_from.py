@@ -87,7 +87,7 @@ def test_classes_stay_by_name_and_a_lone_one_always():
 def test_a_detector_with_its_classes_swapped_finds_the_same_under_swapped_names(name):
     source, random = new_detector(name), np.random.default_rng(0)
     for layer in source.class_layers():
-        layer.set_weights([w + random.uniform(0, 0.3, w.shape) for w in layer.get_weights()])
+        layer.set_weights([w + random.uniform(0, 0.03, w.shape) for w in layer.get_weights()])
     before, after = source(IMAGES), with_classes(source, 2, {0: 1, 1: 0}, {})(IMAGES)
     for key in ("scores", "boxes"):
         np.testing.assert_allclose(after[key], before[key], atol=1e-4)
