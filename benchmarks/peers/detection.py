@@ -61,6 +61,9 @@ def leave_case(name: str, folder: Path) -> dict[str, torch.Tensor]:
     }
     model = detector(name, sizes.DETECTION_SIZE, **({} if name == "fcos" else unsampled))
     parity.randomise(model, torch.from_numpy)
+    if name != "fcos":
+        # Most regions must be background. Otherwise we count hundreds, and the peer stops at 100.
+        model.roi_heads.box_predictor.cls_score.bias[0] += 5
     batch = parity.random_batch(sizes.DETECTION_SIZE, [12], 1)
     images = [as_tensor(batch["inputs"][0])]
     model.train().backbone.eval()
