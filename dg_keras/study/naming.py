@@ -1,12 +1,12 @@
 """Flat config keys such as `mldg.alpha`, and the names of rows that are made of them."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from dg_keras.config.keys import RUN, Config, merged, nested
 from dg_keras.config.value_types import DESCRIPTIONS
+from dg_keras.data.dataset import group_by
 from dg_keras.errors import UserError, unknown
 
 Item = TypeVar("Item")
@@ -98,10 +98,7 @@ def listed(names: Sequence[str]) -> str:
 
 def groups_by(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
     """Gather the items that have equal keys, in the order in which they first come."""
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
+    return list(group_by(items, key).values())
 
 
 def distinct(items: Iterable[Item]) -> list[Item]:
