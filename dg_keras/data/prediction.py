@@ -3,10 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 NO_BOXES = np.zeros((0, 4), np.float32)
+
+
+@dataclass(frozen=True, slots=True)
+class Scale:
+    """The scale at which a detector read an image, and what decided it."""
+
+    factor: float
+    """The factor that brings the image's pixels to the training images' pixels, as `--scale`."""
+    how: Literal["usual", "adapted", "given", "pixel size", "area", "search"] = "usual"
+    """`usual` is the whole photo, or the run's tiles. In an adapted run it may be `adapted`."""
+    fits: bool = True
+    """False if objects were seen but no scale suited them, so that the count is unusable."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,6 +50,7 @@ class Prediction:
     """The score at or below which a detector's limits may have left out boxes."""
     within_limits: "Prediction | None" = None
     """The prediction that a benchmark scores, if it allows fewer boxes than were found."""
+    scale: Scale | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "scores", np.asarray(self.scores, np.float32).reshape(-1))
