@@ -4,6 +4,7 @@ preset: detection_frozen
 image_size: 256
 epochs: 8
 validate_every: 140
+search_scale: false
 
 sweep:
   seeds: 5

@@ -12,6 +12,7 @@ optimizer: adam
 lr: 0.0001
 epochs: 12
 log_every: 20
+search_scale: false
 
 dp:
   literal: true

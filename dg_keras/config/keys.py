@@ -142,6 +142,9 @@ class Config(pydantic.BaseModel):
     choose_threshold: bool | Literal["sources"] = True
     """Choose a detector's counting threshold on validation. `sources` adds training images of the
     domains that validation lacks."""
+    search_scale: bool | Literal["other_data"] = "other_data"
+    """Score a detector's unseen domains at the scale that `predict` would choose, which looks at
+    their images. `other_data` does so only where `evaluate` is given other data."""
 
     batch_size: PositiveInt = 32
     """The examples in a step, in total over domains and devices."""

@@ -23,6 +23,8 @@ _MOST_FILES = 10
 _RECIPE_KEYS = {"backbone", "freeze", "lora"}  # The keys on which a preset's other values depend.
 # The keys that a resumed run takes from the command, and not from its stored config.
 _NEVER_KEPT = {*MAY_DIFFER, *presets.LENGTH_KEYS, "data_dir", "side_csv", "algo", "settings"}
+# The rules of splitting and scoring, which a begun run keeps even under a preset that it names.
+_ALWAYS_KEPT = ("split_rule", "search_scale")
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ class Request:
     def resolved(self, task: Task, kept: Mapping[str, Any] | None = None) -> Config:
         """Return the config with the default preset beneath it. `kept` replaces presets' values."""
         asked = self.without_default_preset
-        chosen = asked.model_fields_set - {"settings"}
+        chosen = asked.model_fields_set - {"settings", *_ALWAYS_KEPT}
+        chosen |= self.without_presets.model_fields_set.intersection(_ALWAYS_KEPT)
         kept = {key: value for key, value in (kept or {}).items() if key not in chosen}
         lower = [layer for layer in self.layers if layer.origin == "preset"]
         upper = [layer for layer in self.layers if layer.origin != "preset"]
@@ -99,7 +102,7 @@ class Request:
         """
         asked = self.without_default_preset
         stored, recorded = folder.read_config()
-        kept: dict[str, Any] = {"split_rule": stored.split_rule}
+        kept: dict[str, Any] = {key: getattr(stored, key) for key in _ALWAYS_KEPT}
         is_edited = any(
             recorded.checksums.get(key) != user_code.joint_checksum(names)
             for key, names in asked.user_code.items()
@@ -154,7 +157,7 @@ def changed_defaults(given: Config, task: Task, folder: RunFolder) -> dict[str, 
     """
     request = Request.read(given)
     today, kept = request.resolved(task), request.resolved(task, request.kept_by(folder))
-    keys = ["split_rule"] if today.init_from else ["split_rule", "backbone"]
+    keys = _ALWAYS_KEPT if today.init_from else (*_ALWAYS_KEPT, "backbone")
     changed = {key: getattr(kept, key) for key in keys if getattr(kept, key) != getattr(today, key)}
     defaults = METHODS[today.algo].defaults if today.algo in METHODS else {}
     for key, default in defaults.items():
