@@ -31,6 +31,10 @@ class Adaptation(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
     unlabelled: int
     data_fingerprint: str
     seed: int
+    scale: float | None = None
+    """The scale of the site's photos, as `--scale` takes it, if they were found to share one."""
+    tiles: tuple[int, int] | None = None
+    """The span and overlap of the tiles that read them so, unless the run's own way does."""
 
 
 class RecordedMember(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
@@ -98,6 +102,11 @@ class Recorded(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
     """Each use of `adapt`, oldest first. All else here describes the run that was trained."""
     combination: Combination | None = None
     """The runs that this one combines. The config is then the first member's."""
+
+    @property
+    def scale(self) -> float | None:
+        """The scale that `adapt` settled for the last site, if it did."""
+        return self.adaptations[-1].scale if self.adaptations else None
 
     @property
     def trained_on(self) -> set[str]:
