@@ -6,6 +6,7 @@ backbone: resnet18
 freeze: 2 # the stem and the first stage
 norm: frozen
 image_size: auto
+tile: auto
 augment: [flip, scale, colour]
 batch_size: 4
 precision: auto
@@ -14,7 +15,7 @@ lr: 0.0002
 clip_norm: 10
 schedule: cosine
 warmup_steps: 30
-# With --tile, an epoch takes as many crops from an image as its area holds.
+# With tiles, an epoch takes as many crops from an image as its area holds, within tile_crops.
 # Small data sets get min_steps, however many passes that is.
 epochs: 8
 min_steps: 300

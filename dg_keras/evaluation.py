@@ -66,7 +66,7 @@ def evaluate(model: Model, dataset: Any = None, split: str | None = None, **keys
     is_own_split = bool(splits and fingerprint(splits, facts) == recorded.data_fingerprint)
     parts = _without_learnt(parts, data, model, is_own_split=is_own_split)
     for part in parts.values():
-        require_visible(model.config, recorded, part, facts)
+        require_visible(model.config, part, facts)
 
     def predict(examples: Sequence[Example]) -> tuple[dict[str, Prediction], float]:
         from dg_keras.backend.devices import exact_float32

@@ -301,7 +301,8 @@ class NewRun:
         model, predictor, scores = self.model, self.model.predictor, {}
         parts = {name: part for name, part in self.sources.splits.parts.items() if name != "train"}
         if wanted is None and not predictor.feature_width:
-            views = model.task.epoch(model.config, list(chain(*parts.values())), self.facts)
+            every_tile = model.config.replace(tile_crops=None)
+            views = model.task.epoch(every_tile, list(chain(*parts.values())), self.facts)
             if len(views) * predictor.image_size**2 > QUICK_PIXELS:
                 self.notes.append("Its own splits are large, so score them by `dg-keras evaluate`.")
                 return {}

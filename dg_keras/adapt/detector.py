@@ -17,7 +17,7 @@ from dg_keras.cache.feeder import Feeder
 from dg_keras.cache.maps import MapLoader
 from dg_keras.data.dataset import Example
 from dg_keras.data.prediction import Prediction
-from dg_keras.errors import DIVERGED, Diverged, UserError
+from dg_keras.errors import DIVERGED, Diverged
 from dg_keras.metrics.detection import (
     DETECTION_ACCURACY,
     DETECTION_F1,
@@ -27,7 +27,6 @@ from dg_keras.metrics.detection import (
 )
 from dg_keras.networks.network import Network
 from dg_keras.predict.model import Model
-from dg_keras.predict.scale import shrunk_photos
 from dg_keras.progress import progress_bar
 from dg_keras.tensors import Batch
 
@@ -56,12 +55,6 @@ def refit(
 ) -> Change:
     """Refit the model's threshold, its head or both in place, if cross-validation shows a gain."""
     predictor, change = model.predictor, Change()
-    counted = {example.name: example.source for example in site.counts}
-    if faults := shrunk_photos(predictor, model.config, model.recorded, counted):
-        raise UserError(
-            f"{next(iter(faults.values()))} adapt takes no --scale, so first cut or resize the "
-            "photos to the size of the training images."
-        )
     if not site.can_test(site.tested):
         return change
     trial = CrossValidation(model, feeder, site, seed)

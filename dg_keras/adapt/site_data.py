@@ -49,7 +49,6 @@ from dg_keras.predict.reading import read_images
 from dg_keras.runs.recorded import flaws_for_run
 from dg_keras.runs.run_data import fingerprint, log_warnings
 from dg_keras.runs.seen_images import digest_of
-from dg_keras.tasks.object_scale import require_visible
 from dg_keras.training.earlier_run import kept_classes
 
 log = logging.getLogger(__name__)
@@ -143,7 +142,6 @@ def read_site(
     flaws = flaws_for_run(model.config, recorded, facts)
     problems = [*unreadable_images(own), *flaws, *odd_boxes(own)]
     raise_for_errors("The site's data", problems)
-    require_visible(model.config, recorded, examples, facts)
     broken = {e: facts[e].error for e in others if e in facts and facts[e].error}
     warnings = choice.unused(example.source for example in examples + others)
     warnings += [f"{error} It is left out." for error in broken.values()]

@@ -129,7 +129,7 @@ def _key_flag(key: str) -> Flag:
             return Flag(text, combine=joined_by_commas)
         case "unseen" | "val_domains":
             return Flag(text, list)
-    if field.annotation is bool:
+    if field.annotation is bool or key == "tile":  # Its third value takes --set tile=auto.
         return Flag(text, bool)
     return Flag(text) if key in INPUT_KEYS else Flag(text, combine=last)
 

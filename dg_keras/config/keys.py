@@ -91,12 +91,16 @@ class Config(pydantic.BaseModel):
     image_size: Annotated[int, Field(ge=8, le=8192)] | Literal["auto"] = 224
     """The side of the square that the network sees, in pixels. `auto` is the images' median
     longer side, or more for small boxes, from 128 to 512."""
-    tile: bool = False
-    """Keep large images at their own scale, in tiles of `image_size`."""
+    tile: bool | Literal["auto"] = False
+    """Read large images in tiles of `image_size`. `auto`, as in the default detectors' presets,
+    does where their objects would otherwise be too small, and chooses `tile_scale` too."""
     tile_overlap: Count | Literal["auto"] = "auto"
     """The pixels that neighbouring tiles share. `auto` covers 95% of the training boxes."""
     tile_scale: Annotated[float, Field(ge=0.01, le=4)] = 1.0
     """The factor that resizes images before they are tiled. 0.5 needs a quarter of the tiles."""
+    tile_crops: PositiveInt | None = None
+    """About the most crops in a tiled epoch. Default: all that the images hold; with `tile=auto`,
+    2,000, or more if objects are rare."""
     augment: value_types.Augmentations = ()
     """The augmentations: built-in ones such as `flip`, and `FILE.py:function`."""
     views: Annotated[int, Field(ge=1, le=1000)] | None = None

@@ -12,6 +12,7 @@ from dg_keras.config import user_code
 from dg_keras.config.keys import Config
 from dg_keras.errors import UserError
 from dg_keras.predict.reference import Reference
+from dg_keras.predict.scale import TrainingScale
 from dg_keras.runs.results import Results
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import task_named
@@ -45,7 +46,7 @@ class Model:
 
     @cached_property
     def predictor(self) -> "Predictor":
-        """The network as it is stored: a head alone, if the backbone was frozen."""
+        """The network as it is stored and was trained: a head alone, if the backbone was frozen."""
         self._before_model()
         from dg_keras.networks.backbones.engine import Engine
 
@@ -69,9 +70,13 @@ class Model:
 
     @cached_property
     def whole_predictor(self) -> "Predictor":
-        """The network with any frozen backbone joined to it, so that it takes images."""
+        """The network as it takes a user's images.
+
+        Any frozen backbone is joined to it, and an adapted detector reads at its site's scale.
+        """
         if not self.backbone:
-            return self.predictor
+            adaptations = self.recorded.adaptations
+            return in_tiles(self.predictor, adaptations[-1].tiles if adaptations else None)
         from dg_keras.predict.classifier import with_backbone
 
         return with_backbone(self.predictor, self.backbone.layer)
@@ -87,6 +92,11 @@ class Model:
             return whole.computed_by(Engine.nearest("bf16"))
         log.warning("Warning: bf16 is not used, since this model has no frozen DINOv2 or SigLIP.")
         return whole
+
+    @cached_property
+    def training_scale(self) -> TrainingScale:
+        """The size and ground of a detector's training images."""
+        return TrainingScale(self.config, self.recorded)
 
     @cached_property
     def reference(self) -> Reference | None:
@@ -129,3 +139,15 @@ def predictor_for(config: Config, network: "Network", classes: Sequence[str]) ->
     if tiling := tiling_of(config):
         return TiledPredictor(network, classes, tiling)
     return BoxPredictor(network, classes, int(config.image_size))
+
+
+def in_tiles(predictor: "Predictor", tiles: tuple[int, int] | None) -> "Predictor":
+    """Make a detector read photos by tiles of this span and overlap, if any are given."""
+    if not tiles:
+        return predictor
+    from dg_keras.pipeline.preprocessing import Tiling
+    from dg_keras.predict.detector import TiledPredictor
+
+    tiling = Tiling(predictor.image_size, *tiles)
+    tiled = TiledPredictor(predictor.network, predictor.classes, tiling)
+    return tiled.computed_by(predictor.engine)

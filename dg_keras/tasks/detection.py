@@ -1,6 +1,5 @@
 """The detection task: a box and a class for each object."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -34,8 +33,6 @@ from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import object_scale
 from dg_keras.tasks.predictions_csv import CORNERS, Entry, entries_by_image, number_in
 from dg_keras.tasks.task import Task
-
-log = logging.getLogger(__name__)
 
 
 class Detection(Task):
@@ -86,10 +83,7 @@ class Detection(Task):
         return object_scale.size_for_tokens(train, facts) if on_tokens else 0
 
     def settled(self, config: Config, train: Sequence[Example], facts: Facts) -> dict[str, Any]:
-        tiles = {"tile_overlap": object_scale.settled_overlap(config, train)} if config.tile else {}
-        for warning in object_scale.scale_warnings(config, train, facts):
-            log.warning("Warning: %s", warning)
-        return tiles
+        return {"tile_overlap": object_scale.settled_overlap(config, train)} if config.tile else {}
 
     def epoch(self, config: Config, train: list[Example], facts: Facts) -> list[Example]:
         return object_scale.once_a_crop(config, train, facts) if config.tile else train

@@ -1,30 +1,115 @@
-"""The scale at which a detector sees its images: the tiles' settings, and what will not work."""
+"""The scale at which a detector sees its images: whole or in tiles, and what will not work."""
 
 import math
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dg_keras.config.keys import Config
-from dg_keras.data.dataset import Example
+from dg_keras.data.dataset import Example, group_by
 from dg_keras.data.io.image_facts import Facts
 from dg_keras.data.prediction import NO_BOXES
 from dg_keras.errors import UserError, counted
-from dg_keras.runs.recorded import Recorded
 
 Size = tuple[int, int]
 
-SMALLEST_SIDE = 12
-"""The least side, in pixels, at which a box is sure to hold a point of the finest level."""
-FINEST_STRIDE = 8
-"""The pixels between a detector's finest points. No default may shrink boxes below it."""
+AUTO_IMAGE_SIZES = (128, 512)
+"""The range of `image_size: auto`, within which a CPU can train."""
 VANISHED_SIDE = 2
 """The side, in pixels, below which an object is lost, whatever a user has asked for."""
+SMALLEST_SIDE = 14
+"""The side below which objects are found badly. It is under a token, and near the finest stride."""
+SIDE_IN_TILES = 24
+"""The side that `tile: auto` leaves the smaller objects. The work grows with its square."""
 SIDE_ON_TOKENS = 32
 """The pixels of two tokens. Smaller objects are found less well, and placed less well."""
+LEAST_GAIN = 1.5  # How many times as large tiles must show objects, to be worth their cost.
+MOST_ENLARGED = 2
+TILE_FILL = 0.75  # The share of a tile that most objects must fit in.
+CROPS_AFFORDED = 2000
+OBJECTS_NEEDED = 2000  # The objects that an epoch must show, before it may leave crops out.
 LEAST_OVERLAP = 8
 WORRYING_SHARE = 0.25
+TELLING_SHARE = 0.1
+
+
+class SimilarImages(NamedTuple):
+    """A domain's labelled images of about one size, so that a few large ones are judged apart."""
+
+    examples: list[Example]
+    length: float
+    """Their median longer side."""
+    small_side: float
+    """The shorter side that three quarters of their boxes reach."""
+    large_side: float
+    """The longer side that three quarters of their boxes stay within."""
+    share: float
+    """Their share of the domain's labelled images or of its boxes, whichever is larger."""
+
+    def __str__(self) -> str:
+        first = self.examples[0]
+        return f"{counted(len(self.examples), 'image')} of {first.domain}, such as {first.name}"
+
+
+def similar_images(examples: Iterable[Example], facts: Facts) -> list[SimilarImages]:
+    """Group the readable images that have boxes by domain and size."""
+    sizes = {e: facts[e].size for e in examples if e.box_labels and e in facts}
+    lengths = {example: max(size) for example, size in sizes.items() if size}
+    groups = []
+    for domain in group_by(lengths, lambda example: example.domain).values():
+        boxes = sum(len(example.box_labels) for example in domain)
+        for own in group_by(domain, lambda e: round(math.log2(lengths[e]))).values():
+            sides = _sides(own)
+            groups.append(
+                SimilarImages(
+                    examples=own,
+                    length=float(np.median([lengths[example] for example in own])),
+                    small_side=max(float(np.quantile(sides.min(axis=1), WORRYING_SHARE)), 1),
+                    large_side=float(np.quantile(sides.max(axis=1), 1 - WORRYING_SHARE)),
+                    share=max(len(own) / len(domain), len(sides) / boxes),
+                )
+            )
+    return groups
+
+
+def automatic_tiles(config: Config, train: Sequence[Example], facts: Facts) -> dict[str, Any]:
+    """Settle `tile: auto`, with the tiles' size, scale and number where the user left them open.
+
+    Tiles are for images whose objects would be too small even at the largest automatic size.
+    """
+    size = AUTO_IMAGE_SIZES[1] if config.image_size == "auto" else config.image_size
+    largest = max(size, AUTO_IMAGE_SIZES[1])
+    groups = [group for group in similar_images(train, facts) if group.share >= TELLING_SHARE]
+    hidden = [
+        group.length
+        for group in groups
+        if group.length >= LEAST_GAIN * largest
+        and group.small_side * largest / group.length < SMALLEST_SIDE
+    ]
+    if not hidden:
+        return {"tile": False}
+    scale = config.tile_scale
+    if "tile_scale" not in config.model_fields_set:
+        scale = _coarsest_scale(groups, size)
+    if scale * max(hidden) < LEAST_GAIN * size:
+        return {"tile": False}
+    keys = {"tile": True, "image_size": size, "tile_scale": scale}
+    crops = len(once_a_crop(config.replace(**keys, tile_crops=None), train, facts))
+    afforded = max(CROPS_AFFORDED, len(train), crops * OBJECTS_NEEDED // len(_sides(train)))
+    return keys | {"tile_crops": config.tile_crops or afforded}
+
+
+def _coarsest_scale(groups: Sequence[SimilarImages], size: int) -> float:
+    """Find the scale that keeps every group's objects large enough, while most fit in a tile."""
+    small = min(group.small_side for group in groups)
+    enlarged = min(SMALLEST_SIDE / small, MOST_ENLARGED)
+    wanted = max(min(SIDE_IN_TILES / small, 1), enlarged)
+    large_sides = [group.large_side for group in groups for _ in group.examples]
+    fitting = TILE_FILL * size / max(float(np.quantile(large_sides, 1 - WORRYING_SHARE)), 1)
+    # In quarters of an octave, so that the folds and seeds of a study mostly agree.
+    quarters = min(math.ceil(4 * math.log2(wanted)), math.floor(4 * math.log2(fitting)))
+    return max(float(f"{2 ** (quarters / 4):.2g}"), 0.01)
 
 
 def sizes_of(examples: Sequence[Example], facts: Facts) -> list[Size]:
@@ -33,9 +118,12 @@ def sizes_of(examples: Sequence[Example], facts: Facts) -> list[Size]:
 
 
 def once_a_crop(config: Config, train: Sequence[Example], facts: Facts) -> list[Example]:
-    """List each image as often as its area holds a tile."""
+    """List each image as often as its area holds a tile, or less often to keep to `tile_crops`."""
     span = span_of(config)
     crops = [round(max(w, span) * max(h, span) / span**2) for w, h in sizes_of(train, facts)]
+    if config.tile_crops and sum(crops) > config.tile_crops:
+        share = config.tile_crops / sum(crops)
+        crops = [max(round(count * share), 1) for count in crops]
     return [example for example, count in zip(train, crops, strict=True) for _ in range(count)]
 
 
@@ -68,73 +156,24 @@ def size_for_tokens(train: Sequence[Example], facts: Facts) -> float:
     return SIDE_ON_TOKENS / float(np.quantile(shares, WORRYING_SHARE)) if len(shares) else 0
 
 
-def scale_warnings(config: Config, train: Sequence[Example], facts: Facts) -> list[str]:
-    """Say what would keep a detector from seeing or returning the training boxes."""
-    size, sides, warnings = int(config.image_size), _sides(train), []
-    scales = np.repeat(
-        [config.tile_scale if config.tile else size / max(own) for own in sizes_of(train, facts)],
-        [len(example.box_labels) for example in train],
-    )
-    short = sides.min(axis=1)
-    shrunk = (scales < 1) & (short * scales < SMALLEST_SIDE)
-    if shrunk.mean() > WORRYING_SHARE:
-        remedy = "Add --tile to keep the images at their own scale, or raise --image_size"
+def scale_warnings(config: Config, examples: Sequence[Example], facts: Facts) -> list[str]:
+    """Say which images' objects a detector would see too small, or cut up by its tiles."""
+    groups, span, warnings = similar_images(examples, facts), span_of(config), []
+    if shrunk := _shrunk(config, groups, SMALLEST_SIDE, most_scale=1 / LEAST_GAIN):
+        warnings.append(_shrinking(config, shrunk, "until they are hard to detect"))
+    if config.tile and (cut := [group for group in groups if group.large_side > span]):
         warnings.append(
-            f"{_scaling(config)} shrinks {shrunk.mean():.0%} of the boxes to under {SMALLEST_SIDE} "
-            f"px, too small to detect well (the median goes from {np.median(short):.0f} to "
-            f"{np.median(short * scales):.0f} px). {'Raise tile_scale' if config.tile else remedy}."
-        )
-    large = (sides.max(axis=1) > span_of(config)).mean()
-    if config.tile and large > WORRYING_SHARE:
-        warnings.append(
-            f"{large:.0%} of the boxes are longer than a tile of {span_of(config)} px. Lower "
-            "tile_scale, raise --image_size, or leave out --tile."
+            f"Many objects are longer than a tile of {span} px in {_listed(cut)}. Lower "
+            "tile_scale, raise --image_size, or resize those images."
         )
     return warnings
 
 
-def require_visible(
-    config: Config,
-    recorded: Recorded,
-    examples: Iterable[Example],
-    facts: Facts,
-    *,
-    is_auto: bool = False,
-) -> None:
-    """Refuse a domain in over a quarter of whose images the objects are shrunk out of sight.
-
-    That is, to nothing; or to a size that is hard to detect and under half of that in training,
-    because the images are larger. `is_auto` says that nobody chose the run's `image_size`.
-    """
-    size = int(config.image_size)
-    usual = recorded.image_side if recorded.box_side and not config.tile else None
-    totals: Counter[str] = Counter()
-    lost: dict[str, list[tuple[Example, float, float]]] = defaultdict(list)
-    for example in dict.fromkeys(examples):
-        own_size = facts[example].size if example.box_labels and example in facts else None
-        if not own_size:
-            continue
-        length, side = max(own_size), usual_box_side([example])
-        scale = config.tile_scale if config.tile else size / length
-        least: float = FINEST_STRIDE if is_auto and not config.tile else VANISHED_SIDE
-        if usual and length >= 2 * usual:
-            least = max(least, min(SMALLEST_SIDE, (recorded.box_side or 0) * size / usual / 2))
-        totals[example.domain] += 1
-        # A box that was a speck to begin with is no fault of the shrinking.
-        if scale <= 0.5 and 0 < side * scale < least:
-            lost[example.domain].append((example, side, side * scale))
-    for domain, total in totals.items():
-        if len(lost[domain]) > WORRYING_SHARE * total:
-            example, side, seen = lost[domain][0]
-            images = counted(len(lost[domain]), "image")
-            remedy = "a higher tile_scale" if config.tile else "--tile"
-            piece = usual if usual and side * size / usual >= SMALLEST_SIDE else size
-            pieces = "" if config.tile else f", or cut those images into pieces of {piece} px"
-            raise UserError(
-                f"{_scaling(config)} shrinks the objects in {images} of {domain} until "
-                f"they cannot be detected: in {example.name}, from {side:.0f} to {seen:.1f} px. "
-                f"Train with {remedy}{pieces}."
-            )
+def require_visible(config: Config, examples: Iterable[Example], facts: Facts) -> None:
+    """Refuse a domain in a real share of which the objects are shrunk to nothing."""
+    groups = [group for group in similar_images(examples, facts) if group.share > WORRYING_SHARE]
+    if lost := _shrunk(config, groups, VANISHED_SIDE, most_scale=0.5):
+        raise UserError(_shrinking(config, lost, "until they cannot be detected"))
 
 
 def span_of(config: Config) -> int:
@@ -142,9 +181,35 @@ def span_of(config: Config) -> int:
     return round(int(config.image_size) / config.tile_scale)
 
 
-def _scaling(config: Config) -> str:
-    """Name the key that decides how far images shrink."""
-    return f"tile_scale {config.tile_scale:g}" if config.tile else f"image_size {config.image_size}"
+def _scale_of(config: Config, length: float) -> float:
+    """Return the network's pixels for each pixel of an image with this longer side."""
+    return config.tile_scale if config.tile else int(config.image_size) / length
+
+
+def _shrunk(
+    config: Config, groups: Sequence[SimilarImages], side: float, most_scale: float
+) -> list[SimilarImages]:
+    """List the groups whose objects are shrunk below `side`, and not just small to begin with."""
+    scales = [_scale_of(config, group.length) for group in groups]
+    pairs = zip(groups, scales, strict=True)
+    return [g for g, scale in pairs if scale <= most_scale and g.small_side * scale < side]
+
+
+def _shrinking(config: Config, groups: Sequence[SimilarImages], how_far: str) -> str:
+    cause, remedy = f"image_size {config.image_size}", "--tile, or a larger --image_size"
+    if config.tile:
+        cause, remedy = f"tile_scale {config.tile_scale:g}", "a higher tile_scale"
+    side = groups[0].small_side
+    return (
+        f"{cause} shrinks objects {how_far}, from {side:.0f} to "
+        f"{side * _scale_of(config, groups[0].length):.1f} px, in {_listed(groups)}. "
+        f"Train with {remedy}."
+    )
+
+
+def _listed(groups: Sequence[SimilarImages]) -> str:
+    more = sum(len(group.examples) for group in groups[1:])
+    return f"{groups[0]}, and in {more:,} more" if more else str(groups[0])
 
 
 def _sides(examples: Sequence[Example]) -> np.ndarray:

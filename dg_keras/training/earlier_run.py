@@ -16,8 +16,10 @@ from dg_keras.training.request import Request
 
 ARCHITECTURE = ("detector", "backbone", "tapped_blocks", "hidden", "scale_features")
 """The keys that the weights depend on."""
-CARRIED_OVER = ("image_size", "tile", "freeze", "lora", "norm")
+CARRIED_OVER = ("image_size", "freeze", "lora", "norm")
 """The keys that a new run takes over, unless it has its own."""
+OF_TILES = ("tile", "tile_scale", "tile_crops")
+"""Those that it takes over from a tiled run. After an untiled one, its own data decides."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,10 @@ class EarlierRun:
             architecture["backbone"] = self.folder.own_backbone
         request = request.filled_in(architecture | task.inherited(stored, self.folder))
         asked = request.without_default_preset
-        carried = stored.model_dump(include=set(CARRIED_OVER) - asked.model_fields_set)
-        if carried.get("tile", asked.tile) and "tile_scale" not in asked.model_fields_set:
-            carried["tile_scale"] = stored.tile_scale
-        request = request.filled_in(carried)
+        carried = set(CARRIED_OVER)
+        if stored.tile and (asked.tile or "tile" not in asked.model_fields_set):
+            carried.update(OF_TILES)
+        request = request.filled_in(stored.model_dump(include=carried - asked.model_fields_set))
         asked = request.without_default_preset
         if task.caches_backbone(asked) and not task.caches_backbone(stored):
             raise UserError(

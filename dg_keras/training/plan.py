@@ -31,12 +31,12 @@ from dg_keras.runs.run_data import LoadedData, fingerprint, log_warnings, split_
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.runs.seen_images import TrainedOn
 from dg_keras.tasks import object_scale, task_named
+from dg_keras.tasks.object_scale import AUTO_IMAGE_SIZES
 from dg_keras.tasks.task import Task
 from dg_keras.training.earlier_run import EarlierRun
 from dg_keras.training.request import Request
 
 log = logging.getLogger(__name__)
-AUTO_IMAGE_SIZES = (128, 512)  # The range of `image_size: auto`, within which a CPU can train.
 HIDDEN_WIDTH = 128
 """The width of the layer that a head on fixed features gets, for a method that changes them."""
 
@@ -130,7 +130,8 @@ def make_plan(
     train = splits.parts["train"]
 
     # The settings that depend on the data or the hardware.
-    is_auto, image_size = config.image_size == "auto", _image_size(config, task, train, facts)
+    config = config.replace(**_tiles(config, train, facts, folder))
+    image_size = _image_size(config, task, train, facts)
     config = config.replace(image_size=image_size, settings=settings)
     if uses_backbone and not (earlier or begun):
         backbone_spec(config.backbone).require_faithful(image_size, config.pretrained)
@@ -173,8 +174,7 @@ def make_plan(
         **recorded_imagery(dataset, train, facts),
     )
     if not resumes:
-        for part in splits.parts.values():
-            object_scale.require_visible(config, recorded, part, facts, is_auto=is_auto)
+        _check_scale(config, recorded, splits, facts)
     augmentations = config.user_code.get("augment", ())
     return Plan(
         config=config,
@@ -278,6 +278,34 @@ def _without_leaks(
     return splits, trained_on
 
 
+def _tiles(config: Config, train: list[Example], facts: Facts, folder: RunFolder) -> dict[str, Any]:
+    """Settle `tile: auto`, and say why if that gives tiles. A run begun without them stays so."""
+    if config.tile != "auto":
+        return {}
+    if folder.has_begun and not folder.read_config()[0].tile:
+        return {"tile": False}
+    keys = object_scale.automatic_tiles(config, train, facts)
+    if keys["tile"]:
+        log.info(
+            "The images are large and their objects small, so they are read in tiles, at "
+            "tile_scale %g. --notile shrinks each image whole instead.",
+            keys["tile_scale"],
+        )
+    return keys
+
+
+def _check_scale(config: Config, recorded: Recorded, splits: Splits, facts: Facts) -> None:
+    """Refuse or warn of images whose objects are lost, if they are read as training reads them."""
+    unscaled = []
+    for name, part in splits.parts.items():
+        if config.search_scale is True and name not in ("train", "val"):
+            part = [example for example in part if example.domain in recorded.trained_on]
+        object_scale.require_visible(config, part, facts)
+        unscaled += part
+    for warning in object_scale.scale_warnings(config, unscaled, facts):
+        log.warning("Warning: %s", warning)
+
+
 def _image_size(config: Config, task: Task, train: list[Example], facts: Facts) -> int:
     """Work `auto` out as the training images' usual longer side, or more if the task needs it."""
     if config.image_size != "auto":
@@ -313,9 +341,10 @@ def _unused_keys(config: Config, asked: Config) -> dict[str, Any]:
         if asked.views:
             log.warning("Warning: views is not used without augment or --tile.")
         reset["views"] = None
-    if not config.tile and (config.tile_overlap, config.tile_scale) != ("auto", 1):
-        log.warning("Warning: tile_overlap and tile_scale are not used without --tile.")
-        reset |= {"tile_overlap": "auto", "tile_scale": 1.0}
+    untiled = {"tile_overlap": "auto", "tile_scale": 1.0, "tile_crops": None}
+    if not config.tile and config.model_dump(include=set(untiled)) != untiled:
+        log.warning("Warning: tile_overlap, tile_scale and tile_crops are not used without --tile.")
+        reset |= untiled
     return reset
 
 

@@ -1,7 +1,6 @@
 """`adapt` from end to end, on tiny detectors."""
 
 import csv
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -124,22 +123,6 @@ def test_the_count_of_a_whole_mosaic_is_refused(tiny, tmp_path):
     (tmp_path / "counts.csv").write_text("image_name,count\nmap.tif,100")
     with pytest.raises(UserError, match=r"scale of .*map\.tif|map\.tif is a mosaic"):
         tiny[0].adapt(dataset=tmp_path / "counts.csv", out=tmp_path / "new")
-
-
-def test_photos_that_it_would_shrink_to_nothing_stop_it(tiny, tmp_path):
-    run, site = tiny
-    large = []
-    for example in site:
-        canvas = Image.new("RGB", (2048, 2048), "white")
-        canvas.paste(Image.open(example.source))
-        canvas.save(path := tmp_path / example.source.name)
-        large.append(replace(example, source=path))
-    with pytest.raises(UserError, match="until they cannot be detected"):
-        run.adapt(dataset=dg.DomainDataset("site", "detection", large), out=tmp_path / "new")
-    rows = [f"{example.source.name},3" for example in large]
-    (tmp_path / "counts.csv").write_text("\n".join(["image_name,count", *rows]))
-    with pytest.raises(UserError, match="adapt takes no --scale"):
-        run.adapt(dataset=tmp_path / "counts.csv", out=tmp_path / "new")
 
 
 def test_without_labels_it_asks_for_them(tiny, tmp_path):

@@ -230,8 +230,8 @@ def test_an_epoch_takes_as_many_crops_as_an_image_holds(boxes):
 @pytest.mark.parametrize(
     ("changes", "warning"),
     [
-        ({"image_size": 32}, "Add --tile"),
-        ({"image_size": 32, "tile": True, "tile_scale": 0.25}, "Raise tile_scale"),
+        ({"image_size": 32}, "Train with --tile"),
+        ({"image_size": 32, "tile": True, "tile_scale": 0.25}, "a higher tile_scale"),
         ({"image_size": 32, "tile": True}, "longer than a tile"),
         ({"image_size": 128, "tile_overlap": 9}, "not used without --tile"),
         ({"image_size": 128}, None),
