@@ -5,7 +5,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ import numpy as np
 from dg_keras import files
 from dg_keras.config.private_paths import without_folders
 from dg_keras.data.io.image_facts import stamp_of
-from dg_keras.data.prediction import Prediction
+from dg_keras.data.prediction import Prediction, Scale
 from dg_keras.errors import UserError
 from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.model import Model
@@ -23,7 +23,7 @@ from dg_keras.predict.predicting import predict_images
 from dg_keras.predict.reference import Reference, reasons_in_words
 
 log = logging.getLogger(__name__)
-VERSION = 3  # Raise it with any change to what a survey finds, so that no stored one is used.
+VERSION = 4  # Raise it with any change to what a survey finds, so that no stored one is used.
 ORDINARY_SHARE = 0.15  # The share of unfamiliar images above which a site is `doubtful`.
 ALARMING_SHARE = 0.5  # The share from which it is `unfamiliar`.
 MOST_SAMPLED = 2048
@@ -49,6 +49,8 @@ class Survey:
     names: list[str]
     counts: list[dict[str, int]]
     """Each image's objects by class; or its label, once."""
+    scales: list[Scale | None]
+    """The scale at which a detector read each image."""
     novelty: np.ndarray
     reasons: np.ndarray
     broken: list[str]
@@ -84,7 +86,7 @@ def survey(
     novelty, reasons = np.full(count, np.nan, np.float32), np.zeros(count, np.uint8)
     names: list[str] = []
     sample: list[tuple] = []
-    counts, broken = [], []
+    counts, scales, broken = [], [], []
     for position, (name, attempt) in enumerate(attempts):
         if isinstance(attempt, UserError):
             broken.append(str(attempt))
@@ -92,9 +94,10 @@ def survey(
         at, seen = len(names), attempt.observation
         names.append(name)
         counts.append(dict(Counter(attempt.above(threshold).labels)))
+        scales.append(attempt.scale)
         if not seen:
             continue
-        novelty[at], reasons[at] = reference.compare(seen)
+        novelty[at], reasons[at] = reference.compare(seen, attempt.scale)
         if position in drawn or not sample:
             # Copies, since a row would keep its whole batch in memory.
             shares = np.array(() if seen.probabilities is None else seen.probabilities)
@@ -104,7 +107,8 @@ def survey(
     if not sample:
         raise UserError("The images are all black or all white, so there is nothing to assess.")
     columns = map(np.array, zip(*sample, strict=True))  # The fields from `sampled` on.
-    return Survey(names, counts, novelty[: len(names)], reasons[: len(names)], broken, [], *columns)
+    novelty, reasons = novelty[: len(names)], reasons[: len(names)]
+    return Survey(names, counts, scales, novelty, reasons, broken, [], *columns)
 
 
 def cached_survey(
@@ -115,7 +119,9 @@ def cached_survey(
     stored: dict[str, Any] = files.read_arrays(store) or {}
     if stored.pop("key", None) == key:
         log.info("The images and the model are as they were, so their answers are used again.")
-        return Survey(**json.loads(stored.pop("lists").tobytes()), **stored)
+        lists = json.loads(stored.pop("lists").tobytes())
+        lists["scales"] = [fields and Scale(*fields) for fields in lists["scales"]]
+        return Survey(**lists, **stored)
     given = replace(given, warnings=[])  # Those of predicting are stored with the answers.
     threshold, attempts = predict_images(model, given, threshold)
     found = survey(attempts, len(given.named), reference, threshold)
@@ -123,9 +129,11 @@ def cached_survey(
 
     arrays = dict(vars(found))
     lists = {name: arrays.pop(name) for name in ("names", "counts")}
+    lists["scales"] = [scale and astuple(scale) for scale in arrays.pop("scales")]
     lists |= {name: list(map(without_folders, arrays.pop(name))) for name in ("broken", "warnings")}
+    encoded = json.dumps(lists, default=np.generic.item).encode()
     with files.atomic(store) as staged:
-        np.savez(staged, key=key, lists=np.frombuffer(json.dumps(lists).encode(), "u1"), **arrays)
+        np.savez(staged, key=key, lists=np.frombuffer(encoded, "u1"), **arrays)
     return found
 
 

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from dg_keras import files
-from dg_keras.data.prediction import Observation
+from dg_keras.data.prediction import Observation, Scale
 
 # Raise both when features or measures change: a reference of another version is made again.
 VERSION = 2
@@ -105,18 +106,25 @@ class Reference:
         expects_objects = bool(np.isnan(measures[:, OBJECT_SIDE]).mean() <= TAIL)
         return cls(features, domains, labels, cut, len(set(domains)), ranges, expects_objects)
 
-    def compare(self, observation: Observation) -> Familiarity:
-        """Judge an image. A tiled one is as novel as its median tile."""
+    def compare(self, observation: Observation, scale: Scale | None = None) -> Familiarity:
+        """Judge an image that was read at `scale`. A tiled one is as novel as its median tile.
+
+        The objects' size tells only whether a scale that the user gave is right.
+        """
         novelty = float(_to_nearest(self._distances_from(observation))[0]) / self.cut
-        measures, (lows, highs) = measures_of(observation), self.ranges
+        measures, (lows, highs) = (
+            measures_of(observation, scale.factor if scale else 1),
+            self.ranges,
+        )
+        judges_size = not scale or scale.how == "given"
         below, above = measures < lows / MARGINS, measures > highs * MARGINS
         failed = {
             Reason.UNLIKE: novelty > 1,
             Reason.BLURRED: below[SHARPNESS],
             Reason.DARK: below[BRIGHTNESS],
             Reason.GLARING: measures[GLARE] > highs[GLARE] + SPARE_GLARE,
-            Reason.SMALL_OBJECTS: below[OBJECT_SIDE],
-            Reason.LARGE_OBJECTS: above[OBJECT_SIDE],
+            Reason.SMALL_OBJECTS: judges_size and below[OBJECT_SIDE],
+            Reason.LARGE_OBJECTS: judges_size and above[OBJECT_SIDE],
             Reason.NO_OBJECTS: self.expects_objects and np.isnan(measures[OBJECT_SIDE]),
         }
         return Familiarity(novelty, sum(reason for reason, holds in failed.items() if holds))
@@ -217,18 +225,30 @@ def _to_nearest(distances: np.ndarray) -> np.ndarray:
     return np.where(usable, nearest, 0).sum(axis=1) / usable.sum(axis=1)
 
 
-def measures_of(observation: Observation) -> np.ndarray:
+def measures_of(observation: Observation, scale: float = 1) -> np.ndarray:
     """Measure sharpness, brightness, glare and the objects' side; NaN for what cannot be."""
-    each = [_photo_quality(pixels) for pixels in observation.pixels] or [(math.nan,) * 3]
+    each = [_photo_quality(pixels, scale) for pixels in observation.pixels] or [(math.nan,) * 3]
     quality = each[0] if len(each) == 1 else np.median(each, axis=0)
     return np.array([*quality, observation.object_side], np.float32)
 
 
-def _photo_quality(pixels: np.ndarray) -> tuple[float, float, float]:
+def _photo_quality(pixels: np.ndarray, scale: float) -> tuple[float, float, float]:
     grey = pixels @ _LUMA
     levels = np.sort(grey[::2, ::2], axis=None)
     highlights = levels[int(0.99 * (len(levels) - 1))]  # A dark scene in good light has them too.
-    return _sharpness(grey), highlights, np.mean(levels >= 250).item()
+    return _sharpness(_unenlarged(grey, scale)), highlights, np.mean(levels >= 250).item()
+
+
+def _unenlarged(grey: np.ndarray, scale: float) -> np.ndarray:
+    """Undo an enlargement, which would pass for blur.
+
+    A shrunk image stays as the network saw it: blur that shrinking hides does no harm.
+    """
+    if scale <= 1:
+        return grey
+    height, width = (max(round(side / scale), 1) for side in grey.shape)
+    picture = Image.fromarray(grey.astype(np.float32))
+    return np.asarray(picture.resize((width, height), Image.Resampling.LANCZOS))
 
 
 def _sharpness(grey: np.ndarray) -> float:
