@@ -38,6 +38,12 @@ def cache_dir() -> Path:
     return Path(os.environ.get("DG_KERAS_CACHE") or platformdirs.user_cache_dir("dg_keras"))
 
 
+def mark_used(path: Path) -> None:
+    """Note that a file of the cache is in use, if it is there. Many disks keep no access times."""
+    with suppress(OSError):
+        os.utime(path)
+
+
 def in_words(size: int) -> str:
     """Write a number of bytes with its unit, as in 2.4 MB."""
     power = min(max(len(str(size)) - 1, 3) // 3, 4)

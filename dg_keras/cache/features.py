@@ -47,6 +47,8 @@ class FrozenBackbone:
         self.spec, self.image_size = backbone_spec(name), image_size
         self.loaded = {} if loaded is None else loaded
         self.engine = engine if self.spec.takes_engine else None
+        self.shards: set[Path] = set()  # The cache's files that have been read or written.
+        self.has_written = False
 
     @cached_property
     def layer(self) -> keras.Layer:
@@ -86,7 +88,10 @@ class FrozenBackbone:
     def _cached(self, names: Sequence[str], rows: Callable, suffix: str = "") -> np.ndarray:
         entry = self.cache_entry(suffix)
         own, *also = self.engine.folders_in(entry) if self.engine else [entry]
-        return FeatureCache(own, self.loaded.setdefault(str(own), {}), also).features(names, rows)
+        cache = FeatureCache(own, self.loaded.setdefault(str(own), {}), also, self.shards)
+        features = cache.features(names, rows)
+        self.has_written |= cache.has_grown
+        return features
 
     def rows(self, sources: Sequence[Source]) -> Iterator[np.ndarray]:
         """Compute each image's features, without the cache."""

@@ -9,9 +9,10 @@ the key. Maps that are not on disk are computed when they are needed, to the sam
 """
 
 import logging
+import math
 import random
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,18 @@ import numpy as np
 
 from dg_keras.algorithms import Algorithm
 from dg_keras.cache.features import FrozenBackbone, inputs_of
+from dg_keras.cache.folder import Room
 from dg_keras.cache.maps import ImageMaps, MapLoader
 from dg_keras.config import user_code
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import Example
 from dg_keras.data.io.image_facts import Facts, checked_images
 from dg_keras.errors import UserError
-from dg_keras.files import in_words
+from dg_keras.files import in_words, mark_used
 from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.backbones.engine import Engine
-from dg_keras.pipeline import views
+from dg_keras.networks.backbones.transformer import TOKEN_STRIDE
+from dg_keras.pipeline import packing, views
 from dg_keras.pipeline.stores import MapCache
 from dg_keras.pipeline.training_batches import (
     Inputs,
@@ -43,7 +46,7 @@ from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import task_named
 
 log = logging.getLogger(__name__)
-BYTES_LEFT_FREE = 10**9
+MOST_BYTES_IN_8_BITS = 8 * 10**9
 
 
 class Feeder:
@@ -75,8 +78,9 @@ class Feeder:
         self._feature_width = predictor.feature_width
         prefix = predictor.network.prefix_of if self.recorded.caches_prefix else None
         if prefix:
-            size = predictor.image_size
-            cache = MapCache(prefix, size, Engine.named(self.recorded.engine))
+            size, bits = predictor.image_size, self.config.map_bits
+            assert bits != "auto", "The plan settles it."
+            cache = MapCache(prefix, size, Engine.named(self.recorded.engine), bits)
             sound = [example for example, facts in self.facts.items() if not facts.error]
             self.maps = ImageMaps(cache, sound, self.facts, predictor.fit, size, predictor.tiling)
             predictor.read_from(self.maps)
@@ -123,65 +127,94 @@ class Feeder:
         return MapLoader(load, one_each, recipe, self.recorded.classes, self.maps.cache)
 
     def tuning_loader(self, examples: Sequence[Example]) -> Loader:
-        """Load batches for fine-tuning a finished run. New maps are kept if there is room."""
+        """Load batches for fine-tuning a finished run. New maps are kept as far as they fit."""
         if not self.maps:
             return self._augmented(examples)
         load = self._training_maps(self.maps, examples)
-        size = 2 * len(load.views) * load.cache.bytes_each
-        if not self._lack_of_room(load.cache, whole=size, new=size):
-            self._begin_writing(load.cache)
+        images = (image for image in self.inputs(examples) if image in self.maps)
+        scored = (name for image in images for name in self.maps.names(image))
+        self._reserve(load, _views_by_name(load), dict.fromkeys(scored, 1), len(load.views))
         return load
 
-    def fill(self, load: Loader, scored: Iterable[Any], draws: int) -> None:
-        """Say how large a run's maps are and, if there is room, compute those that are absent.
+    def fill(
+        self, load: Loader, scored: Iterable[Any], draws: int, validated: Iterable[Any] = ()
+    ) -> None:
+        """Make room in the cache for a run, and compute those of its absent maps that fit.
 
         Args:
             load: the `training_loader`.
-            scored: the images that the run will validate and test on.
+            scored: the images that the selected model will be scored on.
             draws: the number of examples that training will draw.
+            validated: those of `scored` that every validation scores too.
         """
+        config = self.config
+        if self.backbone and self.backbone.has_written and config.cache_gb:
+            Room(config.cache_gb, self.backbone.shards).make(0)
         if not (self.maps and isinstance(load, MapLoader)):
             return
-        maps, cache = self.maps, load.cache
-        view_of = {load.name(number): number for number in range(len(load.views))}
+        maps, cache, views_of = self.maps, load.cache, _views_by_name(load)
         image_of = {name: source for source in scored for name in maps.names(source)}
-        names = view_of.keys() | image_of
-        absent = [name for name in names if not cache.has(name)]
-        whole, new = len(names) * cache.bytes_each, len(absent) * cache.bytes_each
-        size = f"The frozen stages' maps take {in_words(whole)}"
-        obstacle = self._lack_of_room(cache, whole, new)
-        if not absent:
-            log.info("%s, and are all in %s.", size, cache.folder)
-        elif obstacle:
-            message = "Warning: %s, but %s. So they are computed when needed, which is much slower."
-            log.warning(message, size, obstacle)
-        else:
-            log.info("%s, of which %s will be written to %s.", size, in_words(new), cache.folder)
-        if obstacle:
-            return
+        scorings = dict.fromkeys(image_of, 1)
+        period = int(config.validate_every or 0) * config.batch_size or len(load.views.examples)
+        for source in validated:
+            scorings |= dict.fromkeys(maps.names(source), 1 + math.ceil(draws / period))
 
-        self._begin_writing(cache)
-        if draws < len(view_of):  # So short a run computes each view as it meets it.
+        absent, left_out, obstacle = self._reserve(load, views_of, scorings, draws)
+        _announce(cache, len(views_of.keys() | image_of), len(absent), left_out, obstacle)
+        if draws < len(views_of):  # So short a run computes each view as it meets it.
             absent = [name for name in absent if name in image_of]
         random.Random().shuffle(absent)  # So that processes which start together share it out.
         for name in progress_bar("Computing maps", "view", absent, disable=not absent):
-            if not cache.writes or cache.has(name):
+            if not cache.writes or cache.file_of(name):
                 continue
             if name in image_of:
                 deque(maps.of(image_of[name]), maxlen=0)
             else:
-                load.example(view_of[name])
+                load.example(views_of[name][0])
 
-    def _lack_of_room(self, cache: MapCache, whole: int, new: int) -> str | None:
-        if whole > self.config.cache_gb * 1e9:
-            return f"cache_gb is {self.config.cache_gb:g}"
-        if new and new > cache.free_bytes() - BYTES_LEFT_FREE:
-            return f"the cache's disk has {in_words(cache.free_bytes())} free"
-        return None
+    def _reserve(
+        self,
+        load: MapLoader,
+        views_of: Mapping[str, Sequence[int]],
+        scorings: Mapping[str, int],
+        draws: int,
+    ) -> tuple[list[str], int, str]:
+        """Make room for as many of a run's maps as fit, the most often read first.
 
-    def _begin_writing(self, cache: MapCache) -> None:
-        backbone, freeze = Path(self.config.backbone).name, self.config.freeze
-        cache.begin_writing(f"{backbone}, freeze {freeze}, {self.config.image_size} px\n")
+        Args:
+            views_of: the numbers of the training views that each map serves, by its name.
+            scorings: how often each map is read for scoring.
+
+        Returns:
+            The absent maps that have room, the number that have none, and the reason for that.
+        """
+        cache, reads = load.cache, defaultdict[str, float](float, scorings)
+        sizes = {name: {name: cache.bytes_each} for name in (*views_of, *scorings)}  # By file.
+        for name, numbers in views_of.items():
+            reads[name] += len(numbers) * draws / len(load.views)
+            for number in numbers:
+                sizes[name] |= load.box_file(number)
+        wanted = [file for own in sizes.values() for file in own]
+        held = {file: path for file in wanted if (path := cache.file_of(file))}
+        for path in held.values():
+            mark_used(path)
+
+        reserved, new, spare, obstacle = set(held), 0, 0, ""
+        if len(held) < len(wanted):
+            room = Room(self.config.cache_gb, held.values())
+            for name in sorted(sizes, key=lambda name: -reads[name]):
+                lacking = sum(size for file, size in sizes[name].items() if file not in held)
+                if new + lacking > room.available:
+                    break
+                reserved.update(sizes[name])
+                new += lacking
+            spare, obstacle = room.make(new) if new else 0, room.obstacle
+        if reserved:
+            config = self.config
+            about = f"{Path(config.backbone).name}, freeze {config.freeze}, {config.image_size} px"
+            cache.begin_writing(f"{about}, {cache.bits} bits\n", reserved, spare)
+        absent = [name for name in sizes if name in reserved and name not in held]
+        return absent, len(sizes.keys() - reserved), obstacle
 
     def _training_maps(self, maps: ImageMaps, train: Sequence[Example]) -> MapLoader:
         recipe = plain = _plain_recipe(maps)
@@ -220,6 +253,30 @@ class Feeder:
     ) -> Loader:
         models, classes = task_named(self.recorded.task).models, self.recorded.classes
         return models.loader(self.config, examples, inputs, classes, self.facts, augment)
+
+
+def _views_by_name(load: MapLoader) -> dict[str, list[int]]:
+    numbers = defaultdict(list)
+    for number in range(len(load.views)):
+        numbers[load.name(number)].append(number)
+    return numbers
+
+
+def _announce(cache: MapCache, count: int, absent: int, left_out: int, obstacle: str) -> None:
+    size = f"The frozen stages' {count:,} maps take {in_words(count * cache.bytes_each)}"
+    if left_out:
+        log.warning(
+            "Warning: %s, but %s. So %d%% of them are cached, and the rest are computed whenever "
+            "they are needed, which is slower and changes no result.",
+            size,
+            obstacle,
+            100 * (count - left_out) // count,
+        )
+    elif absent:
+        new = in_words(absent * cache.bytes_each)
+        log.info("%s, of which %s will be written to %s.", size, new, cache.folder)
+    else:
+        log.info("%s, and are all in %s.", size, cache.folder)
 
 
 def _framing(maps: ImageMaps) -> object:
@@ -261,6 +318,20 @@ def caches_prefix(config: Config, algorithm: type[Algorithm], folder: RunFolder)
     if folder.has_begun and not folder.nan_note.exists():
         return folder.read_config()[1].caches_prefix  # A run that began on images stays on them.
     return True
+
+
+def map_bits(config: Config, train: int, val: int) -> int:
+    """Work `map_bits=auto` out, from the images or tiles of training and of validation.
+
+    The test split does not count, since nothing unseen may shape a model.
+    """
+    spec = backbone_spec(config.backbone)
+    if not (config.detector and spec.tapped_blocks):
+        return 16
+    tokens = (int(config.image_size) // TOKEN_STRIDE) ** 2
+    values = tokens * spec.width * len(config.tapped_blocks or spec.tapped_blocks)
+    size = (train * (config.views or 1) + val) * values * packing.bytes_per_value(8)
+    return 8 if size <= MOST_BYTES_IN_8_BITS else 4
 
 
 def engine_name(config: Config, folder: RunFolder, caches: bool) -> str | None:

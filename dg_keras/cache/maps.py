@@ -26,6 +26,8 @@ from dg_keras.pipeline.training_batches import Loader
 from dg_keras.pipeline.views import Views, digest_of, view_name
 from dg_keras.tensors import Batch, Tensor
 
+BOX_FILE_HEADERS = 600  # Bytes.
+
 
 class ImageMaps:
     """The maps of images as `predict` sees them: those of `examples`, or any given as bytes."""
@@ -46,6 +48,9 @@ class ImageMaps:
             known = checked, facts[example].pixels_key, facts[example].size or (1, 1)
             self._known[plain] = self._known[checked] = known
         self._frames = functools.cache(self._frames_of)
+
+    def __contains__(self, source: Source) -> bool:
+        return source in self._known
 
     def shape(self, source: Source) -> tuple[int, int]:
         """Give the upright image's (height, width)."""
@@ -140,6 +145,15 @@ class MapLoader:
             return name
         # The augmentation sees the unused slots too.
         return digest_of(self._with_boxes(name, number), labels["mask"].shape[1])
+
+    def box_file(self, number: int) -> dict[str, int]:
+        """Give the name of the file of a view's boxes, if it has one, with its greatest size."""
+        labels = self.specs["labels"]
+        if not isinstance(labels, dict):
+            return {}
+        each = 4 * (4 + max(map(len, self._classes)))
+        size = BOX_FILE_HEADERS + labels["mask"].shape[1] * each
+        return {self._with_boxes(self.name(number), number): size}
 
     def example(self, number: int) -> Batch:
         loaded = functools.cache(lambda: self._load(tf.constant([number], tf.int64)))

@@ -119,6 +119,9 @@ class Config(pydantic.BaseModel):
     """The blocks of a transformer that a detector reads. Default: `[6, 9, 12]` of 12."""
     cache_prefix: bool | Literal["auto"] = "auto"
     """Cache the maps of the frozen stages. `auto` does where that changes only rounding."""
+    map_bits: value_types.Bits = 16
+    """The bits for each value of the cached maps that a detector reads from a transformer: 16, 8
+    or 4. `auto` is 8, or 4 where those of training and validation would pass 8 GB."""
     frozen_precision: Literal["float32", "bf16"] = "float32"
     """The precision that computes cached features and maps. `bf16` halves the wait, and rounds."""
     norm: Literal["batch", "fixed_statistics", "frozen"] = "batch"
@@ -183,8 +186,9 @@ class Config(pydantic.BaseModel):
     precision: Literal["float32", "bf16", "fp16", "auto"] = "float32"
     """The precision of training: `float32`, `bf16`, `fp16`, or `auto` for bf16 where the hardware
     has it."""
-    validate_every: PositiveInt | None = None
-    """The steps between validations. Default: an epoch. The last step is validated too."""
+    validate_every: PositiveInt | Literal["auto"] | None = None
+    """The steps between validations. Default: an epoch. The last step is validated too. `auto`
+    is 250, or more in a long run with a large validation split."""
     average: Literal["none", "ema", "swad"] = "none"
     """Weight averaging: `none`, `ema` or `swad`."""
     average_decay: Fraction = 0.99
@@ -209,7 +213,8 @@ class Config(pydantic.BaseModel):
     export: bool = True
     """Write the SavedModel when training ends."""
     cache_gb: NonNegativeFloat = 20.0
-    """The most gigabytes that a run's maps may take. Larger ones are computed at each step."""
+    """The gigabytes beyond which a run does not grow the whole cache. It drops what was used
+    longest ago, and computes the maps that still do not fit. 0 writes no map and drops nothing."""
 
     settings: dict[str, Any] = {}
     """The settings of methods and detectors, as in `{"mldg": {"alpha": 0.1}}`. A bare one goes to

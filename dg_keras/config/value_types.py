@@ -91,6 +91,12 @@ def _low_and_high(ends: tuple[float, ...]) -> tuple[float, ...]:
     return ends
 
 
+def _kept_bits(bits: int) -> int:
+    if bits not in (16, 8, 4):
+        raise ValueError("give 16, 8 or 4")
+    return bits
+
+
 def read_descriptions(given: Any) -> dict[str, tuple[str, ...]]:
     """Read each class's texts from a mapping, or from a YAML file of one."""
     origin = DESCRIPTIONS
@@ -127,6 +133,7 @@ Sizes = Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_list)]
 Bands = Annotated[Sizes, AfterValidator(_one_or_three)]
 ValueRange = Annotated[tuple[float, ...], BeforeValidator(_as_list), AfterValidator(_low_and_high)]
 Extent = Annotated[Literal["all", "none"] | Count, BeforeValidator(_as_extent)]
+Bits = Annotated[int, AfterValidator(_kept_bits)] | Literal["auto"]
 Strength = Annotated[Literal["none", "auto"] | PositiveFloat, BeforeValidator(_as_strength)]
 Descriptions = Annotated[dict[str, tuple[str, ...]], BeforeValidator(read_descriptions)]
 

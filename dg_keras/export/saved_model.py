@@ -156,6 +156,7 @@ def _keep(saved_model: Path, frozen: list[np.ndarray], kept: Path) -> None:
 
 
 def _read(path: Path) -> dict[str, np.ndarray] | None:
+    files.mark_used(path)
     with suppress(PermissionError):  # Another user's, in a shared folder.
         return files.read_arrays(path)
     return None

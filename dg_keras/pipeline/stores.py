@@ -1,12 +1,13 @@
 """The two stores on disk for what a frozen backbone computes: feature vectors, and maps."""
 
 import hashlib
+import io
 import itertools
 import logging
+import math
 import os
-import shutil
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +18,7 @@ import tensorflow as tf
 
 from dg_keras import files
 from dg_keras.errors import UserError
-from dg_keras.pipeline import preprocessing
+from dg_keras.pipeline import packing, preprocessing
 from dg_keras.progress import progress_bar
 from dg_keras.tensors import Tensor
 
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 Arrays = dict[str, np.ndarray]
 
 SHARD_ROWS = 512  # An interrupted extraction loses at most this many images' work.
+_STEPS = "_steps"  # Ends the name of a packed map's steps.
 
 
 @dataclass
@@ -38,6 +40,8 @@ class FeatureCache:
     loaded: Arrays = field(default_factory=dict)
     """The rows that this process has already read. It is added to."""
     also: Sequence[Path] = ()  # Further folders to read from.
+    used: set[Path] = field(default_factory=set)  # The shards that were read or written.
+    has_grown: bool = False
 
     def features(
         self, digests: Sequence[str], extract: Callable[[list[int]], Iterable[np.ndarray]]
@@ -46,7 +50,7 @@ class FeatureCache:
         rows = self.loaded
         for folder in (self.folder, *self.also):
             if wanted := set(digests) - rows.keys():
-                rows |= _read_shards(folder, wanted) | rows
+                rows |= self._read_shards(folder, wanted) | rows
         if missing := {digest: at for at, digest in enumerate(digests) if digest not in rows}:
             extracted = extract(list(missing.values()))
             progress = progress_bar("Computing features", "image", extracted, total=len(missing))
@@ -54,53 +58,75 @@ class FeatureCache:
             while shard := dict(itertools.islice(coming, SHARD_ROWS)):
                 rows |= shard
                 name = hashlib.sha256("".join(shard).encode()).hexdigest()[:24]
-                with files.atomic(self.folder / f"{name}.npz") as path:
+                with files.atomic(target := self.folder / f"{name}.npz") as path:
                     np.savez(path, digests=np.array([*shard], "S"), features=[*shard.values()])
+                self.used.add(target)
+                self.has_grown = True
         return np.stack([rows[digest] for digest in digests])
 
-
-def _read_shards(folder: Path, wanted: set[str]) -> Arrays:
-    rows: Arrays = {}
-    for path in sorted(folder.glob("*.npz")):
-        shard = files.read_arrays(path) or {}
-        if shard.keys() == {"digests", "features"}:  # Otherwise they are computed again.
-            digests = shard["digests"].astype(str).tolist()
-            if not wanted.isdisjoint(digests):
-                rows.update(zip(digests, shard["features"], strict=True))
-    return rows
+    def _read_shards(self, folder: Path, wanted: set[str]) -> Arrays:
+        rows: Arrays = {}
+        for path in sorted(folder.glob("*.npz")):
+            shard = files.read_arrays(path) or {}
+            if shard.keys() == {"digests", "features"}:  # Otherwise they are computed again.
+                digests = shard["digests"].astype(str).tolist()
+                if not wanted.isdisjoint(digests):
+                    rows.update(zip(digests, shard["features"], strict=True))
+                    files.mark_used(path)
+                    self.used.add(path)
+        return rows
 
 
 class MapCache:
     """The maps of a network's frozen stages, in a file for each view of an image.
 
     Files are written whole and never changed, so runs may share them. A map is the same, to the
-    bit, whether it is read or computed: it is always computed for its image alone, and rounded to
-    float16. Nothing is written before `begin_writing`. An `Engine` may compute them, and its maps
-    are kept apart from TensorFlow's.
+    bit, whether it is read or computed: it is always computed for its image alone, and rounded.
+    Nothing is written before `begin_writing`. An `Engine` may compute them, and its maps are kept
+    apart from TensorFlow's.
+
+    Args:
+        bits: the bits for each value of a transformer's tapped blocks, which a norm has evened
+            out. Other maps may have channels far larger than the rest, and stay in float16.
     """
 
-    def __init__(self, prefix: Callable[[Tensor], Any], size: int, engine: Any = None) -> None:
+    def __init__(
+        self, prefix: Callable[[Tensor], Any], size: int, engine: Any = None, bits: int = 16
+    ) -> None:
         def rounded(image: Tensor) -> dict[str, Tensor]:
-            return {key: tf.cast(maps[0], tf.float16) for key, maps in prefix(image[None]).items()}
+            stored = {}
+            for key, maps in prefix(image[None]).items():
+                if bits < 16 and key.startswith("block_") and maps.shape[-1] % packing.GROUP == 0:
+                    stored[key], stored[key + _STEPS] = packing.packed(maps[0], bits)
+                else:
+                    stored[key] = tf.cast(maps[0], tf.float16)
+            return stored
 
         image = tf.TensorSpec((size, size, 3))
         self._prefix = traced(rounded, image)
-        self.shapes = {key: tuple(t.shape) for key, t in self._prefix.structured_outputs.items()}
-        self.specs = {k: tf.TensorSpec((None, *own), tf.float16) for k, own in self.shapes.items()}
-        self.bytes_each = 2 * sum(int(np.prod(shape)) for shape in self.shapes.values())
-        self.channels = sum(shape[-1] for shape in self.shapes.values())
+        outputs = self._prefix.structured_outputs.items()
+        blank = {key: np.zeros(part.shape, part.dtype.as_numpy_dtype) for key, part in outputs}
+        self._shapes, self.bytes_each = _shapes_of(blank), len(_encoded(blank))
+        self.bits = bits if any(key.endswith(_STEPS) for key in blank) else 16
+        given = self._unpacked(blank)
+        self.specs = {key: tf.TensorSpec((None, *x.shape), x.dtype) for key, x in given.items()}
+        self.channels = sum(maps.shape[-1] for maps in given.values())
         name = f"{_digest(self._prefix)}-{size}px-v{preprocessing.VERSION}"
         self.folder, self.writes = files.cache_dir() / "maps" / name, False
         self._places = engine.folders_in(self.folder) if engine else [self.folder]
+        if self.bits < 16:  # Another engine's value may round to the next level, which is far off.
+            self._places = self._places[:1]
         if engine:
             self._prefix = traced(engine.applied(rounded), image)
         self._computing = threading.Lock()  # One image's activations at a time.
+        self._reserved: Collection[str] = ()
+        self._spare_bytes = 0.0
 
     def maps(self, name: str, pixels: Callable[[], Tensor]) -> Arrays:
         """Read a view's maps, or compute them from `pixels()` if the file is absent or damaged."""
         found = self.read(name)
-        if found and {key: maps.shape for key, maps in found.items()} == self.shapes:
-            return found
+        if found and _shapes_of(found) == self._shapes:
+            return self._unpacked(found)
         image = pixels()
         with self._computing:
             found = {key: maps.numpy() for key, maps in self._prefix(image).items()}
@@ -110,31 +136,47 @@ class MapCache:
                 "cached. Add --set cache_prefix=false."
             )
         self.write(name, found)
-        return found
+        return self._unpacked(found)
 
-    def has(self, name: str) -> bool:
-        return any(path.exists() for path in self._paths(name))
+    def file_of(self, name: str) -> Path | None:
+        return next(filter(os.path.exists, self._paths(name)), None)
 
     def read(self, name: str) -> Arrays | None:
         for path in self._paths(name):
             with suppress(PermissionError):  # Another user's, in a shared folder.
                 if found := files.read_arrays(path):
+                    files.mark_used(path)
                     return found
         return None
 
     def write(self, name: str, arrays: Arrays) -> None:
-        if self.writes:
-            with self._stopping_on_failure(), files.atomic(self._paths(name)[0]) as path:
-                np.savez(path, allow_pickle=False, **arrays)
+        if not self.writes or not (name in self._reserved or self._spare_bytes > 0):
+            return
+        content = _encoded(arrays)
+        if name not in self._reserved:
+            self._spare_bytes -= len(content)
+            if self._spare_bytes < 0:
+                return
+        with self._stopping_on_failure(), files.atomic(self._paths(name)[0]) as path:
+            path.write_bytes(content)
 
-    def begin_writing(self, note: str) -> None:
-        """Keep the maps that are computed from here on. `note` tells people what they are."""
-        self.writes = True
+    def begin_writing(
+        self, note: str, reserved: Collection[str] = (), spare_bytes: float = math.inf
+    ) -> None:
+        """Keep what is computed from here on: the `reserved` names, and `spare_bytes` of others.
+
+        `note` tells people what the maps are.
+        """
+        self.writes, self._reserved, self._spare_bytes = True, reserved, spare_bytes
         with self._stopping_on_failure():
             files.write_text(self.folder / files.NOTE_NAME, note)
 
-    def free_bytes(self) -> int:
-        return shutil.disk_usage(next(filter(os.path.exists, self.folder.parents))).free
+    def _unpacked(self, stored: Arrays) -> Arrays:
+        maps = {key: values for key, values in stored.items() if not key.endswith(_STEPS)}
+        for key, codes in maps.items():
+            if key + _STEPS in stored:
+                maps[key] = packing.unpacked(codes, stored[key + _STEPS], self.bits)
+        return maps
 
     @contextmanager
     def _stopping_on_failure(self) -> Iterator[None]:
@@ -147,6 +189,16 @@ class MapCache:
 
     def _paths(self, name: str) -> list[Path]:
         return [place / f"{name}.npz" for place in self._places]
+
+
+def _shapes_of(arrays: Arrays) -> dict[str, tuple[int, ...]]:
+    return {key: values.shape for key, values in arrays.items()}
+
+
+def _encoded(arrays: Arrays) -> bytes:
+    file = io.BytesIO()
+    np.savez(file, allow_pickle=False, **arrays)
+    return file.getvalue()
 
 
 def traced(function: Callable[..., Any], *specs: Any) -> Any:

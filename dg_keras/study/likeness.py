@@ -23,7 +23,7 @@ from dg_keras.study.naming import bare_key, distinct, flatten, groups_by, value_
 from dg_keras.study.records import DIVIDING_KEYS, Record, SplitScores
 
 _OF_TILES = {"tile", "tile_scale", "tile_overlap", "tile_crops"}
-PER_FOLD_KEYS = {"steps", "image_size", "val_domains", *_OF_TILES}
+PER_FOLD_KEYS = {"steps", "image_size", "val_domains", "map_bits", "validate_every", *_OF_TILES}
 """Keys in which one command's folds and seeds may differ: `--epochs` is stored as steps."""
 _PLACE_IN_TABLE = {"algo", "seed", "unseen", "split_scheme"}
 _LOCATION_KEYS = {"dataset", "data_dir"}

@@ -54,7 +54,7 @@ class Loop:
         sampling = config.sampling or algorithm.sampling
         sampler = Sampler(domains, config.batch_size, sampling, config.seed)
         self.steps_per_epoch = sampler.steps_per_epoch
-        self.validate_every = config.validate_every or sampler.steps_per_epoch
+        self.validate_every = int(config.validate_every or sampler.steps_per_epoch)
 
         self.progress, arrays = checkpoints.load_latest(folder, set_aside_damaged=devices.is_chief)
         self.selector = Selector(plan, algorithm.network, loader_of, with_loss=bool(callbacks))

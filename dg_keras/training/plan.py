@@ -14,7 +14,7 @@ import numpy as np
 
 from dg_keras.algorithms import Algorithm
 from dg_keras.backend.devices import Devices, computes_in_bfloat16
-from dg_keras.cache.feeder import caches_prefix, engine_name
+from dg_keras.cache.feeder import caches_prefix, engine_name, map_bits
 from dg_keras.config import namespaces, presets, private_paths, user_code
 from dg_keras.config.keys import Config
 from dg_keras.data.checks import find_problems
@@ -37,6 +37,9 @@ from dg_keras.training.earlier_run import EarlierRun
 from dg_keras.training.request import Request
 
 log = logging.getLogger(__name__)
+# For `validate_every: auto`: the shortest period, the fewest validations of a longer run, and the
+# images that it trains on for each that it validates.
+LEAST_PERIOD, LEAST_VALIDATIONS, DRAWS_PER_VALIDATED = 250, 4, 5
 HIDDEN_WIDTH = 128
 """The width of the layer that a head on fixed features gets, for a method that changes them."""
 
@@ -147,6 +150,8 @@ def make_plan(
     }
     settled |= _unused_keys(config, asked) | task.settled(config, train, facts)
     settled |= _absolute_paths(config)
+    val = task.epoch(config.replace(tile_crops=None), splits.parts.get("val", []), facts)
+    settled |= _by_size(config.replace(**settled), steps, len(epoch), len(val), folder)
     if earlier:
         settled["detector_weights"] = None
     if algorithm.shapes_features and takes_features and "hidden" not in config.model_fields_set:
@@ -324,6 +329,19 @@ def _steps(config: Config, examples: int) -> int:
     if not config.epochs:
         raise UserError("Give the run a length, with --steps or --epochs.")
     return max(config.epochs * math.ceil(examples / config.batch_size), config.min_steps or 1)
+
+
+def _by_size(config: Config, steps: int, train: int, val: int, folder: RunFolder) -> dict[str, Any]:
+    """Settle the keys whose `auto` follows the count of images or tiles. A begun run keeps them."""
+    keys = {key for key in ("map_bits", "validate_every") if getattr(config, key) == "auto"}
+    if not keys:
+        return {}
+    if folder.has_begun and not folder.nan_note.exists():
+        return folder.read_config()[0].model_dump(include=keys)
+    afforded = steps * config.batch_size // (DRAWS_PER_VALIDATED * max(val, 1))
+    period = max(math.ceil(steps / max(afforded, LEAST_VALIDATIONS)), LEAST_PERIOD)
+    values = {"map_bits": map_bits(config, train, val), "validate_every": period}
+    return {key: values[key] for key in keys}
 
 
 def _unseen_domains(config: Config, dataset: DomainDataset) -> list[str]:

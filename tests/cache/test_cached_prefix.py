@@ -15,6 +15,7 @@ import tensorflow as tf
 import yaml
 
 import dg_keras as dg
+from dg_keras.cache import folder
 from dg_keras.cache.features import FrozenBackbone
 from dg_keras.pipeline.stores import MapCache
 from dg_keras.runs.run_data import LoadedData
@@ -23,6 +24,7 @@ from dg_keras.training.plan import make_plan
 from dg_keras.training.trainer import Trainer
 from tests.training import samples
 from tests.training.samples import assert_same_state, config_for, detection_config
+from tests.training.tiny_transformer import frozen, stand_in
 
 FROZEN = {"freeze": 3, "steps": 6, "validate_every": 3, "val_fraction": 0.3, "devices": 1}
 ROUNDING = 1e-3
@@ -50,7 +52,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def stored(cache):
-    return {path: path.stat().st_mtime_ns for path in cache.glob("maps/*/*.npz")}
+    return {path: path.stat().st_ino for path in cache.glob("maps/*/*.npz")}
 
 
 def rows_of(path):
@@ -107,30 +109,82 @@ def test_a_run_that_began_on_images_stays_on_them(folders, tmp_path):
     assert make_plan(config).recorded.caches_prefix is False
 
 
+def filled(config, caplog):
+    caplog.clear()
+    trainer = Trainer(make_plan(config), LoadedData())
+    with caplog.at_level(logging.INFO, "dg_keras"):
+        trainer.fill_cache()
+    return trainer
+
+
+def held(cache):
+    return sum(path.stat().st_size for path in cache.rglob("*.npz"))
+
+
 @pytest.mark.slow
-def test_maps_are_announced_kept_within_bounds_and_shared_by_a_study(
+def test_the_maps_read_most_are_cached_first_and_shared_by_a_study(
     folders, tmp_path, cache, caplog, monkeypatch
 ):
-    def fill(**changes):
-        caplog.clear()
-        plan = make_plan(config_for(folders, tmp_path / "run", **FROZEN | changes))
-        trainer = Trainer(plan, LoadedData())
-        with caplog.at_level(logging.INFO, "dg_keras"):
-            trainer.fill_cache()
-        return trainer
+    config = config_for(folders, tmp_path / "run", **FROZEN).replace(steps=12, validate_every=2)
+    trainer = filled(config.replace(cache_gb=0), caplog)
+    assert "96 maps take" in caplog.text and "cache_gb is 0. So 0% of" in caplog.text
+    assert not (cache / "maps").exists()
+    maps, each = trainer.feeder.maps, trainer.feeder.maps.cache.bytes_each
+    names = {part: [maps.names(x)[0] for x in images] for part, images in trainer.inputs.items()}
 
-    trainer = fill(cache_gb=1e-4)
-    # 96 images, each with 4 × 4 × 64 values of two bytes.
-    assert "take 196.6 kB, but cache_gb is 0.0001" in caplog.text and not stored(cache)
-    trainer.feeder.config = trainer.feeder.config.replace(cache_gb=1)
-    with monkeypatch.context() as patch, caplog.at_level(logging.INFO, "dg_keras"):
-        patch.setattr(MapCache, "free_bytes", lambda _: 10**9 + 1000)
-        trainer.fill_cache()
-    assert "has 1.0 GB free" in caplog.text and not stored(cache)
-    trainer.fill_cache()
+    def cached():
+        parts = (names[part] for part in ("val", "train", "test"))
+        return [sum(bool(maps.cache.file_of(name)) for name in part) for part in parts]
+
+    val, train = len(names["val"]), len(names["train"])
+    filled(config.replace(cache_gb=(val + 3.5) * each / 1e9), caplog)
+    assert cached() == [val, 3, 0] and f"So {100 * (val + 3) // 96}% of" in caplog.text
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "free_bytes", lambda: 10**9 + (train - 1) * each)
+        filled(config, caplog)
+    assert cached() == [val, train, 2] and "has 1.0 GB free" in caplog.text
+    filled(config, caplog)
     assert len(files := stored(cache)) == 96
-    fill(unseen="neon", algo="mldg")
+    filled(config.replace(unseen="neon", algo="mldg", cache_gb=1e-6), caplog)
     assert "are all in" in caplog.text and stored(cache) == files
+
+
+@pytest.mark.slow
+def test_a_run_makes_room_by_dropping_what_runs_used_longest_ago(
+    folders, backbone, tmp_path, cache, caplog
+):
+    config = config_for(folders, tmp_path / "run", **FROZEN)
+    first, second, third = (
+        filled(config.replace(seed=seed, cache_gb=0), caplog).feeder.maps.cache.folder
+        for seed in range(3)
+    )
+    for seed in (0, 1, 0):
+        filled(config.replace(seed=seed), caplog)
+    both = held(cache)
+    filled(config.replace(seed=2, cache_gb=(both + 9) / 1e9), caplog)
+    assert held(first) == held(third) == both / 2 and not second.exists()
+
+    classifier = config.replace(backbone=backbone, freeze="all")
+    filled(classifier.replace(cache_gb=0, image_size=40), caplog)
+    assert held(cache / "maps") == both
+    trainer = filled(classifier.replace(cache_gb=1e-9), caplog)
+    assert set(cache.rglob("*.npz")) == trainer.backbone.shards != set()
+
+
+@pytest.mark.slow
+def test_packed_maps_give_the_same_run_however_many_are_cached(
+    boxes, tmp_path, cache, caplog, monkeypatch
+):
+    stand_in(monkeypatch, tmp_path)
+    config = frozen(detection_config, boxes, None, map_bits=4, augment="flip", views=2, steps=12)
+    for name, size in {"none": 0, "some": 4e-5, "all": 20}.items():
+        before = held(cache)
+        dg.train(config.replace(cache_gb=size, out=tmp_path / name))
+        assert before + (size > 0) <= held(cache) <= size * 1e9
+        assert_same_state(tmp_path / name, tmp_path / "none")
+        found, expected = (rows_of(tmp_path / x / "predictions/test.csv") for x in (name, "none"))
+        assert found == expected
+    assert "4 bits" in folder.listing()
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import errno
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -98,11 +99,44 @@ def test_a_full_disk_stops_only_the_writing(monkeypatch, caplog):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     cache = cache_of()
-    monkeypatch.setattr(np, "savez", full)
+    monkeypatch.setattr(Path, "write_bytes", full)
     with caplog.at_level(logging.WARNING, "dg_keras"):
         assert all(cache.maps(name, lambda: IMAGE)["map"].any() for name in "ab")
     assert caplog.text.count("No space left") == 1
     assert [path.name for path in cache.folder.iterdir()] == ["about.txt"]
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_tapped_blocks_take_fewer_bits_and_other_maps_keep_theirs(bits):
+    values = np.random.default_rng(0).normal(size=(SIZE, SIZE, 96)).astype(np.float32)
+    values[..., 5] *= 300  # It may coarsen only its own group.
+    values[0, 0] = 0
+
+    def prefix(images):
+        maps = images[..., :1] * values
+        return {"block_1": maps, "stage_2": maps, "block_3": maps[..., :40]}
+
+    cache, whole = MapCache(prefix, SIZE, bits=bits), MapCache(prefix, SIZE)
+    cache.begin_writing("test")
+    computed, read = (cache.maps("a", pixels) for pixels in (lambda: np.ones_like(IMAGE), never))
+    np.testing.assert_equal(computed, read)
+    np.testing.assert_array_equal(read["stage_2"], values.astype(np.float16))
+    np.testing.assert_array_equal(read["block_3"], values[..., :40].astype(np.float16))
+    groups = values.reshape(-1, 32)
+    errors = np.abs(read["block_1"].reshape(-1, 32) - groups)
+    assert (errors <= np.abs(groups).max(1, keepdims=True) * (2.0**-bits + 0.001)).all()
+    assert all(cache.specs[key].is_compatible_with(tf.constant([x])) for key, x in read.items())
+    assert cache.file_of("a").stat().st_size == cache.bytes_each and cache.folder != whole.folder
+    saved = values.size * (2 - bits / 8 - 2 / 32)
+    assert whole.bytes_each - cache.bytes_each == pytest.approx(saved, abs=300)
+
+
+def test_only_reserved_maps_and_those_with_spare_room_are_written():
+    cache = cache_of()
+    cache.begin_writing("test", {"d"}, spare_bytes=2 * cache.bytes_each)
+    for name in "abcd":
+        cache.maps(name, lambda: IMAGE)
+    assert [name for name in "abcd" if cache.file_of(name)] == ["a", "b", "d"]
 
 
 def test_values_beyond_float16_are_refused():
