@@ -98,12 +98,14 @@ class Run:
             precision: `float32`; or `bf16`, which halves the wait for a frozen DINOv2 or SigLIP.
             **flags: the command's other flags. `out`, `draw`, `coco`, `side_csv`, `total_by`,
                 `geojson` and `plots` ask for files. `bands`, `value_range`, `scale` and
-                `training_pixel_size` say how to read the images.
+                `training_pixel_size` say how to read the images. By default a detector finds each
+                image's scale; `scale="off"` reads every photo whole, or in the run's tiles.
 
         Returns:
             An item for each image, with its `image_name`. A classifier's has a `label` and its
             `score`. A detector's has the `count`, `boxes`, `labels` and `scores` of its objects;
-            and `copy_of` if the image repeats an earlier one, and so must be left out of a sum.
+            the `scale` at which it was read; and `copy_of` if the image repeats an earlier one,
+            and so must be left out of a sum.
 
         Raises:
             BrokenImages: after all the other images; it holds their `predictions`.
@@ -163,8 +165,9 @@ class Run:
         Args:
             dataset: as `load_dataset` takes it. By default, the run's own.
             split: the one to score. By default, all but train.
-            **keys: how to read and divide the data, such as `unseen` and `domain_pattern`; and
-                `draw`, a folder for a gallery of truth against prediction.
+            **keys: how to read and divide the data, such as `unseen` and `domain_pattern`;
+                `draw`, a folder for a gallery of truth against prediction; `scale`, as `predict`
+                takes it; and `shifts=True`, to score changed copies of the validation images.
 
         Returns:
             The scores, in the shape of results.json.
@@ -194,7 +197,7 @@ class Run:
         neighbours: bool = False,
         bands: Any = None,
         value_range: Any = None,
-        scale: float | str | None = None,
+        scale: float | str = "auto",
         training_pixel_size: float | None = None,
     ) -> "Assessment":
         """Say whether to trust the model at a new site, and correct its totals by a hand check.
@@ -250,7 +253,9 @@ class Run:
     ) -> Results:
         """Fit a copy of the model to a new site, and write it as a run of its own.
 
-        A change is kept only if cross-validation on the labelled images shows a gain.
+        A change is kept only if cross-validation on the labelled images shows a gain. A detector
+        first settles the site's scale: from boxes, from counts, or from `images` alone. The new
+        run predicts and exports at it.
 
         Args:
             images: the site's, as `predict` takes them. They need no labels.
@@ -337,7 +342,7 @@ def load_model(run_folder: str | Path, *, trust_code: bool = False) -> "Network"
         2
     """
     run = Run(run_folder, trust_code=trust_code)
-    if run.config.tile:
+    if run.model.whole_predictor.tiling:
         log.warning(
             "Warning: this run works in tiles, which its bare network knows nothing of. For "
             "photos, use dg_keras.load_run(...).predict."

@@ -38,6 +38,7 @@ from dg_keras.predict.model import Model
 from dg_keras.predict.predicting import BrokenImages, predict_images
 from dg_keras.predict.reading import READING_FLAGS, read_images
 from dg_keras.predict.reference import REASON_WORDS, Reason, Reference, round_robin
+from dg_keras.predict.scale import summary
 from dg_keras.runs.seen_images import TrainedOn, digest_of_source, labelled_digests
 
 log = logging.getLogger(__name__)
@@ -83,6 +84,8 @@ def assess(
         assessment = Assessment(survey)
         assessment["source_domains"] = reference.source_count
         assessment["warnings"] = given.warnings + survey.warnings
+        if model.task.counts_objects:
+            assessment.update(summary(filter(None, survey.scales)))
         _describe_mosaics(assessment, folder.patches)
         result = _judge(assessment, model, reference, check)
         to_label = _images_to_label(model, survey, given.named)
@@ -132,7 +135,7 @@ def _read_site(
             f"{shared[0]} and {given.copies[shared[0]]} are the same picture, but {side_csv} puts "
             "them in different groups. Remove the one that is wrong."
         )
-    given = read_images(model, given, reading)
+    given = read_images(model, given, reading | {"side_csv": side_csv, "total_by": total_by})
     if model.task.counts_objects:
         overlaps.require_apart(given.named, side_csv, total_by)
     named: dict[str, Any] = {}
@@ -149,14 +152,19 @@ def _describe_mosaics(assessment: Assessment, patches: Mapping[str, Patch]) -> N
         return
     counts = Counter((patch.mosaic_name, patch.mosaic) for patch in patches.values())
     assessment["mosaics"] = [
-        {"image_name": name, "patches": count, "scale": each.scale, "pixel_size": each.pixel_size}
+        {
+            "image_name": name,
+            "patches": count,
+            "scale": each.scale.factor,
+            "pixel_size": each.pixel_size,
+        }
         for (name, each), count in counts.items()
     ]
     assessment["judged"] = int(np.isfinite(assessment.survey.novelty).sum())
-    first, unjudged = assessment["mosaics"][0], assessment["images"] - assessment["judged"]
+    unjudged = assessment["images"] - assessment["judged"]
     assessment.findings.append(
-        f"{first['image_name']} is read at scale {first['scale']:.3g}. Each patch of a mosaic is "
-        f"counted as an image; {unjudged:,} have too little data to judge as familiar or not."
+        f"Each patch of a mosaic is counted as an image; {unjudged:,} have too little data to "
+        "judge as familiar or not."
     )
 
 
@@ -230,7 +238,9 @@ def _page(
     named = {image.image_name: given.named[image.image_name] for image in shown}
     if training:
         known = reference_making.sample_of(model, training)
-        for name, found in predict_images(model, replace(given, named=named, warnings=[]))[1]:
+        scales = {name: x for name, x in zip(survey.names, survey.scales, strict=True) if x}
+        again = replace(given, named=named, known_scales=scales, warnings=[])
+        for name, found in predict_images(model, again)[1]:
             if not isinstance(found, UserError) and found.observation:
                 rows = known.reference.nearest(found.observation, NEIGHBOURS)
                 neighbours[name] = [(known.examples[row], known.sources[row]) for row in rows]
@@ -285,10 +295,13 @@ class OutputFolder:
     ) -> None:
         """Write all but the page, with the model's answers under `column`; and list the files."""
         table, wanted = self.path / "images.csv", self.path / "to_label.csv"
-        with csv_rows(table, [NAME, column, "novelty", "unfamiliar", "reasons"]) as write:
-            for image in assessment.each_image():
+        header = [NAME, column, "novelty", "unfamiliar", "reasons"]
+        with csv_rows(table, [*header, "scale"] if "scale" in assessment else header) as write:
+            for image, scale in zip(assessment.each_image(), assessment.survey.scales, strict=True):
                 novelty = "" if math.isnan(image.novelty) else f"{image.novelty:.3f}"
-                numbers = novelty, int(image.unfamiliar), "; ".join(image.reasons)
+                numbers = [novelty, int(image.unfamiliar), "; ".join(image.reasons)]
+                if scale:
+                    numbers.append(f"{scale.factor:.4g}")
                 write([image.image_name, str(image.answer)], numbers)
         if wanted.exists() and not outputs.is_ours(wanted):
             log.warning("Warning: %s may have been added to, so it is kept.", wanted)

@@ -7,7 +7,6 @@ and images that come or go leave the others' order alone.
 
 import hashlib
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -16,17 +15,20 @@ from typing import Any
 import numpy as np
 
 from dg_keras.assess.estimates import Group
-from dg_keras.assess.sheet import BLANK
-from dg_keras.data.domains.side_table import Grouping, read_side_table
+from dg_keras.data.domains.side_table import (
+    Grouping,
+    Rows,
+    areas_in,
+    columns_of_numbers,
+    read_side_table,
+)
 from dg_keras.data.io.layout import image_name
-from dg_keras.data.io.text_files import column_key, parse_number
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.mosaic import Patch
 
 PER_STRATUM = 10
 MOST_STRATA = 20
 FEWEST_PER_STRATUM = 2  # Enough checks to show both a stratum's error and how that varies.
-_AREA = re.compile(r"((image|photo)?area(in)?(m2|sqm|squaremet(re|er)s)?|m2)")
 
 
 def queued(names: Iterable[str], seed: int) -> list[str]:
@@ -120,8 +122,7 @@ class SiteGroups:
                 f"{grouping.unlisted[0]}. They make a group of their own."
             )
         if with_areas:
-            spare = [column for column in table.columns if column not in self.columns]
-            self._read_areas(side_csv, spare, grouping.rows)
+            self._read_areas(side_csv, grouping.rows)
         if not total_by and not self._areas:
             raise UserError(" ".join([str(table.nothing_to_total_by()), *self.warnings]))
 
@@ -137,31 +138,16 @@ class SiteGroups:
         areas = [self._areas.get(name, 0) for name in names]
         return sum(areas) if all(areas) else None
 
-    def _read_areas(self, path: Path, columns: list[str], rows: dict[str, dict[str, str]]) -> None:
-        keys = {
-            column: column_key(unicodedata.normalize("NFKC", column))
-            for column in columns  # An `area` may as well be "north" or "south".
-            if any(re.match("[0-9.]", row[column]) for row in rows.values())
-        }
-        found = [column for column, key in keys.items() if _AREA.fullmatch(key)]
-        if len(found) > 1:
-            raise UserError(f"{path}: both {found[0]!r} and {found[1]!r} give an area. Rename one.")
-        if not found:
+    def _read_areas(self, path: Path, rows: Rows) -> None:
+        if not (areas := areas_in(rows, path, ignored=self.columns)):
+            keys = columns_of_numbers(rows, ignored=self.columns)
             if unused := [column for column, key in keys.items() if "area" in key]:
                 self.warnings.append(
                     f"The column {unused[0]!r} of {path.name} is not used. For totals per square "
                     "metre, give the ground that each image covers in a column named area_m2."
                 )
             return
-        for name, row in rows.items():
-            if (cell := row[found[0]]) in BLANK:
-                continue
-            try:
-                self._areas[name] = parse_number(re.sub(r"\s*m[2²]$", "", cell))
-                if self._areas[name] <= 0:
-                    raise UserError(f"{cell!r} is not above zero")
-            except UserError as error:
-                raise UserError(f"{path}: the {found[0]} of {name}: {error}.") from None
+        self._areas |= areas
         if lacking := [name for name in self._groups if name not in self._areas]:
             self.warnings.append(
                 f"{path.name} gives no area for {counted(len(lacking), 'image')}, such as "

@@ -141,7 +141,8 @@ def _key_of(model: Model, given: GivenImages, reference: Reference, threshold: f
     """Digest all that decides a survey. A file counts by its size and times, so none is read."""
     # As the run was opened: it may have trained on since, while its old model is in memory.
     settings = threshold, given.scale, model.config.model_dump(mode="json"), model.results["steps"]
-    digest = hashlib.sha256(ascii((VERSION, settings, reference.cut)).encode())
+    scales = given.known_scales, given.groups
+    digest = hashlib.sha256(ascii((VERSION, settings, scales, reference.cut)).encode())
     digest.update(b"".join(map(_stamp, (model.folder.model, reference.features, reference.ranges))))
     for name, source in given.named.items():
         digest.update(ascii(name).encode() + _stamp(source))

@@ -171,8 +171,8 @@ SITE = {
     ),
     "threshold": Flag("Boxes that score above it are counted. Default: the run's own.", float),
     "scale": Flag(
-        "Resize images by this factor, and read them by windows. With auto, GeoTIFFs are resized "
-        "by their pixel size over that of training."
+        "The factor that brings objects to their size in training. Default: auto, which takes it "
+        "from a pixel size or area_m2, or else searches. With off, photos are read as in training."
     ),
     **key_flags("training_pixel_size"),
     **BANDS,

@@ -8,6 +8,14 @@ from typing import Literal
 import numpy as np
 
 NO_BOXES = np.zeros((0, 4), np.float32)
+_SCALE_REASONS = {
+    "usual": ", as the training images were",
+    "adapted": ", which adapt settled",
+    "given": ", as given",
+    "pixel size": ", from the recorded size of a pixel",
+    "area": ", from the ground in area_m2",
+    "search": ", where a search found the detector clearly surer of its boxes",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +28,11 @@ class Scale:
     """`usual` is the whole photo, or the run's tiles. In an adapted run it may be `adapted`."""
     fits: bool = True
     """False if objects were seen but no scale suited them, so that the count is unusable."""
+
+    def in_words(self) -> str:
+        """Say which scale it is, and why, as the end of a sentence."""
+        reason = _SCALE_REASONS[self.how] if self.fits else ", but no scale suits the objects"
+        return f"at scale {self.factor:.3g}{reason}."
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -17,6 +17,7 @@ from PIL import Image
 
 from dg_keras.data.dataset import Rendered
 from dg_keras.data.io.rasters import Frame, Raster, raster_at
+from dg_keras.data.prediction import Scale
 from dg_keras.errors import UserError
 from dg_keras.geo.ground import Ground, format_length
 from dg_keras.progress import progress_bar
@@ -38,10 +39,16 @@ class WindowSize:
     overlap: int  # The fewest training pixels that neighbouring windows share.
     pixel_size: float | None  # The metres of ground that a training pixel covers, if known.
 
+    def windows(self, size: tuple[int, int], scale: float, stretch: float = 1) -> "Windows":
+        """Cover an image with windows at a scale. `stretch` makes them wider, and less tall."""
+        span = self.span / scale
+        spans = max(round(span * stretch), 1), max(round(span / stretch), 1)
+        return Windows(size, spans, self.overlap / self.span)
+
 
 @dataclass(frozen=True)
 class Windows:
-    """Windows spread evenly over a mosaic. Each pair is across and down, in its pixels."""
+    """Windows spread evenly over an image. Each pair is across and down, in its pixels."""
 
     size: tuple[int, int]
     spans: tuple[int, int]
@@ -54,6 +61,13 @@ class Windows:
 
     def frame(self, row: int, column: int) -> Frame:
         (left, right), (top, bottom) = self._ends[0][column].tolist(), self._ends[1][row].tolist()
+        return left, top, right, bottom
+
+    def frame_around(self, spot: tuple[float, float]) -> Frame:
+        """Give a window, off the grid, around a place in shares of the width and height."""
+        sides = np.minimum(self.spans, self.size)
+        start = np.clip(np.multiply(spot, self.size) - sides / 2, 0, self.size - sides).astype(int)
+        (left, top), (right, bottom) = start.tolist(), (start + sides).tolist()
         return left, top, right, bottom
 
     def frames(self, rows: range, columns: range) -> np.ndarray:
@@ -78,6 +92,14 @@ class Windows:
             for cuts, positions in zip(self._cuts, centres_of(boxes).T, strict=True)
         )
         return rows, columns
+
+    def shown(self, pixels: np.ndarray, side: int) -> Image.Image:
+        """Resize pixels by the factors that make a whole window `side` square."""
+        width, height = (
+            max(round(length * side / span), 1)
+            for length, span in zip(pixels.shape[1::-1], self.spans, strict=True)
+        )
+        return Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
 
     @cached_property
     def _ends(self) -> list[np.ndarray]:
@@ -107,7 +129,7 @@ class Mosaic(Rendered):
     bands: tuple[int, ...]
     value_range: tuple[float, ...]
     window_size: WindowSize
-    given_scale: float | None
+    known_scale: Scale | None  # It outranks the pixel size.
     ground: Ground | None = field(repr=False)
 
     def size(self) -> tuple[int, int]:
@@ -121,13 +143,17 @@ class Mosaic(Rendered):
         return math.sqrt(self.ground.pixel_area) if self.ground else None
 
     @property
-    def scale(self) -> float:
-        """The factor that makes the mosaic's objects as large as those of training."""
-        if self.given_scale:
-            return self.given_scale
+    def has_scale(self) -> bool:
+        return bool(self.known_scale or (self.ground and self.window_size.pixel_size))
+
+    @property
+    def scale(self) -> Scale:
+        """The scale that makes the mosaic's objects as large as those of training."""
+        if self.known_scale:
+            return self.known_scale
         ours, theirs = self.pixel_size, self.window_size.pixel_size
         if ours and theirs:
-            return ours / theirs
+            return Scale(ours / theirs, "pixel size")
         cause = "It has no usable CRS, so the size of its pixels is not known. Give"
         if ours:
             cause = (
@@ -141,38 +167,33 @@ class Mosaic(Rendered):
 
     @cached_property
     def windows(self) -> Windows:
-        """The mosaic's windows, which are square on the ground even if its pixels are not."""
-        across, down = self.ground.pixel_sides if self.ground else (1, 1)
-        span, stretch = self.window_size.span / self.scale, math.sqrt(down / across)
-        spans = round(span * stretch), round(span / stretch)
-        if not SPANS[0] <= min(spans) <= max(spans) <= SPANS[1]:
+        windows = self.windows_at(self.scale.factor)
+        if not SPANS[0] <= min(windows.spans) <= max(windows.spans) <= SPANS[1]:
             raise UserError(
-                f"{self.path} would be read {self.on_scale()} A window would then be {spans[0]:,} "
-                f"of its pixels wide, and must be from {SPANS[0]} to {SPANS[1]:,}. See that "
-                "--training_pixel_size is in metres, or give another --scale."
+                f"{self.path} would be read {self.on_scale()} A window would then be "
+                f"{windows.spans[0]:,} of its pixels wide, and must be from {SPANS[0]} to "
+                f"{SPANS[1]:,}. See that --training_pixel_size is in metres, or give another "
+                "--scale."
             )
-        return Windows(self.stored_size, spans, self.window_size.overlap / self.window_size.span)
+        return windows
+
+    def windows_at(self, factor: float) -> Windows:
+        """Give the windows at a scale. They are square on the ground, even if pixels are not."""
+        across, down = self.ground.pixel_sides if self.ground else (1, 1)
+        return self.window_size.windows(self.stored_size, factor, math.sqrt(down / across))
 
     def on_scale(self) -> str:
         """Say which scale is used, and why, as the end of a sentence."""
         ours, theirs = self.pixel_size, self.window_size.pixel_size
-        if self.given_scale or not (ours and theirs):
-            return f"at scale {self.scale:.3g}, as given."
+        if self.known_scale or not (ours and theirs):
+            return self.scale.in_words()
         text = (
-            f"at scale {self.scale:.3g}. Its pixels cover {format_length(ours)} of ground, and "
-            f"those of training {format_length(theirs)}."
+            f"at scale {self.scale.factor:.3g}. Its pixels cover {format_length(ours)} of ground, "
+            f"and those of training {format_length(theirs)}."
         )
-        if self.scale > COARSE:
+        if self.scale.factor > COARSE:
             text += " Enlarging adds no detail, so expect missed objects."
         return text
-
-    def shown(self, pixels: np.ndarray, side: int) -> Image.Image:
-        """Resize pixels by the factors that make a whole window `side` square."""
-        width, height = (
-            max(round(length * side / span), 1)
-            for length, span in zip(pixels.shape[1::-1], self.windows.spans, strict=True)
-        )
-        return Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
 
     def picture(self) -> Image.Image:
         """Make an overview of the whole, which is reduced if the mosaic is large."""
@@ -252,7 +273,7 @@ class Patch(Rendered):
         with self.mosaic.raster() as raster:
             pixels, valid = raster.read(self.mosaic.windows.frame(*self.place))
         pixels[~valid] = _NO_DATA_COLOUR
-        return self.mosaic.shown(pixels, self.mosaic.window_size.span)
+        return self.mosaic.windows.shown(pixels, self.mosaic.window_size.span)
 
 
 @dataclass(frozen=True)

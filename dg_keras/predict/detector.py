@@ -85,7 +85,12 @@ class BoxPredictor(Predictor):
         }
 
     def by_name(self, examples: Sequence[Example], inputs: Inputs) -> dict[str, Prediction]:
-        found = super().by_name(examples, inputs)
+        return self.within_limits(super().by_name(examples, inputs), examples, inputs)
+
+    def within_limits(
+        self, found: dict[str, Prediction], examples: Sequence[Example], inputs: Inputs
+    ) -> dict[str, Prediction]:
+        """Add to these examples' predictions what a benchmark's lower max_detections leaves."""
         if self.tiling or self.network.max_detections >= MAX_DETECTIONS:
             return found
         # A lower max_detections is a benchmark's rule, which its scores keep and counts do not.
@@ -97,6 +102,17 @@ class BoxPredictor(Predictor):
             strict, [examples[at] for at in rows], [inputs[at] for at in rows]
         )
         return found | {name: replace(found[name], within_limits=p) for name, p in crowded.items()}
+
+    def for_windows(self) -> "BoxPredictor":
+        """Make a copy whose `of_batch` takes canvases that are cut elsewhere, at any scale.
+
+        It shares the compiled graph, unless that starts from cached maps.
+        """
+        other = copy.copy(self)
+        other.tiling = other.maps = None
+        if self.maps:
+            other._compile()
+        return other
 
     def without_padding(self, canvas: np.ndarray, shape: Tensor) -> np.ndarray:
         height, width = (max(int(side * self._scale(shape) + 1e-3), 1) for side in shape)

@@ -27,9 +27,9 @@ from dg_keras.data.io import images, tiff
 from dg_keras.data.io.image_facts import facts_of
 from dg_keras.data.io.images import Source
 from dg_keras.data.io.walking import image_files
+from dg_keras.data.prediction import Scale
 from dg_keras.data.splits.copies import Copies
 from dg_keras.errors import UserError, counted
-from dg_keras.geo.mosaic import WindowSize
 from dg_keras.pages.drawing import DRAWN_SUFFIX
 
 log = logging.getLogger(__name__)
@@ -55,9 +55,12 @@ class GivenImages:
     """Each copy's original, from `without_copies`."""
     copy_scales: dict[str, float] = field(default_factory=dict)
     """The size of each copy that was saved anew, over that of its original."""
-    scale: float | None = None
-    """The --scale that photos are resized by, from `read_images`. `window_size` comes with it."""
-    window_size: WindowSize | None = None
+    scale: float | str = "auto"
+    """The --scale, from `read_images`. The next two come with it."""
+    known_scales: dict[str, Scale] = field(default_factory=dict)
+    """The scale of each photo for which it is given or recorded."""
+    groups: dict[str, str] = field(default_factory=dict)
+    """Each photo's group in a side table, which is likely to share a scale."""
 
     @classmethod
     def of(cls, given: Any) -> "GivenImages":

@@ -1,32 +1,34 @@
-"""A detector on a mosaic: window by window, with the boxes merged across the seams.
+"""A detector on a mosaic or a photo: window by window, with the boxes merged across the seams.
 
 Memory holds only a batch of windows, and the boxes. A window with no data is skipped. In one with
 some, copies of the data fill the rest, since a detector finds fewer objects beside a flat colour. A
-window that is all black or white is taken for an unmarked border; a narrower border goes unnoticed.
+mosaic's window that is all black or white is taken for an unmarked border; a narrower border goes
+unnoticed.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import groupby, islice
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from dg_keras.data.io.limits import MAX_BOXES_PER_IMAGE
-from dg_keras.data.io.rasters import Raster
+from dg_keras.data.io.rasters import Frame, Raster
 from dg_keras.data.prediction import Observation, Prediction
 from dg_keras.errors import Diverged, UserError, Warn
 from dg_keras.geo.map_files import MapFiles
 from dg_keras.geo.mosaic import Mosaic, Patch, Windows, filled_with_copies
 from dg_keras.networks.detection.seams import merge_tiles
-from dg_keras.predict.detector import TILES_SHOWN, BoxPredictor
-from dg_keras.predict.given_images import GivenImages
+from dg_keras.predict.detector import TILES_SHOWN
 from dg_keras.predict.predictor import Predictor
 from dg_keras.progress import progress_bar
 from dg_keras.tensors import IMAGENET_MEAN
 
+Read = Callable[[Frame], tuple[np.ndarray, np.ndarray]]
+"""A function that gives a frame's uint8 pixels, and the mask of those that hold data."""
 Place = tuple[int, int]
 """A window's row and column."""
 LEAST_FILLED = 0.75
@@ -50,51 +52,74 @@ class Detections(NamedTuple):
 NOTHING = Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int32))
 
 
-def attempts_by_windows(
-    predictor: Predictor, given: GivenImages, maps: MapFiles | None
+class Window(NamedTuple):
+    frame: Frame
+    pixels: np.ndarray
+    valid: np.ndarray
+
+
+def attempts_on_mosaic(
+    predictor: Predictor, named: Mapping[str, Mosaic | Patch], warn: Warn, maps: MapFiles | None
 ) -> Iterator[Prediction | UserError]:
-    """Predict on each mosaic, or its patches, by windows; and on photos among them in batches."""
-    plain = BoxPredictor(predictor.network, predictor.classes, predictor.image_size)
-    plain = plain.computed_by(predictor.engine).counting_above(predictor.threshold).observing()
+    """Predict on one mosaic, or on all its patches, with a predictor `for_windows`."""
+    name, first = next(iter(named.items()))
+    mosaic = first.mosaic if isinstance(first, Patch) else first
+    places = [patch.place for patch in named.values() if isinstance(patch, Patch)]
+    try:
+        with mosaic.raster() as raster:
+            scan = Scan(predictor, mosaic.windows, raster.read)
+            if isinstance(first, Patch):
+                found = scan.by_patch(_with_data(first.mosaic_name, mosaic, raster, warn), places)
+            else:
+                found = iter([scan.whole(_with_data(name, mosaic, raster, warn, maps))])
+            yield from (replace(each, scale=mosaic.scale) for each in found)
+    except UserError as error:
+        if places or isinstance(error, Diverged):
+            raise
+        yield error
 
-    def mosaic_of(name: str) -> Mosaic | None:
-        source = given.named[name]
-        mosaic = source.mosaic if isinstance(source, Patch) else source
-        return mosaic if isinstance(mosaic, Mosaic) else None
 
-    for mosaic, group in groupby(given.named, mosaic_of):
-        names = list(group)
-        sources = [given.named[name] for name in names]
-        if mosaic is None:
-            yield from predictor.attempts(sources)
-        elif isinstance(sources[0], Patch):
-            with mosaic.raster() as raster:
-                scan = Scan(plain, sources[0].mosaic_name, mosaic, raster, given.warn)
-                yield from scan.by_patch([patch.place for patch in sources])
-        else:
-            try:
-                with mosaic.raster() as raster:
-                    whole = Scan(plain, names[0], mosaic, raster, given.warn, maps).whole()
-                yield whole
-            except Diverged:
-                raise
-            except UserError as error:
-                yield error
+def _with_data(
+    name: str, mosaic: Mosaic, raster: Raster, warn: Warn, maps: MapFiles | None = None
+) -> Iterator[tuple[Place, Window]]:
+    """Yield a mosaic's windows, unless empty or a border. `maps` learns where data is."""
+    windows, has_data, border_advice = mosaic.windows, False, None
+    places, total = np.ndindex(windows.shape), math.prod(windows.shape)
+    for place in progress_bar(mosaic.path.name, "window", places, total=total, delay=2):
+        frame = windows.frame(*place)
+        pixels, valid = raster.read(frame)
+        if not valid.any():
+            continue
+        border = mosaic.border_at(raster, place, pixels, valid)
+        has_data, border_advice = True, border or border_advice
+        if maps:
+            in_cell = valid[windows.cell_within(*place)]
+            maps.add_cell(name, windows.cell(*place), in_cell, border)
+        if not border:
+            yield place, Window(frame, pixels, valid)
+    if not has_data:
+        raise UserError(f"{name} holds nothing but no-data.")
+    if border_advice:
+        warn(f"{name} may have an unmarked border. {border_advice}")
 
 
 @dataclass(frozen=True)
 class Scan:
-    """One pass of a detector over the windows of an open mosaic. `maps` learns where data is."""
+    """One pass of a predictor `for_windows` over the windows of an image."""
 
     predictor: Predictor
-    name: str
-    mosaic: Mosaic
-    raster: Raster
-    warn: Warn
-    maps: MapFiles | None = None
+    windows: Windows
+    read: Read
 
-    def whole(self) -> Prediction:
-        whole, observed = self._detect()
+    def window(self, frame: Frame) -> Window:
+        return Window(frame, *self.read(frame))
+
+    def whole(self, coming: Iterable[tuple[Place, Window]] | None = None) -> Prediction:
+        """Merge the boxes of these windows, which come row by row. By default, of all."""
+        if coming is None:
+            grid = np.ndindex(self.windows.shape)
+            coming = ((at, self.window(self.windows.frame(*at))) for at in grid)
+        whole, observed = self._detect(coming)
         if not observed:
             return whole
         places = _spread(list(observed), MOST_COMPARED)
@@ -106,12 +131,14 @@ class Scan:
         )
         return replace(whole, observation=observation)
 
-    def by_patch(self, places: list[Place]) -> Iterator[Prediction]:
-        """Divide the mosaic's boxes among all its patches, by their centres."""
-        whole, observed = self._detect()
+    def by_patch(
+        self, coming: Iterable[tuple[Place, Window]], places: list[Place]
+    ) -> Iterator[Prediction]:
+        """Divide a mosaic's boxes among all its patches, by their centres."""
+        whole, observed = self._detect(coming)
         assert whole.boxes is not None
         members, grid = {place: list[int]() for place in places}, np.array(places)
-        for row, place in enumerate(zip(*self.mosaic.windows.cells_of(whole.boxes), strict=True)):
+        for row, place in enumerate(zip(*self.windows.cells_of(whole.boxes), strict=True)):
             if place not in members:  # Its centre is just past the edge of the data.
                 place = places[np.abs(grid - place).sum(axis=1).argmin()]
             members[place].append(row)
@@ -122,52 +149,42 @@ class Scan:
             labels = tuple(whole.labels[row] for row in rows)
             yield Prediction(labels, whole.scores[rows], whole.boxes[rows], observation)
 
-    def _detect(self) -> tuple[Prediction, dict[Place, Observation]]:
-        """Return the merged boxes, and the observations of the fuller windows."""
-        seams, observed, filled = Seams(self.mosaic.windows, self.predictor.threshold), {}, {}
-        coming, size = self._windows(), self.predictor.image_size
-        while group := list(islice(coming, self.predictor.batch_size)):
-            canvases = np.full((len(group), size, size, 3), IMAGENET_MEAN, np.float32)
-            for canvas, (_, _, pixels) in zip(canvases, group, strict=True):
-                canvas[: pixels.shape[0], : pixels.shape[1]] = pixels
-            # Each canvas passes for a whole image, so that a narrow window is not enlarged to fit.
-            batch = self.predictor.of_batch(canvases, np.full((len(group), 2), size, np.int32))
-            for (place, valid, pixels), found in zip(group, batch, strict=True):
-                seams.add(place, self._placed(found, place, valid, pixels.shape))
-                assert found.observation
-                # Nothing may keep a batch alive, or the whole mosaic would end up in memory.
-                features = found.observation.features.copy()
-                observed[place] = replace(found.observation, features=features, pixels=())
-                filled[place] = int(valid.sum())
+    def each(self, group: list[Window]) -> Iterator[tuple[Detections, Prediction]]:
+        """Yield each window's boxes in the image's pixels, and the prediction on its canvas."""
+        size, shown = self.predictor.image_size, list(map(self._resized, group))
+        canvases = np.full((len(group), size, size, 3), IMAGENET_MEAN, np.float32)
+        for canvas, pixels in zip(canvases, shown, strict=True):
+            canvas[: pixels.shape[0], : pixels.shape[1]] = pixels
+        # Each canvas passes for a whole image, so that a narrow window is not enlarged to fit.
+        batch = self.predictor.of_batch(canvases, np.full((len(group), 2), size, np.int32))
+        for window, pixels, found in zip(group, shown, batch, strict=True):
+            yield self._placed(found, window, pixels.shape), found
+
+    def _detect(
+        self, coming: Iterable[tuple[Place, Window]]
+    ) -> tuple[Prediction, dict[Place, Observation]]:
+        """Return the merged boxes, and any observations of the fuller windows."""
+        seams, observed, filled = Seams(self.windows, self.predictor.complete_above), {}, {}
+        coming, complete_above = iter(coming), 0.0
+        while group := dict(islice(coming, self.predictor.batch_size)):
+            for place, (placed, found) in zip(group, self.each([*group.values()]), strict=True):
+                seams.add(place, placed)
+                complete_above = max(complete_above, found.complete_above)
+                if found.observation:
+                    # Nothing may keep a batch alive, or the whole mosaic would end up in memory.
+                    features = found.observation.features.copy()
+                    observed[place] = replace(found.observation, features=features, pixels=())
+                    filled[place] = int(group[place].valid.sum())
         boxes, scores, classes = seams.finish()
         labels = tuple(self.predictor.classes[at] for at in classes)
         least = LEAST_FILLED * max(filled.values(), default=0)
         fuller = {place: observed[place] for place in observed if filled[place] >= least}
-        return Prediction(labels, scores, boxes), fuller
+        return Prediction(labels, scores, boxes, complete_above=complete_above), fuller
 
-    def _windows(self) -> Iterator[tuple[Place, np.ndarray, np.ndarray]]:
-        """Yield each window's place, mask of data and resized pixels; not if empty or a border."""
-        mosaic, windows, has_data, border_advice = self.mosaic, self.mosaic.windows, False, None
-        places, total = np.ndindex(windows.shape), math.prod(windows.shape)
-        for place in progress_bar(mosaic.path.name, "window", places, total=total, delay=2):
-            pixels, valid = self.raster.read(windows.frame(*place))
-            if not valid.any():
-                continue
-            border = mosaic.border_at(self.raster, place, pixels, valid)
-            has_data, border_advice = True, border or border_advice
-            if self.maps:
-                in_cell = valid[windows.cell_within(*place)]
-                self.maps.add_cell(self.name, windows.cell(*place), in_cell, border)
-            if not border:
-                yield place, valid, self._resized(pixels, valid)
-        if not has_data:
-            raise UserError(f"{self.name} holds nothing but no-data.")
-        if border_advice:
-            self.warn(f"{self.name} may have an unmarked border. {border_advice}")
-
-    def _placed(self, found: Prediction, at: Place, valid: np.ndarray, shape: tuple) -> Detections:
-        """Move a window's boxes into the mosaic's pixels, and drop those mostly on no-data."""
+    def _placed(self, found: Prediction, window: Window, shape: tuple) -> Detections:
+        """Move a window's boxes into the image's pixels, and drop those mostly on no-data."""
         assert found.boxes is not None
+        valid = window.valid
         size = np.tile(valid.shape[::-1], 2)
         boxes = np.minimum(found.boxes * size / np.tile(shape[1::-1], 2), size)
         kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
@@ -176,16 +193,16 @@ class Scan:
             for row in np.flatnonzero(kept):
                 left, top, right, bottom = outer[row]
                 kept[row] = valid[top:bottom, left:right].mean() >= 0.5
-        boxes += np.tile(self.mosaic.windows.frame(*at)[:2], 2)
+        boxes += np.tile(window.frame[:2], 2)
         classes = np.fromiter(map(self.predictor.classes.index, found.labels), np.int32)
         return Detections(boxes.astype(np.float32), found.scores, classes).at(kept)
 
-    def _resized(self, pixels: np.ndarray, valid: np.ndarray) -> np.ndarray:
-        shown = self.mosaic.shown(filled_with_copies(pixels, valid), self.predictor.image_size)
-        return np.asarray(shown)
+    def _resized(self, window: Window) -> np.ndarray:
+        pixels = filled_with_copies(window.pixels, window.valid)
+        return np.asarray(self.windows.shown(pixels, self.predictor.image_size))
 
     def _read_again(self, at: Place) -> np.ndarray:
-        return self._resized(*self.raster.read(self.mosaic.windows.frame(*at))).astype(np.float32)
+        return self._resized(self.window(self.windows.frame(*at))).astype(np.float32)
 
 
 class Seams:
@@ -197,7 +214,7 @@ class Seams:
         self._next_row, self._merged = 0, NOTHING
 
     def add(self, place: Place, found: Detections) -> None:
-        """Take the next window's boxes, in the mosaic's pixels. Windows come row by row."""
+        """Take the next window's boxes, in the image's pixels. Windows come row by row."""
         while place[0] >= self._next_row + BLOCK + MARGIN:
             self._merge_next_rows()
         if len(found.scores):

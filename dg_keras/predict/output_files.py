@@ -75,6 +75,7 @@ class PredictionWriter:
             if "counts" in targets:
                 rows, kept = partial(_count_rows, classes=classes), self._beside("partial.counts")
                 counters.append(opened(self._kept_if_stopped(rows, targets["counts"], kept)))
+            add_scale = opened(self._scales()) if "scales" in targets else None
             add_rows = opened(self._rows(self._paths["out"])) if "out" in self._paths else None
 
             def add(name: str, attempt: Prediction | UserError) -> None:
@@ -84,12 +85,23 @@ class PredictionWriter:
                     return
                 if add_rows:
                     add_rows(name, attempt)
+                if add_scale:
+                    add_scale(name, attempt)
                 for count in counters:
                     count(name, attempt.above(threshold))
 
             yield add
             if add_rows:
                 self._finish_beside()
+
+    @contextmanager
+    def _scales(self) -> Iterator[AddImage]:
+        def add(name: str, prediction: Prediction) -> None:
+            assert prediction.scale
+            write([name], [f"{prediction.scale.factor:.4g}", prediction.scale.how])
+
+        with csv_rows(self.targets["scales"], ["image_name", "scale", "from"]) as write:
+            yield add
 
     @contextmanager
     def _rows(self, out: Path) -> Iterator[AddImage]:
@@ -157,6 +169,7 @@ class PredictionWriter:
         asked = {
             "predictions": out,
             "counts": self._beside("counts") if out and is_detector else None,
+            "scales": self._beside("scales") if out and is_detector else None,
             "totals": self._beside("totals") if side_csv else None,
             "COCO JSON": paths.get("coco"),
             "GeoJSON": paths.get("geojson"),

@@ -5,15 +5,18 @@ mistakes show at once.
 """
 
 import atexit
+import logging
 import weakref
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dg_keras.data.prediction import Prediction
+from dg_keras.data.dataset import group_by
+from dg_keras.data.prediction import Prediction, Scale
 from dg_keras.errors import UserError, counted, unknown
 from dg_keras.geo import overlaps
 from dg_keras.geo.map_files import MapFiles
@@ -22,9 +25,10 @@ from dg_keras.predict.given_images import GivenImages, columns_to_total_by, with
 from dg_keras.predict.model import Model
 from dg_keras.predict.output_files import PredictionWriter
 from dg_keras.predict.reading import READING_FLAGS, read_images
-from dg_keras.predict.scale import at_scale, shrunk_photos
+from dg_keras.predict.scale import Scaler, in_words, kind_of, summary
 from dg_keras.progress import progress_bar
 
+log = logging.getLogger(__name__)
 PRECISIONS = ("float32", "bf16")
 PATH_FLAGS = ("out", "draw", "coco", "side_csv", "geojson", "plots")
 Attempts = Iterator[tuple[str, Prediction | UserError]]
@@ -53,6 +57,8 @@ class Detected:
     scores: np.ndarray = field(repr=False)
     copy_of: str | None = None
     """The earlier image with the same content, if there is one. Leave this one out of a total."""
+    scale: float = 1.0
+    """The scale at which it was read, as `--scale` takes it."""
 
 
 @dataclass
@@ -112,25 +118,30 @@ def predict_each(
     pair = overlaps.same_ground(given.named) if is_detector else None
     if pair:
         given.warn(f"{pair[0]} and {pair[1]} show the same ground, so do not add up their counts.")
+    if not total_by and any(scale.how == "area" for scale in given.known_scales.values()):
+        del paths["side_csv"]  # It was given for its areas.
     writer = PredictionWriter(model, given, paths, total_by)
     threshold, attempts = predict_images(model, given, threshold, precision, writer.maps)
-    summary = PredictionSummary(writer.targets, given.copies, pair, 0 if model.reference else None)
+    found = PredictionSummary(writer.targets, given.copies, pair, 0 if model.reference else None)
 
     def answers() -> Generator[Any, None, None]:
         """Write each attempt, and yield its answer. A listed copy gets its original's."""
         reference, broken, held = model.reference, [], None
         originals: dict[str, Any] = dict.fromkeys(given.copies.values())
+        scales: dict[str, Scale] = {}
         with writer.writing(threshold) as write:
             for name in names:
                 if name in given.named:
-                    _, attempt = next(attempts)
+                    attempt = _unless_unfit(*next(attempts))
                     write(name, attempt)
                     if isinstance(attempt, UserError):
                         broken.append(str(attempt))
                         continue
                     answer, seen = _answer(name, attempt, threshold), attempt.observation
-                    if reference and seen and reference.compare(seen).reasons:
-                        summary.unfamiliar = (summary.unfamiliar or 0) + 1
+                    if attempt.scale and not isinstance(given.named[name], Mosaic):
+                        scales[name] = attempt.scale
+                    if reference and seen and reference.compare(seen, attempt.scale).reasons:
+                        found.unfamiliar = (found.unfamiliar or 0) + 1
                     if given.are_listed and name in originals:
                         originals[name] = answer
                 else:
@@ -142,7 +153,8 @@ def predict_each(
                     yield held
                 held = answer or held
             next(attempts, None)  # This ends its progress bar.
-        summary.plots = writer.maps.counts.rows() if writer.maps.counts else []
+        _tell_of_scales(scales)
+        found.plots = writer.maps.counts.rows() if writer.maps.counts else []
         if held:
             yield held
         if broken:
@@ -150,7 +162,7 @@ def predict_each(
 
     coming = answers()
     _UNFINISHED.add(coming)
-    return coming, summary
+    return coming, found
 
 
 def predict_images(
@@ -162,30 +174,21 @@ def predict_images(
 ) -> tuple[float, Attempts]:
     """Load the network, and return the threshold that applies and a lazy attempt at each image.
 
-    Predictions carry their observations. If no image at all can be answered, that is raised now.
+    Predictions carry their observations, and a detector's their scales.
     """
     predictor = (model.bf16_predictor if precision == "bf16" else model.whole_predictor).observing()
     predictor.require_suitable(list(given.named.values()))
     if threshold is not None:
         predictor = predictor.counting_above(threshold)
-    if given.scale and given.window_size:
-        predictor, faults = at_scale(predictor, given.scale, given.window_size), {}
+    if model.task.counts_objects:
+        found = _detections(Scaler(predictor, model.training_scale, model.reference), given, maps)
     else:
-        faults = shrunk_photos(predictor, model.config, model.recorded, given.named)
-    if faults and len(faults) == len(given.named):
-        raise UserError(next(iter(faults.values())))
-    sound = replace(given, named={name: x for name, x in given.named.items() if name not in faults})
-    if any(isinstance(source, Mosaic | Patch) for source in sound.named.values()):
-        from dg_keras.predict.mosaics import attempts_by_windows
-
-        found = attempts_by_windows(predictor, sound, maps)
-    else:
-        found = predictor.attempts(sound.inputs)
+        found = predictor.attempts(given.inputs)
 
     def attempts() -> Attempts:
         counts_above = np.float32(predictor.threshold)
         for name in progress_bar("Predicting", "image", list(given.named), delay=1):
-            attempt = UserError(faults[name]) if name in faults else next(found)
+            attempt = next(found)
             if isinstance(attempt, Prediction) and attempt.complete_above > counts_above:
                 attempt = UserError(
                     f"{name} holds more objects than the detector can return at once, so its count "
@@ -196,12 +199,48 @@ def predict_images(
     return predictor.threshold, attempts()
 
 
+def _detections(scaler: Scaler, given: GivenImages, maps: MapFiles | None) -> Iterator[Any]:
+    """Predict on each mosaic, or its patches, by windows; and on photos at their own scales."""
+    from dg_keras.predict.mosaics import attempts_on_mosaic
+
+    def mosaic_of(name: str) -> Mosaic | None:
+        source = given.named[name]
+        mosaic = source.mosaic if isinstance(source, Patch) else source
+        return mosaic if isinstance(mosaic, Mosaic) else None
+
+    photos = {name: source for name, source in given.named.items() if not mosaic_of(name)}
+    searches = given.scale == "auto"
+    of_photos = scaler.attempts(photos, given.groups, given.known_scales, searches=searches)
+    for mosaic, names in groupby(given.named, mosaic_of):
+        if mosaic:
+            named = {name: given.named[name] for name in names}
+            yield from attempts_on_mosaic(scaler.for_windows, named, given.warn, maps)
+        else:
+            yield from (next(of_photos) for _ in names)
+
+
+def _unless_unfit(name: str, attempt: Prediction | UserError) -> Prediction | UserError:
+    if isinstance(attempt, UserError) or not attempt.scale or attempt.scale.fits:
+        return attempt
+    return UserError(
+        f"No scale suits the objects in {name}, so its count would be wrong. Give --scale: an "
+        "object's width in pixels in the training images, over its width here."
+    )
+
+
+def _tell_of_scales(scales: Mapping[str, Scale]) -> None:
+    for names in group_by(scales, lambda name: kind_of(scales[name])).values():
+        (entry,) = summary(scales[name] for name in names)["scales"]
+        log.info("%s", in_words(entry, such_as=names[0]))
+
+
 def _answer(name: str, prediction: Prediction, threshold: float) -> Any:
     if prediction.boxes is None:
         return Classified(name, prediction.labels[0], float(prediction.scores[0]))
     sure = prediction.above(threshold)
-    assert sure.boxes is not None
-    return Detected(name, len(sure.labels), sure.boxes, list(sure.labels), sure.scores)
+    assert sure.boxes is not None and prediction.scale
+    labels, factor = list(sure.labels), prediction.scale.factor
+    return Detected(name, len(labels), sure.boxes, labels, sure.scores, scale=factor)
 
 
 @atexit.register

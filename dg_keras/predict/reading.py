@@ -3,25 +3,27 @@
 import logging
 import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import file_of
+from dg_keras.data.domains.side_table import Grouping, areas_in, read_side_table
 from dg_keras.data.io import image_facts, images, tiff
 from dg_keras.data.io.bands import BandChoice, Banded, as_flags
 from dg_keras.data.io.image_facts import ImageFacts
+from dg_keras.data.prediction import Scale
 from dg_keras.errors import UserError, Warn, counted
 from dg_keras.geo.ground import Ground
-from dg_keras.geo.mosaic import COARSE, Mosaic, UnusableMosaic
-from dg_keras.predict.given_images import GivenImages
+from dg_keras.geo.mosaic import COARSE, Mosaic, UnusableMosaic, WindowSize
+from dg_keras.predict.given_images import GivenImages, columns_to_total_by
 from dg_keras.predict.model import Model
 from dg_keras.predict.reference import BRIGHTNESS
-from dg_keras.predict.scale import TrainingScale
+from dg_keras.predict.scale import FEWEST_IN_GROUP, SAME_SCALE, Scaler, as_scale
 from dg_keras.runs.recorded import band_choice, learnt_flaws
 
 log = logging.getLogger(__name__)
@@ -40,19 +42,30 @@ class _Rules:
     def __init__(self, model: Model, flags: Mapping[str, Any], for_maps: bool) -> None:
         bands, value_range, scale, pixel_size = map(flags.get, READING_FLAGS)
         self.choice = band_choice(model.recorded, bands, value_range)
-        self.scale, self.is_detector = _as_scale(scale), model.task.counts_objects
-        pixel_size = Config(training_pixel_size=pixel_size).training_pixel_size
-        self.training = TrainingScale(model.config, model.recorded, pixel_size)
-        asks_scale = bool(scale or pixel_size)
-        if (asks_scale or for_maps) and not self.is_detector:
+        self.model, self.is_detector = model, model.task.counts_objects
+        self.scale, self.training = as_scale(scale), model.training_scale
+        self.given = None if isinstance(self.scale, str) else Scale(self.scale, "given")
+        self._pixel_size = Config(training_pixel_size=pixel_size).training_pixel_size
+        if (self.given or pixel_size or for_maps) and not self.is_detector:
             raise UserError(
                 "--geojson, --plots, --scale and --training_pixel_size are for detectors. This "
                 "run is a classifier, which gives one label to a whole image."
             )
         # A flag may ask for places on a map, or for a scale that is worked out from them.
-        self.needs_ground = for_maps or (asks_scale and not self.scale)
-        if self.needs_ground:
+        self.needs_ground = for_maps or bool(pixel_size and not self.given)
+        if for_maps:
             tiff.require_extra("Reading an orthomosaic")
+
+    @cached_property
+    def window_size(self) -> WindowSize:
+        window = self.training.window_size
+        return replace(window, pixel_size=self._pixel_size or window.pixel_size)
+
+    def by_area(self, area: float | None, size: tuple[int, int]) -> Scale | None:
+        """Give the scale of an image that covers so many square metres, if training's is known."""
+        if area and self.window_size.pixel_size:
+            return Scale(math.sqrt(area / math.prod(size)) / self.window_size.pixel_size, "area")
+        return None
 
 
 def read_images(
@@ -61,16 +74,20 @@ def read_images(
     """Settle how each file is read, refuse those that would give wrong answers, and warn.
 
     A refused file stops no other: it becomes a source that raises its fault when it is read.
-    `for_maps` says that places are wanted, as for --geojson. The network is not loaded.
+    `flags` holds the `READING_FLAGS`, and any `side_csv` and `total_by`. `for_maps` says that
+    places are wanted, as for --geojson. The network is loaded only to search a mosaic's scale.
     """
     rules = _Rules(model, flags, for_maps)
     if given.are_features:
         return given
 
-    named, faults = dict(given.named), {}
+    areas, groups = _from_side_table(given, flags) if rules.is_detector else ({}, {})
+    named, faults, known = dict(given.named), {}, {}
     for name, source in given.named.items():
         try:
-            named[name] = _photo_or_mosaic(source, rules)
+            named[name] = source = _photo_or_mosaic(source, areas.get(name), rules)
+            if rules.is_detector and (scale := _known_scale(name, source, areas.get(name), rules)):
+                known[name] = scale
         except UserError as error:
             faults[name] = str(error)
     readable = {name: source for name, source in named.items() if name not in faults}
@@ -82,7 +99,7 @@ def read_images(
     lacks_ground = rules.needs_ground and not any(isinstance(x, Mosaic) for x in named.values())
     if faults:
         first = next(faults[name] for name in named if name in faults)
-        if len(faults) == len(named) or lacks_ground:
+        if len(faults) == len(named) or (lacks_ground and not known):
             raise UserError(first)
         log.warning("Warning: %s will get no row. %s", counted(len(faults), "file"), first)
 
@@ -91,27 +108,56 @@ def read_images(
     if rules.choice.bands or rules.choice.value_range:
         for text in rules.choice.unused(rules.choice.applied(file_of(x)) for x in named.values()):
             given.warn(f"{text}.")
-    if rules.scale and not rules.training.span:
-        span = rules.training.window_size.span
-        given.warn(f"{SIDE_UNKNOWN} --scale is taken as if they were {span} px.")
-    if lacks_ground and not for_maps:
-        given.warn("--scale auto and --training_pixel_size apply to none of the images.")
+    if rules.given and not rules.training.span:
+        given.warn(f"{SIDE_UNKNOWN} --scale is taken as if they were {rules.window_size.span} px.")
+    if lacks_ground and not (for_maps or known):
+        given.warn("--training_pixel_size applies to none of the images.")
+    if areas and rules.scale == "auto" and not rules.window_size.pixel_size:
+        log.info(
+            "The areas set no scale, since the ground that a training pixel covers is not known. "
+            "If you know it, give --training_pixel_size in metres."
+        )
     _tell_how_they_are_read(named, rules.choice, given.warn)
-    window_size = rules.training.window_size if rules.scale else None
-    return replace(given, named=named, scale=rules.scale, window_size=window_size)
+    return replace(given, named=named, scale=rules.scale, known_scales=known, groups=groups)
 
 
-def _as_scale(scale: float | str | None) -> float | None:
-    if scale in (None, "auto"):
+def _from_side_table(
+    given: GivenImages, flags: Mapping[str, Any]
+) -> tuple[dict[str, float], dict[str, str]]:
+    """Read the square metres that each image covers, and the group that it is totalled in."""
+    if not (side_csv := flags.get("side_csv")):
+        return {}, {}
+    columns = columns_to_total_by(flags.get("total_by"), side_csv)
+    grouping = Grouping(read_side_table(Path(side_csv).expanduser()), columns, given.named)
+    areas = areas_in(grouping.rows, side_csv, ignored=grouping.columns)
+    # Groups that could change no choice are left out, so that `assess` may reuse its answers.
+    keys, sizes = grouping.keys, Counter(grouping.keys.values())
+    large = [name for name in keys if FEWEST_IN_GROUP <= sizes[keys[name]] < len(keys)]
+    return areas, {name: "/".join(keys[name]) for name in large}
+
+
+def _known_scale(name: str, photo: Any, area: float | None, rules: _Rules) -> Scale | None:
+    """Give a photo's scale, if it is given or recorded."""
+    if isinstance(photo, Mosaic):
         return None
-    with suppress(ValueError, TypeError):
-        number = float(str(scale))
-        if 0 < number < math.inf:
-            return number
-    raise UserError(f"The scale is a number above 0, or auto; not {scale!r}.")
+    if rules.given or rules.scale == "off":
+        return rules.given
+    theirs, path = rules.window_size.pixel_size, file_of(photo)
+    if theirs and path and (ground := Ground.if_known(path)):
+        return Scale(math.sqrt(ground.pixel_area) / theirs, "pixel size")
+    if not (area and (scale := rules.by_area(area, size := images.upright_size(photo)))):
+        return None
+    box_side = (rules.training.recorded.box_side or rules.window_size.span / 12) / scale.factor
+    if not FEWEST_PIXELS <= box_side <= max(size):
+        raise UserError(
+            f"If {name} covers {area:g} m², an object as in training is {box_side:,.1f} of its "
+            "pixels wide, and cannot be counted. See that area_m2 is the ground in one image, in "
+            "square metres; or give --scale."
+        )
+    return scale
 
 
-def _photo_or_mosaic(source: Any, rules: _Rules) -> Any:
+def _photo_or_mosaic(source: Any, area: float | None, rules: _Rules) -> Any:
     """Return the source to read in place of one that was given, or raise `UserError`."""
     if isinstance(source, bytes):
         rules.choice.require_no_need(source)
@@ -130,7 +176,7 @@ def _photo_or_mosaic(source: Any, rules: _Rules) -> Any:
             f"{source} is an orthomosaic, which only a detector reads. This run is a "
             "classifier: cut out each plot, as with `gdalwarp -cutline`, and give those."
         )
-    return _mosaic(source, header, rules)
+    return _mosaic(source, header, area, rules)
 
 
 def _needs_windows(path: Path, header: tiff.TiffHeader, rules: _Rules) -> bool:
@@ -139,22 +185,28 @@ def _needs_windows(path: Path, header: tiff.TiffHeader, rules: _Rules) -> bool:
     Any TIFF must if it is too large to decode, or has a --scale. A GeoTIFF must also if a flag
     needs its ground, if it is large, or if its objects would not be at their training size.
     """
-    if rules.scale or images.is_too_large(path, header.size):
+    if rules.given or images.is_too_large(path, header.size):
         return True
     if not (rules.is_detector and tiff.is_georeferenced(path, header)):
         return False
-    if rules.needs_ground or max(header.size) > LARGE * rules.training.window_size.span:
+    if rules.needs_ground or max(header.size) > LARGE * rules.window_size.span:
         return True
-    return rules.training.differs_from(path, header.size)
+    window = rules.window_size
+    if not (window.pixel_size and (ground := Ground.of(path))):
+        return False
+    fitted = 1 if rules.training.config.tile else window.span / max(header.size)
+    ratios = (side / window.pixel_size / fitted for side in ground.pixel_sides)
+    return any(abs(math.log(ratio)) > SAME_SCALE for ratio in ratios)
 
 
-def _mosaic(path: Path, header: tiff.TiffHeader, rules: _Rules) -> Mosaic:
+def _mosaic(path: Path, header: tiff.TiffHeader, area: float | None, rules: _Rules) -> Mosaic:
     """Open a TIFF as a mosaic, unless its values, orientation or scale would spoil the count."""
     tiff.require_extra(f"Reading {path}, an orthomosaic,")
     chosen = rules.choice.for_file(path, header.band_count, header.value_type)
-    training, scale, ground = rules.training, rules.scale, Ground.of(path)
+    training, ground = rules.training, Ground.of(path)
+    scale = rules.given or (None if ground else rules.by_area(area, header.size))
     mosaic = Mosaic(
-        path, header.size, chosen.bands, chosen.value_range, training.window_size, scale, ground
+        path, header.size, chosen.bands, chosen.value_range, rules.window_size, scale, ground
     )
     with mosaic.raster() as raster:  # It asks for whatever the file leaves open.
         raster.require_fitting_range()
@@ -168,11 +220,16 @@ def _mosaic(path: Path, header: tiff.TiffHeader, rules: _Rules) -> Mosaic:
             f"The scale of {path} is unknown. {SIDE_UNKNOWN} Put them back; or add their "
             "longer side in pixels to the run's config.yaml, as `image_side` under `recorded`."
         )
+    if not mosaic.has_scale and rules.scale == "auto":
+        model = rules.model
+        found = Scaler(model.whole_predictor, training, model.reference).of_mosaic(mosaic)
+        if found.fits:
+            mosaic = replace(mosaic, known_scale=found)
     _ = mosaic.windows  # They refuse an unknown or absurd scale.
-    box_side = (training.recorded.box_side or math.inf) / mosaic.scale
+    box_side = (training.recorded.box_side or math.inf) / mosaic.scale.factor
     if _is_coarse(mosaic) and box_side < FEWEST_PIXELS:
         raise UserError(
-            f"{path} is too coarse to count: at scale {mosaic.scale:.3g}, an object as in "
+            f"{path} is too coarse to count: at scale {mosaic.scale.factor:.3g}, an object as in "
             f"training is {box_side:.1f} of its pixels wide. See that --training_pixel_size "
             "is in metres; or, if its objects are larger, give --scale."
         )
@@ -180,7 +237,7 @@ def _mosaic(path: Path, header: tiff.TiffHeader, rules: _Rules) -> Mosaic:
 
 
 def _is_coarse(mosaic: Mosaic) -> bool:
-    return not mosaic.given_scale and mosaic.scale > COARSE
+    return mosaic.scale.how in ("pixel size", "area") and mosaic.scale.factor > COARSE
 
 
 def _flawed_photos(model: Model, facts: Mapping[str, ImageFacts]) -> dict[str, str]:

@@ -1,49 +1,66 @@
 """The scale at which a detector sees new images, against that of its training images.
 
-A photo that is far larger than those of training shows either the usual scene in more pixels, or
-more ground, whose objects the shrinking hides. Its size cannot tell which, so the detector looks at
-a few both whole and in parts. In a photo of more ground, the parts show objects that the whole hid,
-and it is surer of those. What they show within the whole's boxes says nothing: many objects are
-still found when enlarged. The trial can err, mostly on a single photo or at only twice the length.
+A scale that is given or recorded holds. Otherwise a few images of each group are searched, by the
+rule in scale_search.py, and every image's answer then checks that choice for the image itself.
+Scales are tried in steps from an image's usual reading, which is whole or in the run's tiles.
 """
 
-import logging
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from dg_keras.config.keys import Config
+from dg_keras.data.dataset import Example, group_by
 from dg_keras.data.io import images
 from dg_keras.data.io.images import Source
-from dg_keras.data.prediction import Prediction
-from dg_keras.errors import UserError
-from dg_keras.geo.ground import Ground
-from dg_keras.geo.mosaic import SPANS, Mosaic, Patch, WindowSize
-from dg_keras.predict.given_images import as_png
+from dg_keras.data.prediction import Prediction, Scale
+from dg_keras.errors import UserError, counted
+from dg_keras.geo.mosaic import SPANS, Mosaic, WindowSize
+from dg_keras.predict.given_images import fingerprint_of, short_hash
+from dg_keras.predict.reference import OBJECT_SIDE, Reference
+from dg_keras.predict.scale_search import Choice, Evidence, Rule
 from dg_keras.runs.migrate import training_pixel_size, training_side
 from dg_keras.runs.recorded import Recorded
-from dg_keras.tasks.object_scale import SMALLEST_SIDE, span_of
+from dg_keras.tasks.object_scale import span_of
 
 if TYPE_CHECKING:
+    from dg_keras.pipeline.preprocessing import Tiling
+    from dg_keras.predict.detector import BoxPredictor
+    from dg_keras.predict.mosaics import Read
     from dg_keras.predict.predictor import Predictor
 
-log = logging.getLogger(__name__)
 SAME_SCALE = 0.05  # The largest difference between the logarithms of equal scales.
 BOXES_IN_OVERLAP = 3  # The overlap of an untiled run's windows, in its boxes' usual shorter sides.
-LARGER = 2  # The multiple of a training image's side from which a photo is tried in parts.
-FAR_LARGER = 3  # The multiple from which an unclear trial may refuse it.
-CLEAR_LEAD = 0.01  # A clear difference in mean score.
-SURE = 0.1  # The margin over the threshold beyond which a box is seldom false.
-PHOTOS_TRIED, PHOTOS_SEARCHED = 4, 32
-NOTHING = Prediction((), np.zeros(0), np.zeros((0, 4)))
-PART_PLACES = (0.2, 0.5, 0.8)  # Where parts are cut, along the photo's diagonal.
+STEP = math.sqrt(2)
+MOST_STEPS = 4  # How far a search goes beyond the usual reading, and beyond scale 1.
+ZOOMS = tuple(STEP**step for step in range(-MOST_STEPS, MOST_STEPS + 1))
+SAMPLED = 8  # The images of a group whose usual answers decide whether it is searched.
+PROBED = 4  # The windows that a search reads at each scale.
+FEWEST_IN_GROUP = 20  # Smaller groups are searched together.
+CHUNK = 64  # The images that are predicted together, and the most answers that wait their turn.
+SPOTS = ((0.5, 0.5), (0.2, 0.2), (0.8, 0.8), (0.2, 0.8), (0.8, 0.2))
+"""Where a photo is probed, in shares of its width and height."""
+Attempt = Prediction | UserError
+
+
+def as_scale(scale: float | str | None) -> float | str:
+    """Parse --scale: a number, `auto` or `off`."""
+    if scale in (None, "auto", "off"):
+        return scale or "auto"
+    with suppress(ValueError, TypeError):
+        number = float(str(scale))
+        if 0 < number < math.inf:
+            return number
+    raise UserError(f"The scale is a number above 0, auto or off; not {scale!r}.")
 
 
 @dataclass(frozen=True)
@@ -52,7 +69,6 @@ class TrainingScale:
 
     config: Config
     recorded: Recorded
-    given_pixel_size: float | None = None
 
     @cached_property
     def span(self) -> int | None:
@@ -71,158 +87,317 @@ class TrainingScale:
         else:
             overlap = math.ceil(BOXES_IN_OVERLAP * (self.recorded.box_side or span / 12))
             overlap = min(max(overlap, span // 8), span // 2)
-        pixel_size = self.given_pixel_size or training_pixel_size(self.config, self.recorded)
-        return WindowSize(side, span, overlap, pixel_size)
+        return WindowSize(side, span, overlap, training_pixel_size(self.config, self.recorded))
 
-    def differs_from(self, geotiff: Path, size: tuple[int, int]) -> bool:
-        """Tell whether a GeoTIFF, read as a photo, would show objects at another size."""
+    def tiling(self, factor: float) -> "Tiling":
+        """Give the tiles that show a photo at a scale."""
+        from dg_keras.pipeline.preprocessing import Tiling
+
         window = self.window_size
-        if not (window.pixel_size and (ground := Ground.of(geotiff))):
-            return False
-        fitted = 1 if self.config.tile else window.span / max(size)
-        ratios = (side / window.pixel_size / fitted for side in ground.pixel_sides)
-        return any(abs(math.log(ratio)) > SAME_SCALE for ratio in ratios)
+        return Tiling(window.side, round(window.span / factor), round(window.overlap / factor))
 
 
-def at_scale(predictor: "Predictor", scale: float, window: WindowSize) -> "Predictor":
-    """Make a detector cover photos with tiles that, at this scale, match a training image."""
-    from dg_keras.pipeline.preprocessing import Tiling
-    from dg_keras.predict.detector import TiledPredictor
+@dataclass(eq=False)
+class _Image:
+    """A photo or a mosaic whose scale is open, and what has been seen of it at each step."""
 
-    span, overlap = round(window.span / scale), round(window.overlap / scale)
-    if span < SPANS[0]:
-        raise UserError(f"At --scale {scale:g}, a tile would cover only {span} px. Lower it.")
-    tiling = Tiling(predictor.image_size, span, overlap)
-    tiled = TiledPredictor(predictor.network, predictor.classes, tiling)
-    return tiled.computed_by(predictor.engine).observing().counting_above(predictor.threshold)
+    source: Source
+    size: tuple[int, int]
+    usual: float
+    seen: dict[int, Evidence] = field(default_factory=dict)
+
+    @property
+    def step_of_one(self) -> int:
+        """The step at which objects would be as many pixels wide as in training."""
+        return round(-math.log(self.usual, STEP))
+
+    def factor(self, step: int) -> float:
+        return 1.0 if step and step == self.step_of_one else self.usual * STEP**step
 
 
-def shrunk_photos(
-    predictor: "Predictor", config: Config, recorded: Recorded, named: Mapping[str, Any]
-) -> dict[str, str]:
-    """Name the photos that cannot be counted until their scale is given, and say why."""
-    if config.tile or not (box_side := recorded.box_side):
-        return {}
-    size, sides = predictor.image_size, _longer_sides(named)
-    # A run that did not record its images' size would have to read its data.
-    if max(sides.values(), default=0) < LARGER * (recorded.image_side or size):
-        return {}
-    usual = training_side(config, recorded) or size
+class Scaler:
+    """Predicts with a detector at any scale, and finds that scale.
 
-    def fault(name: str) -> str:
-        side = sides[name]
-        return (
-            f"{name} is {side:,} px long, and the training images were {usual:,}. The run would "
-            f"shrink it to {size} px, and objects like those of training from {box_side:.0f} to "
-            f"{box_side * size / side:.1f} px, so its count may be far too low. If its objects are "
-            f"about {box_side:.0f} px wide too, give predict or assess --scale 1, which reads it "
-            "by tiles. If it shows what a training image does, in more pixels, give "
-            f"--scale {usual / side:.3g}."
+    Args:
+        predictor: the detector. Images that keep their usual reading get just its own answers.
+        training: the scale of its training images.
+        reference: the run's, which tells how large its objects may be.
+    """
+
+    def __init__(
+        self, predictor: "Predictor", training: TrainingScale, reference: Reference | None = None
+    ) -> None:
+        self.predictor, self.training = cast("BoxPredictor", predictor), training
+        self._window = window = training.window_size
+        box_side, sides = training.recorded.box_side, None
+        if reference and np.isfinite(reference.ranges[:, OBJECT_SIDE]).all():
+            sides = tuple(reference.ranges[:, OBJECT_SIDE].tolist())
+        shown_side = box_side and box_side * window.side / window.span
+        self._rule = Rule(predictor.network.score_threshold, shown_side, sides)
+
+    @cached_property
+    def for_windows(self) -> "BoxPredictor":
+        return self.predictor.for_windows()
+
+    def usual(self, source: Source) -> float:
+        """Give the factor at which the predictor itself reads a photo."""
+        return self._usual(images.upright_size(source))
+
+    def at(self, sources: Sequence[Source], factor: float) -> Iterator[Attempt]:
+        """Predict on photos at one scale."""
+        named = {str(at): source for at, source in enumerate(sources)}
+        return self.attempts(named, known=dict.fromkeys(named, Scale(factor, "given")))
+
+    def by_name(self, examples: Sequence[Example], inputs: Any) -> dict[str, Prediction]:
+        """Predict on a split's examples, each domain at the scale that it would get by itself."""
+        from dg_keras.pipeline.inference_batches import raising_errors
+
+        firsts: dict[str, int] = {}
+        for position, example in enumerate(examples):
+            firsts.setdefault(example.name, position)
+        found: dict[str, Prediction] = {}
+        for rows in group_by(firsts.values(), lambda row: examples[row].domain).values():
+            named = {examples[row].name: inputs[row] for row in rows}
+            found |= zip(named, raising_errors(self.attempts(named)), strict=True)
+        usual = [row for name, row in firsts.items() if not _was_searched(found[name])]
+        return self.predictor.within_limits(
+            {name: found[name] for name in firsts},
+            [examples[row] for row in usual],
+            [inputs[row] for row in usual],
         )
 
-    alike = defaultdict(list)
-    for name, side in sides.items():
-        if side >= LARGER * usual:
-            alike[round(math.log2(side / usual))].append(name)
-    faults: dict[str, str] = {}
-    for names in alike.values():
-        more_ground = _shows_more_ground(predictor, [named[name] for name in names], usual)
-        if more_ground is False:
-            continue
-        longest = max(names, key=sides.__getitem__)
-        would_vanish = box_side * size / sides[longest] < SMALLEST_SIDE
-        if more_ground or (would_vanish and sides[longest] >= FAR_LARGER * usual):
-            faults |= {name: fault(name) for name in names}
-        elif would_vanish:
-            log.warning("Warning: %s", fault(longest))
-    return faults
+    def attempts(
+        self,
+        named: Mapping[str, Source],
+        groups: Mapping[str, str] | None = None,
+        known: Mapping[str, Scale] | None = None,
+        *,
+        searches: bool = True,
+    ) -> Iterator[Attempt]:
+        """Predict on each photo in turn, at its own scale. A broken one gives its error.
 
-
-def _longer_sides(named: Mapping[str, Any]) -> dict[str, int]:
-    sides = {}
-    for name, source in named.items():
-        if not isinstance(source, Mosaic | Patch | np.ndarray):
+        Args:
+            named: the photos.
+            groups: the site of each. By default, its folder.
+            known: the scales that are not to be searched for.
+            searches: if False, all others keep their usual reading.
+        """
+        known, sizes = known or {}, {}
+        for name, source in named.items():
             with suppress(UserError):  # It is reported when it is predicted.
-                sides[name] = max(images.upright_size(source))
-    return sides
+                sizes[name] = images.upright_size(source)
+        unknown = {name: size for name, size in sizes.items() if searches and name not in known}
+        group_of = _groups(unknown, groups or {})
+        choices: dict[str, Choice] = {}
+        waiting: dict[str, Attempt] = {}
+
+        def image(name: str) -> _Image:
+            return _Image(named[name], sizes[name], self._usual(sizes[name]))
+
+        def first_scale(name: str) -> Scale | None:
+            if name in known or name not in sizes:
+                return known.get(name)
+            if not searches:
+                return Scale(self._usual(sizes[name]), "given")
+            if name not in choices:
+                members = group_of[name]
+                sample = sorted(members, key=lambda name: _rank(name, named[name]))[:SAMPLED]
+                answers = list(self.predictor.attempts([named[name] for name in sample]))
+                choice = self._choice_for(list(map(image, sample)), answers)
+                choices.update(dict.fromkeys(members, choice))
+                if not choice.step and len(waiting) < CHUNK:
+                    waiting.update(zip(sample, answers, strict=True))
+            return self._scale(image(name), choices[name])
+
+        coming = iter(named)
+        while scales := {name: first_scale(name) for name in islice(coming, CHUNK)}:
+            moved = {
+                name: scale.factor
+                for name, scale in scales.items()
+                if scale and name in sizes and not self._is_usual(sizes[name], scale)
+            }
+            plain = [name for name in scales if name not in moved and name not in waiting]
+            usual = self.predictor.attempts([named[name] for name in plain])
+            for name, scale in scales.items():
+                if name in moved:
+                    found = self._by_windows(named[name], moved[name])
+                else:
+                    found = waiting.pop(name) if name in waiting else next(usual)
+                if isinstance(found, Prediction):
+                    found = replace(found, scale=scale)
+                    if len(group_of.get(name, ())) > 1:
+                        found = self._checked(image(name), found, choices[name])
+                yield found
+
+    def of_mosaic(self, mosaic: Mosaic) -> Scale:
+        """Search for the scale of a mosaic whose pixel size does not settle it."""
+        usual = self.training.recorded.scale or 1.0
+        image = _Image(mosaic, mosaic.stored_size, usual)
+        with mosaic.raster() as raster:
+            spots = _spots_with_data(raster.read, image.size)
+
+            def probe(step: int) -> Evidence:
+                if step not in image.seen:
+                    image.seen[step] = self._probed(image, step, raster.read, spots)
+                return image.seen[step]
+
+            choice = self._rule.best(probe, 0, self._steps([image]), [image.step_of_one])
+        return self._scale(image, choice)
+
+    def _choice_for(self, sample: list[_Image], answers: list[Attempt]) -> Choice:
+        """Choose a group's scale, from the usual answers on a sample of it."""
+        for image, answer in zip(sample, answers, strict=True):
+            if isinstance(answer, Prediction):
+                image.seen[0] = self._evidence(answer, image.usual)
+        sample = [image for image in sample if image.seen]
+        if not sample or not self._rule.is_doubtful(Evidence.joined([x.seen[0] for x in sample])):
+            return Choice(0)
+        return self._search(sample[:PROBED], 0)
+
+    def _checked(self, image: _Image, found: Prediction, group: Choice) -> Attempt:
+        """Read a photo anew, if its answer shows that its group's scale is not its own."""
+        return found
+
+    def _search(self, sample: list[_Image], start: int) -> Choice:
+        spots = SPOTS[: max(PROBED // len(sample), 1)]
+
+        def probe(step: int) -> Evidence:
+            for image in sample:
+                if step not in image.seen:
+                    image.seen[step] = self._probed(image, step, _reader(image.source), spots)
+            return Evidence.joined([image.seen[step] for image in sample])
+
+        return self._rule.best(probe, start, self._steps(sample), [sample[0].step_of_one])
+
+    def _steps(self, sample: list[_Image]) -> range:
+        one = sample[0].step_of_one
+        smallest = min(self._window.span / image.usual for image in sample)
+        most = math.floor(math.log(smallest / SPANS[0], STEP))
+        return range(min(one, 0) - MOST_STEPS, max(min(max(one, 0) + MOST_STEPS, most), 0) + 1)
+
+    def _probed(self, image: _Image, step: int, read: "Read", spots: Any) -> Evidence:
+        """Detect in the windows around some spots of an image."""
+        from dg_keras.predict.mosaics import Scan
+
+        factor, source = image.factor(step), image.source
+        if isinstance(source, Mosaic):
+            windows = source.windows_at(factor)
+        else:
+            windows = self._window.windows(image.size, factor)
+        scan = Scan(self.for_windows, windows, read)
+        frames = dict.fromkeys(map(windows.frame_around, spots))
+        found = [placed for frame in frames for placed, _ in scan.each([scan.window(frame)])]
+        return Evidence.joined([self._evidence(each, factor) for each in found])
+
+    def _evidence(self, found: Any, factor: float) -> Evidence:
+        sides = np.sqrt((found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1))
+        return Evidence(found.scores, sides * factor * self._window.side / self._window.span)
+
+    def _by_windows(self, source: Source, factor: float) -> Attempt:
+        from dg_keras.predict.mosaics import Scan
+
+        if (span := round(self._window.span / factor)) < SPANS[0]:
+            raise UserError(
+                f"At --scale {factor:g}, a window would cover only {span} px. Lower it."
+            )
+        try:
+            read = _reader(source)
+        except UserError as error:
+            return error
+        windows = self._window.windows(images.upright_size(source), factor)
+        return Scan(self.for_windows, windows, read).whole()
+
+    def _scale(self, image: _Image, choice: Choice) -> Scale:
+        if choice.step:
+            return Scale(image.factor(choice.step), "search", choice.fits)
+        is_adapted = self.training.recorded.scale
+        return Scale(image.usual, "adapted" if is_adapted else "usual", choice.fits)
+
+    def _usual(self, size: tuple[int, int]) -> float:
+        tiling = self.predictor.tiling
+        return self._window.span / (tiling.span if tiling else max(size))
+
+    def _is_usual(self, size: tuple[int, int], scale: Scale) -> bool:
+        """Tell whether a scale makes the usual windows. One from a measurement may be near it."""
+        if scale.how in ("pixel size", "area"):
+            return abs(math.log(scale.factor / self._usual(size))) <= SAME_SCALE
+        return round(self._window.span / scale.factor) == round(
+            self._window.span / self._usual(size)
+        )
 
 
-def _shows_more_ground(predictor: "Predictor", photos: Sequence[Source], side: int) -> bool | None:
-    """Tell whether photos show more ground than training images of this side; None if unclear."""
-    tried = _spread(photos, PHOTOS_TRIED)
-    wholes = _detect(predictor, tried)
-    if len(tried) < len(photos) and not _most_have_objects([whole.scores for whole in wholes]):
-        # Where most photos are empty, only those that show objects can tell.
-        searched = _spread(photos, PHOTOS_SEARCHED)
-        sure = predictor.network.score_threshold + SURE
-        pairs = zip(searched, _detect(predictor, searched), strict=True)
-        showing = [(photo, whole) for photo, whole in pairs if (whole.scores > sure).any()]
-        if len(showing) >= 2:
-            tried = [photo for photo, _ in showing[:PHOTOS_TRIED]]
-            wholes = [whole for _, whole in showing[:PHOTOS_TRIED]]
-    return _parts_show_more(predictor, tried, wholes, side)
-
-
-def _parts_show_more(
-    predictor: "Predictor", photos: Sequence[Source], wholes: Sequence[Prediction], side: int
-) -> bool | None:
-    """Tell whether parts of photos show surer objects, which the whole photos missed."""
-    parts = [
-        (part, corner, whole)
-        for photo, whole in zip(photos, wholes, strict=True)
-        for part, corner in _parts(photo, side)
+def summary(scales: Iterable[Scale]) -> dict[str, Any]:
+    """Give the median `scale` of some images, and under `scales` each kind, the commonest first."""
+    scales = list(scales)
+    kinds = group_by(scales, kind_of)
+    entries = [
+        {"scale": _median(own), "how": own[0].how, "images": len(own), "fits": own[0].fits}
+        for _, own in sorted(kinds.items(), key=lambda item: (-len(item[1]), item[0]))
     ]
-    in_parts = _detect(predictor, [part for part, _, _ in parts])
-    missed = [
-        _scores_outside(found, corner, whole)
-        for found, (_, corner, whole) in zip(in_parts, parts, strict=True)
-    ]
-    seen, threshold = [whole.scores for whole in wholes], predictor.network.score_threshold
-    lead = _mean(missed, threshold) - _mean(seen, threshold)
-    is_far_larger = max(images.upright_size(photos[0])) >= FAR_LARGER * side
-    if lead > (-CLEAR_LEAD if is_far_larger else CLEAR_LEAD) and _most_have_objects(missed):
-        return True
-    # A detector that has barely learnt is as sure of whatever it is shown.
-    best = [found.scores.max(initial=threshold) for found in (*wholes, *in_parts)]
-    can_tell = abs(lead) > CLEAR_LEAD and np.ptp(best) > SURE / 2
-    if can_tell and _most_have_objects(seen):
-        return False
-    return None
+    return {"scale": _median(scales), "scales": entries}
 
 
-def _scores_outside(part: Prediction, corner: tuple[int, int], whole: Prediction) -> np.ndarray:
-    """Return the scores of a part's boxes whose middles lie in none of the whole photo's."""
-    assert part.boxes is not None and whole.boxes is not None
-    middles = (part.boxes.reshape(-1, 2, 2).mean(axis=1) + corner)[:, None]
-    within = (whole.boxes[:, :2] <= middles) & (middles <= whole.boxes[:, 2:])
-    return part.scores[~within.all(axis=2).any(axis=1)]
+def kind_of(scale: Scale) -> tuple[str, bool, int]:
+    """Give a key that is equal for scales that are told of together."""
+    return scale.how, scale.fits, 0 if scale.how == "usual" else round(math.log(scale.factor, STEP))
 
 
-def _most_have_objects(scores: Sequence[np.ndarray]) -> bool:
-    return 2 * sum(len(own) > 0 for own in scores) >= max(len(scores), 1)
+def in_words(entry: Mapping[str, Any], such_as: str | None = None) -> str:
+    """Say how the images of one of a `summary`'s `scales` were read, and why."""
+    count, scale = entry["images"], Scale(entry["scale"], entry["how"], entry["fits"])
+    subject = counted(count, "image")
+    if such_as:
+        subject = f"{subject}, such as {such_as}," if count > 1 else such_as
+    return f"{subject} {'were' if count > 1 else 'was'} read {scale.in_words()}"
 
 
-def _mean(scores: Sequence[np.ndarray], if_none: float) -> float:
-    joined = np.concatenate([[], *scores])
-    return float(joined.mean()) if len(joined) else if_none
+def _median(scales: Sequence[Scale]) -> float:
+    return float(f"{statistics.median_low(scale.factor for scale in scales):.4g}")
 
 
-def _spread(photos: Sequence[Source], count: int) -> list[Source]:
-    return list(photos[:: math.ceil(len(photos) / count)])
+def _was_searched(found: Prediction) -> bool:
+    return bool(found.scale and found.scale.how == "search")
 
 
-def _parts(photo: Source, side: int) -> Iterator[tuple[Source, tuple[int, int]]]:
-    """Cut squares of this side from a photo, each with its top left corner."""
-    with suppress(UserError):
-        picture = images.picture(photo)
-        width, height = min(picture.width, side), min(picture.height, side)
-        for share in PART_PLACES:
-            left, top = int(share * (picture.width - width)), int(share * (picture.height - height))
-            yield as_png(picture.crop((left, top, left + width, top + height))), (left, top)
+def _groups(sizes: Mapping[str, tuple[int, int]], sites: Mapping[str, str]) -> dict[str, list[str]]:
+    """Give each photo the names of those that are of its site, and of about its size."""
+
+    def key(name: str) -> tuple[int, str]:
+        site = sites.get(name) or PurePosixPath(name).parent.as_posix()
+        return round(math.log(max(sizes[name]), STEP)), site
+
+    counts = Counter(map(key, sizes))
+    groups = group_by(sizes, lambda x: key(x) if counts[key(x)] >= FEWEST_IN_GROUP else key(x)[0])
+    return {name: members for members in groups.values() for name in members}
 
 
-def _detect(predictor: "Predictor", sources: list[Source]) -> list[Prediction]:
-    """Detect by the run's own threshold, so that another one changes no verdict."""
-    threshold = predictor.network.score_threshold
-    attempts = predictor.counting_above(threshold).attempts(sources)
-    return [NOTHING if isinstance(each, UserError) else each.above(threshold) for each in attempts]
+def _rank(name: str, source: Source) -> tuple[str, str]:
+    """Order photos as if at random, whatever their order, folder and format."""
+    label = fingerprint_of(source) if isinstance(source, bytes) else PurePosixPath(name).stem
+    return short_hash(label.encode(errors="replace")), name
+
+
+def _reader(source: Source) -> "Read":
+    """Decode a photo, and give the function that reads its frames."""
+    from dg_keras.pipeline.inference_batches import raising_errors, whole_images
+
+    (image,) = raising_errors(whole_images([source]))
+
+    def read(frame: tuple[int, int, int, int]) -> tuple[np.ndarray, np.ndarray]:
+        pixels = np.asarray(image[frame[1] : frame[3], frame[0] : frame[2]])
+        return pixels, np.ones(pixels.shape[:2], bool)
+
+    return read
+
+
+def _spots_with_data(read: "Read", size: tuple[int, int]) -> list[tuple[float, float]]:
+    """Find places in a mosaic that are neither no-data nor a border of black or white."""
+    spots = []
+    for across, down in np.random.default_rng(0).random((256, 2)).tolist():
+        left, top = int(across * size[0]), int(down * size[1])
+        pixels, valid = read((left, top, left + 1, top + 1))
+        if valid.all() and pixels.any() and pixels.min() < 255:
+            spots.append((across, down))
+        if len(spots) == SAMPLED:
+            break
+    return spots

@@ -18,7 +18,7 @@ def mosaic(path, pixels=FIELD[:, :400], left=0, **options):
     options.setdefault("transform", CENTIMETRE @ Affine.translation(left, 0))
     write_tiff(path, pixels, **options)
     return Mosaic(
-        path, pixels.shape[1::-1], (), (), WindowSize(64, 64, 8, None), 1, Ground.of(path)
+        path, pixels.shape[1::-1], (), (), WindowSize(64, 64, 8, None), None, Ground.of(path)
     )
 
 

@@ -29,11 +29,11 @@ def run_folder(tmp_path_factory):
 @pytest.fixture
 def windows_seen(run_folder, monkeypatch):
     """In place of the network, each bright red patch is an object. It lists the windows given."""
-    from dg_keras.predict import mosaics
+    from dg_keras.predict.detector import BoxPredictor
 
     seen, width = [], dg.load_run(run_folder).model.reference.features.shape[1]
 
-    class Finder(mosaics.BoxPredictor):
+    class Finder(BoxPredictor):
         def of_batch(self, canvases, shapes):
             for canvas in canvases:
                 seen.append(canvas)
@@ -45,5 +45,8 @@ def windows_seen(run_folder, monkeypatch):
                     (self.classes[0],) * len(found), [0.9] * len(found), corners, observation
                 )
 
-    monkeypatch.setattr(mosaics, "BoxPredictor", Finder)
+    def for_windows(real):
+        return Finder(real.network, real.classes, real.image_size)
+
+    monkeypatch.setattr(BoxPredictor, "for_windows", for_windows)
     return seen

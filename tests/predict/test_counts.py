@@ -161,7 +161,12 @@ def test_stopping_early_keeps_the_rows_but_gives_no_total(run, site, tmp_path):
     assert written().keys() == {"found.csv", "found.partial.counts.csv"}
     assert int(rows_of(tmp_path / "out/found.partial.counts.csv")[0]["count"]) == first.count
     run.predict(site, **files)
-    assert (whole := written()).keys() == {"found.csv", "found.counts.csv", "found.totals.csv"}
+    assert (whole := written()).keys() == {
+        "found.csv",
+        "found.counts.csv",
+        "found.scales.csv",
+        "found.totals.csv",
+    }
     next(run.predict_each(site, **files))
     assert written().items() > whole.items() and "found.partial.csv" in written()
 
@@ -174,18 +179,15 @@ def test_a_gallery_does_not_say_where_a_broken_image_lies(run, site, tmp_path):
     assert "Broken image cut.png" in page and str(tmp_path) not in page
 
 
-def test_a_wide_photo_is_refused_until_its_scale_is_given(run, site, tmp_path):
+def test_a_wide_photo_is_counted_by_windows_and_a_sharp_one_whole(run, site, tmp_path):
     pixels = np.asarray(Image.open(site / "0.png"))
     Image.fromarray(np.tile(pixels, (1, 8, 1))).save(wide := tmp_path / "wide.png")
-    with pytest.raises(dg.UserError, match=r"--scale 1, .* --scale 0\.125"):
-        run.predict_each(wide)
-    with pytest.raises(dg.UserError, match=r"wide\.png is 1,024 px") as raised:
-        run.predict([wide, site / "0.png"])
-    (one,) = raised.value.predictions
-    (tiled,) = run.predict(wide, scale=1)
-    assert tiled.count == pytest.approx(8 * one.count, rel=0.25) and tiled.boxes.max() > 1000
     Image.fromarray(pixels).resize((1024, 1024)).save(sharp := tmp_path / "sharp.png")
-    assert run.predict(sharp, scale=0.125)[0].count == pytest.approx(one.count, rel=0.1)
+    one, whole = run.predict([site / "0.png", sharp])
+    (windowed,) = run.predict(wide, scale=1)
+    assert windowed.count == pytest.approx(8 * one.count, rel=0.25) and windowed.boxes.max() > 1000
+    assert whole.count == pytest.approx(one.count, rel=0.1) and whole.scale == 0.125
+    assert run.predict(wide, scale="off")[0].count < windowed.count / 2
 
 
 def test_a_smaller_copy_gets_its_originals_rows_in_its_own_pixels(run, tmp_path):

@@ -13,6 +13,7 @@ from dg_keras.errors import UserError
 from dg_keras.geo.mosaic import Mosaic, UnusableMosaic
 from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.reading import read_images
+from dg_keras.predict.scale import TrainingScale
 from dg_keras.runs.recorded import Recorded
 from dg_keras.tasks import task_named
 from tests.geo.files import CENTIMETRE, Affine, write_tiff
@@ -34,6 +35,7 @@ def read(given, run=None, **flags):
     model = SimpleNamespace(
         config=Config(**keys), recorded=Recorded(**facts), task=task_named(facts["task"])
     )
+    model.training_scale = TrainingScale(model.config, model.recorded)
     settled = read_images(model, GivenImages.of(given), flags)
     return *settled.inputs, " ".join(settled.warnings)
 
@@ -88,12 +90,12 @@ def test_a_small_geotiff_is_a_photo_unless_its_objects_would_be_of_another_size(
 
 
 @pytest.mark.parametrize("run", [{}, TILED])
-@pytest.mark.parametrize("flags", [{}, {"scale": "auto"}])
-def test_a_mosaic_of_unknown_scale_is_refused_until_either_remedy_is_taken(mosaic, run, flags):
+def test_a_mosaic_of_unknown_scale_that_may_not_be_searched_is_refused(mosaic, run):
     with pytest.raises(UserError, match=r"scale of .* is unknown.*--training_pixel_size.*--scale"):
-        read(mosaic, run, **flags)
-    assert read(mosaic, run, scale=0.5)[0].scale == 0.5
-    assert read(mosaic, run, training_pixel_size=0.02)[0].scale == pytest.approx(0.5, rel=1e-3)
+        read(mosaic, run, scale="off")
+    assert read(mosaic, run, scale=0.5)[0].scale.factor == 0.5
+    scale = read(mosaic, run, training_pixel_size=0.02)[0].scale
+    assert (scale.factor, scale.how) == (pytest.approx(0.5, rel=1e-3), "pixel size")
 
 
 def test_a_mosaic_is_never_shrunk_whole_for_want_of_something(mosaic, tmp_path, monkeypatch):
@@ -124,7 +126,7 @@ def test_what_is_too_large_to_decode_needs_a_detector_but_no_place(mosaic, monke
     unplaced = write_tiff(mosaic.with_name("b.tif"), RGB, None, None)
     assert isinstance(read(unplaced, scale=1)[0], Mosaic)
     with pytest.raises(UserError, match=r"no usable CRS.*--scale"):
-        read(unplaced, KNOWN)
+        read(unplaced, KNOWN, scale="off")
     with pytest.raises(UserError, match="only a detector reads"):
         read(mosaic, classifier)
 

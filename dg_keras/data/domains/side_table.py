@@ -6,7 +6,7 @@ A row that matches no image is ignored, and a tile without a row takes its photo
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +21,10 @@ IMAGE_COLUMNS = (
 )  # fmt: skip
 """The names that the column of images may have, the preferred first."""
 Claims = dict[str, tuple[str, str]]
+Rows = Mapping[str, Mapping[str, str]]
+"""Each image's cells, by column."""
+BLANK = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")  # As people, Excel, R and pandas write it.
+_AREA = re.compile(r"((image|photo)?area(in)?(m2|sqm|squaremet(re|er)s)?|m2)")
 
 
 def read_side_table(path: Path) -> "SideTable":
@@ -134,6 +138,37 @@ class Grouping:
         for name in names:
             cells = tuple(rows[name][column] if name in rows else "" for column in self.columns)
             self.keys[name] = firsts.setdefault(tuple(map(name_key, cells)), cells)
+
+
+def columns_of_numbers(rows: Rows, ignored: Collection[str] = ()) -> dict[str, str]:
+    """Give the key of each column that holds a number. An `area` may as well be north or south."""
+    return {
+        column: text_files.column_key(unicodedata.normalize("NFKC", column))
+        for row in rows.values()
+        for column, cell in row.items()
+        if column not in ignored and re.match("[0-9.]", cell)
+    }
+
+
+def areas_in(rows: Rows, origin: object, ignored: Collection[str] = ()) -> dict[str, float]:
+    """Read the square metres that each image covers, from a column such as `area_m2`."""
+    keys = columns_of_numbers(rows, ignored)
+    found = [column for column, key in keys.items() if _AREA.fullmatch(key)]
+    if len(found) > 1:
+        raise UserError(f"{origin}: both {found[0]!r} and {found[1]!r} give an area. Rename one.")
+    if not found:
+        return {}
+    areas = {}
+    for name, row in rows.items():
+        if (cell := row.get(found[0], "")) in BLANK:
+            continue
+        try:
+            areas[name] = text_files.parse_number(re.sub(r"\s*m[2²]$", "", cell))
+            if areas[name] <= 0:
+                raise UserError(f"{cell!r} is not above zero")
+        except UserError as error:
+            raise UserError(f"{origin}: the {found[0]} of {name}: {error}.") from None
+    return areas
 
 
 def columns_named(name: str, columns: Iterable[str]) -> list[str]:
