@@ -1,18 +1,22 @@
 """What a run records about its data when it begins, and how new images are held to that."""
 
 import logging
+import math
 import statistics
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import pydantic
 
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import DomainDataset, Example, Problem, images_of
+from dg_keras.data.domains.side_table import areas_in, read_side_table
 from dg_keras.data.io import image_facts
 from dg_keras.data.io.bands import BandChoice, as_flags, choices_in_use
 from dg_keras.data.io.image_facts import ImageFacts
 from dg_keras.data.io.images import Flaw
+from dg_keras.errors import UserError
 from dg_keras.geo.ground import usual_pixel_size
 from dg_keras.runs.run_data import training_sample
 
@@ -83,7 +87,7 @@ class Recorded(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
     image_side: int | None = None
     """The median longer side of the training images."""
     pixel_size: float | None = None
-    """The metres of ground that a training pixel covers, if the images are georeferenced."""
+    """The metres of ground that a training pixel covers, by the images' CRS or `area_m2`."""
     bands_by_count: dict[int, list[int]] = {}
     """The bands that were chosen, by how many the files had. `adapt` adds its site's."""
     ranges_by_type: dict[str, list[float]] = {}
@@ -116,18 +120,38 @@ class Recorded(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
 
 
 def recorded_imagery(
-    dataset: DomainDataset, train: Sequence[Example], facts: Mapping[Example, ImageFacts]
+    dataset: DomainDataset,
+    train: Sequence[Example],
+    facts: Mapping[Example, ImageFacts],
+    side_csv: str | None = None,
 ) -> dict[str, Any]:
     """Give the fields of `Recorded` that describe the training images."""
     sizes = (facts[example].size for example in train if example in facts)
     sides = [max(size) for size in sizes if size]
     bands, ranges = choices_in_use(example.source for example in dataset.examples)
+    pixel_size = usual_pixel_size([example.file for example in train if example.file])
     return {
         "image_side": round(statistics.median(sides)) if sides else None,
-        "pixel_size": usual_pixel_size([example.file for example in train if example.file]),
+        "pixel_size": pixel_size or _pixel_size_by_area(train, facts, side_csv),
         "bands_by_count": bands,
         "ranges_by_type": ranges,
     }
+
+
+def _pixel_size_by_area(
+    train: Sequence[Example], facts: Mapping[Example, ImageFacts], side_csv: str | None
+) -> float | None:
+    """Give the median metres that a pixel covers, if most images have a field such as `area_m2`."""
+    sizes = {each.name: size for each in train if each in facts and (size := facts[each].size)}
+    rows = {example.name: example.fields for example in train if example.box_labels}
+    try:
+        listed = read_side_table(Path(side_csv).expanduser()).rows_for(rows) if side_csv else {}
+        areas = areas_in(listed, side_csv) or areas_in(rows, "The training data")
+    except UserError as error:
+        log.warning("Warning: %s The run records no pixel size.", error)
+        return None
+    sides = [math.sqrt(areas[name] / math.prod(sizes[name])) for name in areas if name in sizes]
+    return float(f"{statistics.median(sides):.6g}") if 2 * len(sides) > len(rows) else None
 
 
 def band_choice(recorded: Recorded, bands: Any = None, value_range: Any = None) -> BandChoice:
