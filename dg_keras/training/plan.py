@@ -176,7 +176,7 @@ def make_plan(
         given=begun.given if begun and not folder.nan_note.exists() else request.given_names(),
         checksums=_checksums(config, earlier, uses_backbone),
         **task.recorded(train),
-        **recorded_imagery(dataset, train, facts),
+        **recorded_imagery(dataset, train, facts, config.side_csv),
     )
     if not resumes:
         _check_scale(config, recorded, splits, facts)
