@@ -19,7 +19,7 @@ from dg_keras.assess.classifier import accuracy_without_labels
 from dg_keras.assess.hand_check import QUANTITIES, CheckResult, HandCheck
 from dg_keras.assess.sheet import CHECKSUM, NAME, checksum_of, compare_record, holds_work
 from dg_keras.assess.survey import ALARMING_SHARE, Survey, cached_survey, worth_labelling
-from dg_keras.assess.verdict import Assessment, next_steps, weakness_of
+from dg_keras.assess.verdict import Assessment, describe_total, next_steps, weakness_of
 from dg_keras.config import trust
 from dg_keras.config.private_paths import bare, without_folders
 from dg_keras.data.io.images import contents, picture
@@ -88,6 +88,8 @@ def assess(
             assessment.update(summary(filter(None, survey.scales)))
         _describe_mosaics(assessment, folder.patches)
         result = _judge(assessment, model, reference, check)
+        if model.task.counts_objects:
+            describe_total(assessment, model, threshold)
         to_label = _images_to_label(model, survey, given.named)
         assessment.to_label = list(to_label)
         if out:
@@ -162,10 +164,10 @@ def _describe_mosaics(assessment: Assessment, patches: Mapping[str, Patch]) -> N
     ]
     assessment["judged"] = int(np.isfinite(assessment.survey.novelty).sum())
     unjudged = assessment["images"] - assessment["judged"]
-    assessment.findings.append(
-        f"Each patch of a mosaic is counted as an image; {unjudged:,} have too little data to "
-        "judge as familiar or not."
-    )
+    text = "A mosaic is cut into patches, and each patch counts as an image here."
+    if unjudged:
+        text += f" {unjudged:,} at its edges could not be judged as familiar or not."
+    assessment.findings.append(text)
 
 
 def _judge(

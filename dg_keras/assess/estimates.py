@@ -139,14 +139,18 @@ class EstimatesTable:
     def sentences(self) -> list[str]:
         """Give the site's figures; and each group's, unless they are so many that a table must."""
         site, main, words = self.site, self.site.main, []
-        if self.is_total:
-            words.append(f"The model counts {main.predicted:,} in {counted(site.images, 'image')}.")
-        if main.interval:
+        if main.interval:  # Without one, the verdict's headline gives the model's count.
+            if self.is_total:
+                images = counted(site.images, "image")
+                words.append(f"The model counts {main.predicted:,} in {images}.")
             what = "counts, the corrected total" if self.is_total else "labels, the accuracy"
             words.append(f"By {main.checked:,} hand {what} is {site.in_words(self._shown)}.")
         if area := site.area:
             density = site.in_words(lambda total: _density(total / area))
-            words.append(f"That is {density} per m², over the {area:,g} m² that the images cover.")
+            what = "That" if main.interval else "The model's count"
+            words.append(
+                f"{what} is {density} per m², over the {area:,g} m² that the images cover."
+            )
         of_groups = [
             f"{self._name_of(group)}: {estimates.in_words(self._shown)}."
             for group, estimates in self.groups.items()

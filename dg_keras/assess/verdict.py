@@ -1,5 +1,6 @@
 """An assessment, and its verdict in words that someone in the field can act on."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,31 +10,50 @@ import numpy as np
 from dg_keras.assess.classifier import Labels, missed_class
 from dg_keras.assess.detector import Counts
 from dg_keras.assess.estimates import FLAWS
+from dg_keras.assess.left_out import LeftOutErrors, threshold_of
 from dg_keras.assess.survey import ALARMING_SHARE, ORDINARY_SHARE, AssessedImage, Survey
 from dg_keras.errors import counted
+from dg_keras.geo.mosaic import COARSE
+from dg_keras.predict.model import Model
 from dg_keras.predict.reference import Reason
+from dg_keras.predict.scale import in_words
 from dg_keras.runs.results import classes_table
 
 POOR_ACCURACY = 0.75
-_REMEDIES = {
+ROUGH = (
+    0.25  # A corrected total's half-width, as a share of it, beyond which it is not vouched for.
+)
+_PHOTO_REMEDIES = {
+    Reason.UNLIKE: "Look through the {} unlike the training images. Remove any that show "
+    "something else, and retake any from another angle than in training.",
+    Reason.BLURRED: "Retake the {} blurred: clean the lens, focus, and hold the camera still.",
+    Reason.DARK: "Retake the {} dark, in more light or with a longer exposure.",
+    Reason.GLARING: "Retake the {} washed out, in shade or with a shorter exposure.",
+    Reason.SMALL_OBJECTS: "Look at the {} showing small objects. If most are, raise --scale, or "
+    "leave it out so that the scale is found.",
+    Reason.LARGE_OBJECTS: "Look at the {} showing large objects. If most are, lower --scale, or "
+    "leave it out so that the scale is found.",
+    Reason.NO_OBJECTS: "Look at the {} counted as empty. If there are objects, the model misses "
+    "them: box some for `dg-keras adapt`.",
+}
+# A classifier is given no scale, so another distance or size does change what it sees.
+_CLASSIFIER_REMEDIES = _PHOTO_REMEDIES | {
     Reason.UNLIKE: "Look through the {} unlike the training images. Remove any that show "
     "something else, and retake any from another distance or angle than in training.",
     Reason.BLURRED: "Retake the {} blurred: clean the lens, focus, hold the camera still, and "
     "save at full size.",
-    Reason.DARK: "Retake the {} dark, in more light or with a longer exposure.",
-    Reason.GLARING: "Retake the {} washed out, in shade or with a shorter exposure.",
-    Reason.SMALL_OBJECTS: "Retake from closer the {} showing small objects.",
-    Reason.LARGE_OBJECTS: "Retake from farther away the {} showing large objects.",
-    Reason.NO_OBJECTS: "Look at the {} counted as empty. If there are objects, they may be too "
-    "small or too faint: retake from the distance of the training images.",
 }
-_MOSAIC_REMEDIES = _REMEDIES | {
-    Reason.BLURRED: "Look at the {} blurred. Stitching smears plants that moved, and so does "
-    "enlarging a coarse mosaic. Fly lower, or in less wind.",
-    Reason.SMALL_OBJECTS: "Look at the {} showing small objects. If most are, raise --scale.",
-    Reason.LARGE_OBJECTS: "Look at the {} showing large objects. If most are, lower --scale.",
+_BY_HAND = "Where it lies on a plot that matters, count that plot by hand."
+_PATCH_REMEDIES = _PHOTO_REMEDIES | {
+    Reason.UNLIKE: "Look at the {} unlike the training images. Tracks and verges should be, and "
+    "`dg-keras predict --plots` leaves them out. If it is the crop, count some by hand.",
+    Reason.BLURRED: f"Look at the {{}} blurred. Stitching smears plants that moved. {_BY_HAND}",
+    Reason.DARK: f"Look at the {{}} dark. Shadow hides objects. {_BY_HAND} If all of the mosaic "
+    "is dark, export it brighter, or give a narrower --value_range.",
+    Reason.GLARING: f"Look at the {{}} washed out. Glare hides objects. {_BY_HAND} If all of the "
+    "mosaic is pale, export it darker, or give a wider --value_range.",
     Reason.NO_OBJECTS: "Look at the {} counted as empty. Paths and bare soil should be. If there "
-    "are objects, see that the scale is right.",
+    "are objects, the model misses them: box some for `dg-keras adapt`.",
 }
 
 
@@ -47,6 +67,7 @@ class Verdict(NamedTuple):
 class Assessment(dict[str, Any]):
     """The result of `assess`, as `--json` prints it. `str` gives the command's text.
 
+    A detector's `total` has `status` and `predicted`; and until it is checked, `left_out`.
     After a hand check, `total` (or `accuracy`) has `estimate`, `low`, `high`, `basis`, and any
     `per_m2` and `classes`; `checked` has `images`, `as_drawn`, `margin` and `more_for_margin`.
 
@@ -75,6 +96,7 @@ class Assessment(dict[str, Any]):
 
     def __str__(self) -> str:
         lines = [self.verdict.headline, self.verdict.explanation, *self.findings]
+        lines += self.scales_in_words
         if self.class_scores:
             lines += ["", classes_table(self.class_scores, self.class_scores_title), ""]
         lines += [f"Warning: {warning}" for warning in self["warnings"]]
@@ -86,6 +108,24 @@ class Assessment(dict[str, Any]):
     @property
     def verdict(self) -> Verdict:
         return verdict_on(self)
+
+    @property
+    def colour(self) -> str:
+        """The style of the page's head: a verdict's level, or `neutral` if unchecked."""
+        total = self.get("total", {})
+        if total.get("status") == "unchecked":
+            return "neutral"
+        return (
+            "doubtful" if total.get("status") == "checked" and _is_rough(total) else self["verdict"]
+        )
+
+    @property
+    def scales_in_words(self) -> list[str]:
+        entries = self.get("scales", ())
+        sentences = [in_words(entry) for entry in entries]
+        if any(entry["scale"] > COARSE for entry in entries):
+            sentences.append("So much enlarging adds no detail, and small objects may be missed.")
+        return sentences
 
     @property
     def class_scores(self) -> dict[str, Any]:
@@ -113,13 +153,85 @@ def weakness_of(results: Mapping[str, Any], quantity: Labels | Counts) -> str | 
     return quantity.weakness(scores)
 
 
+def describe_total(assessment: Assessment, model: Model, threshold: float | None) -> None:
+    """Lead a detector's assessment with its total, and say how far off an unchecked one may be."""
+    total = {"status": _status_of(assessment), **assessment.pop("total")}
+    others = dict(assessment)
+    assessment.clear()
+    assessment.update(total=total, **others)
+    if total["status"] != "unchecked":
+        return
+    wanted = threshold_of(model.results) if threshold is None else threshold
+    known = LeftOutErrors.of_run(model.folder, model.results, model.recorded.trained_on, wanted)
+    # Errors on ordinary images give no figure for a site of which most images are not.
+    is_unlike = assessment["verdict"] == "unfamiliar"
+    predicted = None if is_unlike else total["predicted"]
+    total["left_out"], sentences = known.as_json(predicted), known.in_words(predicted)
+    if known.errors:
+        if is_unlike:
+            sentences.append("With so many unfamiliar images, this total may be much further off.")
+        elif "classes" in total or "groups" in assessment:
+            sentences.append("The count of one class or one group can be further off than the sum.")
+        if model.recorded.adaptations:
+            sentences.append("Where the model was adapted it may do better, but that is untested.")
+    if known.threshold != wanted and (known.totals or known.biases):
+        sentences.append(
+            f"Those figures are for the run's own threshold, {known.threshold:g}. It did not store "
+            f"enough to give them for {wanted:g}, which this total was counted by."
+        )
+    assessment.findings[:0] = sentences
+
+
+def _status_of(entries: Mapping[str, Any]) -> str:
+    if "checked" in entries:
+        return "invalid" if _remedy_for(entries["checked"]) else "checked"
+    return (
+        "unusable" if _without_scale(entries) > ORDINARY_SHARE * entries["images"] else "unchecked"
+    )
+
+
+def _without_scale(entries: Mapping[str, Any]) -> int:
+    """Count the images that no scale fits."""
+    return sum(entry["images"] for entry in entries.get("scales", ()) if not entry["fits"])
+
+
+def _is_rough(total: Mapping[str, Any]) -> bool:
+    return (total["high"] - total["low"]) / 2 > ROUGH * total["estimate"]
+
+
 def verdict_on(entries: Mapping[str, Any]) -> Verdict:
     images, unfamiliar = entries.get("judged", entries["images"]), entries["unfamiliar"]
     verb = "is" if unfamiliar == 1 else "are"
     count = f"{unfamiliar:,} of {counted(images, 'image')} {verb} unfamiliar to the model."
     if "checked" in entries:
         return _verdict_on_checks(entries, count)
-    if unfamiliar >= ALARMING_SHARE * images:
+    doubt = _doubt(entries, unfamiliar / max(images, 1), count)
+    if "total" in entries:
+        return _verdict_on_total(entries, doubt, count)
+    headline = "These images are like those the model knows. Check a few by hand."
+    return doubt or Verdict("familiar", headline, f"{count} A familiar image can still be misread.")
+
+
+def _verdict_on_total(entries: Mapping[str, Any], doubt: Verdict | None, count: str) -> Verdict:
+    """Lead with the lack of hand counts. Familiar images do not show that a total is right."""
+    predicted, images = entries["total"]["predicted"], counted(entries["images"], "image")
+    if unfit := _without_scale(entries):
+        fault = f"No scale fits {unfit:,} of {images}, so their counts may be far too high or low."
+        if _status_of(entries) == "unusable":
+            headline = f"Unusable total: do not use the model's count of {predicted:,}."
+            return Verdict("unfamiliar", headline, f"{fault} {count}")
+        level, first, rest = doubt or ("doubtful", "Check some images by hand.", count)
+        doubt = Verdict(level, first, f"{fault} {rest}")
+    headline = f"Unchecked total: {predicted:,} in {images}."
+    if doubt:
+        return Verdict(doubt.level, headline, f"{doubt.headline} {doubt.explanation}")
+    why = "This is the model's own count, and only hand counts can show how far off it is."
+    return Verdict("familiar", headline, f"{why} {count} Familiar images get miscounted too.")
+
+
+def _doubt(entries: Mapping[str, Any], unfamiliar_share: float, count: str) -> Verdict | None:
+    """Give the gravest reason to doubt answers that nobody has checked, if there is one."""
+    if unfamiliar_share >= ALARMING_SHARE:
         return Verdict("unfamiliar", "Do not trust the model on these images yet.", count)
     if weakness := entries.get("weakness"):
         headline = "Do not rely on this model until you have checked it by hand."
@@ -127,27 +239,39 @@ def verdict_on(entries: Mapping[str, Any]) -> Verdict:
     if entries.get("total", {}).get("predicted") == 0:
         headline = "The model found nothing at all. Check some images by hand."
         return Verdict("doubtful", headline, count)
-    if unfamiliar > ORDINARY_SHARE * images:
+    if unfamiliar_share > ORDINARY_SHARE:
         headline = "Check some images by hand before you trust the model."
         return Verdict("doubtful", headline, f"{count} That is more than is usual at a new site.")
     if entries.get("accuracy", {}).get("estimate", 1) < POOR_ACCURACY:
         headline = "The model is probably often wrong here. Check some images by hand."
         return Verdict("doubtful", headline, count)
-    headline = "These images are like those the model knows. Check a few by hand."
-    return Verdict("familiar", headline, f"{count} A familiar image can still be misread.")
+    return None
 
 
-def _verdict_on_checks(entries: Mapping[str, Any], count: str) -> Verdict:
-    checked = entries["checked"]
+def _remedy_for(checked: Mapping[str, Any]) -> str | None:
+    """Say what would mend a hand check that is not valid; None if it is."""
     for is_flawed, remedy in (
         (checked.get("other_site"), "See that the sheet is this site's"),
         (checked.get("learnt"), "Check a fresh sample"),
         (not checked["as_drawn"], "Check the images that were drawn"),
     ):
         if is_flawed:
-            return Verdict("doubtful", f"{remedy} before you use these figures.", count)
+            return remedy
+    return None
+
+
+def _verdict_on_checks(entries: Mapping[str, Any], count: str) -> Verdict:
+    if remedy := _remedy_for(entries["checked"]):
+        return Verdict("doubtful", f"{remedy} before you use these figures.", count)
     if total := entries.get("total"):  # It holds even for a poor model, with a wide interval.
-        return Verdict("checked", f"Use the corrected total: {total['estimate']:,.0f}.", count)
+        estimate, low, high = (f"{total[key]:,.0f}" for key in ("estimate", "low", "high"))
+        figure = estimate if low == high else f"{estimate}, probably between {low} and {high}"
+        lead = (
+            "The corrected total is still rough" if _is_rough(total) else "Use the corrected total"
+        )
+        return Verdict(
+            "checked", f"{lead}: {figure}.", f"It takes your hand counts as right. {count}"
+        )
     accuracy = entries["accuracy"]
     headline = f"The model is right on about {accuracy['estimate']:.0%} of these images."
     # Where one class is common, a model that says nothing else is mostly right.
@@ -159,14 +283,37 @@ def _verdict_on_checks(entries: Mapping[str, Any], count: str) -> Verdict:
 
 def next_steps(assessment: Assessment, requests: list[str]) -> list[str]:
     """List what to do: mend the images; and, if there are files, check by hand and label."""
-    remedies = _MOSAIC_REMEDIES if "mosaics" in assessment else _REMEDIES
-    steps = [
-        remedies[reason].format("image that is" if count == 1 else f"{count:,} images that are")
-        for reason, count in sorted(assessment.reasons.items(), key=lambda pair: -pair[1])
-    ]
+    steps = _remedies(assessment)
+    if _without_scale(assessment):
+        steps.insert(
+            0,
+            "Look at the images that no scale fits. If they show what the model was trained to "
+            "count, give --scale: an object's width in pixels in the training images, over its "
+            "width in yours. Hand counts will then show whether that worked.",
+        )
     if not assessment.files:
         return steps
     if steps:
         steps[-1] += " images.csv says what is wrong with each image."
     labelling = "label the images in to_label.csv, and give them to `dg-keras adapt --dataset`"
     return [*steps, *requests, f"For a better model at this site, {labelling}."]
+
+
+def _remedies(assessment: Assessment) -> list[str]:
+    """Advise on each fault, the commonest first. A photo can be retaken, and a patch cannot."""
+    mosaics, survey = (
+        {each["image_name"] for each in assessment.get("mosaics", ())},
+        assessment.survey,
+    )
+    faults = Counter(
+        (reason, name.rpartition("/")[0] in mosaics)
+        for name, reasons in zip(survey.names, survey.reasons.tolist(), strict=True)
+        for reason in Reason(reasons)
+    )
+    of_photos = _PHOTO_REMEDIES if "total" in assessment else _CLASSIFIER_REMEDIES
+    steps = []
+    for (reason, is_patch), count in faults.most_common():
+        one, many = ("patch", "patches") if is_patch else ("image", "images")
+        subject = f"{one} that is" if count == 1 else f"{count:,} {many} that are"
+        steps.append((_PATCH_REMEDIES if is_patch else of_photos)[reason].format(subject))
+    return steps

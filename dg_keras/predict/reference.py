@@ -240,15 +240,20 @@ def _photo_quality(pixels: np.ndarray, scale: float) -> tuple[float, float, floa
 
 
 def _unenlarged(grey: np.ndarray, scale: float) -> np.ndarray:
-    """Undo an enlargement, which would pass for blur.
+    """Undo a bilinear enlargement by least squares, since it would pass for blur.
 
     A shrunk image stays as the network saw it: blur that shrinking hides does no harm.
     """
     if scale <= 1:
         return grey
+    from scipy import ndimage
+
     height, width = (max(round(side / scale), 1) for side in grey.shape)
     picture = Image.fromarray(grey.astype(np.float32))
-    return np.asarray(picture.resize((width, height), Image.Resampling.LANCZOS))
+    # There and back smooths by a cubic B-spline, which is what this filter inverts.
+    return ndimage.spline_filter(
+        np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR))
+    )
 
 
 def _sharpness(grey: np.ndarray) -> float:

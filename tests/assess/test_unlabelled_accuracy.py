@@ -74,6 +74,9 @@ def test_the_range_widens_with_what_is_not_known():
     assert reach(alike, is_fine_tuned=True) > 0.1 and reach(sources(random, count=1)) > 0.15
 
 
+TOTAL = {"estimate": 9, "low": 8, "high": 10}
+
+
 @pytest.mark.parametrize(
     ("entries", "level"),
     [
@@ -81,8 +84,8 @@ def test_the_range_widens_with_what_is_not_known():
         ({"unfamiliar": 30}, "doubtful"),
         ({"unfamiliar": 60}, "unfamiliar"),
         ({"unfamiliar": 0, "accuracy": {"estimate": 0.6}}, "doubtful"),
-        ({"unfamiliar": 60, "total": {"estimate": 9}, "checked": {"as_drawn": True}}, "checked"),
-        ({"unfamiliar": 0, "total": {"estimate": 9}, "checked": {"as_drawn": False}}, "doubtful"),
+        ({"unfamiliar": 60, "total": TOTAL, "checked": {"as_drawn": True}}, "checked"),
+        ({"unfamiliar": 0, "total": TOTAL, "checked": {"as_drawn": False}}, "doubtful"),
     ],
 )
 def test_the_verdict(entries, level):

@@ -8,7 +8,7 @@ import pytest
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 
-from dg_keras.data.prediction import Observation
+from dg_keras.data.prediction import Observation, Scale
 from dg_keras.predict.reference import (
     MOST_ROWS,
     Reason,
@@ -106,6 +106,28 @@ def test_each_fault_gets_its_own_reason(change, side, reasons):
     observation = Observation(reference.features[:1], [change(texture(random))], object_side=side)
     assert reference.compare(observation).reasons == reasons
     assert len(reasons_in_words(reasons)) == int(reasons).bit_count()
+
+
+@pytest.mark.parametrize("factor", [2, 2.83, 4])
+@pytest.mark.parametrize("blur", [0, 2])
+def test_an_enlarged_image_is_blurred_only_if_it_was_before(factor, blur):
+    random = np.random.default_rng(0)
+    reference = reference_of(site(random, 30), site(random, 30))
+    photo = ndimage.gaussian_filter(texture(random), (blur, blur, 0)).round()
+    seen = ndimage.zoom(photo, (factor, factor, 1), order=1, mode="nearest", grid_mode=True)
+    observation = Observation(reference.features[:1], [seen], object_side=25)
+    assert reference.compare(observation).reasons == Reason.BLURRED
+    reasons = reference.compare(observation, Scale(factor, "search")).reasons
+    assert reasons == (Reason.BLURRED if blur else 0)
+
+
+@pytest.mark.parametrize("how", ["usual", "search", "pixel size", "given"])
+@pytest.mark.parametrize("side", [9, 70])
+def test_the_size_of_objects_tells_only_against_a_scale_that_was_given(how, side):
+    random = np.random.default_rng(0)
+    reference = reference_of(site(random, 30), site(random, 30))
+    observation = Observation(reference.features[:1], [texture(random)], object_side=side)
+    assert bool(reference.compare(observation, Scale(0.5, how)).reasons) == (how == "given")
 
 
 def test_it_is_stored_whole_and_a_damaged_file_is_not_read(tmp_path):
