@@ -15,11 +15,11 @@ import numpy as np
 from scipy import special, stats
 
 from dg_keras.assess.estimates import TAIL, Estimates, Interval, PairedAnswers, Statistic
-from dg_keras.assess.sheet import BLANK, CHECKSUM, NAME, Sheet, read_sheet
+from dg_keras.assess.sheet import CHECKSUM, NAME, Sheet, read_sheet
 from dg_keras.assess.survey import ORDINARY_SHARE, Survey
 from dg_keras.data.dataset import name_key
 from dg_keras.data.io import text_files
-from dg_keras.data.io.text_files import from_cell
+from dg_keras.data.io.text_files import BLANK, from_cell
 from dg_keras.errors import UserError, counted
 from dg_keras.metrics.scoring import by_class
 from dg_keras.predict.model import Model

@@ -55,8 +55,18 @@ class BoxPredictor(Predictor):
     def outputs(
         self, inputs: Tensor, originals: Tensor, threshold: Tensor, room: float | None = None
     ) -> Outputs:
-        filled = tf.cast(fitted_shape(originals, self.image_size), tf.float32) / self.image_size
-        found = _detect_and_pool(self.network, inputs, filled, threshold, room)
+        return self._outputs_within(inputs, originals, threshold, 1.0, room)
+
+    def _outputs_within(
+        self,
+        inputs: Tensor,
+        originals: Tensor,
+        threshold: Tensor,
+        filled: Tensor,
+        room: float | None = None,
+    ) -> Outputs:
+        fitted = tf.cast(fitted_shape(originals, self.image_size), tf.float32) / self.image_size
+        found = _detect_and_pool(self.network, inputs, fitted * filled, threshold, room)
         boxes = preprocessing.to_original_pixels(found["boxes"], originals, self.image_size)
         # A box that lay wholly on the canvas's padding has no area left.
         slots = tf.sequence_mask(found["num_detections"], tf.shape(boxes)[1])

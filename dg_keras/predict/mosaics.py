@@ -20,7 +20,7 @@ from dg_keras.data.io.rasters import Frame, Raster
 from dg_keras.data.prediction import Observation, Prediction
 from dg_keras.errors import Diverged, UserError, Warn
 from dg_keras.geo.map_files import MapFiles
-from dg_keras.geo.mosaic import Mosaic, Patch, Windows, filled_with_copies
+from dg_keras.geo.mosaic import Mosaic, Patch, Windows, centres_of, filled_with_copies
 from dg_keras.networks.detection.seams import merge_tiles
 from dg_keras.predict.detector import TILES_SHOWN
 from dg_keras.predict.predictor import Predictor
@@ -156,7 +156,8 @@ class Scan:
         for canvas, pixels in zip(canvases, shown, strict=True):
             canvas[: pixels.shape[0], : pixels.shape[1]] = pixels
         # Each canvas passes for a whole image, so that a narrow window is not enlarged to fit.
-        batch = self.predictor.of_batch(canvases, np.full((len(group), 2), size, np.int32))
+        filled = np.array([pixels.shape[:2] for pixels in shown]) / size
+        batch = self.predictor.of_batch(canvases, np.full((len(group), 2), size, np.int32), filled)
         for window, pixels, found in zip(group, shown, batch, strict=True):
             yield self._placed(found, window, pixels.shape), found
 
@@ -182,12 +183,14 @@ class Scan:
         return Prediction(labels, scores, boxes, complete_above=complete_above), fuller
 
     def _placed(self, found: Prediction, window: Window, shape: tuple) -> Detections:
-        """Move a window's boxes into the image's pixels, and drop those mostly on no-data."""
+        """Move a window's boxes into the image's pixels, and drop those on padding or no-data."""
         assert found.boxes is not None
         valid = window.valid
         size = np.tile(valid.shape[::-1], 2)
-        boxes = np.minimum(found.boxes * size / np.tile(shape[1::-1], 2), size)
-        kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+        boxes = found.boxes * size / np.tile(shape[1::-1], 2)
+        kept = (centres_of(boxes) < size[:2]).all(axis=1)
+        boxes = np.minimum(boxes, size)
+        kept &= (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
         if not valid.all():
             outer = np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).astype(int)
             for row in np.flatnonzero(kept):

@@ -25,7 +25,7 @@ PIXELS_PER_BATCH = 1 << 20
 MOST_IMAGES_PER_BATCH = 64
 FEATURES_PER_BATCH = 4096
 Outputs = dict[str, Tensor]
-_SIZES_AND_THRESHOLD = (tf.TensorSpec((None, 2), tf.int32), tf.TensorSpec(()))
+_BESIDE_INPUTS = (tf.TensorSpec((None, 2), tf.int32), tf.TensorSpec(()), tf.TensorSpec((None, 2)))
 
 
 class Predictor(ABC):
@@ -83,10 +83,16 @@ class Predictor(ABC):
         once = inputs[rows] if isinstance(inputs, np.ndarray) else [inputs[row] for row in rows]
         return dict(zip(firsts, self.predict(once), strict=True))
 
-    def of_batch(self, inputs: Tensor, originals: Tensor) -> Iterator[Prediction]:
-        """Predict on preprocessed inputs, whose images had these (height, width)s."""
+    def of_batch(
+        self, inputs: Tensor, originals: Tensor, filled: Tensor = ((1.0, 1.0),)
+    ) -> Iterator[Prediction]:
+        """Predict on preprocessed inputs, whose images had these (height, width)s.
+
+        `filled` holds the shares of each image's height and width that are not padding.
+        """
+        threshold, filled = np.float32(self.complete_above), np.asarray(filled, np.float32)
         with exact_float32():
-            found = self._compiled(inputs, originals, np.float32(self.complete_above))
+            found = self._compiled(inputs, originals, threshold, filled)
         arrays = {key: values.numpy() for key, values in found.items()}
         has_pixels = self.observes and not (self.feature_width or self.maps)
         for row in range(len(arrays["features"])):
@@ -139,17 +145,23 @@ class Predictor(ABC):
 
     def read_from(self, maps: ImageMaps) -> None:
         """Start all later predictions from the frozen stages' cached maps."""
-        signature = [maps.cache.specs, *_SIZES_AND_THRESHOLD]
+        signature = [maps.cache.specs, *_BESIDE_INPUTS]
         self.maps = maps
-        self._compiled = tf.function(self.outputs, signature, autograph=False)
+        self._compiled = tf.function(self._outputs_within, signature, autograph=False)
 
     @abstractmethod
     def to_prediction(self, found: dict[str, Any], shape: Tensor, pixels: list) -> Prediction:
         """Convert one image's `outputs`, given its (height, width) and the pixels observed."""
 
     def _compile(self) -> None:
-        signature = [tf.TensorSpec((None, *self.input_shape)), *_SIZES_AND_THRESHOLD]
-        self._compiled = self.traced(self.outputs, signature)
+        signature = [tf.TensorSpec((None, *self.input_shape)), *_BESIDE_INPUTS]
+        self._compiled = self.traced(self._outputs_within, signature)
+
+    def _outputs_within(
+        self, inputs: Tensor, originals: Tensor, threshold: Tensor, filled: Tensor
+    ) -> Outputs:
+        """Compute `outputs`. A detector takes its features from the `filled` part alone."""
+        return self.outputs(inputs, originals, threshold)
 
     def traced(self, function: Callable[..., Any], signature: list[Any]) -> Callable[..., Any]:
         """Compile a function of the network, on the engine if there is one."""

@@ -34,7 +34,7 @@ def windows_seen(run_folder, monkeypatch):
     seen, width = [], dg.load_run(run_folder).model.reference.features.shape[1]
 
     class Finder(BoxPredictor):
-        def of_batch(self, canvases, shapes):
+        def of_batch(self, canvases, shapes, filled):
             for canvas in canvases:
                 seen.append(canvas)
                 is_red = canvas[..., 0] - canvas[..., 1] > 100

@@ -23,7 +23,6 @@ IMAGE_COLUMNS = (
 Claims = dict[str, tuple[str, str]]
 Rows = Mapping[str, Mapping[str, str]]
 """Each image's cells, by column."""
-BLANK = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")  # As people, Excel, R and pandas write it.
 _AREA = re.compile(r"((image|photo)?area(in)?(m2|sqm|squaremet(re|er)s)?|m2)")
 
 
@@ -160,7 +159,7 @@ def areas_in(rows: Rows, origin: object, ignored: Collection[str] = ()) -> dict[
         return {}
     areas = {}
     for name, row in rows.items():
-        if (cell := row.get(found[0], "")) in BLANK:
+        if (cell := row.get(found[0], "")) in text_files.BLANK:
             continue
         try:
             areas[name] = text_files.parse_number(re.sub(r"\s*m[2²]$", "", cell))

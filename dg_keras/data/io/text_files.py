@@ -23,6 +23,7 @@ from dg_keras.data.io import limits
 from dg_keras.errors import UserError
 from dg_keras.files import atomic
 
+BLANK = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")  # As people, Excel, R and pandas write it.
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 50
