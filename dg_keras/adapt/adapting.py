@@ -15,6 +15,7 @@ from dg_keras import files, outputs
 from dg_keras.adapt import classifier, detector
 from dg_keras.adapt.evidence import FEWEST_LABELLED, OLD_MODEL, Change
 from dg_keras.adapt.site_data import Site, path_of, read_site
+from dg_keras.adapt.site_scale import with_scale
 from dg_keras.assess.assessing import short_names
 from dg_keras.assess.sheet import write_sheet
 from dg_keras.backend.devices import exact_float32
@@ -30,7 +31,8 @@ from dg_keras.errors import UserError, counted
 from dg_keras.export.saved_model import write_saved_model
 from dg_keras.metrics.detection import DETECTION_ACCURACY
 from dg_keras.metrics.scoring import positions_by_key
-from dg_keras.predict.model import Model
+from dg_keras.predict.model import Model, in_tiles
+from dg_keras.predict.predictor import Predictor
 from dg_keras.predict.reference_making import TrainingData, extend_reference, sample_of
 from dg_keras.runs import seen_images
 from dg_keras.runs.recorded import Adaptation, Recorded, band_choice
@@ -166,6 +168,7 @@ class NewRun:
         images = f"{counted(record.labelled, 'labelled image')} and {record.unlabelled:,}"
         log.info("Adapting %s to %s without labels.", model.path, images)
         self.model, self.record, self.notes = model, record, list(site.notes)
+        self.on_scale: list[str] = []
         self.sources = SourceData.of(model, self.notes)
         self.facts = site.facts | (self.sources.facts if self.sources else {})
         self.feeder = Feeder(model.config, model.recorded, self.facts, model.backbone)
@@ -173,6 +176,8 @@ class NewRun:
         trained_on = TrainedOn.of_run(model.folder)
         self.trained_on = trained_on.plus(site.labelled, site.facts)
         self.site = replace(site, trained_on=trained_on.among(site.labelled, site.facts))
+        if model.task.counts_objects:
+            self.site, self.on_scale = with_scale(model, self.feeder, self.site, record.seed)
         if known := self.site.trained_on:
             self.notes.append(
                 f"The run was trained on {len(known):,} of the labelled images, such as "
@@ -207,10 +212,11 @@ class NewRun:
             copy(part, folder.path / part.name)
         seen_images.write_adapted_to(folder, seen)
         self.trained_on.write(folder)
-        self._write_reference(folder, change)
+        at_site = in_tiles(model.predictor, self.site.tiles)
+        self._write_reference(folder, change, at_site)
         self._write_disputed(folder, change)
         if model.config.export:
-            write_saved_model(model.predictor, folder.saved_model, recorded, model.backbone)
+            write_saved_model(at_site, folder.saved_model, recorded, model.backbone)
 
         before, scores = model.results, self._scores(folder, score)
         metric = before["metric"]
@@ -231,7 +237,8 @@ class NewRun:
         # The site goes by the names that the run's own data gives it, too.
         same = self.sources.among(seen) if self.sources else ()
         domains = sorted({*self.record.domains, *domains_of(same)})
-        own, old = self.record.model_copy(update={"domains": domains}), self.model.recorded
+        found = {"domains": domains, "scale": self.site.scale, "tiles": self.site.tiles}
+        own, old = self.record.model_copy(update=found), self.model.recorded
         bands, ranges = choices_in_use(example.source for example in self.site.facts)
         changes = {
             "adaptations": [*old.adaptations, own],
@@ -242,7 +249,7 @@ class NewRun:
 
     def _account(self, record: Adaptation, change: Change) -> dict[str, Any]:
         """Say what was kept and why. No folder is named, since results get shared."""
-        before, notes = self.model.results, []
+        before, notes = self.model.results, list(self.on_scale)
         if self.site.labelled and not self.site.can_test(self.site.tested):
             notes.append(
                 f"No change can be tested: that takes labels on {FEWEST_LABELLED} images that the "
@@ -280,7 +287,7 @@ class NewRun:
             )
         change.notes.append(note)
 
-    def _write_reference(self, folder: RunFolder, change: Change) -> None:
+    def _write_reference(self, folder: RunFolder, change: Change, at_site: Predictor) -> None:
         """Copy or make what `assess` compares images with, and add the site's labelled images."""
         model = self.model
         if not model.reference and self.sources:  # Nothing may be written into the old run.
@@ -292,7 +299,7 @@ class NewRun:
             model.reference.write(folder.reference)
         else:  # Only the labelled images, since nobody has looked at the others.
             named = {example.name: example.source for example in self.site.labelled}
-            extend_reference(model, folder, named, "+".join(self.record.domains))
+            extend_reference(model, folder, named, "+".join(self.record.domains), at_site)
 
     def _scores(self, folder: RunFolder, wanted: bool | None) -> dict[str, Any]:
         """Score the run's own splits, less the images that it or the old run learnt from."""

@@ -1,10 +1,11 @@
 """Adapting a detector: its counting threshold and, given boxes, its head.
 
 Counts alone cannot change detection accuracy, whose threshold is fixed. A new head's threshold is
-fitted to held-out predictions, since those on its own training images would mislead it.
+fitted to held-out predictions, since those on its own training images would mislead it. Both are
+fitted at the scale that `site_scale` has settled.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -13,28 +14,27 @@ import tensorflow as tf
 
 from dg_keras.adapt.evidence import FEWEST_LABELLED, OLD_MODEL, Change, Evidence, PooledScore
 from dg_keras.adapt.site_data import Site
+from dg_keras.adapt.site_scale import at_training_scale
+from dg_keras.adapt.threshold import THRESHOLD_FOLDS, ThresholdFit, agreement, lowest_threshold
 from dg_keras.cache.feeder import Feeder
 from dg_keras.cache.maps import MapLoader
 from dg_keras.data.dataset import Example
+from dg_keras.data.io.image_facts import facts_of
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import DIVERGED, Diverged
-from dg_keras.metrics.detection import (
-    DETECTION_ACCURACY,
-    DETECTION_F1,
-    THRESHOLDS,
-    count_above,
-    leading_metric,
-)
+from dg_keras.metrics.detection import DETECTION_ACCURACY, DETECTION_F1, leading_metric
 from dg_keras.networks.network import Network
-from dg_keras.predict.model import Model
+from dg_keras.pipeline.inference_batches import raising_errors
+from dg_keras.predict.model import Model, in_tiles
+from dg_keras.predict.scale import Scaler
 from dg_keras.progress import progress_bar
 from dg_keras.tensors import Batch
 
 NEW_THRESHOLD = "a refitted threshold"
 NEW_HEAD, NEW_BOTH = "a refitted head", "a refitted head and threshold"
 NEW_HEADS = (NEW_HEAD, NEW_BOTH)
-MOST_UNLABELLED, REPLAYED = 0, 24
-HEAD_FOLDS, THRESHOLD_FOLDS = 3, 10
+MOST_UNLABELLED, REPLAYED = 32, 24
+HEAD_FOLDS = 3
 SITE_BATCH, REPLAYED_BATCH, PASSES = 2, 1, 10
 STEP_LIMITS = (40, 300)
 RATE_LIMITS = (1e-4, 1e-3)  # The bounds on the learning rate, which is half the run's own.
@@ -61,7 +61,8 @@ def refit(
     said = trial.predict(site.labelled)
     candidates = trial.score(said, OLD_MODEL, NEW_THRESHOLD)
     if site.can_test(trial.tested_boxed) and head_variables(predictor.network):
-        tuner = HeadTuner(model, feeder, trial.boxed, replayed)
+        pieces = at_training_scale(model, site, trial.boxed, seed)
+        tuner = HeadTuner(model, feeder, trial.boxed, replayed, pieces)
         try:
             held_out = trial.held_out_predictions(tuner)
             heads = trial.score(held_out, NEW_HEAD, NEW_BOTH)
@@ -99,12 +100,12 @@ class CrossValidation:
     """Scores candidate models on a site's labelled images, and chooses among them."""
 
     def __init__(self, model: Model, feeder: Feeder, site: Site, seed: int) -> None:
-        self.task, self.predictor, self.feeder = model.task, model.predictor, feeder
-        self.site, self.seed = site, seed
+        self.model, self.feeder, self.site, self.seed = model, feeder, site, seed
+        self.task, self.predictor = model.task, in_tiles(model.predictor, site.tiles)
         self.boxed = [example for example in site.labelled if example not in site.counts]
         self.tested_boxed = [example for example in site.tested if example not in site.counts]
-        self.counts = np.array([site.counts.get(e, len(e.box_labels)) for e in site.labelled])
-        self.lowest = max(getattr(self.predictor.network, "min_score", 0.0), min(THRESHOLDS))
+        self.counts = site.true_counts(site.labelled)
+        self.lowest = lowest_threshold(self.predictor.network)
         # Where no image has an object, only F1 gives nothing to a head that finds nothing.
         has_objects = any(example.box_labels for example in self.tested_boxed)
         self.metric = leading_metric(self.tested_boxed) if has_objects else DETECTION_F1
@@ -112,7 +113,13 @@ class CrossValidation:
     def predict(self, examples: Sequence[Example]) -> Predictions:
         """Predict every box that any candidate threshold would count."""
         predictor = self.predictor.counting_above(min(self.lowest, self.predictor.threshold))
-        return dict(zip(examples, predictor.predict(self.feeder.inputs(examples)), strict=True))
+        inputs = self.feeder.inputs(examples)
+        if not self.site.scales:
+            return dict(zip(examples, predictor.predict(inputs), strict=True))
+        named = {str(at): image for at, image in enumerate(inputs)}
+        known = {str(at): self.site.scales[example] for at, example in enumerate(examples)}
+        attempts = Scaler(predictor, self.model.training_scale).attempts(named, known=known)
+        return dict(zip(examples, raising_errors(attempts), strict=True))
 
     def held_out_predictions(self, tuner: "HeadTuner") -> Predictions:
         """Predict each image with a head that never saw it. Then restore the old head."""
@@ -131,7 +138,7 @@ class CrossValidation:
         tuner.restore()
         return said
 
-    def threshold_fit(self, said: Predictions) -> "ThresholdFit":
+    def threshold_fit(self, said: Predictions) -> ThresholdFit:
         predictions = [said[example] for example in self.site.labelled]
         return ThresholdFit(predictions, self.counts, self.predictor.threshold, self.lowest)
 
@@ -156,10 +163,8 @@ class CrossValidation:
         tested = [example not in site.trained_on for example in site.labelled]
 
         def with_counts(errors: np.ndarray) -> HeldOutScores:
-            counts, found = self.counts[tested], self.counts[tested] + errors
             of_counts = {
-                # Counting nothing has a low error on mostly empty images, but agrees with no count.
-                "counting": PooledScore(2 * np.minimum(found, counts), found + counts),
+                "counting": agreement(self.counts[tested], errors),
                 "mean_count_error": PooledScore.mean_of(-np.abs(errors)),
             }
             summary = {name: score.value for name, score in of_boxes.items()}
@@ -192,47 +197,29 @@ class CrossValidation:
         return max(proven, key=rank, default=OLD_MODEL), evidence
 
 
-class ThresholdFit:
-    """The counting threshold that suits a site, from a few of its images' true counts.
+class HeadTuner:
+    """A few steps of training for all of a detector but its backbone, on a site and its sources.
 
-    `lowest` is the score below which the detector returns nothing.
+    `pieces` holds what to learn from in place of each site image that has another scale.
     """
 
     def __init__(
-        self, predictions: Sequence[Prediction], counts: np.ndarray, old: float, lowest: float
+        self,
+        model: Model,
+        feeder: Feeder,
+        site: Sequence[Example],
+        replayed: Sequence[Example],
+        pieces: Mapping[Example, Sequence[Example]] | None = None,
     ) -> None:
-        self.candidates = np.array([old, *(at for at in THRESHOLDS if at >= lowest)])
-        found = [[count_above(each.scores, at) for at in self.candidates] for each in predictions]
-        self.excess = np.array(found) - np.array(counts)[:, None]
-        """Each image's overcount at each candidate, of which the first is the old threshold."""
-        self.threshold = float(self.candidates[self._best(self.excess)])
-
-    def held_out_errors(self, folds: Sequence[np.ndarray]) -> np.ndarray:
-        """Give each image's count error, at the threshold that the other folds choose."""
-        errors = np.zeros(len(self.excess))
-        for fold in folds:
-            errors[fold] = self.excess[fold, self._best(np.delete(self.excess, fold, axis=0))]
-        return errors
-
-    def _best(self, excess: np.ndarray) -> int:
-        # Few images show the right total more steadily than the least MAE. Ties go to the nearest.
-        distances = np.abs(self.candidates - self.candidates[0])
-        return int(np.lexsort([distances, np.abs(excess.sum(axis=0))])[0])
-
-
-class HeadTuner:
-    """A few steps of training for all of a detector but its backbone, on a site and its sources."""
-
-    def __init__(
-        self, model: Model, feeder: Feeder, site: Sequence[Example], replayed: Sequence[Example]
-    ) -> None:
+        self.pieces = pieces or {}
+        feeder.facts |= facts_of([piece for own in self.pieces.values() for piece in own])
         self.network = model.predictor.network
         self.variables = head_variables(self.network)
         self.old = [variable.numpy() for variable in self.variables]
-        self.examples = model.task.epoch(model.config, [*site, *replayed], feeder.facts)
+        self.examples = model.task.epoch(model.config, self._cut([*site, *replayed]), feeder.facts)
         load = feeder.tuning_loader(self.examples)
         self.load = load if isinstance(load, MapLoader) else tf.function(load, autograph=False)
-        self.replayed = self._positions(set(replayed))
+        self.replayed = self._positions(replayed)
         self.rate = float(np.clip(model.config.lr / 2, *RATE_LIMITS))
         self.optimizer = keras.optimizers.Adam(self.rate, epsilon=1e-8, global_clipnorm=CLIP_NORM)
         self.optimizer.build(self.variables)
@@ -241,7 +228,7 @@ class HeadTuner:
     def tune(self, examples: Collection[Example], seed: int, title: str) -> None:
         """Train on some of the site's examples, from the old weights, or raise `Diverged`."""
         self.restore()
-        generator, own = np.random.default_rng(seed), self._positions(set(examples))
+        generator, own = np.random.default_rng(seed), self._positions(examples)
         steps = int(np.clip(PASSES * len(own) // SITE_BATCH, *STEP_LIMITS))
 
         def shuffled(positions: list[int], each: int) -> np.ndarray:
@@ -276,8 +263,12 @@ class HeadTuner:
         gradients = tape.gradient(loss, values, unconnected_gradients="zero")
         self.optimizer.apply(gradients, self.variables)
 
-    def _positions(self, examples: set[Example]) -> list[int]:
-        return [at for at, example in enumerate(self.examples) if example in examples]
+    def _cut(self, examples: Collection[Example]) -> list[Example]:
+        return [piece for example in examples for piece in self.pieces.get(example, [example])]
+
+    def _positions(self, examples: Collection[Example]) -> list[int]:
+        wanted = set(self._cut(examples))
+        return [at for at, example in enumerate(self.examples) if example in wanted]
 
 
 def head_variables(network: Network) -> list[keras.Variable]:

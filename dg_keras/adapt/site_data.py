@@ -36,6 +36,7 @@ from dg_keras.data.io.bands import BandChoice
 from dg_keras.data.io.image_facts import Facts, facts_of
 from dg_keras.data.io.tiff import header_of
 from dg_keras.data.loading import is_name, load_dataset
+from dg_keras.data.prediction import Scale
 from dg_keras.data.readers import formats, tables
 from dg_keras.data.splits.copies import Copies
 from dg_keras.data.splits.splitting import Splits
@@ -68,10 +69,19 @@ class Site:
     """A number that labelled images share if they are of one group or burst, or are copies."""
     facts: Facts = field(default_factory=dict)
     notes: Sequence[str] = ()
+    scale: float | None = None
+    """The scale that a detector found its photos to share, if they do."""
+    tiles: tuple[int, int] | None = None
+    """The span and overlap of the tiles that read them so, unless the run's own way does."""
+    scales: Mapping[Example, Scale] = field(default_factory=dict)
+    """Each labelled image's scale. It is empty if all are read as training images are."""
 
     @property
     def tested(self) -> list[Example]:
         return [example for example in self.labelled if example not in self.trained_on]
+
+    def true_counts(self, examples: Sequence[Example]) -> np.ndarray:
+        return np.array([self.counts.get(example, len(example.box_labels)) for example in examples])
 
     def groups_of(self, examples: Sequence[Example]) -> np.ndarray:
         """Number the images from 0, so that related ones share a number."""
@@ -106,12 +116,8 @@ def read_site(
     folder = Path(images).expanduser() if isinstance(images, str | os.PathLike) else None
     domain = folder.resolve().name if folder else "site"
     others = [Example(name, domain, source) for name, source in given.items()]
-    if not sources and not most_unlabelled:
-        raise UserError(
-            f"For {recorded.task}, no way of adapting without labels has proved safe. Give "
-            f"--dataset too: boxes or counts for {FEWEST_LABELLED} images or more, such as the "
-            "to_check.csv that `dg-keras assess` writes, with its counts filled in."
-        )
+    if sources and model.task.counts_objects:  # Its labelled images show the scale.
+        most_unlabelled = 0
     annotated: list[Example] = []
     counts: dict[Example, float] = {}
     for source in sources:
@@ -128,9 +134,11 @@ def read_site(
         if most_unlabelled:
             notes.append(f"It learnt from a random {most_unlabelled:,} of {len(others):,} images.")
         elif len(others) > len(examples):
-            notes.append(f"Images without labels are not used for {recorded.task}.")
+            notes.append("Only the labelled images were used.")
         chosen = np.random.default_rng(seed).choice(len(others), most_unlabelled, replace=False)
         others = [others[at] for at in sorted(chosen)]
+    if model.task.counts_objects:
+        _require_no_mosaics(model, {example.name: example.source for example in others}, choice)
     others = choice.on_examples(others)
     for example in examples + others:
         kind = "features" if isinstance(example.source, np.ndarray) else "images"

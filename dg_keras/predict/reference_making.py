@@ -78,10 +78,17 @@ def reference_of(model: Model, dataset: Any = None) -> Reference:
     return model.reference
 
 
-def extend_reference(model: Model, new: RunFolder, named: Mapping[str, Any], domain: str) -> None:
+def extend_reference(
+    model: Model,
+    new: RunFolder,
+    named: Mapping[str, Any],
+    domain: str,
+    at_site: "Predictor | None" = None,
+) -> None:
     """Write an adapted run's reference: the model's own rows, and a sample of a site's images.
 
     `named` holds those images, of which broken ones are passed over. `domain` names the site.
+    `at_site` reads them, if they have another scale than the training images.
     """
     known = reference_of(model)
     examples = [Example(name, domain, source) for name, source in named.items()]
@@ -90,7 +97,8 @@ def extend_reference(model: Model, new: RunFolder, named: Mapping[str, Any], dom
     if facts := facts_of(examples):
         examples = [example for example in examples if not facts[example].error]
     if examples:
-        site = reference_sample(model.predictor, model.backbone, examples, facts, SITE_ROWS)
+        predictor = at_site or model.predictor
+        site = reference_sample(predictor, model.backbone, examples, facts, SITE_ROWS)
         known = known.joined(site.reference)
     known.write(new.reference)
 

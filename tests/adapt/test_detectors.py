@@ -1,6 +1,9 @@
 """`adapt` from end to end, on tiny detectors."""
 
 import csv
+import json
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +13,9 @@ from PIL import Image
 import dg_keras as dg
 from dg_keras.adapt import detector
 from dg_keras.adapt.evidence import OLD_MODEL
+from dg_keras.adapt.site_scale import ScaleTrial
 from dg_keras.data.io.image_facts import facts_of
+from dg_keras.data.prediction import NO_BOXES, Prediction, Scale
 from dg_keras.errors import UserError
 from dg_keras.tasks import task_named
 from tests.geo import files
@@ -125,9 +130,51 @@ def test_the_count_of_a_whole_mosaic_is_refused(tiny, tmp_path):
         tiny[0].adapt(dataset=tmp_path / "counts.csv", out=tmp_path / "new")
 
 
-def test_without_labels_it_asks_for_them(tiny, tmp_path):
-    with pytest.raises(UserError, match="boxes or counts for 5 images"):
-        tiny[0].adapt(tiny[1][0].source.parent, out=tmp_path / "new")
+def test_images_alone_settle_the_scale_at_which_the_new_run_reads(tiny, tmp_path, monkeypatch):
+    def search(trial, examples):
+        return [Prediction((), np.zeros(0), NO_BOXES, scale=Scale(2, "search")) for _ in examples]
+
+    monkeypatch.setattr(ScaleTrial, "_search", search)
+    run, site = tiny
+    results = run.adapt([example.source for example in site], out=tmp_path / "new", score=False)
+    assert results["adaptation"]["scale"] == 2 and "is 2, by a search" in results.table()
+    new = dg.load_run(results["run"]).model
+    assert (new.whole_predictor.tiling.span, new.predictor.tiling) == (64, None)
+
+
+def wide_photos(site, folder):
+    """Each shows nine of the site's photos, with boxes as large as the training boxes."""
+    folder.mkdir()
+    for at, example in enumerate(site):
+        parts = [np.asarray(Image.open(site[(at + n * n) % len(site)].source)) for n in range(9)]
+        rows = [np.hstack(parts[start : start + 3]) for start in (0, 3, 6)]
+        Image.fromarray(np.roll(np.vstack(rows), 40 * at, 1)).save(path := folder / f"{at}.png")
+        yield replace(example, source=path)
+
+
+@pytest.mark.slow
+def test_boxes_settle_the_scale_of_wide_photos_and_the_exports_follow(tiny, tmp_path, monkeypatch):
+    run, site = tiny
+    side = run.model.recorded.box_side
+    boxes = np.array([[10, 10, 10 + side, 10 + side], [200, 300, 200 + side, 300 + side]])
+    keys = {"boxes": boxes, "box_labels": (run.classes[0],) * 2}
+    wide = [replace(example, **keys) for example in wide_photos(site, tmp_path / "wide")]
+    monkeypatch.setattr(detector, "STEP_LIMITS", (6, 6))
+    monkeypatch.setattr(detector.CrossValidation, "choose", lambda *_: (detector.NEW_BOTH, {}))
+    results = run.adapt(dataset=dg.DomainDataset("site", "detection", wide), out=tmp_path / "new")
+    assert results["adaptation"]["scale"] == 1
+    new = dg.load_run(results["run"])
+    assert new.evaluate(split="val")["splits"]["val"] == results["splits"]["val"]
+
+    paths = [example.source for example in wide[:2]]
+    serve = tf.saved_model.load(str(new.export())).signatures["serving_default"]
+    served = serve(image_bytes=tf.constant([path.read_bytes() for path in paths]))
+    for row, found in enumerate(new.predict(paths)):
+        assert served["count"][row] == found.count > 0
+        np.testing.assert_allclose(served["boxes"][row, : found.count], found.boxes, atol=0.01)
+    pytest.importorskip("tf2onnx")
+    about = json.loads(Path(f"{new.export('onnx')}.json").read_text())
+    assert (about["fit"], about["span"]) == ("tiles", 128)
 
 
 def loss_on(run, site):

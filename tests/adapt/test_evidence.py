@@ -92,7 +92,6 @@ def detector_keeps(monkeypatch):
     tuner = SimpleNamespace(tune=lambda *_: None)
     monkeypatch.setattr(detector, "HeadTuner", lambda *_: tuner)
     monkeypatch.setattr(detector, "head_variables", lambda _: [1])
-    monkeypatch.setattr(detector, "shrunk_photos", lambda *_: {})
 
     def keeps(counts, old, new=None):
         images = [

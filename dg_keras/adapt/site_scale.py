@@ -1,0 +1,259 @@
+"""Settling the scale of a site's photos for a detector, and cutting them to learn from at it.
+
+The search of `predict` makes a first choice without labels. Boxes propose another by their size
+against that of training, and scores decide. Counts may move it only on evidence: a wrong scale
+can cancel another error on a handful of photos, and the threshold is the safer cure for that.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from dg_keras.adapt.evidence import FEWEST_LABELLED, MOST_CHANCE, Evidence, PooledScore
+from dg_keras.adapt.site_data import Site
+from dg_keras.adapt.threshold import THRESHOLD_FOLDS, ThresholdFit, agreement, lowest_threshold
+from dg_keras.cache.feeder import Feeder
+from dg_keras.data.dataset import Example
+from dg_keras.data.io import images
+from dg_keras.data.prediction import Prediction, Scale
+from dg_keras.errors import UserError
+from dg_keras.pipeline.augmentation import LEAST_VISIBLE
+from dg_keras.pipeline.inference_batches import raising_errors
+from dg_keras.predict.given_images import as_png
+from dg_keras.predict.model import Model
+from dg_keras.predict.scale import Scaler
+from dg_keras.tasks.object_scale import sizes_of, span_of, usual_box_side
+from dg_keras.tensors import IMAGENET_MEAN
+
+Choice = float | Literal["usual", "mixed"]
+"""A factor for every photo; the way in which the run reads them; or each photo's own factor."""
+
+SAME, ALIKE = 1.1, 1.3  # The largest ratios between equal scales, and between those of one site.
+MOST = 0.75  # The share of photos that must agree.
+STEP = math.sqrt(2)
+LOWEST_ZOOM, HIGHEST_SCALE = 0.25, 4
+HIGHEST_BLIND = 2  # The scale up to which counts are tried, while nothing is found.
+CLEAR_GAIN = 0.02  # In AP50.
+PHOTOS_TRIED = (FEWEST_LABELLED + 1, 20)
+TILES_AFFORDED = 200  # For each scale that is tried, if the photos were at the training scale.
+MOST_PIECES = 300
+
+
+def with_scale(model: Model, feeder: Feeder, site: Site, seed: int) -> tuple[Site, list[str]]:
+    """Give the site with its scale settled, and the sentences that say what was chosen and why."""
+    trial = ScaleTrial(model, feeder, site, seed)
+    choice, reason = trial.searched, "by a search without labels"
+    if trial.has_boxes:
+        choice, reason = trial.by_boxes(), "from their boxes"
+    elif site.can_test(site.labelled):
+        choice, reason = trial.by_counts(), "by a search, checked against the counts"
+    elif not trial.fits:
+        raise UserError(
+            "No scale suits these photos. Give --dataset too, with boxes for "
+            f"{FEWEST_LABELLED} of them or more: their size will settle it."
+        )
+    hints = [] if site.labelled else ["Counts or boxes, given as --dataset, would refit more."]
+    if choice == "mixed":
+        said = "The photos do not share one scale, so predict and assess will search for each."
+        return replace(site, scales=trial.own_scales(site.labelled)), [said, *hints]
+
+    earlier = model.recorded.adaptations
+    if choice == "usual":
+        scale, tiles = trial.usual, earlier[-1].tiles if earlier else None
+    else:
+        tiling = model.training_scale.tiling(choice)
+        scale, tiles = choice, (tiling.span, tiling.overlap)
+    how = f"in tiles of {tiles[0]:,} px" if tiles else "as it read its training images"
+    said = (
+        f"The scale of the site's photos is {scale:.3g}, {reason}. The new run and its exports "
+        f"read them {how}."
+    )
+    scales = dict.fromkeys(site.labelled if tiles else (), Scale(scale, "adapted"))
+    return replace(site, scale=round(scale, 4), tiles=tiles, scales=scales), [said, *hints]
+
+
+class ScaleTrial:
+    """Tries scales on a few of a site's photos, with the model as it was."""
+
+    def __init__(self, model: Model, feeder: Feeder, site: Site, seed: int) -> None:
+        self.model, self.feeder, self.site, self.seed = model, feeder, site, seed
+        self.boxed = [example for example in site.labelled if example.box_labels]
+        self.has_boxes = len(self.boxed) >= FEWEST_LABELLED
+        self.photos = self._sample(self.boxed if self.has_boxes else site.labelled)
+        self.inputs = feeder.inputs(self.photos)
+        reader = model.whole_predictor
+        self.threshold, self.lowest = reader.threshold, lowest_threshold(reader.network)
+        self.reader = reader.counting_above(min(self.lowest, self.threshold))
+        self.scaler = Scaler(self.reader, model.training_scale, model.reference)
+        self.usual = float(np.median([self.scaler.usual(image) for image in self.inputs]))
+
+        self._said: dict[Choice, list[Prediction]] = {"mixed": self._search(self.photos)}
+        scales = [prediction.scale or Scale(self.usual) for prediction in self._said["mixed"]]
+        self.fits = np.mean([scale.fits for scale in scales]) > 0.5
+        self.searched: Choice = "usual"
+        if np.mean([scale.how != "search" for scale in scales]) < MOST:
+            self.searched = shared([scale.factor for scale in scales]) or "mixed"
+
+    def by_boxes(self) -> Choice:
+        """Take the scale at which the boxes are as in training, unless another scores better."""
+        candidates: list[Choice] = ["usual", self.searched]
+        side = self.model.recorded.box_side
+        implied = side and shared([side / max(usual_box_side([e]), 1) for e in self.boxed])
+        if implied and _ratio(implied, self.usual) > SAME:
+            # A small difference is not worth tiles, unless the scores say so.
+            place = 0 if _ratio(implied, self.usual) > STEP else 1
+            candidates.insert(place, min(implied, HIGHEST_SCALE))
+        first, *others = dict.fromkeys(candidates)
+        if not others:
+            return first
+        best = max(others, key=self._precision)
+        return best if self._precision(best) > self._precision(first) + CLEAR_GAIN else first
+
+    def by_counts(self) -> Choice:
+        """Keep the search's choice, unless another scale is shown to count better."""
+        groups, old = self.site.groups_of(self.photos), self._count_scores(self.searched)
+
+        def is_better(choice: Choice) -> bool:
+            new = self._count_scores(choice)
+            # It counts better as it is, and is no less sure; or no threshold does as well.
+            as_it_is = Evidence.of("counting", old, new, groups, noisy_scores=["sureness"])
+            refitted = Evidence.of("refitted", old, new, groups)
+            return as_it_is.suffices or refitted.chance <= MOST_CHANCE
+
+        def rank(choice: Choice) -> float:
+            scores = self._count_scores(choice)
+            return scores["counting"].value + scores["refitted"].value
+
+        return max(filter(is_better, self._rivals()), key=rank, default=self.searched)
+
+    def own_scales(self, examples: Sequence[Example]) -> dict[Example, Scale]:
+        """Search for the scale of each of these photos."""
+        said = self._said["mixed"] if list(examples) == self.photos else self._search(examples)
+        return {e: found.scale for e, found in zip(examples, said, strict=True) if found.scale}
+
+    def _rivals(self) -> Iterator[Choice]:
+        """Step away from the search's choice both ways, for as long as the counts get better."""
+        start = self.searched
+        if start != "usual":
+            yield "usual"
+        if start == "mixed" or not self.site.true_counts(self.photos).any():
+            return
+        for step in (1 / STEP, STEP):
+            last = self._count_scores(start)["counting"].value
+            for steps in itertools.count(1):
+                factor = (self.usual if start == "usual" else start) * step**steps
+                if not LOWEST_ZOOM * self.usual <= factor <= HIGHEST_SCALE:
+                    break
+                choice: Choice = factor if _ratio(factor, self.usual) > SAME else "usual"
+                now = self._count_scores(choice)["counting"].value
+                if now <= last and (last > 0 or factor > HIGHEST_BLIND):
+                    break
+                yield choice
+                last = now
+
+    def _count_scores(self, choice: Choice) -> dict[str, PooledScore]:
+        """Score the counts at the run's threshold and at a refitted one, and the boxes' scores."""
+        said, counts = self._predictions(choice), self.site.true_counts(self.photos)
+        fit = ThresholdFit(said, counts, self.threshold, self.lowest)
+        errors = fit.held_out_errors(self.site.folds_of(self.photos, THRESHOLD_FOLDS, self.seed))
+        sure = [prediction.above(self.threshold).scores for prediction in said]
+        sums, numbers = np.array([(scores.sum(), len(scores)) for scores in sure], float).T
+        return {
+            "counting": agreement(counts, fit.excess[:, 0]),
+            "refitted": agreement(counts, errors),
+            "sureness": PooledScore(sums, numbers),
+        }
+
+    def _precision(self, choice: Choice) -> float:
+        """Score the boxes by AP50, which holds where the model is unsure of everything."""
+        said, classes = self._predictions(choice), self.model.classes
+        judged = self.model.task.judge(self.photos, said, classes, True, self.threshold)
+        return judged.metrics_of(range(len(said)))["ap50"]
+
+    def _predictions(self, choice: Choice) -> list[Prediction]:
+        if choice not in self._said:
+            if isinstance(choice, str):
+                attempts = self.reader.attempts(self.inputs)
+            else:
+                attempts = self.scaler.at(self.inputs, choice)
+            self._said[choice] = list(raising_errors(attempts))
+        return self._said[choice]
+
+    def _search(self, examples: Sequence[Example]) -> list[Prediction]:
+        named = {str(at): image for at, image in enumerate(self.feeder.inputs(examples))}
+        return list(raising_errors(self.scaler.attempts(named)))
+
+    def _sample(self, labelled: Sequence[Example]) -> list[Example]:
+        """Take as many photos as can be afforded, unrelated ones first."""
+        photos = labelled or self.site.unlabelled
+        area = np.median(np.prod(sizes_of(photos, self.site.facts), axis=1))
+        tiles = area / self.model.training_scale.window_size.span**2
+        count = int(np.clip(TILES_AFFORDED / tiles, *PHOTOS_TRIED))
+        groups = self.site.folds_of(photos, len(photos), self.seed)
+        turns = (at for turn in itertools.zip_longest(*groups) for at in turn if at is not None)
+        return [photos[at] for at in sorted(itertools.islice(turns, count))]
+
+
+def shared(factors: Sequence[float]) -> float | None:
+    """Give the factors' median, if most of them are close to it."""
+    median = float(np.median(factors))
+    is_shared = np.mean([_ratio(factor, median) <= ALIKE for factor in factors]) >= MOST
+    return float(f"{median:.3g}") if is_shared else None
+
+
+def _ratio(one: float, other: float) -> float:
+    return max(one / other, other / one)
+
+
+def at_training_scale(
+    model: Model, site: Site, boxed: Sequence[Example], seed: int
+) -> dict[Example, list[Example]]:
+    """Cut each photo that has another scale into pieces that pass for training images.
+
+    They then mix with the replayed images, and get the run's own augmentation and cache.
+    """
+    random, most, pieces = np.random.default_rng(seed), max(MOST_PIECES // len(boxed), 1), {}
+    for example in boxed:
+        if example in site.scales and site.scales[example].how != "usual":
+            pieces[example] = _pieces(model, example, site.scales[example].factor, most, random)
+    return pieces
+
+
+def _pieces(
+    model: Model, example: Example, factor: float, most: int, random: np.random.Generator
+) -> list[Example]:
+    """Cut up to `most` tiles out of a photo, those with objects first."""
+    config, picture = model.config, images.picture(example.source)
+    tiling = model.training_scale.tiling(factor)
+    side = span_of(config) if config.tile else tiling.size
+    frames = tiling.windows(np.array(picture.size[::-1], np.int32)).numpy().reshape(-1, 4)
+    whole = np.sort(np.reshape(example.boxes, (-1, 2, 2)), axis=1)
+
+    def within(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        cut = np.clip(whole, frame[:2], frame[2:])
+        seen, full = (np.prod(boxes[:, 1] - boxes[:, 0], axis=1) for boxes in (cut, whole))
+        visible = np.flatnonzero(seen > LEAST_VISIBLE * full)
+        return cut[visible] - frame[:2], visible
+
+    pieces = []
+    for frame in sorted(random.permutation(frames), key=lambda f: not len(within(f)[1]))[:most]:
+        (boxes, visible), own = within(frame), frame[2:] - frame[:2]
+        size = np.maximum(np.round(own * side / tiling.span), 1).astype(int)
+        # Padded, since a run without tiles would enlarge a smaller piece again.
+        canvas = Image.new("RGB", (side, side), tuple(map(round, IMAGENET_MEAN)))
+        canvas.paste(picture.resize(tuple(size), Image.Resampling.BILINEAR, tuple(frame)))
+        pieces.append(
+            Example(
+                name=f"{example.name} at {frame[0]}, {frame[1]}",
+                domain=example.domain,
+                source=as_png(canvas, compress_level=1),
+                boxes=(boxes * size / own).reshape(-1, 4).astype(np.float32),
+                box_labels=tuple(example.box_labels[at] for at in visible),
+            )
+        )
+    return pieces
