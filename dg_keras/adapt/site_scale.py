@@ -39,6 +39,7 @@ STEP = math.sqrt(2)
 LOWEST_ZOOM, HIGHEST_SCALE = 0.25, 4
 HIGHEST_BLIND = 2  # The scale up to which counts are tried, while nothing is found.
 CLEAR_GAIN = 0.02  # In AP50.
+GOOD_AGREEMENT = 0.98  # Counts within about 4%, which leave another scale nothing to gain.
 PHOTOS_TRIED = (FEWEST_LABELLED + 1, 20)
 TILES_AFFORDED = 200  # For each scale that is tried, if the photos were at the training scale.
 MOST_PIECES = 300
@@ -117,6 +118,8 @@ class ScaleTrial:
     def by_counts(self) -> Choice:
         """Keep the search's choice, unless another scale is shown to count better."""
         groups, old = self.site.groups_of(self.photos), self._count_scores(self.searched)
+        if old["refitted"].value >= GOOD_AGREEMENT:
+            return self.searched
 
         def is_better(choice: Choice) -> bool:
             new = self._count_scores(choice)

@@ -107,8 +107,8 @@ def test_a_scale_that_only_makes_up_for_a_threshold_is_not_taken(settle):
     def scores(count, factor):
         """At the true scale a third of the objects score low. Enlarged, false ones replace them."""
         if factor == 1:
-            return [0.9] * (count - count // 3) + [0.4] * (count // 3)
-        return [0.7] * count if factor > 1 else []
+            return [0.9] * (count - count // 3) + [0.4] * (count // 3 + 3 * (count % 2))
+        return [0.7] * (count + count % 2) if factor > 1 else []
 
     assert settle(scores).scale == 1
 
