@@ -31,7 +31,7 @@ from dg_keras.files import in_words, mark_used
 from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.backbones.engine import Engine
 from dg_keras.networks.backbones.transformer import TOKEN_STRIDE
-from dg_keras.pipeline import packing, views
+from dg_keras.pipeline import views
 from dg_keras.pipeline.stores import MapCache
 from dg_keras.pipeline.training_batches import (
     Inputs,
@@ -330,8 +330,8 @@ def map_bits(config: Config, train: int, val: int) -> int:
         return 16
     tokens = (int(config.image_size) // TOKEN_STRIDE) ** 2
     values = tokens * spec.width * len(config.tapped_blocks or spec.tapped_blocks)
-    size = (train * (config.views or 1) + val) * values * packing.bytes_per_value(8)
-    return 8 if size <= MOST_BYTES_IN_8_BITS else 4
+    maps = train * (config.views or 1) + val
+    return 8 if maps * values <= MOST_BYTES_IN_8_BITS else 4
 
 
 def engine_name(config: Config, folder: RunFolder, caches: bool) -> str | None:

@@ -1,7 +1,8 @@
 """Keeping a map in 8 or 4 bits for each value.
 
-Each token's channels are cut into groups of 32. A group has one float16 step, and its values are
-rounded to the nearest of `2**bits` levels, a step apart, which lie evenly on both sides of zero.
+Each channel's range over the map is cut into `2**bits` equal steps, and a value is rounded to the
+middle of its step. Channels differ widely in offset and spread, so steps that neighbouring
+channels shared moved a detector's scores three times as far.
 """
 
 import numpy as np
@@ -9,30 +10,26 @@ import tensorflow as tf
 
 from dg_keras.tensors import Tensor
 
-GROUP = 32
-
-
-def bytes_per_value(bits: int) -> float:
-    return bits / 8 + 2 / GROUP
-
 
 def packed(maps: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Round a map whose channels are a multiple of `GROUP`, to its groups' codes and steps."""
-    groups, half = tf.reshape(maps, (*maps.shape[:-1], -1, GROUP)), 2 ** (bits - 1)
-    largest = tf.reduce_max(tf.abs(groups), axis=-1, keepdims=True)
-    steps = tf.cast(largest / half, tf.float16)
-    levels = tf.floor(tf.math.divide_no_nan(groups, tf.cast(steps, tf.float32)))
-    codes = tf.clip_by_value(levels, -half, half - 1) + half
+    """Round a map with an even number of channels, to its codes and its channels' levels.
+
+    The levels are two rows: each channel's lowest, and its step.
+    """
+    low, high = tf.reduce_min(maps, (0, 1)), tf.reduce_max(maps, (0, 1))
+    step = (high - low) / 2**bits
+    codes = tf.minimum(tf.floor(tf.math.divide_no_nan(maps - low, step)), 2**bits - 1)
     if bits == 4:
-        codes = codes[..., ::2] + 16 * codes[..., 1::2]
-    return tf.cast(codes, tf.uint8), steps
+        first, second = tf.split(codes, 2, axis=-1)
+        codes = first + 16 * second
+    return tf.cast(codes, tf.uint8), tf.stack([low + step / 2, step])
 
 
-def unpacked(codes: np.ndarray, steps: np.ndarray, bits: int) -> np.ndarray:
-    """Give the rounded map in float32, which holds it exactly."""
+def unpacked(codes: np.ndarray, levels: np.ndarray, bits: int) -> np.ndarray:
+    """Give the rounded map, in float32."""
     if bits == 4:
-        pairs = codes.astype("<u2")  # Each half of a byte moves into a byte of its own.
-        codes = ((pairs | pairs << 4) & 0x0F0F).astype("<u2", copy=False).view(np.uint8)
-    values = np.subtract(codes, np.float32((2**bits - 1) / 2), dtype=np.float32)
-    values *= steps.astype(np.float32)
-    return values.reshape(*codes.shape[:-2], -1)
+        codes = np.concatenate([codes & 15, codes >> 4], axis=-1)
+    maps = codes.astype(np.float32)
+    maps *= levels[1]
+    maps += levels[0]
+    return maps

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 Arrays = dict[str, np.ndarray]
 
 SHARD_ROWS = 512  # An interrupted extraction loses at most this many images' work.
-_STEPS = "_steps"  # Ends the name of a packed map's steps.
+_LEVELS = "_levels"  # Ends the name of a packed map's levels.
 
 
 @dataclass
@@ -87,7 +87,7 @@ class MapCache:
 
     Args:
         bits: the bits for each value of a transformer's tapped blocks, which a norm has evened
-            out. Other maps may have channels far larger than the rest, and stay in float16.
+            out. Other maps may have a few values far larger than the rest, and stay in float16.
     """
 
     def __init__(
@@ -96,8 +96,8 @@ class MapCache:
         def rounded(image: Tensor) -> dict[str, Tensor]:
             stored = {}
             for key, maps in prefix(image[None]).items():
-                if bits < 16 and key.startswith("block_") and maps.shape[-1] % packing.GROUP == 0:
-                    stored[key], stored[key + _STEPS] = packing.packed(maps[0], bits)
+                if bits < 16 and key.startswith("block_") and maps.shape[-1] % 2 == 0:
+                    stored[key], stored[key + _LEVELS] = packing.packed(maps[0], bits)
                 else:
                     stored[key] = tf.cast(maps[0], tf.float16)
             return stored
@@ -107,7 +107,7 @@ class MapCache:
         outputs = self._prefix.structured_outputs.items()
         blank = {key: np.zeros(part.shape, part.dtype.as_numpy_dtype) for key, part in outputs}
         self._shapes, self.bytes_each = _shapes_of(blank), len(_encoded(blank))
-        self.bits = bits if any(key.endswith(_STEPS) for key in blank) else 16
+        self.bits = bits if any(key.endswith(_LEVELS) for key in blank) else 16
         given = self._unpacked(blank)
         self.specs = {key: tf.TensorSpec((None, *x.shape), x.dtype) for key, x in given.items()}
         self.channels = sum(maps.shape[-1] for maps in given.values())
@@ -172,10 +172,10 @@ class MapCache:
             files.write_text(self.folder / files.NOTE_NAME, note)
 
     def _unpacked(self, stored: Arrays) -> Arrays:
-        maps = {key: values for key, values in stored.items() if not key.endswith(_STEPS)}
+        maps = {key: values for key, values in stored.items() if not key.endswith(_LEVELS)}
         for key, codes in maps.items():
-            if key + _STEPS in stored:
-                maps[key] = packing.unpacked(codes, stored[key + _STEPS], self.bits)
+            if key + _LEVELS in stored:
+                maps[key] = packing.unpacked(codes, stored[key + _LEVELS], self.bits)
         return maps
 
     @contextmanager

@@ -109,25 +109,25 @@ def test_a_full_disk_stops_only_the_writing(monkeypatch, caplog):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_tapped_blocks_take_fewer_bits_and_other_maps_keep_theirs(bits):
     values = np.random.default_rng(0).normal(size=(SIZE, SIZE, 96)).astype(np.float32)
-    values[..., 5] *= 300  # It may coarsen only its own group.
-    values[0, 0] = 0
+    values[..., 5] *= 300  # An outlying channel must not coarsen the others.
+    values[..., 6] += 300
+    values[..., 7] = 2
 
     def prefix(images):
         maps = images[..., :1] * values
-        return {"block_1": maps, "stage_2": maps, "block_3": maps[..., :40]}
+        return {"block_1": maps, "stage_2": maps, "block_3": maps[..., :41]}
 
     cache, whole = MapCache(prefix, SIZE, bits=bits), MapCache(prefix, SIZE)
     cache.begin_writing("test")
     computed, read = (cache.maps("a", pixels) for pixels in (lambda: np.ones_like(IMAGE), never))
     np.testing.assert_equal(computed, read)
     np.testing.assert_array_equal(read["stage_2"], values.astype(np.float16))
-    np.testing.assert_array_equal(read["block_3"], values[..., :40].astype(np.float16))
-    groups = values.reshape(-1, 32)
-    errors = np.abs(read["block_1"].reshape(-1, 32) - groups)
-    assert (errors <= np.abs(groups).max(1, keepdims=True) * (2.0**-bits + 0.001)).all()
+    np.testing.assert_array_equal(read["block_3"], values[..., :41].astype(np.float16))
+    half_steps = np.ptp(values, axis=(0, 1)) / 2 ** (bits + 1)
+    assert (np.abs(read["block_1"] - values) <= 1.01 * half_steps).all()
     assert all(cache.specs[key].is_compatible_with(tf.constant([x])) for key, x in read.items())
     assert cache.file_of("a").stat().st_size == cache.bytes_each and cache.folder != whole.folder
-    saved = values.size * (2 - bits / 8 - 2 / 32)
+    saved = values.size * (2 - bits / 8) - 96 * 8
     assert whole.bytes_each - cache.bytes_each == pytest.approx(saved, abs=300)
 
 
