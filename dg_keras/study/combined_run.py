@@ -24,6 +24,7 @@ from dg_keras.errors import UserError
 from dg_keras.networks.ensemble import Ensemble, average_into
 from dg_keras.networks.network import Network
 from dg_keras.predict.classifier import with_backbone
+from dg_keras.predict.domain_scales import DomainScales
 from dg_keras.predict.model import Model, load_network
 from dg_keras.runs.recorded import Combination
 from dg_keras.runs.results import domain_exposure, results
@@ -47,10 +48,11 @@ class MemberModel:
             self.backbone.loaded = loaded.feature_rows
         self.feeder = Feeder(member.config, member.recorded, facts, self.backbone)
         self.feeder.attach(self.predictor)
+        self.scales = DomainScales(member.config, member.recorded)
 
     def predict(self, examples: Sequence[Example], *, observing: bool = False) -> Predictions:
         predictor = self.predictor.observing() if observing else self.predictor
-        return predictor.by_name(examples, self.feeder.inputs(examples))
+        return self.scales.predict(predictor, examples, self.feeder.inputs(examples))
 
 
 class CombinedRun:
@@ -114,6 +116,8 @@ class CombinedRun:
                     scores[name] = self.task.store_split(
                         folder, name, self.dataset, examples, found, threshold
                     )
+                    if self.config.detector:
+                        scores[name] = self._average.scales.added_to(scores[name], examples, found)
             self._write_results(folder, scores, counting)
             self.trained_on.write(folder)
             if with_model:

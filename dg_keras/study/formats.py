@@ -84,7 +84,12 @@ def figure_data(outcome: Outcome, scores: Iterable[Score]) -> list[dict[str, Any
         (s.method, s.fold, s.split, s.quantity, s.domain, s.class_name, s.metric): s for s in scores
     }
     selections, is_drawn = cache(outcome.selections), cache(outcome.is_drawn)
-    return [_figure(s, selections(s.method, s.fold), is_drawn(s.fold)) for s in once.values()]
+    searched = cache(outcome.searched_scale)
+    return [
+        _figure(s, selections(s.method, s.fold), is_drawn(s.fold))
+        | {"scale_searched": searched(s.method, s.fold)}
+        for s in once.values()
+    ]
 
 
 def _figure(score: Score, selections: list[str], is_drawn: bool) -> dict[str, Any]:

@@ -122,6 +122,11 @@ class Outcome:
     def saw_test_domain(self, method: str) -> bool:
         return "test_domain" in self.selections(method)
 
+    def searched_scale(self, method: str, fold: str | None = None) -> bool:
+        """Tell whether a row's runs saw the images of a domain that they scored, for its scale."""
+        runs = _results(self.chosen(fold, method))
+        return any(split.scale_searched for results in runs for split in results.splits.values())
+
     def label(self, method: str) -> str:
         return f"{method} [test-domain selection]" if self.saw_test_domain(method) else method
 

@@ -43,6 +43,7 @@ class DomainScore(pydantic.BaseModel, allow_inf_nan=False):
     count: int
     metrics: dict[str, Any] = {}
     boxes: dict[str, int] | None = None
+    scale_searched: bool = False
 
     @property
     def accuracy(self) -> float:
@@ -60,6 +61,10 @@ class SplitScores(pydantic.BaseModel, allow_inf_nan=False):
     @property
     def counts(self) -> dict[str, int]:
         return {name: domain.count for name, domain in self.domains.items()}
+
+    @property
+    def scale_searched(self) -> bool:
+        return any(domain.scale_searched for domain in self.domains.values())
 
     @property
     def has_boxes(self) -> bool:

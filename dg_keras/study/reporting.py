@@ -191,7 +191,9 @@ class Report:
 
 
 def _marked(table: Table, outcome: Outcome) -> Table:
-    """Put the oracle in the title of each of its tables, which may be pasted into a paper alone."""
+    """Say with a table what has seen the test domain, since it may be pasted into a paper alone."""
+    if scores_in([table]):
+        table = replace(table, notes=[*table.notes, *_of_scale(outcome)])
     if outcome.is_oracle and table.title != tables.ORACLE_TITLE:
         return replace(table, title=f"Oracle selection. {table.title}")
     return table
@@ -278,7 +280,8 @@ def _notes_on(outcome: Outcome) -> list[str]:
         if trials > 1:
             line += f" The best of {trials} trials{whose} was chosen {_TRIAL_CHOICES[selection]}."
     notes = [line, *outcome.notes]
-    for caveats in (_of_data, _of_selection, _within_rows, _between_rows, _never_predicted):
+    notes += [*_of_data(outcome), *_of_selection(outcome), *_of_scale(outcome)]
+    for caveats in (_within_rows, _between_rows, _never_predicted):
         notes += caveats(outcome)
     return list(map(without_folders, notes))
 
@@ -324,6 +327,12 @@ def _of_selection(outcome: Outcome) -> Iterator[str]:
             f"Warning: the models of {listed(names)} were adapted to a target's images. They have "
             "seen the target, so their scores are not those of domain generalisation."
         )
+
+
+def _of_scale(outcome: Outcome) -> Iterator[str]:
+    if names := list(filter(outcome.searched_scale, outcome.methods)):
+        whose = "" if names == outcome.methods else f" for {listed(names)}"
+        yield f"Each unseen domain's scale was searched{whose}, on its images without their labels."
 
 
 def _within_rows(outcome: Outcome) -> Iterator[str]:

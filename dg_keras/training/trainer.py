@@ -23,14 +23,16 @@ from dg_keras.cache.features import FrozenBackbone
 from dg_keras.cache.feeder import Feeder
 from dg_keras.config import trust
 from dg_keras.config.keys import Config, ConfigLike
-from dg_keras.data.dataset import DomainDataset, Example
+from dg_keras.data.dataset import DomainDataset, Example, domains_of
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import Diverged, UserError, counted
 from dg_keras.export.saved_model import write_saved_model
 from dg_keras.networks.backbones.engine import Engine
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.training_batches import Inputs, Loader
+from dg_keras.predict.domain_scales import DomainScales
 from dg_keras.predict.model import load_network, predictor_for
+from dg_keras.predict.reference import Reference
 from dg_keras.predict.reference_making import affordable_count, reference_sample
 from dg_keras.runs import continuation
 from dg_keras.runs.results import Results, domain_exposure, results
@@ -162,6 +164,8 @@ class Trainer:
         self.text_report = getattr(network, "text_verdict", None)
         self.predictor = predictor_for(config, network, recorded.classes)
         self.feeder.attach(self.predictor)
+        self.scales = DomainScales(config, recorded)
+        self.reference: Reference | None = None
         if recorded.caches_prefix and not self.feeder.maps:
             log.info("This network takes only images, so its frozen stages are not cached.")
         with devices.scope(config.precision):
@@ -179,7 +183,7 @@ class Trainer:
         """Compute the maps that the run will need, if it trains on cached maps."""
         scored = (source for split in self.scored for source in self.inputs[split])
         draws = self.plan.steps * self.plan.config.batch_size
-        self.feeder.fill(self.loader("train"), scored, draws)
+        self.feeder.fill(self.loader("train"), scored, draws, self.inputs.get("val", ()))
 
     def run(self, callbacks: Sequence[Any], with_reference: bool, started: float) -> None:
         """Train to the end. The chief then stores the selected model and its results."""
@@ -202,6 +206,7 @@ class Trainer:
         self.predictor.network.set_weights(weights)
         step = progress.best_step or progress.step
         train, val = self.parts["train"], self.parts.get("val", [])
+        # Validation is at its own scale here, or the threshold would make up for a wrong one.
         counting, found = choose_threshold(self.predictor, plan.config, train, val, self._predict)
         monitor.show_predictions("selected_detections", step)
         self._store_model()
@@ -209,6 +214,7 @@ class Trainer:
             count = affordable_count(plan.config, len(train), plan.takes_features)
             sample = reference_sample(self.predictor, self.backbone, train, plan.facts, count)
             sample.reference.write(self.folder.reference)
+            self.reference = Reference.read(self.folder.reference)  # Rounded, as `predict` has it.
         outcome = self._results(step, found)
         outcome["timings"] = {
             "training_seconds": round(progress.seconds, 2),
@@ -252,7 +258,10 @@ class Trainer:
             )
 
     def _predict(self, examples: Sequence[Example]) -> dict[str, Prediction]:
-        return self.predictor.by_name(examples, self.feeder.inputs(examples)) if examples else {}
+        if not examples:
+            return {}
+        inputs = self.feeder.inputs(examples)
+        return self.scales.predict(self.predictor, examples, inputs, self.reference)
 
     def _store_model(self) -> None:
         folder, backbone = self.folder, self.backbone
@@ -279,10 +288,14 @@ class Trainer:
         """Score the selected model. This is the one time that it sees the test split."""
         plan, scores = self.plan, {}
         for name in self.scored:
-            found = val if name == "val" else self._predict(self.parts[name])
-            scores[name] = plan.task.store_split(
-                self.folder, name, plan.dataset, self.parts[name], found, self.predictor.threshold
+            examples = self.parts[name]
+            # A search may end otherwise, once the threshold and the reference are final.
+            is_known = name == "val" and not any(map(self.scales.is_searched, domains_of(examples)))
+            found = val if is_known else self._predict(examples)
+            split = plan.task.store_split(
+                self.folder, name, plan.dataset, examples, found, self.predictor.threshold
             )
+            scores[name] = self.scales.added_to(split, examples, found)
         versions = {name: metadata.version(name) for name in PACKAGES}
         return results(
             plan.dataset,

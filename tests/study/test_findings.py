@@ -100,3 +100,19 @@ def test_the_meta_train_loss_is_drawn_as_a_mean(tmp_path, settings, has_sum, exp
     (tmp_path / "run/history.jsonl").write_text(json.dumps({"step": 1, "train": logged}))
     (panel,) = training_figures(read_outcome(tmp_path))[0].groups["mldg"]
     assert panel.curves == {"meta-train": [(1, expected)], "meta-test": [(1, 2.0)]}
+
+
+def test_a_searched_scale_is_marked_beside_each_table_and_figure(tmp_path):
+    for algo, is_searched in (("erm", False), ("dp", True)):
+        test = split_of({"a": 0.5})
+        test["domains"]["a"]["scale_searched"] = is_searched
+        write_run(tmp_path / algo, {"test": test}, algo=algo, unseen="a")
+    found = dg.report(tmp_path, pictures=False)
+    (note,) = [note for note in found.notes if "scale was searched for dp," in note]
+    assert {(f["method"], f["scale_searched"]) for f in found.figures} == {
+        ("erm", False),
+        ("dp", True),
+    }
+    main_table = (tmp_path / "report.md").read_text().split("\n## ")[1]
+    assert note in main_table
+    assert not any("scale" in note for note in dg.report(tmp_path / "erm", pictures=False).notes)
