@@ -32,14 +32,17 @@ from dg_keras.metrics.detection import DEFAULT_THRESHOLD
 from dg_keras.metrics.pairing import coverage_warnings, labels_are_compared, pair_predictions
 from dg_keras.pages.drawing import shown
 from dg_keras.pages.gallery import Card, Comparison, compare, fault_of, new_gallery, require_room
+from dg_keras.predict.domain_scales import DomainScales
 from dg_keras.predict.given_images import fingerprint_of
 from dg_keras.predict.model import Model
+from dg_keras.predict.scale import as_scale
 from dg_keras.progress import progress_bar
 from dg_keras.runs import run_data
 from dg_keras.runs.recorded import Recorded, band_choice, flaws_for_run
 from dg_keras.runs.results import Parts, Results, domain_exposure, results
 from dg_keras.runs.run_data import DATA_KEYS, dataset_of, fingerprint, split_as_configured
 from dg_keras.runs.seen_images import TrainedOn
+from dg_keras.shifts import score_shifts
 from dg_keras.tasks import task_named
 from dg_keras.tasks.object_scale import require_visible
 
@@ -51,22 +54,38 @@ FEW_REPEATS = 0.1
 """The share of a run's own validation images that may repeat training images, and still count."""
 
 
-def evaluate(model: Model, dataset: Any = None, split: str | None = None, **keys: Any) -> Results:
+def evaluate(
+    model: Model,
+    dataset: Any = None,
+    split: str | None = None,
+    *,
+    draw: str | Path | None = None,
+    scale: float | str | None = None,
+    shifts: bool = False,
+    **keys: Any,
+) -> Results:
     """Score a run on its own data or on other data. `Run.evaluate` describes the arguments."""
-    if stray := keys.keys() - {*DATA_KEYS, "draw"}:
-        raise unknown("argument", min(stray), [*DATA_KEYS, "draw"])
+    if stray := keys.keys() - DATA_KEYS:
+        raise unknown("argument", min(stray), [*DATA_KEYS, "draw", "scale", "shifts"])
+    finished, recorded, task = model.results, model.recorded, model.task
+    if scale is not None and not task.counts_objects:
+        raise UserError("--scale is for detectors. This run is a classifier.")
+    if shifts and draw:
+        raise UserError("--draw shows the images as they are, so it does not go with --shifts.")
+    scale = None if scale is None else as_scale(scale)
     keys["dataset"] = dataset
     given = {key: value for key, value in keys.items() if value is not None}
-    draw = given.pop("draw", None)
-    finished, recorded, task = model.results, model.recorded, task_named(model.recorded.task)
-    config, data = _data_to_score(model.config, recorded, Config(**given))
+    config, data, is_other_data = _data_to_score(model.config, recorded, Config(**given))
     splits, parts = run_data.parts_to_score(data, config, split)
+    if shifts and not split:
+        parts = _part_to_shift(parts, is_other_data=is_other_data)
     facts = facts_in(data)
     _require_sound(data, parts, model.config, recorded)
     is_own_split = bool(splits and fingerprint(splits, facts) == recorded.data_fingerprint)
     parts = _without_learnt(parts, data, model, is_own_split=is_own_split)
+    scales = DomainScales(model.config, recorded, scale, is_other_data=is_other_data)
     for part in parts.values():
-        require_visible(model.config, part, facts)
+        require_visible(model.config, (e for e in part if scales.is_usual(e.domain)), facts)
 
     def predict(examples: Sequence[Example]) -> tuple[dict[str, Prediction], float]:
         from dg_keras.backend.devices import exact_float32
@@ -74,10 +93,18 @@ def evaluate(model: Model, dataset: Any = None, split: str | None = None, **keys
 
         predictor = model.predictor
         with exact_float32():
-            found = predictor.by_name(examples, inputs_of(examples, facts, model.backbone))
+            inputs = inputs_of(examples, facts, model.backbone)
+            at_site = predictor if model.backbone else model.whole_predictor
+            found = scales.predict(predictor, examples, inputs, model.reference, at_site)
         return found, predictor.threshold
 
-    scores = _scores(config, data, parts, predict, Path(draw).expanduser() if draw else None)
+    scores, shifted = {}, {}
+    if shifts:
+        ((name, examples),) = parts.items()
+        shifted = {"shifted_split": name, "shifts": score_shifts(model, data, examples, scale)}
+    else:
+        gallery = Path(draw).expanduser() if draw else None
+        scores = _scores(config, data, parts, predict, gallery, scales)
     tested = domains_of(parts.get("test") or (splits.parts.get("test", []) if splits else []))
     return results(
         data,
@@ -88,7 +115,19 @@ def evaluate(model: Model, dataset: Any = None, split: str | None = None, **keys
         selection=_selection(finished, recorded, tested),
         **domain_exposure(recorded.trained_on, tested, scores),
         **({"counting": finished["counting"]} if "counting" in finished else {}),
+        **shifted,
     )
+
+
+def _part_to_shift(parts: Parts, *, is_other_data: bool) -> Parts:
+    """Take the validation split. A run's own test is never spent on a choice of recipe unasked."""
+    name = "test" if is_other_data and "val" not in parts else "val"
+    if name not in parts:
+        raise UserError(
+            "--shifts changes validation images, and there are none. Name other labelled images "
+            f"with --dataset, or with --split {next(iter(parts))}."
+        )
+    return {name: parts[name]}
 
 
 def score_file(
@@ -126,6 +165,7 @@ def _scores(
     parts: Parts,
     predict: Callable[[Sequence[Example]], tuple[dict[str, Prediction], float]],
     draw: Path | None,
+    scales: DomainScales | None = None,
 ) -> dict[str, Any]:
     """Score each split. `predict` gives its predictions, and the threshold for counting boxes."""
     task, classes = task_named(dataset.task), dataset.classes
@@ -134,6 +174,8 @@ def _scores(
     for name, examples in parts.items():
         found, threshold = predict(examples)
         scores[name] = task.score_split(examples, found, classes, count_threshold=threshold)
+        if scales:
+            scores[name] = scales.added_to(scores[name], examples, found)
         if draw:
             compared += [(each, name) for each in _compared(dataset, examples, found, threshold)]
     if draw:
@@ -143,8 +185,12 @@ def _scores(
 
 def _data_to_score(
     stored: Config, recorded: Recorded, changes: Config
-) -> tuple[Config, DomainDataset]:
-    """Load the run's data, or that which `changes` name, with the config that divides it."""
+) -> tuple[Config, DomainDataset, bool]:
+    """Load the run's data, or that which `changes` name.
+
+    Returns:
+        The config that divides it, the data, and whether that is other data than the run's.
+    """
     named = changes.model_fields_set
     rivals = {key: None for pair in RIVAL_KEYS if named & pair for key in pair}
     config = stored.replace(**rivals | changes.given())
@@ -156,14 +202,14 @@ def _data_to_score(
         )
     raise_for_errors(dataset.name, dataset.problems)
     if not named & DIVIDING_KEYS and _is_the_runs_data(dataset, stored, recorded):
-        return config, dataset
+        return config, dataset, False
     if not same_name:  # The run's own division means nothing for other data.
         config = config.replace(
             unseen=changes.unseen, val_domains=changes.val_domains, oracle=False
         )
     elif not named & DIVIDING_KEYS:
         log.warning("Warning: the data has changed since the run, so the scores may differ.")
-    return config, dataset
+    return config, dataset, not same_name
 
 
 def _places(config: Config) -> list[object]:

@@ -199,11 +199,20 @@ def combine(arguments: list[str], out: str, json: bool = False, **options: Any) 
     seed=Flag("With --predictions: the seed of the validation split.", int),
     count_threshold=Flag("With --predictions: boxes above it are counted. Default: 0.5.", float),
     draw=Flag("A folder for a gallery of truth against prediction, worst first."),
+    scale=Flag(
+        "A factor to resize a detector's images by; auto, to choose one for each domain that it "
+        "did not train on; or off. Default: as the run's search_scale says."
+    ),
+    shifts=Flag(
+        "Score some validation images made higher, lower, wider, darker, blurred and recoloured.",
+        bool,
+    ),
 )
 def evaluate(run: str = "", predictions: str = "", json: bool = False, **keys: Any) -> None:
     """Score a finished run, or anyone's predictions, domain by domain.
 
     dg-keras evaluate --run DIR [--dataset D] [--split test] [--draw DIR] [--json]
+    dg-keras evaluate --run DIR --shifts
     dg-keras evaluate --dataset D --predictions FILE.csv [--count_threshold T] [--draw DIR]
     """
     if bool(run) == bool(predictions) or (predictions and "dataset" not in keys):
@@ -217,6 +226,8 @@ def evaluate(run: str = "", predictions: str = "", json: bool = False, **keys: A
     else:
         from dg_keras.evaluation import score_file
 
+        if misplaced := keys.keys() & {"scale", "shifts"}:
+            raise UserError(f"--{min(misplaced)} goes with --run: it needs a model and the images.")
         threshold = keys.pop("count_threshold", None)
         if threshold is not None and not 0 <= threshold <= 1:
             raise UserError(f"--count_threshold is a score from 0 to 1, not {threshold}.")

@@ -55,6 +55,12 @@ _THRESHOLD_SOURCES = {
     "members": "the mean of its members'",
     "site": "fitted to the site",
 }
+_SHIFT_NOTES = {
+    "higher": "four photos are joined, and shrunk to half the length",
+    "lower": "a quarter is enlarged",
+    "wider": "four are joined",
+    "murky": "a photo is darkened and blurred",
+}
 _COUNT_COLUMNS = {
     "count_mae": ("count MAE", "{:.1f}"),
     "count_rmse": ("RMSE", "{:.1f}"),
@@ -75,6 +81,8 @@ class Results(dict[str, Any]):
 
     def table(self) -> str:
         """Give the results as the commands print them."""
+        if "shifts" in self:
+            return _shifts_table(self)
         if "adaptation" not in self:
             return _splits_table(self) if "splits" in self else ""
         text = _adaptation_table(self["adaptation"])
@@ -186,6 +194,8 @@ def _adaptation_table(adaptation: dict[str, Any]) -> str:
     outcome = f"The model is better at this site with {kept}, which the new run keeps."
     if kept == "the old model":
         outcome = "The model is unchanged: no change was shown to be better at this site."
+        if adaptation.get("tiles"):
+            outcome = "The new run reads this site at another scale. Its weights are unchanged."
     labelled = counted(adaptation["labelled"], "labelled image")
     parts = [
         "\n".join([outcome, *adaptation["notes"]]),
@@ -229,6 +239,8 @@ def _domains_table(results: dict[str, Any]) -> str:
         shares[DETECTION_ACCURACY] = "det. accuracy"
     headers = ["split", "domain", "images", metric_in_words(results["metric"]), *shares.values()]
     headers += [header for header, _ in counts.values()]
+    has_scales = any("scale" in domain for domain in _domains_in(results))
+    headers += ["scale"] if has_scales else []
 
     def row(name: str, count: Any, value: float | None, metrics: dict[str, float]) -> list[str]:
         others = [_percent(metrics.get(key)) for key in shares] + _cells(metrics, counts)
@@ -238,6 +250,8 @@ def _domains_table(results: dict[str, Any]) -> str:
     for split, found in results["splits"].items():
         domains, metrics = found["domains"], found["metrics"]
         own = [row(name, d["count"], d["value"], d["metrics"]) for name, d in domains.items()]
+        if has_scales:
+            own = [[*cells, _scale(d)] for cells, d in zip(own, domains.values(), strict=True)]
         if len(domains) > 1:
             count, accuracy = sum(d["count"] for d in domains.values()), metrics["pooled_accuracy"]
             pooled = metrics.get("pooled_f1") if by_f1 else accuracy
@@ -249,6 +263,56 @@ def _domains_table(results: dict[str, Any]) -> str:
         label = f"{split} (in-distribution)" if split in results["in_distribution"] else split
         rows += [["" if at else label, *cells] for at, cells in enumerate(own)]
     return _grid(rows, headers, text_columns=2)
+
+
+def _domains_in(results: dict[str, Any]) -> list[dict[str, Any]]:
+    return [domain for split in results["splits"].values() for domain in split["domains"].values()]
+
+
+def _shifts_table(results: dict[str, Any]) -> str:
+    shifts, of_detector = results["shifts"], "counting" in results
+    title = (
+        f"{results['algo']} on shifted {results['shifted_split']} images of {results['dataset']}"
+    )
+    headers = ["shift", "images", metric_in_words(results["metric"])]
+    headers += ["objects", "count MAE", "total's error", "scale"] if of_detector else []
+    rows = []
+    for name, found in shifts.items():
+        count = sum(domain["count"] for domain in found["domains"].values())
+        rows.append([name, str(count), _percent(found["mean"]) or "no objects"])
+        if of_detector:
+            error = "" if found["total_error"] is None else f"{100 * found['total_error']:+.1f}"
+            mae = f"{found['metrics']['count_mae']:.1f}"
+            rows[-1] += [f"{found['total']['true']:,}", mae, error, _scale(found)]
+    meanings = [f"`{name}`, {text}" for name, text in _SHIFT_NOTES.items() if name in shifts]
+    notes = [
+        f"For {'; for '.join(meanings)}.",
+        "Each score is a mean over domains. With so few images, a few points may be chance.",
+    ]
+    if of_detector:
+        notes += [*_scale_notes(list(shifts.values())), *_counting_notes(results)]
+    table = _grid(rows, headers, text_columns=1)
+    return "\n\n".join([f"{title}, in %", table, "\n".join(map(_wrapped, notes))])
+
+
+def _scale(scored: Mapping[str, Any]) -> str:
+    """Give the cell of a domain's scale, or a shift's, with the marks of `_scale_notes`."""
+    marks = "*" * scored["scale_searched"] + "!" * _is_unfit(scored)
+    return f"{marks} {scored['scale']:.3g}".strip()
+
+
+def _is_unfit(scored: Mapping[str, Any]) -> bool:
+    return not all(entry["fits"] for entry in scored.get("scales", ()))
+
+
+def _scale_notes(scored: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    if any(own.get("scale_searched") for own in scored):
+        yield (
+            "* The scale was chosen as `predict` chooses it, by a search that sees these images "
+            "but not their labels."
+        )
+    if any(map(_is_unfit, scored)):
+        yield "! No scale suited some of the images. They are scored, but `predict` refuses them."
 
 
 def _notes(results: dict[str, Any]) -> Iterator[str]:
@@ -265,6 +329,11 @@ def _notes(results: dict[str, Any]) -> Iterator[str]:
                 alarms = counted(strays, "false alarm")
                 charged = "" if split["mean"] is None else ", which its mean and its worst include"
                 yield f"{name} has {alarms} in domains with no objects{charged}."
+    yield from _scale_notes(_domains_in(results))
+    yield from _counting_notes(results)
+
+
+def _counting_notes(results: dict[str, Any]) -> Iterator[str]:
     if counting := results.get("counting"):
         yield (
             "Count errors are in objects per image. A box counts if it scores above "

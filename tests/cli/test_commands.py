@@ -76,6 +76,7 @@ def test_train_prints_a_table_and_how_to_open_tensorboard(tmp_path, capsys):
         ("train --dataset shapes", "cartoon, neon, painting, sketch"),
         ("evaluate", "either --run"),
         ("evaluate --predictions a.csv", "--dataset"),
+        ("evaluate --dataset a --predictions b --shifts", "--shifts goes with --run"),
         ("predict --run nowhere", "--images and --out"),
         ("export --run nowhere", "not a run folder"),
     ],
