@@ -1,10 +1,10 @@
 """The default detector's cache for WILDS's wheat, on stand-in images of its size and number.
 
-    python benchmarks/wheat_cache.py FOLDER [--maps N]
+    python benchmarks/wheat_cache.py FOLDER [--maps N] [FLAGS OF TRAIN]
 
 It needs only WILDS's CSV files, in $DG_KERAS_DATA/globalwheat_v1.1. FOLDER gets the stand-ins, the
-cache and the run. Training is stopped once all its maps are on disk, which takes most of an hour on
-two cores. With --maps it is stopped after N, and their size is scaled to the run's exact count.
+cache and the run. Training is stopped once all its maps are on disk,
+which is slow. With --maps it is stopped after N, and their size is scaled to the run's exact count.
 """
 
 import argparse
@@ -61,14 +61,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--maps", type=int)
-    arguments = parser.parse_args()
+    arguments, flags = parser.parse_known_args()
     data, cache, run, log = (arguments.folder / x for x in ("wheat", "cache", "run", "train.log"))
     if (cache / "maps").exists() or run.exists():
         sys.exit(f"First remove {cache / 'maps'} and {run}, which an earlier measurement left.")
     images = write_stand_ins(Path(os.environ["DG_KERAS_DATA"], WILDS_FOLDER), data)
     print(f"{images:,} stand-in images of {SIDE} px.", flush=True)
 
-    command = [sys.executable, Path(__file__).parents[1] / "train.py", "--dataset", data]
+    command = [sys.executable, Path(__file__).parents[1] / "train.py", "--dataset", data, *flags]
     environment = os.environ | {"DG_KERAS_CACHE": str(cache)}
     with (
         log.open("w") as output,

@@ -155,10 +155,10 @@ class MapLoader:
         size = BOX_FILE_HEADERS + labels["mask"].shape[1] * each
         return {self._with_boxes(self.name(number), number): size}
 
-    def example(self, number: int) -> Batch:
+    def example(self, number: int, buffers: Arrays | None = None) -> Batch:
         loaded = functools.cache(lambda: self._load(tf.constant([number], tf.int64)))
         name = self.name(number)
-        maps = self.cache.maps(name, lambda: loaded()["inputs"][0])
+        maps = self.cache.maps(name, lambda: loaded()["inputs"][0], buffers)
         if not isinstance(self.specs["labels"], dict):
             label = self.views.examples[number // self.views.count].label
             return {"inputs": maps, "labels": self._ids[str(label)]}
@@ -173,13 +173,15 @@ class MapLoader:
         return {"inputs": maps, "labels": self._padded(found)}
 
     def _batch(self, numbers: np.ndarray) -> list[np.ndarray]:
-        parts = [
-            np.empty((len(numbers), *spec.shape[1:]), spec.dtype.as_numpy_dtype)
-            for spec in tf.nest.flatten(self.specs)
-        ]
+        batch = tf.nest.map_structure(
+            lambda spec: np.empty((len(numbers), *spec.shape[1:]), spec.dtype.as_numpy_dtype),
+            self.specs,
+        )
+        parts = tf.nest.flatten(batch)
         for row, number in enumerate(numbers.tolist()):
-            for part, values in zip(parts, tf.nest.flatten(self.example(number)), strict=True):
-                part[row] = values
+            example = self.example(number, {key: x[row] for key, x in batch["inputs"].items()})
+            for part, values in zip(parts, tf.nest.flatten(example), strict=True):
+                part[row] = values  # It costs nothing for a map that is already in its place.
         return parts
 
     def _with_boxes(self, name: str, number: int) -> str:

@@ -25,11 +25,14 @@ def packed(maps: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     return tf.cast(codes, tf.uint8), tf.stack([low + step / 2, step])
 
 
-def unpacked(codes: np.ndarray, levels: np.ndarray, bits: int) -> np.ndarray:
-    """Give the rounded map, in float32."""
+def unpacked(
+    codes: np.ndarray, levels: np.ndarray, bits: int, out: np.ndarray | None = None
+) -> np.ndarray:
+    """Give the rounded map in float32, in `out` if that is given."""
     if bits == 4:
         codes = np.concatenate([codes & 15, codes >> 4], axis=-1)
-    maps = codes.astype(np.float32)
+    maps = np.empty(codes.shape, np.float32) if out is None else out
+    maps[...] = codes
     maps *= levels[1]
     maps += levels[0]
     return maps

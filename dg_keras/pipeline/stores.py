@@ -108,7 +108,7 @@ class MapCache:
         blank = {key: np.zeros(part.shape, part.dtype.as_numpy_dtype) for key, part in outputs}
         self._shapes, self.bytes_each = _shapes_of(blank), len(_encoded(blank))
         self.bits = bits if any(key.endswith(_LEVELS) for key in blank) else 16
-        given = self._unpacked(blank)
+        given = self._unpacked(blank, {})
         self.specs = {key: tf.TensorSpec((None, *x.shape), x.dtype) for key, x in given.items()}
         self.channels = sum(maps.shape[-1] for maps in given.values())
         name = f"{_digest(self._prefix)}-{size}px-v{preprocessing.VERSION}"
@@ -122,11 +122,16 @@ class MapCache:
         self._reserved: Collection[str] = ()
         self._spare_bytes = 0.0
 
-    def maps(self, name: str, pixels: Callable[[], Tensor]) -> Arrays:
-        """Read a view's maps, or compute them from `pixels()` if the file is absent or damaged."""
+    def maps(
+        self, name: str, pixels: Callable[[], Tensor], buffers: Arrays | None = None
+    ) -> Arrays:
+        """Read a view's maps, or compute them from `pixels()` if the file is absent or damaged.
+
+        Packed maps are unpacked into their `buffers`, if given, which spares a batch a copy.
+        """
         found = self.read(name)
         if found and _shapes_of(found) == self._shapes:
-            return self._unpacked(found)
+            return self._unpacked(found, buffers or {})
         image = pixels()
         with self._computing:
             found = {key: maps.numpy() for key, maps in self._prefix(image).items()}
@@ -136,7 +141,7 @@ class MapCache:
                 "cached. Add --set cache_prefix=false."
             )
         self.write(name, found)
-        return self._unpacked(found)
+        return self._unpacked(found, buffers or {})
 
     def file_of(self, name: str) -> Path | None:
         return next(filter(os.path.exists, self._paths(name)), None)
@@ -171,11 +176,12 @@ class MapCache:
         with self._stopping_on_failure():
             files.write_text(self.folder / files.NOTE_NAME, note)
 
-    def _unpacked(self, stored: Arrays) -> Arrays:
+    def _unpacked(self, stored: Arrays, buffers: Arrays) -> Arrays:
         maps = {key: values for key, values in stored.items() if not key.endswith(_LEVELS)}
         for key, codes in maps.items():
             if key + _LEVELS in stored:
-                maps[key] = packing.unpacked(codes, stored[key + _LEVELS], self.bits)
+                levels = stored[key + _LEVELS]
+                maps[key] = packing.unpacked(codes, levels, self.bits, buffers.get(key))
         return maps
 
     @contextmanager

@@ -42,6 +42,7 @@ class BackboneSpec:
         stages: How many stages can be frozen; None if only the model's own file tells.
         pyramid: The strides of the layer's `feature_maps`; None if no detector can take it.
         tapped_blocks: For a plain transformer, the blocks whose tokens are those maps by default.
+        width: For a plain transformer, the channels of each of those maps.
         takes_lora: Whether `lora` applies.
         takes_engine: Whether an `Engine` can compute the layer's frozen stages.
         normalisation: How the layer itself scales pixels; None if only its own file tells.
@@ -59,6 +60,7 @@ class BackboneSpec:
     stages: int | None
     pyramid: tuple[int, ...] | None = None
     tapped_blocks: tuple[int, ...] = ()
+    width: int = 0
     takes_lora: bool = False
     takes_engine: bool = False
     normalisation: Normalisation | None = IMAGENET
@@ -198,6 +200,7 @@ def _hub_spec(
     facts["normalisation"] = normalisation
     if family in hub_checkpoints.PLAIN_TRANSFORMERS:
         layer, depth = partial(HubTransformer, *arguments), architecture["num_hidden_layers"]
+        facts["width"] = architecture["hidden_size"]
         return _transformer(layer, depth, takes_engine=family == "siglip", **facts)
     if family == "swin":
         layer = partial(Swin, *arguments)
@@ -267,6 +270,7 @@ BACKBONES = {
     ),
     "dinov2_small": _transformer(
         partial(DINOv2, 384),
+        width=384,
         depth=12,
         takes_engine=True,
         weights=HubWeights(
@@ -277,6 +281,7 @@ BACKBONES = {
     ),
     "dinov2_base": _transformer(
         partial(DINOv2, 768),
+        width=768,
         depth=12,
         takes_engine=True,
         weights=HubWeights(
