@@ -99,8 +99,8 @@ class Config(pydantic.BaseModel):
     tile_scale: Annotated[float, Field(ge=0.01, le=4)] = 1.0
     """The factor that resizes images before they are tiled. 0.5 needs a quarter of the tiles."""
     tile_crops: PositiveInt | None = None
-    """About the most crops in a tiled epoch. Default: all that the images hold; with `tile=auto`,
-    2,000, or more if objects are rare."""
+    """About the most crops in a tiled epoch, which then favour objects. Default: 2,000 with
+    `tile=auto`, or else all that the images hold."""
     augment: value_types.Augmentations = ()
     """The augmentations: built-in ones such as `flip`, and `FILE.py:function`."""
     views: Annotated[int, Field(ge=1, le=1000)] | None = None

@@ -133,8 +133,13 @@ def crop_loader(
     classes: Sequence[str],
     tiling: Tiling,
     augment: Collection[str] = (),
+    seeks_objects: bool = False,
 ) -> Loader:
-    """Make a loader of one random crop of each large image, given its upright (width, height)."""
+    """Make a loader of one random crop of each large image, given its upright (width, height).
+
+    With `seeks_objects`, half of the crops that hold no object move onto one, so that a few crops
+    can show rare objects.
+    """
     shapes = tf.constant(np.array(sizes, np.int32)[:, ::-1])
     ids = {name: number for number, name in enumerate(classes)}
     labels = {}
@@ -149,8 +154,23 @@ def crop_loader(
         inside = ((boxes[:, :2] < window[2:]) & (boxes[:, 2:] > window[:2])).all(axis=1)
         return boxes[inside] - np.tile(window[:2], 2).astype(np.float32), box_classes[inside]
 
+    def sought(
+        position: int, offset: np.ndarray, shape: np.ndarray, lots: np.ndarray
+    ) -> np.ndarray:
+        boxes = labels[examples[position]][0]
+        held, _ = touching(position, np.concatenate([offset[::-1], (offset + shape)[::-1]]))
+        if len(held) or not len(boxes) or lots[0] < 0.5:
+            return offset
+        middle = boxes[int(lots[1] * len(boxes))].reshape(2, 2).mean(axis=0)[::-1]
+        corner = middle - lots[2:] * shape
+        return np.clip(corner, 0, sizes[position][::-1] - shape).astype(np.int32)
+
     def one(position: Tensor, seed: Tensor) -> tuple:
         offset, shape, span = augmentation.crop_window(shapes[position], tiling.span, seed, augment)
+        if seeks_objects:
+            lots = randomness.uniform(seed[None], 4, "object")[0]
+            offset = tf.numpy_function(sought, [position, offset, shape, lots], tf.int32)
+            offset = tf.ensure_shape(offset, (2,))
         window = tf.concat([offset[::-1], (offset + shape)[::-1]], 0)
         boxes, box_classes = tf.numpy_function(touching, [position, window], [tf.float32, tf.int32])
         image = decode_window(_encoded_image(sources, position), offset, shape)

@@ -92,7 +92,8 @@ def loader(
 ) -> Loader:
     if tiling := tiling_of(config):
         sizes = object_scale.sizes_of(examples, facts)
-        return crop_loader(list(inputs), examples, sizes, classes, tiling, augment)
+        seeks_objects = bool(config.tile_crops)
+        return crop_loader(list(inputs), examples, sizes, classes, tiling, augment, seeks_objects)
     return detection_loader(list(inputs), examples, classes, int(config.image_size), augment)
 
 

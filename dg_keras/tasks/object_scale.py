@@ -28,7 +28,7 @@ LEAST_GAIN = 1.5  # How many times as large tiles must show objects, to be worth
 MOST_ENLARGED = 2
 TILE_FILL = 0.75  # The share of a tile that most objects must fit in.
 CROPS_AFFORDED = 2000
-OBJECTS_NEEDED = 2000  # The objects that an epoch must show, before it may leave crops out.
+EMPTY_WEIGHT = 0.25  # An empty image's claim on those crops, against that of one with objects.
 LEAST_OVERLAP = 8
 WORRYING_SHARE = 0.25
 TELLING_SHARE = 0.1
@@ -94,10 +94,8 @@ def automatic_tiles(config: Config, train: Sequence[Example], facts: Facts) -> d
         scale = _coarsest_scale(groups, size)
     if scale * max(hidden) < LEAST_GAIN * size:
         return {"tile": False}
-    keys = {"tile": True, "image_size": size, "tile_scale": scale}
-    crops = len(once_a_crop(config.replace(**keys, tile_crops=None), train, facts))
-    afforded = max(CROPS_AFFORDED, len(train), crops * OBJECTS_NEEDED // len(_sides(train)))
-    return keys | {"tile_crops": config.tile_crops or afforded}
+    crops = config.tile_crops or CROPS_AFFORDED
+    return {"tile": True, "image_size": size, "tile_scale": scale, "tile_crops": crops}
 
 
 def _coarsest_scale(groups: Sequence[SimilarImages], size: int) -> float:
@@ -122,8 +120,9 @@ def once_a_crop(config: Config, train: Sequence[Example], facts: Facts) -> list[
     span = span_of(config)
     crops = [round(max(w, span) * max(h, span) / span**2) for w, h in sizes_of(train, facts)]
     if config.tile_crops and sum(crops) > config.tile_crops:
-        share = config.tile_crops / sum(crops)
-        crops = [max(round(count * share), 1) for count in crops]
+        claims = np.where([bool(example.box_labels) for example in train], 1, EMPTY_WEIGHT) * crops
+        shares = np.round(config.tile_crops * claims / claims.sum())
+        crops = np.clip(shares, 1, crops).astype(int).tolist()
     return [example for example, count in zip(train, crops, strict=True) for _ in range(count)]
 
 

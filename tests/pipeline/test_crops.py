@@ -27,9 +27,10 @@ def white_boxes(width, height, boxes):
     return Example("a", "d", encoded(pixels), boxes=np.array(boxes, float), box_labels=labels)
 
 
-def crops_of(example, size, tiling, augment=()):
+def crops_of(example, size, tiling, *options):
     load = tf.function(
-        crop_loader([example.source], [example], [size], ["head"], tiling, augment), autograph=False
+        crop_loader([example.source], [example], [size], ["head"], tiling, *options),
+        autograph=False,
     )
 
     def take(seeds):
@@ -88,3 +89,12 @@ def test_the_bound_on_a_windows_boxes_holds_and_is_close():
     across, down = (((n < starts + 48) & (n + 10 > starts)).astype(int) for n in near.T)
     most = (across @ down.T).max()
     assert most <= most_in_a_window(boxes, 48) <= 1.25 * most
+
+
+def test_crops_that_seek_objects_show_a_rare_one_half_of_the_time():
+    rare, tiling = white_boxes(1500, 700, [(1300, 90, 1310, 98)]), Tiling(64, 64, 8)
+    pixels, boxes, mask = crops_of(rare, (1500, 700), tiling, (), True)(range(40))
+    shown = mask[:, 0]
+    assert 12 <= shown.sum() <= 28 and np.ptp(boxes[shown, 0, 0]) > 30
+    for picture, box in zip(pixels[shown], boxes[shown, 0].astype(int), strict=True):
+        assert picture[box[1] : box[3], box[0] : box[2]].min() == 255

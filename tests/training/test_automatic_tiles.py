@@ -2,6 +2,7 @@
 
 import io
 import logging
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -64,12 +65,11 @@ def test_a_size_or_a_scale_that_the_user_gives_holds():
     assert not settled([("a", 9, 512, 24, 20)], image_size=128).tile
 
 
-@pytest.mark.parametrize(("objects", "crops"), [(500, 2000), (2, 19_200)])
-def test_an_epoch_is_bounded_unless_objects_are_rare(objects, crops):
-    kinds = [("a", 300, 4096, 24, objects), ("b", 5, 256, 24, 1)]
-    train, facts = photos(*kinds)
-    epoch = object_scale.once_a_crop(settled(kinds), train, facts)
-    assert len(epoch) == pytest.approx(crops, rel=0.06) and set(epoch) == set(train)
+def test_an_epoch_is_bounded_and_favours_photos_with_objects_but_leaves_none_out():
+    kinds = [("full", 100, 4096, 24, 2), ("empty", 400, 4096, 24, 0), ("small", 5, 256, 24, 1)]
+    epoch = object_scale.once_a_crop(settled(kinds), *photos(*kinds))
+    crops = Counter(example.domain for example in epoch)
+    assert crops == {"full": 1000, "empty": 800, "small": 5}
 
 
 def test_a_few_photos_that_teach_nothing_are_named():
