@@ -31,8 +31,10 @@ from dg_keras.errors import UserError, counted
 from dg_keras.export.saved_model import write_saved_model
 from dg_keras.metrics.detection import DETECTION_ACCURACY
 from dg_keras.metrics.scoring import positions_by_key
+from dg_keras.predict.domain_scales import DomainScales
 from dg_keras.predict.model import Model, in_tiles
 from dg_keras.predict.predictor import Predictor
+from dg_keras.predict.reference import Reference
 from dg_keras.predict.reference_making import TrainingData, extend_reference, sample_of
 from dg_keras.runs import seen_images
 from dg_keras.runs.recorded import Adaptation, Recorded, band_choice
@@ -218,7 +220,7 @@ class NewRun:
         if model.config.export:
             write_saved_model(at_site, folder.saved_model, recorded, model.backbone)
 
-        before, scores = model.results, self._scores(folder, score)
+        before, scores = model.results, self._scores(folder, recorded, at_site, score)
         metric = before["metric"]
         if self.sources and metric == DETECTION_ACCURACY:  # F1 may suit its data better.
             metric = metric_for(self.sources.dataset, self.sources.splits)
@@ -301,7 +303,9 @@ class NewRun:
             named = {example.name: example.source for example in self.site.labelled}
             extend_reference(model, folder, named, "+".join(self.record.domains), at_site)
 
-    def _scores(self, folder: RunFolder, wanted: bool | None) -> dict[str, Any]:
+    def _scores(
+        self, folder: RunFolder, recorded: Recorded, at_site: Predictor, wanted: bool | None
+    ) -> dict[str, Any]:
         """Score the run's own splits, less the images that it or the old run learnt from."""
         if not self.sources or wanted is False:
             return {}
@@ -313,6 +317,7 @@ class NewRun:
             if len(views) * predictor.image_size**2 > QUICK_PIXELS:
                 self.notes.append("Its own splits are large, so score them by `dg-keras evaluate`.")
                 return {}
+        scales, reference = DomainScales(model.config, recorded), Reference.read(folder.reference)
         for name, part in parts.items():
             learnt = self.trained_on.among(part, self.sources.facts)
             examples = [example for example in part if example not in learnt]
@@ -321,8 +326,10 @@ class NewRun:
                     f"Its {name} scores leave out {counted(left_out, 'image')} that it learnt from."
                 )
             if examples:
-                found = predictor.by_name(examples, self.feeder.inputs(examples))
-                scores[name] = model.task.store_split(
+                inputs = self.feeder.inputs(examples)
+                found = scales.predict(predictor, examples, inputs, reference, at_site)
+                split = model.task.store_split(
                     folder, name, self.sources.dataset, examples, found, predictor.threshold
                 )
+                scores[name] = scales.added_to(split, examples, found)
         return scores
