@@ -255,6 +255,7 @@ def _page(
         shown=shown,
         sources=named,
         neighbours=neighbours,
+        box_side=model.recorded.box_side,
         run=bare(model.path),
         site=bare(os.fspath(site)) if isinstance(site, str | os.PathLike) else "the images given",
         private=without_folders,

@@ -25,9 +25,9 @@ from scipy import stats
 
 from dg_keras.assess.estimates import TAIL, Estimates, Interval, PairedAnswers, Statistic
 from dg_keras.assess.sample import FEWEST_PER_STRATUM, are_first_in_queue
-from dg_keras.assess.sheet import BLANK, CHECKSUM, NAME, SAME, Sheet, read_sheet
+from dg_keras.assess.sheet import CHECKSUM, NAME, SAME, Sheet, read_sheet
 from dg_keras.data.io import text_files
-from dg_keras.data.io.text_files import parse_number
+from dg_keras.data.io.text_files import BLANK, parse_number
 from dg_keras.errors import UserError
 
 POOR_AP50 = 0.3

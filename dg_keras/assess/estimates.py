@@ -146,10 +146,10 @@ class EstimatesTable:
             what = "counts, the corrected total" if self.is_total else "labels, the accuracy"
             words.append(f"By {main.checked:,} hand {what} is {site.in_words(self._shown)}.")
         if area := site.area:
-            density = site.in_words(lambda total: _density(total / area))
+            density = site.in_words(lambda total: _amount(total / area))
             what = "That" if main.interval else "The model's count"
             words.append(
-                f"{what} is {density} per m², over the {area:,g} m² that the images cover."
+                f"{what} is {density} per m², over the {_amount(area)} m² that the images cover."
             )
         of_groups = [
             f"{self._name_of(group)}: {estimates.in_words(self._shown)}."
@@ -210,7 +210,7 @@ class EstimatesTable:
                     limits = f"not valid: {limits}"
                 elif statistic.basis == "borrowed":
                     limits += " (borrowed)"
-            per_m2 = _density(best / estimates.area) if best is not None and estimates.area else ""
+            per_m2 = _amount(best / estimates.area) if best is not None and estimates.area else ""
             model = "" if predicted is None else self._shown(predicted)
             sizes = [f"{size:,}" if size else "" for size in (statistic.checked, estimates.images)]
             rows.append([name or where or "All", estimate, limits, per_m2, model, *sizes])
@@ -230,5 +230,5 @@ class EstimatesTable:
                 yield group, name, estimates, statistic
 
 
-def _density(per_square_metre: float) -> str:
-    return f"{per_square_metre:,.1f}" if per_square_metre >= 10 else f"{per_square_metre:.3g}"
+def _amount(value: float) -> str:
+    return f"{value:,.1f}" if value >= 10 else f"{value:.3g}"

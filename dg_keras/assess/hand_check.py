@@ -160,8 +160,9 @@ class HandCheck:
     def _request_to_fill(self, sheet: Path, rows: int, is_filled: bool) -> str:
         if is_filled:
             return f"{sheet} has been filled in, and is kept. To use it, add --checked {sheet}."
+        verb = "count the objects in" if self.quantity.is_total else "label"
         text = (
-            f"To measure this site, {self.quantity.column} the {counted(rows, 'image')} in "
+            f"To measure this site, {verb} the {counted(rows, 'image')} in "
             f"{sheet} by hand, from the top, and repeat this with --checked {sheet}."
         )
         if len(self.quantity.columns) > 1:

@@ -110,8 +110,8 @@ class LeftOutErrors:
         outside = 2 / (len(errors) + 1)
         return [
             first,
-            f"A new site can fall outside that range. Even of sites like those {len(errors):,}, "
-            f"about {max(outside, 0.01):.0%} would.",
+            f"A new site can fall outside that range. With {len(errors):,} sites to go by, expect "
+            f"that at about {max(outside, 0.01):.0%} of similar ones.",
         ]
 
     def _implied(self, predicted: int) -> tuple[int, int | None]:
@@ -129,7 +129,7 @@ class LeftOutErrors:
             first += f" The same error here would make the true total {true:,}."
         second = "One site gives no range: a new site can be further off, or off the other way."
         if only.split != "test":
-            second += " That site also served to tune the model, which flatters it."
+            second += " That site also served to tune the model, which may flatter it."
         return [first, second]
 
     def _without_errors(self) -> str:
@@ -148,8 +148,8 @@ class LeftOutErrors:
         text = f"The run holds no counts from a site that the model never trained on, {unknown}"
         if (error := _sum_of(self.totals).error) is not None:
             text += (
-                f" On other images from its training sites, its total was {off_by(error)}. Expect "
-                "a new site to be further off."
+                f" On other images from its training sites, its total was {off_by(error)}. A new "
+                "site can be much further off."
             )
         return text
 

@@ -29,7 +29,6 @@ from dg_keras.pages.rendering import encodable
 from dg_keras.runs.seen_images import digest_of_source
 
 NAME, CHECKSUM = "image_name", "checksum"
-BLANK = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")  # As people, Excel, R and pandas write it.
 SAME = "same"
 """The word that a person writes in place of a checksum, for a picture that was only saved again."""
 MOST_CHANGED = 0.2

@@ -35,6 +35,8 @@ _PHOTO_REMEDIES = {
     "leave it out so that the scale is found.",
     Reason.NO_OBJECTS: "Look at the {} counted as empty. If there are objects, the model misses "
     "them: box some for `dg-keras adapt`.",
+    Reason.NO_SCALE: "Look at the {} fitted by no scale. If they show what the model counts, give "
+    "--scale: an object's width in pixels in training, over its width here. Then count by hand.",
 }
 # A classifier is given no scale, so another distance or size does change what it sees.
 _CLASSIFIER_REMEDIES = _PHOTO_REMEDIES | {
@@ -43,7 +45,7 @@ _CLASSIFIER_REMEDIES = _PHOTO_REMEDIES | {
     Reason.BLURRED: "Retake the {} blurred: clean the lens, focus, hold the camera still, and "
     "save at full size.",
 }
-_BY_HAND = "Where it lies on a plot that matters, count that plot by hand."
+_BY_HAND = "Count by hand any plot there that matters."
 _PATCH_REMEDIES = _PHOTO_REMEDIES | {
     Reason.UNLIKE: "Look at the {} unlike the training images. Tracks and verges should be, and "
     "`dg-keras predict --plots` leaves them out. If it is the crop, count some by hand.",
@@ -123,7 +125,8 @@ class Assessment(dict[str, Any]):
     def scales_in_words(self) -> list[str]:
         entries = self.get("scales", ())
         sentences = [in_words(entry) for entry in entries]
-        if any(entry["scale"] > COARSE for entry in entries):
+        # A mosaic whose recorded pixels are so coarse has a warning of its own.
+        if any(each["scale"] > COARSE and each["how"] != "pixel size" for each in entries):
             sentences.append("So much enlarging adds no detail, and small objects may be missed.")
         return sentences
 
@@ -203,6 +206,8 @@ def verdict_on(entries: Mapping[str, Any]) -> Verdict:
     images, unfamiliar = entries.get("judged", entries["images"]), entries["unfamiliar"]
     verb = "is" if unfamiliar == 1 else "are"
     count = f"{unfamiliar:,} of {counted(images, 'image')} {verb} unfamiliar to the model."
+    if not unfamiliar:
+        count = "No image is unfamiliar to the model."
     if "checked" in entries:
         return _verdict_on_checks(entries, count)
     doubt = _doubt(entries, unfamiliar / max(images, 1), count)
@@ -226,7 +231,7 @@ def _verdict_on_total(entries: Mapping[str, Any], doubt: Verdict | None, count: 
     if doubt:
         return Verdict(doubt.level, headline, f"{doubt.headline} {doubt.explanation}")
     why = "This is the model's own count, and only hand counts can show how far off it is."
-    return Verdict("familiar", headline, f"{why} {count} Familiar images get miscounted too.")
+    return Verdict("familiar", headline, f"{why} {count} Even familiar ones get miscounted.")
 
 
 def _doubt(entries: Mapping[str, Any], unfamiliar_share: float, count: str) -> Verdict | None:
@@ -270,7 +275,7 @@ def _verdict_on_checks(entries: Mapping[str, Any], count: str) -> Verdict:
             "The corrected total is still rough" if _is_rough(total) else "Use the corrected total"
         )
         return Verdict(
-            "checked", f"{lead}: {figure}.", f"It takes your hand counts as right. {count}"
+            "checked", f"{lead}: {figure}.", f"It rests on your hand counts being right. {count}"
         )
     accuracy = entries["accuracy"]
     headline = f"The model is right on about {accuracy['estimate']:.0%} of these images."
@@ -284,18 +289,12 @@ def _verdict_on_checks(entries: Mapping[str, Any], count: str) -> Verdict:
 def next_steps(assessment: Assessment, requests: list[str]) -> list[str]:
     """List what to do: mend the images; and, if there are files, check by hand and label."""
     steps = _remedies(assessment)
-    if _without_scale(assessment):
-        steps.insert(
-            0,
-            "Look at the images that no scale fits. If they show what the model was trained to "
-            "count, give --scale: an object's width in pixels in the training images, over its "
-            "width in yours. Hand counts will then show whether that worked.",
-        )
     if not assessment.files:
         return steps
     if steps:
         steps[-1] += " images.csv says what is wrong with each image."
-    labelling = "label the images in to_label.csv, and give them to `dg-keras adapt --dataset`"
+    verb = "box the objects in" if "total" in assessment else "label"
+    labelling = f"{verb} the images in to_label.csv, and give them to `dg-keras adapt --dataset`"
     return [*steps, *requests, f"For a better model at this site, {labelling}."]
 
 

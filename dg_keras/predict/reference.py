@@ -52,6 +52,7 @@ class Reason(enum.IntFlag):
     SMALL_OBJECTS = enum.auto()
     LARGE_OBJECTS = enum.auto()
     NO_OBJECTS = enum.auto()
+    NO_SCALE = enum.auto()
 
 
 REASON_WORDS = {
@@ -62,6 +63,7 @@ REASON_WORDS = {
     Reason.SMALL_OBJECTS: "objects are smaller than in training",
     Reason.LARGE_OBJECTS: "objects are larger than in training",
     Reason.NO_OBJECTS: "nothing was found, unlike in the training images",
+    Reason.NO_SCALE: "no scale fits the objects",
 }
 
 
@@ -126,6 +128,7 @@ class Reference:
             Reason.SMALL_OBJECTS: judges_size and below[OBJECT_SIDE],
             Reason.LARGE_OBJECTS: judges_size and above[OBJECT_SIDE],
             Reason.NO_OBJECTS: self.expects_objects and np.isnan(measures[OBJECT_SIDE]),
+            Reason.NO_SCALE: scale and not scale.fits,
         }
         return Familiarity(novelty, sum(reason for reason, holds in failed.items() if holds))
 

@@ -38,7 +38,7 @@ def run_of(path, counts=FIELDS, trained_on=("home",), true=10, adaptations=()):
         path=path,
         folder=folder,
         results={"splits": splits, "counting": {"threshold": 0.45}},
-        recorded=SimpleNamespace(trained_on=set(trained_on), adaptations=adaptations),
+        recorded=SimpleNamespace(trained_on=set(trained_on), adaptations=adaptations, box_side=30),
     )
 
 
@@ -79,7 +79,7 @@ def test_text_json_and_page_lead_with_an_unchecked_total_and_the_range(run):
     assert found["verdict"] == "familiar" and "estimate" not in found["total"]
     style, head = head_of(found, run)
     assert style == "neutral" and str(found).startswith("Unchecked total: 700")
-    for words in ("3 sites", "20% too few to 40% too many", "500 and 875", "outside", "50% would"):
+    for words in ("3 sites", "20% too few to 40% too many", "500 and 875", "outside", "about 50%"):
         assert words in head and words in str(found)
     assert "&lt;b&gt;south" in page_of(found, run) and "<b>south" not in page_of(found, run)
 
@@ -95,7 +95,7 @@ def test_a_domain_that_trained_or_was_adapted_to_is_not_left_out(tmp_path):
 def test_a_domain_in_two_splits_counts_once_and_as_one_that_tuned_the_model(tmp_path):
     found = assessed(run_of(tmp_path, {"val": {"west": 40}, "test": {"west": 56}}))
     (row,) = found["total"]["left_out"]["domains"]
-    assert (row["true"], row["predicted"]) == (80, 96) and "flatters" in str(found)
+    assert (row["true"], row["predicted"]) == (80, 96) and "flatter" in str(found)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_where_no_scale_fits_the_total_is_doubtful_or_unusable(unfit, status, le
         {"scale": 2.0, "how": "search", "images": 10 - unfit, "fits": True},
         {"scale": 1.0, "how": "usual", "images": unfit, "fits": False},
     ]
-    found = assessed(run, scales=scales)
+    found = assessed(run, reasons=[0] * (10 - unfit) + [Reason.NO_SCALE] * unfit, scales=scales)
     assert (found["total"]["status"], found["verdict"]) == (status, level)
     assert head_of(found, run)[0] == style and str(found).lower().startswith(f"{status} total")
     assert f"No scale fits {unfit} of 10" in str(found) and "--scale" in found.steps[0]

@@ -130,6 +130,13 @@ def test_the_size_of_objects_tells_only_against_a_scale_that_was_given(how, side
     assert bool(reference.compare(observation, Scale(0.5, how)).reasons) == (how == "given")
 
 
+def test_an_image_that_no_scale_fits_is_unfamiliar():
+    random = np.random.default_rng(0)
+    reference = reference_of(site(random, 30), site(random, 30))
+    observation = Observation(reference.features[:1], [texture(random)], object_side=25)
+    assert reference.compare(observation, Scale(1, fits=False)).reasons == Reason.NO_SCALE
+
+
 def test_it_is_stored_whole_and_a_damaged_file_is_not_read(tmp_path):
     random, path = np.random.default_rng(0), tmp_path / "reference.npz"
     reference = reference_of(1e6 * site(random, 9), 1e6 * site(random, 9))
