@@ -35,8 +35,8 @@ _PHOTO_REMEDIES = {
     "leave it out so that the scale is found.",
     Reason.NO_OBJECTS: "Look at the {} counted as empty. If there are objects, the model misses "
     "them: box some for `dg-keras adapt`.",
-    Reason.NO_SCALE: "Look at the {} fitted by no scale. If they show what the model counts, give "
-    "--scale: an object's width in pixels in training, over its width here. Then count by hand.",
+    Reason.NO_SCALE: "Look at the {} not read well at any scale. If the objects are the right "
+    "kind, give --scale: their width in pixels in training, over their width here.",
 }
 # A classifier is given no scale, so another distance or size does change what it sees.
 _CLASSIFIER_REMEDIES = _PHOTO_REMEDIES | {
@@ -166,17 +166,17 @@ def describe_total(assessment: Assessment, model: Model, threshold: float | None
         return
     wanted = threshold_of(model.results) if threshold is None else threshold
     known = LeftOutErrors.of_run(model.folder, model.results, model.recorded.trained_on, wanted)
-    # Errors on ordinary images give no figure for a site of which most images are not.
-    is_unlike = assessment["verdict"] == "unfamiliar"
-    predicted = None if is_unlike else total["predicted"]
+    # Errors at ordinary sites give no figure for an odd one, or for the one a model was fitted to.
+    is_unlike, is_adapted = assessment["verdict"] == "unfamiliar", model.recorded.adaptations
+    predicted = None if is_unlike or is_adapted else total["predicted"]
     total["left_out"], sentences = known.as_json(predicted), known.in_words(predicted)
     if known.errors:
         if is_unlike:
             sentences.append("With so many unfamiliar images, this total may be much further off.")
         elif "classes" in total or "groups" in assessment:
             sentences.append("The count of one class or one group can be further off than the sum.")
-        if model.recorded.adaptations:
-            sentences.append("Where the model was adapted it may do better, but that is untested.")
+        if is_adapted:
+            sentences.append("That says little of the site that the model was adapted to.")
     if known.threshold != wanted and (known.totals or known.biases):
         sentences.append(
             f"Those figures are for the run's own threshold, {known.threshold:g}. It did not store "
@@ -188,9 +188,8 @@ def describe_total(assessment: Assessment, model: Model, threshold: float | None
 def _status_of(entries: Mapping[str, Any]) -> str:
     if "checked" in entries:
         return "invalid" if _remedy_for(entries["checked"]) else "checked"
-    return (
-        "unusable" if _without_scale(entries) > ORDINARY_SHARE * entries["images"] else "unchecked"
-    )
+    is_unusable = _without_scale(entries) > ORDINARY_SHARE * entries["images"]
+    return "unusable" if is_unusable else "unchecked"
 
 
 def _without_scale(entries: Mapping[str, Any]) -> int:

@@ -341,6 +341,8 @@ def test_a_detectors_totals_are_corrected_by_plot(changes, tmp_path):
     assert found["total"]["predicted"] == sum(counts.values()) > 0
     assert {row["image_name"]: int(row["count"]) for row in rows_of(out / "images.csv")} == counts
     assert "estimate" not in found["total"] and "accuracy" not in found
+    (left_out,), (scored,) = found["total"]["left_out"]["domains"], run.results["unseen"]
+    assert left_out["domain"] == scored and str(found).startswith("Unchecked total")
     assert found["unfamiliar"] == run.unfamiliar
     assert not any(i.unfamiliar for i in found.each_image() if i.image_name.startswith("cartoon"))
     names = [row["image_name"] for row in rows_of(out / "to_check.csv")]
@@ -350,5 +352,6 @@ def test_a_detectors_totals_are_corrected_by_plot(changes, tmp_path):
     total = found["total"]
     assert total["predicted"] < total["low"] <= 2 * total["predicted"] <= total["high"]
     assert len(found["groups"]) == 2 and "per m²" in str(found)
+    assert total["status"] == "checked" and "left_out" not in total
     assert "<h1>Use the corrected total" in (out / "assessment.html").read_text(encoding="utf-8")
     assert run.assess(site, **options | {"threshold": 1.0})["total"]["predicted"] == 0

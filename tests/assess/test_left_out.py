@@ -84,12 +84,18 @@ def test_text_json_and_page_lead_with_an_unchecked_total_and_the_range(run):
     assert "&lt;b&gt;south" in page_of(found, run) and "<b>south" not in page_of(found, run)
 
 
-def test_a_domain_that_trained_or_was_adapted_to_is_not_left_out(tmp_path):
-    found = assessed(run_of(tmp_path, trained_on=["west", "north"], adaptations=["north"]))
+def test_a_domain_that_trained_is_not_left_out_and_one_gives_no_range(tmp_path):
+    found = assessed(run_of(tmp_path, trained_on=["west", "north"]))
     known = found["total"]["left_out"]
     assert [row["domain"] for row in known["domains"]] == ["<b>south"] and "error_low" not in known
-    for words in ("20% too few", "true total 875", "One site gives no range", "adapted"):
+    for words in ("20% too few", "true total 875", "One site gives no range"):
         assert words in str(found)
+
+
+def test_errors_elsewhere_put_no_figure_on_an_adapted_models_total(tmp_path):
+    found = assessed(run_of(tmp_path, adaptations=["farm"]))
+    assert "40% too many" in str(found) and "adapted to" in str(found)
+    assert "total_low" not in found["total"]["left_out"] and "true total" not in str(found)
 
 
 def test_a_domain_in_two_splits_counts_once_and_as_one_that_tuned_the_model(tmp_path):
