@@ -60,7 +60,7 @@ class Photo:
 
     @classmethod
     def of(cls, example: Example, tile: int | None = None) -> "Photo":
-        picture = images.picture(*images_of([example]))
+        picture = images.picture(images_of([example])[0])
         boxes = NO_BOXES if example.boxes is None else example.boxes
         boxes = np.clip(boxes, 0, np.tile(picture.size, 2))
         labels, shown = np.array(example.box_labels, str), np.ones(len(boxes))

@@ -12,6 +12,7 @@ from dg_keras.data.dataset import Example, group_by
 from dg_keras.data.prediction import Prediction, Scale
 from dg_keras.predict.reference import Reference
 from dg_keras.predict.scale import Scaler, TrainingScale, summary
+from dg_keras.progress import progress_bar
 from dg_keras.runs.recorded import Recorded
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class DomainScales:
             self.sources = set()
 
     def is_searched(self, domain: str) -> bool:
+        """Tell whether a domain's scale is searched for, where its files record none."""
         return self.is_detector and self.scale == "auto" and domain not in self.sources
 
     def is_usual(self, domain: str) -> bool:
@@ -62,26 +64,14 @@ class DomainScales:
         at_site: "Predictor | None" = None,
     ) -> dict[str, Prediction]:
         """Predict a split's examples by name. `at_site` is an adapted run's, for other domains."""
-        from dg_keras.pipeline.inference_batches import raising_errors  # It needs TensorFlow.
-
         if not self.is_detector:
             return predictor.by_name(examples, inputs)
+        image_of = dict(zip(examples, inputs, strict=True))
         found: dict[str, Prediction] = {}
-        rows_by_kind = group_by(
-            range(len(examples)), lambda at: examples[at].domain in self.sources
-        )
-        for is_source, rows in rows_by_kind.items():
-            own, images = [examples[at] for at in rows], [inputs[at] for at in rows]
+        for is_source, own in group_by(examples, lambda e: e.domain in self.sources).items():
             reader = predictor if is_source else at_site or predictor
-            scaler, names = Scaler(reader, self.training, reference), [e.name for e in own]
-            if is_source or self.scale == "off":
-                usual = reader.by_name(own, images)
-                for name, image in zip(names, images, strict=True):
-                    found[name] = replace(usual[name], scale=Scale(scaler.usual(image)))
-            elif isinstance(self.scale, str):
-                found |= scaler.by_name(own, images)
-            else:
-                found |= zip(names, raising_errors(scaler.at(images, self.scale)), strict=True)
+            scaler = Scaler(reader, self.training, reference)
+            found |= _predicted(scaler, own, image_of, "off" if is_source else self.scale)
         return {example.name: found[example.name] for example in examples}
 
     def described(self, predictions: Sequence[Prediction], domain: str) -> dict[str, Any]:
@@ -89,7 +79,8 @@ class DomainScales:
         if not self.is_detector:
             return {}
         scales = summary(prediction.scale for prediction in predictions if prediction.scale)
-        return scales | {"scale_searched": self.is_searched(domain)}
+        is_recorded = all(entry["how"] in ("pixel size", "area") for entry in scales["scales"])
+        return scales | {"scale_searched": self.is_searched(domain) and not is_recorded}
 
     def added_to(
         self, split: Mapping[str, Any], examples: Sequence[Example], found: Mapping[str, Prediction]
@@ -99,3 +90,23 @@ class DomainScales:
         for domain, own in group_by(examples, lambda example: example.domain).items():
             domains[domain] = domains[domain] | self.described([found[e.name] for e in own], domain)
         return {**split, "domains": domains}
+
+
+def _predicted(
+    scaler: Scaler, examples: Sequence[Example], image_of: Mapping[Example, Any], scale: float | str
+) -> dict[str, Prediction]:
+    """Predict at a factor, with `auto` or with `off`. Each prediction has its scale."""
+    from dg_keras.pipeline.inference_batches import raising_errors  # It needs TensorFlow.
+
+    images = {example.name: image_of[example] for example in examples}
+    if not isinstance(scale, str):
+        answers = raising_errors(scaler.at(list(images.values()), scale))
+        return dict(zip(images, answers, strict=True))
+    if scale == "off":
+        usual = scaler.predictor.by_name(examples, [image_of[example] for example in examples])
+        return {n: replace(usual[n], scale=Scale(scaler.usual(x))) for n, x in images.items()}
+    domains = list(group_by(examples, lambda example: example.domain).values())
+    found: dict[str, Prediction] = {}
+    for own in progress_bar("Scoring", "domain", domains, delay=2, disable=len(domains) < 2):
+        found |= scaler.by_name(own, [image_of[example] for example in own])
+    return found
