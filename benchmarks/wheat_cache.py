@@ -3,8 +3,8 @@
     python benchmarks/wheat_cache.py FOLDER [--maps N] [FLAGS OF TRAIN]
 
 It needs only WILDS's CSV files, in $DG_KERAS_DATA/globalwheat_v1.1. FOLDER gets the stand-ins, the
-cache and the run. Training is stopped once all its maps are on disk,
-which is slow. With --maps it is stopped after N, and their size is scaled to the run's exact count.
+cache and the run. Training is stopped once all its maps are on disk, which is slow. With --maps it
+is stopped after N, and their size is scaled to the run's exact count.
 """
 
 import argparse
