@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -67,8 +68,9 @@ def with_scale(model: Model, feeder: Feeder, site: Site, seed: int) -> tuple[Sit
     if choice == "usual":
         scale, tiles = trial.usual, earlier[-1].tiles if earlier else None
     else:
-        tiling = model.training_scale.tiling(choice)
-        scale, tiles = choice, (tiling.span, tiling.overlap)
+        scale = float(f"{choice:.3g}")
+        tiling = model.training_scale.tiling(scale)
+        tiles = tiling.span, tiling.overlap
     how = f"in tiles of {tiles[0]:,} px" if tiles else "as it read its training images"
     said = (
         f"The scale of the site's photos is {scale:.3g}, {reason}. The new run and its exports "
@@ -123,14 +125,20 @@ class ScaleTrial:
 
         def is_better(choice: Choice) -> bool:
             new = self._count_scores(choice)
-            # It counts better as it is, and is no less sure; or no threshold does as well.
-            as_it_is = Evidence.of("counting", old, new, groups, noisy_scores=["sureness"])
-            refitted = Evidence.of("refitted", old, new, groups)
-            return as_it_is.suffices or refitted.chance <= MOST_CHANCE
+
+            gains = partial(Evidence.of, old=old, new=new, groups=groups)
+            if gains("refitted").chance <= MOST_CHANCE:  # No threshold would do as well.
+                return True
+            # The counts and the model's sureness may each lead, if the other does not object.
+            as_it_is = gains("counting", noisy_scores=["refitted", "sureness"])
+            surer = gains("sureness")
+            return as_it_is.suffices or (
+                surer.chance <= MOST_CHANCE and "refitted" not in surer.losses
+            )
 
         def rank(choice: Choice) -> float:
             scores = self._count_scores(choice)
-            return scores["counting"].value + scores["refitted"].value
+            return scores["refitted"].value + scores["sureness"].value
 
         return max(filter(is_better, self._rivals()), key=rank, default=self.searched)
 
@@ -147,17 +155,21 @@ class ScaleTrial:
         if start == "mixed" or not self.site.true_counts(self.photos).any():
             return
         for step in (1 / STEP, STEP):
-            last = self._count_scores(start)["counting"].value
+            last = self._agreements(start)
             for steps in itertools.count(1):
                 factor = (self.usual if start == "usual" else start) * step**steps
                 if not LOWEST_ZOOM * self.usual <= factor <= HIGHEST_SCALE:
                     break
                 choice: Choice = factor if _ratio(factor, self.usual) > SAME else "usual"
-                now = self._count_scores(choice)["counting"].value
-                if now <= last and (last > 0 or factor > HIGHEST_BLIND):
+                now = self._agreements(choice)
+                if (now <= last).all() and (last[0] > 0 or factor > HIGHEST_BLIND):
                     break
                 yield choice
                 last = now
+
+    def _agreements(self, choice: Choice) -> np.ndarray:
+        scores = self._count_scores(choice)
+        return np.array([scores["counting"].value, scores["refitted"].value])
 
     def _count_scores(self, choice: Choice) -> dict[str, PooledScore]:
         """Score the counts at the run's threshold and at a refitted one, and the boxes' scores."""
@@ -206,7 +218,7 @@ def shared(factors: Sequence[float]) -> float | None:
     """Give the factors' median, if most of them are close to it."""
     median = float(np.median(factors))
     is_shared = np.mean([_ratio(factor, median) <= ALIKE for factor in factors]) >= MOST
-    return float(f"{median:.3g}") if is_shared else None
+    return median if is_shared else None
 
 
 def _ratio(one: float, other: float) -> float:

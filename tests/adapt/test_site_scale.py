@@ -113,6 +113,16 @@ def test_a_scale_that_only_makes_up_for_a_threshold_is_not_taken(settle):
     assert settle(scores).scale == 1
 
 
+def test_a_surer_scale_is_taken_though_it_needs_another_threshold(settle):
+    def scores(count, factor):
+        """At the true scale, false boxes just pass the threshold. Whole, objects are missed."""
+        if factor > 1.9:
+            return [0.9] * count + [0.55] * (count // 2) if factor < 2.1 else []
+        return [0.6] * round(count * min(factor / 1.5, 1)) + [0.3] * (count % 2 * 9)
+
+    assert settle(scores).scale == 2
+
+
 def test_photos_from_two_heights_keep_their_own_scales(settle):
     site = settle(lambda count, _: [0.9] * count, searched=[1, 2])
     assert (site.scale, site.tiles) == (None, None)
