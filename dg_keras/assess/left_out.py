@@ -46,6 +46,8 @@ class LeftOutErrors:
     trained_on: Set[str]
     threshold: float
     """The threshold that the totals were counted by."""
+    scale_searched: bool
+    """Whether any domain was read at a scale that a search found on its images."""
     biases: Sequence[float] = ()
     """The excess per image in each left-out domain whose true total the run did not store."""
 
@@ -56,11 +58,12 @@ class LeftOutErrors:
         """Read a run's totals: at `threshold` if its files allow that, and else at its own."""
         own, splits = threshold_of(results), results["splits"]
         scored = [(split, *item) for split in splits for item in splits[split]["domains"].items()]
+        searched = any(entry.get("scale_searched") for _, _, entry in scored)
         if threshold != own or not all("boxes" in entry for _, _, entry in scored):
             for wanted in dict.fromkeys([threshold, own]):
                 with suppress(UserError, OSError, KeyError):  # Results get shared without them.
                     totals = [t for split in splits for t in _recounted(folder, split, own, wanted)]
-                    return cls(_by_domain(totals), trained_on, wanted)
+                    return cls(_by_domain(totals), trained_on, wanted, searched)
         totals, biases = [], []
         for split, domain, entry in scored:
             images, bias = entry["count"], entry["metrics"]["count_bias"]
@@ -69,7 +72,7 @@ class LeftOutErrors:
                 totals.append(DomainTotal(domain, split, images, true, true + round(bias * images)))
             elif domain not in trained_on:
                 biases.append(bias)
-        return cls(_by_domain(totals), trained_on, own, biases)
+        return cls(_by_domain(totals), trained_on, own, searched, biases)
 
     @property
     def domains(self) -> list[DomainTotal]:
@@ -89,7 +92,7 @@ class LeftOutErrors:
             if predicted:
                 found["total_low"], found["total_high"] = self._implied(predicted)
         rows = [total._asdict() | {"error": total.error} for total in self.domains]
-        return found | {"domains": rows}
+        return found | {"scale_searched": self.scale_searched, "domains": rows}
 
     def in_words(self, predicted: int | None) -> list[str]:
         """Say how far off the totals were, and what that would make of the total `predicted`."""

@@ -20,9 +20,7 @@ from dg_keras.predict.scale import in_words
 from dg_keras.runs.results import classes_table
 
 POOR_ACCURACY = 0.75
-ROUGH = (
-    0.25  # A corrected total's half-width, as a share of it, beyond which it is not vouched for.
-)
+ROUGH = 0.25  # A corrected total is rough if its interval reaches beyond this share of it.
 _PHOTO_REMEDIES = {
     Reason.UNLIKE: "Look through the {} unlike the training images. Remove any that show "
     "something else, and retake any from another angle than in training.",

@@ -144,6 +144,13 @@ def test_results_without_true_totals_give_what_the_other_files_show(run, tmp_pat
     assert "per image was off by -2.0 to +4.0" in str(assessed(older))
 
 
+def test_errors_at_a_scale_that_was_searched_for_are_marked(run, tmp_path):
+    searched = run_of(tmp_path)
+    searched.results["splits"]["test"]["domains"]["north"]["scale_searched"] = True
+    assert "found by a search" in page_of(assessed(searched), searched)
+    assert "found by a search" not in page_of(assessed(run), run)
+
+
 def test_real_warnings_stand_under_the_unchecked_total(run):
     found = assessed(run, reasons=[Reason.DARK] * 6 + [0] * 4)
     style, head = head_of(found, run)
