@@ -32,6 +32,7 @@ from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.backbones.engine import Engine
 from dg_keras.networks.backbones.transformer import TOKEN_STRIDE
 from dg_keras.pipeline import views
+from dg_keras.pipeline.augmentation import SITE_CHANGES
 from dg_keras.pipeline.stores import MapCache
 from dg_keras.pipeline.training_batches import (
     Inputs,
@@ -220,15 +221,17 @@ class Feeder:
         recipe = plain = _plain_recipe(maps)
         if self.augment or self.own_augmentations:
             recipe = (_framing(maps), self._augmentation_recipe(train))
-        only_flips = set(self.augment) <= set(views.FLIPS) and not self.own_augmentations
+        if self.config.tile_crops:  # Its crops are placed by the boxes.
+            recipe = (recipe, "on objects")
+        changes_all = self.own_augmentations or set(self.augment) - {*views.FLIPS, *SITE_CHANGES}
         return MapLoader(
             self._augmented(train),
             self._views(train),
             recipe,
             self.recorded.classes,
             maps.cache,
-            sees_boxes=any(map(takes_boxes, self.own_augmentations)),
-            plain=plain if only_flips and not maps.tiling else None,
+            sees_boxes=any([self.config.tile_crops, *map(takes_boxes, self.own_augmentations)]),
+            plain=None if changes_all or maps.tiling else plain,
         )
 
     def _augmentation_recipe(self, train: Sequence[Example]) -> str:

@@ -103,8 +103,8 @@ class MapLoader:
         recipe: all that decides a view's pixels, but for the image.
         sees_boxes: whether an augmentation is given the boxes, and so may paint by them. Otherwise
             boxes are cached apart from the maps, so that corrected labels cost no maps.
-        plain: if flips are the only augmentation, the recipe without them. A view that takes no
-            flip then shares its maps with the image as it is scored.
+        plain: if a view may escape every augmentation, the recipe without them. Such a view then
+            shares its maps with the image as it is scored.
     """
 
     # This loader runs graphs inside a graph, so it must not occupy the threads that they need.

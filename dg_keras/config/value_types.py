@@ -24,7 +24,7 @@ DESCRIPTIONS = "descriptions"
 """The one config key whose value is a mapping of the user's own names."""
 AUGMENTATIONS = (
     "crop", "scale", "flip", "vertical_flip", "colour", "grey", "randaugment", "corruptions",
-    "noise", "blur", "jpeg", "fog", "contrast", "darkness", "pixelate",
+    "noise", "blur", "jpeg", "fog", "contrast", "darkness", "pixelate", "zoom", "stain", "camera",
 )  # fmt: skip
 
 

@@ -1,9 +1,9 @@
 """Random changes to one training image, decided by its seed alone.
 
-`kinds` names those to make, as the key `augment` does. Their order is fixed: the crop or scale,
-flips, `randaugment`, `colour`, `grey` and one corruption. `crop`, `flip`, `colour` and `grey` have
-DomainBed's ranges. Images are float32 with values 0-255. Raise `views.VERSION` with any change to
-the pixels that a seed gives.
+`kinds` names those to make, as the key `augment` does. Their order is fixed: the crop, scale or
+zoom, flips, `stain`, `camera`, `randaugment`, `colour`, `grey` and one corruption. `crop`, `flip`,
+`colour` and `grey` have DomainBed's ranges. Images are float32 with values 0-255. Raise
+`views.VERSION` with any change to the pixels that a seed gives.
 """
 
 import math
@@ -25,6 +25,9 @@ JITTER = 0.3
 BOX_HUE_JITTER = 0.05
 GREY_CHANCE = 0.1
 LOG_SCALES = (math.log(0.7), math.log(1.3))
+LOG_ZOOMS = (math.log(0.6), math.log(1.6))
+SITE_CHANGES = ("zoom", "stain", "camera")
+"""What differs at another site. An image gets all of them that are asked for, or none."""
 LEAST_VISIBLE = 0.25
 """The share of a box that a crop must leave, for it to stay a target."""
 RAND_AUGMENT_OPERATIONS = 2
@@ -47,11 +50,9 @@ def augment_with_boxes(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Augment a decoded image. Give it on its canvas, its boxes there, and which can be seen."""
     original = tf.shape(image)[:2]
-    shape = fitted_shape(original, size * _zoom(seed) if "scale" in kinds else size)
-    offset = tf.zeros(2, tf.int32)
-    if "scale" in kinds:
-        spare = tf.cast(tf.maximum(shape - size, 0) + 1, tf.float32)
-        offset = tf.cast(_draw(seed, 2, "window") * spare, tf.int32)
+    shape = fitted_shape(original, size * _zoom(seed, kinds))
+    spare = tf.cast(tf.maximum(shape - size, 0) + 1, tf.float32)
+    offset = tf.cast(_draw(seed, 2, "window") * spare, tf.int32)
     image = window_of(resize(image, shape), offset, tf.minimum(shape, size))
     boxes = tf.clip_by_value(boxes, 0.0, corners(original)) * corners(shape) / corners(original)
     return augment_window(image, boxes, offset, size, seed, kinds)
@@ -72,7 +73,7 @@ def crop_window(
     shape: Tensor, span: int, seed: Tensor, kinds: Collection[str]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Draw a crop of a large image: its (row, column), its (height, width) and its full side."""
-    side = tf.cast(tf.round(span / _zoom(seed)) if "scale" in kinds else span, tf.int32)
+    side = tf.cast(tf.round(span / _zoom(seed, kinds)), tf.int32)
     window = tf.minimum(shape, side)
     # Centred anywhere and then pushed inside: drawn inside, it would hardly ever hold a border.
     centre = tf.cast(_draw(seed, 2, "window") * tf.cast(shape, tf.float32), tf.int32)
@@ -80,11 +81,23 @@ def crop_window(
 
 
 def widest_crop(span: int, kinds: Collection[str]) -> int:
-    return math.ceil(span / math.exp(LOG_SCALES[0])) if "scale" in kinds else span
+    lowest = {"scale": LOG_SCALES[0], "zoom": LOG_ZOOMS[0]}
+    return math.ceil(span / math.exp(sum(lowest.get(kind, 0) for kind in set(kinds))))
 
 
-def _zoom(seed: Tensor) -> Tensor:
-    return tf.exp(_between(LOG_SCALES, _draw(seed, 1, "scale")[0]))
+def tossed(seeds: Tensor, kind: str) -> Tensor:
+    """Tell for each seed whether it gives this flip or, for `site`, the `SITE_CHANGES`."""
+    return randomness.uniform(seeds, 1, kind)[:, 0] < 0.5
+
+
+def _zoom(seed: Tensor, kinds: Collection[str]) -> Tensor:
+    zoom = tf.constant(1.0)
+    if "scale" in kinds:
+        zoom *= tf.exp(_between(LOG_SCALES, _draw(seed, 1, "scale")[0]))
+    if "zoom" in kinds:
+        further = tf.exp(_between(LOG_ZOOMS, _draw(seed, 1, "zoom")[0]))
+        zoom *= tf.where(tossed(seed[None], "site")[0], further, 1.0)
+    return zoom
 
 
 def _crop(image: Tensor, seed: Tensor) -> Tensor:
@@ -104,7 +117,7 @@ def _flip(
 ) -> tuple[Tensor, Tensor]:
     for kind, axis, swapped in (("flip", 1, (2, 1, 0, 3)), ("vertical_flip", 0, (0, 3, 2, 1))):
         if kind in kinds:
-            is_flipped = _draw(seed, 1, kind)[0] < 0.5
+            is_flipped = tossed(seed[None], kind)[0]
             moved = tf.gather(boxes, swapped, axis=1)
             changed = tf.range(4) != swapped
             mirrored = tf.where(changed, corners(tf.shape(image)[:2]) - moved, moved)
@@ -117,6 +130,10 @@ def _change_pixels(image: Tensor, seed: Tensor, kinds: Collection[str], has_boxe
     def towards(target: Tensor, values: Tensor, amount: Tensor) -> Tensor:
         return tf.clip_by_value(values + amount * JITTER * (target - values), 0.0, 255.0)
 
+    for kind, change in (("stain", _restained), ("camera", _rephotographed)):
+        if kind in kinds:
+            unchanged = partial(tf.identity, image)
+            image = tf.cond(tossed(seed[None], "site")[0], partial(change, image, seed), unchanged)
     if "randaugment" in kinds:
         image = _rand_augment(image, seed, may_move=not has_boxes)
     if "colour" in kinds:
@@ -143,6 +160,38 @@ def _one_of(changes: Sequence[Callable[[], Tensor]], lot: Tensor, image: Tensor)
     """Make the change on which a `lot` from 0 to 1 falls. A lot past 1 changes nothing."""
     changed = tf.switch_case(tf.cast(lot * len(changes), tf.int32), changes, lambda: image)
     return tf.ensure_shape(tf.clip_by_value(changed, 0.0, 255.0), image.shape)
+
+
+# What another laboratory or another camera does to colours. The ranges are in logarithms.
+
+STAIN_MIXING, STAIN_STRENGTH = 0.15, 0.4
+SATURATION, WHITE_BALANCE, GAMMA, EXPOSURES = 0.5, 0.12, 0.3, (-0.7, 0.2)
+DEFOCUS_CHANCE, WORST_DEFOCUS = 0.4, 0.8
+
+
+def _restained(image: Tensor, seed: Tensor) -> Tensor:
+    """Mix and scale what the colours absorb, as other dyes would. The lightest parts stay."""
+    density = -tf.math.log(tf.maximum(image / 255, 0.02))
+    sample = tf.sort(tf.reshape(density[::8, ::8], (-1, 3)), axis=0)
+    background = sample[tf.shape(sample)[0] // 20]
+    lots = 2 * _draw(seed, 10, "stain") - 1
+    mixing = tf.eye(3) + STAIN_MIXING * tf.reshape(lots[1:], (3, 3))
+    absorbed = tf.matmul(density - background, mixing * tf.exp(STAIN_STRENGTH * lots[0]))
+    return 255 * tf.exp(-tf.maximum(background + absorbed, 0.0))
+
+
+def _rephotographed(image: Tensor, seed: Tensor) -> Tensor:
+    """Change the saturation, hue, white balance, tone and exposure, and perhaps the focus."""
+    saturation, hue, gamma = tf.unstack(2 * _draw(seed, 3, "tone") - 1, 3)
+    exposure, focus = tf.unstack(_draw(seed, 2, "lens"), 2)
+    grey = tf.reduce_mean(image, -1, keepdims=True)
+    shares = (grey + tf.exp(SATURATION * saturation) * (image - grey)) / 255
+    shares = tf.image.adjust_hue(tf.clip_by_value(shares, 0.0, 1.0), BOX_HUE_JITTER * hue)
+    shares *= tf.exp(WHITE_BALANCE * (2 * _draw(seed, 3, "white balance") - 1))
+    shares = tf.clip_by_value(shares, 0.0, 1.0) ** tf.exp(GAMMA * gamma)
+    exposed = 255 * shares * tf.exp(_between(EXPOSURES, exposure))
+    lot = focus / DEFOCUS_CHANCE
+    return _one_of([partial(_blur, exposed, WORST_DEFOCUS * lot, seed)], lot, exposed)
 
 
 # RandAugment (Cubuk et al. 2020). Keras's layer draws from a stateful generator, not from a seed.

@@ -46,8 +46,9 @@ class Classification(Task):
             )
         if config.tile:
             raise UserError(f"{dataset.name} holds labels, not boxes, so it takes no tiles.")
-        if "scale" in config.augment:
-            raise UserError("The augmentation scale is not for classification; crop is.")
+        for kind in ("scale", "zoom"):
+            if kind in config.augment:
+                raise UserError(f"The augmentation {kind} is not for classification; crop is.")
         if config.text_pull != "none":
             from dg_keras.tasks import text_head  # It needs TensorFlow.
 

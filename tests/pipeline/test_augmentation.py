@@ -48,6 +48,41 @@ def test_boxes_follow_their_objects():
     assert np.ptp(boxes[:, 3] - boxes[:, 1]) > 5
 
 
+def test_half_of_the_images_are_zoomed_with_their_boxes():
+    pixels = np.zeros((120, 120, 3), np.uint8)
+    pixels[45:75, 45:75] = 255
+    batch = load_boxes(pixels, [[45, 45, 75, 75]], ["zoom"], 200)
+    boxes = batch["labels"]["boxes"][:, 0]
+    for image, box in zip(batch["inputs"], boxes, strict=True):
+        rows, columns = np.nonzero(image[..., 2] > 127)
+        bright = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+        np.testing.assert_allclose(box, bright, atol=1)
+    zooms = (boxes[:, 2] - boxes[:, 0]) / 16
+    assert (zooms == 1).mean() == pytest.approx(0.5, abs=0.1)
+    assert (zooms.min(), zooms.max()) == pytest.approx((0.6, 1.6), abs=0.06)
+
+
+def test_a_stain_recolours_cells_and_leaves_the_glass():
+    pixels = np.full((16, 16, 3), (230, 220, 210), np.uint8)
+    pixels[4:12, 4:12] = (150, 70, 160)
+    stained = augmented(pixels, ["stain"])
+    np.testing.assert_allclose(stained[:, 0, 0], [pixels[0, 0]] * 200, atol=0.01)
+    absorbed = np.log(pixels[0, 0] / stained[:, 8, 8])
+    assert np.ptp(absorbed[:, 1]) > 0.5 and np.ptp(absorbed[:, 0] / absorbed[:, 1]) > 0.2
+
+
+def test_a_camera_dims_tints_and_sometimes_blurs():
+    pixels = np.full((16, 16, 3), 150, np.uint8)
+    pixels[:, 12:] = 50
+    taken = augmented(pixels, ["camera"])
+    light = taken[:, 0, 0]
+    is_changed = (light != 150).any(axis=1)
+    assert light.mean(axis=1).min() < 85 and np.ptp(light[:, 0] / light[:, 2]) > 0.15
+    is_blurred = taken[:, 0, 11, 0] < 0.99 * light[:, 0]
+    assert is_blurred[is_changed].mean() == pytest.approx(0.4, abs=0.12)
+    assert not is_blurred[~is_changed].any()
+
+
 def test_training_clips_boxes_orders_corners_and_drops_what_is_outside():
     given = [[-10, 0, 30, 200], [40, 30, 20, 10], [130, 0, 140, 10], [5, 5, 5, 9]]
     labels = load_boxes(np.zeros((64, 128, 3), np.uint8), given)["labels"]

@@ -185,6 +185,22 @@ def test_four_views_are_the_four_flips_with_their_boxes_in_any_fold(examples):
     assert nothing["inputs"]["map"].shape == (0, SIZE, SIZE, 3)
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_only_the_first_of_several_views_escapes_the_changes_of_site(examples, count):
+    loader = loader_of(examples, cache_of(), kinds=("flip", "zoom", "camera"), count=count)
+    names = []
+    for number in range(len(loader.views)):
+        pixels = np.array(Image.open(examples[number // count].source))
+        seen = 2 * loader.example(number)["inputs"]["map"][:6]
+        is_plain = count > 1 and number % count == 0
+        assert np.array_equal(seen, pixels) == is_plain
+        assert not np.array_equal(seen, pixels[:, ::-1])
+        assert (loader.views.plain_name(number, "") is not None) == is_plain
+        names.append(loader.name(number))
+    pairs = Views(examples, facts_of(examples), 2, ("zoom",))
+    assert (pairs.name(0, loader.recipe) in names) == (count > 1)
+
+
 @pytest.mark.slow
 def test_corrected_boxes_keep_their_maps(examples):
     cache, old = cache_of(), examples[1]
