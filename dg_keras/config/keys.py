@@ -189,6 +189,8 @@ class Config(pydantic.BaseModel):
     validate_every: PositiveInt | Literal["auto"] | None = None
     """The steps between validations. Default: an epoch. The last step is validated too. `auto`
     is 250, or more in a long run with a large validation split."""
+    prefer_last: bool = False
+    """Select an earlier step only if its validation score leads by more than a standard error."""
     average: Literal["none", "ema", "swad"] = "none"
     """Weight averaging: `none`, `ema` or `swad`."""
     average_decay: Fraction = 0.99

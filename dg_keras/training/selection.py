@@ -1,6 +1,7 @@
 """What a run chooses on validation: its best or averaged weights, and its counting threshold."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -91,11 +92,19 @@ class Selector:
             with self._holding(self.best_weights):
                 progress.best_score = self._score(monitor.scores(self.network))
         score = self._score(scores)
+        best = score if progress.best_score is None else max(score, progress.best_score)
+        progress.best_score = best
         # A tie goes to the later model, which has trained for longer.
-        if progress.best_score is None or score >= progress.best_score:
-            progress.best_score, progress.best_step = score, progress.step
+        if score >= best - self._noise(best):
+            progress.best_step = progress.step
             self.best_weights = weights or self.network.get_weights()
         return {"val": val}
+
+    def _noise(self, score: float) -> float:
+        """Give the lead that is a tie: the largest standard error that such a mean can have."""
+        if not self.plan.config.prefer_last:
+            return 0.0
+        return math.sqrt(score * (1 - score) / len(self.plan.splits.parts["val"]))
 
     def _swad(self, history: Sequence[dict[str, Any]]) -> int:
         """Select the mean over every step in the validation loss's valley, and give its last step.

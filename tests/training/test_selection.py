@@ -46,6 +46,18 @@ def test_one_image_domains_do_not_choose_the_checkpoint(uneven, tmp_path, monkey
     assert dg.train(config_for(uneven, tmp_path, unseen=()))["selected_step"] == 8
 
 
+@pytest.mark.parametrize(
+    ("scores", "step"),
+    [((0.6, 0.55, 0.51), 12), ((0.6, 0.52, 0.49), 8)],  # The error is √(0.6 · 0.4 / 23) = 0.102.
+)
+def test_an_earlier_step_needs_a_lead_of_a_standard_error(
+    uneven, tmp_path, monkeypatch, scores, step
+):
+    validating_as(monkeypatch, *zip(scores, scores, strict=True))
+    config = config_for(uneven, tmp_path, unseen=(), prefer_last=True)
+    assert dg.train(config)["selected_step"] == step
+
+
 def test_a_stored_runs_best_model_is_scored_again_when_it_resumes(uneven, tmp_path, monkeypatch):
     config = config_for(uneven, tmp_path, unseen=())
     with monkeypatch.context() as as_released:
