@@ -7,8 +7,10 @@ detector: fcos # Faster R-CNN lost 9.4 on People-Art, though its AP50 was 4.6 hi
 backbone: dinov2_small # dinov2_base gained 2.6 on People-Art, but its maps take 3.1 times as long.
 freeze: all
 image_size: auto # 384 px for 256 gained 1.5 on People-Art, and 5.4 of AP50.
-augment: [flip] # With only two views, scale and colour lost 3.3 on wheat.
-views: 2 # each image and its mirror image
+tile: auto
+augment: [flip, zoom, stain, camera]
+views: 2 # each image as it is, and as another site might show it
+map_bits: auto
 batch_size: 4
 precision: auto
 optimizer: adam
@@ -19,9 +21,11 @@ schedule: cosine
 warmup_steps: 30
 epochs: 10
 min_steps: 1000 # 16 epochs for 6 gained 2.8 on wheat.
-validate_every: 250
+validate_every: auto
+prefer_last: true
 log_every: 10
 choose_threshold: sources # On wheat, the count's MAE was 6.0; chosen on one field alone, 10.0.
+search_scale: true
 
 fish: {inner_steps: 4} # A batch holds no more domains.
 mldg: {alpha: 0.005}
@@ -30,6 +34,9 @@ mldg_gn: {beta: 0.01} # Few weights learn, so their squared norm is small.
 when:
   algo:
     mixup: {cache_prefix: true} # It blends the maps: to blend pixels would leave nothing to cache.
+  backbone:
+    dinov2_small: {tapped_blocks: [3, 6, 9, 12]}
+    dinov2_base: {tapped_blocks: [3, 6, 9, 12]}
   detector_weights:
     # Unless a file brings its own.
     null:
