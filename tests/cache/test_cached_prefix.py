@@ -172,6 +172,17 @@ def test_a_run_makes_room_by_dropping_what_runs_used_longest_ago(
 
 
 @pytest.mark.slow
+def test_tuning_keeps_as_many_maps_as_fit(folders, tmp_path, cache):
+    trainer = Trainer(make_plan(config_for(folders, tmp_path / "run", **FROZEN)), LoadedData())
+    feeder = trainer.feeder
+    feeder.config = feeder.config.replace(cache_gb=3.5 * feeder.maps.cache.bytes_each / 1e9)
+    load = feeder.tuning_loader(trainer.parts["train"][:5])
+    for number in range(5):
+        load.example(number)
+    assert len(stored(cache)) == 3
+
+
+@pytest.mark.slow
 def test_packed_maps_give_the_same_run_however_many_are_cached(
     boxes, tmp_path, cache, caplog, monkeypatch
 ):
