@@ -19,9 +19,9 @@ from dg_keras.adapt.evidence import FEWEST_LABELLED, MOST_CHANCE, Evidence, Pool
 from dg_keras.adapt.site_data import Site
 from dg_keras.adapt.threshold import THRESHOLD_FOLDS, ThresholdFit, agreement, lowest_threshold
 from dg_keras.cache.feeder import Feeder
-from dg_keras.data.dataset import Example
+from dg_keras.data.dataset import Example, images_of
 from dg_keras.data.io import images
-from dg_keras.data.prediction import Prediction, Scale
+from dg_keras.data.prediction import NO_BOXES, Prediction, Scale
 from dg_keras.errors import UserError
 from dg_keras.pipeline.augmentation import LEAST_VISIBLE
 from dg_keras.pipeline.inference_batches import raising_errors
@@ -88,7 +88,7 @@ class ScaleTrial:
         self.boxed = [example for example in site.labelled if example.box_labels]
         self.has_boxes = len(self.boxed) >= FEWEST_LABELLED
         self.photos = self._sample(self.boxed if self.has_boxes else site.labelled)
-        self.inputs = feeder.inputs(self.photos)
+        self.inputs = list(feeder.inputs(self.photos))
         reader = model.whole_predictor
         self.threshold, self.lowest = reader.threshold, lowest_threshold(reader.network)
         self.reader = reader.counting_above(min(self.lowest, self.threshold))
@@ -243,11 +243,13 @@ def _pieces(
     model: Model, example: Example, factor: float, most: int, random: np.random.Generator
 ) -> list[Example]:
     """Cut up to `most` tiles out of a photo, those with objects first."""
-    config, picture = model.config, images.picture(example.source)
+    config, picture = model.config, images.picture(images_of([example])[0])
     tiling = model.training_scale.tiling(factor)
     side = span_of(config) if config.tile else tiling.size
     frames = tiling.windows(np.array(picture.size[::-1], np.int32)).numpy().reshape(-1, 4)
-    whole = np.sort(np.reshape(example.boxes, (-1, 2, 2)), axis=1)
+    whole = np.sort(
+        np.reshape(NO_BOXES if example.boxes is None else example.boxes, (-1, 2, 2)), axis=1
+    )
 
     def within(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         cut = np.clip(whole, frame[:2], frame[2:])
