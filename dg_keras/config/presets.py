@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from dg_keras.config.keys import RUN, Config, merged
-from dg_keras.data.io.yaml_files import read_mapping
+from dg_keras.data.io.yaml_files import as_wanted, read_mapping
 from dg_keras.data.loading import is_name
 from dg_keras.errors import UserError
 
@@ -19,6 +19,8 @@ _PACKAGE = Path(__file__).parents[1]
 _FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 Origin = Literal["preset", "run", "user"]
+Presets = Mapping[str, dict[str, Any]]
+"""What some presets' files hold, or once held, by name."""
 
 
 class Layer(NamedTuple):
@@ -53,13 +55,18 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
 
 
-@functools.cache
-def preset_layers(name: str) -> tuple[Layer, ...]:
-    """Read a built-in preset and those that it builds on, lowest first."""
+def read_presets(name: str, stored: Presets) -> Presets:
+    """Read a preset and those that it builds on, lowest first. `stored` outranks the files."""
     if name == "none":
-        return ()
-    values = read_mapping(_FOLDER / f"{name}.yaml")
-    return (*preset_layers(values["preset"]), Layer.of(values, "preset"))
+        return {}
+    values = stored[name] if name in stored else _built_in(name)
+    others = {other: stored[other] for other in stored if other != name}
+    return {**read_presets(values.get("preset", "none"), others), name: values}
+
+
+@functools.cache
+def _built_in(name: str) -> dict[str, Any]:
+    return as_wanted(read_mapping(_FOLDER / f"{name}.yaml"))
 
 
 def preset_of_dataset(dataset: str | tuple[str, ...]) -> str | None:

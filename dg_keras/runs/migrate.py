@@ -3,8 +3,9 @@
 Each function takes what a file holds, and gives it as format 2 would hold it. Nothing here writes:
 a folder changes its format only when its run trains on.
 
-In format 2, `config.yaml` has every key of `Config` and of `Recorded`, and `results.json` has
-`selected_by` and `data_digest`, even where they are null. Format 1 gained keys and files from one
+In format 2, `config.yaml` has every key that `Config` and `Recorded` had when it was written, and
+`results.json` has `selected_by` and `data_digest`, even where they are null. A further key needs no
+new format if its default is what runs did without it. Format 1 gained keys and files from one
 release to the next under the same number, so its steps go by what is absent.
 """
 
@@ -19,11 +20,12 @@ import numpy as np
 
 from dg_keras import files
 from dg_keras.config.keys import Config
-from dg_keras.config.presets import has_kerascv_backbone
+from dg_keras.config.presets import Presets, has_kerascv_backbone
 from dg_keras.data.dataset import DomainDataset, Example, images_of
 from dg_keras.data.io import images
 from dg_keras.data.io.image_facts import facts_in
 from dg_keras.data.io.text_files import from_cell, read_table
+from dg_keras.data.io.yaml_files import as_wanted, read_mapping
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.geo.ground import usual_pixel_size
@@ -80,6 +82,13 @@ def config(document: Document, path: Path) -> Document:
     if stored.algo == "irm":
         values["settings"]["irm"] = _IRM_SETTINGS | stored.section("irm")
     return {"format": FORMAT, **values, "recorded": {"given": _given(stored), **recorded}}
+
+
+def presets(recorded: Recorded) -> Presets:
+    """Give the presets that a run began on. Any other is for it as it is today."""
+    if recorded.presets is None:
+        return as_wanted(read_mapping(Path(__file__).with_name("earlier_presets.yaml")))
+    return recorded.presets
 
 
 def _given(stored: Config) -> list[str]:

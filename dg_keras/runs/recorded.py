@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 
@@ -16,12 +16,14 @@ from dg_keras.data.io import image_facts
 from dg_keras.data.io.bands import BandChoice, as_flags, choices_in_use
 from dg_keras.data.io.image_facts import ImageFacts
 from dg_keras.data.io.images import Flaw
+from dg_keras.data.io.yaml_files import as_wanted
 from dg_keras.errors import UserError
 from dg_keras.geo.ground import usual_pixel_size
 from dg_keras.runs.run_data import training_sample
 
 log = logging.getLogger(__name__)
 How = Literal["ensemble", "average"]
+_PlainYaml = Annotated[dict[str, Any], pydantic.BeforeValidator(as_wanted)]
 
 
 class Adaptation(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
@@ -100,6 +102,10 @@ class Recorded(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
     """The `norm` in the run's command. The config has the one that it really trains under."""
     given: list[str] = []
     """The keys and settings that the user gave. The run keeps the rest, which presets gave."""
+    presets: dict[str, _PlainYaml] | None = None
+    """The presets that it began on, as they were then. `migrate.presets` also knows older runs'."""
+    automatic: list[str] = []
+    """The keys that were `auto` when it began. The config has what came of them."""
     checksums: dict[str, str]
     """The checksums of the user's files and of the backbone, by config key."""
     adaptations: list[Adaptation] = []

@@ -222,7 +222,7 @@ class Arms:
 
     def __init__(self, request: Request, design: Design, dataset: DomainDataset) -> None:
         self.given, self.design, self.dataset = request.given, design, dataset
-        self.task = task_named(dataset.task)
+        self.task, self.presets = task_named(dataset.task), request.stored_presets
         self.shared = request.resolved(self.task)
         self.ranges = [Range.parse(key, declared) for key, declared in design.search.items()]
         self.known = {*Config.model_fields, *METHODS, *DETECTORS, RUN}
@@ -287,7 +287,7 @@ class Arms:
         """Resolve a row's config, and list its namespaces and the settings in them."""
         with blaming(arm.name):
             given = Config(**with_values(self.given.given(), arm.keys))
-            config = Request.read(given).resolved(self.task)
+            config = Request.read(given, self.presets).resolved(self.task)
             self.task.require_suitable(config, self.dataset)
             algorithm = namespaces.algorithm_class(config)
             owners = self.task.models.setting_owners(config) | {config.algo_name: algorithm}
@@ -310,7 +310,7 @@ class Arms:
         ranges = tuple(r for r in self.ranges if _applies(r.key, names) and not arm.sets(r.key))
         if self.design.trials > 1 and not self.ranges:
             with blaming(arm.name):
-                ranges = tuple(_own_ranges(Config(**values), self.task))
+                ranges = tuple(_own_ranges(Request.read(Config(**values), self.presets), self.task))
         sampling = namespaces.algorithm_class(config).sampling
         return replace(arm, values=values, ranges=ranges, default_sampling=sampling)
 
@@ -353,10 +353,9 @@ def suitable_methods(config: Config, dataset: DomainDataset) -> list[str]:
     ]
 
 
-def _own_ranges(given: Config, task: Task) -> Iterator[Range]:
+def _own_ranges(request: Request, task: Task) -> Iterator[Range]:
     """Yield the learning rate's range and the method's own, but for the keys that are given."""
-    request = Request.read(given)
-    config = request.resolved(task)
+    given, config = request.given, request.resolved(task)
     algorithm, name = namespaces.algorithm_class(config), config.algo_name
     owners = task.models.setting_owners(config)
     settings = namespaces.complete_settings(config, algorithm, owners, request.user_layers)[name]

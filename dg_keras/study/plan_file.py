@@ -11,8 +11,10 @@ import pydantic
 
 from dg_keras import files
 from dg_keras.config import private_paths
+from dg_keras.config.keys import Config
 from dg_keras.errors import UserError
 from dg_keras.runs.recorded import How
+from dg_keras.runs.run_folder import RunFolder
 
 PLAN_NAME = "sweep.json"
 FAILURE_NAME = "failure.txt"  # In a run's folder, it says why the last attempt failed.
@@ -85,6 +87,18 @@ def _with_paths(plan: SweepPlan, change: Callable[[str], str]) -> SweepPlan:
         for run in plan.runs
     ]
     return plan.model_copy(update={"runs": runs})
+
+
+def folder_of(config: Config, dataset_name: str) -> Path:
+    """Give a sweep's folder: `out`, or one that is named after its data."""
+    default = Path("runs", re.sub(r"[^\w.+-]", "_", dataset_name) + "-sweep")
+    return Path(config.out or default).expanduser()
+
+
+def begun_runs(folder: Path) -> list[RunFolder]:
+    """List the runs in a sweep's folder that hold work, whether its plan has them or not."""
+    places = (RunFolder(file.parent) for file in sorted(folder.glob("*/config.yaml")))
+    return [place for place in places if place.has_begun]
 
 
 def write_failure(run_folder: Path, reason: str) -> None:

@@ -7,26 +7,28 @@ from collections.abc import Mapping
 from typing import Any
 
 from dg_keras.config.keys import Config
+from dg_keras.config.presets import Presets
 from dg_keras.data.dataset import DomainDataset, domains_of
 from dg_keras.data.splits.drawn_parts import fold_name, gap_scheme_named
 from dg_keras.errors import UserError
 from dg_keras.runs.run_data import LoadedData, split_as_configured
 from dg_keras.study.design import Arm, Arms, Design, blaming, read_design
 from dg_keras.study.naming import row_named, with_values
-from dg_keras.study.plan_file import CHOSEN, PlannedRun, SweepPlan
+from dg_keras.study.plan_file import CHOSEN, PlannedRun, SweepPlan, begun_runs, folder_of
 from dg_keras.tasks import task_named
 from dg_keras.tasks.task import Task
 from dg_keras.training.earlier_run import EarlierRun
-from dg_keras.training.request import Request
+from dg_keras.training.request import Request, presets_of
 
 
 def plan_sweep(given: Config, asked: Mapping[str, Any], loaded: LoadedData) -> SweepPlan:
     """Plan a sweep. `given.unseen` and `given.split_scheme` list the folds to take in turn."""
-    request = Request.read(given)
-    base = request.without_default_preset
+    base = Request.read(given).without_default_preset
     schemes = [name.strip() for name in (base.split_scheme or "").split(",") if name.strip()]
     dataset = loaded.dataset(base.replace(split_scheme=schemes[0] if schemes else None))
     task = task_named(dataset.task)
+    presets = presets_of(begun_runs(folder_of(base, dataset.name)))
+    request = Request.read(given, presets)
     design = read_design(given, asked, request.sweep_section(task))
     shared = request.resolved(task)
     folds = _folds(dataset, shared, schemes)
@@ -36,7 +38,9 @@ def plan_sweep(given: Config, asked: Mapping[str, Any], loaded: LoadedData) -> S
     chooses_row = _chooses_row(arms, design)
     names = [arm.name for arm in arms] + ([CHOSEN] if chooses_row else [])
     baseline = design.baseline and row_named(design.baseline, names)
-    held_out = {fold: _held_out(arms, keys, design, task, loaded) for fold, keys in folds.items()}
+    held_out = {
+        fold: _held_out(arms, keys, design, task, loaded, presets) for fold, keys in folds.items()
+    }
     seeds = range(shared.seed, shared.seed + design.seeds)
 
     runs = []
@@ -112,12 +116,17 @@ def _chooses_row(arms: list[Arm], design: Design) -> bool:
 
 
 def _held_out(
-    arms: list[Arm], fold: Mapping[str, Any], design: Design, task: Task, loaded: LoadedData
+    arms: list[Arm],
+    fold: Mapping[str, Any],
+    design: Design,
+    task: Task,
+    loaded: LoadedData,
+    presets: Presets,
 ) -> dict[str, list[str]]:
     """Map each row's name to the source domains that it validates on in turn, in one fold."""
     by_row, by_division = {}, {}  # Most rows divide the data alike, and that is slow.
     for arm in arms:
-        config = Request.read(Config(**{**arm.values, **fold})).resolved(task)
+        config = Request.read(Config(**{**arm.values, **fold}), presets).resolved(task)
         division = config.val_domains, config.val_fraction, config.init_from
         if division not in by_division:
             with blaming(arm.name):

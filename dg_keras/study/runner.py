@@ -33,7 +33,7 @@ from dg_keras.study.records import StudyData, read_record
 from dg_keras.tasks import task_named
 from dg_keras.training import trainer
 from dg_keras.training.plan import Plan, make_plan
-from dg_keras.training.request import changed_defaults, resolve
+from dg_keras.training.request import changed_defaults, presets_of, resolve
 
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LOOKS = 0.5
@@ -48,6 +48,7 @@ class Runner:
         self.plan, self.folder, self.loaded = plan, folder, loaded
         self.source = resolve(self._config(plan.runs[0]))
         self.dataset = loaded.dataset(self.source)
+        self.presets = presets_of(plan_file.begun_runs(folder))
         self.kept = self._kept_defaults()
         self._ready: dict[str, Plan] = {}
         """The plans that were made for the checks, by folder, until their runs train."""
@@ -83,7 +84,9 @@ class Runner:
         """Hand over the plan that the checks made for a run, or else make it."""
         if run.folder in self._ready:
             return self._ready.pop(run.folder)
-        return make_plan(self._config(run), self.loaded, kept=self.kept)
+        return make_plan(
+            self._config(run), self.loaded, kept=self.kept, stored_presets=self.presets
+        )
 
     def _config(self, run: PlannedRun) -> Config:
         return Config(**run.config, out=self.folder / run.folder)
@@ -92,8 +95,7 @@ class Runner:
         """Find the older defaults that begun runs keep. The rest get them too, to be comparable."""
         kept: dict[str, Any] = {}
         task = task_named(self.dataset.task)
-        places = (RunFolder(file.parent) for file in self.folder.glob("*/config.yaml"))
-        begun = {place.path.name: place for place in places if place.has_begun}
+        begun = {place.path.name: place for place in plan_file.begun_runs(self.folder)}
         firsts = (run for run in self.plan.runs if run.folder in begun and not run.trial)
         for run in {run.method: run for run in firsts}.values():
             kept |= changed_defaults(self._config(run), task, begun[run.folder])

@@ -1,12 +1,10 @@
 """`dg.sweep`: plan a study, run it, combine its runs, and report it."""
 
 import logging
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -19,7 +17,7 @@ from dg_keras.runs.run_data import LoadedData
 from dg_keras.study.combining import combine_sweep, require_something_to_combine, ways_in
 from dg_keras.study.naming import flatten, with_values
 from dg_keras.study.outcome import read_outcome
-from dg_keras.study.plan_file import parse_shard
+from dg_keras.study.plan_file import folder_of, parse_shard
 from dg_keras.study.records import StudyData
 from dg_keras.study.reporting import Report, report_lock, require_room_for_report
 from dg_keras.training.request import resolve
@@ -90,8 +88,7 @@ def sweep(
         with _each_message_once():
             plan = plan_sweep(given, asked, loaded).model_copy(update={"combine": ways})
             source = resolve(given)
-            default = Path("runs", re.sub(r"[^\w.+-]", "_", plan.dataset) + "-sweep")
-            folder = Path(source.out or default).expanduser()
+            folder = folder_of(source, plan.dataset)
             runner = Runner(plan, folder, loaded)
             require_something_to_combine(plan, runner.dataset.task)
             require_room_for_report(folder, source)

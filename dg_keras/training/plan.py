@@ -17,6 +17,7 @@ from dg_keras.backend.devices import Devices, computes_in_bfloat16
 from dg_keras.cache.feeder import caches_prefix, engine_name, map_bits
 from dg_keras.config import namespaces, presets, private_paths, user_code
 from dg_keras.config.keys import Config
+from dg_keras.config.presets import Presets
 from dg_keras.data.checks import find_problems
 from dg_keras.data.dataset import DomainDataset, Example, classes_of, domains_of, raise_for_errors
 from dg_keras.data.io.image_facts import Facts, facts_in
@@ -34,7 +35,7 @@ from dg_keras.tasks import object_scale, task_named
 from dg_keras.tasks.object_scale import AUTO_IMAGE_SIZES
 from dg_keras.tasks.task import Task
 from dg_keras.training.earlier_run import EarlierRun
-from dg_keras.training.request import Request
+from dg_keras.training.request import Request, presets_of
 
 log = logging.getLogger(__name__)
 # For `validate_every: auto`: the shortest period, the fewest validations of a longer run, and the
@@ -74,6 +75,7 @@ def make_plan(
     loaded: LoadedData | None = None,
     announce: Callable[[DomainDataset], None] | None = None,
     kept: Mapping[str, Any] | None = None,
+    stored_presets: Presets | None = None,
 ) -> Plan:
     """Resolve a run's settings, split its data, and refuse whatever would not work.
 
@@ -82,8 +84,9 @@ def make_plan(
         loaded: data that earlier runs of this process have read.
         announce: a function that is shown the data before any slow work.
         kept: values in place of the presets', which a sweep's other runs began with.
+        stored_presets: the presets as those runs had them.
     """
-    loaded, request = loaded or LoadedData(), Request.read(given)
+    loaded, request = loaded or LoadedData(), Request.read(given, stored_presets)
     asked = request.without_default_preset
     private_paths.require_found(dict(asked))
     devices = Devices(asked.devices)
@@ -93,10 +96,6 @@ def make_plan(
     if announce:
         announce(dataset)
     earlier = EarlierRun.at(asked.init_from) if asked.init_from else None
-    if earlier:
-        request = earlier.beneath(request, dataset, task)
-        asked = request.without_default_preset
-        private_paths.require_found(dict(asked))
     # This split is only for its errors, which then come before any image is read.
     split_as_configured(dataset, asked.replace(val_fraction=0), opens_images=False)
     folder = RunFolder(asked.out or _default_folder(asked, dataset))
@@ -105,11 +104,23 @@ def make_plan(
             f"A run cannot start from its own folder, {folder.path}. Add another --out."
         )
 
-    # The settings. A begun run's config is its preset.
-    begun = folder.read_config()[1] if folder.has_begun else None
+    # The settings. A begun run keeps its presets, and all else that its command leaves open.
+    stored, begun = folder.read_config() if folder.has_begun else (None, None)
+    going_on = None if folder.nan_note.exists() else begun  # One that diverged may start anew.
+    if going_on:
+        request = Request.read(given, {**request.stored_presets, **presets_of([folder])})
+    if earlier:
+        request = earlier.beneath(request, dataset, task)
+    asked = request.without_default_preset
+    private_paths.require_found(dict(asked))
     if begun:
         kept = {**(kept or {}), **request.kept_by(folder)}
     config = request.resolved(task, kept)
+    automatic = [key for key, value in config if value == "auto"]
+    if stored and going_on:
+        config = config.replace(**stored.model_dump(include={*automatic} & {*going_on.automatic}))
+    if not task.uses_backbone(config) and not request.without_presets.tapped_blocks:
+        config = config.replace(tapped_blocks=())  # A preset's are those of its own backbone.
     asked_norm, norm = _norms(request, config, folder)
     config = config.replace(norm=norm)
     if not dataset.has_images:
@@ -133,7 +144,7 @@ def make_plan(
     train = splits.parts["train"]
 
     # The settings that depend on the data or the hardware.
-    config = config.replace(**_tiles(config, train, facts, folder))
+    config = config.replace(**_tiles(config, train, facts))
     image_size = _image_size(config, task, train, facts)
     config = config.replace(image_size=image_size, settings=settings)
     if uses_backbone and not (earlier or begun):
@@ -151,7 +162,7 @@ def make_plan(
     settled |= _unused_keys(config, asked) | task.settled(config, train, facts)
     settled |= _absolute_paths(config)
     val = task.epoch(config.replace(tile_crops=None), splits.parts.get("val", []), facts)
-    settled |= _by_size(config.replace(**settled), steps, len(epoch), len(val), folder)
+    settled |= _by_size(config.replace(**settled), steps, len(epoch), len(val))
     if earlier:
         settled["detector_weights"] = None
     if algorithm.shapes_features and takes_features and "hidden" not in config.model_fields_set:
@@ -173,7 +184,9 @@ def make_plan(
         caches_prefix=caches_maps,
         engine=engine_name(config, folder, caches),
         asked_norm=asked_norm,
-        given=begun.given if begun and not folder.nan_note.exists() else request.given_names(),
+        given=going_on.given if going_on else request.given_names(),
+        presets=going_on.presets if going_on else dict(request.presets_in_use(task, kept)),
+        automatic=going_on.automatic if going_on else automatic,
         checksums=_checksums(config, earlier, uses_backbone),
         **task.recorded(train),
         **recorded_imagery(dataset, train, facts, config.side_csv),
@@ -283,12 +296,10 @@ def _without_leaks(
     return splits, trained_on
 
 
-def _tiles(config: Config, train: list[Example], facts: Facts, folder: RunFolder) -> dict[str, Any]:
-    """Settle `tile: auto`, and say why if that gives tiles. A run begun without them stays so."""
+def _tiles(config: Config, train: list[Example], facts: Facts) -> dict[str, Any]:
+    """Settle `tile: auto`, and say why if that gives tiles."""
     if config.tile != "auto":
         return {}
-    if folder.has_begun and not folder.read_config()[0].tile:
-        return {"tile": False}
     keys = object_scale.automatic_tiles(config, train, facts)
     if keys["tile"]:
         log.info(
@@ -331,13 +342,11 @@ def _steps(config: Config, examples: int) -> int:
     return max(config.epochs * math.ceil(examples / config.batch_size), config.min_steps or 1)
 
 
-def _by_size(config: Config, steps: int, train: int, val: int, folder: RunFolder) -> dict[str, Any]:
-    """Settle the keys whose `auto` follows the count of images or tiles. A begun run keeps them."""
+def _by_size(config: Config, steps: int, train: int, val: int) -> dict[str, Any]:
+    """Settle the keys whose `auto` follows the count of images or tiles."""
     keys = {key for key in ("map_bits", "validate_every") if getattr(config, key) == "auto"}
     if not keys:
         return {}
-    if folder.has_begun and not folder.nan_note.exists():
-        return folder.read_config()[0].model_dump(include=keys)
     afforded = steps * config.batch_size // (DRAWS_PER_VALIDATED * max(val, 1))
     period = max(math.ceil(steps / max(afforded, LEAST_VALIDATIONS)), LEAST_PERIOD)
     values = {"map_bits": map_bits(config, train, val), "validate_every": period}

@@ -1,11 +1,12 @@
 """What a user asks for, and the config that it comes to. This needs no TensorFlow.
 
 The layers, lowest first: the keys' defaults, presets, what a begun run keeps, the user's files,
-and the user's flags.
+and the user's flags. A begun run, and the rest of its sweep, read the presets as they were when it
+began, so a preset may change freely.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,8 +14,9 @@ from typing import Any, Self
 from dg_keras.config import presets, trust, user_code
 from dg_keras.config.keys import RUN, Config, merged
 from dg_keras.config.methods import METHODS
-from dg_keras.config.presets import Layer
+from dg_keras.config.presets import Layer, Presets
 from dg_keras.errors import UserError, unknown
+from dg_keras.runs import migrate
 from dg_keras.runs.continuation import MAY_DIFFER
 from dg_keras.runs.run_folder import RunFolder, read_config_file
 from dg_keras.tasks.task import Task
@@ -23,8 +25,6 @@ _MOST_FILES = 10
 _RECIPE_KEYS = {"backbone", "freeze", "lora"}  # The keys on which a preset's other values depend.
 # The keys that a resumed run takes from the command, and not from its stored config.
 _NEVER_KEPT = {*MAY_DIFFER, *presets.LENGTH_KEYS, "data_dir", "side_csv", "algo", "settings"}
-# The rules of splitting and scoring, which a begun run keeps even under a preset that it names.
-_ALWAYS_KEPT = ("split_rule", "search_scale")
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,14 @@ class Request:
     given: Config
     lower_layers: tuple[Layer, ...]
     """The layers beneath `given`, lowest first."""
-    takes_default: bool
-    """True if no layer names a preset, so that the data's default preset goes beneath them."""
+    named_preset: str | None
+    """The preset at the bottom of them. With None, the data's default preset goes there."""
+    stored_presets: Presets
+    """Presets that are read in place of today's."""
 
     @classmethod
-    def read(cls, given: Config) -> Self:
+    def read(cls, given: Config, stored_presets: Presets | None = None) -> Self:
+        stored_presets = stored_presets or {}
         files: list[Layer] = []
         name, folder, is_of_a_run = given.preset, Path(), False
         while name and name not in ("none", *presets.preset_names()):
@@ -53,8 +56,8 @@ class Request:
                 _require_trust(values, recorded, given)
             files.insert(0, Layer.of(values, "run" if recorded else "user"))
             name, folder = values.get("preset"), path.parent
-        lower_layers = (*presets.preset_layers(name or "none"), *files)
-        return cls(given, lower_layers, takes_default=not name)
+        lower_layers = (*_layers_of(name or "none", stored_presets), *files)
+        return cls(given, lower_layers, name or None, stored_presets)
 
     @property
     def layers(self) -> list[Layer]:
@@ -83,17 +86,14 @@ class Request:
 
     def resolved(self, task: Task, kept: Mapping[str, Any] | None = None) -> Config:
         """Return the config with the default preset beneath it. `kept` replaces presets' values."""
-        asked = self.without_default_preset
-        chosen = asked.model_fields_set - {"settings", *_ALWAYS_KEPT}
-        chosen |= self.without_presets.model_fields_set.intersection(_ALWAYS_KEPT)
-        kept = {key: value for key, value in (kept or {}).items() if key not in chosen}
-        lower = [layer for layer in self.layers if layer.origin == "preset"]
-        upper = [layer for layer in self.layers if layer.origin != "preset"]
-        if kept:
-            upper.insert(0, Layer.of(kept, "run"))
-        if self.takes_default:
-            lower = self._default(task, presets.stacked(upper) if kept else asked)
+        upper = self._above_presets(kept)
+        lower = _layers_of(self._preset_name(task, upper), self.stored_presets)
         return presets.stacked([*lower, *upper])
+
+    def presets_in_use(self, task: Task, kept: Mapping[str, Any] | None = None) -> Presets:
+        """Give the presets beneath `resolved`, for a run to record."""
+        name = self._preset_name(task, self._above_presets(kept))
+        return presets.read_presets(name, self.stored_presets)
 
     def kept_by(self, folder: RunFolder) -> dict[str, Any]:
         """Return a begun run's config as a preset, so that it goes on whatever the defaults are.
@@ -102,31 +102,34 @@ class Request:
         """
         asked = self.without_default_preset
         stored, recorded = folder.read_config()
-        kept: dict[str, Any] = {key: getattr(stored, key) for key in _ALWAYS_KEPT}
+        kept: dict[str, Any] = {"split_rule": stored.split_rule}
+        if folder.nan_note.exists():  # It may start anew.
+            return kept
         is_edited = any(
             recorded.checksums.get(key) != user_code.joint_checksum(names)
             for key, names in asked.user_code.items()
         )
-        if is_edited or folder.nan_note.exists():  # It may start anew.
-            return kept
-        if stored.algo_name == asked.algo_name:
+        if stored.algo_name == asked.algo_name and not is_edited:
             sections = list(map(self.without_presets.section, self.without_presets.settings))
-            for name, value in stored.settings_in_use().items():
-                key = name.partition(".")[2]
+            for setting, value in stored.settings_in_use().items():
+                key = setting.partition(".")[2]
                 # Kept as `mldg_gn.alpha`, it would hide a new value for `mldg.alpha`.
                 is_changed = any(section.get(key, value) != value for section in sections)
                 if key not in recorded.given and not is_changed:
-                    kept[name] = value
+                    kept[setting] = value
         recipe = _RECIPE_KEYS & asked.model_fields_set
         is_same_recipe = all(getattr(asked, key) == getattr(stored, key) for key in recipe)
-        if self.takes_default and is_same_recipe:
+        if name := self.named_preset:
+            is_same_recipe &= presets.read_presets(name, self.stored_presets) == recorded.presets
+        if is_same_recipe:
             kept |= stored.model_dump(exclude={*recorded.given, *_NEVER_KEPT})
         return kept
 
     def sweep_section(self, task: Task) -> dict[str, Any]:
         """Merge what the presets and files say under `sweep`, which a single run ignores."""
-        default = self._default(task, self.without_default_preset) if self.takes_default else []
-        sections = [layer.sweep or {} for layer in (*default, *self.lower_layers)]
+        upper = self._above_presets(None)
+        lower = _layers_of(self._preset_name(task, upper), self.stored_presets)
+        sections = [layer.sweep or {} for layer in (*lower, *upper)]
         if not all(isinstance(section, dict) for section in sections):
             example = "sweep: {trials: 8, search: {lr: [1, 2]}}"
             raise UserError(f"`sweep` must hold keys, as in {example}.")
@@ -139,10 +142,17 @@ class Request:
         extra = Config(**{RUN: open_keys}).given()
         return replace(self, given=Config(**merged(given, extra)))
 
-    @staticmethod
-    def _default(task: Task, config: Config) -> list[Layer]:
-        name = presets.preset_of_dataset(config.dataset) or task.default_preset(config)
-        return list(presets.preset_layers(name))
+    def _above_presets(self, kept: Mapping[str, Any] | None) -> list[Layer]:
+        chosen = self.without_default_preset.model_fields_set - {"settings"}
+        kept = {key: value for key, value in (kept or {}).items() if key not in chosen}
+        upper = [layer for layer in self.layers if layer.origin != "preset"]
+        return [Layer.of(kept, "run"), *upper] if kept else upper
+
+    def _preset_name(self, task: Task, upper: list[Layer]) -> str:
+        if self.named_preset:
+            return self.named_preset
+        config = presets.stacked(upper)
+        return presets.preset_of_dataset(config.dataset) or task.default_preset(config)
 
 
 def resolve(config: Config) -> Config:
@@ -150,14 +160,26 @@ def resolve(config: Config) -> Config:
     return Request.read(config).without_default_preset
 
 
+def presets_of(folders: Iterable[RunFolder]) -> Presets:
+    """Gather the presets that these folders' runs began on. The first run's count."""
+    found: Presets = {}
+    for folder in folders:
+        if folder.has_begun:
+            stored = migrate.presets(folder.read_config()[1])
+            if not folder.trust_code and (code := trust.code_in(stored)):  # None of ours has any.
+                raise trust.UntrustedCode(code[0])
+            found = {**stored, **found}
+    return found
+
+
 def changed_defaults(given: Config, task: Task, folder: RunFolder) -> dict[str, Any]:
-    """Find what the begun run in `folder` keeps, where `given` would get another default.
+    """Find what the begun run in `folder` keeps of the defaults that lie outside the presets.
 
     A sweep hands these to its other runs, so that a table never mixes recipes.
     """
-    request = Request.read(given)
+    request = Request.read(given, presets_of([folder]))
     today, kept = request.resolved(task), request.resolved(task, request.kept_by(folder))
-    keys = _ALWAYS_KEPT if today.init_from else (*_ALWAYS_KEPT, "backbone")
+    keys = ["split_rule"] if today.init_from else ["split_rule", "backbone"]
     changed = {key: getattr(kept, key) for key in keys if getattr(kept, key) != getattr(today, key)}
     defaults = METHODS[today.algo].defaults if today.algo in METHODS else {}
     for key, default in defaults.items():
@@ -165,6 +187,10 @@ def changed_defaults(given: Config, task: Task, folder: RunFolder) -> dict[str, 
         if key not in today.settings and value != today.section(today.algo).get(key, default):
             changed[f"{today.algo}.{key}"] = value
     return changed
+
+
+def _layers_of(name: str, stored: Presets) -> list[Layer]:
+    return [Layer.of(values, "preset") for values in presets.read_presets(name, stored).values()]
 
 
 def _lies_in_a_run(path: Path) -> bool:

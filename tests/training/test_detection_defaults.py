@@ -1,6 +1,7 @@
 """Which recipe a detector gets, and that a run keeps the one that it began on."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,13 +13,13 @@ from dg_keras.metrics.detection import pairwise_iou
 from dg_keras.networks.backbones.dinov2 import DINOv2
 from dg_keras.networks.backbones.simple_cnns import SmallCNN
 from dg_keras.networks.detection.fcos import FCOS
-from dg_keras.runs import continuation
+from dg_keras.runs import continuation, migrate
 from dg_keras.study.likeness import keys_preventing_average, settings_of
 from dg_keras.study.plan_file import PlannedRun
 from dg_keras.study.records import Record
 from dg_keras.tasks import task_named
 from dg_keras.training.plan import make_plan
-from dg_keras.training.request import changed_defaults
+from dg_keras.training.request import changed_defaults, presets_of, resolve
 from tests.training.samples import TINY_FCOS, detection_config
 
 SHAPES = {"disc": "ellipse", "block": "rectangle", "ring": "ellipse"}
@@ -80,13 +81,16 @@ def test_a_file_of_weights_gets_the_recipe_of_its_backbone(boxes, tmp_path):
     on_tokens = DINOv2(64, 1, 32, tapped_blocks=[1])
     for backbone, freeze in ((on_tokens, "all"), (SmallCNN((4, 4, 4, 4, 4)), 2)):
         FCOS(backbone, 3, **TINY_FCOS).save(file := tmp_path / f"{freeze}.keras")
-        assert planned(boxes, detector_weights=file).config.freeze == freeze
+        config = planned(boxes, detector_weights=file).config
+        assert (config.freeze, config.tapped_blocks) == (freeze, ())
 
 
 @pytest.mark.parametrize("stages", [5, 6])
 def test_freeze_does_not_choose_the_backbone(stages, boxes):
     config = planned(boxes, freeze=stages).config
-    assert (config.backbone, config.freeze, config.lr) == ("dinov2_small", stages, 5e-5)
+    assert (config.backbone, config.freeze) == ("dinov2_small", stages)
+    assert config.lr == resolve(dg.Config(preset="detection_frozen", freeze=stages)).lr
+    assert config.lr < planned(boxes).config.lr / 10
 
 
 def test_the_released_recipe_keeps_its_name(boxes):
@@ -97,22 +101,26 @@ def test_the_released_recipe_keeps_its_name(boxes):
     assert config.settings["fcos"]["distance_activation"] == "relu"
 
 
-def begin_as_released(plan):
+def begin_as_released(dataset, **keys):
     """Its config.yaml, which lacks the settings that came later, and a result."""
+    given = dg.Config(dataset=dataset, unseen="neon", preset="detection", **keys)
+    plan = make_plan(given, stored_presets=migrate.presets(SimpleNamespace(presets=None)))
     continuation.begin(plan.folder, plan.config, plan.recorded)
     stored = yaml.safe_load(plan.folder.config_file.read_text())
     for key in ("distance_activation", "giou_weight"):
         del stored.get("settings", stored)["fcos"][key]
-    del stored["recorded"]["given"]
+    for key in ("given", "presets", "automatic"):
+        del stored["recorded"][key]
     plan.folder.config_file.write_text(yaml.safe_dump(stored | {"format": 1}))
     plan.folder.results_file.write_text(json.dumps({}))
+    return plan
 
 
 def test_a_run_begun_on_the_earlier_default_goes_on_by_the_same_command(
     boxes, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    begin_as_released(begun := planned(boxes, preset="detection"))
+    begun = begin_as_released(boxes)
     again, longer = planned(boxes), planned(boxes, steps=400)
     assert again.config == begun.config
     assert continuation.is_finished(again.folder, again.config, again.recorded)
@@ -138,7 +146,8 @@ def test_a_begun_runs_config_is_its_preset(boxes, tmp_path):
     begin(plan, lr=0.5, mldg_gn={"beta": 1.0}, fcos={"head_convs": 3})
     again = planned(boxes, out=tmp_path, algo="mldg_gn")
     assert goes_on(again) and again.config.lr == 0.5
-    with pytest.raises(dg.UserError, match=r"lr was 0\.5, and is now 0\.002"):
+    lr = resolve(dg.Config(preset="detection_frozen")).lr
+    with pytest.raises(dg.UserError, match=rf"lr was 0\.5, and is now {lr}"):
         goes_on(planned(boxes, out=tmp_path, algo="mldg_gn", preset="detection_frozen"))
 
 
@@ -159,11 +168,12 @@ def test_another_recipe_in_a_used_folder_is_refused_as_such(folders, tmp_path):
 
 
 def test_a_run_on_an_earlier_default_hands_it_to_those_that_name_no_recipe(boxes, tmp_path):
-    begin_as_released(begun := planned(boxes, preset="detection", out=tmp_path))
+    begun = begin_as_released(boxes, out=tmp_path)
     given, task = dg.Config(dataset=boxes, unseen="neon"), task_named("detection")
     kept = changed_defaults(given, task, begun.folder)
     assert kept == {"backbone": "resnet18"}
-    assert make_plan(given, kept=kept).config == begun.config.replace(out=None)
+    later = make_plan(given, kept=kept, stored_presets=presets_of([begun.folder]))
+    assert later.config == begun.config.replace(out=None)
     named = make_plan(given.replace(preset="detection_frozen"), kept=kept)
     assert named.config.backbone == "dinov2_small"
     for own in ({"backbone": "resnet18"}, {"init_from": tmp_path}):
@@ -171,10 +181,9 @@ def test_a_run_on_an_earlier_default_hands_it_to_those_that_name_no_recipe(boxes
 
 
 def test_a_released_run_is_averaged_with_a_later_seed(boxes, tmp_path):
-    old, new = (
-        planned(boxes, preset="detection", seed=seed, out=tmp_path / str(seed)) for seed in (0, 1)
-    )
-    begin_as_released(old)
+    old = begin_as_released(boxes, out=tmp_path / "0")
+    given = dg.Config(dataset=boxes, unseen="neon", preset="detection", seed=1, out=tmp_path / "1")
+    new = make_plan(given, stored_presets=presets_of([old.folder]))
     continuation.begin(new.folder, new.config, new.recorded)
     place = {"folder": "", "method": "erm", "fold": "neon", "config": {}}
     runs = [Record(PlannedRun(**place, seed=own.config.seed), own.folder) for own in (old, new)]
