@@ -197,7 +197,7 @@ class Run:
         neighbours: bool = False,
         bands: Any = None,
         value_range: Any = None,
-        scale: float | str = "auto",
+        scale: float | str | None = None,
         training_pixel_size: float | None = None,
     ) -> "Assessment":
         """Say whether to trust the model at a new site, and correct its totals by a hand check.

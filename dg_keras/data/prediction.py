@@ -14,7 +14,7 @@ _SCALE_REASONS = {
     "given": ", as given",
     "pixel size": ", from the recorded size of a pixel",
     "area": ", from the ground in area_m2",
-    "search": ", where a search found the detector clearly surer of its boxes",
+    "search": ", which a search by the detector's scores chose",
 }
 
 

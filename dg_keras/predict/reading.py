@@ -23,14 +23,19 @@ from dg_keras.geo.mosaic import COARSE, Mosaic, UnusableMosaic, WindowSize
 from dg_keras.predict.given_images import GivenImages, columns_to_total_by
 from dg_keras.predict.model import Model
 from dg_keras.predict.reference import BRIGHTNESS
-from dg_keras.predict.scale import FEWEST_IN_GROUP, SAME_SCALE, Scaler, as_scale
+from dg_keras.predict.scale import (
+    FEWEST_IN_GROUP,
+    FEWEST_PIXELS,
+    SAME_SCALE,
+    Scaler,
+    as_scale,
+    scale_on_ground,
+)
 from dg_keras.runs.recorded import band_choice, learnt_flaws
 
 log = logging.getLogger(__name__)
 LARGE = 2
 """The length, in windows, up to which a GeoTIFF may pass for a photo."""
-FEWEST_PIXELS = 4
-"""The narrowest object that a mosaic may show. Enlarging brings back none that is smaller."""
 OTHER_MAPS = (".vrt", ".ecw", ".sid", ".gpkg", ".mbtiles")
 SIDE_UNKNOWN = "This run does not record how large its training images were, and they are gone."
 READING_FLAGS = ("bands", "value_range", "scale", "training_pixel_size")
@@ -61,11 +66,9 @@ class _Rules:
         window = self.training.window_size
         return replace(window, pixel_size=self._pixel_size or window.pixel_size)
 
-    def by_area(self, area: float | None, size: tuple[int, int]) -> Scale | None:
-        """Give the scale of an image that covers so many square metres, if training's is known."""
-        if area and self.window_size.pixel_size:
-            return Scale(math.sqrt(area / math.prod(size)) / self.window_size.pixel_size, "area")
-        return None
+    def on_ground(self, name: str, source: Any, area: float | None) -> Scale | None:
+        box_side = self.training.recorded.box_side
+        return scale_on_ground(name, source, area, self.window_size, box_side)
 
 
 def read_images(
@@ -142,19 +145,7 @@ def _known_scale(name: str, photo: Any, area: float | None, rules: _Rules) -> Sc
         return None
     if rules.given or rules.scale == "off":
         return rules.given
-    theirs, path = rules.window_size.pixel_size, file_of(photo)
-    if theirs and path and (ground := Ground.if_known(path)):
-        return Scale(math.sqrt(ground.pixel_area) / theirs, "pixel size")
-    if not (area and (scale := rules.by_area(area, size := images.upright_size(photo)))):
-        return None
-    box_side = (rules.training.recorded.box_side or rules.window_size.span / 12) / scale.factor
-    if not FEWEST_PIXELS <= box_side <= max(size):
-        raise UserError(
-            f"If {name} covers {area:g} m², an object as in training is {box_side:,.1f} of its "
-            "pixels wide, and cannot be counted. See that area_m2 is the ground in one image, in "
-            "square metres; or give --scale."
-        )
-    return scale
+    return rules.on_ground(name, photo, area)
 
 
 def _photo_or_mosaic(source: Any, area: float | None, rules: _Rules) -> Any:
@@ -204,9 +195,8 @@ def _mosaic(path: Path, header: tiff.TiffHeader, area: float | None, rules: _Rul
     tiff.require_extra(f"Reading {path}, an orthomosaic,")
     chosen = rules.choice.for_file(path, header.band_count, header.value_type)
     training, ground = rules.training, Ground.of(path)
-    scale = rules.given or (None if ground else rules.by_area(area, header.size))
     mosaic = Mosaic(
-        path, header.size, chosen.bands, chosen.value_range, rules.window_size, scale, ground
+        path, header.size, chosen.bands, chosen.value_range, rules.window_size, rules.given, ground
     )
     with mosaic.raster() as raster:  # It asks for whatever the file leaves open.
         raster.require_fitting_range()
@@ -215,11 +205,13 @@ def _mosaic(path: Path, header: tiff.TiffHeader, area: float | None, rules: _Rul
             f"{path} is stored turned, and its windows would be too. Save it upright, as with "
             "`magick mogrify -auto-orient`."
         )
-    if not (training.span or scale):
+    if not (training.span or rules.given):
         raise UserError(
             f"The scale of {path} is unknown. {SIDE_UNKNOWN} Put them back; or add their "
             "longer side in pixels to the run's config.yaml, as `image_side` under `recorded`."
         )
+    if not mosaic.has_scale:
+        mosaic = replace(mosaic, known_scale=rules.on_ground(str(path), mosaic, area))
     if not mosaic.has_scale and rules.scale == "auto":
         model = rules.model
         found = Scaler(model.whole_predictor, training, model.reference).of_mosaic(mosaic)

@@ -88,6 +88,8 @@ class Reference:
     ranges: np.ndarray
     """A row of the measures' lows and a row of their highs; NaN where too little was measured."""
     expects_objects: bool
+    sureness: float = 0.0
+    """A detector's `sureness_of` these images, or 0 if that is not known."""
 
     @classmethod
     def of(
@@ -166,7 +168,7 @@ class Reference:
             return None
         arrays["features"] = arrays["features"].astype(np.float32) * arrays["scale"]
         # Version 1 also held thumbnails and names, which stay behind.
-        kept = {field.name: arrays[field.name] for field in fields(cls)}
+        kept = {field.name: arrays[field.name] for field in fields(cls) if field.name in arrays}
         values: dict = {key: rows if rows.ndim else rows.item() for key, rows in kept.items()}
         return cls(**values)
 

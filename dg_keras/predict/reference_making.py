@@ -17,6 +17,7 @@ from dg_keras.errors import UserError
 from dg_keras.predict.given_images import as_png
 from dg_keras.predict.model import Model
 from dg_keras.predict.reference import MOST_ROWS, Reference, measures_of, round_robin
+from dg_keras.predict.scale_search import sureness_of
 from dg_keras.progress import progress_bar
 from dg_keras.runs.run_data import dataset_of, fingerprint, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
@@ -168,14 +169,19 @@ def reference_sample(
             inputs = sources = [tiles[at][n] for at, n in picks[:count]]
         found = observed(predictor, inputs, sources[:MOST_MEASURED], backbone)
         bar = progress_bar("Making the reference", "image", found, total=len(inputs), delay=5)
-        rows = [(one.observation.features[0], measures_of(one.observation)) for one in bar]
+        rows = [
+            (one.observation.features[0], measures_of(one.observation), one.scores) for one in bar
+        ]
+    features, measures, scores = zip(*rows, strict=True)
     reference = Reference.of(
-        features=np.stack([features for features, _ in rows]),
-        measures=np.stack([measures for _, measures in rows]),
+        features=np.stack(features),
+        measures=np.stack(measures),
         domains=np.array([example.domain for example in chosen]),
         groups=np.array([example.group or example.name for example in chosen]),
         labels=np.array([example.label or "" for example in chosen]),
     )
+    if threshold := predictor.threshold:  # A classifier has none.
+        reference = replace(reference, sureness=sureness_of(np.concatenate(scores), threshold))
     return ReferenceSample(reference, chosen, sources)
 
 

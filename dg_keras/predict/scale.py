@@ -10,8 +10,9 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from heapq import nsmallest
 from itertools import islice
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, cast
@@ -19,15 +20,23 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from dg_keras.config.keys import Config
-from dg_keras.data.dataset import Example, group_by
+from dg_keras.data.dataset import Example, file_of, group_by
+from dg_keras.data.domains.side_table import Rows, areas_in
 from dg_keras.data.io import images
 from dg_keras.data.io.images import Source
 from dg_keras.data.prediction import Prediction, Scale
 from dg_keras.errors import UserError, counted
-from dg_keras.geo.mosaic import SPANS, Mosaic, WindowSize
+from dg_keras.geo.ground import Ground
+from dg_keras.geo.mosaic import SPANS, Mosaic, Windows, WindowSize
 from dg_keras.predict.given_images import fingerprint_of, short_hash
 from dg_keras.predict.reference import OBJECT_SIDE, Reference
-from dg_keras.predict.scale_search import Choice, Evidence, Rule
+from dg_keras.predict.scale_search import (
+    MOST_STEPS,
+    ChosenStep,
+    FoundBoxes,
+    ScaleSearch,
+    SearchedImage,
+)
 from dg_keras.runs.migrate import training_pixel_size, training_side
 from dg_keras.runs.recorded import Recorded
 from dg_keras.tasks.object_scale import span_of
@@ -40,14 +49,15 @@ if TYPE_CHECKING:
 
 SAME_SCALE = 0.05  # The largest difference between the logarithms of equal scales.
 BOXES_IN_OVERLAP = 3  # The overlap of an untiled run's windows, in its boxes' usual shorter sides.
+FEWEST_PIXELS = 4
+"""The narrowest object that an image may show. Enlarging brings back none that is smaller."""
 STEP = math.sqrt(2)
-MOST_STEPS = 4  # How far a search goes beyond the usual reading, and beyond scale 1.
-ZOOMS = tuple(STEP**step for step in range(-MOST_STEPS, MOST_STEPS + 1))
-SAMPLED = 8  # The images of a group whose usual answers decide whether it is searched.
-PROBED = 4  # The windows that a search reads at each scale.
+SAMPLED = 16  # The images of a group whose answers decide its scale.
+ANY_SIZE_SPREAD = 0.6  # The `box_spread` from which objects come in all sizes. Wheat's is 0.3.
+ANY_SIZE_RANGE = 4  # The same, as a ratio of a reference's sizes, for a run that recorded none.
 FEWEST_IN_GROUP = 20  # Smaller groups are searched together.
 CHUNK = 64  # The images that are predicted together, and the most answers that wait their turn.
-SPOTS = ((0.5, 0.5), (0.2, 0.2), (0.8, 0.8), (0.2, 0.8), (0.8, 0.2))
+SPOTS = ((0.5, 0.5), (0.2, 0.2), (0.8, 0.8), (0.2, 0.8))
 """Where a photo is probed, in shares of its width and height."""
 Attempt = Prediction | UserError
 
@@ -97,22 +107,26 @@ class TrainingScale:
         return Tiling(window.side, round(window.span / factor), round(window.overlap / factor))
 
 
-@dataclass(eq=False)
-class _Image:
-    """A photo or a mosaic whose scale is open, and what has been seen of it at each step."""
-
-    source: Source
-    size: tuple[int, int]
-    usual: float
-    seen: dict[int, Evidence] = field(default_factory=dict)
-
-    @property
-    def step_of_one(self) -> int:
-        """The step at which objects would be as many pixels wide as in training."""
-        return round(-math.log(self.usual, STEP))
-
-    def factor(self, step: int) -> float:
-        return 1.0 if step and step == self.step_of_one else self.usual * STEP**step
+def scale_on_ground(
+    name: str, source: Source, area: float | None, window: WindowSize, box_side: float | None
+) -> Scale | None:
+    """Give a photo's scale from its CRS or its square metres, if training's pixel size is known."""
+    if not window.pixel_size:
+        return None
+    if (path := file_of(getattr(source, "path", source))) and (ground := Ground.if_known(path)):
+        return Scale(math.sqrt(ground.pixel_area) / window.pixel_size, "pixel size")
+    if not area:
+        return None
+    size = images.upright_size(source)
+    factor = math.sqrt(area / math.prod(size)) / window.pixel_size
+    side = (box_side or window.span / 12) / factor
+    if not FEWEST_PIXELS <= side <= max(size):
+        raise UserError(
+            f"If {name} covers {area:g} m², an object as in training is {side:,.1f} of its pixels "
+            "wide, and cannot be counted. See that area_m2 is the ground in one image, in square "
+            "metres; or give --scale."
+        )
+    return Scale(factor, "area")
 
 
 class Scaler:
@@ -121,19 +135,29 @@ class Scaler:
     Args:
         predictor: the detector. Images that keep their usual reading get just its own answers.
         training: the scale of its training images.
-        reference: the run's, which tells how large its objects may be.
+        reference: the run's. It tells how sure the detector should be, which spares searches.
     """
 
     def __init__(
         self, predictor: "Predictor", training: TrainingScale, reference: Reference | None = None
     ) -> None:
-        self.predictor, self.training = cast("BoxPredictor", predictor), training
-        self._window = window = training.window_size
-        box_side, sides = training.recorded.box_side, None
-        if reference and np.isfinite(reference.ranges[:, OBJECT_SIDE]).all():
-            sides = tuple(reference.ranges[:, OBJECT_SIDE].tolist())
-        shown_side = box_side and box_side * window.side / window.span
-        self._rule = Rule(predictor.network.score_threshold, shown_side, sides)
+        self.predictor, self._recorded = cast("BoxPredictor", predictor), training.recorded
+        self._window, recorded = training.window_size, training.recorded
+        if recorded.box_spread is None and reference:
+            smallest, largest = reference.ranges[:, OBJECT_SIDE]
+            takes_any_size = bool(largest > ANY_SIZE_RANGE * smallest)
+        else:
+            takes_any_size = (recorded.box_spread or 0) > ANY_SIZE_SPREAD
+        # With several classes, a site's usual size depends on which of them it has.
+        box_side = recorded.box_side if len(recorded.classes) == 1 else None
+        self._search = ScaleSearch(
+            predictor.network.score_threshold,
+            box_side and box_side * self._window.side / self._window.span,
+            (reference.sureness or None) if reference else None,
+            takes_any_size,
+            expects_objects=not reference or reference.expects_objects,
+            is_settled=bool(recorded.scale),
+        )
 
     @cached_property
     def for_windows(self) -> "BoxPredictor":
@@ -158,8 +182,15 @@ class Scaler:
         found: dict[str, Prediction] = {}
         for rows in group_by(firsts.values(), lambda row: examples[row].domain).values():
             named = {examples[row].name: inputs[row] for row in rows}
-            found |= zip(named, raising_errors(self.attempts(named)), strict=True)
-        usual = [row for name, row in firsts.items() if not _was_searched(found[name])]
+            known = self._on_ground(
+                named, {examples[row].name: examples[row].fields for row in rows}
+            )
+            found |= zip(named, raising_errors(self.attempts(named, known=known)), strict=True)
+        usual = [
+            row
+            for name, row in firsts.items()
+            if self._is_usual(images.upright_size(inputs[row]), cast(Scale, found[name].scale))
+        ]
         return self.predictor.within_limits(
             {name: found[name] for name in firsts},
             [examples[row] for row in usual],
@@ -188,31 +219,27 @@ class Scaler:
                 sizes[name] = images.upright_size(source)
         unknown = {name: size for name, size in sizes.items() if searches and name not in known}
         group_of = _groups(unknown, groups or {})
-        choices: dict[str, Choice] = {}
-        waiting: dict[str, Attempt] = {}
-
-        def image(name: str) -> _Image:
-            return _Image(named[name], sizes[name], self._usual(sizes[name]))
+        chosen: dict[str, ChosenStep] = {}
+        waiting: dict[str, Attempt] = {}  # The samples' usual answers, to be used again.
 
         def first_scale(name: str) -> Scale | None:
             if name in known or name not in sizes:
                 return known.get(name)
             if not searches:
                 return Scale(self._usual(sizes[name]), "given")
-            if name not in choices:
-                members = group_of[name]
-                sample = sorted(members, key=lambda name: _rank(name, named[name]))[:SAMPLED]
-                answers = list(self.predictor.attempts([named[name] for name in sample]))
-                choice = self._choice_for(list(map(image, sample)), answers)
-                choices.update(dict.fromkeys(members, choice))
-                if not choice.step and len(waiting) < CHUNK:
+            if name not in chosen:
+                sample = nsmallest(SAMPLED, group_of[name], lambda one: _rank(one, named[one]))
+                answers = list(self.predictor.attempts([named[one] for one in sample]))
+                step = self._of_group([named[one] for one in sample], answers)
+                chosen.update(dict.fromkeys(group_of[name], step))
+                if not step.step and len(waiting) < CHUNK:
                     waiting.update(zip(sample, answers, strict=True))
-            return self._scale(image(name), choices[name])
+            return self._scale(self._usual(sizes[name]), chosen[name])
 
         coming = iter(named)
         while scales := {name: first_scale(name) for name in islice(coming, CHUNK)}:
             moved = {
-                name: scale.factor
+                name: scale
                 for name, scale in scales.items()
                 if scale and name in sizes and not self._is_usual(sizes[name], scale)
             }
@@ -223,79 +250,100 @@ class Scaler:
                     found = self._by_windows(named[name], moved[name])
                 else:
                     found = waiting.pop(name) if name in waiting else next(usual)
-                if isinstance(found, Prediction):
-                    found = replace(found, scale=scale)
-                    if len(group_of.get(name, ())) > 1:
-                        found = self._checked(image(name), found, choices[name])
+                    found = _with_scale(found, scale)
+                if isinstance(found, Prediction) and len(group_of.get(name, ())) > 1:
+                    found = self._checked(named[name], found, chosen[name])
                 yield found
 
     def of_mosaic(self, mosaic: Mosaic) -> Scale:
         """Search for the scale of a mosaic whose pixel size does not settle it."""
-        usual = self.training.recorded.scale or 1.0
-        image = _Image(mosaic, mosaic.stored_size, usual)
+        usual = self._recorded.scale or 1.0
         with mosaic.raster() as raster:
-            spots = _spots_with_data(raster.read, image.size)
 
-            def probe(step: int) -> Evidence:
-                if step not in image.seen:
-                    image.seen[step] = self._probed(image, step, raster.read, spots)
-                return image.seen[step]
+            def probe(spot: tuple[float, float], step: int, count: int) -> FoundBoxes:
+                factor = self._factor(usual, step)
+                return self._probed(mosaic.windows_at(factor), raster.read, [spot], factor)
 
-            choice = self._rule.best(probe, 0, self._steps([image]), [image.step_of_one])
-        return self._scale(image, choice)
+            steps = self._steps(usual, widest=SPANS[1])
+            spots = _spots_with_data(raster.read, mosaic.stored_size)
+            sample = [SearchedImage(partial(probe, spot), 0, steps) for spot in spots]
+            return self._scale(usual, self._search.of_group(sample))
 
-    def _choice_for(self, sample: list[_Image], answers: list[Attempt]) -> Choice:
-        """Choose a group's scale, from the usual answers on a sample of it."""
-        for image, answer in zip(sample, answers, strict=True):
-            if isinstance(answer, Prediction):
-                image.seen[0] = self._evidence(answer, image.usual)
-        sample = [image for image in sample if image.seen]
-        if not sample or not self._rule.is_doubtful(Evidence.joined([x.seen[0] for x in sample])):
-            return Choice(0)
-        return self._search(sample[:PROBED], 0)
+    def _on_ground(self, named: Mapping[str, Source], fields: Rows) -> dict[str, Scale]:
+        """Give the scales that labelled images record. A fault leaves them to the search."""
+        known = {}
+        for name, source in named.items() if self._window.pixel_size else ():
+            with suppress(UserError):
+                area = areas_in({name: fields[name]}, name).get(name)
+                scale = scale_on_ground(name, source, area, self._window, self._recorded.box_side)
+                known |= {name: scale} if scale else {}
+        return known
 
-    def _checked(self, image: _Image, found: Prediction, group: Choice) -> Attempt:
+    def _of_group(self, photos: Sequence[Source], answers: Sequence[Attempt]) -> ChosenStep:
+        pairs = zip(photos, answers, strict=True)
+        sample = [self._searched(*pair, 0) for pair in pairs if isinstance(pair[1], Prediction)]
+        return self._search.of_group(sample)
+
+    def _checked(self, photo: Source, found: Prediction, group: ChosenStep) -> Attempt:
         """Read a photo anew, if its answer shows that its group's scale is not its own."""
-        return found
+        own = self._search.of_image(self._searched(photo, found, group.step), group)
+        if own.step == group.step:
+            return found
+        scale = self._scale(self.usual(photo), own)
+        if own.step:
+            return self._by_windows(photo, scale)
+        return _with_scale(next(self.predictor.attempts([photo])), scale)
 
-    def _search(self, sample: list[_Image], start: int) -> Choice:
-        spots = SPOTS[: max(PROBED // len(sample), 1)]
+    def _searched(self, photo: Source, found: Any, step: int) -> SearchedImage:
+        """Begin the search of a photo, from its prediction at a step."""
+        size = images.upright_size(photo)
+        usual = self._usual(size)
 
-        def probe(step: int) -> Evidence:
-            for image in sample:
-                if step not in image.seen:
-                    image.seen[step] = self._probed(image, step, _reader(image.source), spots)
-            return Evidence.joined([image.seen[step] for image in sample])
+        def probe(step: int, count: int) -> FoundBoxes:
+            factor = self._factor(usual, step)
+            windows = self._window.windows(size, factor)
+            enough = math.ceil(math.prod(size) / math.prod(windows.spans) / 2 - SAME_SCALE)
+            spots = SPOTS[: max(min(count, enough), 1)]
+            return self._probed(windows, _reader(photo), spots, factor)
 
-        return self._rule.best(probe, start, self._steps(sample), [sample[0].step_of_one])
+        seen = {step: self._boxes(found, self._factor(usual, step))}
+        return SearchedImage(probe, self._step_of_one(usual), self._steps(usual), seen)
 
-    def _steps(self, sample: list[_Image]) -> range:
-        one = sample[0].step_of_one
-        smallest = min(self._window.span / image.usual for image in sample)
-        most = math.floor(math.log(smallest / SPANS[0], STEP))
-        return range(min(one, 0) - MOST_STEPS, max(min(max(one, 0) + MOST_STEPS, most), 0) + 1)
-
-    def _probed(self, image: _Image, step: int, read: "Read", spots: Any) -> Evidence:
+    def _probed(self, windows: Windows, read: "Read", spots: Any, factor: float) -> FoundBoxes:
         """Detect in the windows around some spots of an image."""
         from dg_keras.predict.mosaics import Scan
 
-        factor, source = image.factor(step), image.source
-        if isinstance(source, Mosaic):
-            windows = source.windows_at(factor)
-        else:
-            windows = self._window.windows(image.size, factor)
         scan = Scan(self.for_windows, windows, read)
         frames = dict.fromkeys(map(windows.frame_around, spots))
         found = [placed for frame in frames for placed, _ in scan.each([scan.window(frame)])]
-        return Evidence.joined([self._evidence(each, factor) for each in found])
+        return FoundBoxes.joined([self._boxes(each, factor) for each in found])
 
-    def _evidence(self, found: Any, factor: float) -> Evidence:
-        sides = np.sqrt((found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1))
-        return Evidence(found.scores, sides * factor * self._window.side / self._window.span)
+    def _boxes(self, found: Any, factor: float) -> FoundBoxes:
+        sides = (found.boxes[:, 2:] - found.boxes[:, :2]).min(axis=1)
+        return FoundBoxes(found.scores, sides * factor * self._window.side / self._window.span)
 
-    def _by_windows(self, source: Source, factor: float) -> Attempt:
+    def _steps(self, usual: float, widest: float = math.inf) -> range:
+        one = self._step_of_one(usual)
+        steps = [
+            step
+            for step in range(min(one, 0) - MOST_STEPS, max(one, 0) + MOST_STEPS + 1)
+            if not step or SPANS[0] <= self._window.span / self._factor(usual, step) <= widest
+        ]
+        return range(steps[0], steps[-1] + 1)
+
+    def _step_of_one(self, usual: float) -> int:
+        """Give the step that is nearest to scale 1, unless a site's labels have replaced that."""
+        return 0 if self._recorded.scale else round(-math.log(usual, STEP))
+
+    def _factor(self, usual: float, step: int) -> float:
+        """Give a step's scale, counted from the usual reading or from 1, whichever is nearer."""
+        from_one = step - self._step_of_one(usual)
+        return 2 ** (from_one / 2) if abs(from_one) < abs(step) else usual * 2 ** (step / 2)
+
+    def _by_windows(self, source: Source, scale: Scale) -> Attempt:
         from dg_keras.predict.mosaics import Scan
 
+        factor = scale.factor
         if (span := round(self._window.span / factor)) < SPANS[0]:
             raise UserError(
                 f"At --scale {factor:g}, a window would cover only {span} px. Lower it."
@@ -305,13 +353,12 @@ class Scaler:
         except UserError as error:
             return error
         windows = self._window.windows(images.upright_size(source), factor)
-        return Scan(self.for_windows, windows, read).whole()
+        return replace(Scan(self.for_windows, windows, read).whole(), scale=scale)
 
-    def _scale(self, image: _Image, choice: Choice) -> Scale:
-        if choice.step:
-            return Scale(image.factor(choice.step), "search", choice.fits)
-        is_adapted = self.training.recorded.scale
-        return Scale(image.usual, "adapted" if is_adapted else "usual", choice.fits)
+    def _scale(self, usual: float, chosen: ChosenStep) -> Scale:
+        if chosen.step:
+            return Scale(self._factor(usual, chosen.step), "search", chosen.fits)
+        return Scale(usual, "adapted" if self._recorded.scale else "usual", chosen.fits)
 
     def _usual(self, size: tuple[int, int]) -> float:
         tiling = self.predictor.tiling
@@ -355,8 +402,8 @@ def _median(scales: Sequence[Scale]) -> float:
     return float(f"{statistics.median_low(scale.factor for scale in scales):.4g}")
 
 
-def _was_searched(found: Prediction) -> bool:
-    return bool(found.scale and found.scale.how == "search")
+def _with_scale(found: Attempt, scale: Scale | None) -> Attempt:
+    return found if isinstance(found, UserError) else replace(found, scale=scale)
 
 
 def _groups(sizes: Mapping[str, tuple[int, int]], sites: Mapping[str, str]) -> dict[str, list[str]]:
@@ -379,12 +426,10 @@ def _rank(name: str, source: Source) -> tuple[str, str]:
 
 def _reader(source: Source) -> "Read":
     """Decode a photo, and give the function that reads its frames."""
-    from dg_keras.pipeline.inference_batches import raising_errors, whole_images
-
-    (image,) = raising_errors(whole_images([source]))
+    picture = images.picture(source)
 
     def read(frame: tuple[int, int, int, int]) -> tuple[np.ndarray, np.ndarray]:
-        pixels = np.asarray(image[frame[1] : frame[3], frame[0] : frame[2]])
+        pixels = np.asarray(picture.crop(frame))
         return pixels, np.ones(pixels.shape[:2], bool)
 
     return read

@@ -3,10 +3,12 @@
 import logging
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import pydantic
 
 from dg_keras.config.keys import Config
@@ -86,6 +88,8 @@ class Recorded(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
     data_fingerprint: str
     box_side: float | None = None
     """The median shorter side of the training boxes, in the images' own pixels."""
+    box_spread: float | None = None
+    """The doublings by which a training box's side typically differs from its class's median."""
     image_side: int | None = None
     """The median longer side of the training images."""
     pixel_size: float | None = None
@@ -137,11 +141,23 @@ def recorded_imagery(
     bands, ranges = choices_in_use(example.source for example in dataset.examples)
     pixel_size = usual_pixel_size([example.file for example in train if example.file])
     return {
+        "box_spread": _box_spread(train),
         "image_side": round(statistics.median(sides)) if sides else None,
         "pixel_size": pixel_size or _pixel_size_by_area(train, facts, side_csv),
         "bands_by_count": bands,
         "ranges_by_type": ranges,
     }
+
+
+def _box_spread(train: Sequence[Example]) -> float | None:
+    sides = defaultdict(list)
+    for example in train:
+        if example.boxes is not None:
+            shorter = np.abs(example.boxes[:, 2:] - example.boxes[:, :2]).min(axis=1)
+            for label, side in zip(example.box_labels, np.log2(shorter.clip(1)), strict=True):
+                sides[label].append(side)
+    gaps = [np.abs(np.subtract(own, np.median(own))) for own in sides.values()]
+    return round(float(np.median(np.concatenate(gaps))), 2) if gaps else None
 
 
 def _pixel_size_by_area(
