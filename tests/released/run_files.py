@@ -118,7 +118,7 @@ def scores_in(report):
 def assert_same_answers(folder, expected):
     """Both hold what `predict --out found.csv` wrote."""
     assert any(row["score"] for row in rows(expected / "found.csv"))
-    for path in expected.iterdir():
+    for path in expected.glob("[!.]*"):
         assert_same_table(Path(folder, path.name), path)
 
 

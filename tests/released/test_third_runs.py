@@ -13,8 +13,9 @@ from dg_keras.cli import main
 from dg_keras.config import presets
 from dg_keras.data.io.yaml_files import parse
 from dg_keras.runs import migrate
+from dg_keras.runs.run_folder import RunFolder
 from tests.released import make_third_runs, stand_ins
-from tests.released.make_third_runs import STEPS, TRAINING, sweep_command, train_command
+from tests.released.make_third_runs import TRAINING, sweep_command, train_command
 from tests.released.making import ROOT, made_by
 from tests.released.run_files import (
     assert_same_answers,
@@ -61,8 +62,9 @@ def test_it_takes_its_last_step_again_to_the_same_bits(kind, work_on, released):
     run = work_on(kind) / "run"
     shutil.rmtree("cache")
     forget_last_step(run)
+    step = RunFolder(run).last_step
     assert main(train_command(kind)) == 0
-    assert_went_on(run, released / run, STEPS - 1)
+    assert_went_on(run, released / run, step)
     assert_same_bits(run, released / run)
     assert main(train_command(kind)) == 0  # From the config that today's code wrote.
     assert main([*train_command(kind), "--config=dp_study"]) == 2
@@ -89,7 +91,7 @@ def test_it_predicts_the_same(work_on, released):
 def test_its_config_makes_the_same_run_anew(work_on, released):
     run = work_on("sweep") / "erm-sketch-0"
     assert main(["train", f"--config={run}/config.yaml", "--out=again"]) == 0
-    assert_same_bits("again" / Path(), released / run)
+    assert_same_bits(Path("again"), released / run)
 
 
 @slow
@@ -101,17 +103,15 @@ def test_its_model_learns_further_on_its_own_taps(key, file, work_on):
 
 
 @slow
-def test_it_is_not_pooled_with_a_run_of_todays_recipe(work_on, capsys):
-    work_on("sweep")
-    for seed in (0, 1):
-        shutil.copytree(f"sweep/erm-sketch-{seed}", f"mixed/{seed}")
-    assert main(["combine", "mixed/0", "mixed/1", "--out=ensemble"]) == 0
-    dg.train(
-        {**DATA, "image_size": 128, "steps": 3, "seed": 2, "tapped_blocks": [], "out": "mixed/2"}
-    )
-    assert main(["combine", "mixed/0", "mixed/2", "--out=old_and_new"]) == 0
-    assert results(Path("old_and_new"))["splits"]["test"]
+def test_it_is_pooled_with_its_like_but_not_with_todays_recipe(work_on, capsys):
+    work_on("sweep", "default", "named")
+    assert main(["combine", "default/run", "named/run", "--how=average", "--out=mean"]) == 0
+    assert results(Path("mean"))["splits"]["test"]
+    shutil.copytree("sweep/erm-sketch-1", "mixed/old")
+    dg.train({**DATA, "image_size": 128, "steps": 3, "tapped_blocks": [1], "out": "mixed/new"})
     capsys.readouterr()
+    assert main(["combine", "default/run", "mixed/new", "--how=average", "--out=other"]) == 2
+    assert "tapped_blocks" in capsys.readouterr().err
     main(["report", "mixed"])
     print(said := "".join(capsys.readouterr()))
     assert "augment" in said
