@@ -21,7 +21,6 @@ from tests.released.run_files import (
     assert_same_answers,
     assert_same_ending,
     assert_same_report,
-    assert_went_on,
     final_state,
     forget_last_step,
     results,
@@ -58,13 +57,13 @@ def test_a_run_that_records_no_presets_gets_those_of_its_time():
 
 @slow
 @pytest.mark.parametrize("kind", TRAINING)
-def test_it_takes_its_last_step_again_to_the_same_bits(kind, work_on, released):
+def test_it_takes_its_last_step_again_to_the_same_bits(kind, work_on, released, capsys):
     run = work_on(kind) / "run"
     shutil.rmtree("cache")
     forget_last_step(run)
     step = RunFolder(run).last_step
     assert main(train_command(kind)) == 0
-    assert_went_on(run, released / run, step)
+    assert f"Resuming from step {step} " in capsys.readouterr().err
     assert_same_bits(run, released / run)
     assert main(train_command(kind)) == 0  # From the config that today's code wrote.
     assert main([*train_command(kind), "--config=dp_study"]) == 2
@@ -112,6 +111,5 @@ def test_it_is_pooled_with_its_like_but_not_with_todays_recipe(work_on, capsys):
     capsys.readouterr()
     assert main(["combine", "default/run", "mixed/new", "--how=average", "--out=other"]) == 2
     assert "tapped_blocks" in capsys.readouterr().err
-    main(["report", "mixed"])
-    print(said := "".join(capsys.readouterr()))
-    assert "augment" in said
+    assert main(["report", "mixed"]) == 0
+    assert "erm (flip) differs from erm (" in capsys.readouterr().out
