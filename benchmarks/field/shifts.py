@@ -1,6 +1,6 @@
 """The error of each field's total from another height, in a wider frame, and in murky photos.
 
-    python -m benchmarks.field.shifts RUN [RUN ...] --split val [--whole] [--photos 28]
+    python -m benchmarks.field.shifts RUN [RUN ...] --split val [--whole] [--photos 24]
 
 Each field is shifted as by `evaluate --shifts`, and predicted by itself, as `predict` does with no
 flag. `--whole` reads every photo whole instead. A box on a sliver that the cut of `lower` has left
@@ -23,7 +23,7 @@ NAMES = ("unchanged", "higher", "lower", "wider", "murky")
 Row = dict[str, Any]
 
 
-def print_shifts(runs: Iterable[str], split: str, whole: bool = False, photos: int = 28) -> None:
+def print_shifts(runs: Iterable[str], split: str, whole: bool = False, photos: int = 24) -> None:
     """Print a row for each run, field and shift, and then each shift over all of them."""
     rows = [row for run in runs for row in _of_run(run, split, "off" if whole else "auto", photos)]
     print(tabulate(rows, "keys", "github", floatfmt=".3g"), end="\n\n")
@@ -71,5 +71,5 @@ if __name__ == "__main__":
     parser.add_argument("runs", nargs="+")
     parser.add_argument("--split", required=True)
     parser.add_argument("--whole", action="store_true")
-    parser.add_argument("--photos", type=int, default=28, help="The photos taken of each field.")
+    parser.add_argument("--photos", type=int, default=24, help="The photos taken of each field.")
     print_shifts(**vars(parser.parse_args()))

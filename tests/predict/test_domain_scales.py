@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -10,11 +11,10 @@ import dg_keras as dg
 from dg_keras.cli import main
 from dg_keras.data.prediction import Scale
 from dg_keras.predict.scale import Scaler
-from dg_keras.runs import continuation
-from dg_keras.tasks import task_named
+from dg_keras.runs import continuation, migrate
 from dg_keras.training import selection
 from dg_keras.training.plan import make_plan
-from dg_keras.training.request import changed_defaults, resolve
+from dg_keras.training.request import presets_of, resolve
 from tests.training.samples import config_for, detection_config
 
 
@@ -82,17 +82,17 @@ def test_a_papers_preset_never_searches(preset):
 @pytest.mark.parametrize("keys", [{"preset": "detection"}, {"backbone": "resnet18"}], ids=str)
 def test_a_run_stored_without_the_key_goes_on_without_searching(keys, boxes, tmp_path):
     given = dg.Config(dataset=boxes, unseen="neon", out=tmp_path, **keys)
-    begun = make_plan(given)
-    assert begun.config.search_scale is True
+    assert make_plan(given).config.search_scale is True
+    begun = make_plan(given, stored_presets=migrate.presets(SimpleNamespace(presets=None)))
     continuation.begin(begun.folder, begun.config, begun.recorded)
     stored = yaml.safe_load(begun.folder.config_file.read_text())
-    del stored["search_scale"]
+    del stored["search_scale"], stored["recorded"]["presets"], stored["recorded"]["automatic"]
     begun.folder.config_file.write_text(yaml.safe_dump(stored))
     begun.folder.results_file.write_text("{}")
     again = make_plan(given)
     assert continuation.is_finished(again.folder, again.config, again.recorded)
-    kept = changed_defaults(given, task_named("detection"), begun.folder)
-    assert make_plan(given.replace(out=None, seed=1), kept=kept).config.search_scale == "other_data"
+    later = make_plan(given.replace(out=None, seed=1), stored_presets=presets_of([begun.folder]))
+    assert later.config.search_scale == "other_data"
     asked = make_plan(given.replace(search_scale=True))
     with pytest.raises(dg.UserError, match="search_scale was other_data, and is now True"):
         continuation.is_finished(asked.folder, asked.config, asked.recorded)
