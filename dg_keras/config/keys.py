@@ -77,7 +77,7 @@ class Config(pydantic.BaseModel):
     A run remembers them."""
     training_pixel_size: PositiveFloat | None = None
     """The metres of ground that a pixel of the training images covers, such as 0.0005, if their
-    files do not say. It sets an orthomosaic's scale."""
+    files do not say. It sets the scale of GeoTIFFs, and of photos with an area_m2."""
     unseen: Names = ()
     """The domains to test on, in place of the data's own splits. `none` trains on all."""
     val_domains: Names = ()
