@@ -394,7 +394,7 @@ def in_words(entry: Mapping[str, Any], such_as: str | None = None) -> str:
     count, scale = entry["images"], Scale(entry["scale"], entry["how"], entry["fits"])
     subject = counted(count, "image")
     if such_as:
-        subject = f"{subject}, such as {such_as}," if count > 1 else such_as
+        subject = f"{subject}, such as {such_as}," if count > 1 else f"The image {such_as}"
     return f"{subject} {'were' if count > 1 else 'was'} read {scale.in_words()}"
 
 

@@ -18,16 +18,18 @@ MOST_STEPS, MOST_STRIDDEN = 6, 4
 LARGE = 2  # The steps to scale 1 from which a photo may well show more ground than in training.
 PROBED = 4  # The windows that a search reads at each step.
 FAINTEST = 0.7  # The share of the threshold from which a box tells of the scale.
+POWER = 2  # A score's weight is this power of it.
+FALSE_LEVEL = 1.02  # The sureness of false boxes, over the threshold.
 CLEAR_LEAD = 0.01  # The least gain in sureness for which a scale is left.
 SCORE_SPREAD = 0.1  # About the standard deviation of boxes' scores.
 LIKELY, UNLIKELY = 1.0, 2.5
 """The standard errors that a lead needs besides, by how likely a change of scale is."""
-SIZE_WEIGHT = 0.04  # The sureness that boxes lose for being twice, or half, their training size.
+SIZE_WEIGHT = 0.07  # The sureness that boxes lose for being twice, or half, their training size.
 SIZE_SPREAD = 0.5  # About the standard deviation of the base-2 logarithms of boxes' sides.
 ODD_SIZE = 0.5  # The base-2 logarithm of a ratio of sizes that calls for a search.
-ORDINARY_LEAD = 0.14  # The sureness over the threshold that is expected, if a run recorded none.
+ORDINARY_LEAD = 0.14  # The sureness over that level that is expected, if a run recorded none.
 CLEAR, NEAR_PEAK, ODD, LOST = 0.8, 0.4, 0.3, 0.15
-"""Shares of the way from the threshold to the expected sureness. Answers above the first need no
+"""Shares of the way from that level to the expected sureness. Answers above the first need no
 search, and above the second no strides. An image below the third is checked, though its group seems
 to be of one scale. Many boxes that stay below the last are of no objects."""
 MANY_BOXES = 5  # In each window.
@@ -74,12 +76,14 @@ class ChosenStep(NamedTuple):
 
 
 def sureness_of(scores: np.ndarray, threshold: float) -> float:
-    """Average the scores near and above a threshold, each weighted by itself.
+    """Average the scores near and above a threshold, with most weight on the highest.
 
-    Boxes just under it count, since a wrong scale makes many. No result is below it.
+    Boxes just under it count, since a wrong scale makes many; but so does a hard site at any scale.
+    No result is below the level of false boxes.
     """
     scores = scores[scores > FAINTEST * threshold].astype(float)
-    return max(threshold, float(scores @ scores / scores.sum()) if len(scores) else 0.0)
+    mean = np.average(scores, weights=scores**POWER) if len(scores) else 0
+    return max(float(mean), FALSE_LEVEL * threshold)
 
 
 @dataclass(frozen=True)
@@ -119,7 +123,7 @@ class ScaleSearch:
             first = showing[:PROBED]
             chosen = self._best(first, 0, LIKELY)
             values = {step: self._value(_found_at(first, step)) for step in first[0].seen}
-            if not chosen.step and max(values.values()) > values[0]:  # More may make it clear.
+            if max(values.values()) > values[0]:  # Before a group moves, twice as many must agree.
                 chosen = self._best(showing[: 2 * PROBED], 0, LIKELY)
         # Shrinking may have hidden objects that are too rare for the probes.
         is_hidden = not self._count(usual) or (one > LARGE and not self._reaches(usual, LOST))
@@ -150,19 +154,19 @@ class ScaleSearch:
         found = {image: image.at(group.step, 1) for image in sample}
         own = {image: self._sureness(found[image]) for image in sample if self._count(found[image])}
         if not own:
-            return group._replace(odd_below=self.threshold + CLEAR * self._lead)
+            return group._replace(odd_below=self._base + CLEAR * self._lead)
         bests = [max(map(self._sureness, image.seen.values())) for image in own]
-        lead = float(np.quantile(bests, 0.75)) - self.threshold
+        lead = float(np.quantile(bests, 0.75)) - self._base
         side = self.box_side and self._side(FoundBoxes.joined(list(found.values())))
-        wary = ChosenStep(group.step, True, self.threshold + CLEAR * lead, side, True)
+        wary = ChosenStep(group.step, True, self._base + CLEAR * lead, side, True)
         suspects = [image for image in own if self._misfit(found[image], side) >= ODD_SIZE]
         suspects += [
-            x for x in sorted(own, key=own.__getitem__) if own[x] < self.threshold + lead / 2
+            x for x in sorted(own, key=own.__getitem__) if own[x] < self._base + lead / 2
         ]
         suspects += [image for image in sample if image not in own][:2]
         if any(self.of_image(image, wary).step != group.step for image in suspects[:PROBED]):
             return wary._replace(errors=LIKELY)
-        odd_below = min(self.threshold + ODD * lead, *own.values())
+        odd_below = min(self._base + ODD * lead, *own.values())
         return wary._replace(odd_below=odd_below, empty_is_odd=len(own) == len(sample))
 
     def _best(self, sample: Sequence[SearchedImage], start: int, errors: float) -> ChosenStep:
@@ -179,7 +183,7 @@ class ScaleSearch:
             if self._reaches(_found_at(sample, best), NEAR_PEAK):
                 break
             best = max([best, step], key=value)
-        while value(best) > self.threshold:
+        while value(best) > self._base:
             around = [step for step in (best, best - 1, best + 1) if step in steps]
             if (better := max(around, key=value)) == best:
                 break
@@ -201,22 +205,26 @@ class ScaleSearch:
     def _leads(self, sample: Sequence[SearchedImage], step: int, other: int, errors: float) -> bool:
         ours, theirs = _found_at(sample, step), _found_at(sample, other)
         variance = 1 / max(self._count(ours, FAINTEST), 1)
-        if self._sureness(theirs) > self.threshold:
+        if self._sureness(theirs) > self._base:
             variance += 1 / self._count(theirs, FAINTEST)
         lead = self._value(ours) - self._value(theirs)
         return lead > CLEAR_LEAD + errors * SCORE_SPREAD * math.sqrt(variance)
 
     def _value(self, found: FoundBoxes) -> float:
         penalty = SIZE_WEIGHT * self._misfit(found, self.box_side)
-        return max(self._sureness(found) - penalty, self.threshold)
+        return max(self._sureness(found) - penalty, self._base)
 
     def _reaches(self, found: FoundBoxes, share: float) -> bool:
-        """Tell whether answers get a share of the way from the threshold to what is expected."""
-        return self._sureness(found) - self.threshold >= share * self._lead
+        """Tell whether answers get a share of the way from false boxes to what is expected."""
+        return self._sureness(found) - self._base >= share * self._lead
+
+    @property
+    def _base(self) -> float:
+        return FALSE_LEVEL * self.threshold
 
     @property
     def _lead(self) -> float:
-        return max(self.expected - self.threshold, CLEAR_LEAD) if self.expected else ORDINARY_LEAD
+        return max(self.expected - self._base, CLEAR_LEAD) if self.expected else ORDINARY_LEAD
 
     def _misfit(self, found: FoundBoxes, side: float | None) -> float:
         """Count the doublings between a side and that of the boxes, less what chance explains."""

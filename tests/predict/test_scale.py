@@ -168,6 +168,14 @@ def test_a_scale_that_labels_settled_gives_way_only_to_a_far_one():
     assert read(photos(*[(16,)] * 4)[0], adaptations=adaptations)[1][0].how == "search"
 
 
+def test_many_faint_boxes_at_every_scale_do_not_hide_the_peak():
+    class AtHardSite(SquareFinder):
+        def scores_of(self, side):
+            return [0.7 if side < 10 else 0.6] + [0.3] * 5
+
+    assert read(photos(*[(16,)] * 4)[0], AtHardSite(), None)[1][0].factor < 0.6
+
+
 class Unsure(SquareFinder):
     def scores_of(self, side):
         return [THRESHOLD + 0.01]
