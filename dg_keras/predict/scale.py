@@ -55,7 +55,7 @@ STEP = math.sqrt(2)
 SAMPLED = 16  # The images of a group whose answers decide its scale.
 ANY_SIZE_SPREAD = 0.6  # The `box_spread` from which objects come in all sizes. Wheat's is 0.3.
 ANY_SIZE_RANGE = 4  # The same, as a ratio of a reference's sizes, for a run that recorded none.
-FEWEST_IN_GROUP = 20  # Smaller groups are searched together.
+FEWEST_IN_GROUP = 40  # Smaller groups are searched together.
 CHUNK = 64  # The images that are predicted together, and the most answers that wait their turn.
 SPOTS = ((0.5, 0.5), (0.2, 0.2), (0.8, 0.8), (0.2, 0.8))
 """Where a photo is probed, in shares of its width and height."""

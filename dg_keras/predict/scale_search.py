@@ -28,10 +28,11 @@ SIZE_WEIGHT = 0.07  # The sureness that boxes lose for being twice, or half, the
 SIZE_SPREAD = 0.5  # About the standard deviation of the base-2 logarithms of boxes' sides.
 ODD_SIZE = 0.5  # The base-2 logarithm of a ratio of sizes that calls for a search.
 ORDINARY_LEAD = 0.14  # The sureness over that level that is expected, if a run recorded none.
+ORDINARY_FALL = 0.04  # How much less sure than expected a group may be, and need no search.
 CLEAR, NEAR_PEAK, ODD, LOST = 0.8, 0.4, 0.3, 0.15
-"""Shares of the way from that level to the expected sureness. Answers above the first need no
-search, and above the second no strides. An image below the third is checked, though its group seems
-to be of one scale. Many boxes that stay below the last are of no objects."""
+"""Shares of the way from that level to the expected sureness. Answers below the first call for
+a search, and below the second for strides. An image below the third is checked, though its group
+seems to be of one scale. Many boxes that stay below the last are of no objects."""
 MANY_BOXES = 5  # In each window.
 
 
@@ -143,7 +144,8 @@ class ScaleSearch:
 
     def _is_doubtful(self, usual: FoundBoxes, images: int, *, has_other_size: bool) -> bool:
         """Tell whether to search. For a few images it takes more, as it would slow them much."""
-        if images >= PROBED and (has_other_size or self.expected is None):
+        is_as_expected = self.expected and self._sureness(usual) > self.expected - ORDINARY_FALL
+        if images >= PROBED and (has_other_size or not is_as_expected):
             return True
         if not self._count(usual):
             return images >= PROBED or has_other_size or self.expects_objects
@@ -160,9 +162,7 @@ class ScaleSearch:
         side = self.box_side and self._side(FoundBoxes.joined(list(found.values())))
         wary = ChosenStep(group.step, True, self._base + CLEAR * lead, side, True)
         suspects = [image for image in own if self._misfit(found[image], side) >= ODD_SIZE]
-        suspects += [
-            x for x in sorted(own, key=own.__getitem__) if own[x] < self._base + lead / 2
-        ]
+        suspects += [x for x in sorted(own, key=own.__getitem__) if own[x] < self._base + lead / 2]
         suspects += [image for image in sample if image not in own][:2]
         if any(self.of_image(image, wary).step != group.step for image in suspects[:PROBED]):
             return wary._replace(errors=LIKELY)

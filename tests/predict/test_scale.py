@@ -171,7 +171,7 @@ def test_a_scale_that_labels_settled_gives_way_only_to_a_far_one():
 def test_many_faint_boxes_at_every_scale_do_not_hide_the_peak():
     class AtHardSite(SquareFinder):
         def scores_of(self, side):
-            return [0.7 if side < 10 else 0.6] + [0.3] * 5
+            return [0.7 if side < 10 else 0.6] + [0.3] * 7
 
     assert read(photos(*[(16,)] * 4)[0], AtHardSite(), None)[1][0].factor < 0.6
 
