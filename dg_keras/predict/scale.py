@@ -271,7 +271,7 @@ class Scaler:
 
     def _on_ground(self, named: Mapping[str, Source], fields: Rows) -> dict[str, Scale]:
         """Give the scales that labelled images record. A fault leaves them to the search."""
-        known = {}
+        known: dict[str, Scale] = {}
         for name, source in named.items() if self._window.pixel_size else ():
             with suppress(UserError):
                 area = areas_in({name: fields[name]}, name).get(name)
