@@ -1,7 +1,7 @@
 # The default for a user's own detection data: a light FCOS on frozen DINOv2-small, whose maps are
-# cached. It was chosen on source domains left out. Gains below are points of ADA on one seed, so
-# under 2 may be chance. Not taken: lora=8 (+2.5, but two blocks then run at every step), flips at
-# test time (+1.3, at twice the time), and a moving average of the weights (+0.4).
+# cached. It was chosen on source domains left out: docs/results.md has the trials of its views and
+# taps. Gains below are points of ADA on one seed, so under 2 may be chance. Not taken: lora=8 (+2.5,
+# but two blocks then run at every step), and flips at test time (+1.3, at twice the time).
 preset: none
 detector: fcos # Faster R-CNN lost 9.4 on People-Art, though its AP50 was 4.6 higher.
 backbone: dinov2_small # dinov2_base gained 2.6 on People-Art, but its maps take 3.1 times as long.
@@ -19,8 +19,8 @@ weight_decay: 0.05
 clip_norm: 10
 schedule: cosine
 warmup_steps: 30
-epochs: 10
-min_steps: 1000 # 16 epochs for 6 gained 2.8 on wheat.
+epochs: 16
+min_steps: 1000
 validate_every: auto
 prefer_last: true
 log_every: 10
@@ -35,8 +35,7 @@ when:
   algo:
     mixup: {cache_prefix: true} # It blends the maps: to blend pixels would leave nothing to cache.
   backbone:
-    dinov2_small: {tapped_blocks: [3, 6, 9, 12]}
-    dinov2_base: {tapped_blocks: [3, 6, 9, 12]}
+    dinov2_small: {tapped_blocks: [2, 5, 8, 11]} # Early blocks place small objects.
   detector_weights:
     # Unless a file brings its own.
     null:
@@ -58,8 +57,8 @@ when:
         test_proposals: 400
   freeze:
     all: {}
-    # A pretrained block needs far smaller steps than a new head does.
-    other: {lr: 0.00005}
+    # A pretrained block needs far smaller steps than a new head does. The last one must be tapped.
+    other: {lr: 0.00005, tapped_blocks: []}
   lora:
     0: {}
-    other: {freeze: 11, lr: 0.001}
+    other: {freeze: 11, lr: 0.001, tapped_blocks: []}
