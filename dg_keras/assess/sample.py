@@ -139,9 +139,9 @@ class SiteGroups:
         return sum(areas) if all(areas) else None
 
     def _read_areas(self, path: Path, rows: Rows) -> None:
-        if not (areas := areas_in(rows, path, ignored=self.columns)):
-            keys = columns_of_numbers(rows, ignored=self.columns)
-            if unused := [column for column, key in keys.items() if "area" in key]:
+        if not (areas := areas_in(rows, path, ignored=self.columns, needs_unit=False)):
+            columns = columns_of_numbers(rows, ignored=self.columns)
+            if unused := [column for column in columns if "area" in column.casefold()]:
                 self.warnings.append(
                     f"The column {unused[0]!r} of {path.name} is not used. For totals per square "
                     "metre, give the ground that each image covers in a column named area_m2."

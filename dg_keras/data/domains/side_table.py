@@ -23,7 +23,8 @@ IMAGE_COLUMNS = (
 Claims = dict[str, tuple[str, str]]
 Rows = Mapping[str, Mapping[str, str]]
 """Each image's cells, by column."""
-_AREA = re.compile(r"((image|photo)?area(in)?(m2|sqm|squaremet(re|er)s)?|m2)")
+_AREA = re.compile(r"(image|photo)?area(in)?")
+_SQUARE_METRES = re.compile(rf"{_AREA.pattern}(m2|sqm|squaremet(re|er)s)|m2")
 
 
 def read_side_table(path: Path) -> "SideTable":
@@ -139,20 +140,26 @@ class Grouping:
             self.keys[name] = firsts.setdefault(tuple(map(name_key, cells)), cells)
 
 
-def columns_of_numbers(rows: Rows, ignored: Collection[str] = ()) -> dict[str, str]:
-    """Give the key of each column that holds a number. An `area` may as well be north or south."""
-    return {
-        column: text_files.column_key(unicodedata.normalize("NFKC", column))
-        for row in rows.values()
-        for column, cell in row.items()
-        if column not in ignored and re.match("[0-9.]", cell)
-    }
+def columns_of_numbers(rows: Rows, ignored: Collection[str] = ()) -> list[str]:
+    """List the columns that hold a number. An `area` may as well be north or south."""
+    cells = (pair for row in rows.values() for pair in row.items())
+    numeric = dict.fromkeys(column for column, cell in cells if re.match("[0-9.]", cell))
+    return [column for column in numeric if column not in ignored]
 
 
-def areas_in(rows: Rows, origin: object, ignored: Collection[str] = ()) -> dict[str, float]:
-    """Read the square metres that each image covers, from a column such as `area_m2`."""
-    keys = columns_of_numbers(rows, ignored)
-    found = [column for column, key in keys.items() if _AREA.fullmatch(key)]
+def areas_in(
+    rows: Rows, origin: object, ignored: Collection[str] = (), *, needs_unit: bool = True
+) -> dict[str, float]:
+    """Read the square metres that each image covers, from a column such as `area_m2`.
+
+    Whatever sets a scale `needs_unit`: a bare `area` may be a box's pixels, or a region's number.
+    """
+
+    def is_area(column: str) -> bool:
+        key = text_files.column_key(unicodedata.normalize("NFKC", column))
+        return bool(_SQUARE_METRES.fullmatch(key) or (not needs_unit and _AREA.fullmatch(key)))
+
+    found = list(filter(is_area, columns_of_numbers(rows, ignored)))
     if len(found) > 1:
         raise UserError(f"{origin}: both {found[0]!r} and {found[1]!r} give an area. Rename one.")
     if not found:
