@@ -105,7 +105,7 @@ def measure(work: Path, run: Path, photos: list[Path], full: bool) -> None:
         _, peak = run_measured(*PROGRAM, "predict", f"--run={run}", *files, *flags)
         return counted_centres(coco), peak
 
-    alone, peak_alone = predict("photos")
+    alone, peak_alone = predict("photos", "--scale=off")  # As the mosaic, at training's scale.
     maps = f"--geojson={work / 'heads.geojson'}", f"--plots={work / 'plots.geojson'}"
     (centres,), peak = predict("field.tif", *maps, f"--training_pixel_size={PIXEL_SIZE}")
     apart = [alone[at % len(photos)] for at in range(len(corners))]

@@ -4,7 +4,8 @@
     python benchmarks/tiling.py photo RUN IMAGES    # peak memory on 20 megapixels
     python benchmarks/tiling.py many RUN            # peak memory on 100 and on 1,000 images
 
-No label is read: the mosaic is compared with the same model on the single images.
+No label is read: the mosaic is compared with the same model on the single images. No scale is
+searched for, so that only the tiles differ.
 """
 
 import csv
@@ -39,7 +40,8 @@ def run_measured(*command: object) -> tuple[str, float]:
 
 def predict(run: Path, images: Path, out: Path) -> tuple[dict[str, int], float]:
     program = Path(sys.executable).with_name("dg-keras")
-    _, peak = run_measured(program, "predict", f"--run={run}", f"--images={images}", f"--out={out}")
+    flags = f"--run={run}", f"--images={images}", f"--out={out}", "--scale=off"
+    _, peak = run_measured(program, "predict", *flags)
     with out.with_suffix(".counts.csv").open() as file:
         return {row["image_name"]: int(row["count"]) for row in csv.DictReader(file)}, peak
 

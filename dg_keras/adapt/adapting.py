@@ -170,7 +170,7 @@ class NewRun:
         images = f"{counted(record.labelled, 'labelled image')} and {record.unlabelled:,}"
         log.info("Adapting %s to %s without labels.", model.path, images)
         self.model, self.record, self.notes = model, record, list(site.notes)
-        self.on_scale: list[str] = []
+        self.scale_notes: list[str] = []
         self.sources = SourceData.of(model, self.notes)
         self.facts = site.facts | (self.sources.facts if self.sources else {})
         self.feeder = Feeder(model.config, model.recorded, self.facts, model.backbone)
@@ -179,7 +179,7 @@ class NewRun:
         self.trained_on = trained_on.plus(site.labelled, site.facts)
         self.site = replace(site, trained_on=trained_on.among(site.labelled, site.facts))
         if model.task.counts_objects:
-            self.site, self.on_scale = with_scale(model, self.feeder, self.site, record.seed)
+            self.site, self.scale_notes = with_scale(model, self.feeder, self.site, record.seed)
         if known := self.site.trained_on:
             self.notes.append(
                 f"The run was trained on {len(known):,} of the labelled images, such as "
@@ -251,7 +251,7 @@ class NewRun:
 
     def _account(self, record: Adaptation, change: Change) -> dict[str, Any]:
         """Say what was kept and why. No folder is named, since results get shared."""
-        before, notes = self.model.results, list(self.on_scale)
+        before, notes = self.model.results, list(self.scale_notes)
         if self.site.labelled and not self.site.can_test(self.site.tested):
             notes.append(
                 f"No change can be tested: that takes labels on {FEWEST_LABELLED} images that the "

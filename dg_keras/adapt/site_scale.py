@@ -34,8 +34,9 @@ from dg_keras.tensors import IMAGENET_MEAN
 Choice = float | Literal["usual", "mixed"]
 """A factor for every photo; the way in which the run reads them; or each photo's own factor."""
 
-SAME, ALIKE = 1.1, 1.3  # The largest ratios between equal scales, and between those of one site.
-MOST = 0.75  # The share of photos that must agree.
+EQUAL_RATIO = 1.1  # The largest ratio between scales that pass for equal.
+SITE_RATIO = 1.3  # The largest between those of one site.
+AGREEING_SHARE = 0.75  # The share of photos that must agree.
 STEP = math.sqrt(2)
 LOWEST_ZOOM, HIGHEST_SCALE = 0.25, 4
 HIGHEST_BLIND = 2  # The scale up to which counts are tried, while nothing is found.
@@ -61,8 +62,8 @@ def with_scale(model: Model, feeder: Feeder, site: Site, seed: int) -> tuple[Sit
         )
     hints = [] if site.labelled else ["Counts or boxes, given as --dataset, would refit more."]
     if choice == "mixed":
-        said = "The photos do not share one scale, so predict and assess will search for each."
-        return replace(site, scales=trial.own_scales(site.labelled)), [said, *hints]
+        note = "The photos do not share one scale, so predict and assess will search for each."
+        return replace(site, scales=trial.own_scales(site.labelled)), [note, *hints]
 
     earlier = model.recorded.adaptations
     if choice == "usual":
@@ -72,12 +73,12 @@ def with_scale(model: Model, feeder: Feeder, site: Site, seed: int) -> tuple[Sit
         tiling = model.training_scale.tiling(scale)
         tiles = tiling.span, tiling.overlap
     how = f"in tiles of {tiles[0]:,} px" if tiles else "as it read its training images"
-    said = (
+    note = (
         f"The scale of the site's photos is {scale:.3g}, {reason}. The new run and its exports "
         f"read them {how}."
     )
     scales = dict.fromkeys(site.labelled if tiles else (), Scale(scale, "adapted"))
-    return replace(site, scale=round(scale, 4), tiles=tiles, scales=scales), [said, *hints]
+    return replace(site, scale=round(scale, 4), tiles=tiles, scales=scales), [note, *hints]
 
 
 class ScaleTrial:
@@ -95,19 +96,19 @@ class ScaleTrial:
         self.scaler = Scaler(self.reader, model.training_scale, model.reference)
         self.usual = float(np.median([self.scaler.usual(image) for image in self.inputs]))
 
-        self._said: dict[Choice, list[Prediction]] = {"mixed": self._search(self.photos)}
-        scales = [prediction.scale or Scale(self.usual) for prediction in self._said["mixed"]]
+        self._answers: dict[Choice, list[Prediction]] = {"mixed": self._search(self.photos)}
+        scales = [prediction.scale or Scale(self.usual) for prediction in self._answers["mixed"]]
         self.fits = np.mean([scale.fits for scale in scales]) > 0.5
         self.searched: Choice = "usual"
-        if np.mean([scale.how != "search" for scale in scales]) < MOST:
-            self.searched = shared([scale.factor for scale in scales]) or "mixed"
+        if np.mean([scale.how != "search" for scale in scales]) < AGREEING_SHARE:
+            self.searched = _shared_factor([scale.factor for scale in scales]) or "mixed"
 
     def by_boxes(self) -> Choice:
         """Take the scale at which the boxes are as in training, unless another scores better."""
         candidates: list[Choice] = ["usual", self.searched]
         side = self.model.recorded.box_side
-        implied = side and shared([side / max(usual_box_side([e]), 1) for e in self.boxed])
-        if implied and _ratio(implied, self.usual) > SAME:
+        implied = side and _shared_factor([side / max(usual_box_side([e]), 1) for e in self.boxed])
+        if implied and _ratio(implied, self.usual) > EQUAL_RATIO:
             # A small difference is not worth tiles, unless the scores say so.
             place = 0 if _ratio(implied, self.usual) > STEP else 1
             candidates.insert(place, min(implied, HIGHEST_SCALE))
@@ -125,7 +126,6 @@ class ScaleTrial:
 
         def is_better(choice: Choice) -> bool:
             new = self._count_scores(choice)
-
             gains = partial(Evidence.of, old=old, new=new, groups=groups)
             if gains("refitted").chance <= MOST_CHANCE:  # No threshold would do as well.
                 return True
@@ -144,7 +144,7 @@ class ScaleTrial:
 
     def own_scales(self, examples: Sequence[Example]) -> dict[Example, Scale]:
         """Search for the scale of each of these photos."""
-        said = self._said["mixed"] if list(examples) == self.photos else self._search(examples)
+        said = self._answers["mixed"] if list(examples) == self.photos else self._search(examples)
         return {e: found.scale for e, found in zip(examples, said, strict=True) if found.scale}
 
     def _rivals(self) -> Iterator[Choice]:
@@ -160,7 +160,7 @@ class ScaleTrial:
                 factor = (self.usual if start == "usual" else start) * step**steps
                 if not LOWEST_ZOOM * self.usual <= factor <= HIGHEST_SCALE:
                     break
-                choice: Choice = factor if _ratio(factor, self.usual) > SAME else "usual"
+                choice: Choice = factor if _ratio(factor, self.usual) > EQUAL_RATIO else "usual"
                 now = self._agreements(choice)
                 if (now <= last).all() and (last[0] > 0 or factor > HIGHEST_BLIND):
                     break
@@ -191,13 +191,13 @@ class ScaleTrial:
         return judged.metrics_of(range(len(said)))["ap50"]
 
     def _predictions(self, choice: Choice) -> list[Prediction]:
-        if choice not in self._said:
+        if choice not in self._answers:
             if isinstance(choice, str):
                 attempts = self.reader.attempts(self.inputs)
             else:
                 attempts = self.scaler.at(self.inputs, choice)
-            self._said[choice] = list(raising_errors(attempts))
-        return self._said[choice]
+            self._answers[choice] = list(raising_errors(attempts))
+        return self._answers[choice]
 
     def _search(self, examples: Sequence[Example]) -> list[Prediction]:
         named = {str(at): image for at, image in enumerate(self.feeder.inputs(examples))}
@@ -214,10 +214,12 @@ class ScaleTrial:
         return [photos[at] for at in sorted(itertools.islice(turns, count))]
 
 
-def shared(factors: Sequence[float]) -> float | None:
+def _shared_factor(factors: Sequence[float]) -> float | None:
     """Give the factors' median, if most of them are close to it."""
     median = float(np.median(factors))
-    is_shared = np.mean([_ratio(factor, median) <= ALIKE for factor in factors]) >= MOST
+    is_shared = (
+        np.mean([_ratio(factor, median) <= SITE_RATIO for factor in factors]) >= AGREEING_SHARE
+    )
     return median if is_shared else None
 
 
@@ -232,11 +234,12 @@ def at_training_scale(
 
     They then mix with the replayed images, and get the run's own augmentation and cache.
     """
-    random, most, pieces = np.random.default_rng(seed), max(MOST_PIECES // len(boxed), 1), {}
-    for example in boxed:
-        if example in site.scales and site.scales[example].how != "usual":
-            pieces[example] = _pieces(model, example, site.scales[example].factor, most, random)
-    return pieces
+    random, most = np.random.default_rng(seed), max(MOST_PIECES // len(boxed), 1)
+    return {
+        example: _pieces(model, example, scale.factor, most, random)
+        for example in boxed
+        if (scale := site.scales.get(example)) and scale.how != "usual"
+    }
 
 
 def _pieces(
@@ -247,9 +250,8 @@ def _pieces(
     tiling = model.training_scale.tiling(factor)
     side = span_of(config) if config.tile else tiling.size
     frames = tiling.windows(np.array(picture.size[::-1], np.int32)).numpy().reshape(-1, 4)
-    whole = np.sort(
-        np.reshape(NO_BOXES if example.boxes is None else example.boxes, (-1, 2, 2)), axis=1
-    )
+    given = NO_BOXES if example.boxes is None else example.boxes
+    whole = np.sort(np.reshape(given, (-1, 2, 2)), axis=1)  # Each box's least corner comes first.
 
     def within(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         cut = np.clip(whole, frame[:2], frame[2:])
@@ -259,7 +261,8 @@ def _pieces(
 
     pieces = []
     for frame in sorted(random.permutation(frames), key=lambda f: not len(within(f)[1]))[:most]:
-        (boxes, visible), own = within(frame), frame[2:] - frame[:2]
+        boxes, visible = within(frame)
+        own = frame[2:] - frame[:2]
         size = np.maximum(np.round(own * side / tiling.span), 1).astype(int)
         # Padded, since a run without tiles would enlarge a smaller piece again.
         canvas = Image.new("RGB", (side, side), tuple(map(round, IMAGENET_MEAN)))

@@ -112,12 +112,10 @@ class Assessment(dict[str, Any]):
     @property
     def colour(self) -> str:
         """The style of the page's head: a verdict's level, or `neutral` if unchecked."""
-        total = self.get("total", {})
-        if total.get("status") == "unchecked":
+        status = self.get("total", {}).get("status")
+        if status == "unchecked":
             return "neutral"
-        return (
-            "doubtful" if total.get("status") == "checked" and _is_rough(total) else self["verdict"]
-        )
+        return "doubtful" if status == "checked" and _is_rough(self["total"]) else self["verdict"]
 
     @property
     def scales_in_words(self) -> list[str]:
@@ -155,17 +153,15 @@ def weakness_of(results: Mapping[str, Any], quantity: Labels | Counts) -> str | 
 
 
 def describe_total(assessment: Assessment, model: Model, threshold: float | None) -> None:
-    """Lead a detector's assessment with its total, and say how far off an unchecked one may be."""
-    total = {"status": _status_of(assessment), **assessment.pop("total")}
-    others = dict(assessment)
-    assessment.clear()
-    assessment.update(total=total, **others)
+    """Give a detector's total its status, and say how far off an unchecked one may be."""
+    total = assessment["total"] = {"status": _status_of(assessment), **assessment["total"]}
     if total["status"] != "unchecked":
         return
     wanted = threshold_of(model.results) if threshold is None else threshold
     known = LeftOutErrors.of_run(model.folder, model.results, model.recorded.trained_on, wanted)
     # Errors at ordinary sites give no figure for an odd one, or for the one a model was fitted to.
-    is_unlike, is_adapted = assessment["verdict"] == "unfamiliar", model.recorded.adaptations
+    is_unlike = assessment["verdict"] == "unfamiliar"
+    is_adapted = bool(model.recorded.adaptations)
     predicted = None if is_unlike or is_adapted else total["predicted"]
     total["left_out"], sentences = known.as_json(predicted), known.in_words(predicted)
     if known.errors:
@@ -268,12 +264,10 @@ def _verdict_on_checks(entries: Mapping[str, Any], count: str) -> Verdict:
     if total := entries.get("total"):  # It holds even for a poor model, with a wide interval.
         estimate, low, high = (f"{total[key]:,.0f}" for key in ("estimate", "low", "high"))
         figure = estimate if low == high else f"{estimate}, probably between {low} and {high}"
-        lead = (
-            "The corrected total is still rough" if _is_rough(total) else "Use the corrected total"
-        )
-        return Verdict(
-            "checked", f"{lead}: {figure}.", f"It rests on your hand counts being right. {count}"
-        )
+        headline = f"Use the corrected total: {figure}."
+        if _is_rough(total):
+            headline = f"The corrected total is still rough: {figure}."
+        return Verdict("checked", headline, f"It rests on your hand counts being right. {count}")
     accuracy = entries["accuracy"]
     headline = f"The model is right on about {accuracy['estimate']:.0%} of these images."
     # Where one class is common, a model that says nothing else is mostly right.
@@ -297,10 +291,8 @@ def next_steps(assessment: Assessment, requests: list[str]) -> list[str]:
 
 def _remedies(assessment: Assessment) -> list[str]:
     """Advise on each fault, the commonest first. A photo can be retaken, and a patch cannot."""
-    mosaics, survey = (
-        {each["image_name"] for each in assessment.get("mosaics", ())},
-        assessment.survey,
-    )
+    survey = assessment.survey
+    mosaics = {each["image_name"] for each in assessment.get("mosaics", ())}
     faults = Counter(
         (reason, name.rpartition("/")[0] in mosaics)
         for name, reasons in zip(survey.names, survey.reasons.tolist(), strict=True)

@@ -55,16 +55,17 @@ class Room:
             for path, found in held.items()
             if path not in kept
         )
-        free = free_bytes()
-        self._limit = min(int(cache_gb * 1e9), self._held + free - BYTES_LEFT_FREE)
+        bound, free = int(cache_gb * 1e9), free_bytes()
+        self._limit = min(bound, self._held + free - BYTES_LEFT_FREE)
         self.available = self._limit - self._held + sum(size for *_, size in self._droppable)
         self.obstacle = f"cache_gb is {cache_gb:g}"
-        if self._limit < int(cache_gb * 1e9):
+        if self._limit < bound:
             self.obstacle = f"the cache's disk has {files.in_words(free)} free"
 
     def make(self, size: int) -> int:
         """Drop what was used longest ago until `size` more bytes fit. Give the bytes to spare."""
-        spare, dropped, places = self._limit - self._held - size, 0, set()
+        spare = self._limit - self._held - size
+        dropped, places = 0, set()
         for used, path, length in self._droppable:
             if spare + dropped >= 0:
                 break

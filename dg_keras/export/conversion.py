@@ -164,7 +164,7 @@ class Conversion:
         """Compute what the file does. Boxes are in the pixels of the canvas."""
         predictor, side = self.predictor, self.predictor.image_size
         sizes = tf.constant([[side, side]])
-        found = exported(predictor.outputs(inputs, sizes, predictor.threshold, self._room))
+        found = exported(predictor.outputs(inputs, sizes, predictor.threshold, room=self._room))
         return {name: values for name, values in found.items() if values.dtype != tf.string}
 
     def _convert_and_compare(self, inputs: Sequence[np.ndarray]) -> tuple[bytes, Agreement, Arrays]:

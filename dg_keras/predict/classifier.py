@@ -28,7 +28,12 @@ class LabelPredictor(Predictor):
         super().__init__(network, classes, image_size)
 
     def outputs(
-        self, inputs: Tensor, originals: Tensor, threshold: Tensor, room: float | None = None
+        self,
+        inputs: Tensor,
+        originals: Tensor,
+        threshold: Tensor,
+        filled: Tensor = 1.0,
+        room: float | None = None,
     ) -> Outputs:
         network = self.network
         found, features = tapped(lambda: network.predictions(inputs), network.encoder, "call")

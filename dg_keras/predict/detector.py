@@ -53,16 +53,11 @@ class BoxPredictor(Predictor):
         return math.inf if self._keeps_limits else min(self.threshold, DEFAULT_THRESHOLD)
 
     def outputs(
-        self, inputs: Tensor, originals: Tensor, threshold: Tensor, room: float | None = None
-    ) -> Outputs:
-        return self._outputs_within(inputs, originals, threshold, 1.0, room)
-
-    def _outputs_within(
         self,
         inputs: Tensor,
         originals: Tensor,
         threshold: Tensor,
-        filled: Tensor,
+        filled: Tensor = 1.0,
         room: float | None = None,
     ) -> Outputs:
         fitted = tf.cast(fitted_shape(originals, self.image_size), tf.float32) / self.image_size

@@ -122,7 +122,7 @@ def predict_each(
         del paths["side_csv"]  # It was given for its areas.
     writer = PredictionWriter(model, given, paths, total_by)
     threshold, attempts = predict_images(model, given, threshold, precision, writer.maps)
-    found = PredictionSummary(writer.targets, given.copies, pair, 0 if model.reference else None)
+    outcome = PredictionSummary(writer.targets, given.copies, pair, 0 if model.reference else None)
 
     def answers() -> Generator[Any, None, None]:
         """Write each attempt, and yield its answer. A listed copy gets its original's."""
@@ -141,7 +141,7 @@ def predict_each(
                     if attempt.scale and not isinstance(given.named[name], Mosaic):
                         scales[name] = attempt.scale
                     if reference and seen and reference.compare(seen, attempt.scale).reasons:
-                        found.unfamiliar = (found.unfamiliar or 0) + 1
+                        outcome.unfamiliar = (outcome.unfamiliar or 0) + 1
                     if given.are_listed and name in originals:
                         originals[name] = answer
                 else:
@@ -154,7 +154,7 @@ def predict_each(
                 held = answer or held
             next(attempts, None)  # This ends its progress bar.
         _tell_of_scales(scales)
-        found.plots = writer.maps.counts.rows() if writer.maps.counts else []
+        outcome.plots = writer.maps.counts.rows() if writer.maps.counts else []
         if held:
             yield held
         if broken:
@@ -162,7 +162,7 @@ def predict_each(
 
     coming = answers()
     _UNFINISHED.add(coming)
-    return coming, found
+    return coming, outcome
 
 
 def predict_images(

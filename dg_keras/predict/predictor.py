@@ -26,6 +26,7 @@ MOST_IMAGES_PER_BATCH = 64
 FEATURES_PER_BATCH = 4096
 Outputs = dict[str, Tensor]
 _BESIDE_INPUTS = (tf.TensorSpec((None, 2), tf.int32), tf.TensorSpec(()), tf.TensorSpec((None, 2)))
+"""The specs of `originals`, `threshold` and `filled`, as `Predictor.outputs` takes them."""
 
 
 class Predictor(ABC):
@@ -102,12 +103,18 @@ class Predictor(ABC):
 
     @abstractmethod
     def outputs(
-        self, inputs: Tensor, originals: Tensor, threshold: Tensor, room: float | None = None
+        self,
+        inputs: Tensor,
+        originals: Tensor,
+        threshold: Tensor,
+        filled: Tensor = 1.0,
+        room: float | None = None,
     ) -> Outputs:
         """Compute a batch's outputs as a graph, with the backbone's `features` among them.
 
         A detector returns every box that scores above `threshold`. Given `room`, its arrays have a
-        fixed size instead: that many times its own limits.
+        fixed size instead: that many times its own limits. It takes its features from the `filled`
+        shares of each image's height and width.
         """
 
     @property
@@ -147,7 +154,7 @@ class Predictor(ABC):
         """Start all later predictions from the frozen stages' cached maps."""
         signature = [maps.cache.specs, *_BESIDE_INPUTS]
         self.maps = maps
-        self._compiled = tf.function(self._outputs_within, signature, autograph=False)
+        self._compiled = tf.function(self.outputs, signature, autograph=False)
 
     @abstractmethod
     def to_prediction(self, found: dict[str, Any], shape: Tensor, pixels: list) -> Prediction:
@@ -155,13 +162,7 @@ class Predictor(ABC):
 
     def _compile(self) -> None:
         signature = [tf.TensorSpec((None, *self.input_shape)), *_BESIDE_INPUTS]
-        self._compiled = self.traced(self._outputs_within, signature)
-
-    def _outputs_within(
-        self, inputs: Tensor, originals: Tensor, threshold: Tensor, filled: Tensor
-    ) -> Outputs:
-        """Compute `outputs`. A detector takes its features from the `filled` part alone."""
-        return self.outputs(inputs, originals, threshold)
+        self._compiled = self.traced(self.outputs, signature)
 
     def traced(self, function: Callable[..., Any], signature: list[Any]) -> Callable[..., Any]:
         """Compile a function of the network, on the engine if there is one."""

@@ -116,10 +116,8 @@ class Reference:
         The objects' size tells only whether a scale that the user gave is right.
         """
         novelty = float(_to_nearest(self._distances_from(observation))[0]) / self.cut
-        measures, (lows, highs) = (
-            measures_of(observation, scale.factor if scale else 1),
-            self.ranges,
-        )
+        measures = measures_of(observation, scale.factor if scale else 1)
+        lows, highs = self.ranges
         judges_size = not scale or scale.how == "given"
         below, above = measures < lows / MARGINS, measures > highs * MARGINS
         failed = {

@@ -118,7 +118,8 @@ def make_plan(
     config = request.resolved(task, kept)
     automatic = [key for key, value in config if value == "auto"]
     if stored and going_on:
-        config = config.replace(**stored.model_dump(include={*automatic} & {*going_on.automatic}))
+        worked_out = set(automatic) & set(going_on.automatic)  # They stay what they came to.
+        config = config.replace(**stored.model_dump(include=worked_out))
     if not task.uses_backbone(config) and not request.without_presets.tapped_blocks:
         config = config.replace(tapped_blocks=())  # A preset's are those of its own backbone.
     asked_norm, norm = _norms(request, config, folder)
@@ -344,13 +345,14 @@ def _steps(config: Config, examples: int) -> int:
 
 def _by_size(config: Config, steps: int, train: int, val: int) -> dict[str, Any]:
     """Settle the keys whose `auto` follows the count of images or tiles."""
-    keys = {key for key in ("map_bits", "validate_every") if getattr(config, key) == "auto"}
-    if not keys:
-        return {}
-    afforded = steps * config.batch_size // (DRAWS_PER_VALIDATED * max(val, 1))
-    period = max(math.ceil(steps / max(afforded, LEAST_VALIDATIONS)), LEAST_PERIOD)
-    values = {"map_bits": map_bits(config, train, val), "validate_every": period}
-    return {key: values[key] for key in keys}
+    settled: dict[str, Any] = {}
+    if config.map_bits == "auto":
+        settled["map_bits"] = map_bits(config, train, val)
+    if config.validate_every == "auto":
+        afforded = steps * config.batch_size // (DRAWS_PER_VALIDATED * max(val, 1))
+        validations = max(afforded, LEAST_VALIDATIONS)
+        settled["validate_every"] = max(math.ceil(steps / validations), LEAST_PERIOD)
+    return settled
 
 
 def _unseen_domains(config: Config, dataset: DomainDataset) -> list[str]:
