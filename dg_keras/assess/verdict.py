@@ -153,8 +153,11 @@ def weakness_of(results: Mapping[str, Any], quantity: Labels | Counts) -> str | 
 
 
 def describe_total(assessment: Assessment, model: Model, threshold: float | None) -> None:
-    """Give a detector's total its status, and say how far off an unchecked one may be."""
-    total = assessment["total"] = {"status": _status_of(assessment), **assessment["total"]}
+    """Lead a detector's assessment with its total, and say how far off an unchecked one may be."""
+    total = {"status": _status_of(assessment), **assessment.pop("total")}
+    others = dict(assessment)
+    assessment.clear()  # So that the total comes first in the JSON too.
+    assessment.update(total=total, **others)
     if total["status"] != "unchecked":
         return
     wanted = threshold_of(model.results) if threshold is None else threshold
