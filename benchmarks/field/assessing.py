@@ -7,6 +7,7 @@
 
 Each takes finished runs, and the images of their test domains; `--split val` takes those of val.
 `--faults` adds spoiled photos, and photos of other things from office_caltech in $DG_KERAS_DATA.
+`flags` reads every photo as `--scale off` does, but flags none for its objects' size.
 """
 
 import argparse
@@ -33,7 +34,7 @@ from dg_keras.data.dataset import Example
 from dg_keras.data.io import images
 from dg_keras.data.io.image_facts import checked_images, facts_of
 from dg_keras.data.io.images import Source
-from dg_keras.data.prediction import Prediction
+from dg_keras.data.prediction import Prediction, Scale
 from dg_keras.predict.reference import Reason
 from dg_keras.predict.reference_making import observed, reference_of
 from dg_keras.runs.run_data import dataset_of, split_as_configured
@@ -87,9 +88,8 @@ class Trial:
         return observed(self.predictor, inputs, photos)
 
     def flagged(self, what: str, predictions: Iterator[Prediction]) -> list:
-        reasons = np.array(
-            [self.reference.compare(found.observation).reasons for found in predictions]
-        )
+        compared = (self.reference.compare(found.observation, Scale(1)) for found in predictions)
+        reasons = np.array([familiarity.reasons for familiarity in compared])
         each = {str(r.name).lower(): np.count_nonzero(reasons & r) for r in Reason}
         why = ", ".join(f"{name} {count}" for name, count in each.items() if count)
         return [self.run.path.name, what, len(reasons), 100 * np.mean(reasons > 0), why]

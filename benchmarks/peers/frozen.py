@@ -17,7 +17,7 @@ from benchmarks.peers import common
 from benchmarks.peers.frozen_head import COUNTS, SIDE, WIDTH, Head
 from benchmarks.speed import sizes
 
-TAPS, GRID = (6, 9, 12), SIDE // 16
+TAPS, GRID = sizes.DEFAULT_TAPS, SIDE // 16
 CANDIDATES, MIN_SCORE, MAX_IOU, MOST = 1000, 0.2, 0.4, 300
 
 
@@ -31,7 +31,7 @@ class Detector(torch.nn.Module):
 
     def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         tokens, taps = self.dinov2.embeddings(common.normalised(pixels)), []
-        for number, block in enumerate(self.dinov2.encoder.layer, start=1):
+        for number, block in enumerate(self.dinov2.encoder.layer[: max(TAPS)], start=1):
             tokens = block(tokens)
             taps += [self.dinov2.layernorm(tokens[:, 1:])] if number in TAPS else []
         logits, boxes, centreness = self.head(torch.cat(taps, -1).reshape(-1, GRID, GRID, WIDTH))

@@ -12,7 +12,7 @@ from torchvision.ops import sigmoid_focal_loss
 
 from benchmarks.speed import sizes
 
-SIDE, WIDTH, CHANNELS = sizes.PREDICTION_SIZE, 3 * 384, 64
+SIDE, WIDTH, CHANNELS = sizes.PREDICTION_SIZE, len(sizes.DEFAULT_TAPS) * 384, 64
 STRIDES = (8, 16, 32, 64, 128)
 REACHES = (0, 64, 128, 256, 512, math.inf)
 COUNTS = [(SIDE // stride) ** 2 for stride in STRIDES]

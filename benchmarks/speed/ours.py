@@ -29,6 +29,7 @@ def default_detector(folder: Path, pretrained: bool) -> Any:
 
     size = sizes.PREDICTION_SIZE
     config = resolve(Config(preset="detection_frozen", image_size=size, pretrained=pretrained))
+    assert config.tapped_blocks == sizes.DEFAULT_TAPS, "The peer must follow the preset."
     detector, state = detector_models.new_network(config, 1, []), np.load(folder / "weights.npz")
     pyramid = detector.pyramid
     layers = {"projection": pyramid.projection, "splitter": pyramid.splitters[0]}

@@ -12,6 +12,8 @@ PREDICTION_BATCH, PREDICTION_SIZE = 4, 512
 FEATURE_IMAGES = {"resnet18": 64, "dinov2_small": 32, "siglip_base": 16}
 DEFAULT_STEPS = 10
 """Of the default detector, in a unit."""
+DEFAULT_TAPS = (2, 5, 8, 11)
+"""The blocks that it reads."""
 COMPARED_SCORES = 20
 EVERY = 100_000
 """More anchors or regions than an image has, so that a loss does not depend on sampling."""
