@@ -184,7 +184,7 @@ def score_shifts(
 
     Args:
         scale: as `predict` takes it.
-        most: the photos to take. By default, as many as keep all shifts within a minute or two.
+        most: the photos to take. By default, as many as keep all shifts within a few minutes.
     """
     if not dataset.has_images:
         raise UserError(f"--shifts changes images, and {dataset.name} holds features.")
