@@ -46,6 +46,8 @@ class Observation:
     probabilities: np.ndarray | None = None  # A classifier's, for every class.
     object_side: float = math.nan
     """The median side of the boxes that count, in the network's pixels, if there are any."""
+    filled: float = 1.0
+    """The share of the network's side that a photo filled. It is under 1 if a scale shrank it."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

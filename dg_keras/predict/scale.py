@@ -153,7 +153,8 @@ class Scaler:
         self._search = ScaleSearch(
             predictor.network.score_threshold,
             box_side and box_side * self._window.side / self._window.span,
-            (reference.sureness or None) if reference else None,
+            # Adapting may have changed the threshold or the head since the reference was made.
+            (reference.sureness or None) if reference and not recorded.adaptations else None,
             takes_any_size,
             expects_objects=not reference or reference.expects_objects,
             is_settled=bool(recorded.scale),
@@ -219,6 +220,7 @@ class Scaler:
                 sizes[name] = images.upright_size(source)
         unknown = {name: size for name, size in sizes.items() if searches and name not in known}
         group_of = _groups(unknown, groups or {})
+        count = len({members[0] for members in group_of.values()})
         chosen: dict[str, ChosenStep] = {}
         waiting: dict[str, Attempt] = {}  # The samples' usual answers, to be used again.
 
@@ -230,7 +232,7 @@ class Scaler:
             if name not in chosen:
                 sample = nsmallest(SAMPLED, group_of[name], lambda one: _rank(one, named[one]))
                 answers = list(self.predictor.attempts([named[one] for one in sample]))
-                step = self._of_group([named[one] for one in sample], answers)
+                step = self._of_group([named[one] for one in sample], answers, count)
                 chosen.update(dict.fromkeys(group_of[name], step))
                 if not step.step and len(waiting) < CHUNK:
                     waiting.update(zip(sample, answers, strict=True))
@@ -279,10 +281,12 @@ class Scaler:
                 known |= {name: scale} if scale else {}
         return known
 
-    def _of_group(self, photos: Sequence[Source], answers: Sequence[Attempt]) -> ChosenStep:
+    def _of_group(
+        self, photos: Sequence[Source], answers: Sequence[Attempt], groups: int
+    ) -> ChosenStep:
         pairs = zip(photos, answers, strict=True)
         sample = [self._searched(*pair, 0) for pair in pairs if isinstance(pair[1], Prediction)]
-        return self._search.of_group(sample)
+        return self._search.of_group(sample, groups)
 
     def _checked(self, photo: Source, found: Prediction, group: ChosenStep) -> Attempt:
         """Read a photo anew, if its answer shows that its group's scale is not its own."""
@@ -304,9 +308,11 @@ class Scaler:
             windows = self._window.windows(size, factor)
             enough = math.ceil(math.prod(size) / math.prod(windows.spans) / 2 - SAME_SCALE)
             spots = SPOTS[: max(min(count, enough), 1)]
-            return self._probed(windows, _reader(photo), spots, factor)
+            boxes = self._probed(windows, _reader(photo), spots, factor)
+            return boxes._replace(filled=self._filled(size, factor))
 
-        seen = {step: self._boxes(found, self._factor(usual, step))}
+        factor = self._factor(usual, step)
+        seen = {step: self._boxes(found, factor)._replace(filled=self._filled(size, factor))}
         return SearchedImage(probe, self._step_of_one(usual), self._steps(usual), seen)
 
     def _probed(self, windows: Windows, read: "Read", spots: Any, factor: float) -> FoundBoxes:
@@ -352,8 +358,14 @@ class Scaler:
             read = _reader(source)
         except UserError as error:
             return error
-        windows = self._window.windows(images.upright_size(source), factor)
-        return replace(Scan(self.for_windows, windows, read).whole(), scale=scale)
+        size = images.upright_size(source)
+        windows = self._window.windows(size, factor)
+        found = Scan(self.for_windows, windows, read).whole()
+        seen = found.observation and replace(found.observation, filled=self._filled(size, factor))
+        return replace(found, scale=scale, observation=seen)
+
+    def _filled(self, size: tuple[int, int], factor: float) -> float:
+        return min(max(size) * factor / self._window.span, 1)
 
     def _scale(self, usual: float, chosen: ChosenStep) -> Scale:
         if chosen.step:

@@ -176,6 +176,26 @@ def test_many_faint_boxes_at_every_scale_do_not_hide_the_peak():
     assert read(photos(*[(16,)] * 4)[0], AtHardSite(), None)[1][0].factor < 0.6
 
 
+class EverSure(SquareFinder):
+    def scores_of(self, side):
+        return [0.9]
+
+
+def test_where_sureness_is_flat_the_size_of_the_boxes_decides():
+    for side, factor in [(5, 1.41), (8, 1), (10, 1), (16, 0.5)]:
+        assert round(read(photos(*[(side,)] * 4)[0], EverSure())[1][0].factor, 2) == factor
+
+
+def test_many_folders_of_a_hard_site_share_the_cost_of_the_search():
+    class AtHardSite(SquareFinder):
+        def scores_of(self, side):
+            return [score - 0.1 for score in super().scores_of(side)]
+
+    png = photos((8,))[0]["0.png"]
+    _, scales, passes = read({f"{at // 40}/{at}.png": png for at in range(200)}, AtHardSite())
+    assert set(scales) == {Scale(1)} and 200 < passes <= 220
+
+
 class Unsure(SquareFinder):
     def scores_of(self, side):
         return [THRESHOLD + 0.01]
