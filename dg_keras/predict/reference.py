@@ -29,6 +29,8 @@ ORDINARY_SHARE = 0.95
 LONE_SOURCE_MARGIN = 1.5
 """About how much farther another domain lies than a domain's own far images do."""
 LEAST_CUT = 1e-3
+PADDED_NOVELTY = 0.4
+"""A padded photo lies farther off, by about this power of the share of the side that it fills."""
 
 SHARPNESS, BRIGHTNESS, GLARE, OBJECT_SIDE = range(4)  # The columns of `measures_of`.
 TAIL = 0.02
@@ -116,6 +118,7 @@ class Reference:
         The objects' size tells only whether a scale that the user gave is right.
         """
         novelty = float(_to_nearest(self._distances_from(observation))[0]) / self.cut
+        novelty *= observation.filled**PADDED_NOVELTY
         measures = measures_of(observation, scale.factor if scale else 1)
         lows, highs = self.ranges
         judges_size = not scale or scale.how == "given"

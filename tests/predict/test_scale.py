@@ -237,6 +237,13 @@ def test_predict_and_assess_say_what_was_chosen(run, tmp_path, caplog):
         assert [item.count for item in run.predict(folder, scale=scale)] == [0, 0, truth[2]]
 
 
+def test_padding_does_not_count_against_a_photo(run, tmp_path):
+    folder, _ = site(tmp_path / "site", (8,))
+    whole, padded = (run.assess(folder, scale=scale).survey.novelty[0] for scale in (1, 0.5))
+    # The stand-in's features ignore padding, so only the allowance for it shows.
+    assert padded / whole == pytest.approx(0.76, abs=0.01)
+
+
 def test_where_no_scale_fits_there_is_no_count(run, tmp_path):
     folder, _ = site(tmp_path / "site", *[(8,)] * 4)
     run.model.whole_predictor = Unsure(run.classes, run.model.whole_predictor.width)
