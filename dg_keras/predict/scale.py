@@ -338,13 +338,15 @@ class Scaler:
         return range(steps[0], steps[-1] + 1)
 
     def _step_of_one(self, usual: float) -> int:
-        """Give the step that is nearest to scale 1, unless a site's labels have replaced that."""
-        return 0 if self._recorded.scale else round(-math.log(usual, STEP))
+        """Give the step that is nearest to scale 1, or to the scale that `adapt` settled."""
+        return round(math.log((self._recorded.scale or 1) / usual, STEP))
 
     def _factor(self, usual: float, step: int) -> float:
         """Give a step's scale, counted from the usual reading or from 1, whichever is nearer."""
         from_one = step - self._step_of_one(usual)
-        return 2 ** (from_one / 2) if abs(from_one) < abs(step) else usual * 2 ** (step / 2)
+        if abs(from_one) < abs(step):
+            return (self._recorded.scale or 1) * 2 ** (from_one / 2)
+        return usual * 2 ** (step / 2)
 
     def _by_windows(self, source: Source, scale: Scale) -> Attempt:
         from dg_keras.predict.mosaics import Scan

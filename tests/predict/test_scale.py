@@ -168,6 +168,11 @@ def test_a_scale_that_labels_settled_gives_way_only_to_a_far_one():
     assert read(photos(*[(16,)] * 4)[0], adaptations=adaptations)[1][0].how == "search"
 
 
+def test_an_adapted_run_still_counts_a_photo_of_much_more_ground():
+    named, truth = photos((8, 704, 64))
+    assert read(named, adaptations=[SimpleNamespace(scale=1.0)])[0] == truth
+
+
 def test_many_faint_boxes_at_every_scale_do_not_hide_the_peak():
     class AtHardSite(SquareFinder):
         def scores_of(self, side):
