@@ -189,8 +189,10 @@ class Feeder:
         Returns:
             The absent maps that have room, the number that have none, and the reason for that.
         """
-        cache, reads = load.cache, defaultdict[str, float](float, scorings)
-        sizes = {name: {name: cache.bytes_each} for name in (*views_of, *scorings)}  # By file.
+        cache = load.cache
+        reads = defaultdict[str, float](float, scorings)
+        # The bytes of each map's files: its own, and those of its views' boxes.
+        sizes = {name: {name: cache.bytes_each} for name in (*views_of, *scorings)}
         for name, numbers in views_of.items():
             reads[name] += len(numbers) * draws / len(load.views)
             for number in numbers:
@@ -200,16 +202,17 @@ class Feeder:
         for path in held.values():
             mark_used(path)
 
-        reserved, new, spare, obstacle = set(held), 0, 0, ""
+        reserved, spare, obstacle = set(held), 0, ""
         if len(held) < len(wanted):
-            room = Room(self.config.cache_gb, held.values())
+            room, new = Room(self.config.cache_gb, held.values()), 0
             for name in sorted(sizes, key=lambda name: -reads[name]):
                 lacking = sum(size for file, size in sizes[name].items() if file not in held)
                 if new + lacking > room.available:
                     break
                 reserved.update(sizes[name])
                 new += lacking
-            spare, obstacle = room.make(new) if new else 0, room.obstacle
+            spare = room.make(new) if new else 0
+            obstacle = room.obstacle
         if reserved:
             config = self.config
             about = f"{Path(config.backbone).name}, freeze {config.freeze}, {config.image_size} px"

@@ -279,7 +279,10 @@ def assess(run: str, images: Any, out: str, json: bool = False, **options: Any) 
     flags.RUN,
     flags.BANDS,
     flags.JSON,
-    images=Flag("The site's images, which need no labels.", combine=flags.one_or_several),
+    images=Flag(
+        "The site's images, which need no labels. From them alone, a detector settles its scale.",
+        combine=flags.one_or_several,
+    ),
     dataset=Flag(
         "Five or more of its images with boxes or classes, in any format that train reads; or a "
         "table of image_name with count or label. Repeat the flag to join several.",

@@ -116,7 +116,8 @@ class Config(pydantic.BaseModel):
     lora: Count = 0
     """The rank of the adapters that train in place of a transformer's unfrozen blocks."""
     tapped_blocks: Sizes = ()
-    """The blocks of a transformer that a detector reads. Default: `[6, 9, 12]` of 12."""
+    """The blocks of a transformer that a detector reads. Default: `[6, 9, 12]` of 12, though the
+    default detector's preset has its own."""
     cache_prefix: bool | Literal["auto"] = "auto"
     """Cache the maps of the frozen stages. `auto` does where that changes only rounding."""
     map_bits: value_types.Bits = 16
@@ -215,8 +216,8 @@ class Config(pydantic.BaseModel):
     export: bool = True
     """Write the SavedModel when training ends."""
     cache_gb: NonNegativeFloat = 20.0
-    """The gigabytes beyond which a run does not grow the whole cache. It drops what was used
-    longest ago, and computes the maps that still do not fit. 0 writes no map and drops nothing."""
+    """The most gigabytes of the whole cache. A run that adds to it drops what was used longest
+    ago, and computes the maps that still do not fit. 0 writes no map and drops nothing."""
 
     settings: dict[str, Any] = {}
     """The settings of methods and detectors, as in `{"mldg": {"alpha": 0.1}}`. A bare one goes to
