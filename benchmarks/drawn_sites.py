@@ -57,7 +57,9 @@ class Canvas:
                 return x, y
         return None
 
-    def blob(self, x: float, y: float, radius: float, roughness: float, label: int | None = None):
+    def blob(
+        self, x: float, y: float, radius: float, roughness: float, label: int | None = None
+    ) -> tuple[tuple[slice, slice], np.ndarray, np.ndarray]:
         """Give a wobbly disc's window, its soft mask there, and the distance from its middle."""
         reach = 1.6 * radius + 2
         rows = slice(*np.clip([y - reach, y + reach], 0, HEIGHT).astype(int))
