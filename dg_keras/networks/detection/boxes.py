@@ -23,6 +23,12 @@ class Truth(NamedTuple):
     def slots(self) -> int:
         return self.mask.shape[1]
 
+    @property
+    def used(self) -> Tensor:
+        """The number of slots up to the last that any image uses, and at least one."""
+        in_use = tf.reduce_any(self.mask, axis=0)
+        return 1 + tf.reduce_max(tf.where(in_use, tf.range(tf.size(in_use)), 0))
+
 
 def sizes(boxes: Tensor) -> Tensor:
     return boxes[..., 2:] - boxes[..., :2]

@@ -199,7 +199,7 @@ def _strongest_claims(
         suited = ops.cast((reach > reaches[0]) & (reach < reaches[1]), "float32")
         return ops.reshape(suited * cut(preference, 3), (-1, points, length_of(reach, 3)))
 
-    return targets.highest(claims, truth.slots, 2 * points)
+    return targets.highest(claims, truth.slots, 2 * points, truth.used)
 
 
 def _reach(positions: np.ndarray, spans: Tensor, radius: float) -> Tensor:

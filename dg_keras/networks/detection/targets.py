@@ -32,7 +32,10 @@ def count_pieces(slots: int | None, values_per_slot: int) -> int:
 
 
 def best_of_slots(
-    best_of: Callable[[Cut], Sequence[Tensor]], slots: int, values_per_slot: int
+    best_of: Callable[[Cut], Sequence[Tensor]],
+    slots: int,
+    values_per_slot: int,
+    used: Tensor | None = None,
 ) -> Sequence[Tensor]:
     """Compute, piece by piece and without a gradient, what `best_of` gives for all the slots.
 
@@ -41,10 +44,13 @@ def best_of_slots(
             tensors of that shape that go with them. The earlier slot wins a tie.
         slots: The number of slots.
         values_per_slot: How many numbers `best_of` holds at once, for one slot of one image.
+        used: The number of leading slots that can win, so that the rest may be skipped.
     """
     pieces = count_pieces(slots, values_per_slot)
     if pieces == 1:
-        return best_of(lambda values, _: values)
+        if used is None:
+            return best_of(lambda values, _: values)
+        return best_of(lambda values, axis: tf.gather(values, tf.range(used), axis=axis))
     size = math.ceil(slots / pieces)
 
     def best_from(start: Tensor) -> list[Tensor]:
@@ -57,17 +63,17 @@ def best_of_slots(
         wins = rival[0] > best[0]
         return start + size, [tf.where(wins, *pair) for pair in zip(rival, best, strict=True)]
 
-    first = best_from(0)
+    first, end = best_from(0), slots if used is None else used
     with tf.control_dependencies(first):
         second = tf.identity(size)
     _, best = tf.while_loop(
-        lambda start, _: start < slots, improved, (second, first), parallel_iterations=1
+        lambda start, _: start < end, improved, (second, first), parallel_iterations=1
     )
     return [tf.stop_gradient(part) for part in best]
 
 
 def highest(
-    scores_of: Callable[[Cut], Tensor], slots: int, values_per_slot: int
+    scores_of: Callable[[Cut], Tensor], slots: int, values_per_slot: int, used: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Find the best slot and its score. The last axis of what `scores_of` gives is the slots."""
 
@@ -76,7 +82,7 @@ def highest(
         first_slot = cut(tf.range(slots or 1), 0)[0]
         return tf.reduce_max(scores, -1), first_slot + tf.argmax(scores, -1, tf.int32)
 
-    score, slot = best_of_slots(best_of, slots, values_per_slot)
+    score, slot = best_of_slots(best_of, slots, values_per_slot, used)
     return slot, score
 
 
