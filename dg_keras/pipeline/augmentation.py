@@ -48,14 +48,30 @@ def augment_image(image: Tensor, size: int, seed: Tensor, kinds: Collection[str]
 def augment_with_boxes(
     image: Tensor, boxes: Tensor, size: int, seed: Tensor, kinds: Collection[str]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Augment a decoded image. Give it on its canvas, its boxes there, and which can be seen."""
-    original = tf.shape(image)[:2]
-    shape = fitted_shape(original, size * _zoom(seed, kinds))
-    spare = tf.cast(tf.maximum(shape - size, 0) + 1, tf.float32)
-    offset = tf.cast(_draw(seed, 2, "window") * spare, tf.int32)
-    image = window_of(resize(image, shape), offset, tf.minimum(shape, size))
+    """Augment a decoded image. Give it on its canvas, its boxes there, and which can be seen.
+
+    The boxes come once for each of `copies_made`.
+    """
+    original, zoom = tf.shape(image)[:2], _zoom(seed, kinds)
+    shape, frame = fitted_shape(original, size * zoom), size
+    image = resize(image, shape)
     boxes = tf.clip_by_value(boxes, 0.0, corners(original)) * corners(shape) / corners(original)
+    if "zoom" in kinds:
+        # Copies fill the frame. Padding would teach that small objects come only with padding.
+        image = tf.tile(image, tf.where(zoom < 1, [2, 2, 1], 1))
+        frame = tf.where(zoom < 1, fitted_shape(original, size), size)
+        places = ([0, 0], [0, 1], [1, 0], [1, 1])
+        boxes = tf.concat([boxes + corners(shape * place) for place in places], 0)
+        shape = tf.shape(image)[:2]
+    spare = tf.cast(tf.maximum(shape - frame, 0) + 1, tf.float32)
+    offset = tf.cast(_draw(seed, 2, "window") * spare, tf.int32)
+    image = window_of(image, offset, tf.minimum(shape, frame))
     return augment_window(image, boxes, offset, size, seed, kinds)
+
+
+def copies_made(kinds: Collection[str]) -> int:
+    """Count the copies of a whole image that its view may show."""
+    return 4 if "zoom" in kinds else 1
 
 
 def augment_window(

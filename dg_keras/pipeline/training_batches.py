@@ -114,14 +114,16 @@ def detection_loader(
 ) -> Loader:
     """Make a loader of whole images on their canvases, with their boxes."""
     ids = {name: number for number, name in enumerate(classes)}
-    slots = max(1, *(len(example.box_labels) for example in examples))
+    copies = augmentation.copies_made(augment)
+    slots = max(1, *(copies * len(example.box_labels) for example in examples))
 
     def one(position: Tensor, seed: Tensor) -> tuple:
         boxes, box_classes = tf.numpy_function(
             lambda at: _numbered_boxes(examples[at], ids), [position], [tf.float32, tf.int32]
         )
         image, boxes = decode(_encoded_image(sources, position)), tf.ensure_shape(boxes, (None, 4))
-        return *augmentation.augment_with_boxes(image, boxes, size, seed, augment), box_classes
+        augmented = augmentation.augment_with_boxes(image, boxes, size, seed, augment)
+        return *augmented, tf.tile(box_classes, [copies])
 
     return _box_loader(one, size, slots)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
+from scipy import ndimage
 
 from dg_keras.data.dataset import Example
 from dg_keras.pipeline.augmentation import augment_image
@@ -48,18 +49,23 @@ def test_boxes_follow_their_objects():
     assert np.ptp(boxes[:, 3] - boxes[:, 1]) > 5
 
 
-def test_half_of_the_images_are_zoomed_with_their_boxes():
-    pixels = np.zeros((120, 120, 3), np.uint8)
-    pixels[45:75, 45:75] = 255
-    batch = load_boxes(pixels, [[45, 45, 75, 75]], ["zoom"], 200)
-    boxes = batch["labels"]["boxes"][:, 0]
-    for image, box in zip(batch["inputs"], boxes, strict=True):
-        rows, columns = np.nonzero(image[..., 2] > 127)
-        bright = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
-        np.testing.assert_allclose(box, bright, atol=1)
-    zooms = (boxes[:, 2] - boxes[:, 0]) / 16
-    assert (zooms == 1).mean() == pytest.approx(0.5, abs=0.1)
-    assert (zooms.min(), zooms.max()) == pytest.approx((0.6, 1.6), abs=0.06)
+def test_half_of_the_images_are_zoomed_and_copies_with_boxes_fill_the_frame():
+    pixels = np.zeros((90, 120, 3), np.uint8)
+    pixels[30:60, 45:75] = 255
+    batch = load_boxes(pixels, [[45, 30, 75, 60]], ["zoom"], 200)
+    zooms, labels = [], batch["labels"]
+    for image, boxes, mask in zip(batch["inputs"], labels["boxes"], labels["mask"], strict=True):
+        assert np.ptp(image[:48], axis=-1).max() < 1  # The padding is not grey.
+        regions = ndimage.find_objects(ndimage.label(image[..., 2] > 127)[0])
+        bright = np.array([[x.start, y.start, x.stop, y.stop] for y, x in regions])
+        for box in boxes[mask]:
+            assert np.abs(bright - box).max(axis=1).min() <= 1
+        sides = bright[:, 2:] - bright[:, :2]
+        assert (sides.prod(axis=1) > 0.4 * sides.max() ** 2).sum() <= mask.sum() or mask.sum() == 4
+        zooms.append((boxes[mask, 2:] - boxes[mask, :2]).max() / 16)
+    assert np.mean(np.equal(zooms, 1)) == pytest.approx(0.5, abs=0.1)
+    assert (min(zooms), max(zooms)) == pytest.approx((0.6, 1.6), abs=0.1)
+    assert labels["mask"].sum(axis=1).max() == 4
 
 
 def test_a_stain_recolours_cells_and_leaves_the_glass():
