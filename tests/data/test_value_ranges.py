@@ -14,6 +14,7 @@ from dg_keras.errors import UserError
 from dg_keras.geo.mosaic import UnusableMosaic
 from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.reading import read_images
+from dg_keras.predict.scale import TrainingScale
 from dg_keras.runs.recorded import Recorded, flaws_for_run
 from dg_keras.tasks import task_named
 from tests.data.test_flawed_images import PHOTO, saved, zeroed
@@ -49,6 +50,7 @@ def given(path, run=None, **flags):
     config, recorded = run or run_of()
     task = task_named(recorded.task)
     model = SimpleNamespace(config=config, recorded=recorded, task=task, reference=None)
+    model.training_scale = TrainingScale(config, recorded)
     return read_images(model, GivenImages.of(path), flags)
 
 

@@ -127,6 +127,8 @@ def test_evaluate_repeats_the_results(kind, runs, folders, boxes, capsys):
         main(["evaluate", *data, f"--predictions={runs / kind}/predictions/test.csv", "--json"])
         == 0
     )
+    for domain in results["splits"]["test"]["domains"].values() if kind == "detector" else ():
+        del domain["scale"], domain["scales"], domain["scale_searched"]  # No file of boxes tells.
     assert json.loads(capsys.readouterr().out)["splits"] == {"test": results["splits"]["test"]}
 
 

@@ -73,9 +73,10 @@ def test_a_changed_earlier_model_is_another_run(head, folders, tmp_path):
         ({}, "its own folder"),
     ],
 )
-def test_mistakes_are_named(head, folders, change, cause):
+def test_mistakes_are_named(head, folders, change, cause, tmp_path):
+    out = tmp_path if change else head
     with pytest.raises(dg.UserError, match=re.escape(cause)):
-        dg.train({"dataset": folders, "unseen": "none", "init_from": head, "out": head, **change})
+        dg.train({"dataset": folders, "unseen": "none", "init_from": head, "out": out, **change})
 
 
 def test_classes_stay_by_name_and_a_lone_one_always():
