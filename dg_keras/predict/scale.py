@@ -158,6 +158,7 @@ class Scaler:
             takes_any_size,
             expects_objects=not reference or reference.expects_objects,
             is_settled=bool(recorded.scale),
+            learnt_zooms="zoom" in training.config.augment,
         )
 
     @cached_property

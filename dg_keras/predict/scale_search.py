@@ -18,10 +18,15 @@ LARGE = 2  # The steps to scale 1 from which a photo may well show more ground t
 PROBED = 4  # The windows that a search reads at each step.
 FAINTEST = 0.7  # The share of the threshold from which a box tells of the scale.
 BEST_SIZE = 1.2  # Of the training size, since small objects are missed sooner than large ones.
-SIZE_WEIGHT = 0.25  # The merit that boxes lose for being twice, or half, that size.
-PADDED_SIZE = 0.3  # Boxes may be smaller by this power of the share that a padded photo fills.
+LARGE_WEIGHT, SMALL_WEIGHT = 0.15, 0.4
+"""The merit that boxes lose for being twice, and half, that size. Small objects get boxes that are
+too large, and are the sooner missed."""
+PADDING_WEIGHT = 0.05
+"""The merit that padding costs a detector that has learnt zooms. Shrinking makes it surer, yet it
+finds less than it does of objects that are somewhat large."""
 SCORE_SPREAD = 0.1  # About the standard deviation of boxes' scores.
 SHORTFALL = 0.06  # How far a merit may fall short, beyond chance, and call for no search.
+IMAGE_SPREAD = 0.03  # How much further that of one image may, since a site's photos differ.
 CLEAR_LEAD = 0.01  # The least gain in merit, beyond chance, for which a scale is left.
 GROUP_ERRORS, IMAGE_ERRORS = 0.5, 1.5  # The standard errors that are put down to chance.
 USUAL_LEAD = 0.18  # The sureness over the threshold that is expected, if a run recorded none.
@@ -92,6 +97,7 @@ class ScaleSearch:
         takes_any_size: whether its objects came in all sizes, as people in pictures do.
         expects_objects: whether nearly all its training images held some.
         is_settled: whether a site's labels chose its usual reading, which then outranks a near one.
+        learnt_zooms: whether it trained with the augmentation `zoom`.
     """
 
     threshold: float
@@ -100,6 +106,7 @@ class ScaleSearch:
     takes_any_size: bool = False
     expects_objects: bool = True
     is_settled: bool = False
+    learnt_zooms: bool = False
 
     def of_group(self, sample: Sequence[SearchedImage], groups: int = 1) -> ChosenStep:
         """Choose the step of one of so many groups, from a sample of its images."""
@@ -130,7 +137,7 @@ class ScaleSearch:
     def of_image(self, image: SearchedImage, group: ChosenStep) -> ChosenStep:
         """Choose the step of an image that has been seen at its group's."""
         found = image.seen[group.step]
-        is_odd = self._falls_short(found, group.merit, IMAGE_ERRORS)
+        is_odd = self._falls_short(found, group.merit - IMAGE_SPREAD, IMAGE_ERRORS)
         if self.takes_any_size or not (is_odd if self._count(found) else group.empty_is_odd):
             return group
         return group._replace(step=self._best([image], group.step, IMAGE_ERRORS))
@@ -195,11 +202,12 @@ class ScaleSearch:
 
     def _merit(self, found: FoundBoxes) -> float:
         merit = sureness_of(found.scores, self.threshold)
+        if self.learnt_zooms:
+            merit -= PADDING_WEIGHT * (1 - found.filled)
         sides = found.sides[found.scores > self.threshold]
         if self.box_side and len(sides):
             doublings = np.log2(np.maximum(sides, 1) / (BEST_SIZE * self.box_side)).mean()
-            excused = PADDED_SIZE * math.log2(found.filled)
-            merit -= SIZE_WEIGHT * float(doublings - np.clip(doublings, excused, 0)) ** 2
+            merit -= (LARGE_WEIGHT if doublings > 0 else SMALL_WEIGHT) * float(doublings) ** 2
         return max(merit, self.threshold)
 
     def _error(self, found: FoundBoxes) -> float:

@@ -85,10 +85,11 @@ def photos(*kinds):
     return named, counts
 
 
-def read(named, finder=None, reference=REFERENCE, **recorded):
+def read(named, finder=None, reference=REFERENCE, augment=(), **recorded):
     """Give each photo's count and scale, and the passes of the network that they took."""
     finder = finder or SquareFinder()
-    training = TrainingScale(dg.Config(image_size=SIZE), RECORDED.model_copy(update=recorded))
+    config = dg.Config(image_size=SIZE, augment=augment)
+    training = TrainingScale(config, RECORDED.model_copy(update=recorded))
     found = list(Scaler(finder, training, reference).attempts(named))
     counts = [len(each.above(THRESHOLD).labels) for each in found]
     return counts, [each.scale for each in found], len(finder.passes)
@@ -187,8 +188,24 @@ class EverSure(SquareFinder):
 
 
 def test_where_sureness_is_flat_the_size_of_the_boxes_decides():
-    for side, factor in [(5, 1.41), (8, 1), (10, 1), (16, 0.5)]:
+    for side, factor in [(5, 1.41), (8, 1), (10, 1), (16, 0.71), (20, 0.5)]:
         assert round(read(photos(*[(side,)] * 4)[0], EverSure())[1][0].factor, 2) == factor
+
+
+def test_a_detector_that_learnt_zooms_needs_more_reason_to_shrink_a_photo():
+    class SurerOfSmaller(SquareFinder):
+        def scores_of(self, side):
+            return [0.7 if side > 11 else 0.8 if side > 9 else 0.83]
+
+    named = photos(*[(10,)] * 8)[0]
+    assert read(named, SurerOfSmaller(), box_side=None)[1][0].factor < 1
+    assert read(named, SurerOfSmaller(), augment=["zoom"], box_side=None)[1][0].factor == 1
+
+
+def test_photos_of_one_site_whose_objects_differ_keep_its_scale():
+    named, _ = photos(*[(8,), (9,), (10,), (17,)] * 10)
+    _, scales, passes = read(named, EverSure())
+    assert set(scales) == {Scale(1)} and passes == 40
 
 
 def test_many_folders_of_a_hard_site_share_the_cost_of_the_search():
