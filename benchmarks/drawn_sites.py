@@ -147,7 +147,7 @@ def main(kind: str, out: str) -> None:
     Path(out).mkdir(parents=True, exist_ok=True)
     with Path(out, "manifest.csv").open("w", newline="") as file:
         table = csv.writer(file)
-        table.writerow(["image_name", "x1", "y1", "x2", "y2", "label", "domain", "split"])
+        table.writerow(["image_name", "xmin", "ymin", "xmax", "ymax", "label", "domain", "split"])
         for at, (site, picture, boxes) in enumerate(pictures(kind)):
             picture.save(Path(out, name := f"{at}.jpg"), quality=90)
             for *corners, label in boxes:
