@@ -48,7 +48,7 @@ def best_of_slots(
     """
     pieces = count_pieces(slots, values_per_slot)
     if pieces == 1:
-        if used is None:
+        if used is None or slots is None:  # Unknown slots are just those that the batch needs.
             return best_of(lambda values, _: values)
         return best_of(lambda values, axis: tf.gather(values, tf.range(used), axis=axis))
     size = math.ceil(slots / pieces)
