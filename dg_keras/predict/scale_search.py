@@ -166,7 +166,8 @@ class ScaleSearch:
             return self._merit(_found_at(sample, step))
 
         best = max([start, one], key=merit)
-        if len(sample) > 1:  # The same scene in more pixels is no likelier than a wider frame.
+        # The same scene in more pixels is hardly likelier than a wider frame.
+        if len(sample) > 1 and merit(best) > merit(start) + CLEAR_LEAD:
             start = best
         strides = [step for step in steps[2:-2] if (step - start) % 2 == 0]
         for step in sorted(strides, key=lambda step: (abs(step - start), -step)):
