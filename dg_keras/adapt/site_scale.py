@@ -6,7 +6,6 @@ can cancel another error on a handful of photos, and the threshold is the safer 
 """
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,6 +27,7 @@ from dg_keras.pipeline.inference_batches import raising_errors
 from dg_keras.predict.given_images import as_png
 from dg_keras.predict.model import Model
 from dg_keras.predict.scale import Scaler
+from dg_keras.predict.scale_search import STEP
 from dg_keras.tasks.object_scale import sizes_of, span_of, usual_box_side
 from dg_keras.tensors import IMAGENET_MEAN
 
@@ -37,7 +37,6 @@ Choice = float | Literal["usual", "mixed"]
 EQUAL_RATIO = 1.1  # The largest ratio between scales that pass for equal.
 SITE_RATIO = 1.3  # The largest between those of one site.
 AGREEING_SHARE = 0.75  # The share of photos that must agree.
-STEP = math.sqrt(2)
 LOWEST_ZOOM, HIGHEST_SCALE = 0.25, 4
 HIGHEST_BLIND = 2  # The scale up to which counts are tried, while nothing is found.
 CLEAR_GAIN = 0.02  # In AP50.

@@ -38,7 +38,7 @@ from dg_keras.predict.model import Model
 from dg_keras.predict.predicting import BrokenImages, predict_images
 from dg_keras.predict.reading import READING_FLAGS, read_images
 from dg_keras.predict.reference import REASON_WORDS, Reason, Reference, round_robin
-from dg_keras.predict.scale import summary
+from dg_keras.predict.scale_summary import summary
 from dg_keras.runs.seen_images import TrainedOn, digest_of_source, labelled_digests
 
 log = logging.getLogger(__name__)

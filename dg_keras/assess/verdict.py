@@ -16,7 +16,7 @@ from dg_keras.errors import counted
 from dg_keras.geo.mosaic import COARSE
 from dg_keras.predict.model import Model
 from dg_keras.predict.reference import Reason
-from dg_keras.predict.scale import in_words
+from dg_keras.predict.scale_summary import in_words
 from dg_keras.runs.results import classes_table
 
 POOR_ACCURACY = 0.75

@@ -25,7 +25,8 @@ from dg_keras.predict.given_images import GivenImages, columns_to_total_by, with
 from dg_keras.predict.model import Model
 from dg_keras.predict.output_files import PredictionWriter
 from dg_keras.predict.reading import READING_FLAGS, read_images
-from dg_keras.predict.scale import Scaler, in_words, kind_of, summary
+from dg_keras.predict.scale import Scaler
+from dg_keras.predict.scale_summary import in_words, kind_of, summary
 from dg_keras.progress import progress_bar
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,8 @@ Scales are tried in steps from an image's usual reading, which is whole or in th
 """
 
 import math
-import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -25,13 +24,14 @@ from dg_keras.data.domains.side_table import Rows, areas_in
 from dg_keras.data.io import images
 from dg_keras.data.io.images import Source
 from dg_keras.data.prediction import Prediction, Scale
-from dg_keras.errors import UserError, counted
+from dg_keras.errors import UserError
 from dg_keras.geo.ground import Ground
 from dg_keras.geo.mosaic import SPANS, Mosaic, Windows, WindowSize
 from dg_keras.predict.given_images import fingerprint_of, short_hash
 from dg_keras.predict.reference import OBJECT_SIDE, Reference
 from dg_keras.predict.scale_search import (
     MOST_STEPS,
+    STEP,
     ChosenStep,
     FoundBoxes,
     ScaleSearch,
@@ -51,7 +51,6 @@ SAME_SCALE = 0.05  # The largest difference between the logarithms of equal scal
 BOXES_IN_OVERLAP = 3  # The overlap of an untiled run's windows, in its boxes' usual shorter sides.
 FEWEST_PIXELS = 4
 """The narrowest object that an image may show. Enlarging brings back none that is smaller."""
-STEP = math.sqrt(2)
 SAMPLED = 16  # The images of a group whose answers decide its scale.
 ANY_SIZE_SPREAD = 0.6  # The `box_spread` from which objects come in all sizes. Wheat's is 0.3.
 ANY_SIZE_RANGE = 4  # The same, as a ratio of a reference's sizes, for a run that recorded none.
@@ -386,35 +385,6 @@ class Scaler:
         return round(self._window.span / scale.factor) == round(
             self._window.span / self._usual(size)
         )
-
-
-def summary(scales: Iterable[Scale]) -> dict[str, Any]:
-    """Give the median `scale` of some images, and under `scales` each kind, the commonest first."""
-    scales = list(scales)
-    kinds = group_by(scales, kind_of)
-    entries = [
-        {"scale": _median(own), "how": own[0].how, "images": len(own), "fits": own[0].fits}
-        for _, own in sorted(kinds.items(), key=lambda item: (-len(item[1]), item[0]))
-    ]
-    return {"scale": _median(scales), "scales": entries}
-
-
-def kind_of(scale: Scale) -> tuple[str, bool, int]:
-    """Give a key that is equal for scales that are told of together."""
-    return scale.how, scale.fits, 0 if scale.how == "usual" else round(math.log(scale.factor, STEP))
-
-
-def in_words(entry: Mapping[str, Any], such_as: str | None = None) -> str:
-    """Say how the images of one of a `summary`'s `scales` were read, and why."""
-    count, scale = entry["images"], Scale(entry["scale"], entry["how"], entry["fits"])
-    subject = counted(count, "image")
-    if such_as:
-        subject = f"{subject}, such as {such_as}," if count > 1 else f"The image {such_as}"
-    return f"{subject} {'were' if count > 1 else 'was'} read {scale.in_words()}"
-
-
-def _median(scales: Sequence[Scale]) -> float:
-    return float(f"{statistics.median_low(scale.factor for scale in scales):.4g}")
 
 
 def _with_scale(found: Attempt, scale: Scale | None) -> Attempt:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+STEP = math.sqrt(2)  # The ratio between neighbouring scales.
 MOST_STEPS = 6  # How far a search goes beyond the usual reading, and beyond scale 1.
 LARGE = 2  # The steps to scale 1 from which a photo may well show more ground than in training.
 PROBED = 4  # The windows that a search reads at each step.

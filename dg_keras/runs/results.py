@@ -297,7 +297,9 @@ def _shifts_table(results: dict[str, Any]) -> str:
 
 def _scale(scored: Mapping[str, Any]) -> str:
     """Give the cell of a domain's scale, or a shift's, with the marks of `_scale_notes`."""
-    marks = "*" * scored["scale_searched"] + "!" * _is_unfit(scored)
+    marks = "*" if scored["scale_searched"] else ""
+    if _is_unfit(scored):
+        marks += "!"
     return f"{marks} {scored['scale']:.3g}".strip()
 
 
