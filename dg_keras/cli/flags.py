@@ -129,7 +129,7 @@ def _key_flag(key: str) -> Flag:
             return Flag(text, combine=joined_by_commas)
         case "unseen" | "val_domains":
             return Flag(text, list)
-    if field.annotation is bool or key == "tile":  # Its third value takes --set tile=auto.
+    if field.annotation is bool or key in ("tile", "leave_out_sources"):  # `auto` takes --set.
         return Flag(text, bool)
     return Flag(text) if key in INPUT_KEYS else Flag(text, combine=last)
 
@@ -150,6 +150,7 @@ TRAINING = {
     "config": Flag(f"A YAML file, or a preset: {', '.join(preset_names())}."),
     **key_flags("algo", "backbone", "descriptions", "detector", "tile", "init_from"),
     **key_flags("steps", "epochs", "batch_size", "lr", "image_size", "seed", "devices", "out"),
+    **key_flags("leave_out_sources"),
     "set": Flag(
         "key=value for any config key, or any setting of the algorithm or detector, such as "
         "precision=bf16 or alpha=0.1. Repeat the flag for more.",

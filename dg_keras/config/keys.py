@@ -84,6 +84,9 @@ class Config(pydantic.BaseModel):
     """Whole domains to validate on."""
     val_fraction: Fraction = 0.1
     """The share of each source domain that validates. With 0, the last model is kept."""
+    leave_out_sources: bool | Literal["auto"] = False
+    """Also train with each source domain left out in turn, to say what to expect somewhere new.
+    `auto` does for a head on fixed features, and for a detector that validates on its sources."""
     split_rule: Annotated[int, Field(ge=1, le=2)] = 2
     """The version of the rules of splitting. A run keeps the one that it began with."""
     oracle: bool = False

@@ -31,8 +31,9 @@ MAY_DIFFER = {
     "checkpoint_seconds",
     "export",
     "cache_gb",
+    "leave_out_sources",
 }
-"""The config keys that change no result."""
+"""The config keys that change neither the model nor any split's score."""
 _COMPARED_APART = {"dataset", "data_dir", "side_csv", "steps", "settings"}
 
 

@@ -39,6 +39,8 @@ Parts = dict[str, Sequence[Example]]
 MOST_CLASSES = 20
 ADAPTED = "adapted"
 """The `selection` of a run that `adapt` wrote."""
+LEFT_OUT = "left_out_sources"
+"""The key of the scores on sources that were left out in turn, and the name of their files."""
 _SELECTIONS = {
     "source_validation": "selected on source validation",
     "held_out_domains": "selected on held-out domains",

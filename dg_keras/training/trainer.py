@@ -5,7 +5,7 @@ import logging
 import platform
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from importlib import metadata
 from typing import Any
@@ -35,11 +35,12 @@ from dg_keras.predict.model import load_network, predictor_for
 from dg_keras.predict.reference import Reference
 from dg_keras.predict.reference_making import affordable_count, reference_sample
 from dg_keras.runs import continuation
-from dg_keras.runs.results import Results, domain_exposure, results
+from dg_keras.runs.results import LEFT_OUT, Results, domain_exposure, results
 from dg_keras.runs.run_data import LoadedData, data_digest
 from dg_keras.runs.run_folder import added_to_saved_model
 from dg_keras.tasks.text_head import ClassTexts
 from dg_keras.training.earlier_run import kept_classes
+from dg_keras.training.expectation import store_left_out
 from dg_keras.training.loop import Loop
 from dg_keras.training.monitor import Monitor
 from dg_keras.training.plan import Plan, make_plan
@@ -138,9 +139,16 @@ def _listed(names: Sequence[str], noun: str, plural: str) -> str:
 
 
 class Trainer:
-    """Builds a plan's inputs, network and algorithm, trains them, and writes the run's files."""
+    """Builds a plan's inputs, network and algorithm, trains them, and writes the run's files.
 
-    def __init__(self, plan: Plan, loaded: LoadedData) -> None:
+    Args:
+        left_out: by name, what the model of each of `folds_of(plan)` predicts for its `scored`.
+    """
+
+    def __init__(
+        self, plan: Plan, loaded: LoadedData, left_out: Mapping[str, Prediction] | None = None
+    ) -> None:
+        self.left_out = left_out
         self.plan, self.folder, self.parts = plan, plan.folder, plan.splits.parts
         config, recorded, devices = plan.config, plan.recorded, plan.devices
         code_file = plan.task.network_code(config)
@@ -216,6 +224,9 @@ class Trainer:
             sample.reference.write(self.folder.reference)
             self.reference = Reference.read(self.folder.reference)  # Rounded, as `predict` has it.
         outcome = self._results(step, found)
+        if plan.config.leave_out_sources and self.left_out:
+            metric, threshold = outcome["metric"], self.predictor.threshold
+            outcome[LEFT_OUT] = store_left_out(plan, self.left_out, metric, threshold)
         outcome["timings"] = {
             "training_seconds": round(progress.seconds, 2),
             "last_process_seconds": round(time.monotonic() - started, 2),
