@@ -1,8 +1,6 @@
 """Assessing a classifier: its accuracy and class shares by hand labels, or a guess without any."""
 
-import difflib
 import math
-import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,7 +15,7 @@ from scipy import special, stats
 from dg_keras.assess.estimates import TAIL, Estimates, Interval, PairedAnswers, Statistic
 from dg_keras.assess.sheet import CHECKSUM, NAME, Sheet, read_sheet
 from dg_keras.assess.survey import ORDINARY_SHARE, Survey
-from dg_keras.data.dataset import name_key
+from dg_keras.data.class_names import ClassNames, other_class
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import BLANK, from_cell
 from dg_keras.errors import UserError, counted
@@ -27,13 +25,10 @@ from dg_keras.predict.reference import Reason, Reference
 from dg_keras.runs.results import read_image_scores
 from dg_keras.tasks.softmax import fit_softmax
 
-OTHER = "other"
-"""The label for an image of none of the model's classes."""
 LEAST_SKILL = 0.25
 """The share of the way from guessing to a perfect score that a working classifier has come."""
 FEWEST_OF_A_CLASS = 5  # Missing all of so many images of a class is more than bad luck.
 _CLASSES_NAMED = 5
-_MISSPELT = 0.85  # By difflib's measure: about one letter in seven differs.
 
 # The settings of the accuracy estimate without labels.
 CLUSTERING_ROUNDS = 5
@@ -52,6 +47,7 @@ class Labels:
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes, self.columns = list(classes), ["label"]
+        self.other = other_class(classes)
 
     def weakness(self, validation: Mapping[str, Any]) -> str | None:
         """Say why the run's validation scores do not show that it works; None if they do."""
@@ -68,14 +64,11 @@ class Labels:
 
     def read(self, path: Path, named: Mapping[str, Any]) -> Sheet:
         """Read a filled-in sheet, and refuse it unless it is for these images."""
-        uses = Counter(map(_loose_key, self.classes))
-        by_key = {_loose_key(name): name for name in self.classes if uses[_loose_key(name)] == 1}
+        names = ClassNames(self.classes)
 
         def label_in(row: text_files.Row) -> str | None:
             label = from_cell(row["label"])
-            if label in self.classes:
-                return label
-            return None if label in BLANK else by_key.setdefault(_loose_key(label), label)
+            return None if label in BLANK and label not in self.classes else names.meant_by(label)
 
         table = text_files.read_table(path, [NAME, "label"], [CHECKSUM])
         sheet = read_sheet(path, table, named, label_in)
@@ -90,17 +83,17 @@ class Labels:
 
     def _refuse_slips(self, path: Path, unknown: Counter[str], answers: int) -> None:
         """Refuse a label that seems a slip of the pen, since it would count against the model."""
-        classes = {_loose_key(name): name for name in self.classes}
-        suspects = [label for label in unknown if _loose_key(label) != OTHER]
+        names = ClassNames(self.classes)
+        suspects = [label for label in unknown if label != self.other]
         are_most = 2 * sum(unknown[label] for label in suspects) > answers
         for label in suspects:
-            near = difflib.get_close_matches(_loose_key(label), classes, 1, _MISSPELT)
+            near = names.misspelt_as(label)
             if near or are_most or not any(map(str.isalnum, label)):
                 some = f"Its classes include {', '.join(self.classes[: 4 * _CLASSES_NAMED])}."
-                hint = f"Did you mean {classes[near[0]]!r}?" if near else some
+                hint = f"Did you mean {near!r}?" if near else some
                 raise UserError(
                     f"{path}: the model has no class {label!r}. {hint} For an image of none of "
-                    f"its classes, write `{OTHER}`."
+                    f"its classes, write `{self.other}`."
                 )
 
     def cells(self, answer: str) -> list[str]:
@@ -110,7 +103,20 @@ class Labels:
         """Estimate the accuracy and class shares of the whole site, and then of each group."""
         classes = list(dict.fromkeys([*self.classes, *filter(None, answers.true)]))
         everything = range(len(answers.true))
-        return [_estimates_of(answers, rows, classes) for rows in (everything, *groups)]
+        found = [_estimates_of(answers, rows, classes) for rows in (everything, *groups)]
+        found[0].none_of_these = self._share_of_other(answers)
+        return found
+
+    def _share_of_other(self, answers: PairedAnswers) -> Statistic | None:
+        """Estimate the share of the site that shows none of the classes, whatever it was called."""
+        true = [
+            name if name is None or name in self.classes else self.other for name in answers.true
+        ]
+        if not (checked := int(answers.is_checked.sum())):
+            return None
+        intervals = class_share_intervals(answers.predicted, true, [*self.classes, self.other])
+        said = answers.predicted.count(self.other) / len(true)
+        return Statistic(said, checked, intervals[self.other], "checked")
 
     def margin_after(self, answers: PairedAnswers, more: np.ndarray) -> float:
         """Forecast the accuracy's half-width once `more` are labelled too."""
@@ -128,11 +134,6 @@ def missed_class(class_scores: Mapping[str, Any], where: str) -> str | None:
         if scores["count"] >= FEWEST_OF_A_CLASS and not scores["recall"]:
             return f"{where} the model recognises none of the {scores['count']:,} images of {name}."
     return None
-
-
-def _loose_key(label: str) -> str:
-    """Simplify a label: people type a space for an underscore, and spreadsheets make 007 a 7."""
-    return re.sub(r"^0+(?=\d+$)", "", re.sub(r"[\s_]+", " ", name_key(label)).strip())
 
 
 def _estimates_of(answers: PairedAnswers, rows: Sequence[int], classes: list[str]) -> Estimates:

@@ -85,10 +85,12 @@ class Estimates:
     class_scores: Mapping[str, Any] = field(default_factory=dict)
     """Recall and precision, on the images that an accuracy rests on."""
     area: float | None = None
+    none_of_these: Statistic | None = None
+    """The share of a classifier's site that shows none of its classes, by a hand check."""
 
     def mark(self, flaw: str) -> None:
         """Mark as not valid each interval that one of `FLAWS` affects."""
-        for statistic in (self.main, *self.classes.values()):
+        for statistic in filter(None, (self.main, self.none_of_these, *self.classes.values())):
             # What was checked in full is exact, but even then an accuracy may be no test.
             is_no_test = flaw == "trained_on" and statistic.predicted is None
             is_affected = statistic.checked < self.images or is_no_test or flaw == "other_site"
@@ -100,13 +102,15 @@ class Estimates:
         classes = {name: each.as_json(self.area) for name, each in self.classes.items()}
         if self.main.predicted is None:
             accuracy = {"accuracy": main | {"classes": self.class_scores}} if main else {}
+            if self.none_of_these:
+                accuracy["none_of_these"] = self.none_of_these.as_json(None)
             return accuracy | {"class_shares": classes}
         extras = {"area_m2": self.area, "classes": classes}
         return {"total": main | {key: value for key, value in extras.items() if value}}
 
-    def in_words(self, shown: Callable[[float], str]) -> str:
-        """Give the main figure, with its interval if it has one, and any flaw of that."""
-        main = self.main
+    def in_words(self, shown: Callable[[float], str], statistic: Statistic | None = None) -> str:
+        """Give a figure, by default the main one, with any interval and any flaw of that."""
+        main = statistic or self.main
         if not main.interval:
             return shown(main.predicted or 0)
         estimate, low, high = map(shown, main.interval)
@@ -145,6 +149,9 @@ class EstimatesTable:
                 words.append(f"The model counts {main.predicted:,} in {images}.")
             what = "counts, the corrected total" if self.is_total else "labels, the accuracy"
             words.append(f"By {main.checked:,} hand {what} is {site.in_words(self._shown)}.")
+        if (other := site.none_of_these) and other.interval and other.interval.estimate:
+            share = site.in_words(self._shown, other)
+            words.append(f"The share of the images that show none of the classes is {share}.")
         if area := site.area:
             density = site.in_words(lambda total: _amount(total / area))
             what = "That" if main.interval else "The model's count"
