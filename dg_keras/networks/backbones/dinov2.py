@@ -9,7 +9,7 @@ from keras import ops
 
 from dg_keras.networks.backbones.backbone import Freeze
 from dg_keras.networks.backbones.engine import PlainBlock
-from dg_keras.networks.backbones.transformer import Embeddings, Transformer
+from dg_keras.networks.backbones.transformer import Embeddings, Patches, Transformer
 from dg_keras.networks.network import register
 from dg_keras.tensors import Tensor
 
@@ -38,17 +38,45 @@ class Block(keras.Layer):
         self.mlp_scale = self.add_weight((width,), "ones", name="mlp_scale")
         self.built = True
 
-    def call(self, tokens: Tensor) -> Tensor:
-        normed = self.attention_norm(tokens)
+    def call(self, tokens: Tensor, folded: bool = False) -> Tensor:
         kept = slice(1 if self.class_token_only else None)
+        attended = self._folded_attention(tokens) if folded else self._attention(tokens, kept)
+        tokens = tokens[:, kept] + self.mix(attended) * self.attention_scale
+        hidden = ops.gelu(self.expand(self.mlp_norm(tokens)), approximate=False)
+        return tokens + self.contract(hidden) * self.mlp_scale
+
+    def _attention(self, tokens: Tensor, kept: slice) -> Tensor:
+        normed = self.attention_norm(tokens)
         queries = self._split_heads(self.query(normed[:, kept])) * HEAD_WIDTH**-0.5
         keys, values = self._split_heads(self.key(normed)), self._split_heads(self.value(normed))
         attention = ops.softmax(ops.einsum("bhqd,bhkd->bhqk", queries, keys))
         attended = ops.transpose(ops.matmul(attention, values), (0, 2, 1, 3))
-        attended = ops.reshape(attended, (-1, attended.shape[1], self.width))
-        tokens = tokens[:, kept] + self.mix(attended) * self.attention_scale
-        hidden = ops.gelu(self.expand(self.mlp_norm(tokens)), approximate=False)
-        return tokens + self.contract(hidden) * self.mlp_scale
+        return ops.reshape(attended, (-1, attended.shape[1], self.width))
+
+    def _folded_attention(self, tokens: Tensor) -> Tensor:
+        """Compute the class token's `_attention` without projecting any other token.
+
+        In each head, q·(Wx) = (Wᵀq)·x, and Σ a(Wx + b) = W(Σ ax) + b. The norm's scale and shift
+        move outside the sums too, so nothing as large as the tokens depends on a weight here.
+        """
+        norm, by_head = self.attention_norm, (self.width // HEAD_WIDTH, HEAD_WIDTH)
+        precise = ops.cast(tokens, self.variable_dtype)
+        centred = precise - ops.mean(precise, axis=-1, keepdims=True)
+        variance = ops.mean(ops.square(centred), axis=-1, keepdims=True)
+        standard = ops.cast(centred * ops.rsqrt(variance + norm.epsilon), tokens.dtype)
+        scale, shift = ops.cast(norm.gamma, tokens.dtype), ops.cast(norm.beta, tokens.dtype)
+        to_keys = ops.reshape(self.key.kernel, (self.width, *by_head))
+        to_values = ops.reshape(self.value.kernel, (self.width, *by_head))
+
+        queries = self.query(standard[:, 0] * scale + shift) * HEAD_WIDTH**-0.5
+        queries = ops.reshape(queries, (-1, *by_head))
+        sought = ops.einsum("bhd,whd->bhw", queries, to_keys) * scale
+        # The softmax cancels the keys' bias, but an optimiser warns of a weight with no gradient.
+        bias = ops.sum(queries * ops.reshape(self.key.bias, by_head), axis=-1, keepdims=True)
+        attention = ops.softmax(ops.einsum("bhw,btw->bht", sought, standard) + bias)
+        pooled = ops.matmul(attention, standard) * scale + shift
+        attended = ops.einsum("bhw,whd->bhd", pooled, to_values)
+        return ops.reshape(attended, (-1, 1, self.width)) + self.value.bias
 
     def _split_heads(self, tokens: Tensor) -> Tensor:
         heads = ops.reshape(tokens, (-1, tokens.shape[1], self.width // HEAD_WIDTH, HEAD_WIDTH))
@@ -76,7 +104,11 @@ class Block(keras.Layer):
 
 @register
 class DINOv2(Transformer):
-    """DINOv2 with random weights, of `depth` blocks. The other arguments are a `Transformer`'s."""
+    """DINOv2 with random weights, of `depth` blocks. The other arguments are a `Transformer`'s.
+
+    With `fold_attention`, a classifier's last block projects no keys or values, unless it is
+    frozen. That is exact and far quicker, but rounds differently, which cached features must not.
+    """
 
     has_plain_blocks = True
 
@@ -88,10 +120,11 @@ class DINOv2(Transformer):
         frozen_stages: Freeze = 0,
         tapped_blocks: Sequence[int] = (),
         lora: int = 0,
+        fold_attention: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(image_size, tapped_blocks, lora, **kwargs)
-        self.width, self.depth = width, depth
+        self.width, self.depth, self.fold_attention = width, depth, fold_attention
         policy = self.dtype_policy
         grid = self.stored_grid(PATCH, PRETRAINED_GRID)
         self.stages = [Embeddings(width, PATCH, grid, dtype=policy)]
@@ -112,6 +145,10 @@ class DINOv2(Transformer):
         for index, block in enumerate(self.stages[1:]):
             block.load_torch(state, f"encoder.layer.{index}")
         self.norm.set_weights([state["layernorm.weight"], state["layernorm.bias"]])
+
+    def _run_block(self, block: Block, tokens: Tensor, patches: Patches) -> Tensor:
+        learns = self.frozen_stages < len(self.stages)
+        return block(tokens, folded=self.fold_attention and block.class_token_only and learns)
 
     def _plain_block(self, block: Block) -> PlainBlock:
         plain = PlainBlock.of(block.named_layers().values(), self.width // HEAD_WIDTH, "erf")
