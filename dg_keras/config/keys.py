@@ -118,6 +118,9 @@ class Config(pydantic.BaseModel):
     """How much of the backbone stays fixed: `all`, `none`, or a number of its leading stages."""
     lora: Count = 0
     """The rank of the adapters that train in place of a transformer's unfrozen blocks."""
+    fold_attention: bool = False
+    """Train the last block of a classifier's built-in DINOv2 without projecting keys and values.
+    That is exact but for rounding, and with `freeze=12` several times as fast."""
     tapped_blocks: Sizes = ()
     """The blocks of a transformer that a detector reads. Default: `[6, 9, 12]` of 12, though the
     default detector's preset has its own."""

@@ -11,6 +11,7 @@ from dg_keras.data.dataset import Example
 from dg_keras.data.io.image_facts import Facts
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.catalogue import backbone_spec
+from dg_keras.networks.backbones.dinov2 import DINOv2
 from dg_keras.networks.classifier import Classifier, FeatureScaling
 from dg_keras.networks.detection.detector import interleaved
 from dg_keras.networks.detection.transfer import copy_classes
@@ -34,6 +35,8 @@ def new_network(config: Config, num_classes: int, inputs: Inputs) -> Network:
     else:
         options = config.model_dump(include={"freeze", "norm", "pretrained", "lora"})
         encoder = backbone_spec(config.backbone).create(size, checked=False, **options)
+        if isinstance(encoder, DINOv2):
+            encoder.fold_attention = config.fold_attention
         shape = (size, size, 3)
     network = Classifier(
         encoder, num_classes, config.hidden, config.dropout, config.label_smoothing

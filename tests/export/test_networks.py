@@ -57,6 +57,8 @@ def backbone_of(family, taps=()):
     """With random weights. Transformers are tiny, and have LoRA."""
     if family == "dinov2_small":
         return shaken(DINOv2(64, 2, SIDE, 1, taps, lora=2))
+    if family == "folded":
+        return shaken(DINOv2(128, 2, SIDE, 1, lora=2, fold_attention=True))
     if family in TIMM:
         return TimmNetwork(json.dumps(architecture_of({"architecture": family}, family)), IMAGENET)
     if family not in TRANSFORMERS:
@@ -93,7 +95,7 @@ def export(photos):
 
 
 @slow
-@pytest.mark.parametrize("family", [*FAMILIES, "alexnet"])
+@pytest.mark.parametrize("family", [*FAMILIES, "alexnet", "folded"])
 def test_a_classifier(family, export):
     network = classifier_on(backbone_of(family))
     for format in FORMATS:

@@ -1,12 +1,19 @@
 """DINOv2's loading of `transformers`' weights, against a forward pass written out in NumPy."""
 
 import math
+from dataclasses import replace
 
+import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from scipy import interpolate, special
 
+import dg_keras as dg
+from dg_keras.networks.backbones.catalogue import BACKBONES
 from dg_keras.networks.backbones.dinov2 import DINOv2
+from dg_keras.tasks.classifier_models import new_network
+from tests.networks.detection import tiny
 
 WIDTH, HEADS, DEPTH, STORED_GRID = 128, 2, 2, 5
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
@@ -89,3 +96,61 @@ def test_loaded_weights_give_the_class_token_of_a_plain_forward_pass(side):
     backbone.load_torch(state)
     expected = [class_token(state, image) for image in images]
     np.testing.assert_allclose(backbone(images.astype("float32")), expected, atol=5e-5)
+
+
+def twins(freeze, lora=0):
+    """A backbone that folds its attention, and one with the same weights that does not."""
+    pair = [DINOv2(WIDTH, DEPTH, 28, freeze, lora=lora, fold_attention=f) for f in (True, False)]
+    random = np.random.default_rng(0)
+    weights = [random.normal(0, 0.2, weight.shape) for weight in pair[0].weights]
+    for backbone in pair:
+        backbone.set_weights(weights)
+    return pair
+
+
+IMAGES = np.random.default_rng(1).uniform(0, 255, (3, 28, 28, 3)).astype("float32")
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_folded_attention_gives_the_same_features_and_projects_no_keys(lora):
+    folded, plain = twins(DEPTH, lora)
+    folded.stages[-1].key.call = None
+    np.testing.assert_allclose(folded(IMAGES), plain(IMAGES), atol=2e-5)
+
+
+def test_a_frozen_last_block_is_not_folded_so_cached_features_keep_their_bits():
+    folded, plain = twins("all")
+    np.testing.assert_array_equal(folded(IMAGES), plain(IMAGES))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("freeze", "lora"), [(DEPTH, 0), (DEPTH, 2), (1, 0)])
+def test_folded_attention_has_the_same_first_and_second_derivatives(freeze, lora):
+    found, batch = [], {"inputs": tf.constant(IMAGES), "labels": tf.constant([0, 1, 1])}
+    with tiny.dtype_policy("float64"):
+        for backbone in twins(freeze, lora):
+            network = dg.Classifier(backbone, 2)
+            network.build((None, 28, 28, 3))
+            network.class_layer.kernel.assign(np.eye(WIDTH, 2))
+            first, second = tiny.gradient(network, batch), tiny.second_order_step(network, batch)[1]
+            found.append(tiny.flat([*first, *second]))
+    np.testing.assert_allclose(*found, atol=1e-10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+def test_folded_attention_works_in_mixed_precision_and_on_no_images(policy):
+    expected = twins(DEPTH, 2)[1](IMAGES)
+    with tiny.dtype_policy(policy):
+        folded, _ = twins(DEPTH, 2)
+    np.testing.assert_allclose(tf.cast(folded(IMAGES), "float32"), expected, atol=0.05)
+    assert folded(IMAGES[:0]).shape == (0, WIDTH)
+
+
+@pytest.mark.parametrize("asked", [{}, {"fold_attention": True}])
+def test_only_a_config_that_asks_is_folded_and_its_saved_model_stays_so(asked, monkeypatch):
+    small = replace(BACKBONES["dinov2_small"], make=lambda size, *_: DINOv2(64, 1, size))
+    monkeypatch.setitem(BACKBONES, "dinov2_small", small)
+    config = dg.Config(backbone="dinov2_small", image_size=28, pretrained=False, **asked)
+    saved = keras.saving.serialize_keras_object(new_network(config, 2, []).encoder)
+    assert keras.saving.deserialize_keras_object(saved).fold_attention == bool(asked)
