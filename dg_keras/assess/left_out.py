@@ -1,4 +1,4 @@
-"""How far a detector's totals were off on domains that it never trained on.
+"""How far a detector's totals were off on domains that were left out of training.
 
 That is all that can be said of a total which nobody has checked. The figures come from what the
 run stored, so neither its data nor its network is needed.
@@ -14,9 +14,10 @@ from dg_keras.data.dataset import group_by
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.metrics.detection import DEFAULT_THRESHOLD, count_above
-from dg_keras.runs.results import read_image_scores
+from dg_keras.runs.results import LEFT_OUT, read_image_scores
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import task_named
+from dg_keras.tasks.task import Thresholds
 
 FEWEST_OBJECTS = 10  # With fewer, a total's error in per cent is mostly chance.
 
@@ -26,6 +27,7 @@ class DomainTotal(NamedTuple):
 
     domain: str
     split: str
+    """`test`, `val`, or `LEFT_OUT` for a source that a run without it counted."""
     images: int
     true: int
     predicted: int
@@ -57,12 +59,17 @@ class LeftOutErrors:
     ) -> "LeftOutErrors":
         """Read a run's totals: at `threshold` if its files allow that, and else at its own."""
         own, splits = threshold_of(results), results["splits"]
+        owns: dict[str, Thresholds] = dict.fromkeys(splits, own)
+        if folds := results.get(LEFT_OUT):
+            splits, owns[LEFT_OUT] = {**splits, LEFT_OUT: folds["scores"]}, folds["thresholds"]
         scored = [(split, *item) for split in splits for item in splits[split]["domains"].items()]
         searched = any(entry.get("scale_searched") for _, _, entry in scored)
         if threshold != own or not all("boxes" in entry for _, _, entry in scored):
             for wanted in dict.fromkeys([threshold, own]):
                 with suppress(UserError, OSError, KeyError):  # Results get shared without them.
-                    totals = [t for split in splits for t in _recounted(folder, split, own, wanted)]
+                    # The folds' own thresholds stand for the run's.
+                    asked = owns if wanted == own else dict.fromkeys(splits, wanted)
+                    totals = [t for s in splits for t in _recounted(folder, s, owns[s], asked[s])]
                     return cls(_by_domain(totals), trained_on, wanted, searched)
         totals, biases = [], []
         for split, domain, entry in scored:
@@ -77,7 +84,11 @@ class LeftOutErrors:
     @property
     def domains(self) -> list[DomainTotal]:
         """The left-out domains, from the most undercounted on. Those with few objects come last."""
-        left_out = (total for total in self.totals if total.domain not in self.trained_on)
+        left_out = (
+            total
+            for total in self.totals
+            if total.split == LEFT_OUT or total.domain not in self.trained_on
+        )
         return sorted(left_out, key=lambda total: math.inf if total.error is None else total.error)
 
     @property
@@ -102,7 +113,7 @@ class LeftOutErrors:
         if len(errors) == 1:
             return self._of_one_domain(predicted)
         first = (
-            f"At {len(errors):,} sites that the model never trained on, its totals ran from "
+            f"At {len(errors):,} sites that {self._who} never trained on, its totals ran from "
             f"{off_by(errors[0])} to {off_by(errors[-1])}."
         )
         if predicted:
@@ -117,6 +128,11 @@ class LeftOutErrors:
             f"that at about {max(outside, 0.01):.0%} of similar ones.",
         ]
 
+    @property
+    def _who(self) -> str:
+        has_folds = any(total.split == LEFT_OUT for total in self.domains)
+        return "the model, or a trial version of it," if has_folds else "the model"
+
     def _implied(self, predicted: int) -> tuple[int, int | None]:
         """Undo the largest error and the least. Where nothing was found, no total is too high."""
         low, high = (_true_total(predicted, self.errors[at]) for at in (-1, 0))
@@ -125,13 +141,13 @@ class LeftOutErrors:
     def _of_one_domain(self, predicted: int | None) -> list[str]:
         only, (error,) = self.domains[0], self.errors
         first = (
-            f"At one site that the model never trained on, {only.domain}, its total was "
+            f"At one site that {self._who} never trained on, {only.domain}, its total was "
             f"{off_by(error)}."
         )
         if predicted and (true := _true_total(predicted, error)):
             first += f" The same error here would make the true total {true:,}."
         second = "One site gives no range: a new site can be further off, or off the other way."
-        if only.split != "test":
+        if only.split == "val":
             second += " That site also served to tune the model, which may flatter it."
         return [first, second]
 
@@ -172,18 +188,26 @@ def _true_total(predicted: int, error: float) -> int | None:
     return round(predicted / (1 + error)) if error > -1 else None
 
 
-def _recounted(folder: RunFolder, split: str, own: float, wanted: float) -> Iterator[DomainTotal]:
-    """Count each image's stored boxes by the threshold `wanted`. `own` is the run's."""
+def _recounted(
+    folder: RunFolder, split: str, own: Thresholds, wanted: Thresholds
+) -> Iterator[DomainTotal]:
+    """Count each image's stored boxes by the threshold `wanted`. They were scored by `own`."""
     scores = read_image_scores(folder, split)
     if scores is None or scores.count_errors is None:
         raise UserError(f"The run does not hold the counts of its split {split}.")
     said = task_named("detection").read_predictions(folder.predictions / f"{split}.csv")
-    if wanted < min(own, DEFAULT_THRESHOLD) and _may_lack_boxes(list(said.values()), wanted):
-        raise UserError(f"The run does not hold every box that scores above {wanted}.")
+    cuts = {name: (_in(name, own), _in(name, wanted)) for name in map(str, set(scores.domains))}
+    for lower in {asked for used, asked in cuts.values() if asked < min(used, DEFAULT_THRESHOLD)}:
+        if _may_lack_boxes(list(said.values()), lower):
+            raise UserError(f"The run does not hold every box that scores above {lower}.")
     for name, domain, excess in zip(scores.names, scores.domains, scores.count_errors, strict=True):
-        found = said[name].scores
-        true = count_above(found, own) - int(excess)
-        yield DomainTotal(str(domain), split, 1, true, count_above(found, wanted))
+        found, (used, asked) = said[name].scores, cuts[domain]
+        true = count_above(found, used) - int(excess)
+        yield DomainTotal(str(domain), split, 1, true, count_above(found, asked))
+
+
+def _in(domain: str, thresholds: Thresholds) -> float:
+    return thresholds[domain] if isinstance(thresholds, Mapping) else thresholds
 
 
 def _may_lack_boxes(stored: Sequence[Prediction], threshold: float) -> bool:
@@ -194,16 +218,16 @@ def _may_lack_boxes(stored: Sequence[Prediction], threshold: float) -> bool:
 
 
 def _by_domain(totals: Sequence[DomainTotal]) -> list[DomainTotal]:
-    grouped = group_by(totals, lambda total: total.domain)
+    grouped = group_by(totals, lambda total: (total.domain, total.split == LEFT_OUT))
     return [_sum_of(own) for own in grouped.values()]
 
 
 def _sum_of(totals: Sequence[DomainTotal]) -> DomainTotal:
     """Add up totals. A domain that has any part in validation is not a test domain."""
-    is_test = all(total.split == "test" for total in totals)
+    splits = {total.split for total in totals}
     return DomainTotal(
         domain=totals[0].domain if totals else "",
-        split="test" if is_test else "val",
+        split=splits.pop() if splits in ({"test"}, {LEFT_OUT}) else "val",
         images=sum(total.images for total in totals),
         true=sum(total.true for total in totals),
         predicted=sum(total.predicted for total in totals),

@@ -31,6 +31,7 @@ from dg_keras.metrics.scoring import (
     shortlist,
     weakest_first,
 )
+from dg_keras.runs.headline import headline
 from dg_keras.runs.migrate import FORMAT
 from dg_keras.runs.run_folder import RunFolder
 
@@ -221,13 +222,22 @@ def _splits_table(results: dict[str, Any]) -> str:
         which = "its members" if step is None else f"step {step},"
         chosen = f"{which} {_SELECTIONS[results['selection']]}"
         title = f"{results['algo']} on {title} ({chosen})"
-    if not results["splits"]:
-        return f"{title}\nEvery example was trained on, so there is nothing to score."
-    parts = [title, _domains_table(results), "\n".join(map(_wrapped, _notes(results)))]
+    lead = headline(results, results.get(LEFT_OUT), metric_in_words(results["metric"]))
+    parts = [title, "\n".join(map(_wrapped, lead))]
+    if _tabled(results):
+        parts += [_domains_table(results), "\n".join(map(_wrapped, _notes(results)))]
+    else:
+        parts.append("Every example was trained on, so there is nothing to score.")
     for name, split in results["splits"].items():
         if "classes" in split:
             parts.append(classes_table(split["classes"], f"{name} by class, in %"))
     return "\n\n".join(filter(None, parts))
+
+
+def _tabled(results: dict[str, Any]) -> dict[str, Any]:
+    """Give the splits' scores, after those of the sources that were left out."""
+    first = {"sources left out": results[LEFT_OUT]["scores"]} if LEFT_OUT in results else {}
+    return first | results["splits"]
 
 
 def _domains_table(results: dict[str, Any]) -> str:
@@ -249,7 +259,7 @@ def _domains_table(results: dict[str, Any]) -> str:
         return [name, str(count), _percent(value) or "no objects", *others]
 
     rows = []
-    for split, found in results["splits"].items():
+    for split, found in _tabled(results).items():
         domains, metrics = found["domains"], found["metrics"]
         own = [row(name, d["count"], d["value"], d["metrics"]) for name, d in domains.items()]
         if has_scales:
@@ -268,7 +278,7 @@ def _domains_table(results: dict[str, Any]) -> str:
 
 
 def _domains_in(results: dict[str, Any]) -> list[dict[str, Any]]:
-    return [domain for split in results["splits"].values() for domain in split["domains"].values()]
+    return [domain for split in _tabled(results).values() for domain in split["domains"].values()]
 
 
 def _shifts_table(results: dict[str, Any]) -> str:
@@ -335,6 +345,8 @@ def _notes(results: dict[str, Any]) -> Iterator[str]:
                 yield f"{name} has {alarms} in domains with no objects{charged}."
     yield from _scale_notes(_domains_in(results))
     yield from _counting_notes(results)
+    if "thresholds" in results.get(LEFT_OUT, {}):
+        yield "A source that was left out is counted by the threshold of the run that lacked it."
 
 
 def _counting_notes(results: dict[str, Any]) -> Iterator[str]:

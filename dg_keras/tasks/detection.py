@@ -11,7 +11,7 @@ from dg_keras.config import user_code
 from dg_keras.config.keys import Config
 from dg_keras.config.presets import saved_architecture
 from dg_keras.config.trust import UNTRUSTED
-from dg_keras.data.dataset import DomainDataset, Example
+from dg_keras.data.dataset import DomainDataset, Example, domains_of
 from dg_keras.data.io import limits, text_files
 from dg_keras.data.io.image_facts import Facts
 from dg_keras.data.prediction import NO_BOXES, Prediction
@@ -32,7 +32,7 @@ from dg_keras.metrics.scoring import ByClass, ExampleScores, by_class
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import object_scale
 from dg_keras.tasks.predictions_csv import CORNERS, Entry, entries_by_image, number_in
-from dg_keras.tasks.task import Task
+from dg_keras.tasks.task import Task, Thresholds
 
 
 class Detection(Task):
@@ -125,13 +125,17 @@ class Detection(Task):
         answers: Sequence[Prediction],
         classes: Sequence[str],
         with_ap: bool,
-        count_threshold: float,
+        count_threshold: Thresholds,
     ) -> ExampleScores:
         ids = {name: number for number, name in enumerate(classes)}
         pairs = list(zip(examples, answers, strict=True))
         # A benchmark's limit on boxes holds for its scores, but a count is never capped.
         images = [_image_boxes(e, a.within_limits or a, ids) for e, a in pairs]
-        excess = [count_above(a.scores, count_threshold) - len(e.box_labels) for e, a in pairs]
+        if not isinstance(count_threshold, Mapping):
+            count_threshold = dict.fromkeys(domains_of(examples), count_threshold)
+        excess = [
+            count_above(a.scores, count_threshold[e.domain]) - len(e.box_labels) for e, a in pairs
+        ]
 
         def metrics_of(rows: Sequence[int]) -> dict[str, float]:
             precisions = average_precisions([images[row] for row in rows]) if with_ap else {}
@@ -142,7 +146,8 @@ class Detection(Task):
             confident, hits = count_above(image.scores, SCORE_THRESHOLD), found_boxes(*image).sum()
             counts.append((len(image.true_boxes), confident, int(hits)))
         values, boxes = [accuracy_of(*own) for own in counts], np.reshape(counts, (-1, 3))
-        of_classes = _by_class(images, classes, count_threshold) if len(classes) > 1 else None
+        thresholds = [count_threshold[example.domain] for example in examples]
+        of_classes = _by_class(images, classes, thresholds) if len(classes) > 1 else None
         return ExampleScores(values, metrics_of, excess, boxes, of_classes)
 
     def counting(self, threshold: float | None) -> dict[str, Any]:
@@ -178,11 +183,14 @@ def _add_box(entries: list[Entry], label: str, row: text_files.Row) -> None:
         limits.require_box_count(len(entries))
 
 
-def _by_class(images: Sequence[ImageBoxes], classes: Sequence[str], threshold: float) -> ByClass:
-    """Tally, by class, the boxes above the counting threshold: those that a user is given."""
+def _by_class(
+    images: Sequence[ImageBoxes], classes: Sequence[str], thresholds: Sequence[float]
+) -> ByClass:
+    """Tally, by class, the boxes above each image's threshold: those that a user is given."""
+    pairs = list(zip(images, thresholds, strict=True))
     true = (image.true_classes for image in images)
-    said = (image.classes[image.scores > np.float32(threshold)] for image in images)
-    hits = (image.true_classes[found_boxes(*image, threshold=threshold)] for image in images)
+    said = (image.classes[image.scores > np.float32(cut)] for image, cut in pairs)
+    hits = (image.true_classes[found_boxes(*image, threshold=cut)] for image, cut in pairs)
 
     def names(parts: Iterable[np.ndarray]) -> list[str]:
         return [classes[at] for ids in parts for at in ids if at >= 0]

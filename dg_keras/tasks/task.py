@@ -17,6 +17,9 @@ from dg_keras.runs.results import stored_names, with_stored_names, write_image_s
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks.predictions_csv import prediction_rows
 
+Thresholds = float | Mapping[str, float]
+"""The score above which a box counts: for every image, or by its domain."""
+
 
 class Task(ABC):
     """Classification or detection. The data chooses it, once."""
@@ -95,7 +98,7 @@ class Task(ABC):
         answers: Sequence[Prediction],
         classes: Sequence[str],
         with_ap: bool,
-        count_threshold: float,
+        count_threshold: Thresholds,
     ) -> ExampleScores:
         """Score each example's answer. `answers` are in the order of `examples`."""
 
@@ -106,7 +109,7 @@ class Task(ABC):
         classes: Sequence[str],
         *,
         with_ap: bool = True,
-        count_threshold: float = DEFAULT_THRESHOLD,
+        count_threshold: Thresholds = DEFAULT_THRESHOLD,
     ) -> ExampleScores:
         """Score predictions that go by image name. A missing one scores as an empty one."""
         answers, known = pair_predictions(examples, predictions, classes)
@@ -138,7 +141,7 @@ class Task(ABC):
         dataset: DomainDataset,
         examples: Sequence[Example],
         found: Mapping[str, Prediction],
-        count_threshold: float,
+        count_threshold: Thresholds,
     ) -> dict[str, Any]:
         """Write a split's predictions and scores into a run, and give its entry in the results."""
         names = stored_names(dataset)

@@ -4,32 +4,40 @@ from collections.abc import Mapping
 from typing import Any
 
 from dg_keras.data.prediction import Prediction
+from dg_keras.predict.domain_scales import DomainScales
 from dg_keras.runs.results import LEFT_OUT, led_by
+from dg_keras.tasks.task import Thresholds
 from dg_keras.training.folds import Fold, source_folds
 from dg_keras.training.plan import Plan
 
 
 def folds_of(plan: Plan) -> list[Fold]:
     """Give a plan's folds. A head on fixed features affords more than any other network."""
-    most_folds, most_scored = (5, 20_000) if plan.takes_features else (3, 600)
+    if plan.takes_features:
+        most_folds, most_scored = 5, 20_000
+    else:
+        most_folds, most_scored = 3, 400 if plan.config.detector else 3_000
     return source_folds(
         plan.dataset, plan.splits, plan.earlier, most_folds=most_folds, most_scored=most_scored
     )
 
 
 def store_left_out(
-    plan: Plan, found: Mapping[str, Prediction], metric: str, threshold: float
+    plan: Plan, found: Mapping[str, Prediction], metric: str, threshold: Thresholds
 ) -> dict[str, Any]:
     """Write the left-out images' predictions and scores, and give `left_out_sources`.
 
     Args:
         found: by name, each prediction of the model that left the image's domain out.
         metric: the one that leads the run's results.
+        threshold: what a detector's boxes are counted by.
     """
     folds = folds_of(plan)
     examples = [example for fold in folds for example in fold.scored]
     found = {example.name: found[example.name] for example in examples}
     split = plan.task.store_split(plan.folder, LEFT_OUT, plan.dataset, examples, found, threshold)
+    no_sources = plan.recorded.model_copy(update={"source_domains": []})
+    split = DomainScales(plan.config, no_sources).added_to(split, examples, found)
     scores = led_by(metric, {LEFT_OUT: split})["splits"][LEFT_OUT]
     return {
         "mean": scores["mean"],
@@ -38,3 +46,9 @@ def store_left_out(
         "folds": [list(fold.domains) for fold in folds],
         "scores": scores,
     }
+
+
+def forget_left_out(plan: Plan) -> None:
+    """Delete the files that `store_left_out` wrote for an earlier model of the run."""
+    for folder in (plan.folder.predictions, plan.folder.image_scores):
+        (folder / f"{LEFT_OUT}.csv").unlink(missing_ok=True)

@@ -62,7 +62,8 @@ def source_folds(
 ) -> list[Fold]:
     """Make a fold for each source domain or, if they are many, for groups of like size.
 
-    A domain or an image that `earlier` trained on is never left out. No seed is involved.
+    A domain or an image that `earlier` trained on is never left out, nor are the only domains
+    that hold objects. No seed is involved.
 
     Args:
         most_scored: the most images to score in all. Each domain has an equal claim to them.
@@ -86,7 +87,8 @@ def source_folds(
         kept = [[e for e in part if e.domain not in domains] for part in (train, val)]
         met = {link for part in kept for example in part for link in links_of[example]}
         fresh = [e for e in images if e.domain in domains and met.isdisjoint(links_of[e])]
-        if scored := _sample(fresh, max(most_scored // len(names), 1)):
+        if fresh and any(example.class_names for example in kept[0]):
+            scored = _sample(fresh, max(most_scored // len(names), 1))
             folds.append(Fold(domains, train=kept[0], val=kept[1], scored=scored))
     return folds
 

@@ -27,6 +27,7 @@ from dg_keras.pages import drawing
 from dg_keras.pipeline.stores import traced
 from dg_keras.pipeline.training_batches import Inputs
 from dg_keras.predict.predictor import Predictor
+from dg_keras.runs.results import LEFT_OUT
 from dg_keras.training.plan import Plan
 
 Event, Summary = tf.compat.v1.Event, tf.compat.v1.Summary
@@ -60,8 +61,7 @@ class Monitor:
     ) -> None:
         self.plan, self.predictor, self.inputs = plan, predictor, inputs
         files.write_text(plan.folder.history, "".join(json.dumps(row) + "\n" for row in history))
-        version = "".join(plan.recorded.checksums.values())
-        self.board = Board(plan.folder.tensorboard, plan.config, plan.task.metric, version)
+        self.board = board_of(plan)
         for row in history:
             self.board.add(row)
         self._pictured_round = -1
@@ -133,6 +133,11 @@ def _spread(examples: Sequence[Example], count: int) -> dict[str, list[int]]:
     }
 
 
+def board_of(plan: Plan, *, appends: bool = False) -> "Board":
+    version = "".join(plan.recorded.checksums.values())
+    return Board(plan.folder.tensorboard, plan.config, plan.task.metric, version, appends=appends)
+
+
 class Board:
     """A run's TensorBoard events: train/, val/, domain_loss/, domain_weight/, compared/ and more.
 
@@ -140,13 +145,18 @@ class Board:
 
     Args:
         version: tells the run from one that had its folder before a file was edited.
+        appends: add to a finished run's events, in place of starting anew.
     """
 
-    def __init__(self, folder: Path, config: Config, metric: str, version: str = "") -> None:
-        for events in folder.rglob("events.out.tfevents.*"):
-            events.unlink()  # They may run past the checkpoint; the caller writes the rest again.
+    def __init__(
+        self, folder: Path, config: Config, metric: str, version: str = "", *, appends: bool = False
+    ) -> None:
         self.folder, self.metric = folder, metric
         self._files: dict[str, Path] = {}
+        if appends:
+            return
+        for events in folder.rglob("events.out.tfevents.*"):
+            events.unlink()  # They may run past the checkpoint; the caller writes the rest again.
         # TensorBoard averages the runs that share an id, as two studies' run names would.
         run = folder.resolve().parent
         place = hashlib.sha256(os.fsencode(run) + version.encode()).hexdigest()[:8]
@@ -181,8 +191,16 @@ class Board:
             self._write_scalars({"compared": values}, row["step"], _folder_name(name))
 
     def add_results(self, results: dict[str, Any]) -> None:
+        self._add_splits(results["splits"], results)
+        if LEFT_OUT in results:
+            self.add_left_out(results)
+
+    def add_left_out(self, results: dict[str, Any]) -> None:
+        self._add_splits({LEFT_OUT: results[LEFT_OUT]["scores"]}, results)
+
+    def _add_splits(self, splits: dict[str, Any], results: dict[str, Any]) -> None:
         groups: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-        for split, found in results["splits"].items():
+        for split, found in splits.items():
             for name, domain in found["domains"].items():
                 groups[f"selected_{split}_{results['metric']}"][name] = domain["value"]
             groups["selected"][f"{split}_mean"] = found["mean"]

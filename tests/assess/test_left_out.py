@@ -14,11 +14,13 @@ from dg_keras.assess.verdict import Assessment, describe_total, next_steps
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.data.prediction import Prediction
 from dg_keras.predict.reference import Reason
+from dg_keras.runs.results import LEFT_OUT
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import task_named
 
 FIELDS = {"val": {"west": 44}, "test": {"north": 56, "<b>south": 32}}
 """The model's count in each domain. Each holds 40 objects, in four images."""
+FOLDS_THRESHOLDS = {"home": 0.2, "barn": 0.6}
 
 
 def run_of(path, counts=FIELDS, trained_on=("home",), true=10, adaptations=()):
@@ -33,11 +35,15 @@ def run_of(path, counts=FIELDS, trained_on=("home",), true=10, adaptations=()):
                 scores = [0.9] * (count // 4) + [0.3, 0.1]
                 found[name] = Prediction(("ear",) * len(scores), scores, [0, 0, 9, 9] * len(scores))
         dataset = DomainDataset("fields", "detection", examples)
-        splits[split] = task.store_split(folder, split, dataset, examples, found, 0.45)
+        cut = FOLDS_THRESHOLDS if split == LEFT_OUT else 0.45
+        splits[split] = task.store_split(folder, split, dataset, examples, found, cut)
+    results = {"splits": splits, "counting": {"threshold": 0.45}}
+    if LEFT_OUT in splits:
+        results[LEFT_OUT] = {"scores": splits.pop(LEFT_OUT), "thresholds": FOLDS_THRESHOLDS}
     return SimpleNamespace(
         path=path,
         folder=folder,
-        results={"splits": splits, "counting": {"threshold": 0.45}},
+        results=results,
         recorded=SimpleNamespace(trained_on=set(trained_on), adaptations=adaptations, box_side=30),
     )
 
@@ -202,3 +208,17 @@ def test_nobody_is_told_to_retake_a_patch_even_beside_photos(reason, run):
     of_patches, of_photos = found.steps
     assert "7 patches" in of_patches and not re.search("(?i)retake|lens", of_patches)
     assert "3 images" in of_photos and not re.search("distance|closer|farther", of_photos)
+
+
+@pytest.mark.parametrize(("threshold", "counts"), [(None, [20, 52]), (0.5, [20, 48])])
+def test_sources_that_were_left_out_are_counted_as_their_folds_did(threshold, counts, tmp_path):
+    stored = {"val": {"home": 40, "barn": 40}, LEFT_OUT: {"home": 48, "barn": 20}}
+    run = run_of(tmp_path, stored, trained_on=("home", "barn"))
+    found = assessed(run, threshold)
+    rows = found["total"]["left_out"]["domains"]
+    assert [(row["domain"], row["split"], row["true"], row["predicted"]) for row in rows] == [
+        ("barn", LEFT_OUT, 40, counts[0]),
+        ("home", LEFT_OUT, 40, counts[1]),
+    ]
+    assert "2 sites that the model, or a trial version of it, never trained on" in found.findings[0]
+    assert "<td>barn†</td>" in page_of(found, run)
