@@ -23,7 +23,7 @@ from dg_keras.predict.predicting import predict_images
 from dg_keras.predict.reference import Reference, reasons_in_words
 
 log = logging.getLogger(__name__)
-VERSION = 4  # Raise it with any change to what a survey finds, so that no stored one is used.
+VERSION = 5  # Raise it with any change to what a survey finds, so that no stored one is used.
 ORDINARY_SHARE = 0.15  # The share of unfamiliar images above which a site is `doubtful`.
 ALARMING_SHARE = 0.5  # The share from which it is `unfamiliar`.
 MOST_SAMPLED = 2048
@@ -53,6 +53,8 @@ class Survey:
     """The scale at which a detector read each image."""
     novelty: np.ndarray
     reasons: np.ndarray
+    confidence: np.ndarray
+    """The score of each image's label, as `predict` gives it. NaN for a detector."""
     broken: list[str]
     """The error of each image that could not be read."""
     warnings: list[str]
@@ -83,7 +85,8 @@ def survey(
 ) -> Survey:
     """Compare the `attempts` of an observing predictor on `count` images with the reference."""
     drawn = set(np.random.default_rng(0).permutation(count)[:MOST_SAMPLED].tolist())
-    novelty, reasons = np.full(count, np.nan, np.float32), np.zeros(count, np.uint8)
+    novelty, confidence = np.full((2, count), np.nan, np.float32)
+    reasons = np.zeros(count, np.uint8)
     names: list[str] = []
     sample: list[tuple] = []
     counts, scales, broken = [], [], []
@@ -95,6 +98,8 @@ def survey(
         names.append(name)
         counts.append(dict(Counter(attempt.above(threshold).labels)))
         scales.append(attempt.scale)
+        if attempt.boxes is None:
+            confidence[at] = attempt.scores[0]
         if not seen:
             continue
         novelty[at], reasons[at] = reference.compare(seen, attempt.scale)
@@ -107,8 +112,8 @@ def survey(
     if not sample:
         raise UserError("The images are all black or all white, so there is nothing to assess.")
     columns = map(np.array, zip(*sample, strict=True))  # The fields from `sampled` on.
-    novelty, reasons = novelty[: len(names)], reasons[: len(names)]
-    return Survey(names, counts, scales, novelty, reasons, broken, [], *columns)
+    novelty, reasons, confidence = (each[: len(names)] for each in (novelty, reasons, confidence))
+    return Survey(names, counts, scales, novelty, reasons, confidence, broken, [], *columns)
 
 
 def cached_survey(
