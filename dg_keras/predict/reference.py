@@ -8,7 +8,7 @@ A reference travels with the run, so it holds no picture and no image's name.
 import enum
 import math
 from collections import Counter
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -92,6 +92,8 @@ class Reference:
     expects_objects: bool
     sureness: float = 0.0
     """A detector's `sureness_of` these images, or 0 if that is not known."""
+    left_out_labels: np.ndarray = field(default_factory=lambda: np.array([], str))
+    """Each row's label by the classifier that left its domain out; no rows if there was none."""
 
     @classmethod
     def of(
@@ -150,12 +152,13 @@ class Reference:
             features=np.concatenate([self.features, site.features])[kept],
             domains=domains[kept],
             labels=np.concatenate([self.labels, site.labels])[kept],
+            left_out_labels=self.left_out_labels[:0],
             ranges=np.where(np.isnan(self.ranges), np.nan, wider),
             expects_objects=self.expects_objects and site.expects_objects,
         )
 
     def write(self, path: Path) -> None:
-        arrays = {field.name: getattr(self, field.name) for field in fields(self)}
+        arrays = {each.name: getattr(self, each.name) for each in fields(self)}
         scale = np.abs(self.features).max() or np.float32(1)
         arrays["features"] = (self.features / scale).astype(np.float16)
         with files.atomic(path) as staged:
@@ -169,7 +172,7 @@ class Reference:
             return None
         arrays["features"] = arrays["features"].astype(np.float32) * arrays["scale"]
         # Version 1 also held thumbnails and names, which stay behind.
-        kept = {field.name: arrays[field.name] for field in fields(cls) if field.name in arrays}
+        kept = {each.name: arrays[each.name] for each in fields(cls) if each.name in arrays}
         values: dict = {key: rows if rows.ndim else rows.item() for key, rows in kept.items()}
         return cls(**values)
 
@@ -212,6 +215,15 @@ def calibrated_cut(features: np.ndarray, domains: np.ndarray, groups: np.ndarray
             cut = margin * float(np.quantile(_to_nearest(distances), ORDINARY_SHARE))
             return max(cut, LEAST_CUT)
     return math.inf
+
+
+def nearest_rows(
+    features: np.ndarray, others: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give the positions of each row's `count` nearest `others`, nearest first, and how far."""
+    distances = _between(_unit(features), _unit(others))
+    nearest = np.argsort(distances, axis=1)[:, :count]
+    return nearest, np.take_along_axis(distances, nearest, axis=1)
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +20,7 @@ from dg_keras.predict.model import Model
 from dg_keras.predict.reference import MOST_ROWS, Reference, measures_of, round_robin
 from dg_keras.predict.scale_search import sureness_of
 from dg_keras.progress import progress_bar
+from dg_keras.runs.results import LEFT_OUT
 from dg_keras.runs.run_data import dataset_of, fingerprint, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.runs.seen_images import TrainedOn
@@ -39,6 +41,8 @@ class TrainingData(NamedTuple):
     examples: list[Example]
     facts: Facts
     is_unchanged: bool
+    left_out: Mapping[str, Prediction] | None = None
+    """By name, each image's prediction by the model that left its domain out."""
 
 
 class ReferenceSample(NamedTuple):
@@ -110,7 +114,8 @@ def training_data(model: Model, dataset: Any = None) -> TrainingData:
     if dataset is not None:
         config = config.replace(dataset=dataset)
     try:
-        splits = split_as_configured(dataset_of(config, download=False), config)
+        data = dataset_of(config, download=False)
+        splits = split_as_configured(data, config)
         facts = facts_of([example for part in splits.parts.values() for example in part])
         sources = [e for e in splits.parts["train"] if e.domain in recorded.source_domains]
         train = [e for e in sources if e not in facts or not facts[e].error]
@@ -125,7 +130,11 @@ def training_data(model: Model, dataset: Any = None) -> TrainingData:
             f"That needs the training data, {', '.join(config.sources)}:\n  {error}\n"
             "Put the data back, or give its place to `dg-keras assess` as --dataset."
         ) from None
-    return TrainingData(train, facts, is_unchanged)
+    left_out = None
+    if LEFT_OUT in model.results and not model.task.counts_objects:
+        with suppress(UserError, OSError):  # Runs get shared without their predictions.
+            left_out = model.task.stored_predictions(model.folder, LEFT_OUT, data)
+    return TrainingData(train, facts, is_unchanged, left_out)
 
 
 def affordable_count(config: Config, train_size: int, takes_features: bool) -> int:
@@ -142,7 +151,9 @@ def sample_of(model: Model, data: TrainingData) -> ReferenceSample:
     """Make a run's reference anew, keeping the training image of each row."""
     predictor = model.predictor
     count = affordable_count(model.config, len(data.examples), bool(predictor.feature_width))
-    return reference_sample(predictor, model.backbone, data.examples, data.facts, count)
+    return reference_sample(
+        predictor, model.backbone, data.examples, data.facts, count, data.left_out
+    )
 
 
 def reference_sample(
@@ -151,8 +162,12 @@ def reference_sample(
     examples: Sequence[Example],
     facts: Facts,
     count: int,
+    left_out: Mapping[str, Prediction] | None = None,
 ) -> ReferenceSample:
-    """Make a reference of up to `count` rows, spread evenly over domains and labels."""
+    """Make a reference of up to `count` rows, spread evenly over domains and labels.
+
+    `left_out` has, by name, what the models that left each domain out predict for its images.
+    """
     from dg_keras.backend.devices import exact_float32
     from dg_keras.cache.features import inputs_of
 
@@ -182,6 +197,9 @@ def reference_sample(
     )
     if threshold := predictor.threshold:  # A classifier has none.
         reference = replace(reference, sureness=sureness_of(np.concatenate(scores), threshold))
+    elif left_out and all(answer.boxes is None for answer in left_out.values()):
+        said = [left_out[e.name].labels[0] if e.name in left_out else "" for e in chosen]
+        reference = replace(reference, left_out_labels=np.array(said))
     return ReferenceSample(reference, chosen, sources)
 
 
