@@ -195,6 +195,8 @@ class Arm:
     """The config of its runs, but for fold, seed and trial."""
     ranges: tuple[Range, ...] = ()
     default_sampling: str | None = None
+    has_own_folds: bool = False
+    """True for a head that leaves each source out in turn by itself."""
 
     @property
     def name(self) -> str:
@@ -311,8 +313,14 @@ class Arms:
         if self.design.trials > 1 and not self.ranges:
             with blaming(arm.name):
                 ranges = tuple(_own_ranges(Request.read(Config(**values), self.presets), self.task))
-        sampling = namespaces.algorithm_class(config).sampling
-        return replace(arm, values=values, ranges=ranges, default_sampling=sampling)
+        is_head = self.task.caches_backbone(config) or not self.dataset.has_images
+        return replace(
+            arm,
+            values=values,
+            ranges=ranges,
+            default_sampling=namespaces.algorithm_class(config).sampling,
+            has_own_folds=is_head and bool(config.leave_out_sources),
+        )
 
     def _require_own_keys(self, arm: Arm, config: Config, names: set[str]) -> None:
         barred = {key for key in SOURCE_KEYS if getattr(config, key) != getattr(self.shared, key)}

@@ -55,10 +55,11 @@ def settings_of(run: Record) -> dict[str, Any]:
 
 def planned_settings(run: Record) -> dict[str, Any]:
     """List the values that a sweep's plan fixes for a run."""
+    ignored = {*_PLACE_IN_TABLE, "leave_out_sources"}
     return {
         key: value
         for key, value in flatten(run.planned.config).items()
-        if value != "auto" and key not in _PLACE_IN_TABLE and not key.startswith(f"{RUN}.")
+        if value != "auto" and key not in ignored and not key.startswith(f"{RUN}.")
     }
 
 
@@ -212,7 +213,7 @@ def put_on_one_metric(records: Iterable[Record]) -> list[str]:
             if len(known) < len(found.splits):
                 unscorable.append(run.planned.folder)
             found.splits = {name: SplitScores(**with_f1_as_score(s)) for name, s in known.items()}
-            found.metric = DETECTION_F1
+            found.metric, found.left_out_sources = DETECTION_F1, None
             stopped_early = found.selected_step != found.steps
             if stopped_early and run.ignored_empty_images and run.often_empty("val"):
                 badly_selected.append(run.planned.folder)

@@ -173,8 +173,8 @@ class Outcome:
             found = []
             for choice in (self.choices.get((method, name, seed), MISSING) for name in folds):
                 results = choice.record.results if choice.record else None
-                if results and split in results.splits:
-                    found.append(results.splits[split])
+                if results and (scores := results.split(split)):
+                    found.append(scores)
                     in_distribution |= split in results.in_distribution
                 else:
                     problems[choice.problem or "not scored"] += 1

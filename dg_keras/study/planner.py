@@ -41,6 +41,10 @@ def plan_sweep(given: Config, asked: Mapping[str, Any], loaded: LoadedData) -> S
     held_out = {
         fold: _held_out(arms, keys, design, task, loaded, presets) for fold, keys in folds.items()
     }
+    if design.selection == "leave_one_domain_out" and all(arm.has_own_folds for arm in arms):
+        # Given outright, since a trial may draw a network for which `auto` would say no.
+        folds = {fold: keys | {"leave_out_sources": True} for fold, keys in folds.items()}
+        held_out = {fold: {arm.name: [] for arm in arms} for fold in folds}
     seeds = range(shared.seed, shared.seed + design.seeds)
 
     runs = []
@@ -49,7 +53,9 @@ def plan_sweep(given: Config, asked: Mapping[str, Any], loaded: LoadedData) -> S
         drawn = {each.key: each.draw(seed, trial) for each in arm.ranges if trial}
         values = with_values({"export": False, **arm.values, **folds[fold], "seed": seed}, drawn)
         for domain in (None, *held_out[fold][arm.name]):
-            config = Config(**values | ({"val_domains": [domain]} if domain else {}))
+            # Only the validation score of a run that holds a source out is read.
+            inner = {"val_domains": [domain], "leave_out_sources": False} if domain else {}
+            config = Config(**values | inner)
             runs.append(
                 PlannedRun(
                     folder=_folder_name(arm, fold, seed, trial, domain),

@@ -26,13 +26,18 @@ from dg_keras.metrics.detection import DETECTION_ACCURACY, DETECTION_F1
 from dg_keras.metrics.scoring import ByClass, box_totals, selection_score
 from dg_keras.runs.migrate import box_counts
 from dg_keras.runs.recorded import Combination, Recorded
-from dg_keras.runs.results import ImageScores, read_image_scores
+from dg_keras.runs.results import LEFT_OUT, ImageScores, read_image_scores
 from dg_keras.runs.run_data import dataset_of, fingerprint, source_of, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.study.plan_file import PlannedRun, Selection, read_failure
 from dg_keras.tasks import task_named
 
 DIVIDING_KEYS = ("val_fraction", "val_domains", "split_rule", "oracle")
+_SPLIT_THAT_JUDGES = {
+    "source_validation": "val",
+    "leave_one_domain_out": LEFT_OUT,
+    "oracle": ORACLE_SPLIT,
+}
 _TOLERANCE = 1e-7
 _TIE_DIGITS = 12  # Means of equal scores may differ beyond this digit, by rounding.
 _FEWEST_EMPTY_IN_VAL = 20  # A small validation split may draw many empty images by chance.
@@ -94,6 +99,17 @@ class SplitScores(pydantic.BaseModel, allow_inf_nan=False):
         return True
 
 
+class LeftOutSources(pydantic.BaseModel):
+    scores: SplitScores
+
+
+class OwnSearch(pydantic.BaseModel):
+    """The settings that a run chose for itself, and its tries."""
+
+    settings: dict[str, Any]
+    trials: list[Any]
+
+
 class StoredResults(pydantic.BaseModel):
     """The part of results.json that a report reads."""
 
@@ -110,6 +126,14 @@ class StoredResults(pydantic.BaseModel):
     data_digest: str | None = None
     counting: dict[str, Any] = {}
     drawn_scheme: str | None = None
+    left_out_sources: LeftOutSources | None = None
+    chosen: OwnSearch | None = None
+
+    def split(self, name: str) -> SplitScores | None:
+        """Give a split's scores, or those of the sources that were left out in turn."""
+        if name == LEFT_OUT and self.left_out_sources:
+            return self.left_out_sources.scores
+        return self.splits.get(name)
 
     @property
     def count_threshold(self) -> float:
@@ -217,7 +241,7 @@ class Record:
         return self.stored.recorded.combination if self.stored else None
 
     def split(self, name: str) -> SplitScores | None:
-        return self.results.splits.get(name) if self.results else None
+        return self.results.split(name) if self.results else None
 
     def kept_scores(self, split: str) -> ImageScores | None:
         """Read the score of each image, if the run kept them and they give its results."""
@@ -344,12 +368,13 @@ def choose(records: Sequence[Record], selection: Selection) -> Choice:
     trials = sorted({run.planned.trial for run in records})
     best, validation = trials[0], None
     if len(trials) > 1:
-        by_domain = selection == "leave_one_domain_out"
-        judged = [run for run in records if (run.planned.held_out is not None) == by_domain]
+        judged, split = records, _SPLIT_THAT_JUDGES[selection]
+        if held_out := [run for run in records if run.planned.held_out is not None]:
+            judged, split = held_out, "val"
         diverged = {run.planned.trial for run in judged if DIVERGED in (run.failure or "")}
         trials = [trial for trial in trials if trial not in diverged] or trials
         judged = [run for run in judged if run.planned.trial in trials]
-        scores = _validation_scores(judged, ORACLE_SPLIT if selection == "oracle" else "val")
+        scores = _validation_scores(judged, split)
         if isinstance(scores, str):
             return Choice(problem=scores)
         if len(scores) < len(trials):
@@ -368,14 +393,15 @@ def _validation_scores(runs: Sequence[Record], split: str) -> dict[int, float] |
     if setbacks := {run.setback for run in runs if run.setback}:
         return "failed" if "failed" in setbacks else "missing"
     if not all(run.split(split) for run in runs):
-        return "no validation split"
+        return "no source left out" if split == LEFT_OUT else "no validation split"
     by_f1 = any(_selects_by_f1(run, split) for run in runs)
     if by_f1 and not all(run.count_boxes(split) for run in runs):
         return "not scored"
     domains = defaultdict[int, list[dict[str, Any]]](list)
     for run in runs:
-        assert run.results
-        for own in run.results.splits[split].domains.values():
+        scores = run.split(split)
+        assert scores
+        for own in scores.domains.values():
             domains[run.planned.trial].append(own.model_dump() | {"value": own.accuracy})
     metric = DETECTION_F1 if by_f1 else "accuracy"
     return {trial: selection_score(own, metric) for trial, own in domains.items()}

@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import filelock
@@ -19,6 +20,7 @@ import numpy as np
 from dg_keras.backend.devices import dtype_policy
 from dg_keras.backend.keras_internals import preserve_random_state
 from dg_keras.config.keys import Config
+from dg_keras.data.dataset import group_by
 from dg_keras.errors import UserError, counted
 from dg_keras.files import first_free
 from dg_keras.progress import progress_bar
@@ -37,6 +39,7 @@ from dg_keras.training.request import changed_defaults, presets_of, resolve
 
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LOOKS = 0.5
+_BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
 
 
 class Runner:
@@ -61,10 +64,13 @@ class Runner:
         waiting = deque(run for run in own if run.folder not in done)
         put_off, failures = set(), {}
         initial = len(own) - len(waiting)
-        with progress_bar("Sweep", "run", smoothing=0, total=len(own), initial=initial) as bar:
+        spent: list[tuple[str, float]] = []
+        with progress_bar("Sweep", "run", bar_format=_BAR, total=len(own), initial=initial) as bar:
             while waiting:
-                run = waiting.popleft()
-                bar.set_postfix_str(run.folder, refresh=sys.stderr.isatty())
+                left = seconds_left([run.method for run in waiting], spent)
+                run, started = waiting.popleft(), time.monotonic()
+                said = "" if left is None else f"about {bar.format_interval(left)} left, "
+                bar.set_postfix_str(said + run.folder, refresh=sys.stderr.isatty())
                 if run.folder in put_off:
                     _wait_for(RunFolder(self.folder / run.folder))
                 try:
@@ -76,8 +82,10 @@ class Runner:
                 if reason:
                     failures[run.folder] = reason
                     log.warning("%s failed: %s", run.folder, reason)
+                spent.append((run.method, time.monotonic() - started))
                 bar.update()
                 gc.collect()  # Keras's `clear_session` would also reset the caller's own settings.
+            bar.set_postfix_str("", refresh=False)
         return failures
 
     def plan_of(self, run: PlannedRun) -> Plan:
@@ -202,6 +210,19 @@ class Runner:
             plan_file.write_failure(self.folder / run.folder, f"{reason}\n{details}")
             return reason
         return None
+
+
+def seconds_left(rows: Sequence[str], spent: Sequence[tuple[str, float]]) -> float | None:
+    """Estimate the time for a run of each of `rows`, from the rows and seconds of those so far.
+
+    The first run fills the caches, which may take far longer than any training. So it does not
+    count, and a median passes over the few later ones that meet new images.
+    """
+    by_row = group_by(spent[1:], lambda each: each[0])
+    usual = {row: median_low(seconds for _, seconds in own) for row, own in by_row.items()}
+    if not usual:
+        return None
+    return sum(usual.get(row, median_low(usual.values())) for row in rows)
 
 
 def _one_of_each_kind(runs: Sequence[PlannedRun], proven: Collection[str]) -> list[PlannedRun]:

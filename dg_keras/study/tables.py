@@ -13,6 +13,7 @@ from dg_keras.data.readers.hdf5_features import PACS_DOMAINS
 from dg_keras.data.splits.drawn_parts import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, ORACLE_SPLIT
 from dg_keras.metrics.intervals import POWER
 from dg_keras.metrics.scoring import RANKED_BY_MACRO_F1
+from dg_keras.runs.results import LEFT_OUT
 from dg_keras.study.likeness import keys_that_differ
 from dg_keras.study.naming import distinct, flatten
 from dg_keras.study.outcome import MISSING, Outcome
@@ -37,6 +38,9 @@ _BY_DOMAIN_NOTE = (
 _EMPTY_IMAGES_NOTE = (
     "With so many empty images, counting nothing may have the least error, so no row is called "
     "better by it."
+)
+_EXPECTATION_NOTE = (
+    "Each run also trained with its sources left out in turn, and expected their mean score."
 )
 _COMBINED_NOTE = (
     "Each combination is compared with the row that it is made of. One of trials takes all of a "
@@ -70,10 +74,11 @@ def score_tables(outcome: Outcome) -> list[Table]:
     if not outcome.schemes:
         main, *further = (_unseen_domains(outcome, metric) for metric in (MAIN, *others))
         by_domain = _differences_by_domain(outcome, None)
-        return [main, *by_domain, *further, *recipes, *_validation(outcome)]
+        expected = _expectation(outcome, None)
+        return [main, *by_domain, *further, *recipes, *expected, *_validation(outcome)]
     tables = list(_gap(outcome)) if outcome.has_gap else []
     for scheme in outcome.schemes:
-        tables += _scheme(outcome, scheme, others)
+        tables += [*_scheme(outcome, scheme, others), *_expectation(outcome, scheme)]
     details = [table for scheme in outcome.schemes for table in _by_domain(outcome, scheme)]
     return tables + recipes + details
 
@@ -82,7 +87,7 @@ def combined_tables(combined: Outcome) -> list[Table]:
     return [
         replace(table, title=f"Combined runs. {table.title}", notes=[_COMBINED_NOTE, *table.notes])
         for table in score_tables(combined)
-        if not table.is_detail
+        if not table.is_detail and _EXPECTATION_NOTE not in table.notes
     ]
 
 
@@ -228,6 +233,28 @@ def _gap(outcome: Outcome) -> Iterator[Table]:
         heads = [f"{kind} {method}" for kind in ("ID", "OOD", "gap") for method in methods]
         title = f"Generalisation gap by domain, in %{drawn}{part}"
         yield Table(title, ["domain", "images", *heads], rows)
+
+
+def _expectation(outcome: Outcome, scheme: str | None) -> Iterator[Table]:
+    """Set what the sources promised, each left out in turn, beside the test scores."""
+    methods = distinct(run.planned.method for run in outcome.chosen(scheme) if run.split(LEFT_OUT))
+    methods.sort(key=outcome.methods.index)
+    if not methods:
+        return
+
+    def figures(method: str, fold: str | None) -> list[Cell]:
+        expected, test = (outcome.score(method, fold, split) for split in (LEFT_OUT, "test"))
+        return [expected, test, expected.minus(test, "gap")]
+
+    start = f"{outcome.scheme_title(scheme)}: expected" if scheme else "Expected"
+    title = f"{start} and test {outcome.metric}"
+    heads = ["sources left out", outcome.split_label(scheme), "expected less test"]
+    rows: list[list[Cell]] = [[outcome.label(m), *figures(m, scheme)] for m in methods]
+    yield Table(f"{title}, in %", ["method", *heads], rows, [_EXPECTATION_NOTE])
+    if len(folds := outcome.folds_in(scheme)) > 1:
+        rows = [[outcome.label(m), fold, *figures(m, fold)] for m in methods for fold in folds]
+        heads = ["method", "fold", *heads]
+        yield Table(f"{title} by fold, in %", heads, rows, text_columns=(0, 1), is_detail=True)
 
 
 def _validation(outcome: Outcome) -> Iterator[Table]:
