@@ -150,16 +150,16 @@ def gallery_of_predictions(
     classes: Sequence[str],
     threshold: float,
     made_from: Sequence[str] = (),
-) -> Iterator[Callable[[str, Prediction | UserError], None]]:
+) -> Iterator[Callable[..., None]]:
     """Yield a function that draws a named image's prediction, or shows why it has none."""
 
-    def draw(name: str, attempt: Prediction | UserError) -> None:
+    def draw(name: str, attempt: Prediction | UserError, details: Sequence[str] = ()) -> None:
         if isinstance(attempt, UserError):
             fault = fault_of(name, named[name], attempt)
             gallery.add(Card(name, "Could not be read", [fault], is_fault=True))
         else:
             overlay = Overlay(shown(attempt, threshold), names_classes=len(classes) > 1)
-            gallery.add(gallery.draw(name, named[name], overlay))
+            gallery.add(gallery.draw(name, named[name], overlay, details))
 
     note = "Choose one to see it at full size."
     with new_gallery(folder, list(named), made_from, "Predictions", note) as gallery:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dg_keras import files, outputs
 from dg_keras.data.dataset import file_of
@@ -20,6 +20,7 @@ from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.map_files import MapFiles
 from dg_keras.pages import gallery
+from dg_keras.predict.classified import Classified, classified_rows
 from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.model import Model
 from dg_keras.runs.run_data import data_files
@@ -28,6 +29,9 @@ from dg_keras.tasks.predictions_csv import prediction_rows
 log = logging.getLogger(__name__)
 AddImage = Callable[[str, Prediction], None]
 """A function that adds an image to a file, given its name and its prediction."""
+AddAttempt = Callable[[str, Prediction | UserError, Classified | None], None]
+"""One that adds an image to all the files, given its prediction or fault, and any label."""
+Add = TypeVar("Add")
 
 
 class PredictionWriter:
@@ -38,8 +42,14 @@ class PredictionWriter:
     """
 
     def __init__(
-        self, model: Model, given: GivenImages, paths: dict[str, Path], total_by: Sequence[str]
+        self,
+        model: Model,
+        given: GivenImages,
+        paths: dict[str, Path],
+        total_by: Sequence[str],
+        with_accepted: bool = False,
     ) -> None:
+        self._with_accepted = with_accepted
         self._model, self._given, self._paths = model, given, paths
         self.targets = self._targets()
         side_csv, plots = paths.get("side_csv"), paths.get("plots")
@@ -58,7 +68,7 @@ class PredictionWriter:
         self._totals = side_csv and Totals(read_side_table(side_csv), total_by, given.named)
 
     @contextmanager
-    def writing(self, threshold: float) -> Iterator[Callable[[str, Prediction | UserError], None]]:
+    def writing(self, threshold: float) -> Iterator[AddAttempt]:
         """Give a function that takes each image's prediction or fault. Files are whole after."""
         named, classes, targets = self._given.named, self._model.classes, self.targets
         claim = outputs.claimed(targets.values(), inputs=self._inputs, made_from=self._made_from)
@@ -76,22 +86,29 @@ class PredictionWriter:
                 rows, kept = partial(_count_rows, classes=classes), self._beside("partial.counts")
                 counters.append(opened(self._kept_if_stopped(rows, targets["counts"], kept)))
             add_scale = opened(self._scales()) if "scales" in targets else None
-            add_rows = opened(self._rows(self._paths["out"])) if "out" in self._paths else None
+            out, add_boxes, add_label = self._paths.get("out"), None, None
+            if out and self._model.task.counts_objects:
+                add_boxes = opened(self._box_rows(out))
+            elif out:
+                labels = partial(classified_rows, with_accepted=self._with_accepted)
+                add_label = opened(self._predictions_file(labels, out))
 
-            def add(name: str, attempt: Prediction | UserError) -> None:
+            def add(name: str, attempt: Prediction | UserError, label: Classified | None) -> None:
                 if draw:
-                    draw(name, attempt)
+                    draw(name, attempt, label.in_words() if label else ())
                 if isinstance(attempt, UserError):
                     return
-                if add_rows:
-                    add_rows(name, attempt)
+                if add_label and label:
+                    add_label(label)
+                if add_boxes:
+                    add_boxes(name, attempt)
                 if add_scale:
                     add_scale(name, attempt)
                 for count in counters:
                     count(name, attempt.above(threshold))
 
             yield add
-            if add_rows:
+            if out:
                 self._finish_beside()
 
     @contextmanager
@@ -104,8 +121,8 @@ class PredictionWriter:
             yield add
 
     @contextmanager
-    def _rows(self, out: Path) -> Iterator[AddImage]:
-        """Open the predictions file, in which each copy gets its original's rows."""
+    def _box_rows(self, out: Path) -> Iterator[AddImage]:
+        """Open a detector's predictions file, in which each copy gets its original's rows."""
         given, copies_of = self._given, defaultdict(list)
         for copy, original in given.copies.items():
             if copy not in given.named:
@@ -119,15 +136,19 @@ class PredictionWriter:
                 write(copy, replace(prediction, boxes=boxes))
 
         rows = partial(prediction_rows, number_columns=self._model.task.number_columns)
-        # A stopped run's rows are all true, but must not replace those of a finished one.
-        if_stopped = self._beside("partial") if out.exists() else out
-        with self._kept_if_stopped(rows, out, if_stopped) as write:
+        with self._predictions_file(rows, out) as write:
             yield add
+
+    def _predictions_file(
+        self, rows: Callable[[Path], AbstractContextManager[Add]], out: Path
+    ) -> AbstractContextManager[Add]:
+        # A stopped run's rows are all true, but must not replace those of a finished one.
+        return self._kept_if_stopped(rows, out, self._beside("partial") if out.exists() else out)
 
     @contextmanager
     def _kept_if_stopped(
-        self, rows: Callable[[Path], AbstractContextManager[AddImage]], target: Path, kept: Path
-    ) -> Iterator[AddImage]:
+        self, rows: Callable[[Path], AbstractContextManager[Add]], target: Path, kept: Path
+    ) -> Iterator[Add]:
         """Write `target`; or, if the caller stops taking answers, the rows so far to `kept`."""
         stop = None
         with files.atomic(target) as staged:

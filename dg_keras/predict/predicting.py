@@ -15,16 +15,19 @@ from typing import Any
 
 import numpy as np
 
+from dg_keras.config import trust
 from dg_keras.data.dataset import group_by
 from dg_keras.data.prediction import Prediction, Scale
 from dg_keras.errors import UserError, counted, unknown
 from dg_keras.geo import overlaps
 from dg_keras.geo.map_files import MapFiles
 from dg_keras.geo.mosaic import Mosaic, Patch
+from dg_keras.predict.classified import Classified, require_min_confidence
 from dg_keras.predict.given_images import GivenImages, columns_to_total_by, without_copies
 from dg_keras.predict.model import Model
 from dg_keras.predict.output_files import PredictionWriter
 from dg_keras.predict.reading import READING_FLAGS, read_images
+from dg_keras.predict.reference_making import reference_of
 from dg_keras.predict.scale import Scaler
 from dg_keras.predict.scale_summary import in_words, kind_of, summary
 from dg_keras.progress import progress_bar
@@ -35,15 +38,6 @@ PATH_FLAGS = ("out", "draw", "coco", "side_csv", "geojson", "plots")
 Attempts = Iterator[tuple[str, Prediction | UserError]]
 """Each image's name, and its prediction or its fault."""
 _UNFINISHED: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-
-
-@dataclass(frozen=True)
-class Classified:
-    """An image's label, and its probability as `score`."""
-
-    image_name: str
-    label: str
-    score: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +65,7 @@ class PredictionSummary:
     same_ground: tuple[str, str] | None = None
     """Two maps that overlap, so that the counts must not be added up."""
     unfamiliar: int | None = None
+    accepted: int = 0
     plots: list[dict[str, Any]] = field(default_factory=list)
 
     def familiarity(self, images: int) -> str:
@@ -99,12 +94,14 @@ def predict_each(
     model: Model, images: Any, *, threshold: float | None, precision: str, **flags: Any
 ) -> tuple[Iterator[Any], PredictionSummary]:
     """Check the arguments of `Run.predict`, and return its answers as a lazy iterator."""
-    known = [*READING_FLAGS, *PATH_FLAGS, "total_by", "threshold", "precision"]
+    known = [*READING_FLAGS, *PATH_FLAGS, "total_by", "threshold", "precision", "min_confidence"]
     if stray := flags.keys() - known:
         raise unknown("argument", min(stray), known)
     if precision not in PRECISIONS:
         raise unknown("precision", precision, PRECISIONS)
     model.task.counting(threshold)
+    if (min_confidence := flags.get("min_confidence")) is not None:
+        require_min_confidence(model, min_confidence)
     paths = {flag: Path(flags[flag]).expanduser() for flag in PATH_FLAGS if flags.get(flag)}
     side_csv, for_maps = paths.get("side_csv"), "geojson" in paths or "plots" in paths
     total_by = columns_to_total_by(flags.get("total_by"), side_csv)
@@ -121,28 +118,41 @@ def predict_each(
         given.warn(f"{pair[0]} and {pair[1]} show the same ground, so do not add up their counts.")
     if not total_by and any(scale.how == "area" for scale in given.known_scales.values()):
         del paths["side_csv"]  # It was given for its areas.
-    writer = PredictionWriter(model, given, paths, total_by)
+    writer = PredictionWriter(model, given, paths, total_by, min_confidence is not None)
+    if min_confidence is not None:  # Only an image that is known to be familiar is accepted.
+        with trust.granted(model.trust_code):
+            reference_of(model)
     threshold, attempts = predict_images(model, given, threshold, precision, writer.maps)
     outcome = PredictionSummary(writer.targets, given.copies, pair, 0 if model.reference else None)
 
+    def answer_to(name: str, prediction: Prediction) -> Any:
+        reference, seen, unfamiliar = model.reference, prediction.observation, None
+        if reference and seen:
+            unfamiliar = bool(reference.compare(seen, prediction.scale).reasons)
+            outcome.unfamiliar = (outcome.unfamiliar or 0) + unfamiliar
+        if is_detector:
+            return _detected(name, prediction, threshold)
+        answer = Classified.of(name, prediction, model.classes, unfamiliar, min_confidence)
+        outcome.accepted += bool(answer.accepted)
+        return answer
+
     def answers() -> Generator[Any, None, None]:
         """Write each attempt, and yield its answer. A listed copy gets its original's."""
-        reference, broken, held = model.reference, [], None
+        broken, held = [], None
         originals: dict[str, Any] = dict.fromkeys(given.copies.values())
         scales: dict[str, Scale] = {}
         with writer.writing(threshold) as write:
             for name in names:
                 if name in given.named:
                     attempt = _unless_unfit(*next(attempts))
-                    write(name, attempt)
                     if isinstance(attempt, UserError):
+                        write(name, attempt, None)
                         broken.append(str(attempt))
                         continue
-                    answer, seen = _answer(name, attempt, threshold), attempt.observation
+                    answer = answer_to(name, attempt)
+                    write(name, attempt, None if is_detector else answer)
                     if attempt.scale and not isinstance(given.named[name], Mosaic):
                         scales[name] = attempt.scale
-                    if reference and seen and reference.compare(seen, attempt.scale).reasons:
-                        outcome.unfamiliar = (outcome.unfamiliar or 0) + 1
                     if given.are_listed and name in originals:
                         originals[name] = answer
                 else:
@@ -235,9 +245,7 @@ def _tell_of_scales(scales: Mapping[str, Scale]) -> None:
         log.info("%s", in_words(entry, such_as=names[0]))
 
 
-def _answer(name: str, prediction: Prediction, threshold: float) -> Any:
-    if prediction.boxes is None:
-        return Classified(name, prediction.labels[0], float(prediction.scores[0]))
+def _detected(name: str, prediction: Prediction, threshold: float) -> Detected:
     sure = prediction.above(threshold)
     assert sure.boxes is not None and prediction.scale
     labels, factor = list(sure.labels), prediction.scale.factor
