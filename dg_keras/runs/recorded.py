@@ -43,6 +43,8 @@ class Adaptation(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
     """The scale of the site's photos, as `--scale` takes it, if they were found to share one."""
     tiles: tuple[int, int] | None = None
     """The span and overlap of the tiles that read them so, unless the run's own way does."""
+    added_classes: list[str] = []
+    """The classes that it gave a classifier, such as `other`."""
 
 
 class RecordedMember(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
@@ -81,7 +83,10 @@ class Recorded(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
     task: str
     inputs: Literal["images", "features"]
     classes: list[str]
-    """The classes of the training split alone: nothing unseen may shape the network."""
+    """The classes of the training split alone: nothing unseen may shape the network.
+
+    Those that `adapt` added follow them.
+    """
     source_domains: list[str]
     inherited_domains: list[str] = []
     """The source domains of the runs that this run started from."""
