@@ -73,6 +73,7 @@ _ADAPTATION_COLUMNS = {
     "accuracy": ("accuracy", "{:.1%}"),
     "detection_accuracy": ("detection accuracy", "{:.1%}"),
     "detection_f1": ("detection F1", "{:.1%}"),
+    "old_classes": ("accuracy on the old classes", "{:.1%}"),
     "mean_recall": ("mean recall", "{:.1%}"),
     "log_loss": ("log loss", "{:.3f}"),
     **_COUNT_COLUMNS,
@@ -195,6 +196,8 @@ def classes_table(classes: ByClass, title: str) -> str:
 def _adaptation_table(adaptation: dict[str, Any]) -> str:
     kept = adaptation["kept"]
     outcome = f"The model is better at this site with {kept}, which the new run keeps."
+    if kept == "the old model with further classes":
+        outcome = "The model has further classes. No other change was shown to be better here."
     if kept == "the old model":
         outcome = "The model is unchanged: no change was shown to be better at this site."
         if adaptation.get("tiles"):

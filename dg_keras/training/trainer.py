@@ -40,7 +40,8 @@ from dg_keras.runs.run_data import LoadedData, data_digest
 from dg_keras.runs.run_folder import added_to_saved_model
 from dg_keras.tasks.text_head import ClassTexts
 from dg_keras.training.earlier_run import kept_classes
-from dg_keras.training.expectation import store_left_out
+from dg_keras.training.expectation import forget_left_out, store_left_out
+from dg_keras.training.fold_runs import PartLoader, add_left_out
 from dg_keras.training.loop import Loop
 from dg_keras.training.monitor import Monitor
 from dg_keras.training.plan import Plan, make_plan
@@ -86,7 +87,9 @@ def train(config: ConfigLike, *, callbacks: Any = None, trust_code: bool = False
             raise UserError(f"A callback is a keras.callbacks.Callback, not {callback!r:.100}.")
     with trust.granted(trust_code):
         plan = make_plan(Config.of(config), loaded, announce_task)
-        return train_plan(plan, loaded, callbacks, with_reference=True, started=started)
+        return train_plan(
+            plan, loaded, callbacks, with_reference=True, with_fold_runs=True, started=started
+        )
 
 
 def train_plan(
@@ -95,6 +98,7 @@ def train_plan(
     callbacks: Sequence[Any] = (),
     *,
     with_reference: bool = False,
+    with_fold_runs: bool = False,
     started: float | None = None,
 ) -> Results:
     """Carry out a plan, unless its run has already finished.
@@ -102,6 +106,7 @@ def train_plan(
     Args:
         with_reference: store what `assess` compares new images with, even if the run is not
             exported. Otherwise `assess` makes that when it needs it.
+        with_fold_runs: train more runs to leave sources out, even if only `auto` asks for that.
         started: the `time.monotonic()` from which the process's time is counted.
     """
     folder, devices, config, recorded = plan.folder, plan.devices, plan.config, plan.recorded
@@ -123,6 +128,10 @@ def train_plan(
                 except Diverged as error:
                     files.write_text(folder.nan_note, f"{error}\n")
                     raise
+    is_wanted = with_fold_runs or "leave_out_sources" not in recorded.automatic
+    if config.leave_out_sources and is_wanted and devices.is_chief:
+        whole = plan.splits.parts["train"]
+        add_left_out(plan, lambda fold, scored: Trainer(fold, loaded).run_as_fold(scored, whole))
     return Results(folder.read_results() if devices.is_chief else {}, run=str(folder.path))
 
 
@@ -210,19 +219,12 @@ class Trainer:
             monitor.show_samples(self.feeder)
         loop.run(monitor)
 
-        weights = loop.selector.best_weights or self.algorithm.network.get_weights()
-        self.predictor.network.set_weights(weights)
         step = progress.best_step or progress.step
-        train, val = self.parts["train"], self.parts.get("val", [])
-        # Validation is at its own scale here, or the threshold would make up for a wrong one.
-        counting, found = choose_threshold(self.predictor, plan.config, train, val, self._predict)
+        counting, found = self._select(loop)
         monitor.show_predictions("selected_detections", step)
         self._store_model()
         if with_reference:
-            count = affordable_count(plan.config, len(train), plan.takes_features)
-            sample = reference_sample(self.predictor, self.backbone, train, plan.facts, count)
-            sample.reference.write(self.folder.reference)
-            self.reference = Reference.read(self.folder.reference)  # Rounded, as `predict` has it.
+            self._store_reference()
         outcome = self._results(step, found)
         if plan.config.leave_out_sources and self.left_out:
             metric, threshold = outcome["metric"], self.predictor.threshold
@@ -240,6 +242,46 @@ class Trainer:
             outcome["stopped_at"] = progress.step
         monitor.board.add_results(outcome)
         self.folder.write_results(outcome)
+
+    def run_as_fold(
+        self, scored: Sequence[Example], whole: Sequence[Example]
+    ) -> tuple[dict[str, Prediction], float]:
+        """Train a fold of a run on `whole`, and give its answers for `scored` and its threshold."""
+        plan, load = self.plan, None
+        if self.feeder.maps:
+            load = self.feeder.training_loader(whole, self.feeder.training_inputs(whole))
+            val = self.inputs.get("val", ())
+            self.feeder.fill(load, val, plan.steps * plan.config.batch_size, val)
+            load = PartLoader(load, whole, self.parts["train"])
+        # A term between domains has nothing to act on if the fold leaves only one.
+        self.algorithm.refuses_idle_terms = False
+
+        def loader_of(split: str) -> Loader:
+            return load if load and split == "train" else self.loader(split)
+
+        loop = Loop(plan, self.algorithm, loader_of)
+        loop.run(Monitor(plan, self.predictor, self.inputs, loop.progress.history))
+        self._select(loop)
+        if self.scales.is_searched(scored[0].domain):
+            self._store_reference()
+        return self._predict(scored), self.predictor.threshold
+
+    def _select(self, loop: Loop) -> tuple[dict[str, Any], dict[str, Prediction]]:
+        """Give the predictor the selected weights, and return what `choose_threshold` does."""
+        weights = loop.selector.best_weights or self.algorithm.network.get_weights()
+        self.predictor.network.set_weights(weights)
+        train, val = self.parts["train"], self.parts.get("val", [])
+        # Validation is at its own scale here, or the threshold would make up for a wrong one.
+        return choose_threshold(self.predictor, self.plan.config, train, val, self._predict)
+
+    def _store_reference(self) -> None:
+        plan, train = self.plan, self.parts["train"]
+        count = affordable_count(plan.config, len(train), plan.takes_features)
+        sample = reference_sample(
+            self.predictor, self.backbone, train, plan.facts, count, self.left_out
+        )
+        sample.reference.write(self.folder.reference)
+        self.reference = Reference.read(self.folder.reference)  # Rounded, as `predict` has it.
 
     def _announce(self, step: int) -> None:
         plan, config, classes = self.plan, self.plan.config, self.plan.recorded.classes
@@ -277,6 +319,7 @@ class Trainer:
     def _store_model(self) -> None:
         folder, backbone = self.folder, self.backbone
         folder.reference.unlink(missing_ok=True)  # It was an earlier model's.
+        forget_left_out(self.plan)
         self.plan.trained_on.write(folder)
         with files.atomic(folder.model) as path:
             self.predictor.network.save(path)
@@ -319,6 +362,7 @@ class Trainer:
             selected_step=step,
             steps=plan.steps,
             **domain_exposure(plan.recorded.trained_on, plan.splits.unseen, scores),
+            trained_on=sorted(plan.recorded.trained_on),
             data_fingerprint=plan.recorded.data_fingerprint,
             data_digest=data_digest(plan.dataset, plan.facts),
             devices=plan.devices.description(),

@@ -53,7 +53,8 @@ def assessed(run, threshold=None, reasons=(0,) * 10, names="abcdefghij", **entri
     none = np.zeros((0, 0))
     flags = np.array(reasons, np.uint8)
     counts, scales = [{"ear": 70}] * 10, [None] * 10
-    found = Assessment(Survey(list(names), counts, scales, np.ones(10), flags, [], [], *[none] * 4))
+    ones = np.ones(10)
+    found = Assessment(Survey(list(names), counts, scales, ones, flags, ones, [], [], *[none] * 4))
     found.update({"total": {"predicted": 700}, "source_domains": 2, "warnings": []} | entries)
     found["verdict"] = found.verdict.level
     describe_total(found, run, threshold)
