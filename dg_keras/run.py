@@ -100,12 +100,14 @@ class Run:
                 `geojson` and `plots` ask for files. `bands`, `value_range`, `scale` and
                 `training_pixel_size` say how to read the images. By default a detector finds each
                 image's scale; `scale="off"` reads every photo whole, or in the run's tiles.
+                `min_confidence` is the score from which a familiar image's label is accepted.
 
         Returns:
             An item for each image, with its `image_name`. A classifier's has a `label` and its
-            `score`. A detector's has the `count`, `boxes`, `labels` and `scores` of its objects;
-            the `scale` at which it was read; and `copy_of` if the image repeats an earlier one,
-            and so must be left out of a sum.
+            `score`, the `runner_up` and `runner_up_score`, whether it is `unfamiliar`, and with
+            `min_confidence` whether it is `accepted`. A detector's has the `count`, `boxes`,
+            `labels` and `scores` of its objects; the `scale` at which it was read; and `copy_of`
+            if the image repeats an earlier one, and so must be left out of a sum.
 
         Raises:
             BrokenImages: after all the other images; it holds their `predictions`.
@@ -191,6 +193,7 @@ class Run:
         side_csv: Location = None,
         total_by: str | Sequence[str] | None = None,
         margin: float | None = None,
+        max_error: float | None = None,
         seed: int = 0,
         threshold: float | None = None,
         dataset: Any = None,
@@ -209,6 +212,8 @@ class Run:
             side_csv: a table with a row for each image, and columns such as site, date and plot.
             total_by: the columns of `side_csv` to total by.
             margin: the precision wanted of a total, such as 0.1, which sizes the hand check.
+            max_error: with a classifier's `checked`, the share of accepted labels that may be
+                wrong, such as 0.05. `"accept"` then has the `min_confidence` to give `predict`.
             seed: decides which images are drawn for the hand check.
             threshold: a box counts if it scores above it. By default, the run's own.
             dataset: where the run's training data is now, if it has moved and is needed.
@@ -238,6 +243,7 @@ class Run:
             side_csv=side_csv,
             total_by=total_by,
             margin=margin,
+            max_error=max_error,
             seed=seed,
             threshold=threshold,
             dataset=dataset,

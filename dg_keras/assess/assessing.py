@@ -180,10 +180,12 @@ def _judge(
     answers = survey.counts if check.quantity.is_total else map(min, survey.counts)
     # A run may have to read its data to tell, so it is asked only where that matters.
     matters = check.checked or model.recorded.adaptations
+    familiar = np.flatnonzero(survey.reasons == 0)
     result = check.compare(
         dict(zip(survey.names, answers, strict=True)),
         were_trained_on=TrainedOn.of_run(model.folder).among_sources if matters else None,
         trusted=() if weakness else survey.familiar,
+        confidence={survey.names[at]: survey.confidence[at] for at in familiar},
     )
     assessment.update(result.entries)
     warnings += result.warnings
@@ -309,10 +311,12 @@ class OutputFolder:
         if wanted.exists() and not outputs.is_ours(wanted):
             log.warning("Warning: %s may have been added to, so it is kept.", wanted)
         else:
-            header = [NAME, "novelty", "uncertainty", CHECKSUM]
+            to_fill = [] if column == "count" else [column]  # Boxes are drawn in another tool.
+            header = [NAME, *to_fill, "novelty", "uncertainty", CHECKSUM]
             with outputs.claimed([wanted]), csv_rows(wanted, header) as write:
                 for name, scores in to_label.items():
-                    write([name], [*(f"{n:.3f}" for n in scores), checksum_of(self._named[name])])
+                    cells = [*(f"{n:.3f}" for n in scores), checksum_of(self._named[name])]
+                    write([name, *[""] * len(to_fill)], cells)
         assessment.files = {
             "page": self.path / "assessment.html",
             "table of images": table,

@@ -12,6 +12,7 @@ from scipy import stats
 
 from dg_keras.assess import sample
 from dg_keras.assess import sheet as sheets
+from dg_keras.assess.acceptance import acceptance_of, require_max_error
 from dg_keras.assess.classifier import Labels
 from dg_keras.assess.detector import Counts, other_site_warning
 from dg_keras.assess.estimates import EstimatesTable, PairedAnswers
@@ -66,6 +67,7 @@ class HandCheck:
         side_csv: Path | None = None,
         total_by: str | Sequence[str] | None = None,
         margin: float | None = None,
+        max_error: float | None = None,
         seed: int = 0,
         copies: Mapping[str, Any] | None = None,
     ) -> None:
@@ -74,6 +76,9 @@ class HandCheck:
         self._margin = MARGIN if margin is None else margin
         if not 0 < self._margin < 1:
             raise UserError(f"The margin is a share, such as 0.05 for 5%; not {margin}.")
+        self._max_error = max_error
+        if max_error is not None:
+            require_max_error(max_error, quantity.is_total, bool(checked))
         columns = columns_to_total_by(total_by, side_csv)
         self._groups = sample.SiteGroups(self._named, side_csv, columns, quantity.is_total)
         self.checked, self._sheet = checked, sheets.Sheet()
@@ -86,6 +91,7 @@ class HandCheck:
         predicted: Mapping[str, Any],
         were_trained_on: WereTrainedOn | None = None,
         trusted: Collection[str] = (),
+        confidence: Mapping[str, float] | None = None,
     ) -> CheckResult:
         """Compare any hand answers with the model's, and write estimates.csv and the sheets.
 
@@ -93,6 +99,7 @@ class HandCheck:
             predicted: for each image that could be read, its label or its objects by class.
             were_trained_on: tells for some images' sources whether the model trained on each.
             trusted: the images on which the model's answers should be about right.
+            confidence: the score of each familiar image's label, for `max_error`.
         """
         quantity, sheet = self.quantity, self._sheet
         names = [name for name in self._named if name in predicted]
@@ -121,7 +128,7 @@ class HandCheck:
             result.files["sample to check"] = first
         if self.checked:
             result.sample = [name for name in names if name in sheet.answers]
-            self._review_sample(result, answers, names)
+            skipped = self._review_sample(result, answers, names)
         else:
             result.sample = drawn
             result.requests.append(self._request_to_fill(first, len(drawn), is_filled))
@@ -131,6 +138,10 @@ class HandCheck:
             result.flaw = "other_site"
             result.entries["checked"]["other_site"] = True
             result.warnings.append(other_site)
+        if self.checked:
+            more = self._certify(result, answers, names, confidence or {})
+            if result.flaw != "trained_on":  # Such a sample is replaced, and not made longer.
+                self._request_more(result, answers, names, skipped, more)
         sheets.write_record(self._out, result.listed, self._named, keep=is_filled)
 
         found = quantity.estimates(answers, list(groups.values()))
@@ -169,8 +180,10 @@ class HandCheck:
             text += " Fill in each class's column, or only count for the total alone."
         return text
 
-    def _review_sample(self, result: CheckResult, answers: PairedAnswers, names: list[str]) -> None:
-        """Say whether the sample is the one that was drawn, and ask for what would complete it."""
+    def _review_sample(
+        self, result: CheckResult, answers: PairedAnswers, names: list[str]
+    ) -> list[str]:
+        """Say whether the sample is the one that was drawn, and return the images passed over."""
         quantity, sheet, is_checked = self.quantity, self._sheet, answers.is_checked
         if not sheet.is_identified:
             result.warnings.append(sheets.UNIDENTIFIED.format(self.checked))
@@ -209,7 +222,42 @@ class HandCheck:
             "margin": self._margin,
             "more_for_margin": more,
         }
-        wanted = set(skipped) | {names[at] for at in unchecked[:more]}
+        return skipped
+
+    def _certify(
+        self,
+        result: CheckResult,
+        answers: PairedAnswers,
+        names: list[str],
+        confidence: Mapping[str, float],
+    ) -> int:
+        """Add what `max_error` allows to be accepted, and return the further labels it needs."""
+        if self._max_error is None:
+            return 0
+        scores = [confidence.get(name, np.nan) for name in names]
+        found = acceptance_of(answers, scores, float(self._max_error), result.flaw)
+        result.sentences.append(found.text)
+        result.entries["accept"] = found.as_json()
+        result.entries["checked"] |= {
+            "max_error": float(self._max_error),
+            "more_for_max_error": found.more,
+        }
+        return found.more or 0
+
+    def _request_more(
+        self,
+        result: CheckResult,
+        answers: PairedAnswers,
+        names: list[str],
+        skipped: list[str],
+        more: int,
+    ) -> None:
+        """Write a longer sheet, with the images passed over and at least `more` further ones."""
+        quantity, sheet = self.quantity, self._sheet
+        blank = sheet.blank.intersection(names) - sheet.answers.keys()
+        order = sample.in_sheet_order(answers.strata)
+        more = max(more, result.entries["checked"]["more_for_margin"])
+        wanted = set(skipped) | {names[at] for at in order[~answers.is_checked[order]][:more]}
         if len(answers.strata) > 1:  # A sheet from before the grouping lacks the groups' samples.
             wanted |= set(result.listed) - sheet.answers.keys()
         if wanted - blank:

@@ -242,6 +242,11 @@ def evaluate(run: str = "", predictions: str = "", json: bool = False, **keys: A
     out=Flag("The folder for assessment.html and its tables."),
     checked=Flag("The to_check.csv of an earlier assessment, filled in by hand."),
     margin=Flag("The interval's half-width to aim for, as a share. Default: 0.05.", float),
+    max_error=Flag(
+        "With a classifier's --checked: find the --min_confidence for predict at which at most "
+        "this share of the accepted labels are wrong, such as 0.05.",
+        float,
+    ),
     seed=Flag("Decides the sample in to_check.csv. Default: 0.", int),
     neighbours=Flag(
         "Put the nearest training images on the page, which then shows them to whoever gets it.",
@@ -256,7 +261,7 @@ def assess(run: str, images: Any, out: str, json: bool = False, **options: Any) 
     """Say whether to trust a finished run on a new site's images, and correct it by hand checks.
 
     dg-keras assess --run DIR --images PATH --out DIR [--json]
-    dg-keras assess --run DIR --images PATH --out DIR --checked DIR/to_check.csv
+    dg-keras assess --run DIR --images PATH --out DIR --checked DIR/to_check.csv [--max_error 0.05]
     dg-keras assess --run DIR --images PATH --out DIR --side_csv PLOTS.csv --total_by plot
     """
     from dg_keras.predict.predicting import BrokenImages
@@ -316,6 +321,11 @@ def adapt(run: str, out: str, json: bool = False, **options: Any) -> None:
     coco=Flag("A COCO JSON file of the counted boxes, to correct in a labelling tool."),
     geojson=Flag("A GeoJSON file of the objects that are counted in georeferenced TIFFs."),
     plots=Flag("A GeoJSON file of polygons, in any CRS. Their counts go to FILE.plots.csv."),
+    min_confidence=Flag(
+        "For a classifier: add the column accepted, which is 1 where an image is familiar and its "
+        "score is at least this. assess --max_error finds it.",
+        float,
+    ),
     precision=Flag(
         "The precision of a frozen DINOv2 or SigLIP: float32 (default); or bf16, which halves the "
         "wait, and rounds.",
@@ -326,6 +336,7 @@ def predict(run: str, images: Any, out: str, **options: Any) -> None:
     """Predict on images with a finished run. A detector's counts go to FILE.counts.csv.
 
     dg-keras predict --run DIR --images PATH --out FILE.csv [--draw DIR] [--coco FILE.json]
+    dg-keras predict --run DIR --images PATH --out FILE.csv --min_confidence 0.9
     dg-keras predict --run DIR --images PATH --out FILE.csv --side_csv PLOTS.csv --total_by plot
     dg-keras predict --run DIR --images MAP.tif --out FILE.csv --geojson FILE --plots PLOTS.geojson
     """
@@ -343,6 +354,9 @@ def predict(run: str, images: Any, out: str, **options: Any) -> None:
     summary = f"Predicted {counted(predicted, 'image')}"
     if "counts" in finished.latest.files and not finished.latest.same_ground:
         summary += f": {counted(objects, 'object')}"
+    if "min_confidence" in options:
+        accepted = finished.latest.accepted
+        summary += f": {accepted:,} accepted, and {predicted - accepted:,} for review"
     print(f"{summary}.")
     _print_files(finished.latest.files)
     print(finished.latest.familiarity(predicted))
