@@ -42,7 +42,7 @@ from dg_keras.predict.scale_summary import summary
 from dg_keras.runs.seen_images import TrainedOn, digest_of_source, labelled_digests
 
 log = logging.getLogger(__name__)
-FEWEST_TO_LABEL, MOST_TO_LABEL = 10, 100
+FEWEST_TO_BOX, FEWEST_TO_LABEL, MOST_TO_LABEL = 10, 50, 100
 NEIGHBOURS = 2
 FEWEST_UNCHANGED = 0.2
 """The share of an earlier sample that must still be here, if it was of this site."""
@@ -220,7 +220,8 @@ def _images_to_label(model: Model, survey: Survey, named: Mapping[str, Any]) -> 
     if labelled := labelled_digests(model.folder):
         wanted &= [digest_of_source(named[name]) not in labelled for name in names]
     rows = np.flatnonzero(wanted)
-    count = int(np.clip(3 * len(model.classes), FEWEST_TO_LABEL, MOST_TO_LABEL))
+    fewest = FEWEST_TO_BOX if model.task.counts_objects else FEWEST_TO_LABEL
+    count = int(np.clip(3 * len(model.classes), fewest, MOST_TO_LABEL))
     chosen = worth_labelling(survey.features[rows], survey.uncertainty[rows], count, seed=0)
     novelty = survey.novelty[survey.sampled]
     return {names[row]: (novelty[row], survey.uncertainty[row]) for row in rows[chosen]}
