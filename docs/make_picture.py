@@ -19,7 +19,12 @@ FONT = ImageFont.load_default(17)
 
 
 def main(folder: str) -> None:
-    recipe = {"preset": "detection_frozen", "steps": 500, "export": False}
+    recipe = {
+        "preset": "detection_frozen",
+        "steps": 500,
+        "export": False,
+        "leave_out_sources": False,
+    }
     dg.train({**recipe, "dataset": "shapes_boxes", "unseen": UNSEEN, "out": folder})
     crowded = [e for e in dg.load_dataset("shapes_boxes").examples if len(e.box_labels) >= 4]
     sources = {e.domain: e for e in crowded if e.domain != UNSEEN}

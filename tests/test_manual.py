@@ -18,7 +18,10 @@ from tests.cli.overriding import overridden
 from tests.manual import PAGES, ROOT, commands_of, examples_of, rows_of, steps_of, text_of
 from tests.training import samples
 
-TINY = "--backbone=small_cnn --steps=2 --image_size=64 --batch_size=6 --set=precision=float32"
+TINY = (
+    "--backbone=small_cnn --steps=2 --image_size=64 --batch_size=6 --set=precision=float32 "
+    "--noleave_out_sources"
+)
 NEEDS_TORCHVISIONS_FILE = re.compile(r"\.pth|coco\.keras")
 WITH_COMMANDS = [page for page in PAGES if page != "reference" and commands_of(page)]
 

@@ -13,7 +13,13 @@ pytestmark = pytest.mark.slow
 
 def test_the_default_detector_finds_the_same_wheat_heads(real_data, tmp_path):
     manifest = real_data("wheat_sample/annotations.csv")
-    short = {"steps": 60, "views": 1, "image_size": 256, "export": False}
+    short = {
+        "steps": 60,
+        "views": 1,
+        "image_size": 256,
+        "export": False,
+        "leave_out_sources": False,
+    }
     dg.train({"dataset": manifest, "unseen": "none", "out": tmp_path / "run", **short})
     run = dg.load_run(tmp_path / "run")
     photos = sorted(manifest.parent.glob("images/*"))[:4]

@@ -67,7 +67,7 @@ def test_a_validation_domain_that_was_left_out_leads_instead(val):
 def test_nothing_is_promised_without_a_domain_left_out():
     assert "nothing is known of new sites." in table(trained_on=["a"])
     assert "new sites, but for the test below." in table(trained_on=["a"], unseen=["z"])
-    assert "with --leave_out_sources" in table(trained_on=["a", "b"])
+    assert "see --leave_out_sources" in table(trained_on=["a", "b"])
 
 
 def test_the_results_of_other_commands_and_of_earlier_releases_get_no_headline():

@@ -222,7 +222,8 @@ def test_with_one_validation_domain_the_threshold_suits_the_training_domains_too
 @pytest.mark.slow
 def test_the_default_finds_three_classes_from_8_px_to_the_whole_image(tmp_path):
     scenes = write_scenes(tmp_path, 128, (8, 128), per_domain=60)
-    dg.train({"dataset": scenes, "unseen": "neon", "out": tmp_path / "run", "export": False})
+    only_the_model = {"export": False, "leave_out_sources": False}
+    dg.train({"dataset": scenes, "unseen": "neon", "out": tmp_path / "run", **only_the_model})
     examples = [e for e in dg.load_dataset(scenes).examples if e.domain == "neon"]
     found, hits = dg.load_run(tmp_path / "run").predict([e.source for e in examples]), {}
     for example, own in zip(examples, found, strict=True):
