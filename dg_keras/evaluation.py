@@ -29,7 +29,12 @@ from dg_keras.data.io.image_facts import ImageFacts, facts_in
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError, counted, unknown
 from dg_keras.metrics.detection import DEFAULT_THRESHOLD
-from dg_keras.metrics.pairing import coverage_warnings, labels_are_compared, pair_predictions
+from dg_keras.metrics.pairing import (
+    class_name_matcher,
+    coverage_warnings,
+    labels_are_compared,
+    pair_predictions,
+)
 from dg_keras.pages.drawing import shown
 from dg_keras.pages.gallery import Card, Comparison, compare, fault_of, new_gallery, require_room
 from dg_keras.predict.domain_scales import DomainScales
@@ -250,7 +255,8 @@ def _require_sound(
     ]
     if labels_are_compared(examples, dataset.classes):
         problems += checks.unlearnt_classes(parts, recorded.classes)
-        if strange := sorted(set(classes_of(examples)) - set(recorded.classes)):
+        as_class = class_name_matcher(recorded.classes)
+        if strange := [n for n in classes_of(examples) if as_class(n) not in recorded.classes]:
             message = f"the model never saw these classes, which count as wrong: {strange}"
             problems.append(Problem("warning", "", message))
     raise_for_errors(dataset.name, problems)

@@ -46,7 +46,7 @@ def shot(
 
 def self_training(old: ClassLayer, features: np.ndarray, replayed: FeatureRows) -> ClassLayer:
     """Three rounds of refitting to the surer half of its own answers."""
-    refitter, layer = Refitter(old, features, replayed, spreads=False), old
+    refitter, layer = Refitter(old, features, replayed, len(old.bias)), old
     for _ in range(3):
         probabilities = special.softmax(layer.logits(features), axis=1)
         sure = probabilities.max(axis=1) >= np.median(probabilities.max(axis=1))

@@ -29,7 +29,7 @@ class Subject:
             for domain, rows in positions_by_key([example.domain for example in part]).items()
             if len(rows) >= SMALLEST_SITE
         }
-        self.val = sources.splits.parts["val"]
+        self.train, self.val = sources.splits.parts["train"], sources.splits.parts["val"]
 
 
 def averaged(rows: Rows) -> dict[str, float]:

@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -23,6 +23,7 @@ from dg_keras.backend.failures import explained_failures
 from dg_keras.backend.keras_internals import preserve_random_state
 from dg_keras.cache.feeder import Feeder
 from dg_keras.config import private_paths, trust
+from dg_keras.data.class_names import other_class
 from dg_keras.data.dataset import DomainDataset, Example, domains_of
 from dg_keras.data.io.bands import choices_in_use
 from dg_keras.data.io.image_facts import Facts, facts_of
@@ -48,9 +49,8 @@ BY_TASK = {"classification": classifier, "detection": detector}
 """Each task's module. It has `refit`; `REPLAYED`, the number of training images to mix with the
 site's; and `MOST_UNLABELLED`, the number of images without labels that it can learn from."""
 QUICK_PIXELS = 10**8  # The most that are scored without --score: some 400 images of 512 px.
-MOST_DISPUTED = 30
 INHERITED = "algo dataset seed selected_step steps counting data_fingerprint data_digest"
-"""The keys of results.json that adapting leaves true."""
+"""The keys of results.json that adapting leaves true. What was expected of new sites is not."""
 
 
 def adapt(
@@ -59,6 +59,7 @@ def adapt(
     *,
     dataset: Any = None,
     out: str | Path,
+    new_classes: str | Sequence[str] | None = None,
     seed: int = 0,
     score: bool | None = None,
     bands: Any = None,
@@ -81,7 +82,8 @@ def adapt(
         choice = band_choice(model.recorded, bands, value_range)
         sources = dataset if isinstance(dataset, list | tuple) else [dataset]
         sources = [source for source in sources if source is not None]
-        site = read_site(model, images, sources, choice, task.MOST_UNLABELLED, seed)
+        new = [new_classes] if isinstance(new_classes, str) else list(map(str, new_classes or ()))
+        site = read_site(model, images, sources, new, choice, task.MOST_UNLABELLED, seed)
         places: list[Any] = [images] if isinstance(images, str | os.PathLike) else []
         places += sources
         record = Adaptation(
@@ -200,7 +202,7 @@ class NewRun:
     def write(self, folder: RunFolder, change: Change, score: bool | None) -> None:
         model, old = self.model, self.model.folder
         seen = seen_images.read_adapted_to(old) + self._seen
-        recorded = self._recorded(seen)
+        recorded = self._recorded(seen, change)
         folder.write_config(model.config, recorded)
         kept = [old.backbone, old.hub_backbone]
         if "detector" in model.config.user_code:
@@ -216,7 +218,7 @@ class NewRun:
         self.trained_on.write(folder)
         at_site = in_tiles(model.predictor, self.site.tiles)
         self._write_reference(folder, change, at_site)
-        self._write_disputed(folder, change)
+        self._write_to_label(folder, change)
         if model.config.export:
             write_saved_model(at_site, folder.saved_model, recorded, model.backbone)
 
@@ -235,14 +237,16 @@ class NewRun:
         }
         folder.write_results(results)
 
-    def _recorded(self, seen: list[SeenImage]) -> Recorded:
+    def _recorded(self, seen: list[SeenImage], change: Change) -> Recorded:
         # The site goes by the names that the run's own data gives it, too.
         same = self.sources.among(seen) if self.sources else ()
         domains = sorted({*self.record.domains, *domains_of(same)})
         found = {"domains": domains, "scale": self.site.scale, "tiles": self.site.tiles}
+        found["added_classes"] = change.added_classes
         own, old = self.record.model_copy(update=found), self.model.recorded
         bands, ranges = choices_in_use(example.source for example in self.site.facts)
         changes = {
+            "classes": [*old.classes, *change.added_classes],
             "adaptations": [*old.adaptations, own],
             "bands_by_count": old.bands_by_count | bands,
             "ranges_by_type": old.ranges_by_type | ranges,
@@ -272,22 +276,17 @@ class NewRun:
             "notes": list(map(private_paths.without_folders, notes + change.notes + self.notes)),
         }
 
-    def _write_disputed(self, folder: RunFolder, change: Change) -> None:
-        """List for labelling the images on which two classifiers differ: only those can decide."""
-        if not change.disputed:
+    def _write_to_label(self, folder: RunFolder, change: Change) -> None:
+        if len(change.to_label) < FEWEST_LABELLED:
             return
-        images = counted(len(change.disputed), "image")
-        note = f"A refit would give another class to {images} without labels."
-        if len(change.disputed) >= FEWEST_LABELLED:
-            order = np.random.default_rng(self.record.seed).permutation(len(change.disputed))
-            chosen = [change.disputed[at] for at in order[:MOST_DISPUTED]]
-            named = {self._names[example.name]: example.source for example in chosen}
-            write_sheet(folder.path / "to_label.csv", ["label"], dict.fromkeys(named, ()), named)
-            note += (
-                f" To test it, fill in the {len(named)} rows of this run's to_label.csv. Then "
-                "repeat the command with that file as a --dataset, and another --out."
-            )
-        change.notes.append(note)
+        named = {self._names[example.name]: example.source for example in change.to_label}
+        write_sheet(folder.path / "to_label.csv", ["label"], dict.fromkeys(named, ()), named)
+        further = "a further" if self.site.labelled else "its"
+        change.notes.append(
+            f"For a better model, label the {len(named)} images in this run's to_label.csv. Write "
+            f"`{other_class(self.model.classes)}` for one of none of the classes. Then repeat the "
+            f"command with that file as {further} --dataset, and another --out."
+        )
 
     def _write_reference(self, folder: RunFolder, change: Change, at_site: Predictor) -> None:
         """Copy or make what `assess` compares images with, and add the site's labelled images."""

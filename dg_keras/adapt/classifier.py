@@ -2,12 +2,12 @@
 
 The layer is fitted by cross-entropy, with a pull towards its old weights. It learns the site's
 shares of the classes, so it suits only that site. Images without labels may take their neighbours'
-classes. That helps at some sites and harms at others, so it too is kept only if labels bear it out.
+classes, but only beside labels: alone, they harm the hard sites. A class that the run lacks, such
+as `other`, gets a further column of the layer.
 """
 
 import math
 from collections.abc import Sequence
-from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,24 +16,36 @@ from scipy import sparse, special
 
 from dg_keras.adapt.evidence import OLD_MODEL, Change, Evidence, PooledScore
 from dg_keras.adapt.site_data import Site
+from dg_keras.assess.survey import worth_labelling
 from dg_keras.cache.feeder import Feeder
 from dg_keras.data.dataset import Example
+from dg_keras.errors import counted
 from dg_keras.metrics.scoring import by_class
+from dg_keras.networks.classifier import Classifier
 from dg_keras.pipeline.inference_batches import image_batches
-from dg_keras.predict.model import Model
+from dg_keras.predict.model import Model, predictor_for
 from dg_keras.predict.predictor import Predictor
 from dg_keras.progress import progress_bar
 from dg_keras.tasks.softmax import fit_softmax
 
+WIDER_MODEL = "the old model with further classes"
 NEW_MODEL = "a refitted class layer"
 SPREAD_MODEL = "a class layer refitted to all the images"
 FEWEST_UNLABELLED = 50  # With fewer, one wrong neighbour costs more than the others gain.
 MOST_UNLABELLED = 5000
+TO_LABEL = 50  # Twenty labels teach nearly as much, but are often too few to show it.
 REPLAYED, FOLDS, ITERATIONS = 300, 5, 50
 LENGTH = 10.0  # The RMS length that features are scaled to, so that one `PULL` suits all.
 PULL = 0.01  # The weight of the penalty on leaving the old weights.
-LABELLED_WEIGHT = 0.02
-"""The weight of each labelled image. The unlabelled weigh 1 in all, and so do the replayed."""
+RIGID_PULL = 1e6  # For the classes that are to stay as they are.
+LABELLED_WEIGHT, REPLAYED_WEIGHT = 0.05, 0.5
+"""The weight of each labelled image, and of the replayed in all. The unlabelled weigh 1 in all."""
+MOST_ADDED_ODDS = 0.25
+"""How common an added class may be taken to be, beside all the trained ones together.
+
+People collect examples of it. No training image shows it, so it would claim the whole site.
+"""
+SHARPNESSES = 2 ** np.arange(-5, 3.1, 0.5)
 MOST_NEIGHBOURS = 10
 IMAGES_PER_NEIGHBOUR = 20  # In a small site, a tenth neighbour would be of another class.
 OWN_WEIGHT = 0.3  # The weight of the model's own answer, beside the neighbours'.
@@ -47,6 +59,13 @@ class ClassLayer(NamedTuple):
     def logits(self, features: np.ndarray) -> np.ndarray:
         return features @ self.kernel + self.bias
 
+    def widened(self, size: int) -> "ClassLayer":
+        """Add classes up to `size`. Each is the mean of the others, so it begins with no image."""
+        extra = (0, size - len(self.bias))
+        return ClassLayer(
+            np.pad(self.kernel, ((0, 0), extra), "mean"), np.pad(self.bias, extra, "mean")
+        )
+
 
 class FeatureRows(NamedTuple):
     """The class layer's inputs for some images, and their class ids: -1 where there is no label."""
@@ -59,20 +78,50 @@ def refit(
     model: Model, feeder: Feeder, site: Site, replayed: Sequence[Example], seed: int
 ) -> Change:
     """Refit the model's class layer in place, if cross-validation shows a gain."""
-    layer = model.predictor.network.class_layer
+    names = list(dict.fromkeys([*model.classes, *site.added_classes]))
     size = len(site.labelled) + len(site.unlabelled)
     everything = [*site.labelled, *site.unlabelled, *replayed]
-    features, classes = feature_rows(model.predictor, feeder, everything)
+    features, classes = feature_rows(model.predictor, feeder, everything, names)
     own = FeatureRows(features[:size], classes[:size])
     sources = FeatureRows(features[size:], classes[size:])
-    old = ClassLayer(*layer.get_weights())
-    new, change = refitted(old, site, own, sources, model.classes, seed)
-    layer.set_weights(new)
+    old = ClassLayer(*model.predictor.network.class_layer.get_weights())
+    new, change = refitted(old, site, own, sources, names, seed)
+    if len(new.bias) > len(old.bias):
+        change.added_classes = names[len(old.bias) :]
+        _widen(model, names)
+        feeder.attach(model.predictor)
+    model.predictor.network.class_layer.set_weights(new)
+
+    others = own.features[len(site.labelled) :]
+    uncertainty = 1 - special.softmax(new.logits(others), axis=1).max(axis=1)
+    chosen = worth_labelling(others, uncertainty, TO_LABEL, seed)
+    change.to_label = [site.unlabelled[at] for at in chosen]
     return change
 
 
-def feature_rows(predictor: Predictor, feeder: Feeder, examples: Sequence[Example]) -> FeatureRows:
-    ids = {name: at for at, name in enumerate(predictor.classes)}
+def _widen(model: Model, classes: list[str]) -> None:
+    """Give the model these classes, and an unfitted class layer for them."""
+    old, network = model.predictor, model.predictor.network
+    wider = Classifier(
+        network.encoder,
+        len(classes),
+        network.hidden,
+        network.dropout,
+        network.label_smoothing,
+        dtype=network.dtype_policy,
+    )
+    if not wider.built:
+        wider.build((None, *old.input_shape))
+    for ours, theirs in zip(wider.hidden_layers, network.hidden_layers, strict=True):
+        ours.set_weights(theirs.get_weights())
+    model.classes = classes
+    model.predictor = predictor_for(model.config, wider, classes).computed_by(old.engine)
+
+
+def feature_rows(
+    predictor: Predictor, feeder: Feeder, examples: Sequence[Example], names: Sequence[str]
+) -> FeatureRows:
+    ids = {name: at for at, name in enumerate(names)}
     classes = np.array([ids[example.label] if example.label else -1 for example in examples])
     network, inputs = predictor.network, feeder.inputs(examples)
     if isinstance(inputs, np.ndarray):
@@ -95,69 +144,130 @@ def refitted(
     names: Sequence[str],
     seed: int,
 ) -> tuple[ClassLayer, Change]:
-    """Choose the layer to keep. `rows` are of the site's labelled images, then of its others."""
-    refitters, notes, count = {}, [], len(site.labelled)
-    if site.labelled:
-        refitters[NEW_MODEL] = Refitter(old, rows.features[:count], replayed, spreads=False)
-    if len(site.unlabelled) >= FEWEST_UNLABELLED:
-        refitters[SPREAD_MODEL] = Refitter(old, rows.features, replayed, spreads=True)
-    elif site.unlabelled:
-        notes.append(f"The unlabelled images are unused: that takes at least {FEWEST_UNLABELLED}.")
+    """Choose the layer to keep.
+
+    `rows` are of the site's labelled images, then of its others. `names` are the old layer's
+    classes, then any that it lacks.
+    """
+    count, change = len(site.labelled), Change()
     if not site.labelled:
-        notes.append("Without labels, nothing can show that a refit is better, and some are worse.")
-    change = Change(notes=notes)
-    if site.can_test(site.tested):
-        logits = {OLD_MODEL: old.logits(rows.features[:count])}
-        folds = site.folds_of(site.labelled, FOLDS, seed)
-        logits |= {name: each.held_out_logits(rows, folds) for name, each in refitters.items()}
-        _choose(change, logits, rows.classes, site, names)
-    if change.kept != OLD_MODEL:
-        return refitters[change.kept].fitted(rows.classes), change
-    if SPREAD_MODEL in refitters:
-        new, others = refitters[SPREAD_MODEL].fitted(rows.classes), rows.features[count:]
-        differs = old.logits(others).argmax(axis=1) != new.logits(others).argmax(axis=1)
-        change.disputed = list(compress(site.unlabelled, differs))
-    return old, change
+        change.notes.append("Without labels, a refit makes the model worse at a hard site.")
+    if not site.can_test(site.tested):
+        return old, change
+    start, labelled = old.widened(len(names)), rows.features[:count]
+    trained, refitters = len(names) - len(site.added_classes), {}
+    if len(names) > len(old.bias):
+        refitters[WIDER_MODEL] = Refitter(start, labelled, replayed, trained, fixed=len(old.bias))
+    refitters[NEW_MODEL] = Refitter(start, labelled, replayed, trained)
+    if len(site.unlabelled) >= FEWEST_UNLABELLED:
+        refitters[SPREAD_MODEL] = Refitter(start, rows.features, replayed, trained, spreads=True)
+    elif site.unlabelled:
+        change.notes.append(
+            f"The unlabelled images are unused: that takes at least {FEWEST_UNLABELLED}."
+        )
+    logits = {OLD_MODEL: old.logits(labelled)}
+    folds = site.folds_of(site.labelled, FOLDS, seed)
+    logits |= {name: each.held_out_logits(rows, folds) for name, each in refitters.items()}
+    _choose(change, logits, rows.classes, site, names)
+    return old if change.kept == OLD_MODEL else refitters[change.kept].fitted(rows.classes), change
 
 
 def _choose(
     change: Change, logits: dict[str, Any], classes: np.ndarray, site: Site, names: Sequence[str]
 ) -> None:
-    """Fill in `change` from held-out logits: the most accurate model with enough evidence stays."""
+    """Fill in `change` from held-out logits: the best model with enough evidence stays.
+
+    Further classes need only do no harm, since the user asked for them. A refit must then beat the
+    model that has them, or their gain would hide its losses on the old classes.
+    """
     tested = np.flatnonzero([example not in site.trained_on for example in site.labelled])
-    truth, groups, scores = classes[tested], site.groups_of(site.tested), {}
-    weights = 1 / np.bincount(truth)[truth]
+    truth, groups = classes[tested], site.groups_of(site.tested)
+    logits = {model: own[tested] for model, own in logits.items()}
+    old_count = logits[OLD_MODEL].shape[1]
+    scores = {model: _scores(own, truth, len(names)) for model, own in logits.items()}
     for model, own in logits.items():
-        right = own[tested].argmax(axis=1) == truth
-        scores[model] = {
-            "accuracy": PooledScore.mean_of(right),
-            # It falls if accuracy is bought by giving up a rare class.
-            "mean_recall": PooledScore(right * weights, weights),
-        }
-        change.cross_validation[model] = {name: each.value for name, each in scores[model].items()}
-        loss = -special.log_softmax(own, axis=1)[tested, truth].mean()
-        change.cross_validation[model]["log_loss"] = float(loss)
-        if model != OLD_MODEL:
-            change.evidence[model] = Evidence.of(
-                "accuracy", scores[OLD_MODEL], scores[model], groups, noisy_scores=["mean_recall"]
-            )
+        summary = {name: scores[model][name].value for name in ("accuracy", "mean_recall")}
+        if (is_old := truth < old_count).any():
+            if not is_old.all():
+                summary["old_classes"] = float(np.mean((own.argmax(axis=1) == truth)[is_old]))
+            logs = special.log_softmax(own, axis=1)
+            summary["log_loss"] = float(-logs[is_old, truth[is_old]].mean())
+        change.cross_validation[model] = summary
+
+    unrefitted = filter(scores.__contains__, (WIDER_MODEL, OLD_MODEL))  # The first wins a tie.
+    baseline = max(unrefitted, key=lambda own: scores[own]["accuracy"].value)
+    for model in filter(scores.__contains__, (NEW_MODEL, SPREAD_MODEL)):
+        change.evidence[model] = Evidence.of(
+            "brier_score", scores[baseline], scores[model], groups, noisy_scores=["mean_recall"]
+        )
     proven = [model for model, evidence in change.evidence.items() if evidence.suffices]
-    change.kept = max(proven, key=lambda model: scores[model]["accuracy"].value, default=OLD_MODEL)
-    said = logits[change.kept][tested].argmax(axis=1)
+    change.kept = max(proven, key=lambda own: scores[own]["brier_score"].value, default=baseline)
+    said = logits[change.kept].argmax(axis=1)
     named = np.array(list(names), object)
     change.classes = by_class(*(named[ids].tolist() for ids in (truth, said, said[said == truth])))
+    change.notes += [_note_on(name, change) for name in names[old_count:]]
+
+
+def _scores(logits: np.ndarray, truth: np.ndarray, class_count: int) -> dict[str, PooledScore]:
+    """Score a model's logits, which may lack the last classes.
+
+    The Brier score shows a gain on fewer images than accuracy does. It is taken at the model's best
+    temperature, so that merely being more or less sure gains nothing.
+    """
+    right, weights = logits.argmax(axis=1) == truth, 1 / np.bincount(truth)[truth]
+
+    def squared_errors(sharpness: float) -> np.ndarray:
+        errors = np.zeros((len(truth), class_count))
+        errors[:, : logits.shape[1]] = special.softmax(sharpness * logits, axis=1)
+        errors[np.arange(len(truth)), truth] -= 1
+        return np.square(errors).sum(axis=1)
+
+    brier = min(map(squared_errors, SHARPNESSES), key=np.sum)
+    return {
+        # Rounded, or many answers that were all but certain already could make a gain.
+        "brier_score": PooledScore.mean_of(-brier.round(2)),
+        "accuracy": PooledScore.mean_of(right),
+        # It falls if accuracy is bought by giving up a rare class.
+        "mean_recall": PooledScore(right * weights, weights),
+    }
+
+
+def _note_on(name: str, change: Change) -> str:
+    """Say how a class that the old model lacks has fared."""
+    if change.kept == OLD_MODEL:
+        return (
+            f"The new run cannot answer {name!r}: in cross-validation, further classes spoilt more "
+            "answers than they mended. More labels may settle it."
+        )
+    own = change.classes.get(name, {"count": 0, "hits": 0, "predicted": 0})
+    mistaken = counted(own["predicted"] - own["hits"], "image")
+    return (
+        f"The new run can also answer {name!r}. In cross-validation it did so for {own['hits']:,} "
+        f"of the {own['count']:,} labelled so, and wrongly for {mistaken}."
+    )
 
 
 class Refitter:
     """Fits the least change of a class layer to one site's features, for any of their labels.
 
-    If it `spreads`, images without labels take their neighbours' classes, and count too.
+    Args:
+        trained: how many of the classes, from the first, the run was trained on.
+        fixed: how many of them keep their weights.
+        spreads: whether images without labels take their neighbours' classes, and count too.
     """
 
     def __init__(
-        self, old: ClassLayer, features: np.ndarray, replayed: FeatureRows, *, spreads: bool
+        self,
+        old: ClassLayer,
+        features: np.ndarray,
+        replayed: FeatureRows,
+        trained: int,
+        *,
+        fixed: int = 0,
+        spreads: bool = False,
     ) -> None:
-        self.old, self.replayed, self.size = old, replayed, len(features)
+        self.old, self.features, self.replayed, self.trained = old, features, replayed, trained
+        self.pulls = np.where(np.arange(len(old.bias)) < fixed, RIGID_PULL, PULL)
         rows = np.concatenate([features, replayed.features]).astype(np.float32)
         self.old_logits = old.logits(rows)
         # Never the site's own mean, which is a class's if the site holds only one.
@@ -165,29 +275,39 @@ class Refitter:
         rows -= self.centre
         self.scale = LENGTH / (float(np.sqrt(np.square(rows).sum(axis=1).mean())) or LENGTH)
         self.rows = np.column_stack([rows * self.scale, np.ones(len(rows), np.float32)])
-        self.graph = neighbour_graph(self.rows[: self.size, :-1]) if spreads else None
+        # Seen from the sources, all the images of a far site lie in one direction.
+        self.graph = neighbour_graph(features - features.mean(axis=0)) if spreads else None
 
     def fitted(self, known: np.ndarray) -> ClassLayer:
         """Fit a layer to the site's `known` class ids. Any beyond its features are ignored."""
-        known = known[: self.size]
-        classes, weights = known, LABELLED_WEIGHT * (known >= 0)
-        if self.graph is not None:
-            classes = spread(self.graph, special.softmax(self.old_logits[: self.size], 1), known)
-            weights = weights + 1 / self.size
+        known = known[: len(self.features)]
+        counts = np.bincount(known[known >= 0], minlength=len(self.old.bias))
+        most = MOST_ADDED_ODDS * max(counts[: self.trained].sum(), 1)
+        discounts = most / np.maximum(counts, most)
+        discounts[: self.trained] = 1
+        weights = LABELLED_WEIGHT * (known >= 0) * discounts[known]
+        layer = self._fit(known, weights, discounts)
+        if self.graph is None:
+            return layer
+        classes = spread(self.graph, special.softmax(layer.logits(self.features), axis=1), known)
+        return self._fit(classes, weights + 1 / len(known), discounts)
+
+    def _fit(self, classes: np.ndarray, weights: np.ndarray, discounts: np.ndarray) -> ClassLayer:
         count = len(self.replayed.classes)
-        weights = np.concatenate([weights, np.full(count, 1 / max(count, 1))])
+        weights = np.concatenate([weights, np.full(count, REPLAYED_WEIGHT / max(count, 1))])
         classes, used = np.concatenate([classes, self.replayed.classes]), weights > 0
         change = fit_softmax(
             self.rows[used],
             classes[used],
             self.old_logits[used],
-            PULL,
+            self.pulls,
             weights=weights[used],
             iterations=ITERATIONS,
             tolerance=1e-7,
         )
         kernel = change[:-1] * self.scale
-        bias = change[-1] - self.centre @ kernel
+        # A few labels can be fitted whatever they weigh, so the discount also lowers the odds.
+        bias = change[-1] - self.centre @ kernel + np.log(discounts, dtype=change.dtype)
         return ClassLayer(self.old.kernel + kernel, self.old.bias + bias)
 
     def held_out_logits(self, rows: FeatureRows, folds: Sequence[np.ndarray]) -> np.ndarray:

@@ -91,8 +91,9 @@ class Evidence:
         return self.chance <= MOST_CHANCE and not self.losses
 
     def in_words(self, model: str) -> str:
+        score = self.score.replace("_", " ").replace("brier", "Brier")
         facts = (
-            f"In {self.score.replace('_', ' ')}, {model} did better on {self.better:,} of "
+            f"In {score}, {model} did better on {self.better:,} of "
             f"{self.images:,} images, and worse on {self.worse:,}."
         )
         if self.chance == 1:
@@ -116,8 +117,10 @@ class Change:
     evidence: dict[str, Evidence] = field(default_factory=dict)
     classes: dict[str, Any] = field(default_factory=dict)
     """The kept model's recall and precision on those images."""
-    disputed: list[Example] = field(default_factory=list)
-    """Images without labels, on which a model that was not kept differs from the old one."""
+    added_classes: list[str] = field(default_factory=list)
+    """The classes that the kept model has, and the old one lacks."""
+    to_label: list[Example] = field(default_factory=list)
+    """The images whose labels would teach the kept model most, the best first."""
     notes: list[str] = field(default_factory=list)
     results: dict[str, Any] = field(default_factory=dict)
     """New values for keys of results.json."""

@@ -22,6 +22,7 @@ from dg_keras.assess.survey import survey
 from dg_keras.assess.verdict import weakness_of
 from dg_keras.data.box_faults import odd_boxes
 from dg_keras.data.checks import unreadable_images
+from dg_keras.data.class_names import ClassNames, is_catch_all
 from dg_keras.data.dataset import (
     PARTLY_LABELLED,
     DomainDataset,
@@ -42,6 +43,7 @@ from dg_keras.data.splits.copies import Copies
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.mosaic import PATCH_NAME, Mosaic, UnusableMosaic
+from dg_keras.metrics.pairing import class_name_matcher
 from dg_keras.metrics.scoring import positions_by_key
 from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.model import Model
@@ -65,6 +67,8 @@ class Site:
     """The counts of the labelled images that have no boxes."""
     trained_on: Collection[Example] = ()
     """The labelled images that the old model was trained on. They are fitted to, never scored."""
+    added_classes: Sequence[str] = ()
+    """The classes that no training image shows: those of earlier adaptations, then this site's."""
     related: Mapping[Example, int] = field(default_factory=dict)
     """A number that labelled images share if they are of one group or burst, or are copies."""
     facts: Facts = field(default_factory=dict)
@@ -108,10 +112,17 @@ class Site:
 
 
 def read_site(
-    model: Model, images: Any, sources: Any, choice: BandChoice, most_unlabelled: int, seed: int
+    model: Model,
+    images: Any,
+    sources: Any,
+    new_classes: Sequence[str],
+    choice: BandChoice,
+    most_unlabelled: int,
+    seed: int,
 ) -> Site:
     """Read `images` and the `sources` of labels, and refuse what the run cannot learn from."""
     recorded, notes = model.recorded, []
+    classes = _learnable_classes(model, new_classes)
     given = {} if images is None else GivenImages.of(images).named
     folder = Path(images).expanduser() if isinstance(images, str | os.PathLike) else None
     domain = folder.resolve().name if folder else "site"
@@ -122,14 +133,17 @@ def read_site(
     counts: dict[Example, float] = {}
     for source in sources:
         if (path := path_of(source)) and _is_sheet(path, QUANTITIES[model.task.name].column):
-            answers = _read_answers(model, path, others, choice)
+            answers = _read_answers(model, path, classes, others, choice)
             if model.task.counts_objects:
                 counts |= answers
             else:
                 annotated += [replace(example, label=label) for example, label in answers.items()]
         else:
             annotated += choice.on_examples(_read_dataset(model, source, folder))
-    examples = [*_with_classes_of_run(annotated, recorded.classes), *counts]
+    if model.task.counts_objects:
+        examples = [*_with_box_classes(annotated, classes), *counts]
+    else:
+        examples = _with_labels(annotated, classes, model.classes)
     if len(others) > most_unlabelled:
         if most_unlabelled:
             notes.append(f"It learnt from a random {most_unlabelled:,} of {len(others):,} images.")
@@ -167,6 +181,7 @@ def read_site(
         labelled=labelled,
         unlabelled=[example for digest, example in unlabelled.items() if digest not in distinct],
         counts={example: counts[example] for example in labelled if example in counts},
+        added_classes=_added_classes(model, classes, labelled),
         related=_related(labelled, facts),
         facts=facts,
         notes=notes,
@@ -191,7 +206,7 @@ def _has(path: Path, *columns: str) -> bool:
 
 
 def _read_answers(
-    model: Model, path: Path, given: Sequence[Example], choice: BandChoice
+    model: Model, path: Path, classes: Sequence[str], given: Sequence[Example], choice: BandChoice
 ) -> dict[Example, Any]:
     """Read a sheet's label or count for each image, which is one of those `given` or beside it."""
     cells = [row[NAME] for row in text_files.read_table(path, [NAME]).rows]
@@ -210,7 +225,7 @@ def _read_answers(
                 raise UserError(f"In {path}, {name} could be {other} or {file}. Move one.")
     if not named:
         raise UserError(f"The images of {path} are not beside it. Give their folder as --images.")
-    quantity = QUANTITIES[model.task.name](model.classes)
+    quantity = QUANTITIES[model.task.name](classes)
     sources = {name: choice.applied(example.source) for name, example in named.items()}
     sheet = quantity.read(path, sources)
     if not sheet.answers:
@@ -319,7 +334,53 @@ def _related(labelled: Sequence[Example], facts: Facts) -> dict[Example, int]:
     return {e: number for number, unit in enumerate(connected(labelled, links)) for e in unit}
 
 
-def _with_classes_of_run(examples: Sequence[Example], classes: Sequence[str]) -> list[Example]:
+def _learnable_classes(model: Model, new_classes: Sequence[str]) -> list[str]:
+    """List the run's classes; and for a classifier, `other` and those that the user adds."""
+    if model.task.counts_objects:
+        if new_classes:
+            raise UserError("--new_classes is for classifiers. Train with --init_from instead.")
+        return model.classes
+    names = ClassNames(model.classes)
+    new = [names.meant_by(name.strip()) for name in new_classes if name.strip()]
+    return list(dict.fromkeys([*model.classes, *new, names.other]))
+
+
+def _with_labels(
+    examples: Sequence[Example], classes: Sequence[str], of_run: Sequence[str]
+) -> list[Example]:
+    """Name each label as `classes` do. One that is not among them may be a slip, so it stops."""
+    names, in_any_case = ClassNames(classes), class_name_matcher(classes)
+    renamed = [replace(e, label=names.meant_by(in_any_case(str(e.label)))) for e in examples]
+    if unknown := [example for example in renamed if example.label not in classes]:
+        near = names.misspelt_as(str(unknown[0].label))
+        hint = f"Did you mean {near!r}?" if near else f"Its classes are: {', '.join(of_run)}."
+        raise UserError(
+            f"The run does not know {', '.join(map(repr, classes_of(unknown)))}, as in "
+            f"{unknown[0].name}. {hint} For an image of none of its classes, the label is "
+            f"`{names.other}`. To add a class of its own, give its name as --new_classes."
+        )
+    return renamed
+
+
+def _added_classes(model: Model, classes: Sequence[str], labelled: Sequence[Example]) -> list[str]:
+    """List the classes that no training image shows, and see that they can be learnt."""
+    earlier = [name for each in model.recorded.adaptations for name in each.added_classes]
+    found, new = classes_of(labelled), classes[len(model.classes) :]
+    if lacking := [name for name in new if name not in found and not is_catch_all(name)]:
+        raise UserError(f"--new_classes names {lacking[0]!r}, but no image has that label.")
+    added = earlier + [name for name in new if name in found]
+    others = sum(example.label not in added for example in labelled)
+    if others < min(FEWEST_LABELLED, len(labelled)):
+        name = next(name for name in added if name in found)
+        raise UserError(
+            f"Only {counted(others, 'labelled image')} showed a class that the run was trained on, "
+            f"so it would learn that everything at this site is {name!r}. Label at least "
+            f"{FEWEST_LABELLED} of those too, and some of each class if you can."
+        )
+    return added
+
+
+def _with_box_classes(examples: Sequence[Example], classes: Sequence[str]) -> list[Example]:
     found = classes_of(examples)
     names = {found[at]: classes[old] for at, old in kept_classes(found, classes).items()}
     if unknown := [name for name in found if name not in names]:
@@ -329,7 +390,4 @@ def _with_classes_of_run(examples: Sequence[Example], classes: Sequence[str]) ->
             f"classes are: {', '.join(classes)}. Correct the labels; or, to add a class, train "
             "with --init_from."
         )
-    return [
-        replace(e, label=names.get(e.label or ""), box_labels=tuple(names[n] for n in e.box_labels))
-        for e in examples
-    ]
+    return [replace(e, box_labels=tuple(names[name] for name in e.box_labels)) for e in examples]

@@ -31,8 +31,9 @@ def other_class(classes: Collection[str]) -> str:
     return next((by_key[key] for key in _CATCH_ALLS if key in by_key), OTHER)
 
 
-def means_other(label: str) -> bool:
-    return _loose_key(label) in _SPELLINGS
+def is_catch_all(name: str) -> bool:
+    """Tell whether a class's name can mean nothing but "none of these"."""
+    return _loose_key(name) in _CATCH_ALLS
 
 
 class ClassNames:
@@ -54,8 +55,8 @@ class ClassNames:
         """
         if label in self.classes:
             return label
-        first = self.other if means_other(label) else label
-        return self._by_key.setdefault(_loose_key(label), first)
+        key = _loose_key(label)
+        return self._by_key.setdefault(key, self.other if key in _SPELLINGS else label)
 
     def misspelt_as(self, label: str) -> str | None:
         """Give the class that an unknown label is a few letters from, if there is one."""

@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from dg_keras.data.class_names import is_catch_all
 from dg_keras.data.dataset import Example, classes_of, group_by
 from dg_keras.data.io.layout import folded, image_id
 from dg_keras.data.prediction import NO_BOXES, Prediction
@@ -148,10 +149,20 @@ def match_names(true_names: Collection[str], predicted_names: Collection[str]) -
 
 
 def class_name_matcher(classes: Collection[str]) -> Callable[[str], str]:
-    """Make a function from a label to the class that it names in any letter case, or to itself."""
+    """Make a function from a label to the class that it names in any letter case, or to itself.
+
+    `other` and `none of these` name the same class.
+    """
     uses = Counter(map(folded, classes))
     by_folded_name = {folded(name): name for name in classes if uses[folded(name)] == 1}
-    return cache(lambda label: by_folded_name.get(folded(label)) or label)
+    catch_alls = list(filter(is_catch_all, classes))
+
+    @cache
+    def class_named(label: str) -> str:
+        otherwise = catch_alls[0] if len(catch_alls) == 1 and is_catch_all(label) else label
+        return by_folded_name.get(folded(label), otherwise)
+
+    return class_named
 
 
 def _shortenings(full_names: set[str], short_names: set[str]) -> set[tuple[str, str]]:

@@ -99,6 +99,73 @@ def test_an_adapted_run_is_an_ordinary_one_with_scores_of_its_own(on_features, t
         run.adapt(rows[:, :4], out=tmp_path / "narrow")
 
 
+def with_strangers(run, label, count, seed, where=4):
+    """A site whose every fourth image is of none of the run's classes."""
+    kinds = np.arange(count) % 4
+    centres = np.vstack([3 * np.eye(3, 6), 6 * np.eye(6)[where]])
+    rows = centres[kinds] + np.random.default_rng(seed).normal(0, 0.3, (count, 6))
+    labels = np.array([*run.classes[:3], label])[kinds].tolist()
+    examples = [
+        dg.Example(f"{seed}_{at}", "north", row.astype("f4"), labels[at])
+        for at, row in enumerate(rows)
+    ]
+    return dg.DomainDataset("north", "classification", examples)
+
+
+def test_an_adapted_run_answers_other_in_every_verb_and_gains_a_named_class(on_features, tmp_path):
+    shutil.copytree(on_features[0].path, tmp_path / "run")
+    stored = json.loads((tmp_path / "run/results.json").read_text())
+    stored["left_out_sources"] = {"mean": 0.5, "worst": 0.5, "domains": {"a": 0.5}}
+    (tmp_path / "run/results.json").write_text(json.dumps(stored))
+    run = dg.load_run(tmp_path / "run")
+    results = run.adapt(dataset=with_strangers(run, "None of these", 24, 0), out=tmp_path / "new")
+    new, later = dg.load_run(results["run"]), with_strangers(run, "none_of_these", 40, 1)
+    assert new.classes == [*run.classes, "other"] and "left_out_sources" not in results
+    assert results["adaptation"]["added_classes"] == ["other"]
+    assert "can also answer 'other'" in results.table()
+
+    rows = np.array([example.source for example in later.examples])
+    truth = [*run.classes, "other"] * 10
+    assert [item.label for item in new.predict(rows)] == truth
+    assert [each.evaluate(later)["splits"]["test"]["mean"] for each in (run, new)] == [0.75, 1]
+    checks = sheet(tmp_path / "c.csv", [(str(n), e.label) for n, e in enumerate(later.examples)])
+    for each, accuracy in ((run, 0.75), (new, 1)):
+        found = each.assess(rows, checked=checks)
+        assert found["accuracy"]["estimate"] == accuracy
+        assert found["none_of_these"]["estimate"] == 0.25
+
+    yaks = with_strangers(run, "yak", 24, 2, where=5)
+    with pytest.raises(UserError, match=r"not know 'yak'.*--new_classes"):
+        new.adapt(dataset=yaks, out=tmp_path / "newer")
+    newer = dg.load_run(new.adapt(dataset=yaks, new_classes="yak", out=tmp_path / "newer")["run"])
+    assert newer.classes == [*new.classes, "yak"]
+    rows = np.vstack([rows, with_strangers(run, "yak", 4, 3, where=5).examples[3].source])
+    assert [item.label for item in newer.predict(rows)] == [*truth, "yak"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{}, {"hidden": 8, "freeze": 1}])
+def test_a_fine_tuned_classifier_learns_other_from_a_folder_and_exports_it(tmp_path, changes):
+    import tensorflow as tf
+
+    data = samples.write_folders(tmp_path / "data", per_class=18)
+    config = samples.config_for(data, tmp_path / "run", export=True, **changes)
+    run = dg.load_run(dg.train(config)["run"])
+    strangers = shutil.copytree(data / "sketch", tmp_path / "site") / "None of these"
+    strangers.mkdir()
+    for at in range(12):
+        noise = np.random.default_rng(at).integers(0, 60, (32, 32, 3), np.uint8)
+        Image.fromarray(noise + np.uint8([190, 0, 190])).save(strangers / f"{at}.png")
+    new = dg.load_run(run.adapt(dataset=tmp_path / "site", out=tmp_path / "new")["run"])
+    assert new.classes == [*run.classes, "other"]
+    assert {item.label for item in new.predict(strangers)} == {"other"}
+    pairs = zip(run.network.get_weights(), new.network.get_weights(), strict=True)
+    assert sum(not np.array_equal(*pair) for pair in pairs) == 2
+    assert new.evaluate()["splits"] == new.results["splits"]
+    served = tf.saved_model.load(new.path / "saved_model").signatures["serving_default"]
+    assert served(tf.constant([(strangers / "0.png").read_bytes()]))["label"] == [b"other"]
+
+
 def test_reports_mark_adapted_runs_and_never_call_them_best(on_features, tmp_path):
     run = on_features[0]
     shutil.copytree(run.path, tmp_path / "erm")
@@ -208,6 +275,15 @@ def test_bad_input_is_named_and_writes_nothing(released, monkeypatch):
             "labels differ",
         ),
         ({**site, "dataset": sheet("new.csv", [*rows[1:], (rows[0][0], "yak")])}, "not know 'yak'"),
+        (
+            {**site, "dataset": sheet("slip.csv", [*rows[1:], (rows[0][0], "circel")])},
+            "'circle'[?]",
+        ),
+        (
+            {**site, "dataset": sheet("no.csv", [(n, "none") for n, _ in rows])},
+            "everything at this",
+        ),
+        ({**site, "dataset": sheet("ok.csv", rows), "new_classes": "yak"}, "no image has that"),
         ({**site, "dataset": sheet("blank.csv", [(rows[0][0], "")])}, "has its label filled in"),
         ({"dataset": sheet("alone.csv", rows)}, "Give their folder as --images"),
         ({"dataset": "absent.csv"}, "no such file"),
@@ -247,7 +323,7 @@ def test_a_fine_tuned_classifier_changes_only_its_class_layer_and_exports(
     assert new.evaluate()["splits"] == new.results["splits"]
 
 
-def test_without_labels_the_model_stays_and_a_sheet_asks_for_the_labels_that_decide(
+def test_without_labels_the_model_stays_and_a_sheet_asks_for_the_labels_that_teach_most(
     on_features, tmp_path
 ):
     run = on_features[0]
@@ -264,6 +340,7 @@ def test_without_labels_the_model_stays_and_a_sheet_asks_for_the_labels_that_dec
     outcome, reason, *_ = results.table().splitlines()
     assert outcome.startswith("The model is unchanged") and reason.startswith("Without labels")
     header, *lines = (asked := tmp_path / "alone/to_label.csv").read_text().splitlines()
+    assert len(lines) == 50
     filled = [
         (name, run.classes[classes[int(name)]], checksum)
         for name, _, checksum in (line.split(",") for line in lines)
