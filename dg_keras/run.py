@@ -267,7 +267,8 @@ class Run:
             images: the site's, as `predict` takes them. They need no labels.
             out: a new folder. This run is never changed.
             dataset: five or more labelled images, or a table of counts or labels of some `images`.
-            **flags: `seed`, `score`, `bands` and `value_range`, as the command has them.
+                A classifier learns the label `other`, for none of its classes, as a further class.
+            **flags: `new_classes`, `seed`, `score`, `bands` and `value_range`, as the command has.
 
         Returns:
             The new run's results.json, with its folder under `"run"`. `"adaptation"` says what was

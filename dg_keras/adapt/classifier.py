@@ -151,7 +151,7 @@ def refitted(
     """
     count, change = len(site.labelled), Change()
     if not site.labelled:
-        change.notes.append("Without labels, a refit makes the model worse at a hard site.")
+        change.notes.append("Without labels, a refit often makes the model worse, so none is made.")
     if not site.can_test(site.tested):
         return old, change
     start, labelled = old.widened(len(names)), rows.features[:count]

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from dg_keras.data.dataset import Example
 
@@ -19,6 +18,7 @@ MOST_CHANCE = 1 / 32
 """The significance level: five gains in a row. Two changes may be tried, so 5% would be lax."""
 _ROUNDING = 1e-9
 _MOST_TERMS = 200  # Pooling more groups into this many keeps the test valid and quick.
+_MOST_PATTERNS = 2**13  # Of signs. Where there are more, this many are drawn.
 
 
 class PooledScore(NamedTuple):
@@ -131,10 +131,11 @@ def chance_of(gains: np.ndarray) -> float:
     gains = gains[np.abs(gains) > _ROUNDING]
     if gains.sum() <= _ROUNDING:
         return 1.0
-    if len(gains) == 1:
-        return 0.5
     terms = np.bincount(np.arange(len(gains)) % _MOST_TERMS, gains)
-    test = stats.permutation_test(
-        [terms], np.sum, permutation_type="samples", alternative="greater", rng=0
-    )
-    return float(test.pvalue)
+    if 2 ** len(terms) <= _MOST_PATTERNS:
+        flipped = np.arange(2 ** len(terms))[:, None] >> np.arange(len(terms)) & 1
+    else:
+        flipped = np.random.default_rng(0).integers(2, size=(_MOST_PATTERNS, len(terms)))
+        flipped[0] = 0  # The pattern that was seen counts too.
+    # The sum is no smaller if the terms whose signs are flipped add up to no gain.
+    return float(np.mean(flipped @ terms <= _ROUNDING))

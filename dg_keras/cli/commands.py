@@ -293,6 +293,11 @@ def assess(run: str, images: Any, out: str, json: bool = False, **options: Any) 
         "table of image_name with count or label. Repeat the flag to join several.",
         combine=flags.one_or_several,
     ),
+    new_classes=Flag(
+        "Classes to add to a classifier, comma-separated, as the labels name them. The label "
+        "other, for none of its classes, needs no flag.",
+        list,
+    ),
     out=Flag("A new folder for the adapted run."),
     seed=Flag("Decides the folds, the batches and what is replayed. Default: 0.", int),
     score=Flag(

@@ -251,12 +251,12 @@ def test_a_released_run_adapts_without_its_data_and_then_again(released, capsys)
     assert all(sha256_of(Path("site", row["image_name"])) == row["sha256"] for row in seen)
 
 
-def test_too_few_images_without_labels_leave_the_model_and_say_so(released):
+def test_a_few_images_without_labels_leave_the_model_and_say_so(released):
     Path("data/sketch/broken.png").write_text("no picture")
     before = contents("run")
     found = dg.load_run("run").adapt("data/sketch", out="new")["adaptation"]
     assert contents("run") == before and Path("new/reference.npz").exists()
-    assert found["kept"] == OLD_MODEL and "at least 50" in found["notes"][0]
+    assert found["kept"] == OLD_MODEL and "label the 9 images" in found["notes"][1]
     assert found["unlabelled"] == len(sketches())
     assert sha256_of(Path("new/model.keras")) == sha256_of(Path("run/model.keras"))
 
