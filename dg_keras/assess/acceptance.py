@@ -123,9 +123,9 @@ def acceptance_of(
         return Acceptance(f"No image can be accepted: a bound on the error is {FLAWS[flaw]}.", None)
     tally = _Tally(answers, confidence)
     if not (found := certify(tally.labels, tally.errors, max_error)):
-        more = tally.more_for(max_error)
+        more, advice = tally.advice(max_error)
         lack = f"These labels show no confidence at which {aim} of the accepted images are wrong."
-        return Acceptance(f"{lack} {tally.advice(more, max_error)}", more)
+        return Acceptance(f"{lack} {advice}", more)
 
     accepted, labels, errors = (
         int(counts[found.at]) for counts in (tally.images, tally.labels, tally.errors)
@@ -154,15 +154,29 @@ class _Tally:
         wrong = [at for at in tested if answers.predicted[at] != answers.true[at]]
         self.images = self._accepted(firsts)
         self.labels, self.errors = self._accepted(firsts[tested]), self._accepted(firsts[wrong])
-        self._unchecked = firsts[~is_checked]
+        self._checked, self._unchecked = int(is_checked.sum()), firsts[~is_checked]
         # The few surest images show little alone, so they take the rate of a few more.
         enough = np.searchsorted(self.labels, min(FEWEST_FOR_A_RATE, self.labels[-1]))
         self._judged_at = np.maximum(np.arange(len(THRESHOLDS)), enough)
         self._rates = (self.errors / np.maximum(self.labels, 1))[self._judged_at]
 
-    def more_for(self, max_error: float) -> int | None:
-        """Forecast the further rows that would certify some threshold, if any number would."""
+    def advice(self, max_error: float) -> tuple[int | None, str]:
+        """Give the further labels that should certify a threshold, if any would, and a sentence."""
+        more = self._fewest_more(max_error)
+        if not (more and (found := self._forecast(more, max_error))):
+            return None, self._why_none_would(max_error)
+        if self.errors[-1]:
+            # Just enough would often fall short, and each further try may be a lucky one. With
+            # twice the labels in all, one more try mostly settles it.
+            more = min(2 * more + self._checked, len(self._unchecked))
+        accepted = counted(int(self.images[found.at]), "image")
+        return more, (
+            f"About {counted(more, 'more label')} would show one, and accept some {accepted}, if "
+            "the model's mistakes stay as rare as they have been. Label them all before you try "
+            "again."
+        )
 
+    def _fewest_more(self, max_error: float) -> int | None:
         def suffice(more: int) -> bool:
             return self._forecast(more, max_error) is not None
 
@@ -173,26 +187,19 @@ class _Tally:
                 return bisect_left(range(more), True, lo=fewer + 1, key=suffice)
         return None
 
-    def advice(self, more: int | None, max_error: float) -> str:
-        """Say what `more` labels should show, or why none are likely to help."""
-        if more and (found := self._forecast(more, max_error)):
-            return (
-                f"About {counted(more, 'more label')} would show one, and accept "
-                f"{counted(int(self.images[found.at]), 'image')}, if the model's mistakes stay as "
-                "rare as they have been."
-            )
+    def _why_none_would(self, max_error: float) -> str:
         best = self._judged_at[self._rates.argmin()]
         if self.labels[best] >= FEWEST_FOR_A_RATE and self._rates[best] >= max_error:
             return (
-                f"More are unlikely to: even at its best, the model is wrong on "
-                f"{self.errors[best]:,} of the {self.labels[best]:,} that it is surest of. Fit it "
-                "to this site with `dg-keras adapt`, or allow a higher --max_error."
+                "More labels are unlikely to help: at its best, the model is wrong on "
+                f"{self.errors[best]:,} of the {self.labels[best]:,} checked images that it is "
+                "surest of. Fit it with `dg-keras adapt`, or allow a higher --max_error."
             )
         return (
-            f"There are too few images for more labels to be likely to: it takes "
-            f"{fewest_labels(max_error):,} that the model is sure of, or more if any is wrong, and "
-            f"{self.images[-1]:,} are familiar to it. Give more of the site's images, fit the "
-            "model to it with `dg-keras adapt`, or allow a higher --max_error."
+            "More labels are unlikely to help, since there are too few images. The surest "
+            f"{fewest_labels(max_error):,} familiar ones must all be right, or more be nearly so; "
+            f"and the site has {counted(int(self.images[-1]), 'familiar image')} in all. Give more "
+            "of its images, fit the model with `dg-keras adapt`, or allow a higher --max_error."
         )
 
     def _forecast(self, more: int, max_error: float) -> Certificate | None:

@@ -102,7 +102,8 @@ def test_it_says_why_no_more_labels_would_do():
 def test_the_forecast_allows_for_errors_to_come():
     is_wrong = np.arange(2000) % 50 == 0
     more = found_by(np.ones(2000), is_wrong, 50).more
-    assert more > 93 - 50  # With one error and no other, 93 labels would do.
+    # One error allows 93 labels, but two are due by then, which take 124. It asks for twice that.
+    assert more >= 2 * 124 - 50
     assert found_by(np.ones(2000), is_wrong, 50 + more).share == 1
 
 
