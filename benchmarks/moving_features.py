@@ -34,7 +34,7 @@ from dg_keras.pipeline.inference_batches import image_batches
 from dg_keras.pipeline.preprocessing import stretched
 from dg_keras.pipeline.sampling import Sampler
 from dg_keras.study.scores import Score
-from dg_keras.training.trainer import build_optimizer
+from dg_keras.training.building import build_optimizer
 
 SIZE, FREEZE, RANK = 112, 12, 8
 STEPS, BATCH_SIZE, LR = 150, 48, 0.01

@@ -12,6 +12,7 @@ epochs: 10
 min_steps: 1000
 validate_every: 100
 log_every: 20
+leave_out_sources: auto
 
 mldg:
   alpha: 2.0
@@ -20,10 +21,22 @@ mldg_gn: {beta: 1.0} # Only a head learns, so the squared norm is small.
 
 when:
   freeze:
-    all: {}
+    all:
+      # Validation is of known sites, and would pick too sharp a head.
+      average: ema
+      prefer_last: true
+      # The search starts from each key's first candidate, and keeps it on a tie.
+      choose:
+        views: [null, 3]
+        augment: [[crop, flip, stain, camera, colour, grey]]
+        view_spread: [4, 2]
+        l2: [0.01, 0.03, 0.1, 0.001]
+        sampling: [balanced, uniform]
+        balance_classes: [true, false]
     # Fine-tuning needs far smaller steps than a head does.
     other:
       norm: fixed_statistics
+      fold_attention: true
       augment: [crop, flip, colour, grey]
       batch_size: 24
       lr: 0.00002
@@ -35,6 +48,8 @@ when:
     small_cnn:
       freeze: none
       norm: batch
+      average: none
+      prefer_last: false
       image_size: 64
       lr: 0.003
       augment: [crop, flip, colour, grey]

@@ -2,6 +2,7 @@
 # the same learning rate, and no test photo is looked at for its scale.
 preset: detection_frozen
 search_scale: false
+leave_out_sources: false
 
 sweep:
   seeds: 5

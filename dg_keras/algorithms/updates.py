@@ -138,7 +138,7 @@ def apply_gradient(model: keras.Model, tape: tf.GradientTape, objective: Tensor)
             whole, _ = tf.clip_by_global_norm(whole, model.clip_norm * scale)
         shares = [gradient / replicas.count() for gradient in whole]
     for at, share in zip(used, shares, strict=True):
-        if model.l2:
+        if tf.is_tensor(model.l2) or model.l2:
             share = (l2 * scale / replicas.count()) * weights[at].value + share
         gradients[at] = share
     inner = getattr(optimizer, "inner_optimizer", optimizer)

@@ -99,7 +99,10 @@ class Feeder:
         if not (self.backbone and self.config.views):
             return self.inputs(train)
         recipe = self._augmentation_recipe(train)
-        return self.backbone.view_features(self._views(train), recipe, self._augmented(train))
+        rows = self.backbone.view_features(self._views(train), recipe, self._augmented(train))
+        if self.config.view_spread is None:
+            return rows
+        return views.spread(np.asarray(self.inputs(train)), rows, self.config.view_spread)
 
     def training_loader(self, train: Sequence[Example], inputs: Inputs) -> Loader:
         """Load training batches, given the `training_inputs`."""
@@ -109,7 +112,7 @@ class Feeder:
             return self.training_images(train)
         if not self.config.views:
             return self._loader(train, inputs)
-        own = self._views(train)
+        own = views.Views(train, self.facts, len(inputs) // len(train), self.augment)
         load = self._loader([example for example in train for _ in range(own.count)], inputs)
         return lambda positions, seeds: load(own.drawn(positions, seeds), seeds)
 

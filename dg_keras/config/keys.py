@@ -87,6 +87,10 @@ class Config(pydantic.BaseModel):
     leave_out_sources: bool | Literal["auto"] = False
     """Also train with each source domain left out in turn, to say what to expect somewhere new.
     `auto` does for a head on fixed features, and for a detector that validates on its sources."""
+    choose: value_types.Choices = {}
+    """For a head on fixed features: candidates, as in `{l2: [0.01, 0.1]}`, among which the sources
+    decide as each is left out. It takes `views`, `augment`, `view_spread`, `l2`, `sampling` and
+    `balance_classes`. A key that you set is not chosen, and `{}` chooses none."""
     split_rule: Annotated[int, Field(ge=1, le=2)] = 2
     """The version of the rules of splitting. A run keeps the one that it began with."""
     oracle: bool = False
@@ -108,6 +112,9 @@ class Config(pydantic.BaseModel):
     """The augmentations: built-in ones such as `flip`, and `FILE.py:function`."""
     views: Annotated[int, Field(ge=1, le=1000)] | None = None
     """Train on this many fixed augmented views of each image, so that they can be cached."""
+    view_spread: Annotated[float, Field(gt=0, le=100)] | None = None
+    """For a head on a frozen backbone: each image joins its `views`, and their features move this
+    many times as far from their mean, so that the head learns to ignore what views change."""
 
     backbone: str = "resnet18"
     """small_cnn, resnet18, resnet50, dinov2_small, dinov2_base, siglip_base, alexnet,
@@ -164,6 +171,9 @@ class Config(pydantic.BaseModel):
     """The examples in a step, in total over domains and devices."""
     sampling: Sampling | None = None
     """How batches mix domains: `uniform`, `balanced` or `inverse_size`. Default: the method's."""
+    balance_classes: bool = False
+    """Draw a classifier's classes equally often: within each domain, unless `sampling` is
+    `uniform`."""
     steps: PositiveInt | None = None
     """The length of the run. A larger one extends a finished run."""
     epochs: PositiveInt | None = None
@@ -241,6 +251,14 @@ class Config(pydantic.BaseModel):
         if field.field_name == "settings":  # Their types are known once their owners are.
             return value
         return as_wanted(value, cls.model_fields[str(field.field_name)].annotation)
+
+    @pydantic.field_validator("choose")
+    @classmethod
+    def _candidates_as_values(cls, choose: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        return {
+            key: [cls(**{key: value}).model_dump(mode="json")[key] for value in candidates]
+            for key, candidates in choose.items()
+        }
 
     @classmethod
     def of(cls, config: "ConfigLike") -> "Config":

@@ -89,6 +89,8 @@ def _overlaid(configs: Sequence[Config]) -> Config:
         if config.steps or config.epochs:
             values |= dict.fromkeys(LENGTH_KEYS)
         given = config.given()
+        if "choose" in given:  # It is replaced whole, so that `{}` can turn it off.
+            values.pop("choose", None)
         given.get("settings", {}).pop(RUN, None)
         # A bare setting outranks a section, so one from a lower layer must give way.
         for owner in given.get("settings", {}):

@@ -26,6 +26,9 @@ AUGMENTATIONS = (
     "crop", "scale", "flip", "vertical_flip", "colour", "grey", "randaugment", "corruptions",
     "noise", "blur", "jpeg", "fog", "contrast", "darkness", "pixelate", "zoom", "stain", "camera",
 )  # fmt: skip
+VIEW_KEYS = ("views", "augment", "view_spread")
+CHOSEN_KEYS = (*VIEW_KEYS, "l2", "sampling", "balance_classes")
+"""The keys that `choose` takes."""
 
 
 def _as_list(value: Any) -> Any:
@@ -97,6 +100,22 @@ def _kept_bits(bits: int) -> int:
     return bits
 
 
+def _as_choices(given: Any) -> Any:
+    """Read `false` and `none` as no choices, and require a list of candidates for each key."""
+    if not given or given == "none":
+        return {}
+    if not isinstance(given, Mapping):
+        raise ValueError("give candidates by key, as in {l2: [0.01, 0.1]}, or {} for none")
+    for key, candidates in given.items():
+        if key not in CHOSEN_KEYS:
+            raise ValueError(
+                f"it takes only {', '.join(CHOSEN_KEYS)}. A sweep's --search tries any other key"
+            )
+        if not (isinstance(candidates, list | tuple) and candidates):
+            raise ValueError(f"give {key} a list of candidates, in square brackets")
+    return given
+
+
 def read_descriptions(given: Any) -> dict[str, tuple[str, ...]]:
     """Read each class's texts from a mapping, or from a YAML file of one."""
     origin = DESCRIPTIONS
@@ -135,6 +154,7 @@ ValueRange = Annotated[tuple[float, ...], BeforeValidator(_as_list), AfterValida
 Extent = Annotated[Literal["all", "none"] | Count, BeforeValidator(_as_extent)]
 Bits = Annotated[int, AfterValidator(_kept_bits)] | Literal["auto"]
 Strength = Annotated[Literal["none", "auto"] | PositiveFloat, BeforeValidator(_as_strength)]
+Choices = Annotated[dict[str, list[Any]], BeforeValidator(_as_choices)]
 Descriptions = Annotated[dict[str, tuple[str, ...]], BeforeValidator(read_descriptions)]
 
 

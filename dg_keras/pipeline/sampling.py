@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -18,10 +19,19 @@ _ORDER, _STEP = 0, 1
 
 
 class Sampler:
-    """Draws batches from pools of examples: one for each domain, or one in all if `uniform`."""
+    """Draws batches from pools of examples: one for each domain, or one in all if `uniform`.
+
+    Args:
+        classes: each example's class, if those of a pool are to be drawn equally often.
+    """
 
     def __init__(
-        self, domains: Sequence[int], batch_size: int, sampling: Sampling, seed: int
+        self,
+        domains: Sequence[int],
+        batch_size: int,
+        sampling: Sampling,
+        seed: int,
+        classes: Sequence[str] | None = None,
     ) -> None:
         ids = np.asarray(domains)
         self.batch_size, self.sampling, self.seed = batch_size, sampling, seed
@@ -31,6 +41,7 @@ class Sampler:
         self._sizes = np.unique(pools, return_counts=True)[1]
         self._starts = self._sizes.cumsum() - self._sizes
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
+        self._classes = None if classes is None else np.unique(classes, return_inverse=True)[1]
 
     def batch(self, step: int) -> np.ndarray:
         """Give the positions of the examples of `step`, which counts from 0."""
@@ -48,8 +59,24 @@ class Sampler:
                 pools = random.choice(count, spare, replace=False)
             else:
                 pools = random.integers(count, size=spare)
-            parts.append(self._grouped[self._starts[pools] + random.integers(self._sizes[pools])])
+            parts.append(self._grouped[self._places_in(pools, random)])
         return np.concatenate(parts)
+
+    def _places_in(self, pools: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Draw a place in `_grouped` from each of these pools."""
+        starts, sizes = self._starts[pools], self._sizes[pools]
+        if self._classes is None:
+            return starts + random.integers(sizes)
+        places = np.searchsorted(self._chances_so_far, pools + random.random(len(pools)))
+        return places.clip(starts, starts + sizes - 1)
+
+    @cached_property
+    def _chances_so_far(self) -> np.ndarray:
+        """Add up the chances along `_grouped`. A pool has 1 in all, which its classes share."""
+        assert self._classes is not None
+        pools = np.split(self._classes[self._grouped], self._starts[1:])
+        shares = (1 / np.bincount(classes)[classes] for classes in pools)
+        return np.concatenate([own / own.sum() for own in shares]).cumsum()
 
     def _stretch(self, pool: int, start: int, length: int) -> np.ndarray:
         """Take a stretch of the endless sequence of a pool's shuffles."""
@@ -65,5 +92,7 @@ class Sampler:
         if pool not in self._orders or self._orders[pool][0] != lap:
             members = self._grouped[self._starts[pool] :][: self._sizes[pool]]
             random = np.random.default_rng([self.seed, _ORDER, pool, lap])
+            if self._classes is not None:
+                members = self._grouped[self._places_in(np.full(len(members), pool), random)]
             self._orders[pool] = lap, random.permutation(members)
         return self._orders[pool][1]

@@ -31,6 +31,16 @@ def view_name(pixels_key: str, recipe: object, crop: int = 0, view: int = 0) -> 
     return digest_of(pixels_key, recipe, crop, view)
 
 
+def spread(plain: np.ndarray, of_views: np.ndarray, factor: float) -> np.ndarray:
+    """Put each image's features before its views', and move all `factor` times as far apart.
+
+    A head then keeps clear of whatever the views change, as it would under far stronger ones.
+    """
+    rows = np.hstack([plain[:, None], of_views.reshape(len(plain), -1, plain.shape[1])])
+    means = rows.mean(axis=1, keepdims=True)
+    return (means + factor * (rows - means)).reshape(-1, plain.shape[1])
+
+
 class Views:
     """Numbers `count` views of each example, or of each tile if an example is listed for each.
 

@@ -139,7 +139,7 @@ def training_data(model: Model, dataset: Any = None) -> TrainingData:
 
 def affordable_count(config: Config, train_size: int, takes_features: bool) -> int:
     """Return how many rows add little to a run's time: all that fit, if features are at hand."""
-    if takes_features and not config.views:
+    if takes_features and (config.view_spread or not config.views):
         return MOST_ROWS
     count = (config.steps or 0) * config.batch_size // 16
     if config.views:  # The frozen stages ran only once for each view.

@@ -1,6 +1,51 @@
 # The presets of the runs that record none, where today's differ. Only migrate.py reads this file.
 # Before you change a preset that is not here, copy it in: tests/released checks that.
 
+best:
+  preset: classification
+  backbone: siglip_base
+  text_pull: auto
+
+classification:
+  preset: none
+  backbone: dinov2_small
+  freeze: all
+  scale_features: true
+  batch_size: 192
+  optimizer: adam
+  lr: 0.003
+  l2: 0.001
+  epochs: 10
+  min_steps: 1000
+  validate_every: 100
+  log_every: 20
+  mldg:
+    alpha: 2.0
+    log_inner_step: true
+  mldg_gn: {beta: 1.0}
+  when:
+    freeze:
+      all: {}
+      other:
+        norm: fixed_statistics
+        augment: [crop, flip, colour, grey]
+        batch_size: 24
+        lr: 0.00002
+        l2: 0.0
+        mldg: {alpha: 0.0001, log_inner_step: false}
+        mldg_gn: {beta: 0.0001}
+    backbone:
+      small_cnn:
+        freeze: none
+        norm: batch
+        image_size: 64
+        lr: 0.003
+        augment: [crop, flip, colour, grey]
+        batch_size: 48
+        l2: 0.0001
+        mldg: {alpha: 0.05, log_inner_step: false}
+        mldg_gn: {beta: 0.01}
+
 detection:
   preset: none
   detector: fcos

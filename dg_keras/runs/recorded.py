@@ -115,6 +115,8 @@ class Recorded(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
     """The presets that it began on, as they were then. `migrate.presets` also knows older runs'."""
     automatic: list[str] = []
     """The keys that were `auto` when it began. The config has what came of them."""
+    trials: list[_PlainYaml] = []
+    """The settings that `choose` tried, each with its score on the sources left out."""
     checksums: dict[str, str]
     """The checksums of the user's files and of the backbone, by config key."""
     adaptations: list[Adaptation] = []

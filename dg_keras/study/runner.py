@@ -33,7 +33,7 @@ from dg_keras.study.naming import distinct, flatten, groups_by
 from dg_keras.study.plan_file import PlannedRun, SweepPlan
 from dg_keras.study.records import StudyData, read_record
 from dg_keras.tasks import task_named
-from dg_keras.training import trainer
+from dg_keras.training import building, trainer
 from dg_keras.training.plan import Plan, make_plan
 from dg_keras.training.request import changed_defaults, presets_of, resolve
 
@@ -247,7 +247,7 @@ def _rehearse(plan: Plan) -> None:
     stand_ins: Any = np.eye(2, 512, dtype="float32") if plan.takes_features else []
     try:
         with preserve_random_state(), dtype_policy("float32"):
-            trainer.build_algorithm(plan, trainer.network_without_texts(plan, stand_ins))
+            building.build_algorithm(plan, building.network_without_texts(plan, stand_ins))
     except UserError:
         raise
     except Exception:  # A fault in a user's own code: its run will record the traceback.

@@ -15,11 +15,11 @@ import tensorflow as tf
 from dg_keras.algorithms import Algorithm
 from dg_keras.errors import DIVERGED, Diverged, UserError
 from dg_keras.metrics.detection import DETECTION_ACCURACY
-from dg_keras.pipeline.sampling import Sampler
 from dg_keras.pipeline.training_batches import Loader, training_batches
 from dg_keras.progress import progress_bar
 from dg_keras.tensors import Batch, Tensor
 from dg_keras.training import checkpoints
+from dg_keras.training.building import build_sampler, domain_numbers
 from dg_keras.training.checkpoints import Interrupted, held_signals
 from dg_keras.training.monitor import Monitor
 from dg_keras.training.plan import Plan
@@ -49,10 +49,8 @@ class Loop:
     ) -> None:
         self.plan, self.algorithm, self.devices = plan, algorithm, plan.devices
         config, devices, folder = plan.config, plan.devices, plan.folder
-        ids = {name: number for number, name in enumerate(plan.recorded.source_domains)}
-        domains = [ids[example.domain] for example in plan.splits.parts["train"]]
-        sampling = config.sampling or algorithm.sampling
-        sampler = Sampler(domains, config.batch_size, sampling, config.seed)
+        train = plan.splits.parts["train"]
+        domains, sampler = domain_numbers(plan, train), build_sampler(plan, algorithm, train)
         self.steps_per_epoch = sampler.steps_per_epoch
         self.validate_every = int(config.validate_every or sampler.steps_per_epoch)
 

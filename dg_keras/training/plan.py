@@ -18,6 +18,7 @@ from dg_keras.cache.feeder import caches_prefix, engine_name, map_bits
 from dg_keras.config import namespaces, presets, private_paths, user_code
 from dg_keras.config.keys import Config
 from dg_keras.config.presets import Presets
+from dg_keras.config.value_types import VIEW_KEYS
 from dg_keras.data.checks import find_problems
 from dg_keras.data.dataset import DomainDataset, Example, classes_of, domains_of, raise_for_errors
 from dg_keras.data.io.image_facts import Facts, facts_in
@@ -35,6 +36,7 @@ from dg_keras.tasks import object_scale, task_named
 from dg_keras.tasks.object_scale import AUTO_IMAGE_SIZES
 from dg_keras.tasks.task import Task
 from dg_keras.training.earlier_run import EarlierRun
+from dg_keras.training.folds import leaves_out_sources
 from dg_keras.training.request import Request, presets_of
 
 log = logging.getLogger(__name__)
@@ -68,6 +70,8 @@ class Plan:
     folder: RunFolder
     trained_on: TrainedOn
     """The training images, with those of the run that it starts from."""
+    is_open: bool = False
+    """True if the keys in the config's `choose` are yet to be chosen, which needs training."""
 
 
 def make_plan(
@@ -126,6 +130,8 @@ def make_plan(
     config = config.replace(norm=norm)
     if not dataset.has_images:
         config = config.replace(freeze="all", augment=(), views=None)
+    choices = _choices(config, request, task, dataset, stored if going_on else None)
+    config = config.replace(**choices)
     _require_suitable(config, dataset, task)
     detectors = task.models.setting_owners(config)
     settings = namespaces.complete_settings(config, algorithm, detectors, request.user_layers)
@@ -164,6 +170,7 @@ def make_plan(
     settled |= _absolute_paths(config)
     val = task.epoch(config.replace(tile_crops=None), splits.parts.get("val", []), facts)
     settled |= _by_size(config.replace(**settled), steps, len(epoch), len(val))
+    settled["leave_out_sources"] = leaves_out_sources(config, splits, earlier, takes_features)
     if earlier:
         settled["detector_weights"] = None
     if algorithm.shapes_features and takes_features and "hidden" not in config.model_fields_set:
@@ -188,6 +195,7 @@ def make_plan(
         given=going_on.given if going_on else request.given_names(),
         presets=going_on.presets if going_on else dict(request.presets_in_use(task, kept)),
         automatic=going_on.automatic if going_on else automatic,
+        trials=going_on.trials if going_on else [],
         checksums=_checksums(config, earlier, uses_backbone),
         **task.recorded(train),
         **recorded_imagery(dataset, train, facts, config.side_csv),
@@ -211,6 +219,7 @@ def make_plan(
         devices=devices,
         folder=folder,
         trained_on=trained_on,
+        is_open=bool(config.choose) and not going_on,
     )
 
 
@@ -237,6 +246,24 @@ def _norms(request: Request, config: Config, folder: RunFolder) -> tuple[str, st
     return asked, asked
 
 
+def _choices(
+    config: Config, request: Request, task: Task, dataset: DomainDataset, begun: Config | None
+) -> dict[str, Any]:
+    """Leave in `choose` what is open to choice. A `begun` run keeps what it chose."""
+    given = set(request.without_presets.model_fields_set)
+    if not task.caches_backbone(config) or config.text_pull != "none":
+        if "choose" in given and config.choose:
+            log.warning("Warning: choose is not used: it is for a frozen head without text_pull.")
+        return {"choose": {}}
+    if given & {"views", "augment"} or not dataset.has_images:
+        given.update(VIEW_KEYS)
+    choose = {key: values for key, values in config.choose.items() if key not in given}
+    # A command may name a value that its run chose, as the run's own config.yaml does.
+    if begun and all(begun.choose.get(key) == values for key, values in choose.items()):
+        return {"choose": begun.choose, **begun.model_dump(include=set(choose))}
+    return {"choose": choose}
+
+
 def _require_suitable(config: Config, dataset: DomainDataset, task: Task) -> None:
     if config.oracle and config.average == "swad":
         raise UserError(
@@ -256,6 +283,8 @@ def _require_suitable(config: Config, dataset: DomainDataset, task: Task) -> Non
                 "without end. Give each image a fixed number of views (--set views=4), set "
                 "augment=[], or fine-tune: --config pacs_finetune suits any classes."
             )
+    if config.balance_classes and config.detector:
+        raise UserError("balance_classes is for classifiers, whose images have one class each.")
     task.require_suitable(config, dataset)
 
 
@@ -370,6 +399,10 @@ def _unused_keys(config: Config, asked: Config) -> dict[str, Any]:
         if asked.views:
             log.warning("Warning: views is not used without augment or --tile.")
         reset["views"] = None
+    has_views = config.freeze == "all" and config.views and config.augment and not config.detector
+    if config.view_spread and not (has_views or "views" in config.choose):
+        log.warning("Warning: view_spread is not used: it is for the views of a frozen head.")
+        reset["view_spread"] = None
     untiled = {"tile_overlap": "auto", "tile_scale": 1.0, "tile_crops": None}
     if not config.tile and config.model_dump(include=set(untiled)) != untiled:
         log.warning("Warning: tile_overlap, tile_scale and tile_crops are not used without --tile.")

@@ -11,14 +11,11 @@ from importlib import metadata
 from typing import Any
 
 import keras
-import numpy as np
 
 from dg_keras import files
-from dg_keras.algorithms import Algorithm
 from dg_keras.backend.devices import dtype_policy, exact_float32
 from dg_keras.backend.failures import explained_failures
 from dg_keras.backend.keras_internals import preserve_random_state
-from dg_keras.backend.optimizers import FusedAdam, FusedSGD, Schedule
 from dg_keras.cache.features import FrozenBackbone
 from dg_keras.cache.feeder import Feeder
 from dg_keras.config import trust
@@ -27,18 +24,17 @@ from dg_keras.data.dataset import DomainDataset, Example, domains_of
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import Diverged, UserError, counted
 from dg_keras.export.saved_model import write_saved_model
-from dg_keras.networks.backbones.engine import Engine
-from dg_keras.networks.network import Network
-from dg_keras.pipeline.training_batches import Inputs, Loader
+from dg_keras.pipeline.training_batches import Loader
 from dg_keras.predict.domain_scales import DomainScales
-from dg_keras.predict.model import load_network, predictor_for
+from dg_keras.predict.model import predictor_for
 from dg_keras.predict.reference import Reference
 from dg_keras.predict.reference_making import affordable_count, reference_sample
 from dg_keras.runs import continuation
 from dg_keras.runs.results import LEFT_OUT, Results, domain_exposure, results
 from dg_keras.runs.run_data import LoadedData, data_digest
 from dg_keras.runs.run_folder import added_to_saved_model
-from dg_keras.tasks.text_head import ClassTexts
+from dg_keras.training.building import build_algorithm, frozen_backbone, starting_network
+from dg_keras.training.choice import chosen_on_folds
 from dg_keras.training.earlier_run import kept_classes
 from dg_keras.training.expectation import forget_left_out, store_left_out
 from dg_keras.training.fold_runs import PartLoader, add_left_out
@@ -119,12 +115,16 @@ def train_plan(
         with lock, explained_failures(), preserve_random_state(), exact_float32():
             # Another process may have used the folder since the check above.
             if not continuation.is_finished(folder, config, recorded):
+                backbone = frozen_backbone(plan, loaded)
+                plan, left_out = chosen_on_folds(plan, backbone)
+                config, recorded = plan.config, plan.recorded
                 devices.mean_over_workers(0)  # The others wait while the chief moves files.
                 if devices.is_chief:
                     continuation.choose_checkpoint(folder, config, recorded)
                 devices.mean_over_workers(0)
                 try:
-                    Trainer(plan, loaded).run(callbacks, with_reference or config.export, started)
+                    trainer = Trainer(plan, loaded, left_out, backbone)
+                    trainer.run(callbacks, with_reference or config.export, started)
                 except Diverged as error:
                     files.write_text(folder.nan_note, f"{error}\n")
                     raise
@@ -152,10 +152,15 @@ class Trainer:
 
     Args:
         left_out: by name, what the model of each of `folds_of(plan)` predicts for its `scored`.
+        backbone: the plan's `frozen_backbone`, if that is already made.
     """
 
     def __init__(
-        self, plan: Plan, loaded: LoadedData, left_out: Mapping[str, Prediction] | None = None
+        self,
+        plan: Plan,
+        loaded: LoadedData,
+        left_out: Mapping[str, Prediction] | None = None,
+        backbone: FrozenBackbone | None = None,
     ) -> None:
         self.left_out = left_out
         self.plan, self.folder, self.parts = plan, plan.folder, plan.splits.parts
@@ -164,10 +169,7 @@ class Trainer:
         # Read now, since its author may edit the file while the run trains.
         self.code = code_file.read_bytes() if code_file else None
 
-        self.backbone = None
-        if plan.takes_features and plan.dataset.has_images:
-            rows, engine = loaded.feature_rows, Engine.named(recorded.engine)
-            self.backbone = FrozenBackbone(config.backbone, plan.image_size, rows, engine)
+        self.backbone = backbone or frozen_backbone(plan, loaded)
         self.feeder = Feeder(config, recorded, plan.facts, self.backbone, plan.own_augmentations)
         self.inputs = {"train": self.feeder.training_inputs(self.parts["train"])}
         self.scored = [name for name in self.parts if name != "train" and devices.is_chief]
@@ -229,6 +231,9 @@ class Trainer:
         if plan.config.leave_out_sources and self.left_out:
             metric, threshold = outcome["metric"], self.predictor.threshold
             outcome[LEFT_OUT] = store_left_out(plan, self.left_out, metric, threshold)
+        if trials := plan.recorded.trials:
+            settings = plan.config.model_dump(mode="json", include=set(trials[0]["settings"]))
+            outcome["chosen"] = {"settings": settings, "trials": trials}
         outcome["timings"] = {
             "training_seconds": round(progress.seconds, 2),
             "last_process_seconds": round(time.monotonic() - started, 2),
@@ -369,59 +374,3 @@ class Trainer:
             precision=plan.config.precision,
             versions={"python": platform.python_version(), **versions},
         )
-
-
-def starting_network(plan: Plan, inputs: Inputs) -> Network:
-    """Build the network that a run starts from, given the training split's `inputs`."""
-    if plan.config.text_pull == "none":
-        return network_without_texts(plan, inputs)
-    if not isinstance(inputs, np.ndarray):
-        raise UserError("text_pull is for a classifier on a frozen backbone. Leave it out.")
-    classes, earlier = plan.recorded.classes, plan.earlier
-    texts = ClassTexts(plan.config, classes)  # Before seeding, so that its cache changes no draw.
-    network = network_without_texts(plan, inputs)
-    kept = kept_classes(classes, earlier.recorded.classes) if earlier else {}
-    texts.anchor(network, plan.splits.parts["train"], inputs, kept)
-    return network
-
-
-def network_without_texts(plan: Plan, inputs: Inputs) -> Network:
-    """Build a new network, or that of `init_from`, with no regard to its classes' texts."""
-    earlier, classes = plan.earlier, plan.recorded.classes
-    if earlier is None:
-        keras.utils.set_random_seed(plan.config.seed)
-        return plan.task.models.new_network(plan.config, len(classes), inputs)
-    source = load_network(earlier.folder, plan.task.network_code(plan.config))
-    keras.utils.set_random_seed(plan.config.seed)  # Only now, since loading draws from it.
-    kept = kept_classes(classes, earlier.recorded.classes)
-    return plan.task.models.continued_network(
-        plan.config, len(classes), inputs, source, earlier.config, kept
-    )
-
-
-def build_algorithm(plan: Plan, network: Network) -> Algorithm:
-    config, domains = plan.config, len(plan.recorded.source_domains)
-    algorithm = plan.algorithm(network, domains, **config.settings[config.algo_name])
-    # Set afterwards, so that a user's constructor need not pass them on.
-    algorithm.seed, algorithm.l2, algorithm.clip_norm = config.seed, config.l2, config.clip_norm
-    # Its scores would stand in reports under the name of a method that never acted.
-    algorithm.refuses_idle_terms = "algo" in config.user_code and not plan.folder.has_begun
-    if config.batch_size < algorithm.smallest_batch():
-        raise UserError(
-            f"{config.algo} needs a --batch_size of at least {algorithm.smallest_batch()} "
-            f"for {domains} source domains, not {config.batch_size}."
-        )
-    for advice in (algorithm.batch_advice(config.batch_size), algorithm.run_advice(plan.steps)):
-        if advice:
-            log.warning("Warning: %s", advice)
-    algorithm.compile(build_optimizer(config, plan.steps))
-    algorithm.build_optimizer()
-    return algorithm
-
-
-def build_optimizer(config: Config, steps: int) -> keras.Optimizer:
-    schedule = Schedule(steps, **config.model_dump(include=set(Schedule.KEYS)))
-    shared = {"learning_rate": schedule, "weight_decay": config.weight_decay or None}
-    if config.optimizer == "sgd":
-        return FusedSGD(momentum=config.momentum, **shared)
-    return FusedAdam(beta_1=config.momentum, epsilon=1e-8, **shared)

@@ -8,8 +8,8 @@ import pytest
 from PIL import ExifTags, Image
 
 import dg_keras as dg
+from dg_keras.training.building import starting_network
 from dg_keras.training.plan import make_plan
-from dg_keras.training.trainer import starting_network
 from tests.training.conftest import backbone, boxes, features, folders  # noqa: F401
 from tests.training.samples import detection_config
 

@@ -18,9 +18,9 @@ from dg_keras.cli import main
 from dg_keras.predict.model import predictor_for
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import task_named
+from dg_keras.training.building import starting_network
 from dg_keras.training.plan import make_plan
 from dg_keras.training.selection import choose_threshold
-from dg_keras.training.trainer import starting_network
 from tests.cli.overriding import overridden
 from tests.training.samples import assert_same_state, detection_config
 

@@ -14,7 +14,7 @@ FILES = """checkpoint config.yaml history.jsonl model.keras predictions referenc
 scores tensorboard trained_on.npz"""
 RECORDED = """dataset task inputs classes source_domains inherited_domains data_fingerprint box_side
 image_side pixel_size bands_by_count ranges_by_type caches_prefix engine asked_norm given presets
-automatic checksums adaptations combination box_spread"""
+automatic checksums adaptations combination box_spread trials"""
 RESULTS = """format algo dataset unseen seed metric selection selected_step selected_by splits
 in_distribution steps data_fingerprint data_digest devices precision versions timings"""
 PROGRESS = "format arrays step best_step best_score seconds rate_factor cut_short_of history"

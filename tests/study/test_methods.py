@@ -12,9 +12,9 @@ from dg_keras.runs import continuation
 from dg_keras.study.design import suitable_methods
 from dg_keras.study.planner import plan_sweep
 from dg_keras.study.runner import Runner
+from dg_keras.training.building import build_algorithm
 from dg_keras.training.plan import make_plan
 from dg_keras.training.request import resolve
-from dg_keras.training.trainer import build_algorithm
 from tests.algorithms.toys import Line, conv_classifier
 from tests.study.test_planning import SHELF, planned
 from tests.training.samples import ON_DETECTORS, write_boxes, write_features

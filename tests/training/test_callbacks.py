@@ -8,7 +8,7 @@ import pytest
 from keras import callbacks as stock
 
 import dg_keras as dg
-from dg_keras.training.trainer import build_optimizer
+from dg_keras.training.building import build_optimizer
 from tests.training.samples import assert_same_state, config_for, history
 
 

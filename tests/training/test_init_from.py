@@ -10,9 +10,9 @@ import dg_keras as dg
 from dg_keras.networks.detection.transfer import with_classes
 from dg_keras.runs.run_data import LoadedData
 from dg_keras.study.planner import plan_sweep
+from dg_keras.training.building import starting_network
 from dg_keras.training.earlier_run import kept_classes
 from dg_keras.training.plan import make_plan
-from dg_keras.training.trainer import starting_network
 from tests.networks.detection.tiny import new_detector, slow_except
 from tests.training.samples import assert_same_state, config_for
 

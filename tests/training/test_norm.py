@@ -11,8 +11,8 @@ from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.classifier import Classifier
 from dg_keras.networks.detection.catalogue import load_detector
 from dg_keras.runs.run_folder import RunFolder
+from dg_keras.training.building import starting_network
 from dg_keras.training.plan import make_plan
-from dg_keras.training.trainer import starting_network
 from tests.networks.detection import tiny
 from tests.training.samples import assert_same_state, config_for, detection_config, final_state
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from dg_keras.config.keys import Config
-from dg_keras.training.trainer import build_optimizer
+from dg_keras.training.building import build_optimizer
 
 
 @pytest.mark.parametrize("name", ["adam", "sgd"])

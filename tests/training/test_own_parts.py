@@ -7,9 +7,9 @@ import tensorflow as tf
 import dg_keras as dg
 from dg_keras.pipeline.training_batches import with_own_augmentation
 from dg_keras.runs.run_folder import RunFolder
+from dg_keras.training.building import starting_network
 from dg_keras.training.monitor import Monitor
 from dg_keras.training.plan import make_plan
-from dg_keras.training.trainer import starting_network
 from tests.cli.calling import config_from
 from tests.training.samples import config_for, detection_config, history
 

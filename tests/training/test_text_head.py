@@ -19,8 +19,8 @@ from dg_keras.runs.run_data import LoadedData
 from dg_keras.study.planner import plan_sweep
 from dg_keras.tasks.softmax import fit_softmax
 from dg_keras.tasks.text_head import phrases_of
+from dg_keras.training.building import starting_network
 from dg_keras.training.plan import make_plan
-from dg_keras.training.trainer import starting_network
 from tests.cli.calling import config_from
 from tests.training import samples
 
