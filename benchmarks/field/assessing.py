@@ -1,12 +1,16 @@
 """What `assess` flags, how near its accuracy estimate comes, and what it costs.
 
     python -m benchmarks.field.assessing flags RUN [RUN ...] [--faults]
-    python -m benchmarks.field.assessing accuracy RUN [RUN ...]
+    python -m benchmarks.field.assessing accuracy RUN [RUN ...] [--faults]
+    python -m benchmarks.field.assessing unknown RUN [RUN ...]
     python -m benchmarks.field.assessing time RUN [--count 40]
     python -m benchmarks.field.assessing memory RUN [--counts 500 5000]
 
 Each takes finished runs, and the images of their test domains; `--split val` takes those of val.
 `--faults` adds spoiled photos, and photos of other things from office_caltech in $DG_KERAS_DATA.
+For `accuracy`, those make up a fifth of a second site for each domain.
+`unknown` refits a linear head to a run's reference without each class in turn. It tries that on
+each domain without the class, and with the class as a fifth of the images.
 `flags` reads every photo as `--scale off` does, but flags none for its objects' size.
 """
 
@@ -20,6 +24,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -27,18 +32,21 @@ from PIL import Image, ImageFilter
 from tabulate import tabulate
 
 import dg_keras as dg
-from dg_keras.assess.classifier import accuracy_without_labels
+from dg_keras.assess.probe import Probe
 from dg_keras.assess.survey import survey
+from dg_keras.assess.unlabelled import NOTICEABLE_SHARE, Sources, Validation, estimate_accuracy
+from dg_keras.assess.verdict import Assessment, describe_accuracy, verdict_on
 from dg_keras.cache.feeder import Feeder
 from dg_keras.data.dataset import Example
 from dg_keras.data.io import images
 from dg_keras.data.io.image_facts import checked_images, facts_of
 from dg_keras.data.io.images import Source
-from dg_keras.data.prediction import Prediction, Scale
-from dg_keras.predict.reference import Reason
+from dg_keras.data.prediction import Observation, Prediction, Scale
+from dg_keras.predict.reference import Reason, calibrated_cut
 from dg_keras.predict.reference_making import observed, reference_of
 from dg_keras.runs.run_data import dataset_of, split_as_configured
 
+SITE_SIZE, MOST_FOREIGN = 400, 50
 FAULTS: dict[str, Callable[[Image.Image], Image.Image]] = {
     "blurred": lambda photo: photo.filter(ImageFilter.GaussianBlur(max(photo.size) / 128)),
     "dark": lambda photo: photo.point(lambda value: value // 4),
@@ -58,6 +66,11 @@ def spoiled(source: Source, fault: Callable[[Image.Image], Image.Image]) -> byte
 
 def some(items: Sequence, count: int) -> list:
     return [items[at] for at in np.random.default_rng(0).permutation(len(items))[:count]]
+
+
+def other_things(count: int) -> list[bytes]:
+    others = dg.load_dataset(Path(os.environ["DG_KERAS_DATA"], "office_caltech")).examples
+    return [images.contents(example.source) for example in some(others, count)]
 
 
 def examples_of(run: dg.Run, split: str) -> list[Example]:
@@ -87,6 +100,22 @@ class Trial:
         inputs = np.stack(list(self.backbone.rows(photos))) if self.backbone else photos
         return observed(self.predictor, inputs, photos)
 
+    def assessed(self, found: list[Prediction], true: list[str | None]) -> list:
+        """Give a site's true accuracy, and what `assess` says of it without labels."""
+        attempts = zip(itertools.repeat(""), found)
+        assessment = Assessment(survey(attempts, len(found), self.reference, 0.0))
+        assessment["warnings"] = []
+        describe_accuracy(assessment, self.run.model, self.reference)
+        entry = assessment["accuracy"]
+        shares = [
+            np.mean([each.labels[0] == label for each, label in zip(found, true, strict=True)]),
+            *(entry[key] for key in ("estimate", "low", "high")),
+            (entry["left_out_sources"] or {}).get("mean", np.nan),
+            assessment["unfamiliar"] / len(found),
+            entry["no_class"]["share"],
+        ]
+        return [*(100 * share for share in shares), assessment.verdict.level]
+
     def flagged(self, what: str, predictions: Iterator[Prediction]) -> list:
         compared = (self.reference.compare(found.observation, Scale(1)) for found in predictions)
         reasons = np.array([familiarity.reasons for familiarity in compared])
@@ -106,29 +135,91 @@ def flags(runs: Sequence[Path], split: str = "test", count: int = 40, faults: bo
             for name, fault in FAULTS.items():
                 photos = [spoiled(e.source, fault) for e in some(trial.examples, count)]
                 rows.append(trial.flagged(f"({name})", trial.of_photos(photos)))
-            others = dg.load_dataset(Path(os.environ["DG_KERAS_DATA"], "office_caltech")).examples
-            photos = [images.contents(example.source) for example in some(others, count)]
-            rows.append(trial.flagged("(other things)", trial.of_photos(photos)))
+            rows.append(trial.flagged("(other things)", trial.of_photos(other_things(count))))
     print(tabulate(rows, ["run", "images", "number", "flagged, %", "reasons"], floatfmt=".1f"))
     print(f"Ordinary images flagged, on average over domains: {np.mean(ordinary):.1f}%")
 
 
-def accuracy(runs: Sequence[Path], split: str = "test") -> None:
-    rows = []
+def accuracy(runs: Sequence[Path], split: str = "test", faults: bool = False) -> None:
+    """Each domain is a site, of up to `SITE_SIZE` images."""
+    rows = defaultdict(list)
     for trial in (Trial(path, split) for path in runs):
+        foreign = list(trial.of_photos(other_things(MOST_FOREIGN))) if faults else []
         for domain, examples in trial.domains.items():
-            attempts = zip(itertools.repeat(""), trial.predictions(examples, False))
-            found = survey(attempts, len(examples), trial.reference, 0.0)
-            pairs = zip(examples, found.counts, strict=True)
-            truth = np.mean([example.label in said for example, said in pairs])
-            entry, _ = accuracy_without_labels(trial.run.model, trial.reference, found)
-            estimate, low, high = (entry[key] for key in ("estimate", "low", "high"))
-            numbers = 100 * np.array([truth, estimate, low, high, estimate - truth])
-            rows.append([trial.run.path.name, domain, *numbers])
-    header = ["run", "domain", "true", "estimate", "low", "high", "error"]
-    print(tabulate(rows, header, floatfmt=".1f"))
-    error, held = np.mean([abs(row[-1]) for row in rows]), sum(r[4] <= r[2] <= r[5] for r in rows)
-    print(f"Mean error {error:.1f} points; the range held {held} of {len(rows)} truths.")
+            examples = some(examples, SITE_SIZE)
+            found, true = list(trial.predictions(examples, True)), [e.label for e in examples]
+            where = [trial.run.path.name, domain]
+            rows["Ordinary sites"].append(where + trial.assessed(found, true))
+            if count := min(len(foreign), len(found) // 4):
+                found, true = found[: 4 * count] + foreign[:count], true[: 4 * count] + [""] * count
+                rows["A fifth of other things"].append(where + trial.assessed(found, true))
+    header = ["run", "domain", "true", "estimate", "low", "high", "left out", "unfamiliar"]
+    for title, own in rows.items():
+        print(tabulate(own, [*header, "no class", "verdict"], floatfmt=".1f"))
+        print(f"{title}: {summary(np.array([row[2:6] for row in own]))}\n")
+
+
+def summary(rows: np.ndarray) -> str:
+    """Sum up rows of the true accuracy, its estimate and that one's limits, all in per cent."""
+    true, estimate, low, high = rows.T
+    held = np.count_nonzero((low <= true) & (true <= high))
+    return (
+        f"mean error {np.abs(estimate - true).mean():.1f} points, bias "
+        f"{np.mean(estimate - true):+.1f}; the range, ±{np.mean(high - low) / 2:.0f}, held {held} "
+        f"of {len(rows)} truths."
+    )
+
+
+def unknown(runs: Sequence[Path], split: str = "test") -> None:
+    rows = defaultdict(list)
+    for trial in (Trial(path, split) for path in runs):
+        for examples in trial.domains.values():
+            examples = some(examples, 2 * SITE_SIZE)
+            found = trial.predictions(examples, False)
+            features = np.concatenate([each.observation.features for each in found])
+            labels = np.array([example.label for example in examples])
+            for withheld in trial.run.classes:
+                for kind, row in without_class(trial, withheld, features, labels):
+                    rows[kind].append(row)
+    for kind, own in rows.items():
+        noticed, familiar, flagged = np.mean(own, axis=0)[4:]
+        print(
+            f"{kind}: {summary(np.array(own)[:, :4])} Images of no class were noticed at "
+            f"{noticed:.0f}% of sites, and {familiar:.0f}% were `familiar`. Of the last fifth of "
+            f"the images, {flagged:.0f}% were unfamiliar."
+        )
+
+
+def without_class(
+    trial: Trial, withheld: str, features: np.ndarray, labels: np.ndarray
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Give the row of a site without a class that the head never learnt, and of one with it."""
+    known = trial.reference
+    classes = np.array([name for name in trial.run.classes if name != withheld])
+    is_val = np.random.default_rng(0).random(len(known.labels)) < 0.1
+    train, val = (np.isin(known.labels, classes) & (is_val == side) for side in (False, True))
+    ids = np.array([list(classes).index(label) for label in known.labels[train]])
+    head = Probe(known.features[train], ids, len(classes))
+    on_val = head.probabilities(known.features[val])
+    excess = on_val.max(axis=1).mean() - np.mean(classes[on_val.argmax(1)] == known.labels[val])
+    rows, domains = known.features[train], known.domains[train]
+    sources = Sources(rows, ids, domains, len(classes), Validation(val.sum(), excess))
+    known = replace(known, features=rows, cut=calibrated_cut(rows, domains, np.arange(len(rows))))
+
+    own, strange = np.flatnonzero(labels != withheld), np.flatnonzero(labels == withheld)
+    count = min(len(strange), len(own) // 4, MOST_FOREIGN)
+    sites = {"Without the class": own[: 5 * count]}
+    sites["With it"] = np.concatenate([own[: 4 * count], strange[:count]])
+    for kind, site in sites.items():
+        said = head.probabilities(features[site])
+        novelty = np.array([known.compare(Observation(features[[at]])).novelty for at in site])
+        found = estimate_accuracy(features[site], said, novelty, sources)
+        share, unlike = len(found.strays) / len(site), novelty > 1
+        entry = found.interval._asdict() | {"no_class": {"share": share}}
+        verdict = verdict_on({"images": len(site), "unfamiliar": unlike.sum(), "accuracy": entry})
+        true = np.mean(classes[said.argmax(axis=1)] == labels[site])
+        outcomes = share >= NOTICEABLE_SHARE, verdict.level == "familiar", unlike[-count:].mean()
+        yield kind, 100 * np.array([true, *found.interval, *outcomes])
 
 
 def write_site(run: dg.Run, split: str, count: int, folder: Path) -> Path:
@@ -174,7 +265,7 @@ def memory(path: Path, split: str = "test", counts: Sequence[int] = (500, 5000))
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["flags", "accuracy", "time", "memory"])
+    parser.add_argument("what", choices=["flags", "accuracy", "unknown", "time", "memory"])
     parser.add_argument("runs", nargs="+", type=Path)
     parser.add_argument("--split", default="test")
     parser.add_argument("--count", type=int, default=40)
@@ -184,7 +275,9 @@ if __name__ == "__main__":
     if given.what == "flags":
         flags(given.runs, given.split, given.count, given.faults)
     elif given.what == "accuracy":
-        accuracy(given.runs, given.split)
+        accuracy(given.runs, given.split, given.faults)
+    elif given.what == "unknown":
+        unknown(given.runs, given.split)
     else:
         for run in given.runs:
             if given.what == "time":

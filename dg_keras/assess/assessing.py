@@ -15,11 +15,16 @@ import numpy as np
 from PIL import ImageDraw
 
 from dg_keras import files, outputs
-from dg_keras.assess.classifier import accuracy_without_labels
 from dg_keras.assess.hand_check import QUANTITIES, CheckResult, HandCheck
 from dg_keras.assess.sheet import CHECKSUM, NAME, checksum_of, compare_record, holds_work
 from dg_keras.assess.survey import ALARMING_SHARE, Survey, cached_survey, worth_labelling
-from dg_keras.assess.verdict import Assessment, describe_total, next_steps, weakness_of
+from dg_keras.assess.verdict import (
+    Assessment,
+    describe_accuracy,
+    describe_total,
+    next_steps,
+    weakness_of,
+)
 from dg_keras.config import trust
 from dg_keras.config.private_paths import bare, without_folders
 from dg_keras.data.io.images import contents, picture
@@ -190,14 +195,7 @@ def _judge(
     assessment.update(result.entries)
     warnings += result.warnings
     if survey.probabilities.size and "accuracy" not in assessment:
-        accuracy, caveats = accuracy_without_labels(model, reference, survey)
-        assessment["accuracy"] = accuracy
-        warnings += caveats
-        assessment.findings.append(
-            f"Accuracy is estimated at {accuracy['estimate']:.0%}, probably between "
-            f"{accuracy['low']:.0%} and {accuracy['high']:.0%}. That is an estimate without "
-            "labels, not a measurement."
-        )
+        describe_accuracy(assessment, model, reference)
     if reference.source_count < 2:
         warnings.append(
             "The model trained on one domain, so nothing shows how far another ordinarily lies. "
@@ -256,7 +254,8 @@ def _page(
         classes=weakest_first(assessment.class_scores),
         reasons={REASON_WORDS[reason]: count for reason, count in assessment.reasons.items()},
         shown=shown,
-        sources=named,
+        strays=[survey.image(survey.names.index(name)) for name in assessment.no_class_examples],
+        sources=given.named,
         neighbours=neighbours,
         box_side=model.recorded.box_side,
         run=bare(model.path),

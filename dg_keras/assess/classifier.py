@@ -1,42 +1,28 @@
-"""Assessing a classifier: its accuracy and class shares by hand labels, or a guess without any."""
+"""Assessing a classifier: its accuracy and class shares by hand labels."""
 
 import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import special, stats
+from scipy import stats
 
 from dg_keras.assess.estimates import TAIL, Estimates, Interval, PairedAnswers, Statistic
 from dg_keras.assess.sheet import CHECKSUM, NAME, Sheet, read_sheet
-from dg_keras.assess.survey import ORDINARY_SHARE, Survey
 from dg_keras.data.class_names import ClassNames, other_class
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import BLANK, from_cell
 from dg_keras.errors import UserError, counted
 from dg_keras.metrics.scoring import by_class
-from dg_keras.predict.model import Model
-from dg_keras.predict.reference import Reason, Reference
-from dg_keras.runs.results import read_image_scores
-from dg_keras.tasks.softmax import fit_softmax
 
 LEAST_SKILL = 0.25
 """The share of the way from guessing to a perfect score that a working classifier has come."""
 FEWEST_OF_A_CLASS = 5  # Missing all of so many images of a class is more than bad luck.
 _CLASSES_NAMED = 5
-
-# The settings of the accuracy estimate without labels.
-CLUSTERING_ROUNDS = 5
-SOURCE_WEIGHT = 2
-"""The weight, in images, of a class's centre in the sources. The site may lack that class."""
-MOST_FOLDS, FEWEST_LEFT_OUT = 6, 8
-COVERAGE = 0.9
-MARGIN_WITH_ONE_SOURCE, LEAST_MARGIN_IF_FINE_TUNED = 0.15, 0.1
 
 
 class Labels:
@@ -195,118 +181,3 @@ def class_share_intervals(
         high = centre + math.hypot(right.high - right.estimate, missed.high - missed.estimate)
         shares[name] = Interval(estimate, min(low, estimate), max(high, estimate)).per(said.total())
     return shares
-
-
-def accuracy_without_labels(
-    model: Model, reference: Reference, survey: Survey
-) -> tuple[dict[str, Any], list[str]]:
-    """Estimate a run's accuracy at a site: the JSON's `accuracy`, and warnings about it."""
-    folder, recorded, task = model.folder, model.recorded, model.task
-    warnings, overconfidence = [], 0.0
-    with suppress(UserError, OSError):  # The run may have kept no validation scores.
-        if rightness := read_image_scores(folder, "val"):
-            predictions = task.read_predictions(folder.predictions / "val.csv").values()
-            confidence = np.mean([prediction.scores[0] for prediction in predictions])
-            overconfidence = float(confidence - rightness.values.mean())
-    is_tuned = recorded.inputs != "features" and not task.caches_backbone(model.config)
-    interval, errors = estimate_accuracy(
-        survey.features, survey.probabilities, reference, model.classes, overconfidence, is_tuned
-    )
-    if not errors:
-        warnings.append("The accuracy's range is a wide guess, as too few sources can test it.")
-    elif is_tuned:
-        warnings.append("The accuracy estimate may be far too high: the backbone saw every source.")
-    unlike_share = float(np.mean(survey.reasons & Reason.UNLIKE > 0))
-    if unlike_share > ORDINARY_SHARE:
-        interval = interval._replace(low=interval.low * (1 - unlike_share))
-        warnings.append(
-            f"With {unlike_share:.0%} of the images unlike the training images, the accuracy "
-            "estimate may be far too high. Its range allows for all of those being wrong."
-        )
-    if recorded.adaptations or not all(reference.labels):
-        warnings.append("The accuracy estimate may be too high: adapting made the model surer.")
-    rounded = {key: round(value, 4) for key, value in interval._asdict().items()}
-    errors = {domain: round(error, 4) for domain, error in errors.items()}
-    return rounded | {"basis": "unlabelled", "left_out_errors": errors}, warnings
-
-
-def estimate_accuracy(
-    features: np.ndarray,
-    probabilities: np.ndarray,
-    reference: Reference,
-    classes: list[str],
-    overconfidence: float,
-    is_fine_tuned: bool,
-) -> tuple[Interval, dict[str, float]]:
-    """Estimate accuracy without labels, with a 90% range from the errors on left-out sources.
-
-    It assumes that each image shows one of the classes, and cannot notice a whole cluster that is
-    confidently mislabelled. `overconfidence` is the model's mean score less its accuracy,
-    on validation.
-    """
-    has_label = np.isin(reference.labels, classes)
-    known, domains = reference.features[has_label], reference.domains[has_label]
-    labels = np.array([classes.index(label) for label in reference.labels[has_label]], int)
-    value = _point_estimate(features, probabilities, known, labels, overconfidence)
-
-    margin = MARGIN_WITH_ONE_SOURCE
-    if errors := _left_out_errors(known, labels, domains, len(classes)):
-        deviation = math.sqrt(np.mean(np.square(list(errors.values()))))
-        margin = stats.t.ppf((1 + COVERAGE) / 2, len(errors)) * deviation
-    if is_fine_tuned:  # Its features have seen every source, so leaving one out shows little.
-        margin = max(margin, LEAST_MARGIN_IF_FINE_TUNED)
-    share = (value * len(features) + 2) / (len(features) + 4)
-    luck = stats.norm.ppf((1 + COVERAGE) / 2) * math.sqrt(share * (1 - share) / len(features))
-    margin = math.hypot(margin, luck)
-    return Interval(value, max(value - margin, 0.0), min(value + margin, 1.0)), errors
-
-
-def _point_estimate(
-    features: np.ndarray,
-    probabilities: np.ndarray,
-    known: np.ndarray,
-    labels: np.ndarray,
-    overconfidence: float,
-) -> float:
-    """Take the lower of two estimates of accuracy, each of which misses some errors.
-
-    One is the model's mean confidence. The other is its agreement with k-means clusters, which
-    start from its answers and are held near the centres of the sources' `known` features.
-    """
-    one_hot = np.eye(probabilities.shape[1], dtype=np.float32)
-    features, known = features - features.mean(axis=0), known - features.mean(axis=0)
-    sizes = one_hot[labels].sum(axis=0)[:, None]
-    sources = one_hot[labels].T @ known / np.maximum(sizes, 1)
-    members = probabilities
-    for _ in range(CLUSTERING_ROUNDS):
-        masses = members.sum(axis=0)[:, None]
-        anchors = sources - (masses * sources).sum(axis=0) / len(features)
-        centres = (members.T @ features + SOURCE_WEIGHT * anchors) / (masses + SOURCE_WEIGHT)
-        nearness = features @ centres.T - np.square(centres).sum(axis=1) / 2
-        members = one_hot[np.where((sizes + masses).T >= 1, nearness, -np.inf).argmax(axis=1)]
-    agreement = np.mean(members.argmax(axis=1) == probabilities.argmax(axis=1))
-    return float(np.clip(probabilities.max(axis=1).mean() - overconfidence, 0, agreement))
-
-
-def _left_out_errors(
-    features: np.ndarray, labels: np.ndarray, domains: np.ndarray, class_count: int
-) -> dict[str, float]:
-    """Let each source in turn play the new site, for a linear head that is fitted on the others."""
-    names, errors = np.unique(domains), {}
-    for fold in np.array_split(names, min(max(len(names), 1), MOST_FOLDS)):
-        site = np.isin(domains, fold)
-        if min(site.sum(), (~site).sum()) < FEWEST_LEFT_OUT:
-            continue
-        others = np.random.default_rng(0).permutation(np.flatnonzero(~site))
-        val, train = np.split(others, [len(others) // 5])
-        rows = features - features[train].mean(axis=0)
-        rows *= 10 / (np.sqrt(rows[train].var(axis=0).sum()) or 1)
-        rows = np.column_stack([rows, np.ones(len(rows), rows.dtype)])
-        untrained = np.zeros((len(train), class_count), rows.dtype)
-        head = fit_softmax(rows[train], labels[train], untrained, pull=1e-3, iterations=20)
-        found = special.softmax(rows @ head, axis=1)
-        right = found.argmax(axis=1) == labels
-        excess = found[val].max(axis=1).mean() - right[val].mean()
-        value = _point_estimate(features[site], found[site], features[train], labels[train], excess)
-        errors[", ".join(fold)] = value - float(right[site].mean())
-    return errors

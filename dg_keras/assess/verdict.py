@@ -12,14 +12,18 @@ from dg_keras.assess.detector import Counts
 from dg_keras.assess.estimates import FLAWS
 from dg_keras.assess.left_out import LeftOutErrors, threshold_of
 from dg_keras.assess.survey import ALARMING_SHARE, ORDINARY_SHARE, AssessedImage, Survey
+from dg_keras.assess.unlabelled import NOTICEABLE_SHARE, Sources, estimate_accuracy
 from dg_keras.errors import counted
 from dg_keras.geo.mosaic import COARSE
+from dg_keras.metrics.scoring import shortlist
 from dg_keras.predict.model import Model
-from dg_keras.predict.reference import Reason
+from dg_keras.predict.reference import Reason, Reference
 from dg_keras.predict.scale_summary import in_words
-from dg_keras.runs.results import classes_table
+from dg_keras.runs.results import LEFT_OUT, classes_table
 
 POOR_ACCURACY = 0.75
+POOR_LOW_END = 0.6  # An estimate whose range reaches below this is no reassurance.
+MOST_NAMED = 12
 ROUGH = 0.25  # A corrected total is rough if its interval reaches beyond this share of it.
 _PHOTO_REMEDIES = {
     Reason.UNLIKE: "Look through the {} unlike the training images. Remove any that show "
@@ -70,6 +74,7 @@ class Assessment(dict[str, Any]):
     A detector's `total` has `status` and `predicted`; and until it is checked, `left_out`.
     After a hand check, `total` (or `accuracy`) has `estimate`, `low`, `high`, `basis`, and any
     `per_m2` and `classes`; `checked` has `images`, `as_drawn`, `margin` and `more_for_margin`.
+    Before one, `accuracy` also has `left_out_sources`, `like_sources` and `no_class`.
 
     Attributes:
         verdict: its `level`, `headline` and `explanation`.
@@ -136,6 +141,11 @@ class Assessment(dict[str, Any]):
         flaw = FLAWS.get(self["accuracy"]["basis"])
         return f"Classes in the hand check ({flaw})" if flaw else "Classes in the hand check"
 
+    @property
+    def no_class_examples(self) -> list[str]:
+        """The names of the images that fit a classifier's classes worst, of any that fit none."""
+        return self.get("accuracy", {}).get("no_class", {}).get("examples", [])
+
     def each_image(self) -> Iterator[AssessedImage]:
         """Give the rows of images.csv."""
         return map(self.survey.image, range(self["images"]))
@@ -150,6 +160,84 @@ def weakness_of(results: Mapping[str, Any], quantity: Labels | Counts) -> str | 
     if not scores or scores["metrics"].get(quantity.metric) is None:
         return "The run has no validation score, so nothing shows that the model works."
     return quantity.weakness(scores)
+
+
+def describe_accuracy(assessment: Assessment, model: Model, reference: Reference) -> None:
+    """Give a classifier's assessment its accuracy without labels, and say what that rests on."""
+    survey, sources = assessment.survey, Sources.of_run(model, reference)
+    novelty = survey.novelty[survey.sampled]
+    found = estimate_accuracy(survey.features, survey.probabilities, novelty, sources)
+    left_out = sources.left_out
+    accuracy = {key: round(value, 4) for key, value in found.interval._asdict().items()}
+    assessment["accuracy"] = accuracy = accuracy | {
+        "basis": "unlabelled",
+        LEFT_OUT: left_out and {key: left_out[key] for key in ("mean", "worst", "domains")},
+        "left_out_errors": {name: round(error, 4) for name, error in found.errors.items()},
+        "like_sources": round(found.like_sources, 4),
+        "no_class": {
+            "share": round(len(found.strays) / len(novelty), 4),
+            "examples": [survey.names[at] for at in survey.sampled[found.strays[:MOST_NAMED]]],
+        },
+    }
+    assessment.findings += _accuracy_in_words(accuracy)
+    if lack := _lack_of_evidence(sources, accuracy):
+        assessment["warnings"].append(lack)
+    if found.unlike_share > ORDINARY_SHARE:
+        assessment["warnings"].append(
+            f"With {found.unlike_share:.0%} of the images unlike the training images, the accuracy "
+            "estimate may be far too high. Its range allows for all of those being wrong."
+        )
+
+
+def _accuracy_in_words(accuracy: Mapping[str, Any]) -> Iterator[str]:
+    if left_out := accuracy[LEFT_OUT]:
+        yield (
+            f"When its {len(left_out['domains']):,} training sites were left out in turn, the "
+            f"model's accuracy there was {left_out['mean']:.0%} on average, and "
+            f"{left_out['worst']:.0%} at the worst."
+        )
+    reason = "From that and from" if left_out else "From"
+    reason += " how well the model's answers agree among look-alike images"
+    if _is_like_sources(accuracy):
+        reason = "Most of these images are like a training site's own. So by validation"
+    yield (
+        f"{reason}, accuracy here is estimated at {accuracy['estimate']:.0%}, probably between "
+        f"{accuracy['low']:.0%} and {accuracy['high']:.0%}. That is an estimate without labels, "
+        "not a measurement."
+    )
+    if share := accuracy["no_class"]["share"]:
+        yield (
+            f"It counts as wrong the {max(share, 0.01):.0%} of the images that seem to show none "
+            "of the model's classes. There may be more."
+        )
+    else:
+        yield (
+            "It takes every image to show one of the model's classes. Without labels, other things "
+            "are noticed only if they look quite different."
+        )
+
+
+def _lack_of_evidence(sources: Sources, accuracy: Mapping[str, Any]) -> str | None:
+    """Say what the run lacks for an estimate at a new site, if anything."""
+    if sources.is_adapted:
+        return "The accuracy is a wide guess: only a hand check can measure an adapted model."
+    if sources.left_out or (accuracy["left_out_errors"] and _is_like_sources(accuracy)):
+        return None
+    if accuracy["left_out_errors"]:
+        return (
+            "The run did not leave its training sites out in turn, so a simple model on its "
+            "features stood in for it there. The run itself may fare better or worse."
+        )
+    unknown = "At a new site the accuracy is a wide guess. Nothing shows how the model fares there"
+    if len(set(sources.domains)) < 2:
+        return f"{unknown}, as it trained on only one site."
+    if sources.is_fine_tuned:
+        return f"{unknown}. To learn that, repeat its train command with --leave_out_sources."
+    return f"{unknown}, as its training sites have too few images."
+
+
+def _is_like_sources(accuracy: Mapping[str, Any]) -> bool:
+    return accuracy.get("like_sources", 0) > 0.5
 
 
 def describe_total(assessment: Assessment, model: Model, threshold: float | None) -> None:
@@ -240,12 +328,26 @@ def _doubt(entries: Mapping[str, Any], unfamiliar_share: float, count: str) -> V
     if entries.get("total", {}).get("predicted") == 0:
         headline = "The model found nothing at all. Check some images by hand."
         return Verdict("doubtful", headline, count)
+    accuracy = entries.get("accuracy", {})
+    if accuracy.get("no_class", {}).get("share", 0) >= NOTICEABLE_SHARE:
+        headline = "Some of these images may show none of the model's classes. Check them by hand."
+        return Verdict("doubtful", headline, count)
     if unfamiliar_share > ORDINARY_SHARE:
         headline = "Check some images by hand before you trust the model."
         return Verdict("doubtful", headline, f"{count} That is more than is usual at a new site.")
-    if entries.get("accuracy", {}).get("estimate", 1) < POOR_ACCURACY:
-        headline = "The model is probably often wrong here. Check some images by hand."
-        return Verdict("doubtful", headline, count)
+    if doubt := _doubt_of_accuracy(accuracy):
+        return Verdict("doubtful", f"{doubt} Check some images by hand.", count)
+    return None
+
+
+def _doubt_of_accuracy(accuracy: Mapping[str, Any]) -> str | None:
+    if accuracy.get("estimate", 1) < POOR_ACCURACY:
+        return "The model is probably often wrong here."
+    left_out = accuracy.get(LEFT_OUT)
+    if left_out and left_out["mean"] < POOR_ACCURACY and not _is_like_sources(accuracy):
+        return "The model is often wrong at sites that are new to it."
+    if accuracy.get("low", 1) < POOR_LOW_END:
+        return "The model may be often wrong here."
     return None
 
 
@@ -283,13 +385,29 @@ def _verdict_on_checks(entries: Mapping[str, Any], count: str) -> Verdict:
 def next_steps(assessment: Assessment, requests: list[str]) -> list[str]:
     """List what to do: mend the images; and, if there are files, check by hand and label."""
     steps = _remedies(assessment)
+    if steps and assessment.files:
+        steps[-1] += " images.csv says what is wrong with each image."
+    steps += _steps_for_other_things(assessment)
     if not assessment.files:
         return steps
-    if steps:
-        steps[-1] += " images.csv says what is wrong with each image."
     verb = "box the objects in" if "total" in assessment else "label"
     labelling = f"{verb} the images in to_label.csv, and give them to `dg-keras adapt --dataset`"
     return [*steps, *requests, f"For a better model at this site, {labelling}."]
+
+
+def _steps_for_other_things(assessment: Assessment) -> Iterator[str]:
+    """Advise on images of none of a classifier's classes, which it cannot answer rightly."""
+    if examples := assessment.no_class_examples:
+        yield (
+            f"Look at the images that seem to fit no class, such as {shortlist(examples[:3])}. "
+            "Label any that show something else as `other`."
+        )
+    other = assessment.get("none_of_these", {})
+    if other.get("estimate") and not other["predicted"]:
+        yield (
+            "Give the checked sheet to `dg-keras adapt --dataset`, so that the model can learn to "
+            "answer `other` for images of none of its classes."
+        )
 
 
 def _remedies(assessment: Assessment) -> list[str]:

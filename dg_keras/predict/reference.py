@@ -221,8 +221,8 @@ def nearest_rows(
     features: np.ndarray, others: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Give the positions of each row's `count` nearest `others`, nearest first, and how far."""
-    distances = _between(_unit(features), _unit(others))
-    nearest = np.argsort(distances, axis=1)[:, :count]
+    distances, count = _between(_unit(features), _unit(others)), min(count, len(others))
+    nearest = np.argpartition(distances, range(count), axis=1)[:, :count]
     return nearest, np.take_along_axis(distances, nearest, axis=1)
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 
 import dg_keras as dg
 from dg_keras import outputs
-from dg_keras.assess import survey
+from dg_keras.assess import survey, unlabelled
 from dg_keras.cli import main
 from dg_keras.files import read_arrays
 from dg_keras.predict.given_images import GivenImages
@@ -70,7 +70,8 @@ def run(root):
 @pytest.fixture(scope="module")
 def features_run(tmp_path_factory):
     root = tmp_path_factory.mktemp("vectors")
-    config = samples.config_for(samples.write_features(root / "data"), root / "run")
+    data = samples.write_features(root / "data")
+    config = samples.config_for(data, root / "run", leave_out_sources=True)
     loaded = LoadedData()
     train_plan(make_plan(config, loaded), loaded)  # As a sweep does.
     return root / "run"
@@ -89,8 +90,9 @@ def test_the_command_writes_what_it_prints_without_the_training_images(root, run
     assert 0 <= accuracy["low"] < accuracy["estimate"] < accuracy["high"] <= 1
     assert accuracy["basis"] == "unlabelled"
     assert accuracy["left_out_errors"].keys() == {"cartoon", "neon", "painting"}
+    assert accuracy["left_out_sources"] is None
     names = {row["image_name"] for row in rows if row is not odd}
-    assert {row["image_name"] for row in rows_of(tmp_path / "to_label.csv")} < names
+    assert {row["image_name"] for row in rows_of(tmp_path / "to_label.csv")} == names
     assert {row["label"] for row in rows_of(tmp_path / "to_check.csv")} == {""}
 
     page = (tmp_path / "assessment.html").read_text(encoding="utf-8")
@@ -316,6 +318,29 @@ def test_an_adapted_run_knows_its_site(root, run, tmp_path):
     extend_reference(run.model, new, named, "cellar")
     assert run.assess(site[6:])["unfamiliar"] == 2
     assert dg.load_run(new.path).assess(site[6:])["unfamiliar"] == 0
+
+
+def test_the_left_out_sources_lead_and_images_of_no_class_are_named(
+    features_run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(unlabelled, "FAR", 1)  # With only six features, nothing lies much farther.
+    run = dg.load_run(shutil.copytree(features_run, tmp_path / "run"))
+    stored, page = run.results["left_out_sources"], tmp_path / "out/assessment.html"
+    rows = np.concatenate(
+        [np.tile(3 * np.eye(3, 6), (8, 1)), np.tile([-3, -3, -3, 0, 0, 0], (6, 1))]
+    )
+    found = run.assess(rows + np.random.default_rng(0).normal(0, 0.1, rows.shape), out=page.parent)
+    accuracy, text = found["accuracy"], page.read_text(encoding="utf-8")
+    assert accuracy["left_out_sources"] == {k: stored[k] for k in ("mean", "worst", "domains")}
+    assert f"{stored['mean']:.0%} on average, and {stored['worst']:.0%} at the worst" in text
+    assert sorted(accuracy["no_class"]["examples"]) == list(map(str, range(24, 30)))
+    assert accuracy["estimate"] <= 0.8 and found["verdict"] == "doubtful"
+    assert "may show none" in text and "Images that seem to fit no class" in text
+
+    reference = run.model.reference
+    for domain, value in stored["domains"].items():
+        right = (reference.left_out_labels == reference.labels)[reference.domains == domain]
+        assert right.mean() == pytest.approx(value, abs=0.1)
 
 
 def test_with_one_source_the_cut_and_the_range_are_called_weaker(tmp_path):
