@@ -52,6 +52,12 @@ def test_absent_and_rare_classes_are_not_taken_for_errors(labels):
     assert found.interval.estimate == pytest.approx(truth, abs=0.03)
 
 
+def test_two_kinds_of_one_class_are_not_taken_for_two_classes():
+    second_kind = np.outer(np.arange(200) % 2, 10 * np.eye(WIDTH)[12] + 0.25 * CENTRES[1])
+    found, truth, _ = tried(sources(), np.zeros(200, int), NEW + second_kind)
+    assert truth > 0.98 and found.interval.estimate > 0.95 and found.interval.low < 0.55
+
+
 def test_classes_that_are_never_named_but_are_there_count_as_errors():
     found, truth, _ = tried(sources(), shift=NEW + 1.5 * CENTRES[0])
     assert truth < 0.3 and found.interval.estimate == pytest.approx(truth, abs=0.03)
