@@ -21,6 +21,7 @@ epochs: 8
 min_steps: 300
 log_every: 10
 search_scale: true
+leave_out_sources: auto
 
 fish: {inner_steps: 4} # A batch holds no more domains.
 vrex: {anneal_steps: 100} # Well within min_steps.

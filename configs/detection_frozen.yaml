@@ -26,6 +26,7 @@ prefer_last: true
 log_every: 10
 choose_threshold: sources # On wheat, the count's MAE was 6.0; chosen on one field alone, 10.0.
 search_scale: true
+leave_out_sources: auto
 
 fish: {inner_steps: 4} # A batch holds no more domains.
 mldg: {alpha: 0.005}

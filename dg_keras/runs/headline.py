@@ -55,7 +55,7 @@ def _expectation(
     elif left_out:
         yield "The sources that were left out hold no objects, so they give no score to expect."
     else:
-        yield "No source was left out to show what to expect somewhere new: see --leave_out_sources."
+        yield "No source was left out to show what to expect elsewhere: see --leave_out_sources."
     if "val" in results["in_distribution"] and not (met and held_out):
         yield "Validation is of known sites, and so usually promises more than a new one gives."
 
