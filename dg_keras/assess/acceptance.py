@@ -188,18 +188,22 @@ class _Tally:
         return None
 
     def _why_none_would(self, max_error: float) -> str:
-        best = self._judged_at[self._rates.argmin()]
-        if self.labels[best] >= FEWEST_FOR_A_RATE and self._rates[best] >= max_error:
+        best, fewest = self._judged_at[self._rates.argmin()], fewest_labels(max_error)
+        remedy = "fit the model to the site with `dg-keras adapt`, or allow a higher --max_error"
+        if self.images[-1] < fewest:
+            return (
+                f"There are too few images: it takes {fewest:,} that are familiar to the model, "
+                f"and the site has {self.images[-1]:,}. Give more images, {remedy}."
+            )
+        if self.errors[best]:
             return (
                 "More labels are unlikely to help: at its best, the model is wrong on "
                 f"{self.errors[best]:,} of the {self.labels[best]:,} checked images that it is "
-                "surest of. Fit it with `dg-keras adapt`, or allow a higher --max_error."
+                f"surest of. You could {remedy}."
             )
         return (
-            "More labels are unlikely to help, since there are too few images. The surest "
-            f"{fewest_labels(max_error):,} familiar ones must all be right, or more be nearly so; "
-            f"and the site has {counted(int(self.images[-1]), 'familiar image')} in all. Give more "
-            "of its images, fit the model with `dg-keras adapt`, or allow a higher --max_error."
+            "More labels are unlikely to help: too few images score higher than the model's "
+            f"surest mistake. Give more images, {remedy}."
         )
 
     def _forecast(self, more: int, max_error: float) -> Certificate | None:

@@ -94,6 +94,10 @@ def test_equal_scores_stand_or_fall_together():
 def test_it_says_why_no_more_labels_would_do():
     poor = found_by(falling(5000), np.arange(5000) % 4 == 0, 100)
     assert poor.more is None and "unlikely" in poor.text
+    # The surest fifth is right, but a fifth of 200 images is fewer than 59.
+    order = np.random.default_rng(0).permutation(200)
+    short = found_by(falling(200)[order], order >= 40, 100)
+    assert short.more is None and "surest mistake" in short.text
     for confidence in (falling(58), np.full(500, np.nan)):
         small = found_by(confidence, np.zeros(500, bool), 50)
         assert small.more is None and "too few images" in small.text
