@@ -35,7 +35,7 @@ def settings_of(run: Record) -> dict[str, Any]:
     if run.stored is None:
         return {}
     _, config, recorded = run.stored
-    ignored = MAY_DIFFER | _PLACE_IN_TABLE | _LOCATION_KEYS | {"settings"}
+    ignored = MAY_DIFFER | _PLACE_IN_TABLE | _LOCATION_KEYS | {"settings", "choose"}
     settings = config.model_dump(mode="json", exclude=ignored) | settings_in_force(config)
     settings["side_csv"] = config.side_csv and Path(config.side_csv).name
     settings["descriptions"] = "none"
@@ -50,7 +50,17 @@ def settings_of(run: Record) -> dict[str, Any]:
         is_catalogued = key == "backbone" and not Path(name).suffix and "/" not in name
         name = name.partition("@")[0] if name.startswith("hf://") else name
         settings[key] = name if is_catalogued else f"{Path(name).stem}@{checksum[:8]}"
+    # Runs that chose among the same candidates had one recipe, whichever won.
+    for key, candidates in candidates_of(run).items():
+        settings[key] = f"chosen from {'/'.join(map(value_text, candidates))}"
+    if "views" in config.choose and "augment" not in recorded.given:
+        settings["augment"] = "that of the views"
     return settings
+
+
+def candidates_of(run: Record) -> Mapping[str, Sequence[Any]]:
+    """Give the values that a run was to choose among, by key."""
+    return run.stored.config.choose if run.stored else {}
 
 
 def planned_settings(run: Record) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from dg_keras.study.formats import as_csv, as_latex, as_markdown, as_terminal, f
 from dg_keras.study.mistakes import class_tables, confusion_tables, find_mistakes
 from dg_keras.study.naming import distinct, listed, name_states, value_text
 from dg_keras.study.outcome import Outcome, combined_outcome, read_outcome
+from dg_keras.study.own_search import choice_tables, search_notes
 from dg_keras.study.plan_file import PLAN_NAME
 from dg_keras.study.scores import Score
 from dg_keras.study.tables import Table, scores_in
@@ -128,6 +129,7 @@ class Report:
             self.figures += figure_data(combined, new)
         in_order = [
             *(table for table in own if not table.is_detail),
+            *choice_tables(outcome),
             *confusion_tables(outcome),
             *by_class,
             *further,
@@ -279,7 +281,7 @@ def _notes_on(outcome: Outcome) -> list[str]:
         whose = f" of {listed(names)}" if len(searches) > 1 else ""
         if trials > 1:
             line += f" The best of {trials} trials{whose} was chosen {_TRIAL_CHOICES[selection]}."
-    notes = [line, *outcome.notes]
+    notes = [line, *search_notes(outcome), *outcome.notes]
     notes += [*_of_data(outcome), *_of_selection(outcome), *_of_scale(outcome)]
     for caveats in (_within_rows, _between_rows, _never_predicted):
         notes += caveats(outcome)
