@@ -131,3 +131,13 @@ def test_the_command_marks_rows_and_cards_and_goes_past_a_broken_image(
     assert f"{accepted} accepted, and {24 - accepted} for review" in capsys.readouterr().out
     page = (tmp_path / "drawn/gallery.html").read_text(encoding="utf-8")
     assert (page.count("Runner-up: "), page.count(">Accepted<")) == (24, accepted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["ensemble", "average"])
+def test_a_combined_run_tells_what_is_unfamiliar(how, run, features, tmp_path):
+    dg.train(samples.config_for(features, tmp_path / "second", lr=0.01))
+    dg.combine(run, tmp_path / "second", how=how, out=tmp_path / "both")
+    items = dg.load_run(tmp_path / "both").predict(np.array([[3.0] + [0] * 5, [-9] * 3 + [0] * 3]))
+    assert [item.unfamiliar for item in items] == [False, True]
+    assert all(item.runner_up_score <= item.score for item in items)
