@@ -20,9 +20,9 @@ from dg_keras.adapt.classifier import (
     refitted,
 )
 from dg_keras.adapt.site_data import Site
-from dg_keras.assess.survey import worth_labelling
 from dg_keras.data.class_names import OTHER
 from dg_keras.data.dataset import Example
+from dg_keras.labelling.usefulness import worth_labelling
 from dg_keras.tasks.softmax import fit_softmax
 
 SKEWED_SITES, LABEL_DRAWS, DRAWS_PER_CLASS = 5, 10, 3

@@ -11,10 +11,10 @@ from benchmarks.field.adapting_sites import LABELLED, Subject, Tables, averaged,
 from dg_keras.adapt import detector
 from dg_keras.adapt.detector import HeadTuner, head_variables
 from dg_keras.adapt.site_data import Site
-from dg_keras.assess.survey import uncertainty_of, worth_labelling
 from dg_keras.data.dataset import Example
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import counted
+from dg_keras.labelling.usefulness import uncertainty_of, worth_labelling
 
 COUNT_DRAWS = 200
 MOST_VAL = 60

@@ -16,10 +16,10 @@ from scipy import sparse, special
 
 from dg_keras.adapt.evidence import OLD_MODEL, Change, Evidence, PooledScore
 from dg_keras.adapt.site_data import Site
-from dg_keras.assess.survey import worth_labelling
 from dg_keras.cache.feeder import Feeder
 from dg_keras.data.dataset import Example
 from dg_keras.errors import counted
+from dg_keras.labelling.usefulness import worth_labelling
 from dg_keras.metrics.scoring import by_class
 from dg_keras.networks.classifier import Classifier
 from dg_keras.pipeline.inference_batches import image_batches

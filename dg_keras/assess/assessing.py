@@ -17,7 +17,7 @@ from PIL import ImageDraw
 from dg_keras import files, outputs
 from dg_keras.assess.hand_check import QUANTITIES, CheckResult, HandCheck
 from dg_keras.assess.sheet import CHECKSUM, NAME, checksum_of, compare_record, holds_work
-from dg_keras.assess.survey import ALARMING_SHARE, Survey, cached_survey, worth_labelling
+from dg_keras.assess.survey import ALARMING_SHARE, Survey, cached_survey
 from dg_keras.assess.verdict import (
     Assessment,
     describe_accuracy,
@@ -33,6 +33,7 @@ from dg_keras.errors import UserError
 from dg_keras.geo import overlaps
 from dg_keras.geo.map_files import geojson_file
 from dg_keras.geo.mosaic import Mosaic, Patch, UnusableMosaic
+from dg_keras.labelling.usefulness import worth_labelling
 from dg_keras.metrics.scoring import weakest_first
 from dg_keras.pages.drawing import DRAWN_MARK, DRAWN_SUFFIX, TRUE_COLOUR
 from dg_keras.pages.gallery import path_inside

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from dg_keras.assess.survey import uncertainty_of, worth_labelling
 from dg_keras.data.prediction import Prediction
+from dg_keras.labelling.usefulness import uncertainty_of, worth_labelling
 
 
 def clumps(sizes):

@@ -1,0 +1,1 @@
+"""The page on which a person marks images, and the verb `label`."""
