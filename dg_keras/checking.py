@@ -37,6 +37,7 @@ MOST_SHEETS = 100
 _LARGEST_CLASSES = 5  # A table of many classes shows this many of the largest, then the smallest.
 _COLUMNS, _ROWS, _CELL_SIDES, _LINE, _GAP = 4, 3, (200, 480), 22, 6
 _COLOURS = ("#00c8ff", "#ff2878", "#ffd600", "#b478ff", "#ff8c00", "#50ff78", "#ffffff", "#ff9ed2")
+_DOT = 2.5  # A point's radius on a sheet.
 _SHEET_VERSION = b"dg_keras contact sheet 2"  # Raise it when sheets change, to renew cached ones.
 
 
@@ -137,7 +138,8 @@ class DataCheck(dict[str, Any]):
     def _heading(self) -> list[str]:
         counts = [counted(self["examples"], "example"), counted(len(self["domains"]), "domain")]
         if self["boxes"]:
-            counts.insert(1, counted(self["boxes"], "box", "boxes"))
+            mark = "point" if self["marks"] == "points" else "box"
+            counts.insert(1, counted(self["boxes"], mark, self["marks"]))
         if self["empty_images"]:
             counts.append(counted(self["empty_images"], "empty image"))
         return [
@@ -156,7 +158,7 @@ class DataCheck(dict[str, Any]):
             gap = f"({len(names) - MOST_CLASSES:,} more in --json)"
             names = [*by_size[:_LARGEST_CLASSES], gap, *by_size[_LARGEST_CLASSES - MOST_CLASSES :]]
         if len(names) > 1:
-            columns = {"boxes" if self["boxes"] else "images": counts}
+            columns = {self["marks"] if self["boxes"] else "images": counts}
             for split, own in self["classes_by_split"].items():
                 columns[split] = dict.fromkeys(counts, 0) | own
             tables.append(_grid("class", names, columns, form))
@@ -200,8 +202,9 @@ def _summary(dataset: DomainDataset, splits: Splits) -> DataCheck:
         task=dataset.task,
         examples=len(dataset),
         boxes=sum(len(example.box_labels) for example in examples),
+        marks="points" if dataset.has_points else "boxes",
         classes=list(dataset.classes),
-        empty_images=sum(e.boxes is not None and not e.box_labels for e in examples),
+        empty_images=sum(e.marks is not None and not e.box_labels for e in examples),
         class_counts=_class_counts(examples),
         classes_by_split={name: _class_counts(part) for name, part in parts.items()},
         classes_by_domain={name: _class_counts(own) for name, own in _by_domain(examples).items()},
@@ -261,7 +264,7 @@ def _write_sheets(dataset: DomainDataset, folder: Path | None) -> dict[str, str]
         for e, original in originals_of(shown).items()
     }
     colours = dict(zip(dataset.classes, itertools.cycle(_COLOURS)))
-    drawn = [(facts[e].digest, e.box_labels, np.asarray(e.boxes).tolist()) for e in shown]
+    drawn = [(facts[e].digest, e.box_labels, np.asarray(e.marks).tolist()) for e in shown]
     key = ascii([_SHEET_VERSION, titles, colours, drawn, *captions.values()])
     name = f"{_file_stem(dataset.name)}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
     paths = _sheet_paths(samples, folder or files.cache_dir() / "sheets" / name)
@@ -313,7 +316,7 @@ def _sheet(
     rows = math.ceil(len(cells) / _COLUMNS)
     sheet = Image.new("RGB", (_COLUMNS * across + _GAP, rows * down + _LINE + 2 * _GAP), "#202020")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
-    legend = classes_of(example for example in sample if example.boxes is not None)
+    legend = classes_of(example for example in sample if example.marks is not None)
     left = float(_GAP)
     for text, colour in [(title, "white"), *((name, colours[name]) for name in legend)]:
         pen.text((left, _GAP), visible(text), colour, font)
@@ -333,8 +336,11 @@ def _cell(
 ) -> Image.Image:
     cell = images.picture(images_of([example])[0], side)
     cell = cell.resize([max(1, round(length * side / max(size))) for length in size])
+    pen = ImageDraw.Draw(cell)
+    if example.points is not None:
+        for point, name in zip(example.points * cell.size / size, example.box_labels, strict=True):
+            pen.ellipse([*(point - _DOT), *(point + _DOT)], colours[name], outline="black")
     if example.boxes is not None:
-        pen = ImageDraw.Draw(cell)
         corners = np.sort(example.boxes.reshape(-1, 2, 2), axis=1) * cell.size / size
         for box, name in zip(corners, example.box_labels, strict=True):
             pen.rectangle(box.ravel().tolist(), outline=colours[name])

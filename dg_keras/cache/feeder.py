@@ -244,7 +244,7 @@ class Feeder:
         """Digest all that decides how an image is augmented. Cached views are named by it."""
         own = None
         if self.own_augmentations:
-            has_boxes = any(example.boxes is not None for example in train)
+            has_boxes = any(example.marks is not None for example in train)
             size = int(self.config.image_size)
             outputs = digest_of_outputs(self.own_augmentations, size, has_boxes)
             own = self.recorded.checksums["augment"], outputs

@@ -186,7 +186,7 @@ class MapLoader:
 
     def _with_boxes(self, name: str, number: int) -> str:
         example = self.views.examples[number // self.views.count]
-        return digest_of(name, np.asarray(example.boxes).tolist(), example.box_labels)
+        return digest_of(name, np.asarray(example.marks).tolist(), example.box_labels)
 
     def _padded(self, visible: Arrays) -> Arrays:
         slots, used = self.specs["labels"]["mask"].shape[1], len(visible["boxes"])

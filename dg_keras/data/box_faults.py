@@ -43,7 +43,8 @@ _ENOUGH_TO_REPAIR = 20  # Distinct boxes. Fewer may fit a wrong reading by chanc
 
 def with_fitting_boxes(dataset: DomainDataset) -> DomainDataset:
     """Repair what is certain. Any other fault that runs through a part becomes an error."""
-    if not dataset.has_images or not any(example.box_labels for example in dataset.examples):
+    has_boxes = not dataset.has_points and any(e.box_labels for e in dataset.examples)
+    if not dataset.has_images or not has_boxes:
         return dataset
     every = [_Image(example) for example in dataset.examples]
     problems = list(_drop_placeholders(every))

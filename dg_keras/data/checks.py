@@ -114,7 +114,7 @@ def contradictions(facts: Facts) -> Iterator[Problem]:
 
 
 def _labels(example: Example) -> tuple[object, ...]:
-    return example.class_names, None if example.boxes is None else example.boxes.tobytes()
+    return example.class_names, None if example.marks is None else example.marks.tobytes()
 
 
 def _nothing_to_learn(dataset: DomainDataset, splits: Splits) -> Iterator[Problem]:
@@ -125,7 +125,8 @@ def _nothing_to_learn(dataset: DomainDataset, splits: Splits) -> Iterator[Proble
     if not train:
         yield Problem("error", "", "no example is in the train split")
     elif not classes:
-        yield Problem("error", "", "no training image has a box")
+        mark = "point" if dataset.has_points else "box"
+        yield Problem("error", "", f"no training image has a {mark}")
     elif len(classes) == 1 and train[0].label is not None:
         message = (
             f"every training image is of one class, {classes[0]!r}, so a classifier could give no "

@@ -46,7 +46,7 @@ class Rendered(ABC):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
-    """One image with its domain, and its label or its boxes.
+    """One image with its domain, and its label, its boxes or its points.
 
     Args:
         name: identifies the image in predictions and messages.
@@ -54,7 +54,7 @@ class Example:
         source: an image file, an encoded image, or a float32 vector of ready-made features.
         label: its class, for classification.
         boxes: for detection, rows of `x1 y1 x2 y2` in the upright image's pixels.
-        box_labels: the class of each box.
+        box_labels: the class of each box, or of each point.
         split: `train`, `val`, `test` or another name, if the data brings its own splits.
         group: shared by images that no split may divide, such as those of one patient.
         origin: the file and row that it came from, for messages.
@@ -62,6 +62,7 @@ class Example:
         original_name: the file's name before a labelling tool changed it.
         box_format: the format from which a reader converted `boxes`.
         stated_size: the image's width and height, as its annotation gives them.
+        points: for detection without boxes, rows of `x y` in the upright image's pixels.
 
     Example:
         >>> from pathlib import Path
@@ -87,6 +88,7 @@ class Example:
     original_name: str | None = None
     box_format: BoxFormat = "xyxy"
     stated_size: tuple[float, float] | None = None
+    points: np.ndarray | None = None
 
     @property
     def file(self) -> Path | None:
@@ -95,8 +97,13 @@ class Example:
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        """The image's label, or the label of each box."""
+        """The image's label, or the label of each box or point."""
         return self.box_labels if self.label is None else (self.label,)
+
+    @property
+    def marks(self) -> np.ndarray | None:
+        """Its boxes or its points, whichever it has. An image to classify has neither."""
+        return self.boxes if self.points is None else self.points
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,6 +185,11 @@ class DomainDataset:
     def has_images(self) -> bool:
         """True for images, and False for ready-made features."""
         return not any(isinstance(example.source, np.ndarray) for example in self.examples[:1])
+
+    @property
+    def has_points(self) -> bool:
+        """True if its objects are marked by points, and not by boxes."""
+        return are_points(self.examples)
 
     def domain_named(self, name: str) -> str:
         """Find a domain's name as the data writes it, or raise a `UserError` that lists them all.
@@ -262,6 +274,10 @@ def name_key(name: str) -> str:
     # Spreadsheets turn 3 into 3.0. In a data set of letters, "a" and "A" do differ.
     plain = re.sub(r"^(\d+)\.0$", r"\1", unicodedata.normalize("NFKC", name))
     return plain.casefold() if len(plain) > 1 else plain
+
+
+def are_points(examples: Iterable[Example]) -> bool:
+    return any(example.points is not None for example in examples)
 
 
 def classes_of(examples: Iterable[Example]) -> list[str]:

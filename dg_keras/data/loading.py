@@ -239,7 +239,7 @@ def _require_joinable(datasets: Sequence[DomainDataset], given: Sequence[str]) -
 def _kind(dataset: DomainDataset) -> str:
     source = dataset.examples[0].source
     inputs = f"{source.size} features" if isinstance(source, np.ndarray) else "images"
-    return f"{dataset.task}, on {inputs}"
+    return f"{'points' if dataset.has_points else dataset.task}, on {inputs}"
 
 
 def _image(example: Example) -> Hashable:

@@ -81,7 +81,7 @@ def _require_most_images(
     examples: Sequence[Example], predictions: Mapping[str, Prediction], absent: set[str]
 ) -> None:
     """Refuse predictions that lack more than a few images, overall or of any one domain."""
-    is_detection = any(example.boxes is not None for example in examples)
+    is_detection = any(example.marks is not None for example in examples)
     # A file that never says that nothing was found in an image may mean that by leaving it out.
     omits_empty = is_detection and all(each.labels for each in predictions.values())
     expected = [example for example in examples if example.class_names or not omits_empty]

@@ -163,7 +163,7 @@ def _digest(parts: Mapping[str, list[Example]], facts: Mapping[Example, ImageFac
             digest = facts[example].digest if example in facts else None
             row = (split, example.name, example.domain, *example.class_names, digest or "")
             summary.update("\0".join(row).encode("utf-8", "backslashreplace") + b"\n")
-            for numbers in (example.boxes, example.source):
+            for numbers in (example.marks, example.source):
                 if isinstance(numbers, np.ndarray):
                     summary.update(numbers.astype("<f8").tobytes())
     return summary.hexdigest()

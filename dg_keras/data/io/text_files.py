@@ -264,10 +264,20 @@ def parse_boxes(text: str) -> np.ndarray:
 def box_array(rows: Sequence[Sequence[float]] | np.ndarray) -> np.ndarray:
     """Make an `Example`'s boxes of `x1 y1 x2 y2` rows, if they are within the limits."""
     limits.require_box_count(len(rows))
-    boxes = np.asarray(rows, dtype=np.float64).reshape(len(rows), 4)
-    if not (np.abs(boxes) <= limits.MAX_COORDINATE).all():
+    return _coordinates(rows, 4)
+
+
+def point_array(rows: Sequence[Sequence[float]] | np.ndarray) -> np.ndarray:
+    """Make an `Example`'s points of `x y` rows, if they are within the limits."""
+    limits.require_point_count(len(rows))
+    return _coordinates(rows, 2)
+
+
+def _coordinates(rows: Sequence[Sequence[float]] | np.ndarray, width: int) -> np.ndarray:
+    numbers = np.asarray(rows, dtype=np.float64).reshape(len(rows), width)
+    if not (np.abs(numbers) <= limits.MAX_COORDINATE).all():
         raise UserError(f"a coordinate is not a number within ±{limits.MAX_COORDINATE:,} pixels")
-    return boxes
+    return numbers
 
 
 def split_list(text: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Match annotation files with their images, and build a data set of their boxes or tags."""
+"""Match annotation files with their images, and build a data set of their marks or tags."""
 
 import os
 import re
@@ -20,11 +20,12 @@ from dg_keras.data.dataset import (
 )
 from dg_keras.data.io import layout, text_files, walking
 from dg_keras.data.readers import parsing
-from dg_keras.data.readers.parsing import LabelledBox, SkippedShape
+from dg_keras.data.readers.parsing import LabelledBox, LabelledPoint, SkippedShape
 from dg_keras.errors import UserError
 
 UNLISTED = "unlisted"  # The split of an image that the data's lists of splits leave out.
 ReadFile = Callable[["AnnotationFile", "DatasetBuilder"], None]
+_POINT = "a point"
 _MEANT_UNLABELLED = re.compile(r"test|unlabel|unannotat|mask|preview|thumb|predict|visuali[sz]")
 
 
@@ -85,13 +86,14 @@ class AnnotationFile:
 
 
 class DatasetBuilder:
-    """Collects annotated images. If none has a box, their tags make a data set to classify."""
+    """Collects annotated images. If none has a box, their points or their tags are the labels."""
 
     def __init__(self) -> None:
         self.examples: list[Example] = []
         self.problems: list[Problem] = []
         self.notes: list[str] = []
         self._tags: dict[Example, set[str]] = {}
+        self._points: dict[Example, Example] = {}  # Each image as it is if points are the labels.
         self._undrawn: dict[Example, Problem] = {}
         self._skipped: dict[str, list[tuple[Example, str]]] = defaultdict(list)
 
@@ -101,6 +103,7 @@ class DatasetBuilder:
         objects: Sequence[LabelledBox],
         *,
         tags: Iterable[str] = (),
+        points: Sequence[LabelledPoint] | None = None,
         skipped: Iterable[SkippedShape] = (),
         box_format: BoxFormat = "xyxy",
         size: tuple[object, object] = (None, None),
@@ -111,6 +114,7 @@ class DatasetBuilder:
             example: the image, without labels.
             objects: what it shows. One without a box is an error if any image has boxes.
             tags: labels of the whole image, which do no harm beside boxes.
+            points: its points, which are left out if any image has boxes.
             skipped: the shapes that are left out.
             box_format: how the annotation gave the boxes, which are corners by now.
             size: the width and height that the annotation states.
@@ -126,8 +130,10 @@ class DatasetBuilder:
             box_format=box_format,
             stated_size=stated if min(stated) > 0 else None,
         )
+        if points is not None:
+            self._points[example] = _with_points(example, points)
         self.examples.append(example)
-        for label, kind in skipped:
+        for label, kind in [*skipped, *((label, _POINT) for label, _ in points or ())]:
             self._skipped[kind].append((example, label))
         undrawn = {label for label, box in objects if not box}
         if undrawn:
@@ -140,7 +146,13 @@ class DatasetBuilder:
     def build(self, name: str, named_domains: Collection[str] = ()) -> DomainDataset:
         """Make the data set. `named_domains` are those that the annotation files' names give."""
         task: TaskName
-        if self._tags and not any(example.box_labels for example in self.examples):
+        has_boxes = any(example.box_labels for example in self.examples)
+        if self._points and not has_boxes and not self._tags_are_classes():
+            self._skipped.pop(_POINT, None)
+            self._tags.clear()
+            self.examples = [self._points.get(e) or _with_points(e, []) for e in self.examples]
+            task, examples = "detection", self.examples
+        elif self._tags and not has_boxes:
             task, examples = "classification", self._classified(name)
         else:
             task, examples = "detection", [e for e in self.examples if e not in self._undrawn]
@@ -148,6 +160,14 @@ class DatasetBuilder:
         self.problems += map(self._skipped_problem, self._skipped)
         examples = layout.skip_containers(examples, named_domains)
         return DomainDataset(name, task, examples, self.problems, self.notes)
+
+    def _tags_are_classes(self) -> bool:
+        """Tell whether points are only landmarks: one of each kind, in images that tags sort."""
+        marked = [e for e, dotted in self._points.items() if dotted.box_labels]
+        labels = (self._points[example].box_labels for example in marked)
+        are_landmarks = all(len(set(own)) == len(own) for own in labels)
+        sorts = len(set(map(frozenset, self._tags.values()))) > 1
+        return sorts and are_landmarks and all(example in self._tags for example in marked)
 
     def _skipped_problem(self, kind: str) -> Problem:
         """Warn of landmarks beside boxes. Refuse many objects, which would become background."""
@@ -182,6 +202,12 @@ class DatasetBuilder:
                 above = [f for f in example.name.split("/")[:-1] if layout.folded(f) not in classes]
                 examples[at] = replace(example, domain=layout.domain_of(above, default_domain))
         return examples
+
+
+def _with_points(example: Example, points: Sequence[LabelledPoint]) -> Example:
+    places = text_files.point_array([place for _, place in points])
+    labels = tuple(label for label, _ in points)
+    return replace(example, boxes=None, points=places, box_labels=labels)
 
 
 def read_each(read_file: ReadFile, may_overlap: bool, given: AnnotatedPath) -> DomainDataset:

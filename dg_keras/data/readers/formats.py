@@ -60,6 +60,7 @@ FORMATS = [
 # These often lie beside what was converted from them or to them, and yield to the above.
 MINOR_FORMATS = [
     Format("TensorFlow's detection CSV", tables.owns_boxes, _each(tables.read_boxes)),
+    Format("a CSV of points", tables.owns_points, _each(tables.read_points)),
     Format("Roboflow's _classes.csv", tables.owns_classes, _each(tables.read_classes)),
     Format("LabelMe JSON", labelme.owns, labelme.read),
     Format("Label Studio JSON", label_studio.owns, _each(label_studio.read_file)),
@@ -188,7 +189,7 @@ def _annotations_or_folders(
     folder_classes = {example.source: example.label for example in by_folders.examples}
     pairs = [(folder_classes.get(example.source), example.label) for example in annotated.examples]
     is_sound = all(problem.severity != "error" for problem in annotated.problems)
-    has_boxes = any(example.boxes is not None for example in annotated.examples)
+    has_boxes = any(example.marks is not None for example in annotated.examples)
     agrees = is_sound and not has_boxes and folders.follow_folders(pairs)
     if agrees and annotations.owns is hugging_face.owns:  # Its labels often number the folders.
         return by_folders

@@ -20,7 +20,8 @@ from dg_keras.errors import UserError
 Record = dict[str, Any]
 LabelledBox = tuple[str, list[float]]
 """An object's class, and its box. That is empty if the object is named but not drawn."""
-SkippedShape = tuple[str, str]  # The class and kind of a shape that gives no box, such as a point.
+LabelledPoint = tuple[str, list[float]]
+SkippedShape = tuple[str, str]  # The class and kind of a shape that gives no box, such as a line.
 _Parse = Callable[[Any], Any]
 NAMED_TAG = re.compile(r"([^:=]+)[:=](.+)")  # Such as `site:north`, which is no class.
 

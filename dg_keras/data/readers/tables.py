@@ -1,4 +1,4 @@
-"""Tables of labels: our manifest, and the CSV files of TensorFlow, Kaggle's wheat and Roboflow.
+"""Tables of labels: our manifest and points, and those of TensorFlow, Kaggle's wheat and Roboflow.
 
 A manifest has a row per image, with its domain, and its label or boxes:
 
@@ -13,12 +13,15 @@ TensorFlow's has a row per box, in pixels: `filename`, `xmin` to `ymax`, and per
 `domain`, `split` and `group`. A row without class and corners is an image without boxes. Images are
 found as COCO's are. Kaggle's has `image_id`, `bbox` as `[x, y, width, height]` and the domain as
 `source`, with images beside it, in `train/` or in `images/`. Roboflow's has a row per image and a
-column of 0 and 1 for each class. In all four, further columns are fields.
+column of 0 and 1 for each class. In all of them, further columns are fields.
+
+A table of points is as TensorFlow's, with `x` and `y` in place of the corners.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,7 +32,7 @@ from dg_keras.data.io.text_files import CsvTable, Row, column_key, has_columns
 from dg_keras.data.io.walking import ImageFinder
 from dg_keras.data.readers import parsing
 from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile, DatasetBuilder
-from dg_keras.data.readers.parsing import LabelledBox
+from dg_keras.data.readers.parsing import LabelledBox, LabelledPoint
 from dg_keras.errors import UserError
 
 REQUIRED = ("image_name", "domain")
@@ -39,6 +42,7 @@ _OF_THE_IMAGE = ("domain", "split", "group")
 _MARK = re.compile(r"[01]([.,]0*)?([eE][-+]?0+)?")
 _WHEAT_COLUMNS = ("image_id", "bbox")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_PLACE = ("x", "y")
 _CLASS_COLUMNS = [
     "class", "label", "class_name", "category", "name", "class_id", "labels", "classes",
     "categories", "label_name", "class_label", "category_name", "species", "species_name",
@@ -77,11 +81,12 @@ def recognises(path: Path, *, needs_domain: bool = True) -> bool:
 
 
 def _is_manifest(file: Path, needs_domain: bool = False) -> bool:
-    """Recognise a manifest's header. A table with a label and corners has a row per box."""
+    """Recognise a manifest's header. A table with a label and places has a row per object."""
     required = REQUIRED if needs_domain else ["image_name"]
     if has_columns(file, [*required, "BoxesString"]):
         return True
-    return has_columns(file, [*required, "label"]) and not has_columns(file, _CORNERS)
+    has_labels = has_columns(file, [*required, "label"])
+    return has_labels and not has_columns(file, _CORNERS) and not owns_points(file)
 
 
 def read(
@@ -160,7 +165,7 @@ def _box_labels(row: Row, count: int, default_class: str) -> tuple[str, ...]:
     return tuple(labels)
 
 
-# The tables with a row per box: TensorFlow's, and Kaggle's of 2020
+# The tables with a row per object: our points, TensorFlow's boxes, and Kaggle's of 2020
 
 
 def owns_boxes(file: Path) -> bool:
@@ -169,10 +174,7 @@ def owns_boxes(file: Path) -> bool:
 
 
 def read_boxes(file: AnnotationFile, builder: DatasetBuilder) -> None:
-    taken = set(map(column_key, file.given.fields_in_use))
-    free = [column for column in _CLASS_COLUMNS if column_key(column) not in taken]
-    class_column = _first_column(file.path, free, beside=_CORNERS)
-    image_column = _first_column(file.path, _IMAGE_COLUMNS, beside=_CORNERS) or "filename"
+    class_column = _class_column(file, _CORNERS)
 
     def parse(row: Row) -> LabelledBox:
         if not any(map(row.get, _CORNERS)):
@@ -182,7 +184,55 @@ def read_boxes(file: AnnotationFile, builder: DatasetBuilder) -> None:
             return row.filled(class_column), box
         return layout.DEFAULT_CLASS, box
 
-    columns, problems = [image_column, *_CORNERS], builder.problems
+    _read_objects(file, _CORNERS, class_column, parse, builder)
+
+
+def owns_points(file: Path) -> bool:
+    """Recognise a table of points. In a table of images, `x` and `y` say where each was taken."""
+    if file.suffix.lower() not in text_files.TABLE_SUFFIXES or not has_columns(file, _PLACE):
+        return False
+    image_column = _first_column(file, _IMAGE_COLUMNS, beside=_PLACE)
+    has_boxes = any(has_columns(file, columns) for columns in [*_BOX_COLUMNS, ["BoxesString"]])
+    if not image_column or has_boxes:
+        return False
+    with suppress(UserError):  # Reading it says what is wrong.
+        table = text_files.read_table(file, [image_column, *_PLACE], ["label", *_OF_THE_IMAGE])
+        rows, labels = table.rows, {row.get("label") for row in table.rows}
+        is_one_each = len({row[image_column] for row in rows}) == len(rows) > 1
+        if "label" in table.columns and "" not in labels:
+            return not (is_one_each and len(labels) > 1)
+        return not (is_one_each and table.others and all(row["x"] for row in rows))
+    return True
+
+
+def read_points(file: AnnotationFile, builder: DatasetBuilder) -> None:
+    class_column = _class_column(file, _PLACE)
+
+    def parse(row: Row) -> LabelledPoint:
+        if all(row[column] in text_files.BLANK for column in _PLACE):
+            return "", []
+        place = [parsing.number_of(row[column], repr(column)) for column in _PLACE]
+        return row.filled(class_column) if class_column else layout.DEFAULT_CLASS, place
+
+    _read_objects(file, _PLACE, class_column, parse, builder)
+
+
+def _class_column(file: AnnotationFile, beside: Sequence[str]) -> str:
+    taken = set(map(column_key, file.given.fields_in_use))
+    free = [column for column in _CLASS_COLUMNS if column_key(column) not in taken]
+    return _first_column(file.path, free, beside)
+
+
+def _read_objects(
+    file: AnnotationFile,
+    places: Sequence[str],
+    class_column: str,
+    parse: Callable[[Row], LabelledBox],
+    builder: DatasetBuilder,
+) -> None:
+    """Add the images of a table whose columns `places` give a box or a point in each row."""
+    image_column = _first_column(file.path, _IMAGE_COLUMNS, beside=places) or "filename"
+    columns, problems = [image_column, *places], builder.problems
     by_image = _rows_by_image(file.path, columns, class_column, file.finder(), problems)
     for image, rows in by_image.items():
         first, name = rows[0], layout.image_name(rows[0][image_column])
@@ -192,7 +242,10 @@ def read_boxes(file: AnnotationFile, builder: DatasetBuilder) -> None:
             fields |= {column: first[column] for column in _OF_THE_IMAGE if first.get(column)}
             example = file.example(name, image, first.origin, fields)
             example = replace(example, group=first.get("group") or None)
-            builder.add(example, objects, size=(first.get("width"), first.get("height")))
+            if places == _PLACE:
+                builder.add(example, [], points=objects)
+            else:
+                builder.add(example, objects, size=(first.get("width"), first.get("height")))
 
 
 def owns_wheat(file: Path) -> bool:
