@@ -140,8 +140,8 @@ def _read_site(
     given = without_copies(given, side_csv, total_by)
     if shared := sorted(given.copies.keys() & given.named.keys()):
         raise UserError(
-            f"{shared[0]} and {given.copies[shared[0]]} are the same picture, but {side_csv} puts "
-            "them in different groups. Remove the one that is wrong."
+            f"{shared[0]} and {given.copies[shared[0]]} are the same picture, but "
+            f"{side_csv or '--total_by'} puts them in different groups. Remove the wrong one."
         )
     given = read_images(model, given, reading | {"side_csv": side_csv, "total_by": total_by})
     if model.task.counts_objects:

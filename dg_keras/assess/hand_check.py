@@ -79,7 +79,7 @@ class HandCheck:
         self._max_error = max_error
         if max_error is not None:
             require_max_error(max_error, quantity.is_total, bool(checked))
-        columns = columns_to_total_by(total_by, side_csv)
+        columns = columns_to_total_by(total_by)
         self._groups = sample.SiteGroups(self._named, side_csv, columns, quantity.is_total)
         self.checked, self._sheet = checked, sheets.Sheet()
         if self.checked:

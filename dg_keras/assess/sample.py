@@ -109,9 +109,7 @@ class SiteGroups:
         self._groups: dict[str, Group] = {}
         patches = {name: source for name, source in named.items() if isinstance(source, Patch)}
         self._areas = {name: patch.area for name, patch in patches.items() if patch.area}
-        if not side_csv:
-            return
-        table = read_side_table(side_csv)
+        table = read_side_table(side_csv) if side_csv else None
         files = {name: patches[name].mosaic_name if name in patches else name for name in named}
         grouping = Grouping(table, total_by, dict.fromkeys(files.values()))
         self.columns = grouping.columns
@@ -121,9 +119,9 @@ class SiteGroups:
                 f"{side_csv} has no row for {counted(len(grouping.unlisted), 'image')}, such as "
                 f"{grouping.unlisted[0]}. They make a group of their own."
             )
-        if with_areas:
+        if side_csv and with_areas:
             self._read_areas(side_csv, grouping.rows)
-        if not total_by and not self._areas:
+        if table and not total_by and not self._areas:
             raise UserError(" ".join([str(table.nothing_to_total_by()), *self.warnings]))
 
     def members(self, names: Iterable[str]) -> dict[Group, list[int]]:

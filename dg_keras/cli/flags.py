@@ -168,7 +168,9 @@ SITE = {
     ),
     **key_flags("side_csv"),
     "total_by": Flag(
-        "Columns of --side_csv, comma-separated. Each group gets its own total.", list
+        "Columns of --side_csv, or names for the levels of folders, comma-separated; or folder. "
+        "Each group gets its own total.",
+        list,
     ),
     "threshold": Flag("Boxes that score above it are counted. Default: the run's own.", float),
     "scale": Flag(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dg_keras.data.dataset import group_by
-from dg_keras.data.domains.side_table import Grouping, read_side_table
+from dg_keras.data.domains.side_table import Grouping
 from dg_keras.data.io.bands import WHOLE_RANGE, Banded
 from dg_keras.data.io.rasters import raster_at
 from dg_keras.errors import UserError
@@ -83,9 +83,9 @@ def require_apart(
 ) -> None:
     """Refuse files of the same ground, unless `total_by` puts them in different totals."""
     pair = same_ground(named)
-    if pair and side_csv and total_by:
+    if pair and total_by:
         columns = total_by.split(",") if isinstance(total_by, str) else total_by
-        keys = Grouping(read_side_table(Path(side_csv).expanduser()), columns, named).keys
+        keys = Grouping.of(side_csv, columns, named).keys
         totals = ({name: named[name] for name in own} for own in group_by(named, keys.get).values())
         pair = next(filter(None, map(same_ground, totals)), None)
     if not pair:
@@ -95,7 +95,7 @@ def require_apart(
         f"{first} and {second} show some of the same ground, so the objects there would count "
         "twice. If they are of one survey, keep one, or join them: `gdalwarp "
         f"{first} {second} joined.tif`. If they are of different days, give one at a time, or "
-        "keep the days apart with --side_csv and --total_by."
+        "keep the days apart with --total_by."
     )
 
 

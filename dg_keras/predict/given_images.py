@@ -93,12 +93,8 @@ class GivenImages:
         log.warning("Warning: %s", text)
 
 
-def columns_to_total_by(total_by: str | Sequence[str] | None, side_csv: object) -> Sequence[str]:
-    if not total_by:
-        return ()
-    if not side_csv:
-        raise UserError("--total_by needs --side_csv.")
-    return total_by.split(",") if isinstance(total_by, str) else total_by
+def columns_to_total_by(total_by: str | Sequence[str] | None) -> Sequence[str]:
+    return total_by.split(",") if total_by and isinstance(total_by, str) else total_by or ()
 
 
 def fingerprint_of(source: Source) -> str:
@@ -234,11 +230,11 @@ def without_copies(
 ) -> GivenImages:
     """Leave out the files that are copies of others, and warn of them.
 
-    Of a photo that `side_csv` puts in several groups, each group keeps one. Pictures in memory
+    Of a photo that `total_by` puts in several groups, each group keeps one. Pictures in memory
     are never copies: frames of a video may well be equal.
     """
     table = read_side_table(Path(side_csv).expanduser()) if side_csv else None
-    columns = columns_to_total_by(total_by, side_csv)
+    columns = columns_to_total_by(total_by)
     paths = {name: source for name, source in given.named.items() if isinstance(source, Path)}
     sets = _exact_copies(paths, given)
     sides: dict[str, int] = {}
@@ -280,7 +276,7 @@ def _first_of_each_group(
 ) -> list[str]:
     firsts: dict[tuple[str, ...], str] = {}
     for name in names:
-        if table and table.rows_for([name]):
+        if table.rows_for([name]) if table else columns:
             cells = Grouping(table, columns, [name]).keys[name]
             firsts.setdefault(tuple(map(name_key, cells)), name)
     return list(firsts.values())

@@ -50,6 +50,7 @@ class PredictionWriter:
         with_accepted: bool = False,
     ) -> None:
         self._with_accepted = with_accepted
+        self._has_totals = bool(total_by or "side_csv" in paths)
         self._model, self._given, self._paths = model, given, paths
         self.targets = self._targets()
         side_csv, plots = paths.get("side_csv"), paths.get("plots")
@@ -65,7 +66,8 @@ class PredictionWriter:
             gallery.require_room(paths["draw"], list(given.named), self._made_from)
         table = self.targets.get("plots' counts")
         self.maps = MapFiles(given.named, model.classes, paths.get("geojson"), plots, table)
-        self._totals = side_csv and Totals(read_side_table(side_csv), total_by, given.named)
+        side_table = read_side_table(side_csv) if side_csv else None
+        self._totals = self._has_totals and Totals(side_table, total_by, given.named)
 
     @contextmanager
     def writing(self, threshold: float) -> Iterator[AddAttempt]:
@@ -183,15 +185,18 @@ class PredictionWriter:
         """Name the files to write, and refuse any that would replace another, or the run's."""
         model, paths, is_detector = self._model, self._paths, self._model.task.counts_objects
         out, side_csv = paths.get("out"), paths.get("side_csv")
-        if ("coco" in paths or side_csv) and not is_detector:
-            raise UserError("--coco and --side_csv need a detector, but this run is a classifier.")
-        if side_csv and not out:
-            raise UserError("Totals are written beside the predictions, so --side_csv needs --out.")
+        totals_flag = "--side_csv" if side_csv else "--total_by"
+        if ("coco" in paths or self._has_totals) and not is_detector:
+            flags = f"--coco and {totals_flag}"
+            raise UserError(f"{flags} need a detector, but this run is a classifier.")
+        if self._has_totals and not out:
+            why = "Totals are written beside the predictions"
+            raise UserError(f"{why}, so {totals_flag} needs --out.")
         asked = {
             "predictions": out,
             "counts": self._beside("counts") if out and is_detector else None,
             "scales": self._beside("scales") if out and is_detector else None,
-            "totals": self._beside("totals") if side_csv else None,
+            "totals": self._beside("totals") if self._has_totals else None,
             "COCO JSON": paths.get("coco"),
             "GeoJSON": paths.get("geojson"),
             "plots' counts": self._beside("plots") if out and "plots" in paths else None,
@@ -210,13 +215,15 @@ class PredictionWriter:
 
 
 class Totals:
-    """Counts summed over the images that agree in some columns of a side table."""
+    """Counts summed over the images that agree in some columns of a side table, or in folders."""
 
-    def __init__(self, table: SideTable, columns: Sequence[str], names: Collection[str]) -> None:
-        if not columns:
+    def __init__(
+        self, table: SideTable | None, columns: Sequence[str], names: Collection[str]
+    ) -> None:
+        if table and not columns:
             raise table.nothing_to_total_by()
         self._grouping = Grouping(table, columns, names)
-        if unlisted := self._grouping.unlisted:
+        if table and (unlisted := self._grouping.unlisted):
             some = f"{counted(len(unlisted), 'image')}, such as {unlisted[0]}"
             lack = f"{table.path} has no row for {some}"
             log.warning("Warning: %s. They are totalled under empty cells.", lack)

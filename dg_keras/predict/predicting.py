@@ -104,14 +104,14 @@ def predict_each(
         require_min_confidence(model, min_confidence)
     paths = {flag: Path(flags[flag]).expanduser() for flag in PATH_FLAGS if flags.get(flag)}
     side_csv, for_maps = paths.get("side_csv"), "geojson" in paths or "plots" in paths
-    total_by = columns_to_total_by(flags.get("total_by"), side_csv)
+    total_by = columns_to_total_by(flags.get("total_by"))
 
     given = GivenImages.of(images)
     names, is_detector = list(given.named), model.task.counts_objects
     if is_detector:
         given = without_copies(given, side_csv, total_by)
     given = read_images(model, given, flags, for_maps=for_maps)
-    if is_detector and (side_csv or "geojson" in paths):
+    if is_detector and (side_csv or total_by or "geojson" in paths):
         overlaps.require_apart(given.named, side_csv, total_by)
     pair = overlaps.same_ground(given.named) if is_detector else None
     if pair:

@@ -12,7 +12,7 @@ from typing import Any
 
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import file_of
-from dg_keras.data.domains.side_table import Grouping, areas_in, read_side_table
+from dg_keras.data.domains.side_table import Grouping, areas_in
 from dg_keras.data.io import image_facts, images, tiff
 from dg_keras.data.io.bands import BandChoice, Banded, as_flags
 from dg_keras.data.io.image_facts import ImageFacts
@@ -128,10 +128,8 @@ def _from_side_table(
     given: GivenImages, flags: Mapping[str, Any]
 ) -> tuple[dict[str, float], dict[str, str]]:
     """Read the square metres that each image covers, and the group that it is totalled in."""
-    if not (side_csv := flags.get("side_csv")):
-        return {}, {}
-    columns = columns_to_total_by(flags.get("total_by"), side_csv)
-    grouping = Grouping(read_side_table(Path(side_csv).expanduser()), columns, given.named)
+    side_csv, columns = flags.get("side_csv"), columns_to_total_by(flags.get("total_by"))
+    grouping = Grouping.of(side_csv, columns, given.named)
     areas = areas_in(grouping.rows, side_csv, ignored=grouping.columns)
     # Groups that could change no choice are left out, so that `assess` may reuse its answers.
     keys, sizes = grouping.keys, Counter(grouping.keys.values())

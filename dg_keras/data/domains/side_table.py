@@ -23,6 +23,7 @@ IMAGE_COLUMNS = (
 Claims = dict[str, tuple[str, str]]
 Rows = Mapping[str, Mapping[str, str]]
 """Each image's cells, by column."""
+_FOLDER = re.compile(r"folder([1-9]\d*)?")
 _AREA = re.compile(r"(image|photo)?area(in)?")
 _SQUARE_METRES = re.compile(rf"{_AREA.pattern}(m2|sqm|squaremet(re|er)s)|m2")
 
@@ -123,21 +124,64 @@ def claim(claims: Claims, row: text_files.Row, photo: str, image_name: str) -> N
 
 
 class Grouping:
-    """Images that agree in some columns of a side table."""
+    """Images that agree in some columns of a side table, or in some of their folders.
 
-    def __init__(self, table: SideTable, columns: Sequence[str], names: Collection[str]) -> None:
-        self.columns = list(dict.fromkeys(map(table.column_named, columns)))
-        self.rows = rows = table.rows_for(names)
-        self.unlisted = [name for name in names if name not in rows]
+    The column `folder` is an image's whole folder, and `folder1` its first level, unless the table
+    has such a column. Without a table, any other names stand for the levels, one for each.
+    """
+
+    def __init__(
+        self, table: SideTable | None, columns: Sequence[str], names: Collection[str]
+    ) -> None:
+        self.rows = rows = table.rows_for(names) if table else {}
+        self.unlisted = [name for name in names if name not in rows] if table else []
         """The images that have no row. They are grouped under empty cells."""
-        if not rows and self.unlisted:
+        levels = _levels_named(columns, table, names)
+        own = (table.column_named(c) if table and c not in levels else c for c in columns)
+        self.columns = list(dict.fromkeys(own))
+        if table and not rows and self.unlisted:
             raise UserError(f"{table.path} lists none of the images, such as {self.unlisted[0]}.")
         self.keys: dict[str, tuple[str, ...]] = {}
         """Each image's cells, as the first image of its group has them."""
         firsts: dict[tuple[str, ...], tuple[str, ...]] = {}
         for name in names:
-            cells = tuple(rows[name][column] if name in rows else "" for column in self.columns)
+            folders, row = name.split("/")[:-1], rows.get(name, {})
+            cells = tuple(
+                "/".join(folders[levels[column]]) if column in levels else row.get(column, "")
+                for column in self.columns
+            )
             self.keys[name] = firsts.setdefault(tuple(map(name_key, cells)), cells)
+
+    @classmethod
+    def of(
+        cls, side_csv: str | Path | None, columns: Sequence[str], names: Collection[str]
+    ) -> "Grouping":
+        table = read_side_table(Path(side_csv).expanduser()) if side_csv else None
+        return cls(table, columns, names)
+
+
+def _levels_named(
+    columns: Sequence[str], table: SideTable | None, names: Collection[str]
+) -> dict[str, slice]:
+    """Find the columns that stand for folders, each with its part of an image's folders."""
+    levels = {}
+    for column in columns:
+        found = _FOLDER.fullmatch(text_files.column_key(column))
+        if found and not (table and columns_named(column, table.columns)):
+            levels[column] = slice(int(found[1]) - 1, int(found[1])) if found[1] else slice(None)
+    if table or len(levels) == len(columns):
+        return levels
+    # Folders above the named ones must not differ, or two fields' `plot_1` would pass for one.
+    depth, folders = len(columns), {name: name.split("/")[:-1] for name in names}
+    above = next(iter(folders.values()), [])[:-depth]
+    for name, own in folders.items():
+        if len(own) < depth or own[:-depth] != above:
+            raise UserError(
+                f"--total_by {','.join(columns)} needs --side_csv, with those columns; or one name "
+                f"for each level of the images' folders, of which {name} has {len(own)}. To total "
+                "each folder, whatever its depth, give --total_by folder."
+            )
+    return {column: slice(at, at + 1) for at, column in enumerate(columns, start=len(above))}
 
 
 def columns_of_numbers(rows: Rows, ignored: Collection[str] = ()) -> list[str]:
