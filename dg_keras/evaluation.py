@@ -342,8 +342,8 @@ def _draw_worst_first(
     title = f"{dataset.name}: truth against prediction"
     note = "The surest mistakes come first, and then the least sure of the right answers."
     if dataset.task == "detection":
-        note = "True boxes are blue, and counted ones pink. The images that match least come first."
-    with new_gallery(folder, names, made_from, title, note) as gallery:
+        note = "True boxes are blue, and counted ones pink."
+    with new_gallery(folder, names, made_from, title, note, "Worst first") as gallery:
         bar = progress_bar("Drawing", "image", compared, delay=1)
         for (each, split), file in zip(bar, names, strict=True):
             name, (source,) = each.example.name, images_of([each.example])
@@ -354,7 +354,8 @@ def _draw_worst_first(
             except UserError as error:  # Predictions can be scored without the images.
                 faults.append(error)
                 details.append(fault_of(name, source, error))
-                gallery.add(Card(name, each.overlay.headline, details, is_fault=True))
+                headline, count = each.overlay.headline, each.overlay.count
+                gallery.add(Card(name, headline, details, is_fault=True, objects=count))
     if faults:
         log.warning("Warning: %s not drawn. %s", counted(len(faults), "image"), faults[0])
 

@@ -46,8 +46,19 @@ class Overlay:
         counts = Counter(self.prediction.labels).most_common()
         return ", ".join(f"{count:,} {name}" for name, count in counts if name)
 
-    def on(self, picture: Image.Image, scale: float = 1.0, *, words: bool = True) -> Image.Image:
-        """Draw on a copy of `picture`, scaling the boxes. Without `words`, lines are bolder."""
+    @property
+    def count(self) -> int | None:
+        """The number of objects that were counted. A classifier's answer has none."""
+        boxes = self.prediction.boxes
+        return None if boxes is None or self.true_label is not None else len(boxes)
+
+    def on(
+        self, picture: Image.Image, scale: float = 1.0, *, words: bool = True, headline: bool = True
+    ) -> Image.Image:
+        """Draw on a copy of `picture`, scaling the boxes. Without `words`, lines are bolder.
+
+        The `headline` is among the words, and covers a corner.
+        """
         said = self.prediction
         named = self.names_classes and len(said.labels) <= MOST_NAMED
         captions = [
@@ -58,7 +69,7 @@ class Overlay:
         truth = None if self.true_boxes is None else self.true_boxes * scale
         pixels = draw_boxes(np.asarray(picture), truth, boxes, thinnest=1 if words else 2)
         drawn = Image.fromarray(pixels)
-        if words:
+        if words and headline:
             _write_in_corner(drawn, self.headline)
         return drawn
 

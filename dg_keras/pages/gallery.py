@@ -3,6 +3,7 @@
 `predict --draw` and `evaluate --draw` write whole pages. A report shows a few of the same cards.
 """
 
+import json
 import logging
 import math
 import os
@@ -10,7 +11,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from tempfile import TemporaryFile
+from typing import IO, NamedTuple
 from urllib.parse import quote
 
 from PIL import Image
@@ -28,6 +30,7 @@ from dg_keras.pages.rendering import data_url, rendered
 log = logging.getLogger(__name__)
 PER_PAGE = 100
 SMALL_SIDE = 400
+AS_ADDED, BY_COUNT = "gallery", "gallery-by-count"  # The stems of the two series of pages.
 
 
 class Card(NamedTuple):
@@ -40,6 +43,8 @@ class Card(NamedTuple):
     address: str = ""
     """A `data:` address that holds its small picture, if it has one."""
     link: str = ""
+    objects: int | None = None
+    """How many a detector counted in it."""
 
 
 def card_of(name: str, source: Source, overlay: Overlay, details: Sequence[str], side: int) -> Card:
@@ -53,7 +58,8 @@ def _card(
 ) -> Card:
     drawn = overlay.on(small, small.width / width, words=False)
     address = data_url(drawn, quality=75, subsampling=0)  # So that thin lines keep their colour.
-    return Card(name, overlay.headline, [overlay.by_class, *details], address=address)
+    lines = [overlay.by_class, *details]
+    return Card(name, overlay.headline, lines, address=address, objects=overlay.count)
 
 
 class Comparison(NamedTuple):
@@ -80,13 +86,18 @@ def compare(example: Example, answer: Prediction, value: float, names_classes: b
 class Gallery:
     """Writes a drawn copy of each image, and pages of cards that link to them.
 
-    A page is written as soon as it is full, so neither this process nor a browser holds two.
+    A page is written as soon as it is full, so neither this process nor a browser holds two. A
+    detector's cards get further pages in the order of their counts, and wait for those in `spool`.
     """
 
-    def __init__(self, folder: Path, image_count: int, title: str, note: str) -> None:
+    def __init__(
+        self, folder: Path, image_count: int, title: str, note: str, order: str, spool: IO[bytes]
+    ) -> None:
         self._folder, self._pages, self._written = folder, _page_count(image_count), 0
         self._title, self._note = title, f"{counted(image_count, 'image')}. {note}"
         self._cards: list[Card] = []
+        self._order, self._spool, self._has_counts = order, spool, False
+        self._spooled: list[tuple[int, int]] = []  # Each card's rank by count, and its offset.
 
     def draw(
         self,
@@ -99,7 +110,9 @@ class Gallery:
         """Save the drawn copy of an image under `file`, or else its name, and make its card."""
         picture, target = images.picture(source), _drawn_path(self._folder, file or name)
         width = images.upright_size(source)[0]  # A mosaic's picture is reduced.
-        drawn = overlay.on(picture, picture.width / width, words=picture.width == width)
+        # A count would cover an object, so it stands on the card alone.
+        writes = {"words": picture.width == width, "headline": overlay.count is None}
+        drawn = overlay.on(picture, picture.width / width, **writes)
         with atomic(target) as staged:
             drawn.save(staged, quality=90, subsampling=0, comment=DRAWN_MARK)
         picture.thumbnail((SMALL_SIDE, SMALL_SIDE))
@@ -107,38 +120,68 @@ class Gallery:
         return _card(name, picture, width, overlay, details)._replace(link=link)
 
     def add(self, card: Card) -> None:
+        self._has_counts |= card.objects is not None
+        if self._has_counts or not card.address:  # Otherwise it is a classifier's.
+            self._spooled.append((1 if card.objects is None else -card.objects, self._spool.tell()))
+            self._spool.write(json.dumps(card).encode() + b"\n")
         self._cards.append(card)
         if len(self._cards) == PER_PAGE:
-            self._write_page()
+            self._write_waiting()
 
     def finish(self) -> None:
-        """Write the last page, and remove the further pages of an earlier gallery."""
+        """Write the last page and those by count, and remove the rest of an earlier gallery."""
         if self._written < self._pages:
-            self._write_page()
-        number = self._written + 1
-        while outputs.is_ours(stale := page_path(self._folder, number)):
-            stale.unlink()
-            number += 1
+            self._write_waiting()
+        offsets = [offset for _, offset in sorted(self._spooled)]
+        by_count = self._written if self._has_counts else 0
+        for at in range(by_count):
+            cards = map(self._unspooled, offsets[at * PER_PAGE : (at + 1) * PER_PAGE])
+            self._write_page(list(cards), at + 1, BY_COUNT)
+        for series, written in {AS_ADDED: self._written, BY_COUNT: by_count}.items():
+            number = written + 1
+            while outputs.is_ours(stale := page_path(self._folder, number, series)):
+                stale.unlink()
+                number += 1
         log.info("Wrote the gallery to %s", page_path(self._folder))
 
-    def _write_page(self) -> None:
+    def _unspooled(self, offset: int) -> Card:
+        self._spool.seek(offset)
+        return Card(*json.loads(self._spool.readline()))
+
+    def _write_waiting(self) -> None:
         self._written += 1
-        number, steps = self._written, (0, 1, 2, 10, 100)
-        near = {1, self._pages, *(number + way * step for step in steps for way in (-1, 1))}
-        links = {n: page_path(self._folder, n).name for n in sorted(near) if 0 < n <= self._pages}
-        words = {"title": self._title, "note": self._note}
-        page = rendered("gallery.html", cards=self._cards, number=number, links=links, **words)
-        write_text(page_path(self._folder, number), page)
+        self._write_page(self._cards, self._written, AS_ADDED)
         self._cards = []
+
+    def _write_page(self, cards: list[Card], number: int, series: str) -> None:
+        steps = (0, 1, 2, 10, 100)
+        near = {1, self._pages, *(number + way * step for step in steps for way in (-1, 1))}
+        numbers = [n for n in sorted(near) if 0 < n <= self._pages]
+        links = {n: page_path(self._folder, n, series).name for n in numbers}
+        orders = {self._order: AS_ADDED, "By count, highest first": BY_COUNT}
+        page = rendered(
+            "gallery.html",
+            title=self._title,
+            note=self._note,
+            cards=cards,
+            number=number,
+            links=links,
+            orders=orders if self._has_counts else {},
+            series=series,
+        )
+        write_text(page_path(self._folder, number, series), page)
 
 
 @contextmanager
 def new_gallery(
-    folder: Path, names: Sequence[str], made_from: Sequence[str], title: str, note: str
+    folder: Path, names: Sequence[str], made_from: Sequence[str], title: str, note: str, order: str
 ) -> Iterator[Gallery]:
-    """Open a gallery for pictures of these names. `made_from` is as `outputs.claimed` takes it."""
-    gallery = Gallery(folder, len(names), title, note)
-    with outputs.claimed(_files(folder, names), made_from=made_from):
+    """Open a gallery for pictures of these names. `order` names the order in which they come.
+
+    `made_from` is as `outputs.claimed` takes it.
+    """
+    with outputs.claimed(_files(folder, names), made_from=made_from), TemporaryFile() as spool:
+        gallery = Gallery(folder, len(names), title, note, order, spool)
         yield gallery
         gallery.finish()
 
@@ -162,7 +205,7 @@ def gallery_of_predictions(
             gallery.add(gallery.draw(name, named[name], overlay, details))
 
     note = "Choose one to see it at full size."
-    with new_gallery(folder, list(named), made_from, "Predictions", note) as gallery:
+    with new_gallery(folder, list(named), made_from, "Predictions", note, "As given") as gallery:
         yield draw
 
 
@@ -176,8 +219,8 @@ def fault_of(name: str, source: Source, error: UserError) -> str:
     return str(error).replace(str(file), name) if (file := file_of(source)) else str(error)
 
 
-def page_path(folder: Path, number: int = 1) -> Path:
-    return folder / ("gallery.html" if number == 1 else f"gallery-{number}.html")
+def page_path(folder: Path, number: int = 1, series: str = AS_ADDED) -> Path:
+    return folder / (f"{series}.html" if number == 1 else f"{series}-{number}.html")
 
 
 def path_inside(folder: Path, name: str) -> Path:
@@ -196,5 +239,6 @@ def _page_count(image_count: int) -> int:
 
 
 def _files(folder: Path, names: Sequence[str]) -> list[Path]:
-    pages = [page_path(folder, number + 1) for number in range(_page_count(len(names)))]
+    numbers = range(1, _page_count(len(names)) + 1)
+    pages = [page_path(folder, n, series) for n in numbers for series in (AS_ADDED, BY_COUNT)]
     return [*pages, *(_drawn_path(folder, name) for name in names)]

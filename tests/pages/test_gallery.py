@@ -59,13 +59,13 @@ def draw_all(folder, photo, attempts, classes=("ear",)):
     ("classes", "captions"),
     [(["ear"], ["0.90", "0.80"]), (["ear", "weed"], ["ear 0.90", "ear 0.80"])],
 )
-def test_a_picture_has_its_count_and_names_only_one_of_several_classes(
+def test_a_card_has_the_count_and_its_picture_names_only_one_of_several_classes(
     tmp_path, photo, monkeypatch, classes, captions
 ):
     written = []
     monkeypatch.setattr(ImageDraw.ImageDraw, "text", lambda _, at, text, *__: written.append(text))
     page = draw_all(tmp_path / "out", photo, {"a.png": TWO}, classes)
-    assert written == [*captions, "2 counted"]
+    assert written == captions
     assert page.cards == [["2 counted", *["2 ear"] * (len(classes) > 1), "a.png"]]
 
 
@@ -75,6 +75,7 @@ def test_odd_names_stay_text_and_still_link(tmp_path, photo):
     page = draw_all(tmp_path / "out", photo, dict.fromkeys(names, TWO))
     assert "script" not in page.tags
     assert [card[-1] for card in page.cards][:4] == names[:4]
+    page.links.remove("gallery-by-count.html")
     assert not set("#?:") & set("".join(page.links))
     linked = {tmp_path / "out" / os.fsdecode(unquote_to_bytes(link)) for link in page.links}
     assert linked == set((tmp_path / "out").rglob("*.drawn.jpg"))
@@ -94,7 +95,26 @@ def test_pages_are_written_as_they_fill_and_leave_none_of_an_earlier_gallery(
     assert {"gallery.html", "gallery-3.html"} < set(Page(out / "gallery-2.html").links)
     assert Page(out / "gallery-3.html").cards == [["Could not be read", "Broken image e", "e"]]
     draw_all(out, photo, dict.fromkeys("ab", TWO))
+    assert {page.name for page in out.glob("*.html")} == {"gallery.html", "gallery-by-count.html"}
+    draw_all(out, photo, dict.fromkeys("ab", Prediction(("ear",), [0.9])))
     assert [page.name for page in out.glob("*.html")] == ["gallery.html"]
+
+
+def test_nothing_covers_the_corner_of_a_counted_picture(tmp_path, photo):
+    draw_all(tmp_path / "out", photo, {"a": TWO})
+    corner = np.asarray(Image.open(tmp_path / "out/a.drawn.jpg"))[:24, :80]
+    np.testing.assert_allclose(corner, 128, atol=3)
+
+
+def test_further_pages_order_all_images_by_count(tmp_path, photo, monkeypatch):
+    monkeypatch.setattr(gallery, "PER_PAGE", 2)
+    attempts = {"gone": UserError("Missing image")}
+    for name, count in {"a": 2, "b": 0, "c": 10, "d": 2}.items():
+        attempts[name] = Prediction(("ear",) * count, [0.9] * count, [[1, 1, 9, 9]] * count)
+    assert "gallery-by-count.html" in draw_all(tmp_path, photo, attempts).links
+    pages = [Page(tmp_path / f"gallery-by-count{end}.html") for end in ("", "-2", "-3")]
+    assert [card[-1] for page in pages for card in page.cards] == [*"cadb", "gone"]
+    assert {"gallery.html", "gallery-by-count-2.html", "c.drawn.jpg"} < set(pages[0].links)
 
 
 def test_a_users_own_page_is_kept(tmp_path, photo):
