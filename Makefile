@@ -2,6 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PEERS := .venv-peers
+export DENO_NO_UPDATE_CHECK := 1
 
 .PHONY: install demo test test-slow test-gpu lint bench reference lock
 
@@ -34,6 +35,8 @@ test-gpu: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/deno lint
+	$(BIN)/deno fmt --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 

@@ -14,7 +14,7 @@ from dg_keras.backend.startup import choose_kernels, require_tensorflow
 
 _import_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 _FOR_ANY_BACKEND = {"Config", "DomainDataset", "Example", "Run", "UserError", "check", "combine"}
-_FOR_ANY_BACKEND |= {"load_dataset", "load_model", "load_run", "report", "sweep"}
+_FOR_ANY_BACKEND |= {"label", "load_dataset", "load_model", "load_run", "report", "sweep"}
 
 
 def __getattr__(name: str) -> Any:

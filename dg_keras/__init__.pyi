@@ -25,6 +25,7 @@ from .data.dataset import DomainDataset as DomainDataset
 from .data.dataset import Example as Example
 from .data.loading import load_dataset as load_dataset
 from .errors import UserError as UserError
+from .labelling.marking import label as label
 from .networks.classifier import Classifier as Classifier
 from .networks.detection.detector import Detector as Detector
 from .networks.detection.kerascv.adapter import KerasCVDetector as KerasCVDetector

@@ -82,6 +82,28 @@ class Run:
         """The rows of FILE.plots.csv as dictionaries, after a `predict` with `plots`."""
         return self.latest.plots
 
+    def label(self, images: Any, *, out: str | Path, **flags: Any) -> Path:
+        """Write a page on which to correct the model's answers, with the most useful images first.
+
+        Args:
+            images: as `predict` takes them.
+            out: the folder for label.html.
+            **flags: as `dg.label` takes them, such as `marks="points"` and `threshold`.
+
+        Returns:
+            The page's path. It saves a CSV that `adapt` and `train` read as it is.
+
+        Example:
+            >>> import numpy as np
+            >>> import dg_keras as dg
+            >>> photos = np.random.default_rng(0).integers(0, 256, (3, 40, 60, 3), "uint8")
+            >>> dg.load_run(run_folder).label(photos, out="to_correct").name
+            'label.html'
+        """
+        from dg_keras.labelling.marking import label_with
+
+        return label_with(self.model, images, out=out, **flags)
+
     def predict(
         self,
         images: Any,

@@ -7,7 +7,7 @@ import pytest
 
 import dg_keras as dg
 
-VERBS = ("predict", "predict_each", "evaluate", "assess", "adapt", "export")
+VERBS = ("label", "predict", "predict_each", "evaluate", "assess", "adapt", "export")
 PUBLIC = {name: getattr(dg, name) for name in dg.__all__}
 PUBLIC |= {f"Run.{verb}": getattr(dg.Run, verb) for verb in VERBS}
 

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import platformdirs
+
 from dg_keras.cli import flags
 from dg_keras.cli.flags import Command, Flag
 from dg_keras.config.keys import RUN, Config, merged, nested
@@ -35,6 +37,37 @@ def command(*shared: dict[str, Flag], **own: Flag) -> Callable[[Callable[..., An
         COMMANDS[function.__name__] = Command(function, table)
 
     return add
+
+
+@command(
+    flags.IMAGES,
+    flags.TRUST,
+    out=Flag("The folder for label.html."),
+    classes=Flag("The classes to choose from, comma-separated. Default: one, or the run's.", list),
+    marks=Flag(
+        "points or boxes on objects, or labels for whole images. Default: what the run trained "
+        "on, or else points."
+    ),
+    run=Flag("A finished run, whose answers to start from. The most useful images come first."),
+)
+def label(images: Any, out: str, run: str = "", **options: Any) -> None:
+    """Write a page on which to mark images: with dots, boxes or a class each.
+
+        dg-keras label --images PATH --out DIR [--classes a,b] [--run DIR]
+        dg-keras label --images PATH --out DIR --classes a,b --marks labels
+
+    Open DIR/label.html in a browser; it needs no server and no network. It saves a CSV that train,
+    adapt and assess --checked read as it is.
+    """
+    from dg_keras.labelling.marking import label_with, saved_name
+
+    page = label_with(_open(run).model if run else None, images, out=out, **options)
+    saved = str(platformdirs.user_downloads_path() / saved_name(page))
+    then = ["adapt", "--run", run] if run else ["train", "--unseen", "none"]
+    words = ["dg-keras", *then, "--dataset", saved, "--out", str(page.with_name("run"))]
+    print(f"Wrote the page to {page}")
+    print("Open it in a browser, mark five images or more, and press Save.")
+    print(f"Then, with the file that it saved:\n\n    {shlex.join(words)}")
 
 
 @command(

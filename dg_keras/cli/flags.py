@@ -160,17 +160,11 @@ TRAINING = {
 }
 RUN = {"run": Flag("A finished run's folder."), **TRUST}
 JSON = {"json": Flag("Print the result as JSON.", bool)}
-SITE = {
+IMAGES = {
     "images": Flag(
         "An image or orthomosaic, or a folder that is searched to any depth. Repeat the flag for "
         "more.",
         combine=one_or_several,
-    ),
-    **key_flags("side_csv"),
-    "total_by": Flag(
-        "Columns of --side_csv, or names for the levels of folders, comma-separated; or folder. "
-        "Each group gets its own total.",
-        list,
     ),
     "threshold": Flag("Boxes that score above it are counted. Default: the run's own.", float),
     "scale": Flag(
@@ -179,6 +173,15 @@ SITE = {
     ),
     **key_flags("training_pixel_size"),
     **BANDS,
+}
+SITE = {
+    **IMAGES,
+    **key_flags("side_csv"),
+    "total_by": Flag(
+        "Columns of --side_csv, or names for the levels of folders, comma-separated; or folder. "
+        "Each group gets its own total.",
+        list,
+    ),
 }
 REPORT = {
     "baseline": Flag("The row that the others are compared with. Default: erm, or else the first."),

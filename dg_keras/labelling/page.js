@@ -3,12 +3,14 @@
 // A mark is [class], [class, x, y] or [class, x1, y1, x2, y2], in the upright photo's pixels.
 // A photo's work is {marks, done}. It is replaced and never changed, so that undoing is a swap.
 
+const { document, history, matchMedia, Option, ResizeObserver } = globalThis; // For the linter.
+const { cancelAnimationFrame, requestAnimationFrame } = globalThis;
 const $ = (id) => document.getElementById(id);
 const { id, kind, classes, csvName, photos } = JSON.parse($("job").textContent);
 const [stage, picture, overlay] = [$("stage"), $("picture"), $("overlay")];
 const KEYS = "1234567890abcdefghijklmnopqrstuvwxyz";
 const COLOURS = ["#ff4f9a", "#2ee6ff", "#ffe119", "#7dff5c", "#ff9433", "#c49bff", "#ffffff"];
-const SLIP = { mouse: 5, pen: 8, touch: 10 }; // How far a pointer may move, in what is still a click.
+const SLIP = kind === "boxes" ? 5 : 10; // How far a pointer may move, in what is still a click.
 const CORNERS = ["xmin", "ymin", "xmax", "ymax"];
 
 const view = { x: 0, y: 0, zoom: 1 };
@@ -33,29 +35,51 @@ function say(...sentences) {
   $("message").textContent = sentences.filter(Boolean).join(" ");
 }
 
-// Work, and keeping it
+// Work, and keeping it in IndexedDB: a hundred crowded photos would fill localStorage
 
-const storageKey = (one) => `dg_keras/${id}/${one.key}`;
+const otherTabs = new BroadcastChannel(`dg_keras/${id}`);
+const storageKey = (one) => `${id}/${one.key}`;
 const isTouched = (one) => one.work.done || one.work.marks !== one.start;
+let database = null;
 
-function restore(one) {
-  let kept = null;
+const resultOf = (request) =>
+  new Promise((resolve, reject) => {
+    request.onsuccess = request.oncomplete = () => resolve(request.result);
+    request.onerror = request.onabort = () => reject(request.error);
+  });
+
+async function restore(some) {
   try {
-    kept = JSON.parse(localStorage.getItem(storageKey(one)));
+    if (!database) {
+      const opening = globalThis.indexedDB.open("dg_keras");
+      opening.onupgradeneeded = () => opening.result.createObjectStore("work");
+      database = await resultOf(opening);
+    }
+    const store = database.transaction("work").objectStore("work");
+    const kept = await Promise.all(some.map((one) => resultOf(store.get(storageKey(one)))));
+    for (const [at, one] of some.entries()) setWork(one, kept[at] ?? firstWork(one));
   } catch {
     $("unkept").hidden = false;
   }
-  setWork(one, kept ?? { marks: one.start, done: false });
 }
 
-function keep(one) {
+async function keep(some) {
   try {
-    if (isTouched(one)) localStorage.setItem(storageKey(one), JSON.stringify(one.work));
-    else localStorage.removeItem(storageKey(one));
+    const transaction = database.transaction("work", "readwrite");
+    const store = transaction.objectStore("work");
+    for (const one of some) {
+      if (isTouched(one)) store.put(one.work, storageKey(one));
+      else store.delete(storageKey(one));
+    }
+    transaction.commit(); // At once, so that it holds if the page is closed next.
+    await resultOf(transaction);
+    otherTabs.postMessage(some.map(storageKey));
   } catch {
     $("unkept").hidden = false;
   }
 }
+
+const firstWork = (one) => ({ marks: one.start, done: false });
 
 function setWork(one, work) {
   one.work = work;
@@ -68,10 +92,8 @@ function setWork(one, work) {
 /** Give photos new work, from pairs of [photo, work], and return the pairs that undo it. */
 function swap(pairs) {
   const before = pairs.map(([one]) => [one, one.work]);
-  for (const [one, work] of pairs) {
-    setWork(one, work);
-    keep(one);
-  }
+  for (const [one, work] of pairs) setWork(one, work);
+  keep(pairs.map(([one]) => one));
   say();
   refresh();
   return before;
@@ -220,10 +242,11 @@ function redraw() {
 
 function draw() {
   const [width, height] = [stage.clientWidth, stage.clientHeight];
-  [overlay.width, overlay.height] = [width * devicePixelRatio, height * devicePixelRatio];
+  const density = globalThis.devicePixelRatio;
+  [overlay.width, overlay.height] = [width * density, height * density];
   if (!isShown || kind === "labels") return;
   const [pen, radius] = [overlay.getContext("2d"), dotRadius()];
-  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.scale(density, density);
   const outline = ([x1, y1, x2, y2], colour) => {
     const box = [...onScreen(x1, y1), (x2 - x1) * view.zoom, (y2 - y1) * view.zoom];
     [pen.strokeStyle, pen.lineWidth] = ["black", 3];
@@ -267,7 +290,7 @@ function drag(event) {
   const [from, to] = [pointers.get(event.pointerId), placeOf(event)];
   if (!from || !gesture) return;
   pointers.set(event.pointerId, to);
-  if (gesture.does === "click" && distance(gesture.start, to) > (SLIP[event.pointerType] ?? 5)) {
+  if (gesture.does === "click" && distance(gesture.start, to) > SLIP) {
     gesture.does = dragsBox ? "box" : "move";
   }
   if (gesture.does === "box") {
@@ -288,7 +311,8 @@ function release(event) {
     const shortSide = draft ? Math.min(draft[2] - draft[0], draft[3] - draft[1]) : 0;
     if (shortSide >= 1 && shortSide * view.zoom > 3) {
       setMarks([...photo.work.marks, [chosenClass, ...draft]]);
-    } else if (gesture?.does === "click") click(inPhoto(gesture.start), event.pointerType);
+    } else if (draft) say("That box was too thin, and is not kept.");
+    else if (gesture?.does === "click") click(inPhoto(gesture.start), event.pointerType);
   }
   [gesture, draft] = [null, null];
   redraw();
@@ -302,8 +326,8 @@ function click([x, y], pointerType) {
   const area = ([, x1, y1, x2, y2]) => (x2 - x1) * (y2 - y1);
   const dots = marks.filter((mark) => !isBox(mark) && away(mark) <= reach);
   const boxes = marks.filter(([, x1, y1, x2, y2]) => x1 <= x && x <= x2 && y1 <= y && y <= y2);
-  const hit =
-    dots.sort((a, b) => away(a) - away(b))[0] ?? boxes.sort((a, b) => area(a) - area(b))[0];
+  const hit = dots.sort((a, b) => away(a) - away(b))[0] ??
+    boxes.sort((a, b) => area(a) - area(b))[0];
   if (hit) setMarks(marks.filter((mark) => mark !== hit));
   else if (kind === "boxes") say("To draw a box, drag while Box is on.");
   else if (x >= 0 && y >= 0 && x <= photo.size[0] && y <= photo.size[1]) {
@@ -327,13 +351,14 @@ function save() {
   const asBoxes = !dotted && (hasBoxes || kind === "boxes");
   const places = kind === "labels" ? [] : asBoxes ? CORNERS : ["x", "y"];
   const further = dotted && hasBoxes ? ["drawn_box"] : [];
-  const columns = ["image_name", ...places, "label", "domain", ...further, "checksum"];
+  const parts = photo.split ? ["domain", "split"] : ["domain"];
+  const columns = ["image_name", ...places, "label", ...parts, ...further, "checksum"];
   const lines = [columns.join()];
-  for (const { path, domain, checksum, work } of done) {
+  for (const { path, work, ...own } of done) {
     for (const mark of work.marks.length ? work.marks : [[""]]) {
       const [label, xmin, ymin, xmax, ymax] = mark;
       const [x, y] = mark.length > 1 ? centreOf(mark).map((value) => +value.toFixed(2)) : [];
-      const row = { image_name: path, x, y, xmin, ymin, xmax, ymax, label, domain, checksum };
+      const row = { ...own, image_name: path, x, y, xmin, ymin, xmax, ymax, label };
       if (isBox(mark)) row.drawn_box = mark.slice(1).join(" ");
       lines.push(columns.map((column) => cellOf(row[column] ?? "")).join());
     }
@@ -346,7 +371,7 @@ function save() {
   const begun = photos.filter((one) => isTouched(one) && !one.work.done);
   say(
     `Saved ${counted(done.length, "photo")} as ${csvName}, among your downloads.`,
-    "If that name was taken, the browser has added a number.",
+    "If that name was taken, the browser has added a number: use the newest file.",
     begun.length && `Left out as not done: ${counted(begun.length, "photo")}, as ${begun[0].name}.`,
     further.length && `Boxes will train as dots, since there are dots too, as in ${dotted.name}.`,
   );
@@ -491,6 +516,12 @@ function pressKey(event) {
   if (!event.repeat || (name === undefined && key !== "enter")) action();
 }
 
+for (const [at, one] of photos.entries()) {
+  one.option = $("photos").appendChild(new Option("", at + 1));
+  setWork(one, firstWork(one));
+}
+await restore(photos);
+
 for (const [name, action] of Object.entries(BUTTONS)) $(name).onclick = action;
 $("file").onchange = openFile;
 $("photos").onchange = ({ target }) => {
@@ -508,15 +539,8 @@ addEventListener("keydown", pressKey);
 // A clicked button does not take the focus, so Enter still means Done.
 addEventListener("mousedown", (event) => event.target.closest("button") && event.preventDefault());
 addEventListener("beforeunload", (event) => $("unkept").hidden || event.preventDefault());
-addEventListener("storage", ({ key }) => {
-  const one = photos.find((each) => storageKey(each) === key); // Another tab has changed it.
-  if (one) restore(one);
-  refresh();
-});
+otherTabs.onmessage = ({ data }) =>
+  restore(photos.filter((one) => data.includes(storageKey(one)))).then(refresh);
 
-for (const [at, one] of photos.entries()) {
-  one.option = $("photos").appendChild(new Option("", at + 1));
-  restore(one);
-}
 show(photos[location.hash.slice(1) - 1] ?? photos.find((one) => !one.work.done) ?? photo);
 new ResizeObserver(fit).observe(stage);

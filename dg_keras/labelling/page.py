@@ -9,7 +9,8 @@ reads:
 
 An image with nothing in it has one row, with no coordinates and no label. Boxes may be drawn on a
 page for points too. If there is also a point, they are saved as their centres, and a further column
-`drawn_box` lets the page open them again.
+`drawn_box` lets the page open them again. Images from folders such as `train` and `test` also get
+a `split`.
 
 A browser chooses where a file is saved, so `image_name` is the image's absolute path. It ends with
 the image's name, and `checksum` tells apart two names that both fit.
@@ -27,6 +28,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
+import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
@@ -65,6 +67,7 @@ def write_page(
     title: str = "Mark photos",
     instruction: str = "",
     csv_name: str = "labels.csv",
+    made_from: Sequence[str] = (),
 ) -> list[str]:
     """Write a page for marking, and return the names of the images on it.
 
@@ -84,13 +87,19 @@ def write_page(
         title: the page's heading.
         instruction: a sentence or two above the picture. By default, how to mark.
         csv_name: the name under which the browser saves the CSV.
+        made_from: as `outputs.claimed` takes it, so that another site's page is not replaced.
     """
     path = Path(os.path.abspath(path))  # noqa: PTH100
-    with outputs.claimed([path]):
+    with outputs.claimed([path], made_from=made_from):
         photos = _photos(path.parent, named)
         for name, photo in photos.items():
-            photo["start"] = _starting_marks(start[name], marks) if start and name in start else []
+            answer = start.get(name) if start else None
+            photo["start"] = _starting_marks(answer, marks, photo["size"]) if answer else []
             photo["frame"] = list(map(float, frames[name])) if frames and name in frames else None
+        splits = [layout.split_of(name.split("/")[:-1]) for name in photos]
+        if all(splits) and len(set(splits)) > 1:
+            for photo, split in zip(photos.values(), splits, strict=True):
+                photo["split"] = split
         identity = ascii((str(path), marks == "labels")).encode()
         job = {
             "id": hashlib.sha256(identity).hexdigest()[:12],
@@ -138,6 +147,8 @@ def _photo(folder: Path, name: str, source: Source) -> tuple[dict[str, Any], Pat
     is_its_file = isinstance(source, Path) or not own_file
     checksum = checksum_of(encoded if is_its_file else source)
     size = images.upright_size(source, encoded)
+    if encoded.startswith(images.JPEG_START):
+        images.read_bytes(source)  # It refuses one that is cut short, which a browser would show.
     # Named after its content, a picture is never replaced, so saved marks stay true of it.
     kept = path_inside(folder / PICTURES / checksum_of(encoded), name)
     file = Path(os.path.abspath(own_file)) if own_file else kept  # noqa: PTH100
@@ -178,11 +189,12 @@ def _addresses(file: Path, folder: Path) -> list[str]:
     return [file.as_uri()]
 
 
-def _starting_marks(answer: Prediction, marks: Marks) -> list[list[Any]]:
+def _starting_marks(answer: Prediction, marks: Marks, size: tuple[int, int]) -> list[list[Any]]:
     """Give each mark as its class, followed by no coordinates, or two, or four."""
     if answer.boxes is None:
         return [[label] for label in answer.labels[:1]]
     places = centres_of(answer.boxes) if marks == "points" else answer.boxes.astype(float)
+    places = places.clip(0, np.resize(size, places.shape[1]))
     return [[label, *at] for label, at in zip(answer.labels, places.round(1).tolist(), strict=True)]
 
 

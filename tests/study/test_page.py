@@ -3,7 +3,6 @@ import html
 import io
 import json
 import re
-import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -21,6 +20,7 @@ from dg_keras.pages.gallery import card_of
 from dg_keras.study import charts
 from dg_keras.study.mistakes import confusion_matrix, find_mistakes
 from dg_keras.study.outcome import read_outcome
+from tests.browser import chromium_or_skip
 from tests.study.fabricated import plan_sweep, write_predicted_run, write_report
 
 DOMAINS = ("<script>", "$x^2$", "plain")
@@ -88,9 +88,7 @@ def picture_at(address):
 
 def seen_in_a_browser(sweep, probe):
     tmp_path = sweep.parent
-    browser = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
-    if not browser:
-        pytest.skip("neither chromium nor google-chrome is installed")
+    browser = chromium_or_skip()
     write_report(sweep)
     (tmp_path / "probe.html").write_text(probe)
     switches = (

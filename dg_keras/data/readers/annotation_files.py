@@ -80,7 +80,8 @@ class AnnotationFile:
         if not self.per_domain:
             domain = layout.domain_of(folders, domain)
         split = layout.split_name(fields["split"]) if fields.get("split") else self.split
-        split = split or layout.split_of(folders)
+        if "checksum" not in fields:  # The page for marking gives whole paths, and states splits.
+            split = split or layout.split_of(folders)
         domain = fields.get("domain") or domain
         return Example(name, domain, source, split=split, origin=origin, fields=fields)
 
