@@ -13,6 +13,10 @@ const COLOURS = ["#ff4f9a", "#2ee6ff", "#ffe119", "#7dff5c", "#ff9433", "#c49bff
 const SLIP = kind === "boxes" ? 5 : 10; // How far a pointer may move, in what is still a click.
 const CORNERS = ["xmin", "ymin", "xmax", "ymax"];
 
+const sharedFolder = photos.reduce((folder, { name }) => {
+  while (!name.startsWith(folder)) folder = folder.replace(/[^/]*\/$/, "");
+  return folder;
+}, photos[0].name.replace(/[^/]*$/, ""));
 const view = { x: 0, y: 0, zoom: 1 };
 const [undos, redos] = [[], []];
 let photo = photos[0];
@@ -86,7 +90,7 @@ function setWork(one, work) {
   for (const [name] of work.marks) if (!classes.includes(name)) classes.push(name);
   const answer = kind === "labels" ? work.marks[0]?.[0] : work.marks.length;
   const state = work.done ? ` ✓ ${answer}` : isTouched(one) ? " (not done)" : "";
-  one.option.textContent = `${one.option.value}. ${one.name}${state}`;
+  one.option.textContent = `${one.option.value}. ${one.name.slice(sharedFolder.length)}${state}`;
 }
 
 /** Give photos new work, from pairs of [photo, work], and return the pairs that undo it. */
@@ -178,7 +182,7 @@ function refresh() {
   $("photos").value = photo.option.value;
   $("undo").disabled = !undos.length;
   $("done").textContent = done ? "Done ✓" : "Done";
-  $("done").setAttribute("aria-pressed", done);
+  document.body.classList.toggle("done", done);
   $("box").setAttribute("aria-pressed", dragsBox);
   for (const [at, name] of classes.entries()) {
     const button = $("classes").children[at] ?? addClassButton(name, at);
@@ -407,11 +411,13 @@ function markOf(row, size) {
     const wanted = kind === "labels" ? "label, and no coordinates" : "x and y, or xmin to ymax";
     throw new Error(`This page reads a table with the columns ${wanted}.`);
   }
-  const label = row.label ?? row.class ?? classes[0];
+  const typed = row.label || row.class || (classes.length === 1 ? classes[0] : "");
+  const alike = (name) => name.localeCompare(typed, "en", { sensitivity: "accent" }) === 0;
+  const label = classes.includes(typed) ? typed : classes.find(alike) ?? typed;
   const cells = row.drawnbox?.match(/\S+/g) ?? columns.map((column) => row[column]);
   if (!(kind === "labels" ? label : cells.some(Boolean))) return null;
   // 1,024 could be either of two numbers.
-  const isNumber = (text) => /^(?![1-9]\d{0,2},\d{3}$)\d*[.,]?\d+$/.test(text);
+  const isNumber = (text) => /^(?![1-9]\d{0,2},\d{3}$)\d*[.,]?\d+(e[-+]?\d+)?$/i.test(text);
   const place = cells.map((text) => (isNumber(text) ? +text.replace(",", ".") : Number.NaN));
   if (!label || !place.every((value, at) => value <= size[at % 2] + 1)) {
     throw new Error(`Row ${row.number} needs a class and a place in its photo: ${cells.join(" ")}`);
@@ -487,7 +493,8 @@ const BUTTONS = {
     refresh();
   },
   empty: markEmpty,
-  done: () => (photo.work.done ? change([[photo, { ...photo.work, done: false }]]) : accept()),
+  reopen: () => change([[photo, { ...photo.work, done: false }]]),
+  done: accept,
 };
 const SHORTCUTS = {
   enter: accept,

@@ -158,7 +158,7 @@ class Gallery:
         near = {1, self._pages, *(number + way * step for step in steps for way in (-1, 1))}
         numbers = [n for n in sorted(near) if 0 < n <= self._pages]
         links = {n: page_path(self._folder, n, series).name for n in numbers}
-        orders = {self._order: AS_ADDED, "By count, highest first": BY_COUNT}
+        orders = {self._order: AS_ADDED, "By count": BY_COUNT}
         page = rendered(
             "gallery.html",
             title=self._title,

@@ -53,6 +53,7 @@ def test_dots_survive_a_reload_and_only_done_photos_are_saved(visit, page, photo
     np.testing.assert_allclose(found["a.png"].points, [(20, 30), (150, 20), (180, 130)], atol=1)
     assert found["a.png"].box_labels == ("ear", "ear", "weed")
     assert len(found["b.png"].points) == 0
+    person.press("Previous")
     assert person.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     for button in person.page.locator("button:visible").all():
         box = button.bounding_box()
@@ -125,7 +126,7 @@ def test_a_saved_file_opens_in_another_browser_also_after_a_spreadsheet(visit, p
     text = saved.read_text("utf-8-sig")
 
     german = text.replace(",", ";").replace(".", ",").replace(",png", ".png").replace("\n", "\r\n")
-    moved = text.replace(str(tmp_path), "D:\\work")
+    moved = text.replace(str(tmp_path), "D:\\work").replace("weed", "Weed")
     for content, encoding in [(german.replace(",5 ", ".5 "), "utf-16"), (moved, "utf-8")]:
         (file := tmp_path / "again.csv").write_text(content, encoding, newline="")
         other = visit(page)
@@ -148,6 +149,17 @@ def test_a_wrong_file_changes_nothing(visit, page, tmp_path, content, cause):
     person = visit(page)
     assert cause in person.open(tmp_path / "wrong.csv")
     assert person.reads("progress") == "0 of 3 done"
+
+
+def test_a_corrected_photo_stays_done_until_it_is_reopened(visit, page):
+    person = visit(page)
+    for place in [(20, 30), (90, 90)]:
+        person.click(*place)
+        person.press("Done")
+        person.press("Previous")
+    assert len(saved_rows(person.save())) == 2
+    person.press("Reopen")
+    assert (person.reads("progress"), person.classes[0]) == ("0 of 3 done", "ear: 2")
 
 
 def test_folders_that_divide_the_photos_keep_their_splits(visit, photos, tmp_path):
