@@ -411,7 +411,8 @@ function markOf(row, size) {
     const wanted = kind === "labels" ? "label, and no coordinates" : "x and y, or xmin to ymax";
     throw new Error(`This page reads a table with the columns ${wanted}.`);
   }
-  const typed = row.label || row.class || (classes.length === 1 ? classes[0] : "");
+  const hasOneClass = classes.length === 1 || !("label" in row || "class" in row);
+  const typed = row.label || row.class || (hasOneClass ? classes[0] : "");
   const alike = (name) => name.localeCompare(typed, "en", { sensitivity: "accent" }) === 0;
   const label = classes.includes(typed) ? typed : classes.find(alike) ?? typed;
   const cells = row.drawnbox?.match(/\S+/g) ?? columns.map((column) => row[column]);
