@@ -211,9 +211,10 @@ class Run:
         images: Any,
         *,
         out: Location = None,
-        checked: Location = None,
+        checked: Location | Sequence[str | Path] = None,
         side_csv: Location = None,
         total_by: str | Sequence[str] | None = None,
+        plots: Location = None,
         margin: float | None = None,
         max_error: float | None = None,
         seed: int = 0,
@@ -229,10 +230,11 @@ class Run:
 
         Args:
             images: the site's, as `predict` takes them. They need no labels.
-            out: a folder for the page and the sheet to fill in. Without it, no file is written.
-            checked: that sheet, to_check.csv, with counts or labels filled in.
+            out: a folder for the pages and the sheet to fill in. Without it, no file is written.
+            checked: the CSV that check.html saved, or to_check.csv filled in; or a list of such.
             side_csv: a table with a row for each image, and columns such as site, date and plot.
-            total_by: the columns of `side_csv` to total by.
+            total_by: the columns of `side_csv` to total by, or names for the levels of folders.
+            plots: a GeoJSON file of plots on a mosaic, each of which gets its corrected count.
             margin: the precision wanted of a total, such as 0.1, which sizes the hand check.
             max_error: with a classifier's `checked`, the share of accepted labels that may be
                 wrong, such as 0.05. `"accept"` then has the `min_confidence` to give `predict`.
@@ -264,6 +266,7 @@ class Run:
             checked=checked,
             side_csv=side_csv,
             total_by=total_by,
+            plots=plots,
             margin=margin,
             max_error=max_error,
             seed=seed,

@@ -8,9 +8,9 @@ seed. It needs the runs' predictions and annotations, but no images and no Tenso
 
 import argparse
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -44,31 +44,46 @@ def print_totals(runs: Iterable[str | Path], split: str = "test", draws: int = 2
     return [row for rows in tables.values() for row in rows]
 
 
-def _of_run(folder: RunFolder, split: str, draws: int) -> tuple[str, list[Row]]:
+class UnseenDomain(NamedTuple):
+    name: str
+    images: list[str]
+    said: list[Any]
+    """The run's answer for each image: its label, or its objects by class."""
+    true: list[Any]
+
+
+def unseen_answers(folder: RunFolder, split: str) -> Iterator[UnseenDomain]:
+    """Pair a run's stored answers with the truth, in each domain that it did not train on."""
     config, recorded = folder.read_config()
     dataset = dataset_of(config, download=False)
     examples = split_as_configured(dataset, config).parts[split]
     predictions = task_named(recorded.task).read_predictions(folder.predictions / f"{split}.csv")
     answers, _ = pair_predictions(examples, predictions, dataset.classes)
-    measure: Callable[[list[str], list[Any], list[Any], int], Row]
     said: list[Any]
     true: list[Any]
     if counting := folder.read_results().get("counting"):
-        measure, size, what = _of_counts, COUNTS, "the total"
         said = [Counter(answer.above(counting["threshold"]).labels) for answer in answers]
         true = [{"count": len(example.box_labels)} for example in examples]
     else:
-        measure, size, what = _of_labels, LABELS, "accuracy"
         said, true = [answer.labels[0] for answer in answers], [e.label for e in examples]
+    for domain, rows in positions_by_key([example.domain for example in examples]).items():
+        if domain not in recorded.trained_on:
+            names = [f"{examples[at].name} {at}" for at in rows]
+            yield UnseenDomain(domain, names, [said[at] for at in rows], [true[at] for at in rows])
+
+
+def _of_run(folder: RunFolder, split: str, draws: int) -> tuple[str, list[Row]]:
+    measure, size, what = _of_labels, LABELS, "accuracy"
+    if folder.read_results().get("counting"):
+        measure, size, what = _of_counts, COUNTS, "the total"
     rows = []
-    for domain, members in positions_by_key([example.domain for example in examples]).items():
-        if domain in recorded.trained_on or len(members) < 2 * size:
-            print(f"Left out {domain}: it was trained on, or has under {2 * size} images.")
+    for domain, names, said, true in unseen_answers(folder, split):
+        if len(names) < 2 * size:
+            print(f"Left out {domain}: it has under {2 * size} images.")
             continue
-        names = [f"{examples[at].name} {at}" for at in members]
-        found = measure(names, [said[at] for at in members], [true[at] for at in members], draws)
-        rows.append({"domain": domain, "images": len(members), **found})
-    return f"{dataset.name}: {what} from {size} checks a domain, over {draws} draws (%)", rows
+        rows.append({"domain": domain, "images": len(names), **measure(names, said, true, draws)})
+    name = dataset_of(folder.read_config()[0], download=False).name
+    return f"{name}: {what} from {size} checks a domain, over {draws} draws (%)", rows
 
 
 def _drawn(

@@ -15,20 +15,24 @@ import numpy as np
 from PIL import ImageDraw
 
 from dg_keras import files, outputs
+from dg_keras.assess.follow_up import FollowUp
 from dg_keras.assess.hand_check import QUANTITIES, CheckResult, HandCheck
+from dg_keras.assess.marks import frame_of, holds_marks
 from dg_keras.assess.sheet import CHECKSUM, NAME, checksum_of, compare_record, holds_work
 from dg_keras.assess.survey import ALARMING_SHARE, Survey, cached_survey
 from dg_keras.assess.verdict import (
     Assessment,
+    Step,
+    command_line,
     describe_accuracy,
     describe_total,
     next_steps,
     weakness_of,
 )
 from dg_keras.config import trust
-from dg_keras.config.private_paths import bare, without_folders
+from dg_keras.config.private_paths import bare, marked, without_folders
 from dg_keras.data.io.images import contents, picture
-from dg_keras.data.io.text_files import csv_rows, peek_text
+from dg_keras.data.io.text_files import csv_rows, has_columns, peek_text
 from dg_keras.errors import UserError
 from dg_keras.geo import overlaps
 from dg_keras.geo.map_files import geojson_file
@@ -62,9 +66,13 @@ def assess(
 
     `flags` holds `threshold`, the `READING_FLAGS`, and the keywords of `HandCheck`.
     """
+    checked = flags["checked"] or []
+    checked = [checked] if isinstance(checked, str | os.PathLike) else checked
+    tables = {key: Path(flags[key]).expanduser() for key in ("side_csv", "plots") if flags[key]}
+    flags |= tables | {"checked": [Path(path).expanduser() for path in checked]}
+    inputs = [*tables.values(), *flags["checked"]]
+    repeated = flags | {"neighbours": neighbours, "dataset": dataset}
     reading = {flag: flags.pop(flag) for flag in READING_FLAGS}
-    inputs = {key: Path(flags[key]).expanduser() for key in ("checked", "side_csv") if flags[key]}
-    flags |= inputs
     threshold = flags.pop("threshold")
     with trust.granted(model.trust_code), ExitStack() as stack:
         model.task.counting(threshold)
@@ -75,7 +83,7 @@ def assess(
         except UserError as error:
             raise UserError(f"--neighbours shows training images. {error}") from None
         everything = _with_short_names(GivenImages.of(images), flags["checked"])
-        given = _read_site(model, everything, reading, flags["side_csv"], flags["total_by"])
+        given = _read_site(model, everything, reading, flags)
         place = Path(out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser()
         if model.folder.holds(place):
             raise UserError(f"{out} is part of the run in {model.path}. Choose another --out.")
@@ -83,7 +91,7 @@ def assess(
         quantity = QUANTITIES[model.task.name](model.classes)
         copies = {name: everything.named[name] for name in given.copies}
         check = HandCheck(given.named, quantity, place, copies=copies, **flags)
-        stack.enter_context(folder.claimed([*inputs.values()], [*given.fingerprints.values()]))
+        stack.enter_context(folder.claimed(inputs, [*given.fingerprints.values()]))
 
         reference = reference_making.reference_of(model, dataset)
         survey = cached_survey(model, given, reference, threshold, place / ".survey.npz")
@@ -98,9 +106,11 @@ def assess(
             describe_total(assessment, model, threshold)
         to_label = _images_to_label(model, survey, given.named)
         assessment.to_label = list(to_label)
+        follow_up: list[Step] = []
         if out:
             folder.write_lists(assessment, result, quantity.column, to_label)
-        assessment.steps = next_steps(assessment, result.requests)
+            follow_up = FollowUp(model, images, given, place, repeated).steps(assessment, result)
+        assessment.steps = next_steps(assessment, follow_up)
         if out:
             page = _page(assessment, result.table, model, given, images, training)
             files.write_text(assessment.files["page"], page)
@@ -118,13 +128,17 @@ def short_names(names: Sequence[str]) -> dict[str, str]:
     return {name: name.removeprefix(shared) for name in names}
 
 
-def _with_short_names(given: GivenImages, checked: Path | None) -> GivenImages:
+def _with_short_names(given: GivenImages, checked: Sequence[Path]) -> GivenImages:
     short = short_names(list(given.named))
     cut = next((name.removesuffix(own) for name, own in short.items() if name != own), "")
     if given.are_listed or not cut or len(set(short.values())) < len(short):
         return given
-    # A sample is drawn by name, so a sheet that has the long names keeps them.
-    if checked and f"\n{cut}" in peek_text(checked):
+    # A sample is drawn by name, so a sheet that has the long names keeps them. A page's CSV,
+    # which has a domain, holds whole paths whatever the names.
+    sheets = (
+        path for path in checked if not has_columns(path, ["domain"]) and not holds_marks(path)
+    )
+    if any(f"\n{cut}" in peek_text(path) for path in sheets):
         return given
     named = {short[name]: source for name, source in given.named.items()}
     fingerprints = {short[name]: value for name, value in given.fingerprints.items()}
@@ -132,9 +146,10 @@ def _with_short_names(given: GivenImages, checked: Path | None) -> GivenImages:
 
 
 def _read_site(
-    model: Model, given: GivenImages, reading: dict[str, Any], side_csv: Any, total_by: Any
+    model: Model, given: GivenImages, reading: dict[str, Any], flags: Mapping[str, Any]
 ) -> GivenImages:
     """Take each image once, and each mosaic as many images: its patches, which share no object."""
+    side_csv, total_by = flags["side_csv"], flags["total_by"]
     if not given.named:
         raise UserError("There are no images to assess.")
     given = without_copies(given, side_csv, total_by)
@@ -143,7 +158,7 @@ def _read_site(
             f"{shared[0]} and {given.copies[shared[0]]} are the same picture, but "
             f"{side_csv or '--total_by'} puts them in different groups. Remove the wrong one."
         )
-    given = read_images(model, given, reading | {"side_csv": side_csv, "total_by": total_by})
+    given = read_images(model, given, {**reading, **flags}, for_maps=bool(flags["plots"]))
     if model.task.counts_objects:
         overlaps.require_apart(given.named, side_csv, total_by)
     named: dict[str, Any] = {}
@@ -185,15 +200,18 @@ def _judge(
         assessment["weakness"] = weakness
     answers = survey.counts if check.quantity.is_total else map(min, survey.counts)
     # A run may have to read its data to tell, so it is asked only where that matters.
-    matters = check.checked or model.recorded.adaptations
+    matters = check.has_answers or model.recorded.adaptations
     familiar = np.flatnonzero(survey.reasons == 0)
     result = check.compare(
         dict(zip(survey.names, answers, strict=True)),
         were_trained_on=TrainedOn.of_run(model.folder).among_sources if matters else None,
         trusted=() if weakness else survey.familiar,
         confidence={survey.names[at]: survey.confidence[at] for at in familiar},
+        objects=survey.objects,
     )
     assessment.update(result.entries)
+    if check.quantity.is_total:
+        assessment.by_hand = {name: answer["count"] for name, answer in result.answers.items()}
     warnings += result.warnings
     if survey.probabilities.size and "accuracy" not in assessment:
         describe_accuracy(assessment, model, reference)
@@ -252,6 +270,8 @@ def _page(
         "assessment.html",
         assessment=assessment,
         table=table,
+        to_copy=_to_copy,
+        hand_counts=_hand_counts(assessment),
         classes=weakest_first(assessment.class_scores),
         reasons={REASON_WORDS[reason]: count for reason, count in assessment.reasons.items()},
         shown=shown,
@@ -264,6 +284,18 @@ def _page(
         private=without_folders,
         embedded=_embedded,
     )
+
+
+def _to_copy(command: Sequence[str]) -> str:
+    """Write a command for the page, with a mark that only this machine reads for each folder."""
+    return command_line(marked(word) if Path(word).is_absolute() else word for word in command)
+
+
+def _hand_counts(assessment: Assessment) -> list[tuple[str, int, int | str]]:
+    """List each counted image, with its count by hand and by the model."""
+    by_hand = assessment.by_hand
+    images = (image for image in assessment.each_image() if image.image_name in by_hand)
+    return [(image.image_name, by_hand[image.image_name], image.answer) for image in images]
 
 
 class OutputFolder:
@@ -302,17 +334,21 @@ class OutputFolder:
         """Write all but the page, with the model's answers under `column`; and list the files."""
         table, wanted = self.path / "images.csv", self.path / "to_label.csv"
         header = [NAME, column, "novelty", "unfamiliar", "reasons"]
-        with csv_rows(table, [*header, "scale"] if "scale" in assessment else header) as write:
+        header += ["scale"] if "scale" in assessment else []
+        by_hand = assessment.by_hand
+        with csv_rows(table, [*header, "by_hand"] if by_hand else header) as write:
             for image, scale in zip(assessment.each_image(), assessment.survey.scales, strict=True):
                 novelty = "" if math.isnan(image.novelty) else f"{image.novelty:.3f}"
                 numbers = [novelty, int(image.unfamiliar), "; ".join(image.reasons)]
                 if scale:
                     numbers.append(f"{scale.factor:.4g}")
+                if by_hand:
+                    numbers.append(by_hand.get(image.image_name, ""))
                 write([image.image_name, str(image.answer)], numbers)
         if wanted.exists() and not outputs.is_ours(wanted):
             log.warning("Warning: %s may have been added to, so it is kept.", wanted)
         else:
-            to_fill = [] if column == "count" else [column]  # Boxes are drawn in another tool.
+            to_fill = [] if column == "count" else [column]
             header = [NAME, *to_fill, "novelty", "uncertainty", CHECKSUM]
             with outputs.claimed([wanted]), csv_rows(wanted, header) as write:
                 for name, scores in to_label.items():
@@ -346,8 +382,9 @@ class OutputFolder:
             elif path.read_bytes() != encoded:
                 log.warning("Warning: %s is out of date. It may have boxes, so it is kept.", path)
         check.requests.append(
-            f"The patches' pictures are in {to_check} and {to_label}. In the first, count the "
-            "objects whose centre is inside the blue frame. In the second, box every object."
+            f"For a spreadsheet or another tool, the patches' pictures are in {to_check} and "
+            f"{to_label}. In the first, count the objects whose centre is inside the blue frame. "
+            "In the second, mark every object."
         )
         assessment.files |= {"pictures to check": to_check, "pictures to label": to_label}
 
@@ -379,10 +416,7 @@ def _embedded(source: Any, side: int) -> str | None:
 
 def _write_framed(patch: Patch, path: Path) -> None:
     """Draw a frame around the part of a patch whose objects count."""
-    framed, windows = patch.picture(), patch.mosaic.windows
-    rows, columns = windows.cell_within(*patch.place)
-    scales = np.tile(patch.mosaic.window_size.span / np.array(windows.spans), 2)
-    frame = scales * (columns.start, rows.start, columns.stop, rows.stop)
-    ImageDraw.Draw(framed).rectangle(frame.tolist(), outline=TRUE_COLOUR)
+    framed = patch.picture()
+    ImageDraw.Draw(framed).rectangle(frame_of(patch), outline=TRUE_COLOUR)
     with files.atomic(path) as staged:
         framed.save(staged, quality=95, subsampling=0, comment=DRAWN_MARK)

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -104,14 +104,18 @@ class Labels:
         said = answers.predicted.count(self.other) / len(true)
         return Statistic(said, checked, intervals[self.other], "checked")
 
-    def margin_after(self, answers: PairedAnswers, more: np.ndarray) -> float:
-        """Forecast the accuracy's half-width once `more` are labelled too."""
+    def margins(self, answers: PairedAnswers) -> Callable[[np.ndarray], float]:
+        """Make a forecast of the accuracy's half-width once more images are labelled."""
         checked, images = int(answers.is_checked.sum()), len(answers.true)
         pairs = zip(answers.predicted, answers.true, strict=True)
         right = sum(said == label for said, label in pairs)
-        # A run of right answers is not expected to last.
-        hits = right + round(len(more) * (right + 1) / (checked + 2))
-        return hits_interval(hits, checked + len(more), images).half_width / images
+
+        def margin_after(more: np.ndarray) -> float:
+            # A run of right answers is not expected to last.
+            hits = right + round(len(more) * (right + 1) / (checked + 2))
+            return hits_interval(hits, checked + len(more), images).half_width / images
+
+        return margin_after
 
 
 def missed_class(class_scores: Mapping[str, Any], where: str) -> str | None:

@@ -36,6 +36,24 @@ class Interval(NamedTuple):
         return Interval(*(value / amount for value in self))
 
 
+@dataclass(frozen=True)
+class Pieces:
+    """The parts of a site's images that its groups are made of. Only a plot's edge cuts one."""
+
+    image: np.ndarray
+    """The position of each piece's image."""
+    extent: np.ndarray
+    """Each one's ground, as a share of a whole image's."""
+    predicted: Sequence[Mapping[str, int]]
+    """The model's objects in each, by class."""
+    levels: Sequence[np.ndarray] = ()
+    """For each way in which the model's errors may differ, such as by date, each piece's group."""
+
+    @classmethod
+    def whole(cls, predicted: Sequence[Any], levels: Sequence[np.ndarray] = ()) -> "Pieces":
+        return cls(np.arange(len(predicted)), np.ones(len(predicted)), predicted, levels)
+
+
 @dataclass
 class PairedAnswers:
     """The model's answer and a person's for each image, in the order in which they are sampled."""
@@ -46,6 +64,10 @@ class PairedAnswers:
     strata: Sequence[np.ndarray]
     trained_on: Set[int] = frozenset()
     """The positions to leave out of an accuracy, since the model trained on their images."""
+    pieces: Pieces | None = None
+    """By default, the images themselves."""
+    photo_areas: np.ndarray | None = None
+    """The ground in each image, if they are photos that only sample their plots."""
 
     @property
     def is_checked(self) -> np.ndarray:
@@ -62,16 +84,25 @@ class Statistic:
     interval: Interval | None = None
     basis: str = ""
     """The interval's source: `checked`; `borrowed`, mostly from other images; or one of `FLAWS`."""
+    of_plot: Interval | None = None
+    """A total's interval had its photos lain anywhere in their plot, which gives the density's."""
+
+    @property
+    def is_exact(self) -> bool:
+        return bool(self.interval and self.interval.low == self.interval.high)
+
+    def per(self, area: float) -> "Statistic":
+        """Make a density of a total."""
+        interval, predicted = self.of_plot or self.interval, (self.predicted or 0) / area
+        return Statistic(predicted, self.checked, interval and interval.per(area), self.basis)
 
     def as_json(self, area: float | None) -> dict[str, Any]:
+        entry = self._numbers() | ({"basis": self.basis} if self.interval else {})
+        return entry | ({"per_m2": self.per(area)._numbers()} if area else {})
+
+    def _numbers(self) -> dict[str, Any]:
         numbers = {} if self.predicted is None else {"predicted": self.predicted}
-        entry: dict[str, Any] = dict(numbers)
-        if self.interval:
-            numbers |= self.interval._asdict()
-            entry.update(numbers, basis=self.basis)
-        if area:
-            entry["per_m2"] = {key: number / area for key, number in numbers.items()}
-        return entry
+        return numbers | (self.interval._asdict() if self.interval else {})
 
 
 @dataclass
@@ -105,6 +136,8 @@ class Estimates:
             if self.none_of_these:
                 accuracy["none_of_these"] = self.none_of_these.as_json(None)
             return accuracy | {"class_shares": classes}
+        if self.main.interval:
+            main["model_error"] = main["predicted"] - main["estimate"]
         extras = {"area_m2": self.area, "classes": classes}
         return {"total": main | {key: value for key, value in extras.items() if value}}
 
@@ -116,8 +149,7 @@ class Estimates:
         estimate, low, high = map(shown, main.interval)
         if main.basis in FLAWS:
             return f"{estimate} ({low} to {high}; {FLAWS[main.basis]})"
-        is_exact = main.checked == self.images
-        return estimate if is_exact else f"{estimate} (95% interval {low} to {high})"
+        return estimate if main.is_exact else f"{estimate} (95% interval {low} to {high})"
 
 
 class EstimatesTable:
@@ -149,15 +181,22 @@ class EstimatesTable:
                 words.append(f"The model counts {main.predicted:,} in {images}.")
             what = "counts, the corrected total" if self.is_total else "labels, the accuracy"
             words.append(f"By {main.checked:,} hand {what} is {site.in_words(self._shown)}.")
+            if self.is_total:
+                words.append(_error_in_words(main))
         if (other := site.none_of_these) and other.interval and other.interval.estimate:
             share = site.in_words(self._shown, other)
             words.append(f"The share of the images that show none of the classes is {share}.")
         if area := site.area:
-            density = site.in_words(lambda total: _amount(total / area))
+            density = site.in_words(_amount, main.per(area))
             what = "That" if main.interval else "The model's count"
             words.append(
                 f"{what} is {density} per m², over the {_amount(area)} m² that the images cover."
             )
+            if main.of_plot:
+                words.append(
+                    "A total is of the photographed ground. An interval per m² is for the whole "
+                    "plot, which the photos only sample, so counting them all does not close it."
+                )
         of_groups = [
             f"{self._name_of(group)}: {estimates.in_words(self._shown)}."
             for group, estimates in self.groups.items()
@@ -168,7 +207,7 @@ class EstimatesTable:
         if borrowed := sum(each.main.basis == "borrowed" for each in self.groups.values()):
             words.append(
                 f"In {counted(borrowed, 'group')} with few hand counts, the correction is mostly "
-                "borrowed from other images, and the interval is wide."
+                "borrowed from other images, and the interval allows for that."
             )
         return words
 
@@ -183,7 +222,8 @@ class EstimatesTable:
             for group, name, estimates, statistic in self._statistics():
                 values = [statistic.predicted, *(statistic.interval or [None] * 3)]
                 if area := estimates.area:
-                    values += [area, *(value and value / area for value in values)]
+                    density = statistic.per(area)
+                    values += [area, density.predicted, *(density.interval or [None] * 3)]
                 cells = ["" if value is None else round(value, 4) for value in values]
                 cells += [""] * (len(names) - len(cells))
                 where = ["group", *group] if group else whole_site
@@ -199,7 +239,7 @@ class EstimatesTable:
     def rows(self) -> list[list[str]]:
         """Give a header, and a row for the site, each class and each group; or none for one row."""
         # What matters most is on the left, where a phone shows it.
-        header = ["", "Estimate", "95% interval", "Per m²", "Model", "Checked", "Images"]
+        header = ["", "Estimate", "95% interval", "Per m²", "Model", "Error", "Checked", "Images"]
         rows = []
         for group, name, estimates, statistic in self._statistics():
             predicted, interval = statistic.predicted, statistic.interval
@@ -208,19 +248,27 @@ class EstimatesTable:
             where = self._name_of(group)
             if not self.is_total:
                 where = f"Accuracy, {where}" if where else "Accuracy"
-            estimate = limits = ""
-            best = None if self.site.main.interval else predicted
+            estimate = limits = error = per_m2 = ""
             if interval:
                 estimate, low, high = map(self._shown, interval)
-                limits, best = f"{low} to {high}", interval.estimate
+                limits = f"{low} to {high}"
                 if statistic.basis in FLAWS:
                     limits = f"not valid: {limits}"
+                elif statistic.is_exact:
+                    limits = "all counted" if self.is_total else "all labelled"
                 elif statistic.basis == "borrowed":
                     limits += " (borrowed)"
-            per_m2 = _amount(best / estimates.area) if best is not None and estimates.area else ""
+                if self.is_total:
+                    error = f"{(predicted or 0) - interval.estimate:+,.0f}".replace("+0", "0")
+            if estimates.area and (interval or not self.site.main.interval):
+                density = statistic.per(estimates.area)
+                per_m2 = _amount(density.predicted or 0)
+                if density.interval:
+                    form = "{}" if density.is_exact else "{} ({} to {})"
+                    per_m2 = form.format(*map(_amount, density.interval))
             model = "" if predicted is None else self._shown(predicted)
             sizes = [f"{size:,}" if size else "" for size in (statistic.checked, estimates.images)]
-            rows.append([name or where or "All", estimate, limits, per_m2, model, *sizes])
+            rows.append([name or where or "All", estimate, limits, per_m2, model, error, *sizes])
         used = [at for at in range(len(header)) if any(row[at] for row in rows)]
         return [[row[at] for at in used] for row in [header, *rows]] if len(rows) > 1 else []
 
@@ -235,6 +283,20 @@ class EstimatesTable:
         for group, estimates in self.by_group.items():
             for name, statistic in [(None, estimates.main), *estimates.classes.items()]:
                 yield group, name, estimates, statistic
+
+
+def _error_in_words(total: Statistic) -> str:
+    """Say how far the model's total is from the corrected one, as a share of that."""
+    assert total.interval and total.predicted is not None
+    estimate, low, high = total.interval
+    if not (error := total.predicted - estimate):
+        return "That is just what the model counted."
+    size = f"{abs(error):,.0f} too {'many' if error > 0 else 'few'}"
+    if estimate:
+        size += f", {abs(error) / estimate:.0%}" if 100 * abs(error) >= estimate else ", under 1%"
+    if low <= total.predicted <= high:
+        return f"So the model counted {size}, though its total lies within the interval."
+    return f"So the model counted {size}."
 
 
 def _amount(value: float) -> str:

@@ -1,14 +1,15 @@
-"""The choice of images to check by hand, and the groups of a side CSV that are sampled apart.
+"""The choice of images to check by hand: one sample, which all groups of a site share.
 
 Each image gets a place in one queue, from a hash of the seed and its name. A sample is the front
-of that queue. So it knows nothing of the model's answers, a larger sample extends a smaller one,
-and images that come or go leave the others' order alone.
+of that queue, or of each stratum's part of it. So it knows nothing of the model's answers, a larger
+sample extends a smaller one, and images that come or go leave the others' order alone.
 """
 
 import hashlib
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,22 +30,87 @@ from dg_keras.geo.mosaic import Patch
 PER_STRATUM = 10
 MOST_STRATA = 20
 FEWEST_PER_STRATUM = 2  # Enough checks to show both a stratum's error and how that varies.
+FEWEST_PER_BATCH = 3
+GROUPS_IN_A_SAMPLE, PER_DOUBLING = 4, 5
+"""The groups that the smallest sample serves, and the checks that each doubling of them adds."""
+MOST_ASKED = 0.25  # The share of a site beyond which its groups add no checks.
 
 
-def queued(names: Iterable[str], seed: int) -> list[str]:
-    """Put the images into the order in which they are sampled."""
+def queued(names: Iterable[str], seed: int, drawn_as: Mapping[str, str] | None = None) -> list[str]:
+    """Put the images into the order in which they are sampled. Some were once `drawn_as` others."""
 
     def place(name: str) -> bytes:
-        return hashlib.sha256(f"{seed}/{image_name(name)}".encode(errors="replace")).digest()
+        first_name = image_name((drawn_as or {}).get(name, name))
+        return hashlib.sha256(f"{seed}/{first_name}".encode(errors="replace")).digest()
 
     return sorted(names, key=lambda name: (place(name), name))
+
+
+class SamplePlan:
+    """The order in which a site's images are checked, and how many are asked for at first.
+
+    Each batch of images is sampled by itself, so a later one leaves the earlier samples alone.
+
+    Args:
+        groups: the group of each image in the queue.
+        batches: the positions of the images that came together, the earliest first.
+        size: the sample of a site without groups.
+    """
+
+    def __init__(self, groups: Sequence[Group], batches: Sequence[np.ndarray], size: int) -> None:
+        self.batches = batches
+        self._strata = [strata_of(len(rows), members_of(groups, rows)) for rows in batches]
+        pairs = list(zip(batches, self._strata, strict=True))
+        self.strata = [rows[stratum] for rows, strata in pairs for stratum in strata]
+        self.drawn: list[int] = []
+        progress, images, seen = np.zeros(len(groups)), 0, set[Group]()
+        for rows, strata in pairs:
+            images += len(rows)
+            seen.update(groups[at] for at in rows)
+            share = math.ceil(sample_size(size, len(seen), images) * len(rows) / images)
+            order = rows[in_sheet_order(strata)]
+            self.drawn += order[: max(share, FEWEST_PER_BATCH)].tolist()
+            progress[order] = np.arange(len(rows)) / len(rows)
+        progress[self.drawn] = np.arange(-len(self.drawn), 0)
+        self.order = np.argsort(progress, kind="stable")
+
+    def skipped(self, is_checked: np.ndarray) -> list[int]:
+        """Find the images that were passed over, without which the checks are no random sample."""
+        pairs = zip(self.batches, self._strata, strict=True)
+        return [int(rows[at]) for rows, strata in pairs for at in skipped(strata, is_checked[rows])]
+
+
+def sample_size(size: int, groups: int, images: int) -> int:
+    """Add a few checks for each doubling of the groups, but never ask for most of a site."""
+    doublings = max(math.log2(groups / GROUPS_IN_A_SAMPLE), 0)
+    return max(size, min(size + round(PER_DOUBLING * doublings), int(MOST_ASKED * images)))
+
+
+def members_of(groups: Sequence[Group], rows: Iterable[int]) -> dict[Group, list[int]]:
+    """Give the places among `rows` of each group's members, with plot 9 before plot 10."""
+    members = defaultdict(list)
+    for place, at in enumerate(rows):
+        members[groups[at]].append(place)
+    return {group: members[group] for group in sorted(members, key=_natural_order) if group}
+
+
+def levels_of(groups: Sequence[Group]) -> list[np.ndarray]:
+    """Number the groups by each column, and by each run of columns from the first."""
+    width = max(map(len, groups))
+    parts = [slice(start, end + 1) for end in range(width) for start in {0, end}]
+    return [numbered([group[part] for group in groups]) for part in parts]
+
+
+def numbered(keys: Iterable[Hashable]) -> np.ndarray:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], int)
 
 
 def strata_of(image_count: int, groups: Mapping[Group, Sequence[int]]) -> list[np.ndarray]:
     """Divide the queue's positions into strata: each large group's, and all the others.
 
-    Ten from each of many groups, or of small ones, would be most of the work of counting them all.
-    Those are joined by their leading columns, as plots are by their field.
+    A sample cannot reach each of many groups, or of small ones. Those are joined by their leading
+    columns, as plots are by their field.
     """
     everything = np.arange(image_count)
     for depth in range(max(map(len, groups), default=0), 0, -1):
@@ -69,20 +135,13 @@ def in_sheet_order(strata: Sequence[np.ndarray]) -> np.ndarray:
     return np.argsort(turns, kind="stable")
 
 
-def drawn(strata: Sequence[np.ndarray], size: int) -> list[int]:
-    """Draw `size` images, or ten from each of several strata, in the sheet's order."""
-    if len(strata) > 1:
-        size = sum(min(len(members), PER_STRATUM) for members in strata)
-    return in_sheet_order(strata)[:size].tolist()
-
-
 def are_first_in_queue(is_checked: np.ndarray) -> bool:
     """Tell whether the checked images are the queue's first, and so a sample of the whole site."""
     return bool(is_checked[: is_checked.sum()].all())
 
 
 def skipped(strata: Sequence[np.ndarray], is_checked: np.ndarray) -> list[int]:
-    """Find the images that were passed over, and without which the checks are no random sample."""
+    """Find the images of one batch that were passed over."""
     if are_first_in_queue(is_checked):
         return []
     if any(is_checked[rows].sum() < min(FEWEST_PER_STRATUM, len(rows)) for rows in strata):
@@ -92,7 +151,7 @@ def skipped(strata: Sequence[np.ndarray], is_checked: np.ndarray) -> list[int]:
 
 
 class SiteGroups:
-    """The group of each of a site's images, and the ground that it covers, from a side CSV.
+    """The group of each of a site's images, and the ground that it covers.
 
     Areas are read only `with_areas`. A mosaic's patches take its row, but know their own area.
     """
@@ -119,17 +178,21 @@ class SiteGroups:
                 f"{side_csv} has no row for {counted(len(grouping.unlisted), 'image')}, such as "
                 f"{grouping.unlisted[0]}. They make a group of their own."
             )
+        self._has_patches = bool(patches)
         if side_csv and with_areas:
             self._read_areas(side_csv, grouping.rows)
         if table and not total_by and not self._areas:
             raise UserError(" ".join([str(table.nothing_to_total_by()), *self.warnings]))
 
-    def members(self, names: Iterable[str]) -> dict[Group, list[int]]:
-        """Give the positions of each group's images among `names`."""
-        members = defaultdict(list)
-        for at, name in enumerate(names if self.columns else ()):
-            members[self._groups[name]].append(at)
-        return {group: members[group] for group in sorted(members, key=_natural_order)}
+    def of(self, names: Iterable[str]) -> list[Group]:
+        return [self._groups[name] for name in names]
+
+    def photo_areas(self, names: Iterable[str]) -> np.ndarray | None:
+        """Give the photos' square metres, if any has them. A mosaic leaves no ground out."""
+        if self._has_patches or not self._areas:
+            return None
+        usual = np.mean(list(self._areas.values()))
+        return np.array([self._areas.get(name, usual) for name in names])
 
     def area(self, names: Iterable[str]) -> float | None:
         """Add up the images' square metres, if every one has an area."""

@@ -12,6 +12,7 @@ import itertools
 import json
 import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from typing import Any
 from dg_keras import files, outputs
 from dg_keras.data.dataset import file_of
 from dg_keras.data.io import text_files
+from dg_keras.data.io.layout import image_name
 from dg_keras.data.io.text_files import csv_rows, from_cell
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.mosaic import Patch
@@ -55,6 +57,15 @@ class Sheet:
     """True if checksums or a record showed which images it is for."""
     has_checksums: bool = False
     """True if its own rows hold checksums. A record beside it may be another sheet's."""
+    are_marks: bool = False
+    """True if its counts are those of dots or boxes."""
+
+    def update(self, later: "Sheet") -> None:
+        """Take in a further sheet, whose answers outrank these."""
+        self.answers |= later.answers
+        self.blank |= later.blank
+        self.warnings += later.warnings
+        self.changed = (self.changed | later.changed) - self.answers.keys()
 
 
 def read_sheet(
@@ -71,7 +82,7 @@ def read_sheet(
         raise UserError(f"{path} holds the model's own answers. Fill in and give to_check.csv.")
     sheet, unmatched, checksums = Sheet(), [], []
     problems = list(map(str, table.problems))
-    own_names = _images_named_by({row[NAME] for row in table.rows}, named)
+    own_names = images_of_rows(table.rows, named)
     for row in table.rows:
         name = own_names.get(row[NAME])
         try:
@@ -141,6 +152,22 @@ def _verify_pictures(
         del sheet.answers[name]
 
 
+def images_of_rows(rows: Sequence[text_files.Row], named: Mapping[str, Any]) -> dict[str, str]:
+    """Find the image that each row's name stands for. A checksum decides among several folders."""
+    found, namesakes = _images_named_by({row[NAME] for row in rows}, named), defaultdict(list)
+    for name in named:
+        namesakes[name.rpartition("/")[2]].append(name)
+    for cell, checksum in {row[NAME]: row.get(CHECKSUM).lower() for row in rows}.items():
+        others = namesakes.get(image_name(from_cell(cell)).rpartition("/")[2], [])
+        if _CHECKSUM_FORM.fullmatch(checksum) and others != [found.get(cell)]:
+            for name in sorted(others, key=lambda name: name != found.get(cell)):
+                with suppress(UserError):  # An unreadable image is named when it is predicted.
+                    if checksum_of(named[name]) == checksum:
+                        found[cell] = name
+                        break
+    return found
+
+
 def _images_named_by(cells: set[str], names: Collection[str]) -> dict[str, str]:
     """Find the image that each cell names, whatever a spreadsheet did to it."""
     found = {cell: name for cell in cells for name in (cell, from_cell(cell)) if name in names}
@@ -198,12 +225,12 @@ def holds_work(path: Path) -> bool:
 
 def checksum_of(source: Any) -> str:
     """Give an image's cell under `checksum`. Its letters keep it text in a spreadsheet."""
-    return f"img-{_file_digest(source)[:12]}"
+    return f"img-{file_digest(source)[:12]}"
 
 
 def write_record(folder: Path, names: Iterable[str], named: Mapping[str, Any], keep: bool) -> None:
     """Note the images that the sheets in `folder` list. With `keep`, earlier notes stand."""
-    digests = {name: _file_digest(named[name]) for name in names}
+    digests = {name: file_digest(named[name]) for name in names}
     if keep:
         digests |= _read_record(folder)
     files.write_text(folder / RECORD_NAME, json.dumps(digests))
@@ -211,10 +238,16 @@ def write_record(folder: Path, names: Iterable[str], named: Mapping[str, Any], k
 
 def compare_record(folder: Path, named: Mapping[str, Any]) -> dict[str, bool]:
     """Tell for each image that was sampled into `folder` whether it is here, and unchanged."""
-    return {
-        name: name in named and _has_digest(named[name], digest)
-        for name, digest in _read_record(folder).items()
-    }
+    here = {name: found_again(name, digest, named) for name, digest in _read_record(folder).items()}
+    return {now or name: bool(now) for name, now in here.items()}
+
+
+def found_again(name: str, digest: str, named: Mapping[str, Any]) -> str | None:
+    """Find an unchanged image. Its name gains a folder when --images moves up to take in more."""
+    if name in named and _has_digest(named[name], digest):
+        return name
+    longer = (other for other in named if other.endswith(f"/{name}"))
+    return next((other for other in longer if _has_digest(named[other], digest)), None)
 
 
 def _read_record(folder: Path) -> dict[str, str]:
@@ -225,10 +258,10 @@ def _read_record(folder: Path) -> dict[str, str]:
 
 def _has_digest(source: Any, digest: str) -> bool:
     with suppress(UserError):  # Some records are of the picture as its bands were shown.
-        return digest == _file_digest(source) or digest == digest_of_source(source)
+        return digest == file_digest(source) or digest == digest_of_source(source)
     return False
 
 
-def _file_digest(source: Any) -> str:
+def file_digest(source: Any) -> str:
     """Digest an image's file, whichever bands are shown; or a patch, or a row of features."""
     return digest_of_source(source if isinstance(source, Patch) else file_of(source) or source)

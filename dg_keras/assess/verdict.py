@@ -1,9 +1,12 @@
 """An assessment, and its verdict in words that someone in the field can act on."""
 
+import os
+import shlex
+import subprocess
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -36,7 +39,7 @@ _PHOTO_REMEDIES = {
     Reason.LARGE_OBJECTS: "Look at the {} showing large objects. If most are, lower --scale, or "
     "leave it out so that the scale is found.",
     Reason.NO_OBJECTS: "Look at the {} counted as empty. If there are objects, the model misses "
-    "them: box some for `dg-keras adapt`.",
+    "them: mark some for `dg-keras adapt`.",
     Reason.NO_SCALE: "Look at the {} not read well at any scale. If the objects are the right "
     "kind, give --scale: their width in pixels in training, over their width here.",
 }
@@ -50,14 +53,14 @@ _CLASSIFIER_REMEDIES = _PHOTO_REMEDIES | {
 _BY_HAND = "Count by hand any plot there that matters."
 _PATCH_REMEDIES = _PHOTO_REMEDIES | {
     Reason.UNLIKE: "Look at the {} unlike the training images. Tracks and verges should be, and "
-    "`dg-keras predict --plots` leaves them out. If it is the crop, count some by hand.",
+    "`--plots` leaves them out. If it is the crop, count some by hand.",
     Reason.BLURRED: f"Look at the {{}} blurred. Stitching smears plants that moved. {_BY_HAND}",
     Reason.DARK: f"Look at the {{}} dark. Shadow hides objects. {_BY_HAND} If all of the mosaic "
     "is dark, export it brighter, or give a narrower --value_range.",
     Reason.GLARING: f"Look at the {{}} washed out. Glare hides objects. {_BY_HAND} If all of the "
     "mosaic is pale, export it darker, or give a wider --value_range.",
     Reason.NO_OBJECTS: "Look at the {} counted as empty. Paths and bare soil should be. If there "
-    "are objects, the model misses them: box some for `dg-keras adapt`.",
+    "are objects, the model misses them: mark some for `dg-keras adapt`.",
 }
 
 
@@ -68,18 +71,39 @@ class Verdict(NamedTuple):
     explanation: str
 
 
+class Step(str):
+    """Something to do next. As a string, it has any command that ends it on a second line."""
+
+    text: str
+    command: list[str] | None
+    page: Path | None
+    """The page to open for it."""
+
+    def __new__(cls, text: str, command: list[str] | None = None, page: Path | None = None) -> Self:
+        step = super().__new__(cls, f"{text}\n{command_line(command)}" if command else text)
+        step.text, step.command, step.page = text, command, page
+        return step
+
+
+def command_line(words: Iterable[str]) -> str:
+    """Join a command's words, quoted for this system's shell."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
 class Assessment(dict[str, Any]):
     """The result of `assess`, as `--json` prints it. `str` gives the command's text.
 
     A detector's `total` has `status` and `predicted`; and until it is checked, `left_out`.
     After a hand check, `total` (or `accuracy`) has `estimate`, `low`, `high`, `basis`, and any
-    `per_m2` and `classes`; `checked` has `images`, `as_drawn`, `margin` and `more_for_margin`.
+    `per_m2`, `classes` and `model_error`; `checked` has `images`, `as_drawn`, `margin`,
+    `more_for_margin`, and a detector's `by_hand` and `by_model`.
     Before one, `accuracy` also has `left_out_sources`, `like_sources` and `no_class`.
 
     Attributes:
         verdict: its `level`, `headline` and `explanation`.
         findings: sentences that give the total or the accuracy.
-        steps: what to do next.
+        steps: what to do next. One that ends with a command has it on a second line.
+        by_hand: the hand count of each image that has one.
         to_label: the names of the images most worth labelling.
         files: those that were written, by kind.
     """
@@ -89,7 +113,8 @@ class Assessment(dict[str, Any]):
         counts = {reason: int(np.count_nonzero(survey.reasons & reason)) for reason in Reason}
         self.reasons = {reason: count for reason, count in counts.items() if count}
         self.findings: list[str] = []
-        self.steps: list[str] = []
+        self.steps: list[Step] = []
+        self.by_hand: dict[str, int] = {}
         self.to_label: list[str] = []
         self.files: dict[str, Path] = {}
         super().__init__(
@@ -107,7 +132,8 @@ class Assessment(dict[str, Any]):
         lines += [f"Warning: {warning}" for warning in self["warnings"]]
         if self.steps:
             lines.append("What to do next:")
-            lines += [f"  {number}. {step}" for number, step in enumerate(self.steps, start=1)]
+            for number, step in enumerate(self.steps, start=1):
+                lines.append(f"  {number}. {step}".replace("\n", "\n       "))
         return "\n".join(lines)
 
     @property
@@ -382,17 +408,12 @@ def _verdict_on_checks(entries: Mapping[str, Any], count: str) -> Verdict:
     return Verdict(level, headline, count)
 
 
-def next_steps(assessment: Assessment, requests: list[str]) -> list[str]:
-    """List what to do: mend the images; and, if there are files, check by hand and label."""
+def next_steps(assessment: Assessment, follow_up: Sequence[Step]) -> list[Step]:
+    """List what to do: mend the images, and then `follow_up` with the files."""
     steps = _remedies(assessment)
     if steps and assessment.files:
         steps[-1] += " images.csv says what is wrong with each image."
-    steps += _steps_for_other_things(assessment)
-    if not assessment.files:
-        return steps
-    verb = "box the objects in" if "total" in assessment else "label"
-    labelling = f"{verb} the images in to_label.csv, and give them to `dg-keras adapt --dataset`"
-    return [*steps, *requests, f"For a better model at this site, {labelling}."]
+    return [*map(Step, [*steps, *_steps_for_other_things(assessment)]), *follow_up]
 
 
 def _steps_for_other_things(assessment: Assessment) -> Iterator[str]:

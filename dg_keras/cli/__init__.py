@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from dg_keras.cli.commands import COMMANDS
-from dg_keras.config import trust
+from dg_keras.config import private_paths, trust
 from dg_keras.errors import UserError, unknown
 
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
@@ -67,6 +67,7 @@ def _dispatch(words: list[str]) -> int:
         for name, flag in command.flags.items():
             print(textwrap.fill(f"  --{name}: {flag.help}", 100, subsequent_indent=" " * 6))
         return 0
-    given = command.parse(words[1:])
+    # A command that was copied from a page has marks in place of its folders.
+    given = command.parse(list(map(private_paths.found, words[1:])))
     with trust.granted(given.pop("trust_code", False)):
         return command.function(**given) or 0

@@ -273,14 +273,19 @@ def evaluate(run: str = "", predictions: str = "", json: bool = False, **keys: A
     flags.SITE,
     flags.JSON,
     out=Flag("The folder for assessment.html and its tables."),
-    checked=Flag("The to_check.csv of an earlier assessment, filled in by hand."),
+    checked=Flag(
+        "The CSV that check.html saved, or to_check.csv filled in by hand. Repeat the flag to join "
+        "several.",
+        combine=flags.one_or_several,
+    ),
+    plots=Flag("A GeoJSON file of polygons on a mosaic. Each gets its corrected count."),
     margin=Flag("The interval's half-width to aim for, as a share. Default: 0.05.", float),
     max_error=Flag(
         "With a classifier's --checked: find the --min_confidence for predict at which at most "
         "this share of the accepted labels are wrong, such as 0.05.",
         float,
     ),
-    seed=Flag("Decides the sample in to_check.csv. Default: 0.", int),
+    seed=Flag("Decides the sample to check. Default: 0.", int),
     neighbours=Flag(
         "Put the nearest training images on the page, which then shows them to whoever gets it.",
         bool,
@@ -296,6 +301,7 @@ def assess(run: str, images: Any, out: str, json: bool = False, **options: Any) 
     dg-keras assess --run DIR --images PATH --out DIR [--json]
     dg-keras assess --run DIR --images PATH --out DIR --checked DIR/to_check.csv [--max_error 0.05]
     dg-keras assess --run DIR --images PATH --out DIR --side_csv PLOTS.csv --total_by plot
+    dg-keras assess --run DIR --images MAP.tif --out DIR --plots PLOTS.geojson
     """
     from dg_keras.predict.predicting import BrokenImages
 

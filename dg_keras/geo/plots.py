@@ -36,7 +36,8 @@ _OTHER_FORMATS = re.compile(r"\.(shp|shx|dbf|prj|gpkg|kml|kmz|zip|fgb|gml|dxf|gd
 _CRS_CODE = re.compile(r"\b(EPSG|ESRI|IGNF|OGC)(?:[:/][\d.]*)?[:/](\w+?)h?(?=$|[,+&])", re.I)
 _OVERLAP = 0.01  # The share of a plot that may lie in another from careless drawing.
 _NUMBERS = ("count", "area_m2", "imaged_m2", "coverage", "count_per_m2")
-_FULL_COVERAGE = 0.99
+FULL_COVERAGE = 0.99
+_SLIVER = 0.5  # Pixels. Plots that were drawn to adjoin leave such gaps and overlaps.
 # Pixels. A centre that lies just on the edge between two plots then falls in one of them.
 _NUDGE = np.array([1.3e-3, 0.7e-3])
 
@@ -240,12 +241,19 @@ class PlotsOnMosaic:
             return
         box = shapely.box(*cell)
         for at in self._tree.query(box):
-            part, share = self._outlines[at].intersection(box), 1.0
-            if part.area and not valid.all():
-                origin = rasterio.Affine.translation(*cell[:2])
-                inside = rasterio.features.geometry_mask([part], valid.shape, origin, invert=True)
-                share = valid[inside].mean() if inside.any() else 0.0
-            self._imaged[at] += share * part.area
+            self._imaged[at] += _with_data(self._outlines[at].intersection(box), cell, valid)
+
+    def divided(self, cell: Frame, valid: np.ndarray) -> dict[tuple[int, ...], float]:
+        """Measure a cell's pixels with data that lie in just each set of plots, or in none."""
+        box = shapely.box(*cell)
+        parts: dict[tuple[int, ...], Any] = {(): box}
+        for at in np.sort(self._tree.query(box, "intersects")):
+            for inside, part in list(parts.items()):
+                if (shared := part.intersection(self._outlines[at])).area:
+                    parts[*inside, int(self.numbers[at])] = shared.buffer(0)
+                    parts[inside] = part.difference(self._outlines[at])
+        areas = {inside: _with_data(part, cell, valid) for inside, part in parts.items()}
+        return {inside: area for inside, area in areas.items() if area > _SLIVER}
 
     def has_plot_near(self, cell: Frame) -> bool:
         """Tell whether a plot comes within the cell's own length of it."""
@@ -261,6 +269,15 @@ class PlotsOnMosaic:
         """Pair each box with the plots that hold its centre."""
         rows, plots = self._tree.query(shapely.points(centres_of(boxes) + _NUDGE), "within")
         return list(zip(rows.tolist(), self.numbers[plots].tolist(), strict=True))
+
+
+def _with_data(part: Any, cell: Frame, valid: np.ndarray) -> float:
+    """Measure, in pixels, how much of a part of a cell holds data."""
+    if not part.area or valid.all():
+        return part.area
+    origin = rasterio.Affine.translation(*cell[:2])
+    inside = rasterio.features.geometry_mask([part], valid.shape, origin, invert=True)
+    return part.area * valid[inside].mean() if inside.any() else 0.0
 
 
 class PlotCounts:
@@ -323,7 +340,7 @@ class PlotCounts:
         for plot, found in zip(self.plots.each, self._found, strict=True):
             if plot.area and not found:
                 unseen.append(plot.name)
-            if any(share < _FULL_COVERAGE for _, share, _ in found):
+            if any(share < FULL_COVERAGE for _, share, _ in found):
                 partial.append(plot.name)
         in_part = "the count and the count per m² are of the imaged part alone"
         faults = {

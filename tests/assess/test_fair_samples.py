@@ -43,12 +43,12 @@ def check(tmp_path):
 
 
 def test_the_groups_take_turns_in_the_sheet(check, tmp_path):
-    check(slice(30))
+    check(slice(20))
     fields = [row["image_name"].split("/")[0] for row in rows_of(tmp_path / "to_check.csv")]
-    assert all(set(fields[at : at + 3]) == set(SIZES) for at in range(0, 30, 3))
+    assert all(set(fields[at : at + 3]) == set(SIZES) for at in range(0, 18, 3))
 
 
-@pytest.mark.parametrize("rows", [5, 6, 10, 14, 15, 22])
+@pytest.mark.parametrize("rows", [5, 6, 10, 14, 15, 20])
 def test_stopping_early_weighs_each_group_by_its_size(check, rows):
     found = check(slice(rows))
     assert found.entries["checked"]["as_drawn"]
@@ -67,7 +67,7 @@ def test_the_interval_covers_when_the_counting_stops_early(sizes, rows):
     for _ in range(150):
         queue = random.permutation(len(field))
         strata = [np.flatnonzero(field[queue] == each) for each in range(len(sizes))]
-        done = set(sample.drawn(strata, 20)[:rows])
+        done = set(sample.in_sheet_order(strata)[:rows])
         answers = [{"count": n} if at in done else None for at, n in enumerate(true[queue])]
         paired = PairedAnswers([{"ear": n} for n in said[queue]], answers, strata)
         estimate, low, high = Counts([]).estimates(paired, [])[0].main.interval
@@ -78,7 +78,7 @@ def test_the_interval_covers_when_the_counting_stops_early(sizes, rows):
 
 @pytest.mark.parametrize("whole_group", [False, True])
 def test_images_chosen_by_eye_are_marked_wherever_their_interval_stands(check, whole_group):
-    drawn = check(slice(30)).sample
+    drawn = check(slice(20)).sample
     found = check([n for n in drawn if "small" in n] if whole_group else NAMES[::25])
     assert found.entries["total"]["basis"] == "not_random"
     assert {group["total"]["basis"] for group in found.entries["groups"]} == {"not_random"}
@@ -89,13 +89,13 @@ def test_images_chosen_by_eye_are_marked_wherever_their_interval_stands(check, w
 
 
 def test_a_total_is_marked_if_the_model_was_fitted_to_its_very_sample(check):
-    drawn = {NAMED[name] for name in check(slice(30)).sample}
-    found = check(slice(30), were_trained_on=lambda sources: [each in drawn for each in sources])
+    drawn = {NAMED[name] for name in check(slice(20)).sample}
+    found = check(slice(20), were_trained_on=lambda sources: [each in drawn for each in sources])
     assert (found.entries["total"]["basis"], found.entries["checked"]["learnt"]) == (
         "trained_on",
-        30,
+        20,
     )
-    found = check(slice(30), were_trained_on=lambda sources: [b"1" in each for each in sources])
+    found = check(slice(20), were_trained_on=lambda sources: [b"1" in each for each in sources])
     assert found.entries["total"]["basis"] == "checked"
 
 

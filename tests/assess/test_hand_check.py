@@ -118,9 +118,10 @@ def test_each_field_gets_ten_counts_and_totals_per_square_metre(tmp_path, side):
     groups = {group["group"]["Field"]: group["total"] for group in found.entries["groups"]}
     for field, total in groups.items():
         assert total["low"] < sum(TRUE[name] for name in NAMES if field in name) < total["high"]
-        assert total["per_m2"]["low"] == total["low"] / 15
+        assert total["per_m2"]["estimate"] == total["estimate"] / 15
+        assert total["per_m2"]["low"] < total["low"] / 15
     both = sum(total["estimate"] for total in groups.values())
-    assert found.entries["total"]["estimate"] == pytest.approx(both, abs=1)
+    assert found.entries["total"]["estimate"] == both
     assert [row[0] for row in found.table] == ["", "All", "Field north", "Field south"]
     written = rows_of(found.files["estimates"])[1]
     assert (written["Field"], int(written["high"])) == ("north", groups["north"]["high"])
@@ -141,7 +142,8 @@ def test_plots_borrow_from_their_own_field(tmp_path, side):
     assess(tmp_path, side_csv=side, total_by="field")
     flags = {"checked": fill(tmp_path / "to_check.csv"), "side_csv": side}
     fields, plots = (assess(tmp_path, total_by=by, **flags) for by in ("field", "field,plot"))
-    assert plots.entries["total"] == fields.entries["total"] and not plots.warnings
+    for key in ("estimate", "low", "high"):
+        assert plots.entries["total"][key] == fields.entries["total"][key] and not plots.warnings
     north = fields.entries["groups"][0]["total"]["estimate"]
     assert any(words.startswith(f"Field north: {north:,} (") for words in fields.sentences)
     in_plots = sum(group["total"]["estimate"] for group in plots.entries["groups"][:15])

@@ -5,7 +5,9 @@ import pytest
 from scipy import stats
 
 from dg_keras.assess.classifier import class_share_intervals, hits_interval
-from dg_keras.assess.detector import ErrorLine, subtotal, total_interval
+from dg_keras.assess.estimates import Pieces
+from dg_keras.assess.shared_errors import SharedErrors
+from dg_keras.assess.totals import StratifiedTotal, subtotal, total_interval
 
 
 def sampled(true, rows):
@@ -80,16 +82,36 @@ def test_a_few_images_in_which_the_model_fails_are_allowed_for():
 
 
 def test_a_borrowed_interval_covers_plots_whose_images_err_alike():
-    random = np.random.default_rng(0)
+    random, plots = np.random.default_rng(0), np.arange(600).reshape(60, 10)
     true = random.poisson(50, 600) * 1.0
     predicted, covered = true - np.repeat(random.normal(8, 6, 60).round(), 10), []
-    for plot in np.tile(np.arange(600).reshape(60, 10), (8, 1)):
+    pieces = Pieces.whole(predicted, [np.arange(600) // 10])
+    for _ in range(20):
         known = sampled(true, random.permutation(600)[:20])
-        total = total_interval(
-            [subtotal(predicted[plot], known[plot], ErrorLine(predicted, known))]
-        )
-        covered.append(total.low <= true[plot].sum() <= total.high)
+        site = StratifiedTotal(predicted, known, [np.arange(600)], pieces)
+        for plot, total in zip(plots, site.totals(list(plots), None)[1:], strict=True):
+            _, low, high = total_interval(total.parts)
+            covered.append(low <= true[plot].sum() <= high)
     assert 0.93 <= np.mean(covered) < 1
+
+
+def test_groups_that_err_alike_share_their_counts_and_others_keep_their_own():
+    random, group = np.random.default_rng(0), np.arange(200) // 20
+    predicted, counted = random.poisson(50, 200) * 1.0, np.flatnonzero(np.arange(180) % 20 < 4)
+    last = np.flatnonzero(group == 9)  # It has no count.
+
+    def fit(errors):
+        known = sampled(predicted + errors[group] + random.normal(0, 1, 200), counted)
+        shared = SharedErrors(predicted, known, Pieces.whole(predicted, [group]), 0 * group)
+        found = np.bincount(group, shared.expected - predicted) / 20
+        return found, np.sqrt(shared.variances([last])[0]) / 20
+
+    found, alike = fit(np.full(10, 6))
+    assert found == pytest.approx(6, abs=1) and alike < 1.5
+    errors = np.array([-12, -9, -6, -3, 0, 3, 6, 9, 12, 0])
+    found, apart = fit(errors)
+    assert found == pytest.approx(errors, abs=2)
+    assert apart == pytest.approx(errors[:9].std(ddof=1), rel=0.3)
 
 
 def test_an_accuracy_is_covered_whatever_it_is():

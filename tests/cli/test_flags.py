@@ -25,6 +25,7 @@ def parsed(line):
         ("train --dataset a --dataset a", "dataset", "a"),
         ("check --dataset a --dataset=b --dataset c", "dataset", ["a", "b", "c"]),
         ("predict --images a --images b --images a", "images", ["a", "b"]),
+        ("assess --checked a --checked b", "checked", ["a", "b"]),
         ("assess --images a,b", "images", "a,b"),
         ("train --unseen a,b --unseen 010 --unseen a", "unseen", ["a", "b", "010"]),
         ("evaluate --val_domains a --val_domains b", "val_domains", ["a", "b"]),
@@ -53,7 +54,7 @@ def test_an_appended_flag_overrides():
     [
         "predict --run a --run b",
         "predict --plots a --plots b",
-        "assess --checked a --checked b",
+        "assess --plots a --plots b",
         "evaluate --predictions a --predictions b",
         "export --format onnx --format litert",
         "train --config a --config b",
