@@ -188,7 +188,7 @@ class EstimatesTable:
             words.append(f"The share of the images that show none of the classes is {share}.")
         if area := site.area:
             density = site.in_words(_amount, main.per(area))
-            what = "That" if main.interval else "The model's count"
+            what = "The corrected total" if main.interval else "The model's count"
             words.append(
                 f"{what} is {density} per m², over the {_amount(area)} m² that the images cover."
             )
@@ -257,7 +257,7 @@ class EstimatesTable:
                 elif statistic.is_exact:
                     limits = "all counted" if self.is_total else "all labelled"
                 elif statistic.basis == "borrowed":
-                    limits += " (borrowed)"
+                    limits += "*"
                 if self.is_total:
                     error = f"{(predicted or 0) - interval.estimate:+,.0f}".replace("+0", "0")
             if estimates.area and (interval or not self.site.main.interval):
@@ -277,7 +277,10 @@ class EstimatesTable:
 
     def _name_of(self, group: Group) -> str:
         pairs = zip(self.columns, group, strict=False)
-        return ", ".join(f"{column} {cell or '(none)'}" for column, cell in pairs)
+        return ", ".join(
+            cell if column.casefold() in cell.casefold() else f"{column} {cell or '(none)'}"
+            for column, cell in pairs
+        )
 
     def _statistics(self) -> Iterator[tuple[Group, str | None, Estimates, Statistic]]:
         for group, estimates in self.by_group.items():

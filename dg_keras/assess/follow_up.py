@@ -92,7 +92,7 @@ class FollowUp:
         which = "first " if check.marked else ""
         text = (
             f"{aim}, open {page}, and {verb} its {which}{counted(len(check.awaited), 'image')}, in "
-            f"order. Press Save, and move {saved.name} from your downloads to beside that page."
+            f"order. {_saving(saved.name)}"
         )
         return Step(text, self._assessing([*self._flags["checked"], saved]), page)
 
@@ -118,9 +118,9 @@ class FollowUp:
         if assessment.to_label:
             page = self._write_label_page(assessment, check)
             text = (
-                f"For a better model at this site, open {page}, and correct the model's "
-                f"{'marks' if self._is_detector else 'labels'} on five images or more. Press Save, "
-                f"and move {saved_name(page)} from your downloads to beside that page."
+                f"{'Or, for' if steps else 'For'} a better model at this site, open {page}, and "
+                f"{'mark' if self._is_detector else 'label'} five images or more, correcting any "
+                f"answers of the model's. {_saving(saved_name(page))}"
             )
             steps.append(Step(text, adapting(self._out / saved_name(page)), page))
         if steps and (command := self._assessing_anew(adapted)):
@@ -181,3 +181,7 @@ class FollowUp:
             for each in [",".join(map(str, values))] if name in _LISTS and values else values:
                 words += [f"--{name}"] if each is True else [f"--{name}", str(each)]
         return words
+
+
+def _saving(name: str) -> str:
+    return f"Press Save, and move {name} from your downloads into that page's folder."
