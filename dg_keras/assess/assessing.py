@@ -71,7 +71,8 @@ def assess(
     tables = {key: Path(flags[key]).expanduser() for key in ("side_csv", "plots") if flags[key]}
     flags |= tables | {"checked": [Path(path).expanduser() for path in checked]}
     inputs = [*tables.values(), *flags["checked"]]
-    repeated = flags | {"neighbours": neighbours, "dataset": dataset}
+    is_on_disk = isinstance(dataset, str | os.PathLike | list | tuple)
+    repeated = flags | {"neighbours": neighbours, "dataset": dataset if is_on_disk else None}
     reading = {flag: flags.pop(flag) for flag in READING_FLAGS}
     threshold = flags.pop("threshold")
     with trust.granted(model.trust_code), ExitStack() as stack:

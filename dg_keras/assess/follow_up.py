@@ -43,18 +43,18 @@ class FollowUp:
 
     def steps(self, assessment: Assessment, check: CheckResult) -> list[Step]:
         """Write the pages, add them to the assessment's files, and give the steps in order."""
-        steps = []
-        if check.awaited and not check.needs_fresh_sample and not self._given.are_features:
+        steps, requests = [], list(check.requests)
+        if check.needs_fresh_sample:
+            steps.append(Step(requests.pop(0), self._assessing_anew(self._model.path)))
+        elif check.awaited and not self._given.are_features:
             steps.append(self._checking(assessment, check))
-        for number, request in enumerate(check.requests):
-            if check.needs_fresh_sample and not number:
-                steps.append(Step(request, self._assessing_anew(self._model.path)))
-            elif check.sheet_to_give and not number:
-                is_other_way = bool(steps) and check.sheet_to_give in check.files.values()
-                text = f"Or use a spreadsheet. {request}" if is_other_way else request
-                steps.append(Step(text, self._assessing([check.sheet_to_give])))
-            else:
-                steps.append(Step(request))
+        if sheet := check.sheet_to_give:
+            text, command = requests.pop(0), self._assessing([sheet])
+            if steps and sheet in check.files.values():
+                steps.append(Step(f"Or use a spreadsheet. {text}", command))
+            else:  # It is filled in already, or there is no page.
+                steps = [Step(text, command)]
+        steps += map(Step, requests)
         if threshold := assessment.get("accept", {}).get("min_confidence"):
             flags = {"out": self._out / "accepted.csv", "min_confidence": f"{threshold:.7g}"}
             command = self._command("predict", self._own(_OF_READING) | flags)

@@ -301,6 +301,9 @@ class HandCheck:
             )
         if blank := sheet.blank.intersection(names) - sheet.answers.keys():
             result.sentences.append(f"Left blank, and so unchecked: {counted(len(blank), 'row')}.")
+        if earlier := set(result.answers).difference(*(x.answers for x in self._given.values())):
+            counts = counted(len(earlier), "hand count")
+            result.sentences.append(f"Carried over from earlier checks of this site: {counts}.")
         if later := sum(len(rows) for rows in plan.batches if not is_checked[rows].any()):
             result.sentences.append(
                 f"No hand count is of the {counted(later, 'image')} that came apart from the "

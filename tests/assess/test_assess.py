@@ -25,6 +25,8 @@ from dg_keras.runs.run_data import LoadedData
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.training.plan import make_plan
 from dg_keras.training.trainer import train_plan
+from tests.assess.following import commands_on, job_of
+from tests.assess.test_hand_check import write
 from tests.training import samples
 
 ODD = "=<b>dark.png"
@@ -205,6 +207,21 @@ def test_checking_by_hand_needs_no_model_and_keeps_the_sheet(root, run, tmp_path
     assert f"right on about {right:.0%}" in (tmp_path / "assessment.html").read_text("utf-8")
     run.assess(unseen, out=tmp_path)
     assert sheet.read_bytes() == filled
+
+
+def test_the_classes_that_the_page_saves_are_a_hand_check(root, run, tmp_path):
+    folders = sorted((root / "moved/sketch").iterdir())
+    run.assess(folders, out=tmp_path)
+    job = job_of(tmp_path / "check.html")
+    assert job["classes"] == [*run.classes, "other"]
+    assert not any(photo["start"] for photo in job["photos"])
+    rows = [
+        (x["path"], Path(x["path"]).parent.name, "s", x["checksum"]) for x in job["photos"][:12]
+    ]
+    write(tmp_path / job["csvName"], "image_name,label,domain,checksum", rows)
+    assert main(commands_on(tmp_path)[0]) == 0
+    accuracy = rows_of(tmp_path / "estimates.csv")[0]
+    assert (accuracy["basis"], accuracy["checked"]) == ("checked", "12")
 
 
 def test_a_retaken_image_is_assessed_anew_and_a_broken_one_is_named(root, run, tmp_path):

@@ -1,8 +1,6 @@
 """A detector's assessment, followed as a user would: by its pages and its commands."""
 
-import html
 import json
-import re
 import shlex
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from PIL import Image
 import dg_keras as dg
 from dg_keras.cli import main
 from tests import browser
+from tests.assess.following import commands_on, job_of
 from tests.assess.test_hand_check import rows_of, write
 from tests.geo.files import feature, ring, write_plots, write_tiff
 from tests.predict.conftest import run_folder, windows_seen  # noqa: F401
@@ -44,11 +43,6 @@ def true_count(name):
     return 2 + int(Path(name).stem) % 5
 
 
-def job_of(page):
-    text = re.search(r'type="application/json"[^>]*>(.*?)</script>', page.read_text("utf-8"), re.S)
-    return json.loads(text[1])
-
-
 def dot(page, places):
     """Write what the page would save, had each photo been given these dots."""
     job = job_of(page)
@@ -58,11 +52,6 @@ def dot(page, places):
         for place in places(photo) or [("", "")]
     ]
     return write(page.with_name(job["csvName"]), "image_name,x,y,label,domain,checksum", rows)
-
-
-def commands_on(out):
-    page = (out / "assessment.html").read_text("utf-8")
-    return [shlex.split(html.unescape(x))[1:] for x in re.findall("<pre>(.*?)</pre>", page)]
 
 
 def test_a_season_is_checked_by_the_commands_on_the_page(run, windows_seen, tmp_path, capsys):  # noqa: F811
