@@ -183,7 +183,9 @@ def real_counts(root: Path) -> dict[str, Domains]:
 
 
 def counts_of_run(run: str | Path) -> Domains:
-    domains = [each for split in ("val", "test") for each in unseen_answers(RunFolder(run), split)]
+    folder = RunFolder(run)
+    splits = [name for name in ("val", "test") if (folder.predictions / f"{name}.csv").exists()]
+    domains = [each for split in splits for each in unseen_answers(folder, split)]
     return [
         np.array([(y["count"], x.total()) for x, y in zip(each.said, each.true, strict=True)])
         for each in domains

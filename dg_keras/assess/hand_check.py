@@ -260,7 +260,7 @@ class HandCheck:
         keys, batch = self._groups.of(names), np.zeros(len(names), int)
         for number, rows in enumerate(plan.batches):
             batch[rows] = number
-        areas = {(): self._groups.area(names)}
+        areas: dict[Group, float | None] = {(): self._groups.area(names)}
         if self._plots:
             pieces, groups, of_plots, warnings = self._plots.cut(names, keys, answers, objects)
             areas |= of_plots

@@ -63,10 +63,10 @@ class MosaicPlots:
             plot.name if uses[plot.name] == 1 else f"{plot.name} (feature {number})"
             for number, plot in enumerate(plots, start=1)
         ]
-        fullest = {patch.mosaic_name: 0 for patch in self._patches.values()}
-        for patch in self._patches.values():
-            fullest[patch.mosaic_name] = max(fullest[patch.mosaic_name], patch.filled)
-        image, extent, predicted, keys = [], [], [], []
+        fullest = Counter[str]()
+        for each in self._patches.values():
+            fullest[each.mosaic_name] = max(fullest[each.mosaic_name], each.filled)
+        image, extent, predicted, keys = list[int](), [], [], []
         members = defaultdict[tuple[Group, int], list[int]](list)
         areas = defaultdict[tuple[Group, int], float](float)
         for at, (name, group) in enumerate(zip(names, groups, strict=True)):
