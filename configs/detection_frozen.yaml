@@ -10,6 +10,7 @@ image_size: auto # 384 px for 256 gained 1.5 on People-Art, and 5.4 of AP50.
 tile: auto
 augment: [flip, zoom, stain, camera]
 views: 2 # each image as it is, and as another site might show it
+min_views: 30 # From five photos of wheat, 40 views gained 3 points of F1 over 10.
 map_bits: auto
 batch_size: 4
 precision: auto
@@ -35,6 +36,9 @@ mldg_gn: {beta: 0.01} # Few weights learn, so their squared norm is small.
 when:
   algo:
     mixup: {cache_prefix: true} # It blends the maps: to blend pixels would leave nothing to cache.
+  detector:
+    # It takes the place of fcos for points, and learns sooner.
+    heatmap: {min_steps: 300, heatmap: {channel_dropout: 0.4}}
   backbone:
     dinov2_small: {tapped_blocks: [2, 5, 8, 11]} # Early blocks place small objects.
   detector_weights:

@@ -195,7 +195,9 @@ def _summary(dataset: DomainDataset, splits: Splits) -> DataCheck:
     problems = find_problems(dataset, splits, facts_in(dataset))
     groups = {(e.domain, e.group) for part in parts.values() for e in part if e.group}
     notes = [*dataset.notes, *splits.notes]
-    if metric_for(dataset, splits) == DETECTION_F1:
+    if dataset.has_points:
+        notes.append("Points are scored by F1, paired one to one within an object's width.")
+    elif metric_for(dataset, splits) == DETECTION_F1:
         notes.append("Empty images are common, so detectors are scored by F1.")
     return DataCheck(
         dataset=dataset.name,

@@ -27,6 +27,7 @@ from dg_keras.data.dataset import (
 )
 from dg_keras.data.io.image_facts import ImageFacts, facts_in
 from dg_keras.data.prediction import Prediction
+from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import UserError, counted, unknown
 from dg_keras.metrics.detection import DEFAULT_THRESHOLD
 from dg_keras.metrics.pairing import (
@@ -50,6 +51,7 @@ from dg_keras.runs.seen_images import TrainedOn
 from dg_keras.shifts import score_shifts
 from dg_keras.tasks import task_named
 from dg_keras.tasks.object_scale import require_visible
+from dg_keras.tasks.task import Task
 
 log = logging.getLogger(__name__)
 DIVIDING_KEYS = {"unseen", "val_domains", "split_scheme"}
@@ -70,10 +72,12 @@ def evaluate(
     **keys: Any,
 ) -> Results:
     """Score a run on its own data or on other data. `Run.evaluate` describes the arguments."""
-    if stray := keys.keys() - DATA_KEYS:
-        raise unknown("argument", min(stray), [*DATA_KEYS, "draw", "scale", "shifts"])
-    finished, recorded, task = model.results, model.recorded, model.task
-    if scale is not None and not task.counts_objects:
+    if stray := keys.keys() - {*DATA_KEYS, "match_distance"}:
+        raise unknown(
+            "argument", min(stray), [*DATA_KEYS, "match_distance", "draw", "scale", "shifts"]
+        )
+    finished, recorded = model.results, model.recorded
+    if scale is not None and not model.task.counts_objects:
         raise UserError("--scale is for detectors. This run is a classifier.")
     if shifts and draw:
         raise UserError("--draw shows the images as they are, so it does not go with --shifts.")
@@ -88,6 +92,8 @@ def evaluate(
     _require_sound(data, parts, model.config, recorded)
     is_own_split = bool(splits and fingerprint(splits, facts) == recorded.data_fingerprint)
     parts = _without_learnt(parts, data, model, is_own_split=is_own_split)
+    config = _with_distance(config, data, splits)
+    task = task_named(data.task, config)
     scales = DomainScales(model.config, recorded, scale, is_other_data=is_other_data)
     for part in parts.values():
         require_visible(model.config, (e for e in part if scales.is_usual(e.domain)), facts)
@@ -106,7 +112,8 @@ def evaluate(
     scores, shifted = {}, {}
     if shifts:
         ((name, examples),) = parts.items()
-        shifted = {"shifted_split": name, "shifts": score_shifts(model, data, examples, scale)}
+        by_shift = score_shifts(model, data, examples, scale, config=config)
+        shifted = {"shifted_split": name, "shifts": by_shift}
     else:
         gallery = Path(draw).expanduser() if draw else None
         scores = _scores(config, data, parts, predict, gallery, scales)
@@ -120,8 +127,20 @@ def evaluate(
         selection=_selection(finished, recorded, tested),
         **domain_exposure(recorded.trained_on, tested, scores),
         **({"counting": finished["counting"]} if "counting" in finished else {}),
+        **task.scoring(),
         **shifted,
     )
+
+
+def _with_distance(config: Config, dataset: DomainDataset, splits: Splits | None) -> Config:
+    """Estimate the size of objects that points mark, as training would, if no distance is known."""
+    task = task_named(dataset.task)
+    if config.match_distance and not task.counts_objects:
+        raise UserError(f"--match_distance is for objects, and {dataset.name} holds classes.")
+    if config.match_distance:
+        return config
+    sources = splits.sources if splits else []
+    return config.replace(**task.sizes(config, sources or dataset.examples))
 
 
 def _part_to_shift(parts: Parts, *, is_other_data: bool) -> Parts:
@@ -154,6 +173,7 @@ def score_file(
         problems += checks.unreadable_images(facts_in(dataset))
     raise_for_errors(dataset.name, problems)
     predictions = task.read_predictions(predictions_file)
+    config = _with_distance(config, dataset, splits)
 
     def look_up(examples: Sequence[Example]) -> tuple[dict[str, Prediction], float]:
         for warning in coverage_warnings(examples, predictions, dataset.classes):
@@ -161,7 +181,9 @@ def score_file(
         return predictions, DEFAULT_THRESHOLD if count_threshold is None else count_threshold
 
     scores = _scores(config, dataset, parts, look_up, draw)
-    return results(dataset, task.metric, splits, scores, **counting)
+    return results(
+        dataset, task.metric, splits, scores, **counting, **task.configured(config).scoring()
+    )
 
 
 def _scores(
@@ -173,7 +195,7 @@ def _scores(
     scales: DomainScales | None = None,
 ) -> dict[str, Any]:
     """Score each split. `predict` gives its predictions, and the threshold for counting boxes."""
-    task, classes = task_named(dataset.task), dataset.classes
+    task, classes = task_named(dataset.task, config), dataset.classes
     made_from = _require_room_to_draw(draw, config, dataset, parts) if draw else []
     scores, compared = {}, []
     for name, examples in parts.items():
@@ -182,7 +204,8 @@ def _scores(
         if scales:
             scores[name] = scales.added_to(scores[name], examples, found)
         if draw:
-            compared += [(each, name) for each in _compared(dataset, examples, found, threshold)]
+            own = _compared(task, dataset, examples, found, threshold)
+            compared += [(each, name) for each in own]
     if draw:
         _draw_worst_first(draw, dataset, compared, made_from)
     return scores
@@ -315,6 +338,7 @@ def _require_room_to_draw(
 
 
 def _compared(
+    task: Task,
     dataset: DomainDataset,
     examples: Sequence[Example],
     predictions: Mapping[str, Prediction],
@@ -324,7 +348,6 @@ def _compared(
     answers, known = pair_predictions(examples, predictions, dataset.classes)
     answers = [shown(answer, threshold) for answer in answers]
     certain = [replace(answer, scores=np.ones_like(answer.scores)) for answer in answers]
-    task = task_named(dataset.task)
     values = task.judge(examples, certain, known, with_ap=False, count_threshold=0.0).values
     names_classes = labels_are_compared(examples, known)
     return [compare(*each, names_classes) for each in zip(examples, answers, values, strict=True)]
@@ -342,7 +365,7 @@ def _draw_worst_first(
     title = f"{dataset.name}: truth against prediction"
     note = "The surest mistakes come first, and then the least sure of the right answers."
     if dataset.task == "detection":
-        note = "True boxes are blue, and counted ones pink."
+        note = "True marks are blue, and counted ones pink."
     with new_gallery(folder, names, made_from, title, note, "Worst first") as gallery:
         bar = progress_bar("Drawing", "image", compared, delay=1)
         for (each, split), file in zip(bar, names, strict=True):

@@ -16,7 +16,7 @@ SAVED_CLASSES = """
     MLDGGC MLDGGN MMD Mixup RSC VREx
     Classifier Ensemble FeatureScaling OwnModel StoredStatistics
     DINOv2 HubTransformer ResNet SmallCNN Swin TimmNetwork
-    FCOS FasterRCNN KerasCVDetector OwnDetector PyramidBackbone
+    FCOS FasterRCNN HeatMap KerasCVDetector OwnDetector PyramidBackbone
     FusedAdam FusedSGD Schedule
 """.split()  # noqa: SIM905
 
@@ -33,6 +33,7 @@ def register_all() -> None:
     import dg_keras.networks.backbones.catalogue
     import dg_keras.networks.detection.faster_rcnn
     import dg_keras.networks.detection.fcos
+    import dg_keras.networks.detection.heatmap
     import dg_keras.networks.detection.kerascv.adapter
     import dg_keras.networks.ensemble  # noqa: F401
 

@@ -191,7 +191,8 @@ class Run:
             split: the one to score. By default, all but train.
             **keys: how to read and divide the data, such as `unseen` and `domain_pattern`;
                 `draw`, a folder for a gallery of truth against prediction; `scale`, as `predict`
-                takes it; and `shifts=True`, to score changed copies of the validation images.
+                takes it; `match_distance`, for points; and `shifts=True`, to score changed copies
+                of the validation images.
 
         Returns:
             The scores, in the shape of results.json.

@@ -18,7 +18,7 @@ from dg_keras.config.keys import Config
 from dg_keras.data.dataset import DomainDataset, Example, group_by, images_of
 from dg_keras.data.io import images
 from dg_keras.data.io.image_facts import Facts, facts_in
-from dg_keras.data.prediction import NO_BOXES, Prediction
+from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.metrics.detection import count_above, pairwise_iou
 from dg_keras.predict.domain_scales import DomainScales
@@ -57,12 +57,13 @@ class Photo:
     """The share of each object that the cuts have left."""
     span: int
     """The pixels of the photo that span the network's input."""
+    zoom: float = 1.0
+    """The factor by which it has been enlarged."""
 
     @classmethod
-    def of(cls, example: Example, tile: int | None = None) -> "Photo":
+    def of(cls, example: Example, tile: int | None = None, point_side: float = 0) -> "Photo":
         picture = images.picture(images_of([example])[0])
-        boxes = NO_BOXES if example.boxes is None else example.boxes
-        boxes = np.clip(boxes, 0, np.tile(picture.size, 2))
+        boxes = np.clip(example.as_boxes(point_side), 0, np.tile(picture.size, 2))
         labels, shown = np.array(example.box_labels, str), np.ones(len(boxes))
         return cls(example, picture, boxes, labels, shown, tile or max(picture.size))
 
@@ -78,7 +79,8 @@ class Photo:
         width, height = (max(round(side * factor), 1) for side in self.picture.size)
         picture = self.picture.resize((width, height), Image.Resampling.LANCZOS)
         stretch = np.divide(picture.size, self.picture.size)
-        return replace(self, picture=picture, boxes=self.boxes * np.tile(stretch, 2))
+        boxes = self.boxes * np.tile(stretch, 2)
+        return replace(self, picture=picture, boxes=boxes, zoom=self.zoom * factor)
 
     def as_example(self, name: str) -> Example:
         """Make an example whose boxes are all but the slivers."""
@@ -120,7 +122,7 @@ def _joined(four: Sequence[Photo]) -> Photo:
         boxes.append(photo.boxes + np.tile(corner, 2))
     labels = np.concatenate([photo.labels for photo in four])
     shown = np.concatenate([photo.shown for photo in four])
-    return Photo(four[0].origin, picture, np.concatenate(boxes), labels, shown, span)
+    return Photo(four[0].origin, picture, np.concatenate(boxes), labels, shown, span, four[0].zoom)
 
 
 def lower(photos: Sequence[Photo]) -> Iterator[Photo]:
@@ -179,20 +181,23 @@ def score_shifts(
     *,
     names: Iterable[str] = SHIFTS,
     most: int | None = None,
+    config: Config | None = None,
 ) -> dict[str, Any]:
     """Score a run on each shift of a few of `examples`.
 
     Args:
         scale: as `predict` takes it.
         most: the photos to take. By default, as many as keep all shifts within a few minutes.
+        config: the run's, with any other distance by which points match.
     """
     if not dataset.has_images:
         raise UserError(f"--shifts changes images, and {dataset.name} holds features.")
     scales = DomainScales(model.config, model.recorded, scale or "auto", is_other_data=True)
-    photos = sample_photos(model.config, examples, facts_in(dataset), most)
+    config = config or model.config
+    photos = sample_photos(config, examples, facts_in(dataset), most)
     names = [name for name in names if model.task.counts_objects or name not in OF_THE_FRAME]
     return {
-        name: _score(model, list(SHIFTS[name](photos)), dataset.classes, scales)
+        name: _score(model, config, list(SHIFTS[name](photos)), dataset.classes, scales)
         for name in progress_bar("Scoring", "shift", names, delay=1)
     }
 
@@ -223,7 +228,7 @@ def sample_photos(
         own = by_domain[domain]
         places = np.linspace(0, len(own) - 1, min(JOINED * count, len(own))).round().astype(int)
         for example, chosen in group_by((own[at] for at in places), lambda p: p[0]).items():
-            whole = Photo.of(example, tile)
+            whole = Photo.of(example, tile, config.object_size or config.match_distance or 0)
             photos += [whole.cropped(frame) for _, frame in chosen]
     return photos
 
@@ -236,7 +241,11 @@ def _frames(size: tuple[int, int], span: int) -> list[Frame]:
 
 
 def _score(
-    model: Model, photos: Sequence[Photo], classes: Sequence[str], scales: DomainScales
+    model: Model,
+    config: Config,
+    photos: Sequence[Photo],
+    classes: Sequence[str],
+    scales: DomainScales,
 ) -> dict[str, Any]:
     """Score the photos of one shift as a split is scored. A detector's gain totals and a scale."""
     from dg_keras.backend.devices import exact_float32  # It needs TensorFlow.
@@ -261,7 +270,10 @@ def _score(
             "total_error": counted / true - 1 if true else None,
             **scales.described(list(found.values()), ""),
         }
-    scores = model.task.score_split(
+    if distance := config.match_distance or config.object_size:
+        zoom = float(np.median([photo.zoom for photo in photos]))
+        config = config.replace(match_distance=distance * zoom)
+    scores = model.task.configured(config).score_split(
         examples, judged, classes, with_ap=False, count_threshold=threshold
     )
     return led_by(model.results["metric"], {"": scores})["splits"][""] | totals

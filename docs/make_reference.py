@@ -14,7 +14,7 @@ from dg_keras.cli.flags import TRAINING, Flag, key_flags
 from dg_keras.config.methods import METHODS
 from dg_keras.config.namespaces import parameters_of
 from dg_keras.config.presets import preset_names
-from dg_keras.networks.detection.catalogue import DETECTORS, detector_factory
+from dg_keras.networks.detection.catalogue import NAMES, detector_factory
 
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Reference
@@ -104,7 +104,7 @@ def methods() -> Iterator[str]:
 def detectors() -> Iterator[str]:
     yield "\n## Detectors\n\nGive a setting as `--set nms_iou=0.4`."
     yield "A preset overrides these defaults."
-    for name in DETECTORS:
+    for name in NAMES:
         yield f"\n### {name}\n\n{summary(detector_factory(name))}"
         yield table("Setting, Default, Meaning", settings(detector_factory(name), {}))
 

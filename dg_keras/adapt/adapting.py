@@ -49,7 +49,9 @@ BY_TASK = {"classification": classifier, "detection": detector}
 """Each task's module. It has `refit`; `REPLAYED`, the number of training images to mix with the
 site's; and `MOST_UNLABELLED`, the number of images without labels that it can learn from."""
 QUICK_PIXELS = 10**8  # The most that are scored without --score: some 400 images of 512 px.
-INHERITED = "algo dataset seed selected_step steps counting data_fingerprint data_digest"
+INHERITED = (
+    "algo dataset seed selected_step steps counting match_distance data_fingerprint data_digest"
+)
 """The keys of results.json that adapting leaves true. What was expected of new sites is not."""
 
 

@@ -1,4 +1,4 @@
-"""Adapting a detector: its counting threshold and, given boxes, its head.
+"""Adapting a detector: its counting threshold and, given boxes or points, its head.
 
 Counts alone cannot change detection accuracy, whose threshold is fixed. A new head's threshold is
 fitted to held-out predictions, since those on its own training images would mislead it. Both are
@@ -61,7 +61,7 @@ def refit(
     said = trial.predict(site.labelled)
     candidates = trial.score(said, OLD_MODEL, NEW_THRESHOLD)
     if site.can_test(trial.tested_boxed) and head_variables(predictor.network):
-        pieces = at_training_scale(model, site, trial.boxed, seed)
+        pieces = at_training_scale(model, site, trial.boxed, seed, said)
         tuner = HeadTuner(model, feeder, trial.boxed, replayed, pieces)
         try:
             held_out = trial.held_out_predictions(tuner)
@@ -76,7 +76,7 @@ def refit(
     else:
         change.notes.append(
             "The head is as it was, and so are the boxes and their scores. Refitting it takes "
-            f"boxes on {FEWEST_LABELLED} images, and a detector with a head that trains."
+            f"boxes or points on {FEWEST_LABELLED} images, and a detector with a head that trains."
         )
     change.kept, change.evidence = trial.choose(candidates)
     change.cross_validation = {name: each.summary for name, each in candidates.items()}
@@ -89,7 +89,7 @@ def refit(
         if (fit.excess.sum(axis=0) < 0).all():
             change.notes.append(
                 "Even its faintest boxes are fewer than the true counts, so its totals stay too "
-                "low. Draw boxes on more images, or train on them with --init_from."
+                "low. Mark more images, or train on them with --init_from."
             )
         predictor.threshold = predictor.network.score_threshold = fit.threshold
         change.results["counting"] = {"threshold": fit.threshold, "source": "site"}
@@ -101,7 +101,7 @@ class CrossValidation:
 
     def __init__(self, model: Model, feeder: Feeder, site: Site, seed: int) -> None:
         self.model, self.feeder, self.site, self.seed = model, feeder, site, seed
-        self.task, self.predictor = model.task, in_tiles(model.predictor, site.tiles)
+        self.task, self.predictor = site.task_of(model), in_tiles(model.predictor, site.tiles)
         self.boxed = [example for example in site.labelled if example not in site.counts]
         self.tested_boxed = [example for example in site.tested if example not in site.counts]
         self.counts = site.true_counts(site.labelled)
@@ -200,7 +200,7 @@ class CrossValidation:
 class HeadTuner:
     """A few steps of training for all of a detector but its backbone, on a site and its sources.
 
-    `pieces` holds what to learn from in place of each site image that has another scale.
+    `pieces` holds what to learn from in place of each site image that cannot serve as it is.
     """
 
     def __init__(

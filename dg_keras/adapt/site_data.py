@@ -28,6 +28,7 @@ from dg_keras.data.dataset import (
     DomainDataset,
     Example,
     Problem,
+    are_points,
     classes_of,
     raise_for_errors,
 )
@@ -52,6 +53,8 @@ from dg_keras.predict.reading import read_images
 from dg_keras.runs.recorded import flaws_for_run
 from dg_keras.runs.run_data import fingerprint, log_warnings
 from dg_keras.runs.seen_images import digest_of
+from dg_keras.tasks.object_size import estimated_size
+from dg_keras.tasks.task import Task
 from dg_keras.training.earlier_run import kept_classes
 
 log = logging.getLogger(__name__)
@@ -64,7 +67,7 @@ class Site:
     labelled: Sequence[Example] = ()
     unlabelled: Sequence[Example] = ()
     counts: Mapping[Example, float] = field(default_factory=dict)
-    """The counts of the labelled images that have no boxes."""
+    """The counts of the labelled images that have no marks."""
     trained_on: Collection[Example] = ()
     """The labelled images that the old model was trained on. They are fitted to, never scored."""
     added_classes: Sequence[str] = ()
@@ -79,6 +82,12 @@ class Site:
     """The span and overlap of the tiles that read them so, unless the run's own way does."""
     scales: Mapping[Example, Scale] = field(default_factory=dict)
     """Each labelled image's scale. It is empty if all are read as training images are."""
+    object_size: float | None = None
+    """The width of its objects in its own pixels, if they are labelled by points."""
+
+    def task_of(self, model: Model) -> Task:
+        """Give a run's task as it scores this site's labels."""
+        return model.task.configured(model.config.replace(match_distance=self.object_size))
 
     @property
     def tested(self) -> list[Example]:
@@ -141,6 +150,8 @@ def read_site(
         else:
             annotated += choice.on_examples(_read_dataset(model, source, folder))
     if model.task.counts_objects:
+        if model.config.object_size or are_points(annotated):
+            annotated = [replace(e, boxes=None, points=e.centres) for e in annotated]
         examples = [*_with_box_classes(annotated, classes), *counts]
     else:
         examples = _with_labels(annotated, classes, model.classes)
@@ -185,6 +196,7 @@ def read_site(
         related=_related(labelled, facts),
         facts=facts,
         notes=notes,
+        object_size=estimated_size(labelled) if are_points(labelled) else None,
     )
 
 

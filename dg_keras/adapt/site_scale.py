@@ -1,18 +1,20 @@
 """Settling the scale of a site's photos for a detector, and cutting them to learn from at it.
 
 The search of `predict` makes a first choice without labels. Boxes propose another by their size
-against that of training, and scores decide. Counts may move it only on evidence: a wrong scale
-can cancel another error on a handful of photos, and the threshold is the safer cure for that.
+against that of training, and scores decide. Points show no size, so their scores decide alone.
+Counts may move it only on evidence: a wrong scale can cancel another error on a handful of photos,
+and the threshold is the safer cure for that.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 import numpy as np
 from PIL import Image
+from scipy.spatial import KDTree
 
 from dg_keras.adapt.evidence import FEWEST_LABELLED, MOST_CHANCE, Evidence, PooledScore
 from dg_keras.adapt.site_data import Site
@@ -20,14 +22,16 @@ from dg_keras.adapt.threshold import THRESHOLD_FOLDS, ThresholdFit, agreement, l
 from dg_keras.cache.feeder import Feeder
 from dg_keras.data.dataset import Example, images_of
 from dg_keras.data.io import images
-from dg_keras.data.prediction import NO_BOXES, Prediction, Scale
+from dg_keras.data.prediction import Prediction, Scale
 from dg_keras.errors import UserError
+from dg_keras.metrics.detection import DEFAULT_THRESHOLD, f1_of
 from dg_keras.pipeline.augmentation import LEAST_VISIBLE
 from dg_keras.pipeline.inference_batches import raising_errors
 from dg_keras.predict.given_images import as_png
 from dg_keras.predict.model import Model
 from dg_keras.predict.scale import Scaler
 from dg_keras.predict.scale_search import STEP
+from dg_keras.tasks.detector_models import point_side
 from dg_keras.tasks.object_scale import sizes_of, span_of, usual_box_side
 from dg_keras.tensors import IMAGENET_MEAN
 
@@ -39,7 +43,7 @@ SITE_RATIO = 1.3  # The largest between those of one site.
 AGREEING_SHARE = 0.75  # The share of photos that must agree.
 LOWEST_ZOOM, HIGHEST_SCALE = 0.25, 4
 HIGHEST_BLIND = 2  # The scale up to which counts are tried, while nothing is found.
-CLEAR_GAIN = 0.02  # In AP50.
+CLEAR_GAIN = 0.02  # In AP50, or in the F1 of points.
 GOOD_AGREEMENT = 0.98  # Counts within about 4%, which leave another scale nothing to gain.
 PHOTOS_TRIED = (FEWEST_LABELLED + 1, 20)
 TILES_AFFORDED = 200  # For each scale that is tried, if the photos were at the training scale.
@@ -50,16 +54,20 @@ def with_scale(model: Model, feeder: Feeder, site: Site, seed: int) -> tuple[Sit
     """Give the site with its scale settled, and the sentences that say what was chosen and why."""
     trial = ScaleTrial(model, feeder, site, seed)
     choice, reason = trial.searched, "by a search without labels"
-    if trial.has_boxes:
+    if trial.has_boxes and site.object_size:
+        choice, reason = trial.by_points(site.object_size), "from their points"
+    elif trial.has_boxes:
         choice, reason = trial.by_boxes(), "from their boxes"
     elif site.can_test(site.labelled):
         choice, reason = trial.by_counts(), "by a search, checked against the counts"
     elif not trial.fits:
         raise UserError(
-            "No scale suits these photos. Give --dataset too, with boxes for "
+            "No scale suits these photos. Give --dataset too, with boxes or points for "
             f"{FEWEST_LABELLED} of them or more: their size will settle it."
         )
-    hints = [] if site.labelled else ["Counts or boxes, given as --dataset, would refit more."]
+    hints = (
+        [] if site.labelled else ["Counts, points or boxes, given as --dataset, would refit more."]
+    )
     if choice == "mixed":
         note = "The photos do not share one scale, so predict and assess will search for each."
         return replace(site, scales=trial.own_scales(site.labelled)), [note, *hints]
@@ -116,6 +124,27 @@ class ScaleTrial:
             return first
         best = max(others, key=self._precision)
         return best if self._precision(best) > self._precision(first) + CLEAR_GAIN else first
+
+    def by_points(self, size: float) -> Choice:
+        """Keep the search's choice, unless another scale clearly finds the points better."""
+        implied = min((self.model.recorded.box_side or size) / size, HIGHEST_SCALE)
+        rivals: list[Choice] = (
+            ["usual", implied] if _ratio(implied, self.usual) > STEP else ["usual"]
+        )
+        best = self.searched
+        while True:
+            if best != "mixed":
+                factor = self.usual if best == "usual" else best
+                rivals += [
+                    near
+                    for near in (factor / STEP, factor * STEP)
+                    if LOWEST_ZOOM * self.usual <= near <= HIGHEST_SCALE
+                    and _ratio(near, self.usual) > EQUAL_RATIO
+                ]
+            rival = max(rivals, key=self._f1)
+            if self._f1(rival) <= self._f1(best) + CLEAR_GAIN:
+                return best
+            best = rival
 
     def by_counts(self) -> Choice:
         """Keep the search's choice, unless another scale is shown to count better."""
@@ -189,6 +218,15 @@ class ScaleTrial:
         judged = self.model.task.judge(self.photos, said, classes, True, self.threshold)
         return judged.metrics_of(range(len(said)))["ap50"]
 
+    def _f1(self, choice: Choice) -> float:
+        """Score the answers that count against the true points."""
+        counted = (prediction.above(self.threshold) for prediction in self._predictions(choice))
+        certain = [replace(answer, scores=np.ones_like(answer.scores)) for answer in counted]
+        task = self.site.task_of(self.model)
+        return f1_of(
+            np.sum(task.judge(self.photos, certain, self.model.classes, False, 0).boxes, 0)
+        )
+
     def _predictions(self, choice: Choice) -> list[Prediction]:
         if choice not in self._answers:
             if isinstance(choice, str):
@@ -227,18 +265,38 @@ def _ratio(one: float, other: float) -> float:
 
 
 def at_training_scale(
-    model: Model, site: Site, boxed: Sequence[Example], seed: int
+    model: Model,
+    site: Site,
+    boxed: Sequence[Example],
+    seed: int,
+    said: Mapping[Example, Prediction] | None = None,
 ) -> dict[Example, list[Example]]:
     """Cut each photo that has another scale into pieces that pass for training images.
 
-    They then mix with the replayed images, and get the run's own augmentation and cache.
+    They then mix with the replayed images, and get the run's own augmentation and cache. For a
+    detector of boxes, points become boxes, whose sizes come from what it has `said`.
     """
     random, most = np.random.default_rng(seed), max(MOST_PIECES // len(boxed), 1)
-    return {
-        example: _pieces(model, example, scale.factor, most, random)
-        for example in boxed
-        if (scale := site.scales.get(example)) and scale.how != "usual"
-    }
+    pieces = {}
+    for example in boxed:
+        own = example
+        if said and site.object_size and not model.config.object_size:
+            own = _boxed_as_said(example, said[example], site.object_size)
+        if (scale := site.scales.get(example)) and scale.how != "usual":
+            pieces[example] = _pieces(model, own, scale.factor, most, random)
+        elif own is not example:
+            pieces[example] = [own]
+    return pieces
+
+
+def _boxed_as_said(example: Example, said: Prediction, side: float) -> Example:
+    """Centre on each point a box like the nearest that was found, or a square if none was."""
+    points, boxes = example.centres, said.above(DEFAULT_THRESHOLD).boxes
+    halves = np.full(points.shape, side / 2)
+    if boxes is not None and len(boxes):
+        nearest = KDTree((boxes[:, :2] + boxes[:, 2:]) / 2).query(points)[1]
+        halves = (boxes[nearest, 2:] - boxes[nearest, :2]) / 2
+    return replace(example, boxes=np.hstack([points - halves, points + halves]), points=None)
 
 
 def _pieces(
@@ -249,7 +307,7 @@ def _pieces(
     tiling = model.training_scale.tiling(factor)
     side = span_of(config) if config.tile else tiling.size
     frames = tiling.windows(np.array(picture.size[::-1], np.int32)).numpy().reshape(-1, 4)
-    given = NO_BOXES if example.boxes is None else example.boxes
+    given = example.as_boxes(point_side(config) / factor)
     whole = np.sort(np.reshape(given, (-1, 2, 2)), axis=1)  # Each box's least corner comes first.
 
     def within(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

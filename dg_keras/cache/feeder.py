@@ -45,6 +45,7 @@ from dg_keras.progress import progress_bar
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import task_named
+from dg_keras.tasks.detector_models import point_side
 
 log = logging.getLogger(__name__)
 MOST_BYTES_IN_8_BITS = 8 * 10**9
@@ -128,7 +129,8 @@ class Feeder:
             return load
         one_each = views.Views(examples, self.facts, 1, ())
         recipe = _plain_recipe(self.maps)
-        return MapLoader(load, one_each, recipe, self.recorded.classes, self.maps.cache)
+        classes, side = self.recorded.classes, point_side(self.config)
+        return MapLoader(load, one_each, recipe, classes, self.maps.cache, point_side=side)
 
     def tuning_loader(self, examples: Sequence[Example]) -> Loader:
         """Load batches for fine-tuning a finished run. New maps are kept as far as they fit."""
@@ -238,6 +240,7 @@ class Feeder:
             maps.cache,
             sees_boxes=any([self.config.tile_crops, *map(takes_boxes, self.own_augmentations)]),
             plain=None if changes_all or maps.tiling else plain,
+            point_side=point_side(self.config),
         )
 
     def _augmentation_recipe(self, train: Sequence[Example]) -> str:

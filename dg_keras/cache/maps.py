@@ -22,7 +22,7 @@ from dg_keras.pipeline.inference_batches import (
 )
 from dg_keras.pipeline.preprocessing import Fit, Tiling
 from dg_keras.pipeline.stores import Arrays, MapCache
-from dg_keras.pipeline.training_batches import Loader
+from dg_keras.pipeline.training_batches import POINT_SIDE, Loader
 from dg_keras.pipeline.views import Views, digest_of, view_name
 from dg_keras.tensors import Batch, Tensor
 
@@ -105,6 +105,7 @@ class MapLoader:
             boxes are cached apart from the maps, so that corrected labels cost no maps.
         plain: if a view may escape every augmentation, the recipe without them. Such a view then
             shares its maps with the image as it is scored.
+        point_side: that of the squares which `load` gives for points.
     """
 
     # This loader runs graphs inside a graph, so it must not occupy the threads that they need.
@@ -119,9 +120,10 @@ class MapLoader:
         cache: MapCache,
         sees_boxes: bool = False,
         plain: object = None,
+        point_side: float = POINT_SIDE,
     ) -> None:
         self.views, self.recipe, self.cache, self.sees_boxes = views, recipe, cache, sees_boxes
-        self.plain, self._classes = plain, classes
+        self.plain, self._classes, self._point_side = plain, classes, point_side
         self._ids = {name: at for at, name in enumerate(classes)}
         self._load = views.compiled(load)
         labels = tf.nest.map_structure(
@@ -186,7 +188,7 @@ class MapLoader:
 
     def _with_boxes(self, name: str, number: int) -> str:
         example = self.views.examples[number // self.views.count]
-        return digest_of(name, np.asarray(example.marks).tolist(), example.box_labels)
+        return digest_of(name, example.as_boxes(self._point_side).tolist(), example.box_labels)
 
     def _padded(self, visible: Arrays) -> Arrays:
         slots, used = self.specs["labels"]["mask"].shape[1], len(visible["boxes"])

@@ -227,6 +227,7 @@ def combine(arguments: list[str], out: str, json: bool = False, **options: Any) 
     flags.RUN,
     flags.DATA,
     flags.JSON,
+    flags.key_flags("match_distance"),
     predictions=Flag("A CSV of predictions to score, in place of a run. It needs no images."),
     split=Flag("The split to score. Default: all but train for a run, and test for predictions."),
     seed=Flag("With --predictions: the seed of the validation split.", int),

@@ -150,7 +150,7 @@ TRAINING = {
     "config": Flag(f"A YAML file, or a preset: {', '.join(preset_names())}."),
     **key_flags("algo", "backbone", "descriptions", "detector", "tile", "init_from"),
     **key_flags("steps", "epochs", "batch_size", "lr", "image_size", "seed", "devices", "out"),
-    **key_flags("leave_out_sources"),
+    **key_flags("object_size", "leave_out_sources"),
     "set": Flag(
         "key=value for any config key, or any setting of the algorithm or detector, such as "
         "precision=bf16 or alpha=0.1. Repeat the flag for more.",

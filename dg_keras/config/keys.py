@@ -112,6 +112,8 @@ class Config(pydantic.BaseModel):
     """The augmentations: built-in ones such as `flip`, and `FILE.py:function`."""
     views: Annotated[int, Field(ge=1, le=1000)] | None = None
     """Train on this many fixed augmented views of each image, so that they can be cached."""
+    min_views: PositiveInt | None = None
+    """The fewest views in all. With a handful of images, each gets more than a preset's `views`."""
     view_spread: Annotated[float, Field(gt=0, le=100)] | None = None
     """For a head on a frozen backbone: each image joins its `views`, and their features move this
     many times as far from their mean, so that the head learns to ignore what views change."""
@@ -155,7 +157,13 @@ class Config(pydantic.BaseModel):
     label_smoothing: Fraction = 0.0
     """The share of a classifier's target that is spread over all classes."""
     detector: str | None = None
-    """fcos, faster_rcnn, retinanet, yolov8 or `FILE.py:Class`."""
+    """fcos, faster_rcnn, retinanet, yolov8, heatmap or `FILE.py:Class`. For points the default is
+    heatmap; the others learn squares of `object_size` around them."""
+    object_size: PositiveFloat | None = None
+    """For points: the objects' usual width in the images' pixels, which is that of the boxes in a
+    run's answers. Default: an estimate from the points and their surroundings."""
+    match_distance: PositiveFloat | None = None
+    """For points: how many pixels an answer may lie from the true one. Default: `object_size`."""
     detector_weights: str | None = None
     """A `.keras` file to start a detector from. It brings its own backbone and sizes."""
     init_from: str | None = None

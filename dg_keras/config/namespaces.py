@@ -21,7 +21,7 @@ from dg_keras.config.methods import METHODS
 from dg_keras.config.value_types import explain
 from dg_keras.data.io.yaml_files import as_wanted
 from dg_keras.errors import UserError, unknown
-from dg_keras.networks.detection.catalogue import DETECTORS
+from dg_keras.networks.detection.catalogue import NAMES as DETECTOR_NAMES
 from dg_keras.networks.detection.faster_rcnn import FasterRCNN
 from dg_keras.networks.detection.fcos import FCOS
 from dg_keras.networks.network import Network
@@ -37,7 +37,7 @@ _BASES = {FCOS: "fcos", FasterRCNN: "faster_rcnn"} | {c: name for name, c in ALG
 _EMPTY = inspect.Parameter.empty
 _SUPPLIED = {
     "self", "network", "num_domains", "backbone", "num_classes",
-    "seed", "l2", "clip_norm", "feature_layer",
+    "seed", "l2", "clip_norm", "feature_layer", "side_on_canvas",
 }  # fmt: skip
 """The arguments that a run fills in itself."""
 
@@ -102,7 +102,7 @@ def _require_known_sections(
     names: Collection[str], owners: Mapping[str, Owner], written: Sequence[Config]
 ) -> None:
     """Refuse a section of no owner's. A class's name may be that of another run's own method."""
-    known = {*METHODS, *DETECTORS, *owners}
+    known = {*METHODS, *DETECTOR_NAMES, *owners}
     meant = {}
     for name, owner in owners.items():
         for namespace in (name, *base_names(owner)):

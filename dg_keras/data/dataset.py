@@ -23,6 +23,8 @@ PARTLY_LABELLED = "partly labelled"
 """A `Problem.unless`, for what is no fault where only some images should have labels."""
 DOMAINS_GIVEN = "domains given"
 """A `Problem.unless`, for what is no fault where flags say what the domains are."""
+PAGE_MARK = "checksum"
+"""The column, and so the field, that shows a table to have been saved by the page for marking."""
 Item = TypeVar("Item")
 Key = TypeVar("Key")
 _LISTED_ERRORS = 20
@@ -104,6 +106,21 @@ class Example:
     def marks(self) -> np.ndarray | None:
         """Its boxes or its points, whichever it has. An image to classify has neither."""
         return self.boxes if self.points is None else self.points
+
+    @property
+    def centres(self) -> np.ndarray:
+        """Its points, or the centres of its boxes."""
+        return self.as_boxes(0).reshape(-1, 2, 2).mean(axis=1)
+
+    def as_boxes(self, side: float) -> np.ndarray:
+        """Give its boxes, or else a square around each of its points.
+
+        Args:
+            side: that of the squares, in the image's pixels.
+        """
+        if self.points is not None:
+            return np.hstack([self.points - side / 2, self.points + side / 2])
+        return np.zeros((0, 4), np.float32) if self.boxes is None else self.boxes
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ from dg_keras.data.dataset import DomainDataset, Example, Problem, name_key, wit
 from dg_keras.data.domains.provenance import Provenance, with_provenance
 from dg_keras.data.io import layout
 from dg_keras.data.named import domainbed, generated, wilds
+from dg_keras.data.point_faults import with_fitting_points
 from dg_keras.data.readers import formats, own, tfds
 from dg_keras.data.splits.drawn_parts import GAP_SCHEMES, gap_scheme_named
 from dg_keras.errors import UserError, unknown
@@ -104,7 +105,7 @@ def load_dataset(
     whole, prefixes = join(parts, given)
     if gap_scheme and whole.split_scheme != gap_scheme:
         whole = replace(whole, split_scheme=gap_scheme, draws_scheme=True)
-    whole = with_fitting_boxes(with_provenance(whole, provenance, prefixes))
+    whole = with_fitting_points(with_fitting_boxes(with_provenance(whole, provenance, prefixes)))
     whole = with_problems(whole, suspicious_names(whole))
     return replace(whole, problems=provenance.unsettled(whole.problems))
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from dg_keras.data.io.georeferencing import DEGREES, Ground
 from dg_keras.data.io.rasters import Frame
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError, Warn, counted
 from dg_keras.files import atomic
-from dg_keras.geo.ground import DEGREES, Ground
 from dg_keras.geo.mosaic import Mosaic, UnusableMosaic
 
 AddBoxes = Callable[[Ground, np.ndarray, Iterable[Mapping[str, Any]]], None]

@@ -16,10 +16,11 @@ import numpy as np
 from PIL import Image
 
 from dg_keras.data.dataset import Rendered
+from dg_keras.data.io.georeferencing import Ground
 from dg_keras.data.io.rasters import Frame, Raster, raster_at
 from dg_keras.data.prediction import Scale
 from dg_keras.errors import UserError
-from dg_keras.geo.ground import Ground, format_length
+from dg_keras.geo.ground import format_length
 from dg_keras.progress import progress_bar
 
 PATCH_NAME = re.compile(r"\.tiff?/x\d+_y\d+\.png$", re.IGNORECASE)

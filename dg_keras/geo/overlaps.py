@@ -12,9 +12,9 @@ import numpy as np
 from dg_keras.data.dataset import group_by
 from dg_keras.data.domains.side_table import Grouping
 from dg_keras.data.io.bands import WHOLE_RANGE, Banded
+from dg_keras.data.io.georeferencing import DEGREES, Ground
 from dg_keras.data.io.rasters import raster_at
 from dg_keras.errors import UserError
-from dg_keras.geo.ground import DEGREES, Ground
 from dg_keras.geo.mosaic import Mosaic
 
 _LEAST_SHARED = 0.005  # Of the smaller file. Tiles that were cut to adjoin may share a row.

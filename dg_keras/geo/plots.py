@@ -8,7 +8,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,20 +19,24 @@ import shapely
 from rasterio.crs import CRS
 
 from dg_keras.data.io import text_files
+from dg_keras.data.io.georeferencing import (
+    DEGREES,
+    Ground,
+    are_degrees,
+    metres_around,
+    stated_crs,
+    transformed,
+)
 from dg_keras.data.io.image_facts import FEW, ODD_SHARE
 from dg_keras.data.io.rasters import Frame
 from dg_keras.data.prediction import Prediction
 from dg_keras.data.readers import parsing
 from dg_keras.errors import UserError, counted
-from dg_keras.geo.ground import DEGREES, Ground, are_degrees, metres_around, transformed
 from dg_keras.geo.mosaic import centres_of
 
 _NAMES = ("plot", "plot_id", "plot_name", "plot_no", "plot_number", "name", "id", "label")
 """The properties that may name a plot. The first that a file has is the one."""
 _OTHER_FORMATS = re.compile(r"\.(shp|shx|dbf|prj|gpkg|kml|kmz|zip|fgb|gml|dxf|gdb)", re.I)
-# Only the code is taken from a CRS's name: GDAL would follow one that is an address or a file.
-# A compound CRS gives its first code, since the second is for heights.
-_CRS_CODE = re.compile(r"\b(EPSG|ESRI|IGNF|OGC)(?:[:/][\d.]*)?[:/](\w+?)h?(?=$|[,+&])", re.I)
 _OVERLAP = 0.01  # The share of a plot that may lie in another from careless drawing.
 _NUMBERS = ("count", "area_m2", "imaged_m2", "coverage", "count_per_m2")
 FULL_COVERAGE = 0.99
@@ -62,7 +65,8 @@ def read_plots(path: Path) -> Plots:
     """Read GeoJSON in longitude and latitude, or in the CRS that it names."""
     is_json = not _OTHER_FORMATS.fullmatch(path.suffix)
     document: Any = parsing.load_json(path, adapt=dict) if is_json else None
-    features, crs = _features_in(document, path), _crs_of(document, path)
+    features = _features_in(document, path)
+    crs = stated_crs(document, path) or CRS.from_string(DEGREES)
     properties = [_as_text(feature.get("properties")) for feature in features]
     key = _name_property(properties)
     metres = None
@@ -125,19 +129,6 @@ def _features_in(document: Any, path: Path) -> list[dict[str, Any]]:
             f"shapefile, Esri JSON or the like, use QGIS or `ogr2ogr new.geojson {path.name}`."
         )
     return features
-
-
-def _crs_of(document: dict[str, Any], path: Path) -> CRS:
-    if not (stated := document.get("crs")):
-        return CRS.from_string(DEGREES)
-    details = _as_text(stated.get("properties")) if isinstance(stated, dict) else {"name": stated}
-    name = f"EPSG:{details['code']}" if "code" in details else str(details.get("name", stated))
-    if code := _CRS_CODE.search(name.strip()):
-        with suppress(ValueError), rasterio.Env():
-            return CRS.from_string(f"{code[1]}:{code[2]}".upper())
-    raise UserError(
-        f"{path}: the CRS {name!r:.100} is not known. Save the plots in one that has an EPSG code."
-    )
 
 
 def _as_text(properties: Any) -> dict[str, str]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dg_keras.data.dataset import Example, group_by
+from dg_keras.data.dataset import Example, are_points, group_by
 from dg_keras.data.named import wilds
 from dg_keras.data.prediction import Prediction
 
@@ -134,17 +134,23 @@ def is_wheat_benchmark(dataset_name: str) -> bool:
 
 
 def leading_metric(examples: Sequence[Example], *, domains_stand_alone: bool = False) -> str:
-    """Choose F1 if images are often empty, overall or in any split; otherwise detection accuracy.
+    """Choose F1 for points, or if images are often empty in any part; else detection accuracy.
 
     With `domains_stand_alone`, any one domain may be a whole test or validation split.
     """
     if not any(example.box_labels for example in examples):
         return DETECTION_ACCURACY  # Then there is nothing to score but false alarms.
+    if are_points(examples):
+        return DETECTION_F1
+    return DETECTION_F1 if _is_often_empty(examples, domains_stand_alone) else DETECTION_ACCURACY
+
+
+def _is_often_empty(examples: Sequence[Example], domains_stand_alone: bool = False) -> bool:
     by_split = group_by(examples, lambda example: example.split)
     parts = [_empty_counts(part) for part in (examples, *by_split.values())]
     if domains_stand_alone:
         parts += [[domain] for domain in parts[0]]
-    return DETECTION_F1 if any(map(often_empty, parts)) else DETECTION_ACCURACY
+    return any(map(often_empty, parts))
 
 
 def often_empty(domains: Collection[tuple[int, int]], fewest: int = FEWEST_EMPTY) -> bool:
@@ -210,7 +216,7 @@ def best_threshold(
         errors[example.domain].append(np.abs(np.subtract(counts, len(example.box_labels))))
         totals[example.domain].append(np.add(counts, len(example.box_labels)))
     maes = np.mean([np.mean(own, axis=0) for own in errors.values()], axis=0)
-    if leading_metric(examples) == DETECTION_F1:
+    if any(example.box_labels for example in examples) and _is_often_empty(examples):
         maes /= np.mean([np.mean(own, axis=0) for own in totals.values()], axis=0)
     best = np.flatnonzero(maes <= maes.min() + 1e-9)
     return candidates[best[len(best) // 2]]

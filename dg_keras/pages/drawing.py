@@ -98,14 +98,18 @@ def draw_boxes(
     predicted: Iterable[tuple[np.ndarray, str]] = (),
     thinnest: int = 1,
 ) -> np.ndarray:
-    """Draw true boxes in blue, and predicted ones in pink, each with its caption."""
+    """Draw true boxes or points in blue, and predicted boxes in pink, each with its caption."""
     picture, predicted = Image.fromarray(pixels), list(predicted)
     # On a large photo, lines and captions must not bury small objects.
     usual_side = np.median([max(box[2:] - box[:2]) for box, _ in predicted] or [np.inf])
     line = max(thinnest, round(min(max(picture.size) / 400, usual_side / 25)))
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default(7 + 3 * line)
     for box in () if true_boxes is None else true_boxes:
-        pen.rectangle(np.sort(box.reshape(2, 2), axis=0).ravel().tolist(), None, TRUE_COLOUR, line)
+        low, high = np.sort(box.reshape(2, 2), axis=0)
+        if (high - low < 1).all():  # A point.
+            pen.ellipse([*(low - line - 1), *(high + line + 1)], TRUE_COLOUR, "white")
+        else:
+            pen.rectangle([*low, *high], None, TRUE_COLOUR, line)
     for box, caption in predicted:
         pen.rectangle(box.tolist(), None, PREDICTED_COLOUR, line)
         if caption:

@@ -21,7 +21,7 @@ from dg_keras import outputs
 from dg_keras.data.dataset import Example, file_of
 from dg_keras.data.io import images
 from dg_keras.data.io.images import Source
-from dg_keras.data.prediction import NO_BOXES, Prediction
+from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError, counted
 from dg_keras.files import atomic, write_text
 from dg_keras.pages.drawing import DRAWN_MARK, DRAWN_SUFFIX, Overlay, shown
@@ -77,7 +77,7 @@ def compare(example: Example, answer: Prediction, value: float, names_classes: b
         score = float(answer.scores[0]) if answer.labels else 0.0
         overlay = Overlay(answer, true_label=example.label)
         return Comparison(example, overlay, (value, score if value else -score), "", not value)
-    truth = NO_BOXES if example.boxes is None else example.boxes
+    truth = example.as_boxes(0)
     overlay = Overlay(answer, truth, names_classes=names_classes)
     rank = value, -max(len(truth), len(answer.labels))
     return Comparison(example, overlay, rank, f"{value:.0%} match", is_wrong=value < 0.5)

@@ -28,6 +28,8 @@ Loader = Callable[[Tensor, Tensor], Batch]
 STEPS_PER_DRAW = 64  # A call into Python for each step would rival the step of a small network.
 CELLS_PER_SIDE = 16
 TRIALS = 32
+POINT_SIDE = 0.5
+"""The side of the square that carries a point through augmentation: too small for a crop to cut."""
 _EXPECTED = (
     "It takes an image, and perhaps arguments called `seed` and `boxes`. With TensorFlow's or "
     "Keras's operations it returns an image of the same shape, and as many boxes if it took them."
@@ -111,15 +113,18 @@ def detection_loader(
     classes: Sequence[str],
     size: int,
     augment: Collection[str] = (),
+    point_side: float = POINT_SIDE,
 ) -> Loader:
-    """Make a loader of whole images on their canvases, with their boxes."""
+    """Make a loader of whole images on their canvases, with their boxes, or squares for points."""
     ids = {name: number for number, name in enumerate(classes)}
     copies = augmentation.copies_made(augment)
     slots = max(1, *(copies * len(example.box_labels) for example in examples))
 
     def one(position: Tensor, seed: Tensor) -> tuple:
         boxes, box_classes = tf.numpy_function(
-            lambda at: _numbered_boxes(examples[at], ids), [position], [tf.float32, tf.int32]
+            lambda at: _numbered_boxes(examples[at], ids, point_side),
+            [position],
+            [tf.float32, tf.int32],
         )
         image, boxes = decode(_encoded_image(sources, position)), tf.ensure_shape(boxes, (None, 4))
         augmented = augmentation.augment_with_boxes(image, boxes, size, seed, augment)
@@ -136,6 +141,7 @@ def crop_loader(
     tiling: Tiling,
     augment: Collection[str] = (),
     seeks_objects: bool = False,
+    point_side: float = POINT_SIDE,
 ) -> Loader:
     """Make a loader of one random crop of each large image, given its upright (width, height).
 
@@ -146,7 +152,7 @@ def crop_loader(
     ids = {name: number for number, name in enumerate(classes)}
     labels = {}
     for example, size in dict(zip(examples, sizes, strict=True)).items():
-        boxes, box_classes = _numbered_boxes(example, ids)
+        boxes, box_classes = _numbered_boxes(example, ids, point_side)
         labels[example] = np.clip(boxes, 0, np.tile(size, 2)).astype(np.float32), box_classes
     widest = augmentation.widest_crop(tiling.span, augment)
     slots = max(1, *(most_in_a_window(boxes, widest) for boxes, _ in labels.values()))
@@ -197,10 +203,12 @@ def most_in_a_window(boxes: np.ndarray, side: int) -> int:
     return int(changes.cumsum(axis=0).cumsum(axis=1).max())
 
 
-def _numbered_boxes(example: Example, ids: Mapping[str, int]) -> tuple[np.ndarray, np.ndarray]:
+def _numbered_boxes(
+    example: Example, ids: Mapping[str, int], point_side: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Give an example's float32 boxes and their classes' ids, without those of other classes."""
     known = [at for at, label in enumerate(example.box_labels) if label in ids]
-    boxes = np.zeros((0, 4)) if example.boxes is None else example.boxes[known]
+    boxes = example.as_boxes(point_side)[known]
     # Sorting puts the corners of a reversed box in order.
     boxes = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4).astype(np.float32)
     return boxes, np.array([ids[example.box_labels[at]] for at in known], np.int32)

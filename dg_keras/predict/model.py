@@ -41,7 +41,7 @@ class Model:
         self.config, self.recorded = self.folder.read_config()
         self.results = Results(self.folder.read_results(), run=str(self.path))
         self.classes = list(self.recorded.classes)
-        self.task = task_named(self.recorded.task)
+        self.task = task_named(self.recorded.task, self.config)
         self._before_model = before_model
 
     @cached_property

@@ -15,10 +15,10 @@ from dg_keras.data.dataset import file_of
 from dg_keras.data.domains.side_table import Grouping, areas_in
 from dg_keras.data.io import image_facts, images, tiff
 from dg_keras.data.io.bands import BandChoice, Banded, as_flags
+from dg_keras.data.io.georeferencing import Ground
 from dg_keras.data.io.image_facts import ImageFacts
 from dg_keras.data.prediction import Scale
 from dg_keras.errors import UserError, Warn, counted
-from dg_keras.geo.ground import Ground
 from dg_keras.geo.mosaic import COARSE, Mosaic, UnusableMosaic, WindowSize
 from dg_keras.predict.given_images import GivenImages, columns_to_total_by
 from dg_keras.predict.model import Model

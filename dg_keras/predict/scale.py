@@ -22,10 +22,10 @@ from dg_keras.config.keys import Config
 from dg_keras.data.dataset import Example, file_of, group_by
 from dg_keras.data.domains.side_table import Rows, areas_in
 from dg_keras.data.io import images
+from dg_keras.data.io.georeferencing import Ground
 from dg_keras.data.io.images import Source
 from dg_keras.data.prediction import Prediction, Scale
 from dg_keras.errors import UserError
-from dg_keras.geo.ground import Ground
 from dg_keras.geo.mosaic import SPANS, Mosaic, Windows, WindowSize
 from dg_keras.predict.given_images import fingerprint_of, short_hash
 from dg_keras.predict.reference import OBJECT_SIDE, Reference
@@ -142,7 +142,9 @@ class Scaler:
     ) -> None:
         self.predictor, self._recorded = cast("BoxPredictor", predictor), training.recorded
         self._window, recorded = training.window_size, training.recorded
-        if recorded.box_spread is None and reference:
+        if training.config.object_size:  # Answers of one size tell nothing of the scale.
+            takes_any_size = True
+        elif recorded.box_spread is None and reference:
             smallest, largest = reference.ranges[:, OBJECT_SIDE]
             takes_any_size = bool(largest > ANY_SIZE_RANGE * smallest)
         else:

@@ -145,7 +145,7 @@ def metric_for(dataset: DomainDataset, splits: Splits | None) -> str:
 
 def selection_metric(dataset: DomainDataset, splits: Splits) -> str:
     """Choose the score that selects a detector's checkpoint. No test label bears on it."""
-    sources = dict.fromkeys([*splits.parts["train"], *splits.parts.get("val", ())])
+    sources = dict.fromkeys(splits.sources)
     # Whole domains may be harder than the sources together. A drawn split would vary by seed.
     held_out = [] if "val" in splits.in_distribution else splits.parts.get("val", [])
     found = {_metric(dataset, splits, examples) for examples in (list(sources), held_out)}
@@ -247,7 +247,8 @@ def _domains_table(results: dict[str, Any]) -> str:
     by_f1 = results["metric"] == DETECTION_F1
     shares, counts = {}, {}
     if results.get("counting"):
-        shares, counts = {"ap50": "ap50", "ap50_95": "ap50_95"}, _COUNT_COLUMNS
+        shares = {} if "match_distance" in results else {"ap50": "ap50", "ap50_95": "ap50_95"}
+        counts = _COUNT_COLUMNS
     elif results["dataset"] in RANKED_BY_MACRO_F1:
         shares = {"macro_f1": "macro_f1"}
     if by_f1:
@@ -335,11 +336,17 @@ def _scale_notes(scored: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 def _notes(results: dict[str, Any]) -> Iterator[str]:
     if scheme := results.get("drawn_scheme"):
         yield f"The split {scheme} is drawn by dg_keras, and is not WILDS's own."
-    if results["metric"] == DETECTION_F1:
+    if distance := results.get("match_distance"):
+        yield (
+            f"Answers that score above 0.5 are paired one to one with true objects within "
+            f"{distance:g} px. evaluate --match_distance sets another distance."
+        )
+    elif results["metric"] == DETECTION_F1:
         yield (
             "Empty images are common here, so F1 leads: detection accuracy would reward finding "
             "nothing. Both take the boxes that score above 0.5."
         )
+    if results["metric"] == DETECTION_F1:
         for name, split in results["splits"].items():
             boxes = boxes_in(split["domains"].values())
             if strays := int(boxes[boxes[:, 0] == 0, 1].sum()):

@@ -69,7 +69,7 @@ class CombinedRun:
         location: Mapping[str, Any],
     ) -> None:
         self.record, self.members, self.loaded = record, members, loaded
-        self.task = task_named(members[0].recorded.task)
+        self.task = task_named(members[0].recorded.task, members[0].config)
         self.is_ensemble = record.how == "ensemble"
         self.config = members[0].config.replace(export=False)
         today = self.config.replace(**location)
@@ -192,6 +192,7 @@ class CombinedRun:
             steps=self.config.steps,
             **domain_exposure(met, self.splits.unseen, scores),
             **counting,
+            **self.task.scoring(),
             data_fingerprint=self.fingerprint,
             data_digest=data_digest(self.dataset, self.facts),
             combination={**combination, "notes": self.notes},

@@ -23,7 +23,7 @@ from dg_keras.data.io import yaml_files
 from dg_keras.data.io.yaml_files import as_wanted
 from dg_keras.errors import UserError, unknown
 from dg_keras.networks.backbones.catalogue import backbone_spec
-from dg_keras.networks.detection.catalogue import DETECTORS
+from dg_keras.networks.detection.catalogue import NAMES as DETECTOR_NAMES
 from dg_keras.runs.run_data import SOURCE_KEYS
 from dg_keras.study.naming import (
     LENGTH_KEYS,
@@ -227,7 +227,7 @@ class Arms:
         self.task, self.presets = task_named(dataset.task), request.stored_presets
         self.shared = request.resolved(self.task)
         self.ranges = [Range.parse(key, declared) for key, declared in design.search.items()]
-        self.known = {*Config.model_fields, *METHODS, *DETECTORS, RUN}
+        self.known = {*Config.model_fields, *METHODS, *DETECTOR_NAMES, RUN}
         """The bare keys and the namespaces that some row has."""
 
     def all(self) -> list[Arm]:

@@ -23,7 +23,8 @@ from dg_keras.study.naming import bare_key, distinct, flatten, groups_by, value_
 from dg_keras.study.records import DIVIDING_KEYS, Record, SplitScores
 
 _OF_TILES = {"tile", "tile_scale", "tile_overlap", "tile_crops"}
-PER_FOLD_KEYS = {"steps", "image_size", "val_domains", "map_bits", "validate_every", *_OF_TILES}
+PER_FOLD_KEYS = {"steps", "image_size", "val_domains", "map_bits", "validate_every"}
+PER_FOLD_KEYS |= {"object_size", *_OF_TILES}
 """Keys in which one command's folds and seeds may differ: `--epochs` is stored as steps."""
 _PLACE_IN_TABLE = {"algo", "seed", "unseen", "split_scheme"}
 _LOCATION_KEYS = {"dataset", "data_dir"}
@@ -55,6 +56,8 @@ def settings_of(run: Record) -> dict[str, Any]:
         settings[key] = f"chosen from {'/'.join(map(value_text, candidates))}"
     if "views" in config.choose and "augment" not in recorded.given:
         settings["augment"] = "that of the views"
+    if config.min_views and "views" not in recorded.given:
+        settings["views"] = "enough for min_views"
     return settings
 
 
@@ -216,6 +219,10 @@ def put_on_one_metric(records: Iterable[Record]) -> list[str]:
     often_empty = (run.often_empty(split) for run in unchecked for split in ("test", "val"))
     if not (any(run.metric == DETECTION_F1 for run in runs) or any(often_empty)):
         return []
+    if all(
+        run.stored and run.stored.config.object_size and run.metric == DETECTION_F1 for run in runs
+    ):
+        return []  # Points are always scored so.
     unscorable, badly_selected = [], []
     for run in runs:
         if (found := run.results) and found.metric == DETECTION_ACCURACY:

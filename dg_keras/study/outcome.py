@@ -69,6 +69,7 @@ class Outcome:
         self.dataset = finished[0].dataset if finished else planned
         metric = finished[0].metric if finished else "score"
         self.metric, self.by_f1 = metric_in_words(metric), metric == DETECTION_F1
+        self.of_points = any(run.stored and run.stored.config.object_size for run in self.records)
         self.of_detectors = metric in (DETECTION_ACCURACY, DETECTION_F1)
         self.mean_name = {DETECTION_ACCURACY: "ADA", DETECTION_F1: "mean F1"}.get(metric, "mean")
         self.difference = cache(self._difference)
@@ -146,7 +147,7 @@ class Outcome:
 
     def compares_by(self, metric: Metric) -> bool:
         """Tell whether a metric ranks rows. Among empty images, counting nothing may err least."""
-        return not (self.by_f1 and metric == COUNT_ERROR)
+        return self.of_points or not (self.by_f1 and metric == COUNT_ERROR)
 
     def spans_seeds(self, method: str) -> bool:
         """Tell whether a row is one model that several seeds went into."""

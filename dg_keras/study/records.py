@@ -285,7 +285,7 @@ class Record:
         if not (self.results and self.stored and (own := self.split(split))):
             raise UserError(f"The config or the results in {self.folder.path} are damaged.")
         dataset = self.data.dataset(self.stored.config)
-        task, threshold = task_named(dataset.task), self.results.count_threshold
+        task, threshold = task_named(dataset.task, self.stored.config), self.results.count_threshold
         said = task.stored_predictions(self.folder, split, dataset)
         pool = self.data.test_split(self.stored.config) if split == "test" else dataset.examples
         if examples := [e for e in pool if e.name in said and e.domain in own.domains]:

@@ -1,6 +1,7 @@
-"""The detection task: a box and a class for each object."""
+"""The detection task: a box or a point, and a class, for each object."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,7 @@ from dg_keras.config import user_code
 from dg_keras.config.keys import Config
 from dg_keras.config.presets import saved_architecture
 from dg_keras.config.trust import UNTRUSTED
-from dg_keras.data.dataset import DomainDataset, Example, domains_of
+from dg_keras.data.dataset import DomainDataset, Example, are_points, domains_of
 from dg_keras.data.io import limits, text_files
 from dg_keras.data.io.image_facts import Facts
 from dg_keras.data.prediction import NO_BOXES, Prediction
@@ -28,18 +29,28 @@ from dg_keras.metrics.detection import (
     count_errors,
     found_boxes,
 )
+from dg_keras.metrics.points import found_points
 from dg_keras.metrics.scoring import ByClass, ExampleScores, by_class
+from dg_keras.networks.detection.catalogue import POINT_DETECTOR
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.tasks import object_scale
+from dg_keras.tasks.object_size import estimated_size
 from dg_keras.tasks.predictions_csv import CORNERS, Entry, entries_by_image, number_in
 from dg_keras.tasks.task import Task, Thresholds
 
 
+@dataclass(frozen=True)
 class Detection(Task):
+    match_distance: float | None = None
+    """The pixels within which centres match. Without it, boxes match by their overlap."""
+
     name = "detection"
     metric = DETECTION_ACCURACY
     number_columns = ("score", *CORNERS)
     counts_objects = True
+
+    def configured(self, config: Config) -> Task:
+        return Detection(config.match_distance or config.object_size)
 
     @property
     def models(self) -> ModuleType:
@@ -61,9 +72,12 @@ class Detection(Task):
 
     def require_suitable(self, config: Config, dataset: DomainDataset) -> None:
         if not config.detector:
+            marks = "points" if dataset.has_points else "boxes"
             raise UserError(
-                f"{dataset.name} holds boxes: use a detection preset (--config detection_frozen)."
+                f"{dataset.name} holds {marks}: use a detection preset (--config detection_frozen)."
             )
+        if config.object_size and not dataset.has_points and config.detector != POINT_DETECTOR:
+            raise UserError(f"object_size is for points, and {dataset.name} holds boxes.")
         if "crop" in config.augment:
             raise UserError("The augmentation crop is not for detection; scale is.")
         if config.descriptions:
@@ -78,9 +92,20 @@ class Detection(Task):
                 f"A detector's image_size is a multiple of 32, not {config.image_size}."
             )
 
+    def for_marks(self, own: Config, dataset: DomainDataset) -> dict[str, Any]:
+        is_open = not (own.detector or own.detector_weights or own.init_from)
+        return {"detector": POINT_DETECTOR} if dataset.has_points and is_open else {}
+
+    def sizes(self, config: Config, sources: Sequence[Example]) -> dict[str, Any]:
+        if config.object_size or not (are_points(sources) or config.detector == POINT_DETECTOR):
+            return {}
+        if not are_points(sources):
+            return {"object_size": max(object_scale.usual_box_side(sources), 1)}
+        return {"object_size": estimated_size(sources)}
+
     def least_image_size(self, config: Config, train: Sequence[Example], facts: Facts) -> float:
         on_tokens = not config.tile and _is_plain_transformer(config.backbone)
-        return object_scale.size_for_tokens(train, facts) if on_tokens else 0
+        return object_scale.size_for_tokens(config, train, facts) if on_tokens else 0
 
     def settled(self, config: Config, train: Sequence[Example], facts: Facts) -> dict[str, Any]:
         return {"tile_overlap": object_scale.settled_overlap(config, train)} if config.tile else {}
@@ -88,8 +113,8 @@ class Detection(Task):
     def epoch(self, config: Config, train: list[Example], facts: Facts) -> list[Example]:
         return object_scale.once_a_crop(config, train, facts) if config.tile else train
 
-    def recorded(self, train: Sequence[Example]) -> dict[str, Any]:
-        return {"box_side": object_scale.usual_box_side(train)}
+    def recorded(self, config: Config, train: Sequence[Example]) -> dict[str, Any]:
+        return {"box_side": config.object_size or object_scale.usual_box_side(train)}
 
     def uses_backbone(self, config: Config) -> bool:
         return config.detector != "yolov8" and not (config.detector_weights or config.init_from)
@@ -127,7 +152,9 @@ class Detection(Task):
         with_ap: bool,
         count_threshold: Thresholds,
     ) -> ExampleScores:
+        assert self.match_distance or not are_points(examples), "Points need a distance."
         ids = {name: number for number, name in enumerate(classes)}
+        with_ap = with_ap and not self.match_distance  # It rests on overlaps.
         pairs = list(zip(examples, answers, strict=True))
         # A benchmark's limit on boxes holds for its scores, but a count is never capped.
         images = [_image_boxes(e, a.within_limits or a, ids) for e, a in pairs]
@@ -143,12 +170,23 @@ class Detection(Task):
 
         counts = []
         for image in images:
-            confident, hits = count_above(image.scores, SCORE_THRESHOLD), found_boxes(*image).sum()
+            confident = count_above(image.scores, SCORE_THRESHOLD)
+            hits = self._found(image, SCORE_THRESHOLD).sum()
             counts.append((len(image.true_boxes), confident, int(hits)))
         values, boxes = [accuracy_of(*own) for own in counts], np.reshape(counts, (-1, 3))
         thresholds = [count_threshold[example.domain] for example in examples]
-        of_classes = _by_class(images, classes, thresholds) if len(classes) > 1 else None
+        of_classes = (
+            _by_class(images, classes, thresholds, self._found) if len(classes) > 1 else None
+        )
         return ExampleScores(values, metrics_of, excess, boxes, of_classes)
+
+    def _found(self, image: ImageBoxes, threshold: float) -> np.ndarray:
+        if self.match_distance:
+            return found_points(image, self.match_distance, threshold)
+        return found_boxes(*image, threshold=threshold)
+
+    def scoring(self) -> dict[str, Any]:
+        return {"match_distance": self.match_distance} if self.match_distance else {}
 
     def counting(self, threshold: float | None) -> dict[str, Any]:
         if threshold is None:
@@ -184,13 +222,16 @@ def _add_box(entries: list[Entry], label: str, row: text_files.Row) -> None:
 
 
 def _by_class(
-    images: Sequence[ImageBoxes], classes: Sequence[str], thresholds: Sequence[float]
+    images: Sequence[ImageBoxes],
+    classes: Sequence[str],
+    thresholds: Sequence[float],
+    found: Callable[[ImageBoxes, float], np.ndarray],
 ) -> ByClass:
     """Tally, by class, the boxes above each image's threshold: those that a user is given."""
     pairs = list(zip(images, thresholds, strict=True))
     true = (image.true_classes for image in images)
     said = (image.classes[image.scores > np.float32(cut)] for image, cut in pairs)
-    hits = (image.true_classes[found_boxes(*image, threshold=cut)] for image, cut in pairs)
+    hits = (image.true_classes[found(image, cut)] for image, cut in pairs)
 
     def names(parts: Iterable[np.ndarray]) -> list[str]:
         return [classes[at] for ids in parts for at in ids if at >= 0]
@@ -199,7 +240,7 @@ def _by_class(
 
 
 def _image_boxes(example: Example, answer: Prediction, class_ids: Mapping[str, int]) -> ImageBoxes:
-    true_boxes = NO_BOXES if example.boxes is None else example.boxes
+    true_boxes = example.as_boxes(0)
     boxes = NO_BOXES if answer.boxes is None else answer.boxes
 
     def ids(labels: Sequence[str], count: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Building a detector from a plan's config, and feeding it, as `classifier_models` does."""
 
 import inspect
+import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,24 @@ from dg_keras.config import user_code
 from dg_keras.config.keys import Config
 from dg_keras.config.namespaces import takes_backbone
 from dg_keras.data.dataset import Example
+from dg_keras.data.io import images
 from dg_keras.data.io.image_facts import Facts
 from dg_keras.errors import UserError
 from dg_keras.metrics.detection import DEFAULT_THRESHOLD
 from dg_keras.networks.backbones.catalogue import backbone_spec
-from dg_keras.networks.detection.catalogue import detector_factory, load_detector
+from dg_keras.networks.detection.catalogue import POINT_DETECTOR, detector_factory, load_detector
 from dg_keras.networks.detection.detector import Detector
 from dg_keras.networks.detection.kerascv.adapter import KerasCVDetector
 from dg_keras.networks.detection.transfer import rebuild_detector, with_classes
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.preprocessing import Tiling
-from dg_keras.pipeline.training_batches import Inputs, Loader, crop_loader, detection_loader
+from dg_keras.pipeline.training_batches import (
+    POINT_SIDE,
+    Inputs,
+    Loader,
+    crop_loader,
+    detection_loader,
+)
 from dg_keras.tasks import object_scale
 
 NETWORK = Detector
@@ -35,7 +43,7 @@ def setting_owners(config: Config) -> dict[str, Callable[..., Any]]:
 
 def new_network(config: Config, num_classes: int, inputs: Inputs) -> Network:
     ((name, factory),) = setting_owners(config).items()
-    settings = dict(config.settings[name])
+    settings = config.settings[name] | _supplied(config, inputs)
     if path := config.detector_weights:
         settings |= {"freeze": config.freeze, "norm": config.norm}
         if config.lora:
@@ -76,10 +84,24 @@ def continued_network(
     settings = {key: value for key, value in now.items() if value != before.get(key)}
     # The earlier threshold suited the earlier weights.
     settings["score_threshold"] = now.get("score_threshold", DEFAULT_THRESHOLD)
-    settings |= {"freeze": config.freeze, "norm": config.norm}
+    settings |= {"freeze": config.freeze, "norm": config.norm, **_supplied(config, inputs)}
     if config.lora != earlier.lora:
         settings["lora"] = config.lora
     return with_classes(source, num_classes, kept, settings)
+
+
+def _supplied(config: Config, inputs: Inputs) -> dict[str, float]:
+    """Give a detector for points the objects' size as it will see them."""
+    if config.detector != POINT_DETECTOR or not config.object_size:
+        return {}
+    length = statistics.median(max(images.upright_size(image)) for image in set(inputs))
+    return {"side_on_canvas": config.object_size * object_scale.scale_of(config, length)}
+
+
+def point_side(config: Config) -> float:
+    """Give the side of the square that stands for a point in a batch."""
+    learns_squares = config.detector != POINT_DETECTOR
+    return config.object_size if learns_squares and config.object_size else POINT_SIDE
 
 
 def loader(
@@ -90,11 +112,12 @@ def loader(
     facts: Facts,
     augment: Collection[str],
 ) -> Loader:
+    sources, side = list(inputs), point_side(config)
     if tiling := tiling_of(config):
         sizes = object_scale.sizes_of(examples, facts)
         seeks_objects = bool(config.tile_crops)
-        return crop_loader(list(inputs), examples, sizes, classes, tiling, augment, seeks_objects)
-    return detection_loader(list(inputs), examples, classes, int(config.image_size), augment)
+        return crop_loader(sources, examples, sizes, classes, tiling, augment, seeks_objects, side)
+    return detection_loader(sources, examples, classes, int(config.image_size), augment, side)
 
 
 def tiling_of(config: Config) -> Tiling | None:

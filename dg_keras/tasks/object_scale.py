@@ -1,4 +1,7 @@
-"""The scale at which a detector sees its images: whole or in tiles, and what will not work."""
+"""The scale at which a detector sees its images: whole or in tiles, and what will not work.
+
+An object that a point marks is taken to have the config's `object_size`.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,7 +12,6 @@ import numpy as np
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import Example, group_by
 from dg_keras.data.io.image_facts import Facts
-from dg_keras.data.prediction import NO_BOXES
 from dg_keras.errors import UserError, counted
 
 Size = tuple[int, int]
@@ -52,15 +54,18 @@ class SimilarImages(NamedTuple):
         return f"{counted(len(self.examples), 'image')} of {first.domain}, such as {first.name}"
 
 
-def similar_images(examples: Iterable[Example], facts: Facts) -> list[SimilarImages]:
-    """Group the readable images that have boxes by domain and size."""
-    sizes = {e: facts[e].size for e in examples if e.box_labels and e in facts}
+def similar_images(
+    config: Config, examples: Iterable[Example], facts: Facts
+) -> list[SimilarImages]:
+    """Group the readable images whose objects have a known size, by domain and size."""
+    sized = (e for e in examples if e.box_labels and (config.object_size or e.points is None))
+    sizes = {example: facts[example].size for example in sized if example in facts}
     lengths = {example: max(size) for example, size in sizes.items() if size}
     groups = []
     for domain in group_by(lengths, lambda example: example.domain).values():
         boxes = sum(len(example.box_labels) for example in domain)
         for own in group_by(domain, lambda e: round(math.log2(lengths[e]))).values():
-            sides = _sides(own)
+            sides = _sides(own, config.object_size)
             groups.append(
                 SimilarImages(
                     examples=own,
@@ -80,7 +85,9 @@ def automatic_tiles(config: Config, train: Sequence[Example], facts: Facts) -> d
     """
     size = AUTO_IMAGE_SIZES[1] if config.image_size == "auto" else config.image_size
     largest = max(size, AUTO_IMAGE_SIZES[1])
-    groups = [group for group in similar_images(train, facts) if group.share >= TELLING_SHARE]
+    groups = [
+        group for group in similar_images(config, train, facts) if group.share >= TELLING_SHARE
+    ]
     hidden = [
         group.length
         for group in groups
@@ -132,7 +139,7 @@ def settled_overlap(config: Config, train: Sequence[Example]) -> int:
     if span < 2 * LEAST_OVERLAP:
         raise UserError(f"A tile would cover only {span} px. Lower tile_scale.")
     if overlap == "auto":
-        long_side = np.percentile(_sides(train).max(axis=1), 95)
+        long_side = np.percentile(_sides(train, config.object_size).max(axis=1), 95)
         overlap = math.ceil(np.clip(long_side, max(span // 8, LEAST_OVERLAP), span // 2))
     if not LEAST_OVERLAP <= overlap <= span // 2:
         raise UserError(
@@ -147,17 +154,18 @@ def usual_box_side(train: Sequence[Example]) -> float:
     return round(float(np.median(_sides(train).min(axis=1))), 1)
 
 
-def size_for_tokens(train: Sequence[Example], facts: Facts) -> float:
+def size_for_tokens(config: Config, train: Sequence[Example], facts: Facts) -> float:
     """Find the image size at which three quarters of the boxes are two tokens wide."""
     counts = [len(example.box_labels) for example in train]
-    shares = _sides(train).min(axis=1) / np.repeat(np.max(sizes_of(train, facts), axis=1), counts)
+    lengths = np.repeat(np.max(sizes_of(train, facts), axis=1), counts)
+    shares = _sides(train, config.object_size).min(axis=1) / lengths
     shares = shares[shares > 0]
     return SIDE_ON_TOKENS / float(np.quantile(shares, WORRYING_SHARE)) if len(shares) else 0
 
 
 def scale_warnings(config: Config, examples: Sequence[Example], facts: Facts) -> list[str]:
     """Say which images' objects a detector would see too small, or cut up by its tiles."""
-    groups, span, warnings = similar_images(examples, facts), span_of(config), []
+    groups, span, warnings = similar_images(config, examples, facts), span_of(config), []
     if shrunk := _shrunk(config, groups, SMALLEST_SIDE, most_scale=1 / LEAST_GAIN):
         warnings.append(_shrinking(config, shrunk, "until they are hard to detect"))
     if config.tile and (cut := [group for group in groups if group.large_side > span]):
@@ -170,7 +178,9 @@ def scale_warnings(config: Config, examples: Sequence[Example], facts: Facts) ->
 
 def require_visible(config: Config, examples: Iterable[Example], facts: Facts) -> None:
     """Refuse a domain in a real share of which the objects are shrunk to nothing."""
-    groups = [group for group in similar_images(examples, facts) if group.share > WORRYING_SHARE]
+    groups = [
+        group for group in similar_images(config, examples, facts) if group.share > WORRYING_SHARE
+    ]
     if lost := _shrunk(config, groups, VANISHED_SIDE, most_scale=0.5):
         raise UserError(_shrinking(config, lost, "until they cannot be detected"))
 
@@ -180,7 +190,7 @@ def span_of(config: Config) -> int:
     return round(int(config.image_size) / config.tile_scale)
 
 
-def _scale_of(config: Config, length: float) -> float:
+def scale_of(config: Config, length: float) -> float:
     """Return the network's pixels for each pixel of an image with this longer side."""
     return config.tile_scale if config.tile else int(config.image_size) / length
 
@@ -189,7 +199,7 @@ def _shrunk(
     config: Config, groups: Sequence[SimilarImages], side: float, most_scale: float
 ) -> list[SimilarImages]:
     """List the groups whose objects are shrunk below `side`, and not just small to begin with."""
-    scales = [_scale_of(config, group.length) for group in groups]
+    scales = [scale_of(config, group.length) for group in groups]
     pairs = zip(groups, scales, strict=True)
     return [g for g, scale in pairs if scale <= most_scale and g.small_side * scale < side]
 
@@ -201,7 +211,7 @@ def _shrinking(config: Config, groups: Sequence[SimilarImages], how_far: str) ->
     side = groups[0].small_side
     return (
         f"{cause} shrinks objects {how_far}, from {side:.0f} to "
-        f"{side * _scale_of(config, groups[0].length):.1f} px, in {_listed(groups)}. "
+        f"{side * scale_of(config, groups[0].length):.1f} px, in {_listed(groups)}. "
         f"Train with {remedy}."
     )
 
@@ -211,6 +221,6 @@ def _listed(groups: Sequence[SimilarImages]) -> str:
     return f"{groups[0]}, and in {more:,} more" if more else str(groups[0])
 
 
-def _sides(examples: Sequence[Example]) -> np.ndarray:
-    boxes = np.concatenate([NO_BOXES if each.boxes is None else each.boxes for each in examples])
+def _sides(examples: Sequence[Example], object_size: float | None = None) -> np.ndarray:
+    boxes = np.concatenate([example.as_boxes(object_size or 0) for example in examples])
     return np.abs(boxes[:, 2:] - boxes[:, :2])

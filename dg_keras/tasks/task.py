@@ -32,6 +32,10 @@ class Task(ABC):
     counts_objects: ClassVar[bool]
     """True if the answer for an image is a count, and false if it is a label."""
 
+    def configured(self, config: Config) -> "Task":
+        """Give the task as a run with this config scores it."""
+        return self
+
     # Its settings and its networks.
 
     @property
@@ -73,6 +77,14 @@ class Task(ABC):
 
     # What it takes from the training data.
 
+    def for_marks(self, own: Config, dataset: DomainDataset) -> dict[str, Any]:
+        """Give the keys that replace a preset's for this kind of label, beside a user's `own`."""
+        return {}
+
+    def sizes(self, config: Config, sources: Sequence[Example]) -> dict[str, Any]:
+        """Work out what the labels of training and validation leave open of the objects' size."""
+        return {}
+
     def least_image_size(self, config: Config, train: Sequence[Example], facts: Facts) -> float:
         """Return the size that `image_size: auto` enlarges smaller images to."""
         return 0
@@ -85,7 +97,7 @@ class Task(ABC):
         """List the examples of one pass over `train`."""
         return train
 
-    def recorded(self, train: Sequence[Example]) -> dict[str, Any]:
+    def recorded(self, config: Config, train: Sequence[Example]) -> dict[str, Any]:
         """Return the task's own fields of a run's `Recorded`."""
         return {}
 
@@ -118,6 +130,10 @@ class Task(ABC):
     def score_split(self, examples: Sequence[Example], *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Make a split's entry in `results.json`, from the arguments of `judgement`."""
         return by_domain(examples, self.judgement(examples, *args, **kwargs))
+
+    def scoring(self) -> dict[str, Any]:
+        """Give the keys of results.json that say how answers were matched with labels."""
+        return {}
 
     @abstractmethod
     def counting(self, threshold: float | None) -> dict[str, Any]:

@@ -95,7 +95,7 @@ def _plan_of(fold: Fold, plan: Plan, steps: int, place: Path) -> Plan:
     )
     of_data = {
         "source_domains": domains_of(fold.train),
-        **plan.task.recorded(fold.train),
+        **plan.task.recorded(config, fold.train),
         **recorded_imagery(plan.dataset, fold.train, plan.facts, config.side_csv),
     }
     parts = {"train": fold.train, "val": fold.val} if fold.val else {"train": fold.train}

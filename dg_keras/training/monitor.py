@@ -115,7 +115,8 @@ class Monitor:
             return
         examples = plan.splits.parts.get("val") or plan.splits.parts["train"]
         chosen = [examples[at] for (at,) in _spread(examples, 1).values()]
-        shown = list(zip(images_of(chosen), (example.boxes for example in chosen), strict=True))
+        truth = (example.as_boxes(0) for example in chosen)
+        shown = list(zip(images_of(chosen), truth, strict=True))
         if tiling:  # A whole photo would be slow, and its boxes specks.
             shown = [drawing.middle(source, boxes, tiling.span) for source, boxes in shown]
         found, threshold = self.predictor.predict([s for s, _ in shown]), self.predictor.threshold

@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 # For `validate_every: auto`: the shortest period, the fewest validations of a longer run, and the
 # images that it trains on for each that it validates.
 LEAST_PERIOD, LEAST_VALIDATIONS, DRAWS_PER_VALIDATED = 250, 4, 5
+MOST_VIEWS = 1000
 HIDDEN_WIDTH = 128
 """The width of the layer that a head on fixed features gets, for a method that changes them."""
 
@@ -115,6 +116,8 @@ def make_plan(
         request = Request.read(given, {**request.stored_presets, **presets_of([folder])})
     if earlier:
         request = earlier.beneath(request, dataset, task)
+    if for_marks := task.for_marks(request.without_presets, dataset):
+        request = request.filled_in(for_marks)
     asked = request.without_default_preset
     private_paths.require_found(dict(asked))
     if begun:
@@ -151,12 +154,17 @@ def make_plan(
     train = splits.parts["train"]
 
     # The settings that depend on the data or the hardware.
+    if sizes := task.sizes(config, splits.sources):
+        config = config.replace(**sizes)
+        message = "The objects seem to be about %g px wide. If that is far off, add --object_size."
+        log.info(message, config.object_size)
     config = config.replace(**_tiles(config, train, facts))
     image_size = _image_size(config, task, train, facts)
     config = config.replace(image_size=image_size, settings=settings)
     if uses_backbone and not (earlier or begun):
         backbone_spec(config.backbone).require_faithful(image_size, config.pretrained)
     epoch = task.epoch(config, train, facts)
+    config = config.replace(**_more_views(config, request, len(epoch)))
     steps, takes_features = _steps(config, len(epoch)), task.caches_backbone(config)
     settled: dict[str, Any] = {
         "steps": steps,
@@ -197,7 +205,7 @@ def make_plan(
         automatic=going_on.automatic if going_on else automatic,
         trials=going_on.trials if going_on else [],
         checksums=_checksums(config, earlier, uses_backbone),
-        **task.recorded(train),
+        **task.recorded(config, train),
         **recorded_imagery(dataset, train, facts, config.side_csv),
     )
     if not resumes:
@@ -206,7 +214,7 @@ def make_plan(
     return Plan(
         config=config,
         recorded=recorded,
-        task=task,
+        task=task.configured(config),
         algorithm=algorithm,
         own_augmentations=[user_code.load(name, "function", callable) for name in augmentations],
         dataset=dataset,
@@ -362,6 +370,13 @@ def _image_size(config: Config, task: Task, train: list[Example], facts: Facts) 
         usual *= config.tile_scale
     usual = max(usual, task.least_image_size(config, train, facts))
     return 32 * math.ceil(np.clip(usual, *AUTO_IMAGE_SIZES) / 32)
+
+
+def _more_views(config: Config, request: Request, examples: int) -> dict[str, int]:
+    """Raise a preset's `views` to make up `min_views`. A user's own number stands."""
+    if not (config.views and config.min_views) or request.without_presets.views:
+        return {}
+    return {"views": max(config.views, min(math.ceil(config.min_views / examples), MOST_VIEWS))}
 
 
 def _steps(config: Config, examples: int) -> int:

@@ -367,6 +367,7 @@ class Trainer:
             selected_step=step,
             steps=plan.steps,
             **domain_exposure(plan.recorded.trained_on, plan.splits.unseen, scores),
+            **plan.task.scoring(),
             trained_on=sorted(plan.recorded.trained_on),
             data_fingerprint=plan.recorded.data_fingerprint,
             data_digest=data_digest(plan.dataset, plan.facts),

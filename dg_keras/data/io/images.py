@@ -8,7 +8,7 @@ import hashlib
 import io
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -171,6 +171,20 @@ def orientation_of(image: Image.Image) -> int:
         if (stated := exif.get(ExifTags.Base.Orientation, 1)) in range(1, 9):
             return round(float(stated))
     return 1
+
+
+def point_turner(source: Source) -> Callable[[Sequence[float]], list[float]]:
+    """Make a function that moves a point into the upright image, for tools that ignore EXIF."""
+    orientation, (width, height) = 1, (0, 0)
+    with suppress(UserError), _opened(source) as image:  # The checks report a broken one.
+        orientation, (width, height) = orientation_of(image), image.size
+
+    def turn(point: Sequence[float]) -> list[float]:
+        x = width - point[0] if orientation in (2, 3, 7, 8) else point[0]
+        y = height - point[1] if orientation in (3, 4, 6, 7) else point[1]
+        return [y, x] if orientation in tiff.SIDEWAYS else [x, y]
+
+    return turn
 
 
 def turned(image: Image.Image, orientation: int) -> Image.Image:

@@ -32,8 +32,10 @@ _SPLITS = {**SPLIT_ALIASES, "trainval": "train", "crossval": "val"}
 _SPLIT = rf"(?P<split>{'|'.join(_SPLITS)})(\d{{4}})?"
 _OF_A_SPLIT = "(images|imgs|labels|annotations|set|split|data)"
 _SPLIT_FOLDER = re.compile(rf"((obj|{_OF_A_SPLIT})[-_ ])?{_SPLIT}([-_ ]?{_OF_A_SPLIT})?")
-_FILLER = "(instances?|annotations?|coco|default|kfold|labels|list|all|data|dataset)"
-_GENERIC_STEM = "annotations?|coco|data|dataset|index|instances|labels|manifest|metadata|result"
+_FILLER = "(instances?|annotations?|coco|default|kfold|labels|points|list|all|data|dataset)"
+_GENERIC_STEM = (
+    "annotations?|coco|data|dataset|index|instances|labels|manifest|metadata|points|result"
+)
 # Label Studio's, Roboflow's and Hugging Face's, whatever the data.
 _EXPORT_NAMES = ("result.json", "_classes.csv", "metadata.csv", "metadata.jsonl")
 

@@ -25,7 +25,6 @@ from dg_keras.errors import UserError
 
 UNLISTED = "unlisted"  # The split of an image that the data's lists of splits leave out.
 ReadFile = Callable[["AnnotationFile", "DatasetBuilder"], None]
-_POINT = "a point"
 _MEANT_UNLABELLED = re.compile(r"test|unlabel|unannotat|mask|preview|thumb|predict|visuali[sz]")
 
 
@@ -95,6 +94,7 @@ class DatasetBuilder:
         self.notes: list[str] = []
         self._tags: dict[Example, set[str]] = {}
         self._points: dict[Example, Example] = {}  # Each image as it is if points are the labels.
+        self._landmarks: list[tuple[str, Example, str]] = []  # The same points, if they are not.
         self._undrawn: dict[Example, Problem] = {}
         self._skipped: dict[str, list[tuple[Example, str]]] = defaultdict(list)
 
@@ -105,6 +105,7 @@ class DatasetBuilder:
         *,
         tags: Iterable[str] = (),
         points: Sequence[LabelledPoint] | None = None,
+        point_kind: str = "a point",
         skipped: Iterable[SkippedShape] = (),
         box_format: BoxFormat = "xyxy",
         size: tuple[object, object] = (None, None),
@@ -116,6 +117,7 @@ class DatasetBuilder:
             objects: what it shows. One without a box is an error if any image has boxes.
             tags: labels of the whole image, which do no harm beside boxes.
             points: its points, which are left out if any image has boxes.
+            point_kind: what the format calls them.
             skipped: the shapes that are left out.
             box_format: how the annotation gave the boxes, which are corners by now.
             size: the width and height that the annotation states.
@@ -134,7 +136,8 @@ class DatasetBuilder:
         if points is not None:
             self._points[example] = _with_points(example, points)
         self.examples.append(example)
-        for label, kind in [*skipped, *((label, _POINT) for label, _ in points or ())]:
+        self._landmarks += [(point_kind, example, label) for label, _ in points or ()]
+        for label, kind in skipped:
             self._skipped[kind].append((example, label))
         undrawn = {label for label, box in objects if not box}
         if undrawn:
@@ -149,7 +152,7 @@ class DatasetBuilder:
         task: TaskName
         has_boxes = any(example.box_labels for example in self.examples)
         if self._points and not has_boxes and not self._tags_are_classes():
-            self._skipped.pop(_POINT, None)
+            self._landmarks.clear()
             self._tags.clear()
             self.examples = [self._points.get(e) or _with_points(e, []) for e in self.examples]
             task, examples = "detection", self.examples
@@ -158,6 +161,8 @@ class DatasetBuilder:
         else:
             task, examples = "detection", [e for e in self.examples if e not in self._undrawn]
             self.problems += self._undrawn.values()
+        for kind, example, label in self._landmarks:
+            self._skipped[kind].append((example, label))
         self.problems += map(self._skipped_problem, self._skipped)
         examples = layout.skip_containers(examples, named_domains)
         return DomainDataset(name, task, examples, self.problems, self.notes)
@@ -271,20 +276,23 @@ class ImagePairing:
             if has_suffix and (self._named(file, file.stem) or self._given.owns(file)):
                 with parsing.reporting(str(file), builder.problems):
                     read_file(file, builder)
-        left = [image for image in self._images if image not in self._claimed]
         lack = f"a readable {suffix[1:].upper()} file"
-        builder.problems += unlabelled_images(left, builder.examples, lack)
+        builder.problems += unlabelled_images(self.unclaimed(), builder.examples, lack)
         builder.problems += unlisted_images(builder.examples)
         return builder.build(self._given.root.name)
 
-    def claim(self, file: Path, written: str, folder: str = "") -> Path:
+    def unclaimed(self) -> list[Path]:
+        return [image for image in self._images if image not in self._claimed]
+
+    def claim(self, file: Path, written: str, folder: str = "", stem: str = "") -> Path:
         """Find a file's image, or where it should be.
 
         The file's own name goes first: the name and folder `written` in it are stale after a move.
+        `stem` is that name without what its tool adds.
         """
         root, written = self._given.root, layout.image_name(written)
         stated, place = written.rpartition("/")[2], folder_key(file, root)
-        found = self._named(file, file.stem) or self._named(file, stated)
+        found = self._named(file, stem or file.stem) or self._named(file, stated)
         found = found or self._elsewhere(file, written)
         found = [image for image in found if folder_key(image, root) == place] or found
         found = [image for image in found if image.name == stated] or found

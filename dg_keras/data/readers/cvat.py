@@ -1,12 +1,15 @@
 """CVAT for images 1.1: one XML file for a job, a task or a project.
 
-Turned boxes, polygons, ellipses and masks give the upright box around them. Other shapes are left
-out. The domain is an attribute `domain`, else a subset that is no split, else the image's folder.
+Turned boxes, polygons, ellipses and masks give the upright box around them. Without any of those,
+each of the points of a `<points>` is an object. Other shapes are left out.
+
+The domain is an attribute `domain`, else a subset that is no split, else the image's folder.
 The split is the subset. The fields are `task`, `subset`, `tags`, the attributes of tags, and those
-on which the boxes agree. Without boxes, an image's tag is its class.
+on which the boxes agree. Without marks, an image's tag is its class.
 """
 
 import re
+from itertools import chain
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -14,7 +17,7 @@ from dg_keras.data.dataset import Example
 from dg_keras.data.io import layout, limits, text_files, walking
 from dg_keras.data.readers import parsing
 from dg_keras.data.readers.annotation_files import AnnotationFile, DatasetBuilder
-from dg_keras.data.readers.parsing import LabelledBox
+from dg_keras.data.readers.parsing import LabelledBox, LabelledPoint
 from dg_keras.errors import UserError
 
 _ROOT_TAG = re.compile(r"<(\w+:)?annotations[\s>]", re.I)
@@ -55,13 +58,23 @@ def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
             skipped = [
                 (shape.get("label", "").strip(), f"<{shape.tag}>")
                 for shape in image
-                if shape.tag not in (*_WITH_AREA, "tag")
+                if shape.tag not in (*_WITH_AREA, "tag", "points")
             ]
+            dots = parsing.numbered(f"{origin}, points", image.iterfind("points"))
+            points = list(chain(*parsing.parse_all(_labelled_points, dots, builder.problems)))
             size = image.get("width"), image.get("height")
             # Beside a plain tag, one with attributes is no class.
             tags = [tag for tag in image.iterfind("tag") if len(tag) == 0] or image.findall("tag")
             classes = [tag.get("label", "") for tag in tags]
-            builder.add(example, objects, tags=classes, skipped=skipped, size=size)
+            builder.add(
+                example,
+                objects,
+                tags=classes,
+                points=points or None,
+                point_kind="<points>",
+                skipped=skipped,
+                size=size,
+            )
 
 
 def _fields(image: Element, task: Element | None) -> dict[str, str]:
@@ -84,8 +97,7 @@ def _labelled_box(shape: Element) -> LabelledBox:
     def numbers(*names: str) -> list[float]:
         return [parsing.number_of(shape.get(name), repr(name)) for name in names]
 
-    if not (label := shape.get("label", "").strip()):
-        raise UserError("'label' is missing or empty")
+    label = _label(shape)
     degrees = numbers("rotation")[0] if shape.get("rotation") else 0
     if shape.tag == "box":
         return label, parsing.box_around_turned(numbers("xtl", "ytl", "xbr", "ybr"), degrees)
@@ -94,8 +106,21 @@ def _labelled_box(shape: Element) -> LabelledBox:
     if shape.tag == "ellipse":
         x, y, a, b = numbers("cx", "cy", "rx", "ry")
         return label, parsing.box_around_ellipse(x, y, a, b, degrees)
+    return label, parsing.box_around(_points(shape))
+
+
+def _labelled_points(shape: Element) -> list[LabelledPoint]:
+    return [(_label(shape), point) for point in _points(shape)]
+
+
+def _label(shape: Element) -> str:
+    if not (label := shape.get("label", "").strip()):
+        raise UserError("'label' is missing or empty")
+    return label
+
+
+def _points(shape: Element) -> list[list[float]]:
     pairs = [point.split(",") for point in shape.get("points", "").strip("; ").split(";")]
     if any(len(pair) != 2 for pair in pairs):
         raise UserError("'points' must be x,y;x,y;...")
-    points = [[parsing.number_of(value, "'points'") for value in pair] for pair in pairs]
-    return label, parsing.box_around(points)
+    return [[parsing.number_of(value, "'points'") for value in pair] for pair in pairs]

@@ -21,9 +21,12 @@ from typing import NamedTuple, NoReturn
 from dg_keras.data.dataset import DomainDataset, Problem, is_widespread
 from dg_keras.data.io import archives, layout, text_files, walking
 from dg_keras.data.readers import (
+    cell_counter,
     coco,
     cvat,
+    dotdotgoose,
     folders,
+    gis_points,
     hdf5_features,
     hugging_face,
     label_studio,
@@ -66,12 +69,22 @@ MINOR_FORMATS = [
     Format("Label Studio JSON", label_studio.owns, _each(label_studio.read_file)),
     Format("Hugging Face's metadata", hugging_face.owns, _each(hugging_face.read_file)),
 ]
+_GIS = Format("a GIS layer of points", gis_points.owns, gis_points.read)
+_DOTDOTGOOSE = Format("DotDotGoose's .pnt", dotdotgoose.owns, _each(dotdotgoose.read_file))
+# Counting tools' own files, which yield to all others.
+POINT_FORMATS = [
+    Format("ImageJ's Cell Counter XML", cell_counter.owns, cell_counter.read),
+    _DOTDOTGOOSE,
+    _GIS,
+]
 _UNKNOWN = (
     "in none of the known formats: a manifest, domain/class/image folders, "
-    f"{', '.join(each.name for each in FORMATS + MINOR_FORMATS)} or MLDG's HDF5 features."
+    f"{', '.join(each.name for each in FORMATS + MINOR_FORMATS + POINT_FORMATS)} "
+    "or MLDG's HDF5 features."
 )
 # A damaged file still goes to a reader, which says what is wrong with it.
-_BY_SUFFIX = {".json": _COCO, ".yaml": _YOLO, ".yml": _YOLO}
+_BY_SUFFIX = {".json": _COCO, ".yaml": _YOLO, ".yml": _YOLO, ".pnt": _DOTDOTGOOSE}
+_BY_SUFFIX |= dict.fromkeys(gis_points.SUFFIXES, _GIS)
 _EXPORT_SUFFIXES = (".csv", ".data", ".json", ".xml", ".yaml")
 # Exports that are not read: the patterns that all occur near a file's start, and the advice.
 _UNSUPPORTED = {
@@ -145,13 +158,16 @@ def recognises(path: Path, *, needs_domain: bool = True) -> dict[Format, Path]:
     others = [file for file in files if file.suffix.lower() not in walking.IMAGE_SUFFIXES]
     if len(files) > 1:  # Darknet's settings also lie beside annotations that await converting.
         others = [file for file in others if not yolo.is_darknet_file(file)]
-    for rank in (FORMATS, MINOR_FORMATS, [Format("annotations", _advice_for, _refuse)]):
+    unsupported = [Format("annotations", _advice_for, _refuse)]
+    for rank in (FORMATS, MINOR_FORMATS, POINT_FORMATS, unsupported):
         firsts = {each: next(filter(each.owns, others), None) for each in rank}
         if found := {each: file for each, file in firsts.items() if file}:
             return found
         if path.is_dir() and tables.recognises(path, needs_domain=needs_domain):
             return {}
-    promised = None if path.is_dir() else _BY_SUFFIX.get(path.suffix.lower())
+    if path.is_dir():
+        return {}
+    promised = _GIS if gis_points.holds_points(path) else _BY_SUFFIX.get(path.suffix.lower())
     return {promised: path} if promised else {}
 
 

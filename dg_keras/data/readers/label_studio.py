@@ -1,10 +1,10 @@
 """Label Studio's own JSON, and what sets its COCO and YOLO exports apart from other tools'.
 
 Its own JSON is a list of tasks, whose regions are in percent of the image. Rectangles, polygons and
-ellipses give the upright box around them; other regions are left out. Further keys of a task's
-`data` are fields, as is each control of choices, and those named `domain` and `split` outrank the
-paths. Without boxes, a choice is the class. An image's URL is never fetched: put the file in
-`images/`.
+ellipses give the upright box around them. Without any, each key point is an object. Other regions
+are left out. Further keys of a task's `data` are fields, as is each control of choices, and those
+named `domain` and `split` outrank the paths. Without marks, a choice is the class. An image's URL
+is never fetched: put the file in `images/`.
 """
 
 import json
@@ -27,8 +27,8 @@ from dg_keras.errors import UserError
 _ANNOTATIONS = re.compile(r'"(annotations|completions)"\s*:\s*\[', re.I)
 _OF_A_TASK = re.compile(r'"result"\s*:\s*\[|"data"\s*:\s*\{', re.I)
 _DEFAULT_NAME = re.compile(r"(project-\d+)-at-[-\w]+")
-_LABEL_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "labels")
-_WITH_AREA = ("rectangle", "polygon", "ellipse")
+_LABEL_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "keypointlabels", "labels")
+_SHAPES = ("rectangle", "polygon", "ellipse", "keypoint")
 _DESCRIPTIONS = ("choices", "taxonomy", "textarea", "number", "rating", "datetime")
 _CLASS_CONTROLS = ("label", "class", "category", "choice")
 _UPLOAD = re.compile(r"(?:^|/)(?:data|media)/upload/(?:\d+/)?([^/]+)$")
@@ -58,6 +58,8 @@ def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
             name, image = uploads.locate(layout.image_name(json_text(task["data"], key)))
             size = _size(results, image)
             objects, skipped, choices = _regions_and_choices(results, size)
+            points = [each for each in objects if len(each[1]) == 2] or None
+            boxes = [each for each in objects if len(each[1]) == 4]
             fields = parsing.json_fields({k: v for k, v in task["data"].items() if k != key})
             fields |= parsing.joined_fields((c, v) for c, values in choices.items() for v in values)
             example = file.example(name, image, origin, fields)
@@ -65,7 +67,15 @@ def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
             controls = [name for name in choices if name.casefold() in _CLASS_CONTROLS]
             controls = controls or [name for name in choices if name not in ("domain", "split")]
             tags = [value for control in controls for value in choices[control]]
-            builder.add(example, objects, tags=tags, skipped=skipped, size=size)
+            builder.add(
+                example,
+                boxes,
+                tags=tags,
+                points=points,
+                point_kind="a result of the type keypointlabels",
+                skipped=skipped,
+                size=size,
+            )
     message = "a task that is skipped or not yet annotated is left out"
     builder.problems += parsing.counted_warnings(not_done, message)
 
@@ -93,7 +103,7 @@ def _image_key(data: Record) -> str:
 def _regions_and_choices(
     results: list[Record], size: tuple[object, object]
 ) -> tuple[list[LabelledBox], list[SkippedShape], dict[str, list[str]]]:
-    """Sort results into boxes, regions that give none, and each control's choices for the image."""
+    """Sort results into boxes and points, other regions, and each control's choices."""
     by_id = defaultdict(list)  # A shape, its labels and its choices may be separate results.
     for number, result in enumerate(results):
         if isinstance(result.get("value"), dict):
@@ -103,8 +113,8 @@ def _regions_and_choices(
     objects, skipped = [], []
     choices: dict[str, list[str]] = defaultdict(list)
     for parts in by_id.values():
-        if shapes := [part for part in parts if _kind(part).startswith(_WITH_AREA)]:
-            objects += [(_label(shape, parts), _box(shape, size)) for shape in shapes]
+        if shapes := [part for part in parts if _kind(part).startswith(_SHAPES)]:
+            objects += [(_label(shape, parts), _mark(shape, size)) for shape in shapes]
             continue
         for part in parts:
             kind, value = _kind(part), part["value"]
@@ -150,7 +160,8 @@ def _size(results: list[Record], image: Path) -> tuple[object, object]:
     return stated if stated == size[::-1] else size
 
 
-def _box(shape: Record, size: tuple[object, object]) -> list[float]:
+def _mark(shape: Record, size: tuple[object, object]) -> list[float]:
+    """Give a region's box, or its point."""
     value = shape["value"]
     across, down = (parsing.number_of(side, "the size of its missing image") / 100 for side in size)
 
@@ -158,6 +169,8 @@ def _box(shape: Record, size: tuple[object, object]) -> list[float]:
         numbers = [parsing.number_of(value.get(key), repr(key)) for key in (x, y)]
         return numbers[0] * across, numbers[1] * down
 
+    if _kind(shape).startswith("keypoint"):
+        return [round(place, 2) for place in pixels("x", "y")]
     degrees = parsing.number_of(value.get("rotation") or 0, "'rotation'")
     if _kind(shape).startswith("ellipse"):
         (x, y), (a, b) = pixels("x", "y"), pixels("radiusx", "radiusy")

@@ -1,9 +1,9 @@
 """LabelMe: a JSON file per image, with its shapes and its flags.
 
 Shapes give the upright box around them, and polygons of one label and `group_id` give one box.
-Points and lines are left out. The domain is a flag `domain:NAME`, else the image's folder, and
-folders give the split. Without boxes, the flag that is set is the class. `imageData` stands in for
-a missing image.
+Without any box, each point is an object. Lines are left out. The domain is a flag `domain:NAME`,
+else the image's folder, and folders give the split. Without marks, the flag that is set is the
+class. `imageData` stands in for a missing image.
 """
 
 import base64
@@ -28,6 +28,7 @@ _KEYS = re.compile(
 _WITH_AREA = ("rectangle", "polygon", "circle", "mask", "oriented_rectangle")
 _OF_ANYLABELING = ("rotation", "quadrilateral", "cuboid")
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
+_NO_AREA = "a point or line"
 _NO_CLASSES = ("__ignore__", "_background_")
 
 
@@ -51,12 +52,14 @@ def _read_file(root: Path, pairing: ImagePairing, file: Path, builder: DatasetBu
     shapes = parsing.parse_all(_shape, numbered, builder.problems)
 
     corners: dict[tuple[str, object], list[list[float]]] = defaultdict(list)
-    skipped = []
+    skipped, dots = [], []
     for number, ((label, box), group) in enumerate(shapes):
-        if box:
+        if len(box) == 2:
+            dots.append((label, box))
+        elif box:
             corners[label, group or number] += [box[:2], box[2:]]
         elif label not in _NO_CLASSES:
-            skipped.append((label, "a point or line"))
+            skipped.append((label, _NO_AREA))
     objects = [(label, parsing.box_around(points)) for (label, _), points in corners.items()]
 
     flags = content["flags"] if isinstance(content.get("flags"), dict) else {}
@@ -73,13 +76,23 @@ def _read_file(root: Path, pairing: ImagePairing, file: Path, builder: DatasetBu
     split = layout.split_of(folders)
     example = Example(name, domain, source, split=split, origin=str(file), fields=fields)
     size = content.get("imagewidth"), content.get("imageheight")
-    builder.add(example, objects, tags=tags, skipped=skipped, size=size)
+    builder.add(
+        example,
+        objects,
+        tags=tags,
+        points=dots or None,
+        point_kind=_NO_AREA,
+        skipped=skipped,
+        size=size,
+    )
 
 
 def _shape(shape: Record) -> tuple[LabelledBox, str]:
-    """Parse a shape's class and box, and its group: polygons of one are parts of one object."""
+    """Parse a shape's class, its box or point, and its group, whose polygons make one object."""
     kind = str(shape.get("shape_type") or "polygon").strip().lower()
     label = parsing.json_text(shape, "label")
+    if kind == "point" and label not in _NO_CLASSES:
+        return (label, parsing.points_of(shape.get("points"), fewest=1)[0]), ""
     if label in _NO_CLASSES or kind in _WITHOUT_AREA:
         return (label, []), ""
     if kind not in _WITH_AREA + _OF_ANYLABELING:

@@ -7,7 +7,7 @@ import runpy
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -61,6 +61,8 @@ def _sound_examples(
         origin = getattr(example, "origin", "") or f"{where}, example {number}"
         with parsing.reporting(origin, problems):
             example = _with_labels(_normalised(example, origin), task)
+            if examples and (example.points is None) != (examples[0].points is None):
+                raise UserError("some examples have 'boxes' and others 'points'; give all one kind")
             first = by_name.setdefault(example.name, example)
             if first is not example and not np.array_equal(first.source, example.source):  # type: ignore[arg-type]
                 raise UserError(f"another image is named {example.name} too: {first.origin}")
@@ -91,16 +93,22 @@ def _normalised(example: Example, origin: str) -> Example:
 
 def _with_labels(example: Example, task: TaskName) -> Example:
     if task == "classification":
-        return replace(example, label=_text(example.label, "label"), boxes=None, box_labels=())
+        label = _text(example.label, "label")
+        return replace(example, label=label, boxes=None, points=None, box_labels=())
+    if example.boxes is not None and example.points is not None:
+        raise UserError("it has both 'boxes' and 'points'; give one of them")
+    kind, row, as_array = "boxes", "x1 y1 x2 y2", text_files.box_array
+    if example.points is not None:
+        kind, row, as_array = "points", "x y", text_files.point_array
     try:
-        boxes = text_files.box_array(example.boxes)  # type: ignore[arg-type]
+        marks: Any = as_array(example.marks)  # type: ignore[arg-type]
     except (TypeError, ValueError) as error:
-        raise UserError(f"'boxes' must be rows of x1 y1 x2 y2, or [] for none: {error}") from None
+        raise UserError(f"{kind!r} must be rows of {row}, or [] for none: {error}") from None
     labels = [_text(label, "box_labels") for label in example.box_labels]
-    if labels and len(labels) != len(boxes):
-        raise UserError(f"there are {len(boxes)} boxes, but {len(labels)} 'box_labels'")
-    labels = labels or [layout.DEFAULT_CLASS] * len(boxes)
-    return replace(example, label=None, boxes=boxes, box_labels=tuple(labels))
+    if labels and len(labels) != len(marks):
+        raise UserError(f"there are {len(marks)} {kind}, but {len(labels)} 'box_labels'")
+    labels = labels or [layout.DEFAULT_CLASS] * len(marks)
+    return replace(example, label=None, box_labels=tuple(labels), **{kind: marks})
 
 
 def _text(value: object, what: str) -> str:

@@ -110,9 +110,10 @@ def find_under(root: Path, written: str) -> Path | None:
 # JSON and XML
 
 
-def json_start(file: Path) -> str:
-    """Read the start of a `.json` file, to recognise its format. Any other file gives ""."""
-    return text_files.peek_text(file).lstrip() if file.suffix.lower() == ".json" else ""
+def json_start(file: Path, *suffixes: str) -> str:
+    """Read the start of a `.json` file, or one with `suffixes`, to recognise it. Others give ""."""
+    is_json = file.suffix.lower() in (suffixes or [".json"])
+    return text_files.peek_text(file).lstrip() if is_json else ""
 
 
 def lower_keys(record: Record) -> Record:
@@ -195,11 +196,11 @@ def number_of(value: object, what: str) -> float:
         raise UserError(f"{what}: {error}") from None
 
 
-def points_of(points: object) -> list[tuple[float, float]]:
+def points_of(points: object, fewest: int = 2) -> list[list[float]]:
     pairs = as_list(points)
-    if len(pairs) < 2 or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise UserError("'points' must be two or more pairs [x, y]")
-    return [(number_of(x, "'points'"), number_of(y, "'points'")) for x, y in pairs]
+    if len(pairs) < fewest or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UserError(f"'points' must be {'two' if fewest > 1 else 'one'} or more pairs [x, y]")
+    return [[number_of(x, "'points'"), number_of(y, "'points'")] for x, y in pairs]
 
 
 def box_from_size(values: object) -> list[float]:

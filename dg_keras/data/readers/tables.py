@@ -25,7 +25,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem, TaskName
+from dg_keras.data.dataset import PAGE_MARK, DomainDataset, Example, Problem, TaskName
 from dg_keras.data.domains.provenance import ways_to_give_domains
 from dg_keras.data.io import layout, text_files, walking
 from dg_keras.data.io.text_files import CsvTable, Row, column_key, has_columns
@@ -196,12 +196,14 @@ def owns_points(file: Path) -> bool:
     if not image_column or has_boxes:
         return False
     with suppress(UserError):  # Reading it says what is wrong.
-        table = text_files.read_table(file, [image_column, *_PLACE], ["label", *_OF_THE_IMAGE])
+        optional = ["label", PAGE_MARK, *_OF_THE_IMAGE]
+        table = text_files.read_table(file, [image_column, *_PLACE], optional)
         rows, labels = table.rows, {row.get("label") for row in table.rows}
         is_one_each = len({row[image_column] for row in rows}) == len(rows) > 1
-        if "label" in table.columns and "" not in labels:
-            return not (is_one_each and len(labels) > 1)
-        return not (is_one_each and table.others and all(row["x"] for row in rows))
+        if is_one_each and PAGE_MARK not in table.columns:
+            if "label" in table.columns:
+                return len(labels) == 1 or "" in labels
+            return not table.others or bool(named_as_classes(table.others))
     return True
 
 
@@ -367,6 +369,11 @@ def named_as_classes(columns: Collection[str]) -> list[str]:
     """Pick the columns of a table of images that promise labels. There, `name` is an image's."""
     keys = set(map(column_key, _CLASS_COLUMNS + _OF_WHOLE_IMAGES)) - {"name"}
     return [column for column in columns if column_key(column) in keys]
+
+
+def preference_as_classes(column: str) -> int:
+    """Rank a column that is `named_as_classes`. The lowest is the likeliest to hold them."""
+    return list(map(column_key, _CLASS_COLUMNS + _OF_WHOLE_IMAGES)).index(column_key(column))
 
 
 def named_as_boxes(columns: Collection[str]) -> list[str]:

@@ -24,7 +24,7 @@ GAP_SCHEMES = (ID_SCHEME, OOD_SCHEME)
 """The gap's two schemes, which test on the same images. The first trains on their domains too."""
 ORACLE_SPLIT = "oracle_val"
 _ORACLE_SHARE = 0.2
-_FEWEST_IMAGES = 16  # A smaller data set needs all for training, and validation would be noise.
+FEWEST_IMAGES = 16  # A smaller data set needs all for training, and validation would be noise.
 _LARGEST_SHARE = 0.4
 Parts = dict[str, list[Example]]
 Draw = Callable[[str], float]
@@ -38,7 +38,7 @@ def hold_out(
     A domain's choice ignores the order of its rows. Other domains bear on it only through a group
     or a picture that they share, or a class that is too rare to get a place otherwise.
     """
-    if len(examples) < _FEWEST_IMAGES or fraction == 0:
+    if len(examples) < FEWEST_IMAGES or fraction == 0:
         return set()
     units = list(connected(examples, copies.links if copies else stated_links))
     held = _of_each_domain(units, seed, fraction)

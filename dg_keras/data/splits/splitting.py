@@ -8,11 +8,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, domains_of, group_by
+from dg_keras.data.dataset import (
+    PAGE_MARK,
+    DomainDataset,
+    Example,
+    Problem,
+    classes_of,
+    domains_of,
+    group_by,
+)
 from dg_keras.data.domains import groups
 from dg_keras.data.domains.provenance import one_domain_message
 from dg_keras.data.splits.copies import Copies
 from dg_keras.data.splits.drawn_parts import (
+    FEWEST_IMAGES,
     GAP_SCHEMES,
     Parts,
     halve_test,
@@ -39,6 +48,11 @@ class Splits:
     """Each scored split's domains that are in `val` and not in `train`, and so are not unseen."""
     problems: list[Problem] = field(default_factory=list)  # The leaks that are too large to mend.
     drawn_scheme: str | None = None  # The scheme, if it was drawn here and is not the data's own.
+
+    @property
+    def sources(self) -> list[Example]:
+        """The examples that may shape a model: those of `train` and `val`."""
+        return [*self.parts["train"], *self.parts.get("val", [])]
 
 
 def split_dataset(
@@ -76,11 +90,14 @@ def split_dataset(
     if not 0 <= val_fraction < 1:
         raise UserError(f"val_fraction must be at least 0 and under 1, not {val_fraction}.")
     advice = one_domain_message(dataset) if len(dataset.domains) == 1 else ""
+    notes: list[str] = []
+    if not unseen and _has_no_test_to_spare(dataset):
+        unseen = ["none"]
+        notes.append("No image is kept for a test. To test on a domain, name it with --unseen.")
     trains_on_all = [name.casefold() for name in unseen] == ["none"]
     if advice and (val_domains or not (trains_on_all or (dataset.has_splits and not unseen))):
         way_out = "leave out --val_domains" if val_domains else "pass --unseen none"
         raise UserError(f"{advice}\nTo train on the one domain, {way_out}.")
-    notes: list[str] = []
     parts = _first_parts(dataset, unseen, notes)
     if val_domains:
         _validate_on_domains(dataset, parts, set(map(dataset.domain_named, val_domains)), notes)
@@ -114,6 +131,13 @@ def split_dataset(
 
 def _names(given: Sequence[str]) -> list[str]:
     return [name.strip() for name in ([given] if isinstance(given, str) else given) if name.strip()]
+
+
+def _has_no_test_to_spare(dataset: DomainDataset) -> bool:
+    """Tell whether the data is one site's dots or marked page, or a handful of them."""
+    is_marked = dataset.has_points or all(PAGE_MARK in e.fields for e in dataset.examples)
+    is_small = len(dataset.domains) == 1 or len(dataset) < FEWEST_IMAGES
+    return is_marked and is_small and not (dataset.has_splits or dataset.draws_scheme)
 
 
 def _first_parts(dataset: DomainDataset, unseen: list[str], notes: list[str]) -> Parts:

@@ -11,14 +11,18 @@ if TYPE_CHECKING:
     from dg_keras.networks.detection.detector import Detector
 
 DETECTORS = ("fcos", "faster_rcnn", "retinanet", "yolov8")
+"""The detectors that learn from boxes."""
+POINT_DETECTOR = "heatmap"
+NAMES = (*DETECTORS, POINT_DETECTOR)
 
 
 def detector_factory(name: str) -> Callable[..., "Detector"]:
     """Return the class or function that makes a detector. Its signature holds the settings."""
-    if name not in DETECTORS:
-        raise unknown("detector", name, [*DETECTORS, "FILE.py:Class"])
+    if name not in NAMES:
+        raise unknown("detector", name, [*NAMES, "FILE.py:Class"])
     from dg_keras.networks.detection.faster_rcnn import FasterRCNN
     from dg_keras.networks.detection.fcos import FCOS
+    from dg_keras.networks.detection.heatmap import HeatMap
     from dg_keras.networks.detection.kerascv.adapter import retinanet, yolov8
 
     factories: dict[str, Callable[..., Detector]] = {
@@ -26,6 +30,7 @@ def detector_factory(name: str) -> Callable[..., "Detector"]:
         "faster_rcnn": FasterRCNN,
         "retinanet": retinanet,
         "yolov8": yolov8,
+        POINT_DETECTOR: HeatMap,
     }
     return factories[name]
 

@@ -107,7 +107,7 @@ class FeaturePyramid(keras.Layer):
         maps = maps[-len(self.laterals) :]
         merged = [self.laterals[-1](maps[-1])]
         for index in reversed(range(len(maps) - 1)):
-            merged.insert(0, self.laterals[index](maps[index]) + _doubled(merged[0]))
+            merged.insert(0, self.laterals[index](maps[index]) + doubled(merged[0]))
         pairs = zip(self.smoothers, merged, strict=True)
         levels = [smooth(level, training=training) for smooth, level in pairs]
         for index, extra in enumerate(self.extras):
@@ -115,7 +115,7 @@ class FeaturePyramid(keras.Layer):
         return levels
 
 
-def _doubled(maps: Tensor) -> Tensor:
+def doubled(maps: Tensor) -> Tensor:
     """Upsample by copying each cell, since a resize has no second derivative."""
     _, rows, columns, channels = maps.shape
     wide = ops.reshape(ops.concatenate([maps, maps], -1), (-1, rows, 2 * columns * channels))
@@ -144,9 +144,9 @@ class TokenPyramid(keras.Layer):
 
     def call(self, maps: Sequence[Tensor], training: bool = False) -> list[Tensor]:
         tokens = ops.concatenate(maps, axis=-1)
-        levels = [_shuffled(self.splitters[0](tokens)), self.projection(tokens)]
+        levels = [shuffled(self.splitters[0](tokens)), self.projection(tokens)]
         for split in self.splitters[1:]:
-            levels.insert(0, _shuffled(split(ops.relu(levels[0]))))
+            levels.insert(0, shuffled(split(ops.relu(levels[0]))))
         for index, reduce in enumerate(self.reducers):
             levels.append(reduce(ops.relu(levels[-1]) if index else levels[-1], training=training))
         return levels
@@ -156,7 +156,7 @@ class TokenPyramid(keras.Layer):
         return self.projection(ops.concatenate([ops.mean(x, axis=(1, 2)) for x in maps], axis=-1))
 
 
-def _shuffled(maps: Tensor) -> Tensor:
+def shuffled(maps: Tensor) -> Tensor:
     """Turn each cell's channels into those of 2×2 cells, as a pixel shuffle does."""
     _, rows, columns, depth = maps.shape
     halves = ops.transpose(ops.reshape(maps, (-1, columns, 2, depth // 2)), (0, 2, 1, 3))

@@ -1,0 +1,100 @@
+"""A layer of points over GeoTIFFs."""
+
+import json
+
+import numpy as np
+import pytest
+
+from dg_keras.data.loading import load_dataset
+from dg_keras.errors import UserError
+from tests.data.samples import put
+from tests.geo import files
+
+PIXELS = np.array([(10.5, 20.0), (60.0, 5.25), (70.0, 40.0)])  # The last is in the eastern tile.
+SPECIES = ["oak", "elm", "oak"]
+
+
+def tile(path, columns_east=0):
+    pixels = np.random.default_rng(columns_east).integers(0, 255, (48, 64, 3), np.uint8)
+    files.write_tiff(path, pixels, files.Affine(0.01, 0, 5e5 + columns_east / 100, 0, -0.01, 53e5))
+
+
+def places(crs=files.UTM):
+    own = PIXELS * (0.01, -0.01) + (5e5, 53e5)
+    return np.column_stack(files.warp.transform(files.UTM, crs, *own.T.tolist()))
+
+
+def geojson(path, points, crs=None, species=SPECIES):
+    features = [
+        {
+            "type": "Feature",
+            "properties": {"Species": name},
+            "geometry": {"type": "Point", "coordinates": list(point)},
+        }
+        for name, point in zip(species, points, strict=True)
+    ]
+    named = {"crs": {"type": "name", "properties": {"name": crs}}} if crs else {}
+    return put(path, json.dumps({"type": "FeatureCollection", **named, "features": features}))
+
+
+def by_gdal(path):
+    import shapely
+
+    raw = pytest.importorskip("pyogrio.raw")
+    shapes, species = shapely.to_wkb(shapely.points(places("EPSG:3857"))), np.array(SPECIES, object)
+    raw.write(path, shapes, [species], ["species"], geometry_type="Point", crs="EPSG:3857")
+    return path
+
+
+LAYERS = {
+    "degrees": lambda folder: geojson(folder / "trees.geojson", places("OGC:CRS84")),
+    "named": lambda folder: geojson(folder / "trees.json", places("EPSG:3857"), "EPSG:3857"),
+    "unnamed": lambda folder: geojson(folder / "trees.geojson", places()),
+    "shapefile": lambda folder: by_gdal(folder / "trees.shp"),
+    "geopackage": lambda folder: by_gdal(folder / "trees.gpkg"),
+}
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_each_tile_gets_its_own_points_in_its_pixels(tmp_path, kind):
+    for name, east in {"east": 64, "west": 0, "far": 500}.items():
+        tile(tmp_path / f"{name}.tif", east)
+    for given in (LAYERS[kind](tmp_path), tmp_path):
+        dataset = load_dataset(given)
+        east, west = dataset.examples
+        np.testing.assert_allclose(west.points, PIXELS[:2], atol=0.02)
+        np.testing.assert_allclose(east.points, PIXELS[2:] - (64, 0), atol=0.02)
+        assert (*west.box_labels, *east.box_labels) == tuple(SPECIES)
+        (problem,) = dataset.problems
+        assert problem.severity == "warning" and "far.tif" in problem.origin
+
+
+def test_a_layer_marks_only_the_image_of_its_name(tmp_path):
+    for name in ("june", "july"):
+        tile(tmp_path / f"{name}.tif")
+    both = load_dataset(geojson(tmp_path / "all.geojson", places()[[0, 1] * 3], species="abcdef"))
+    assert any(p.severity == "error" and "in several" in p.message for p in both.problems)
+    dataset = load_dataset(geojson(tmp_path / "july.geojson", places()))
+    assert [example.name for example in dataset.examples] == ["july.tif"]
+    assert "1 point of 3 left out" in dataset.problems[0].message
+
+
+def test_what_cannot_be_placed_or_named_is_refused(tmp_path):
+    with pytest.raises(UserError, match="no GeoTIFF with a CRS"):
+        load_dataset(layer := geojson(tmp_path / "trees.geojson", places()))
+    tile(tmp_path / "map.tif")
+    with pytest.raises(UserError, match="true CRS"):
+        load_dataset(geojson(layer, places(), "EPSG:3857"))
+    with pytest.raises(UserError, match="'Species' gives the classes, but is empty for 1 point"):
+        load_dataset(geojson(layer, places(), species=["oak", None, "oak"]))
+    with pytest.raises(UserError, match="is damaged"):
+        load_dataset(put(tmp_path / "trees.shp", "not a shapefile"))
+
+
+def test_the_real_layer_agrees_with_the_real_table(real_data):
+    (placed,) = load_dataset(real_data("urban_trees/geotiff")).examples
+    table = load_dataset(real_data("urban_trees"))
+    (listed,) = (example for example in table.examples if example.file.stem == placed.file.stem)
+    assert sum(len(example.points) for example in table.examples) == 14_019
+    gaps = np.linalg.norm(placed.points[:, None] - listed.points, axis=-1)
+    assert len(placed.points) == len(listed.points) and gaps.min(axis=1).max() < 1.5
