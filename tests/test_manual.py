@@ -1,5 +1,6 @@
 """The manual's commands and examples, on generated data and with tiny networks."""
 
+import json
 import re
 import runpy
 import shutil
@@ -37,6 +38,14 @@ def run_small(command):
         extra += ["--unseen=sketch"] if {"pacs", "shapes"} & set(command) else []
         extra += ["--trials=2"] if {"--trials", "domainbed"} & set(command) else []
     assert cli.main(overridden(command, *extra)) == 0, command
+
+
+def true_centres(root=Path()):
+    return json.loads((root / "truth.json").read_text())
+
+
+def true_total():
+    return sum(len(own) for name, own in true_centres().items() if name.startswith("new_farm"))
 
 
 def follow_the_tutorial(run):
@@ -81,7 +90,7 @@ def test_the_tutorial_goes_from_nothing_to_a_corrected_total_and_a_served_model(
     assert ", truly " in Path("mistakes/gallery.html").read_text(encoding="utf-8")
 
     (total,) = rows_of("farm/estimates.csv")
-    truth = sum(int(row["count"]) for row in rows_of("true_counts.csv"))
+    truth = true_total()
     assert total["checked"] == "20"
     assert int(total["low"]) < truth < int(total["high"]) < 1.5 * truth
     assert total["estimate"] in Path("farm/assessment.html").read_text(encoding="utf-8")
@@ -94,7 +103,7 @@ def test_the_tutorial_as_printed_ends_with_a_better_counter(tmp_path, monkeypatc
 
     monkeypatch.chdir(tmp_path)
     follow_the_tutorial(run)
-    truth = sum(int(row["count"]) for row in rows_of("true_counts.csv"))
+    truth = true_total()
     before = int(rows_of("farm/estimates.csv")[0]["predicted"])
     after = sum(int(row["count"]) for row in rows_of("found.counts.csv"))
     assert abs(after - truth) < min(abs(before - truth), 0.05 * truth)
@@ -165,6 +174,17 @@ def workspace(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
         follow_the_tutorial(run_small)
+    (root / "photos").rename(root / "farms")
+    rows = ["image_name,BoxesString,domain"]
+    for name, centres in true_centres(root).items():
+        if name.startswith("photos/"):
+            squares = ";".join(f"{x - 9} {y - 9} {x + 9} {y + 9}" for x, y in centres)
+            rows.append(f"{name.replace('photos', 'farms')},{squares},{Path(name).parent.name}")
+    (root / "boxes.csv").write_text("\n".join(rows))
+    sheet, truth = root / "farm/to_check.csv", true_centres(root)
+    names = [row["image_name"] for row in rows_of(sheet)]
+    rows = [f"{name},{len(truth[f'new_farm/{name}'])}" for name in names]
+    sheet.write_text("\n".join(["image_name,count", *rows]))
     samples.write_folders(root / "pacs")
     shutil.copytree(root / "pacs", root / "photos")
     (root / "photos/sketch").rename(root / "photos/street")
@@ -174,7 +194,7 @@ def workspace(tmp_path_factory):
     rows = [f"{row['image_name']},{row['domain']},{n // 3}" for n, row in enumerate(boxes)]
     (root / "photos.csv").write_text("\n".join(["image,site,plot", *rows]))
     splits = {"north": "train", "south": "train", "west": "test"}
-    rows = [f"../{','.join(row.values())},{splits[row['domain']]}" for row in boxes[::6]]
+    rows = [f"../{','.join(row.values())},{splits[row['domain']]}" for row in boxes]
     (root / "wheat_fields").mkdir()
     header = "image_name,BoxesString,domain,split"
     (root / "wheat_fields/manifest.csv").write_text("\n".join([header, *rows]))
