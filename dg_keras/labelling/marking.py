@@ -119,7 +119,7 @@ def marks_of(model: Model) -> Marks:
     """Give the kind of mark that a run trained on."""
     if not model.task.counts_objects:
         return "labels"
-    return "boxes"
+    return "points" if model.config.object_size else "boxes"
 
 
 def _kind_of_marks(marks: str | None, model: Model | None) -> Marks:
