@@ -289,7 +289,8 @@ class Arms:
         """Resolve a row's config, and list its namespaces and the settings in them."""
         with blaming(arm.name):
             given = Config(**with_values(self.given.given(), arm.keys))
-            config = Request.read(given, self.presets).resolved(self.task)
+            request = Request.read(given, self.presets).for_marks(self.task, self.dataset)
+            config = request.resolved(self.task)
             self.task.require_suitable(config, self.dataset)
             algorithm = namespaces.algorithm_class(config)
             owners = self.task.models.setting_owners(config) | {config.algo_name: algorithm}

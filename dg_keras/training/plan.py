@@ -116,8 +116,7 @@ def make_plan(
         request = Request.read(given, {**request.stored_presets, **presets_of([folder])})
     if earlier:
         request = earlier.beneath(request, dataset, task)
-    if for_marks := task.for_marks(request.without_presets, dataset):
-        request = request.filled_in(for_marks)
+    request = request.for_marks(task, dataset)
     asked = request.without_default_preset
     private_paths.require_found(dict(asked))
     if begun:

@@ -15,6 +15,7 @@ from dg_keras.config import presets, trust, user_code
 from dg_keras.config.keys import RUN, Config, merged
 from dg_keras.config.methods import METHODS
 from dg_keras.config.presets import Layer, Presets
+from dg_keras.data.dataset import DomainDataset
 from dg_keras.errors import UserError, unknown
 from dg_keras.runs import migrate
 from dg_keras.runs.continuation import MAY_DIFFER
@@ -141,6 +142,11 @@ class Request:
         open_keys = {key: value for key, value in values.items() if given.get(key) is None}
         extra = Config(**{RUN: open_keys}).given()
         return replace(self, given=Config(**merged(given, extra)))
+
+    def for_marks(self, task: Task, dataset: DomainDataset) -> Self:
+        """Return the request with what the data's kind of label changes of a preset."""
+        keys = task.for_marks(self.without_presets, dataset)
+        return self.filled_in(keys) if keys else self
 
     def _above_presets(self, kept: Mapping[str, Any] | None) -> list[Layer]:
         chosen = self.without_default_preset.model_fields_set - {"settings"}
