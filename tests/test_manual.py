@@ -193,6 +193,12 @@ def workspace(tmp_path_factory):
     boxes = rows_of(root / "boxes.csv")
     rows = [f"{row['image_name']},{row['domain']},{n // 3}" for n, row in enumerate(boxes)]
     (root / "photos.csv").write_text("\n".join(["image,site,plot", *rows]))
+    dots = [
+        f"{example.name},{x},{y}"
+        for example in dg.load_dataset(root / "boxes.csv").examples[:5]
+        for x, y in example.centres
+    ]
+    (root / "points.csv").write_text("\n".join(["image_name,x,y", *dots]))
     splits = {"north": "train", "south": "train", "west": "test"}
     rows = [f"../{','.join(row.values())},{splits[row['domain']]}" for row in boxes]
     (root / "wheat_fields").mkdir()

@@ -24,7 +24,7 @@ from dg_keras.data.dataset import DomainDataset, Example, classes_of, domains_of
 from dg_keras.data.io.image_facts import Facts, facts_in
 from dg_keras.data.loading import is_name
 from dg_keras.data.splits.copies import copies_in
-from dg_keras.data.splits.splitting import Splits
+from dg_keras.data.splits.splitting import Splits, has_no_test_to_spare
 from dg_keras.errors import UserError
 from dg_keras.files import sha256_of
 from dg_keras.networks.backbones.catalogue import backbone_spec
@@ -401,7 +401,7 @@ def _by_size(config: Config, steps: int, train: int, val: int) -> dict[str, Any]
 def _unseen_domains(config: Config, dataset: DomainDataset) -> list[str]:
     """Give the held-out domains the names that they have in the data."""
     if not config.unseen:
-        return []
+        return ["none"] if has_no_test_to_spare(dataset) else []
     names = [name for name in config.unseen if name.strip().casefold() not in ("", "none")]
     return sorted(set(map(dataset.domain_named, names))) or ["none"]
 

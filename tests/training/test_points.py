@@ -51,6 +51,8 @@ def others(root):
 def test_five_dotted_photos_make_a_counter(counter, others, root):
     size = counter.config.object_size
     assert counter.config.detector == "heatmap" and 12 <= size <= 18
+    with pytest.raises(dg.UserError, match="no split but train"):
+        counter.evaluate()
     results = counter.evaluate(others, match_distance=3, draw=root / "drawn")
     scores = results["splits"]["test"]
     assert results["metric"] == "detection_f1" and scores["mean"] > 0.9
@@ -58,6 +60,11 @@ def test_five_dotted_photos_make_a_counter(counter, others, root):
     assert "within 3 px" in results.table() and "ap50" not in results.table()
     (found,) = counter.predict(others.with_name("0.png"))
     assert np.median(found.boxes[:, 2:] - found.boxes[:, :2]) == pytest.approx(size)
+
+
+def test_photos_like_its_own_are_familiar(counter, others):
+    assessment = counter.assess(others.parent)
+    assert assessment["verdict"] != "unfamiliar", assessment
 
 
 def test_it_is_scored_on_boxes_by_their_centres(counter, others):

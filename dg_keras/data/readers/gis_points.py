@@ -7,7 +7,9 @@ give the domain and the split.
 """
 
 import re
+import sqlite3
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +27,7 @@ from dg_keras.errors import UserError, counted
 SUFFIXES = (".geojson", ".shp", ".gpkg")
 # GDAL goes by content, and other formats may name further files and addresses.
 _STARTS = {".shp": b"\0\0\x27\x0a", ".gpkg": b"SQLite format 3\0"}
-_SHAPEFILE_POINTS = (1, 8, 11, 18, 21, 28)  # The types of shape in byte 32.
+_POINT_SHAPES = [bytes([kind]) for kind in (1, 8, 11, 18, 21, 28)]  # A shapefile's byte 32.
 _FEATURES = re.compile(r'"type"\s*:\s*"Feature(Collection)?"')
 _POINT = re.compile(r'"type"\s*:\s*"(Multi)?Point"')
 
@@ -43,9 +45,9 @@ def owns(file: Path) -> bool:
 
 def holds_points(file: Path) -> bool:
     if (suffix := file.suffix.lower()) in _STARTS:
-        start = _start(file)
-        is_of_points = suffix == ".gpkg" or (len(start) > 32 and start[32] in _SHAPEFILE_POINTS)
-        return start.startswith(_STARTS[suffix]) and is_of_points
+        if not (start := _start(file)).startswith(_STARTS[suffix]):
+            return False
+        return _has_layer_of_points(file) if suffix == ".gpkg" else start[32:33] in _POINT_SHAPES
     text = parsing.json_start(file, ".json", ".geojson")
     return bool(_FEATURES.search(text) and _POINT.search(text))
 
@@ -216,6 +218,14 @@ def _read_by_gdal(path: Path) -> tuple[list[Record], Any]:
         }
         features.append({"geometry": geometry, "properties": own})
     return features, about["crs"]
+
+
+def _has_layer_of_points(package: Path) -> bool:
+    query = "SELECT 1 FROM gpkg_geometry_columns WHERE geometry_type_name LIKE '%POINT'"
+    address = f"{package.absolute().as_uri()}?immutable=1"  # So that no journal is left beside it.
+    with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as database:
+        return bool(database.execute(query).fetchone())
+    return False
 
 
 def _start(file: Path) -> bytes:

@@ -313,7 +313,7 @@ def _objects(
         for column in alike:
             if column in row.cells and column != "group":
                 row.filled(column)
-            if row.get(column).casefold() != rows[0].get(column).casefold():
+            if layout.folded(row.get(column)) != layout.folded(rows[0].get(column)):
                 raise UserError(f"an earlier row gives this image the {column} {rows[0][column]!r}")
         return parse(row)
 

@@ -91,8 +91,8 @@ def split_dataset(
         raise UserError(f"val_fraction must be at least 0 and under 1, not {val_fraction}.")
     advice = one_domain_message(dataset) if len(dataset.domains) == 1 else ""
     notes: list[str] = []
-    if not unseen and _has_no_test_to_spare(dataset):
-        unseen = ["none"]
+    if not unseen and has_no_test_to_spare(dataset):
+        unseen, advice = ["none"], advice if val_domains else ""
         notes.append("No image is kept for a test. To test on a domain, name it with --unseen.")
     trains_on_all = [name.casefold() for name in unseen] == ["none"]
     if advice and (val_domains or not (trains_on_all or (dataset.has_splits and not unseen))):
@@ -133,7 +133,7 @@ def _names(given: Sequence[str]) -> list[str]:
     return [name.strip() for name in ([given] if isinstance(given, str) else given) if name.strip()]
 
 
-def _has_no_test_to_spare(dataset: DomainDataset) -> bool:
+def has_no_test_to_spare(dataset: DomainDataset) -> bool:
     """Tell whether the data is one site's dots or marked page, or a handful of them."""
     is_marked = dataset.has_points or all(PAGE_MARK in e.fields for e in dataset.examples)
     is_small = len(dataset.domains) == 1 or len(dataset) < FEWEST_IMAGES
