@@ -223,9 +223,9 @@ class ScaleTrial:
         counted = (prediction.above(self.threshold) for prediction in self._predictions(choice))
         certain = [replace(answer, scores=np.ones_like(answer.scores)) for answer in counted]
         task = self.site.task_of(self.model)
-        return f1_of(
-            np.sum(task.judge(self.photos, certain, self.model.classes, False, 0).boxes, 0)
-        )
+        counts = task.judge(self.photos, certain, self.model.classes, False, 0).boxes
+        assert counts is not None
+        return f1_of(counts.sum(axis=0))
 
     def _predictions(self, choice: Choice) -> list[Prediction]:
         if choice not in self._answers:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
@@ -49,9 +50,8 @@ def _at_size(example: Example, size: tuple[int, int], problems: list[Problem]) -
     if not example.stated_size or example.stated_size == size or not example.box_labels:
         return example
     across, down = np.divide(size, example.stated_size)
-    message = "the annotation is for {:g} x {:g} pixels, but {} shows as {} x {}".format(
-        *example.stated_size, example.name, *size
-    )
+    stated, shown = (f"{width:g} x {height:g}" for width, height in (example.stated_size, size))
+    message = f"the annotation is for {stated} pixels, but {example.name} shows as {shown}"
     if abs(across / down - 1) > _SAME_SHAPE:
         remedy = "Use the image that was annotated, or correct the stated size"
         problems.append(Problem("error", example.origin, f"{message}. {remedy}"))
@@ -61,7 +61,7 @@ def _at_size(example: Example, size: tuple[int, int], problems: list[Problem]) -
 
 
 def _misplaced(sizes: Sizes) -> Iterator[Problem]:
-    def where(is_odd: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> dict[Example, np.ndarray]:
+    def where(is_odd: Callable[[np.ndarray, np.ndarray], Any]) -> dict[Example, np.ndarray]:
         return {e: is_odd(e.centres, np.array(size)) for e, size in sizes.items()}
 
     outside = where(lambda at, size: (abs(at - size / 2) > size / 2 + _EDGE_TOLERANCE).any(axis=1))

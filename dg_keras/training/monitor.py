@@ -115,7 +115,7 @@ class Monitor:
             return
         examples = plan.splits.parts.get("val") or plan.splits.parts["train"]
         chosen = [examples[at] for (at,) in _spread(examples, 1).values()]
-        truth = (example.as_boxes(0) for example in chosen)
+        truth: list[np.ndarray | None] = [example.as_boxes(0) for example in chosen]
         shown = list(zip(images_of(chosen), truth, strict=True))
         if tiling:  # A whole photo would be slow, and its boxes specks.
             shown = [drawing.middle(source, boxes, tiling.span) for source, boxes in shown]

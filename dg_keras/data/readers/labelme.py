@@ -99,7 +99,7 @@ def _shape(shape: Record) -> tuple[LabelledBox, str]:
         raise unknown("shape_type", kind, _WITH_AREA + _OF_ANYLABELING + _WITHOUT_AREA)
     points = parsing.points_of(shape.get("points"))
     if kind == "circle":
-        radius = math.dist(points[0], points[1])
-        return (label, parsing.box_around_ellipse(*points[0], radius, radius, 0)), ""
+        (x, y), radius = points[0], math.dist(points[0], points[1])
+        return (label, parsing.box_around_ellipse(x, y, radius, radius, 0)), ""
     is_part = kind == "polygon" and shape.get("group_id") is not None
     return (label, parsing.box_around(points)), str(shape["group_id"]) if is_part else ""

@@ -55,7 +55,7 @@ def checked(dataset: DomainDataset, where: str) -> DomainDataset:
 def _sound_examples(
     given: Iterable[Example], task: TaskName, where: str, problems: list[Problem]
 ) -> list[Example]:
-    examples = []
+    examples: list[Example] = []
     by_name: dict[str, Example] = {}
     for number, example in enumerate(given, start=1):
         origin = getattr(example, "origin", "") or f"{where}, example {number}"
