@@ -43,3 +43,18 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone(sampling):
     drawn(used, range(40))
     assert list(used.batch(17)) == list(Sampler(DOMAINS, 8, sampling, seed=3).batch(17))
     assert list(used.batch(17)) != list(Sampler(DOMAINS, 8, sampling, seed=4).batch(17))
+
+
+@pytest.mark.parametrize(
+    ("sampling", "shares"),
+    [
+        ("uniform", [1 / 18, 1 / 2, 4 / 9]),
+        ("balanced", [1 / 4, 1 / 4, 1 / 2]),
+        ("inverse_size", [1 / 4, 1 / 4, 1 / 2]),
+    ],
+)
+def test_classes_are_drawn_equally_often_within_a_pool(sampling, shares):
+    kinds = np.repeat([0, 1, 2], [4, 1, 32])
+    domains, classes = np.array([0, 0, 1])[kinds], np.array(["x", "y", "x"])[kinds]
+    positions = drawn(Sampler(domains, 37, sampling, 0, classes), range(400))
+    np.testing.assert_allclose(np.bincount(kinds[positions]) / len(positions), shares, atol=0.015)

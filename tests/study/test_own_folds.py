@@ -56,3 +56,30 @@ def test_the_time_left_follows_each_row_and_ignores_the_filling_of_caches():
     spent = [("erm", 300), ("mldg", 8), ("erm", 60), ("mldg", 8), ("erm", 2), ("erm", 2)]
     assert seconds_left(["erm", "mldg", "mldg", "new"], spent) == 2 + 8 + 8 + 2
     assert seconds_left(["erm"], spent[:1]) is None
+
+
+def write_choosing(folder, candidates):
+    """Each row's first seed chose its first candidate, and the others its last."""
+    for run in plan_sweep(folder, candidates, "a", 3):
+        own = candidates[run.method]
+        settings = {"l2": own[-1] if run.seed else own[0]}
+        chosen = {"settings": settings, "trials": [{}] * len(own)}
+        place = {"algo": run.method, "seed": run.seed, "unseen": run.fold, "choose": {"l2": own}}
+        splits = {"val": split_of({"p": 0.9}), "test": split_of({"a": 0.5 + run.seed / 100})}
+        write_run(folder / run.folder, splits, results={"chosen": chosen}, **place, **settings)
+    return " ".join(str(dg.report(folder)).split())
+
+
+def test_runs_that_chose_differently_are_one_row_and_their_choices_are_counted(tmp_path):
+    text = write_choosing(tmp_path, {"erm": [0.1, 0.2], "dp": [0.1, 0.2]})
+    assert "chose its l2 in 2 tries" in text and "Every row had the same search" in text
+    assert "Warning" not in text
+    assert figure(tmp_path, "erm", "a")["mean"] == "0.510000"
+    assert "| l2 | 0.2 | 2 of 3 | 2 of 3 |" in " ".join(
+        (tmp_path / "report.md").read_text().split()
+    )
+
+
+def test_unequal_searches_are_a_warning(tmp_path):
+    text = write_choosing(tmp_path, {"erm": [0.1, 0.2], "dp": [0.1, 0.3]})
+    assert "dp did not have the same search as erm" in text
