@@ -150,7 +150,7 @@ class _Tally:
         scores = np.asarray(confidence, np.float32)
         firsts = np.searchsorted(-THRESHOLDS.astype(np.float32), -scores)
         is_checked = answers.is_checked
-        tested = [at for at in np.flatnonzero(is_checked) if at not in answers.trained_on]
+        tested = [at for at in np.flatnonzero(is_checked).tolist() if at not in answers.trained_on]
         wrong = [at for at in tested if answers.predicted[at] != answers.true[at]]
         self.images = self._accepted(firsts)
         self.labels, self.errors = self._accepted(firsts[tested]), self._accepted(firsts[wrong])

@@ -34,7 +34,7 @@ NO_VIEWS: dict[str, Any] = {"views": None, "augment": [], "view_spread": None}
 Settings = dict[str, Any]
 
 
-class Trial(NamedTuple):
+class TriedSettings(NamedTuple):
     settings: Settings
     score: float
     predictions: dict[str, Prediction]
@@ -70,7 +70,7 @@ class Search:
     def __init__(self, plan: Plan, folds: list[Fold], backbone: FrozenBackbone | None) -> None:
         self.plan, self.folds, self.backbone = plan, folds, backbone
         self.train = plan.splits.parts["train"]
-        self.trials: list[Trial] = []
+        self.trials: list[TriedSettings] = []
         self._views: dict[str, np.ndarray] = {}
         sources = [*self.train, *plan.splits.parts.get("val", [])]
         features = np.asarray(self._feeder(plan.config).inputs(sources))
@@ -79,7 +79,7 @@ class Search:
         self._scored = [features[[row_of[example] for example in fold.scored]] for fold in folds]
         self.heads = HeadTrials(plan, features.shape[1])
 
-    def best(self) -> Trial:
+    def best(self) -> TriedSettings:
         """Start from each key's first candidate, and try the others in turn."""
         choose = self.plan.config.choose
         log.info("Choosing settings by leaving out each source in turn.")
@@ -91,7 +91,7 @@ class Search:
                 best = max(best, self.trial(settings), key=lambda trial: trial.score)
         return best
 
-    def trial(self, settings: Settings) -> Trial:
+    def trial(self, settings: Settings) -> TriedSettings:
         """Train a head for each fold with these settings, and score what it left out."""
         plan = replace(self.plan, config=self.plan.config.replace(**settings))
         views, found = self._views_under(plan.config), {}
@@ -103,7 +103,7 @@ class Search:
                 label = plan.recorded.classes[own.argmax()]
                 found[example.name] = Prediction((label,), own.max(keepdims=True))
         score = plan.devices.mean_over_workers(self._score(found))  # So that all choose alike.
-        self.trials.append(Trial(settings, score, found))
+        self.trials.append(TriedSettings(settings, score, found))
         return self.trials[-1]
 
     def _score(self, found: Mapping[str, Prediction]) -> float:

@@ -64,7 +64,8 @@ class HeadTrials:
             variable.assign(value)
         count, rows = views.shape[1], views.reshape(-1, views.shape[2])
         if self.is_scaled:
-            self.scaling.adapt(np.vstack(views[:: max(len(rows) // MOST_SCALED, 1)]))
+            sample = views[:: max(len(rows) // MOST_SCALED, 1)]
+            self.scaling.adapt(sample.reshape(-1, rows.shape[1]))
         classes = {name: number for number, name in enumerate(plan.recorded.classes)}
         labels = [classes[str(example.label)] for example in examples]
         data = [
