@@ -15,7 +15,7 @@ log_every: 20
 leave_out_sources: auto
 
 mldg:
-  alpha: 2.0
+  alpha: 0.5 # With 2, the inner step overshoots where a few directions dominate the features.
   log_inner_step: true
 mldg_gn: {beta: 1.0} # Only a head learns, so the squared norm is small.
 
