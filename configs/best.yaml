@@ -1,6 +1,4 @@
-# The most accurate classification recipe: a head on frozen SigLIP that starts from the classes'
-# names and stays near them. Where the names are of no use, it is the preset `classification`
-# with this backbone.
+# The most accurate classification recipe: the preset `classification`, on the joined features of
+# SigLIP and DINOv2. Each is strong where the other is weak.
 preset: classification
-backbone: siglip_base
-text_pull: auto
+backbone: siglip_base+dinov2_small

@@ -49,7 +49,7 @@ WORKS = {
     ),
     **in_each_precision(
         "siglip",
-        "Features from files, SigLIP (`best`)",
+        "Features from files, SigLIP",
         *_features("siglip_base"),
         target=1.2,
         turns=3,

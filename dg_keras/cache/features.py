@@ -17,6 +17,7 @@ from dg_keras.data.io.images import Source, picture
 from dg_keras.files import cache_dir
 from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.backbones.engine import Engine
+from dg_keras.networks.backbones.joined import joined_layer, joined_rows
 from dg_keras.pipeline import preprocessing
 from dg_keras.pipeline.inference_batches import image_batches
 from dg_keras.pipeline.stores import FeatureCache
@@ -49,20 +50,28 @@ class FrozenBackbone:
         self.engine = engine if self.spec.takes_engine else None
         self.shards: set[Path] = set()  # The cache's files that have been read or written.
         self.has_written = False
+        # Joined backbones keep their features apart, so that other runs can share them.
+        self._parts = [FrozenBackbone(part, image_size, engine=engine) for part in self.spec.parts]
 
     @cached_property
     def layer(self) -> keras.Layer:
         """The network itself. It is built on first use, since cached features need none."""
         freeze: Literal["all", "none"] = "all" if self.spec.takes_engine else "none"
         with dtype_policy("float32"):
+            if self._parts:
+                return joined_layer([part.layer for part in self._parts], self.image_size)
             return self.spec.create(self.image_size, freeze=freeze, checked=False)
 
     def features(self, sources: Sequence[Source], digests: Sequence[str]) -> np.ndarray:
         """Give a row for each image, from the cache if it has the image's digest."""
+        if self._parts:
+            return self._joined(lambda part: part.features(sources, digests))
         return self._cached(digests, lambda missing: self.rows([sources[at] for at in missing]))
 
     def view_features(self, views: Views, recipe: str, augmented: Loader) -> np.ndarray:
         """Give a row for each view of the images that `augmented` loads."""
+        if self._parts:
+            return self._joined(lambda part: part.view_features(views, recipe, augmented))
 
         def rows(missing: list[int]) -> Iterator[np.ndarray]:
             load, cuts = views.compiled(augmented), range(BATCH_SIZE, len(missing), BATCH_SIZE)
@@ -84,6 +93,13 @@ class FrozenBackbone:
 
         with ThreadPoolExecutor(DECODING_THREADS) as pool:
             yield from pool.map(pixels, sources)
+
+    def _joined(self, rows_of: Callable[["FrozenBackbone"], np.ndarray]) -> np.ndarray:
+        for part in self._parts:
+            part.loaded, part.shards = self.loaded, self.shards
+        rows = joined_rows([rows_of(part) for part in self._parts])
+        self.has_written = any(part.has_written for part in self._parts)
+        return rows
 
     def _cached(self, names: Sequence[str], rows: Callable, suffix: str = "") -> np.ndarray:
         entry = self.cache_entry(suffix)

@@ -120,7 +120,8 @@ class Config(pydantic.BaseModel):
 
     backbone: str = "resnet18"
     """small_cnn, resnet18, resnet50, dinov2_small, dinov2_base, siglip_base, alexnet,
-    `hf://OWNER/NAME`, the folder of such a model, or `FILE.keras`."""
+    `hf://OWNER/NAME`, the folder of such a model, or `FILE.keras`. A classifier also takes built-in
+    transformers joined, as in `siglip_base+dinov2_small`."""
     pretrained: bool = True
     """Start a built-in or hub backbone from its published weights."""
     freeze: value_types.Extent = "none"
@@ -150,8 +151,8 @@ class Config(pydantic.BaseModel):
     text_pull: value_types.Strength = "none"
     """How hard a head is held to the texts of its classes: `none`, `auto` or a number."""
     descriptions: value_types.Descriptions = {}
-    """For the preset `best`, texts to use in place of the classes' names: a YAML file of
-    `class: description` lines, or such a mapping."""
+    """Texts for a head on SigLIP to start from, as with the preset `best`: a YAML file of
+    `class: description` lines, or such a mapping. They turn `text_pull` on."""
     dropout: Fraction = 0.0
     """The rate of dropout before the class layer."""
     label_smoothing: Fraction = 0.0

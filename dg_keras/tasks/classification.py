@@ -56,7 +56,7 @@ class Classification(Task):
 
     def settled(self, config: Config, train: Sequence[Example], facts: Facts) -> dict[str, Any]:
         if config.descriptions and config.text_pull == "none":
-            log.warning("Warning: descriptions are not used without text_pull: see --config best.")
+            log.warning("Warning: descriptions need SigLIP and text_pull: see --config best.")
             return {"descriptions": {}}
         return {}
 

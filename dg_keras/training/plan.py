@@ -132,6 +132,9 @@ def make_plan(
     config = config.replace(norm=norm)
     if not dataset.has_images:
         config = config.replace(freeze="all", augment=(), views=None)
+    is_described = config.descriptions and "text_pull" not in config.model_fields_set
+    if is_described and backbone_spec(config.backbone).embed_texts:
+        config = config.replace(text_pull="auto")
     choices = _choices(config, request, task, dataset, stored if going_on else None)
     config = config.replace(**choices)
     _require_suitable(config, dataset, task)

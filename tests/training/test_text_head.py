@@ -1,4 +1,4 @@
-"""The preset `best`, on a backbone that sees colours and a text tower that knows their names."""
+"""A head that starts from texts, on a backbone that sees colours and a text tower that knows their names."""
 
 import json
 import logging
@@ -56,6 +56,7 @@ def best(tmp_path_factory):
         patch.setattr(catalogue, "BackboneSpec", reading)  # For the spec of a `.keras` file.
         data = write_colours(root / "data")
         own = {"preset": "best", "backbone": root / "colours.keras", "image_size": 8, "devices": 1}
+        own |= {"text_pull": "auto", "choose": {}}
         yield samples.config_for(data, root / "run", **own)
 
 
@@ -226,3 +227,11 @@ def test_a_sweep_takes_descriptions_and_only_the_methods_that_suit(best):
 def test_true_and_false_are_not_taken_for_strengths():
     found = [dg.Config(text_pull=value).text_pull for value in (True, False, None, "1e-2")]
     assert found == ["auto", "none", "none", 0.01]
+
+
+def test_descriptions_turn_the_texts_on_unless_they_are_turned_off(best):
+    plain = dg.Config(**{key: value for key, value in best.given().items() if key != "text_pull"})
+    plain = plain.replace(out=Path(best.out).with_name("unused"))
+    described = plain.replace(descriptions={"red": "a rose"})
+    configs = (plain, described, described.replace(text_pull="none"))
+    assert [make_plan(config).config.text_pull for config in configs] == ["none", "auto", "none"]

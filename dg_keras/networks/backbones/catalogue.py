@@ -1,5 +1,6 @@
 """Backbones by name: the built-in ones of `BACKBONES`, hub models, and users' `.keras` files."""
 
+import hashlib
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from dg_keras.errors import UserError, unknown
 from dg_keras.files import sha256_of
@@ -23,6 +25,7 @@ from dg_keras.networks.backbones.backbone import (
 from dg_keras.networks.backbones.dinov2 import DINOv2
 from dg_keras.networks.backbones.hub_checkpoints import CONFIG, SCHEME, HubCheckpoint, HubWeights
 from dg_keras.networks.backbones.hub_layers import HubTransformer, Swin, TimmNetwork
+from dg_keras.networks.backbones.joined import SEPARATOR, joined_layer
 from dg_keras.networks.backbones.resnet import ResNet
 from dg_keras.networks.backbones.simple_cnns import SmallCNN, alexnet
 from dg_keras.networks.backbones.transformer import TOKEN_STRIDE
@@ -38,7 +41,8 @@ class BackboneSpec:
 
     Attributes:
         make: A function from an image size, the stages to freeze and a mode for BatchNorm, to the
-            layer. It takes `tapped_blocks` and `lora` by name, if the spec declares them.
+            layer. It takes `tapped_blocks` and `lora` by name, if the spec declares them, and
+            `pretrained` if it has `parts`.
         stages: How many stages can be frozen; None if only the model's own file tells.
         pyramid: The strides of the layer's `feature_maps`; None if no detector can take it.
         tapped_blocks: For a plain transformer, the blocks whose tokens are those maps by default.
@@ -54,6 +58,7 @@ class BackboneSpec:
         embed_texts: For a family with a text tower, a function that loads it and embeds texts.
         unfaithful: A function from an image size to why the weights would not give their maker's
             features there, or to None.
+        parts: For backbones that are joined, their names.
     """
 
     make: Callable[..., keras.Layer]
@@ -71,12 +76,16 @@ class BackboneSpec:
     folder_files: tuple[Path, ...] = ()
     embed_texts: Callable[[Sequence[str]], siglip.TextEmbeddings] | None = None
     unfaithful: Callable[[int], str | None] | None = None
+    parts: tuple[str, ...] = ()
 
     @property
     def checksum(self) -> str | None:
         """The SHA-256 of the weights' file, or of a hub model's files; None if there is none."""
         if self.file:
             return sha256_of(self.file)
+        if self.parts:
+            checksums = [BACKBONES[name].checksum for name in self.parts]
+            return hashlib.sha256(ascii(checksums).encode()).hexdigest()
         return self.weights.sha256 if self.weights else None
 
     def require_faithful(self, image_size: int, pretrained: bool = True) -> None:
@@ -116,6 +125,8 @@ class BackboneSpec:
             options["lora"] = lora
         if pretrained and self.how_to_pretrain:
             raise UserError(self.how_to_pretrain)
+        if self.parts:
+            options["pretrained"] = pretrained
         backbone = self.make(image_size, freeze, norm, **options)
         if freeze == "all" and backbone.trainable_weights:
             backbone.trainable = False  # A transformer's last norm is in no stage.
@@ -136,11 +147,41 @@ def backbone_spec(name: str) -> BackboneSpec:
         return BackboneSpec(make, stages=None, normalisation=None, file=Path(name))
     if name.startswith(SCHEME) or Path(name).expanduser().is_dir():
         return _checkpoint_spec(name)
+    if SEPARATOR in name and "/" not in name:
+        return _joined_spec(name.split(SEPARATOR))
     if "/" in name:
         raise UserError(
             f"The backbone {name} is not a folder. A model on the Hub is hf://OWNER/NAME."
         )
     raise unknown("backbone", name, (*BACKBONES, "hf://OWNER/NAME", "FOLDER", "FILE.keras"))
+
+
+def _joined_spec(names: Sequence[str]) -> BackboneSpec:
+    """Describe built-in transformers side by side. The first reads the texts, if it can."""
+    joinable = [name for name, spec in BACKBONES.items() if spec.takes_engine]
+    for name in names:
+        if name not in joinable:
+            raise unknown("backbone to join", name, joinable)
+    first, *others = specs = [BACKBONES[name] for name in names]
+
+    def make(image_size: int, freeze: Freeze, norm: NormMode, **options: Any) -> keras.Layer:
+        layers = [spec.create(image_size, freeze=freeze, norm=norm, **options) for spec in specs]
+        return joined_layer(layers, image_size)
+
+    def embed_texts(texts: Sequence[str]) -> siglip.TextEmbeddings:
+        assert first.embed_texts
+        found, unread = first.embed_texts(texts), sum(spec.width for spec in others)
+        return found._replace(vectors=np.pad(found.vectors, ((0, 0), (0, unread))))
+
+    return BackboneSpec(
+        make,
+        stages=first.stages,
+        takes_lora=True,
+        takes_engine=True,
+        normalisation=None,
+        embed_texts=embed_texts if first.embed_texts else None,
+        parts=tuple(names),
+    )
 
 
 def _users_model(path: Path, image_size: int, freeze: Freeze, norm: NormMode) -> keras.Layer:
