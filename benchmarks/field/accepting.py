@@ -49,7 +49,8 @@ class Site(NamedTuple):
 def site_of(name: str, examples: list[Example], trial: Trial, model: Model, pixels: bool) -> Site:
     sources = checked_images(examples, trial.facts) if pixels else []
     predictions = observed(model.predictor, trial.feeder.inputs(examples), sources, trial.backbone)
-    found = survey((("", one) for one in predictions), len(examples), reference_of(model), 0.0)
+    named = zip((example.name for example in examples), predictions, strict=True)
+    found = survey(named, len(examples), reference_of(model), 0.0)
     said, true = list(map(min, found.counts)), [example.label for example in examples]
     confidence = np.where(found.reasons == 0, found.confidence, np.nan)
     return Site(name, np.array(said, object), np.array(true, object), confidence)

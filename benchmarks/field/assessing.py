@@ -102,7 +102,7 @@ class Trial:
 
     def assessed(self, found: list[Prediction], true: list[str | None]) -> list:
         """Give a site's true accuracy, and what `assess` says of it without labels."""
-        attempts = zip(itertools.repeat(""), found)
+        attempts = ((str(number), one) for number, one in enumerate(found))
         assessment = Assessment(survey(attempts, len(found), self.reference, 0.0))
         assessment["warnings"] = []
         describe_accuracy(assessment, self.run.model, self.reference)

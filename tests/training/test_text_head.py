@@ -1,4 +1,4 @@
-"""A head that starts from texts, on a backbone that sees colours and a text tower that knows their names."""
+"""A head that starts from texts, on a backbone of colours and a tower that knows their names."""
 
 import json
 import logging
