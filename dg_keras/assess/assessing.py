@@ -30,10 +30,11 @@ from dg_keras.assess.verdict import (
     weakness_of,
 )
 from dg_keras.config import trust
-from dg_keras.config.private_paths import bare, marked, without_folders
+from dg_keras.config.private_paths import bare, without_folders
 from dg_keras.data.io.images import contents, picture
 from dg_keras.data.io.text_files import csv_rows, has_columns, peek_text
 from dg_keras.errors import UserError
+from dg_keras.folder_marks import marked
 from dg_keras.geo import overlaps
 from dg_keras.geo.map_files import geojson_file
 from dg_keras.geo.mosaic import Mosaic, Patch, UnusableMosaic

@@ -11,8 +11,9 @@ import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
+from dg_keras import folder_marks
 from dg_keras.cli.commands import COMMANDS
-from dg_keras.config import private_paths, trust
+from dg_keras.config import trust
 from dg_keras.errors import UserError, unknown
 
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
@@ -68,6 +69,6 @@ def _dispatch(words: list[str]) -> int:
             print(textwrap.fill(f"  --{name}: {flag.help}", 100, subsequent_indent=" " * 6))
         return 0
     # A command that was copied from a page has marks in place of its folders.
-    given = command.parse(list(map(private_paths.found, words[1:])))
+    given = command.parse(list(map(folder_marks.found, words[1:])))
     with trust.granted(given.pop("trust_code", False)):
         return command.function(**given) or 0

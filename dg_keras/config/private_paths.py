@@ -1,63 +1,23 @@
 """Keeping the names of a user's folders out of what travels: runs, sweeps and pages.
 
-A stored path has a mark in place of its folder, as in `<7be041.3fa9c1d2e0>/photos`. The part after
-the dot is random, and a record in the user's own data folder says what it stands for. The part
-before it has one byte of a hash for each level. That is too little to recover a name from, but
-enough to follow the path on a disk that has it, as a colleague or a new container may.
+A path that must be found again is stored with a mark, as `folder_marks.py` describes.
 """
 
-import hashlib
 import os
 import re
-import secrets
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
-from dg_keras import files
 from dg_keras.errors import UserError
+from dg_keras.folder_marks import NOT_PATHS, has_folder, is_marked
 
 PATH_KEYS = frozenset(
     {"preset", "dataset", "data_dir", "side_csv", "backbone", "detector_weights", "init_from"}
     | {"algo", "detector", "augment", "out"}
 )
-_NOT_PATHS = ("hf://", "tfds:", "python:")
-_MARKED = re.compile(r"<((?:[0-9a-f]{2})*)\.([0-9a-f]{10})>/(.*)", re.S)
 _START_OF_PATH = re.compile(r"(?<![\w:/.<>~\\])(?:<[0-9a-f.]+>|[A-Za-z]:|~|\.\.)?[/\\]")
 _FOLDERS = re.compile(r"""(?:[^\s/\\'"]+[/\\])*""")
-
-
-def records_dir() -> Path:
-    """Give the folder of this user's records: on Linux, ~/.local/share/dg_keras by default."""
-    return Path(os.environ.get("DG_KERAS_HOME") or platformdirs.user_data_dir("dg_keras"))
-
-
-def marked(path: str) -> str:
-    """Put a mark in place of a path's folder, as it is stored."""
-    if not _has_folder(path) or is_marked(path):
-        return path
-    whole = Path(os.path.normpath(Path(path).expanduser().absolute()))
-    trail = "".join(map(_step_to, whole.parent.parts[1:]))
-    return f"<{trail}.{_id_of(whole.parent)}>/{whole.name}"
-
-
-def found(stored: str) -> str:
-    """Find the path that a stored one stands for. It keeps its mark if this machine cannot tell."""
-    if not (match := _MARKED.fullmatch(stored)):
-        return stored
-    trail, number, name = match.groups()
-    for record in (records_dir() / "folders").glob(f"*.{number}"):
-        return str(Path(os.fsdecode(record.read_bytes()), name))
-    file = re.sub(r"(?<=\.py):\w+$", "", name)
-    folders = [folder for folder in _follow(trail) if os.path.lexists(folder / file)]
-    return str(folders[0] / name) if len(folders) == 1 else stored
-
-
-def is_marked(path: str) -> bool:
-    return bool(_MARKED.fullmatch(path))
 
 
 def require_found(values: Mapping[str, Any]) -> None:
@@ -74,7 +34,7 @@ def require_found(values: Mapping[str, Any]) -> None:
 def bare(path: str | Path) -> str:
     """Cut a path to its last name, to be shown. A name such as `hf://OWNER/NAME` stays whole."""
     text = str(path)
-    if text.startswith(_NOT_PATHS):
+    if text.startswith(NOT_PATHS):
         return text
     return Path(os.path.normpath(Path(text).absolute())).name if text else text
 
@@ -87,7 +47,7 @@ def in_config(values: Mapping[str, Any], change: Callable[[str], str]) -> dict[s
             return {key: changed(part, is_path) for key, part in value.items()}
         if isinstance(value, list | tuple):
             return [changed(part, is_path) for part in value]
-        if isinstance(value, str) and _has_folder(value) and (is_path or _is_a_file(value)):
+        if isinstance(value, str) and has_folder(value) and (is_path or _is_a_file(value)):
             return change(value)
         return value
 
@@ -114,37 +74,5 @@ def without_folders(text: str) -> str:
     return "".join([*kept, text[at:]])
 
 
-def _has_folder(text: str) -> bool:
-    return not text.startswith(_NOT_PATHS) and len(Path(text).parts) > 1
-
-
 def _is_a_file(text: str) -> bool:
     return is_marked(text) or (Path(text).is_absolute() and os.path.lexists(text))
-
-
-def _step_to(name: str) -> str:
-    return hashlib.sha256(os.fsencode(name)).hexdigest()[:2]
-
-
-def _follow(trail: str) -> list[Path]:
-    """List the folders of this disk that a mark's trail of hashes may lead to."""
-    folders = [Path(Path.cwd().anchor)]
-    for step in re.findall("..", trail):
-        inside = []
-        for folder in folders:
-            with suppress(OSError):  # It is a file, or may not be listed.
-                inside += [path for path in folder.iterdir() if _step_to(path.name) == step]
-        folders = inside
-    return folders
-
-
-def _id_of(folder: Path) -> str:
-    """Give the random part of a folder's mark, and record what it stands for."""
-    records, key = records_dir() / "folders", hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]
-    for record in records.glob(f"{key}.*"):
-        return record.suffix[1:]
-    number = secrets.token_hex(5)
-    # Where the home folder cannot be written, the trail still leads there.
-    with suppress(OSError), files.atomic(records / f"{key}.{number}") as record:
-        record.write_bytes(os.fsencode(folder))
-    return number

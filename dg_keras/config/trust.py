@@ -12,8 +12,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from dg_keras.config.private_paths import bare, is_marked, records_dir
+from dg_keras.config.private_paths import bare
 from dg_keras.errors import UserError
+from dg_keras.folder_marks import is_marked, records_dir
 
 UNTRUSTED = "untrusted:"
 """The prefix of code that may not run, so that no copy of the config can run it either."""

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from dg_keras import folder_marks
 from dg_keras.config import private_paths
 from dg_keras.config.trust import UNTRUSTED, UntrustedCode
 from dg_keras.errors import UserError, unknown
@@ -51,7 +52,7 @@ def value_of(text: str) -> Any:
         return text.value
     if text.startswith(UNTRUSTED):
         raise UntrustedCode(text)
-    if private_paths.is_marked(text):
+    if folder_marks.is_marked(text):
         raise UserError(
             f"The run names {private_paths.bare(text)} in a folder that is not on this machine. "
             "Where a command takes --dataset, give it your copy."

@@ -19,7 +19,7 @@ import filelock
 import pydantic
 import yaml
 
-from dg_keras import files, outputs
+from dg_keras import files, folder_marks, outputs
 from dg_keras.config import private_paths, trust
 from dg_keras.config.keys import Config
 from dg_keras.data.io.yaml_files import read_mapping
@@ -67,7 +67,7 @@ class RunFolder:
         settings, stored = read_config_file(self.config_file, migrate.config)
         config = Config(**settings).replace(preset="none")
         try:
-            recorded = _with_paths(Recorded.model_validate(stored), private_paths.found)
+            recorded = _with_paths(Recorded.model_validate(stored), folder_marks.found)
         except pydantic.ValidationError:
             message = f"{self.config_file} was not written by a run. Use another folder."
             raise UserError(message) from None
@@ -79,8 +79,8 @@ class RunFolder:
     def write_config(self, config: Config, recorded: Recorded) -> None:
         """Write config.yaml, with a mark in place of each folder's name."""
         values = config.model_dump(mode="json", exclude={"out"})
-        values = private_paths.in_config(values | trust.with_mark(values, ""), private_paths.marked)
-        record = _with_paths(recorded, private_paths.marked).model_dump()
+        values = private_paths.in_config(values | trust.with_mark(values, ""), folder_marks.marked)
+        record = _with_paths(recorded, folder_marks.marked).model_dump()
         document = {"format": migrate.FORMAT, **values, "recorded": record}
         text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
         files.write_text(self.config_file, text)
@@ -188,8 +188,8 @@ class RunFolder:
 
 def read_config_file(path: Path, upgrade: Callable = migrate.preset) -> tuple[dict[str, Any], Any]:
     """Read a config file's settings and, if it is a run's, what was recorded."""
-    values = private_paths.in_config(read_mapping(path), private_paths.found)
-    if private_paths.is_marked(str(values.get("data_dir"))):
+    values = private_paths.in_config(read_mapping(path), folder_marks.found)
+    if folder_marks.is_marked(str(values.get("data_dir"))):
         values["data_dir"] = None  # This machine keeps its named data sets elsewhere.
     values = upgrade(values, path)
     values.pop("format", None)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, get_args
 
-from dg_keras import outputs
+from dg_keras import folder_marks, outputs
 from dg_keras.backend.startup import require_tensorflow
 from dg_keras.config import private_paths, trust
 from dg_keras.config.keys import Config
@@ -125,7 +125,7 @@ def _within(run: StoredRun) -> Iterator[StoredRun]:
         yield run
         return
     for noted in run.recorded.combination.members:
-        if private_paths.is_marked(noted.run):
+        if folder_marks.is_marked(noted.run):
             raise UserError(
                 f"{run.folder.path} was made of {private_paths.bare(noted.run)}, which is not on "
                 "this machine. Name the members themselves."

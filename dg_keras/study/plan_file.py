@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from dg_keras import files
+from dg_keras import files, folder_marks
 from dg_keras.config import private_paths
 from dg_keras.config.keys import Config
 from dg_keras.errors import UserError
@@ -63,7 +63,7 @@ class SweepPlan(pydantic.BaseModel, frozen=True):
 def read_plan(folder: Path) -> SweepPlan | None:
     path = folder / PLAN_NAME
     try:
-        return _with_paths(SweepPlan.model_validate_json(path.read_bytes()), private_paths.found)
+        return _with_paths(SweepPlan.model_validate_json(path.read_bytes()), folder_marks.found)
     except FileNotFoundError:
         return None
     except pydantic.ValidationError as error:
@@ -76,7 +76,7 @@ def read_plan(folder: Path) -> SweepPlan | None:
 
 
 def write_plan(folder: Path, plan: SweepPlan) -> None:
-    stored = _with_paths(plan, private_paths.marked)
+    stored = _with_paths(plan, folder_marks.marked)
     files.write_text(folder / PLAN_NAME, stored.model_dump_json(indent=1) + "\n")
 
 

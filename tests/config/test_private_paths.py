@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import dg_keras as dg
+from dg_keras import folder_marks
 from dg_keras.config import private_paths
 from dg_keras.data.dataset import DomainDataset, Example
 from dg_keras.evaluation import score_file
@@ -159,19 +160,19 @@ def test_only_the_users_record_tells_apart_folders_with_one_trail(tmp_path, monk
     stored = {}
     for number in range(257):
         (folder := tmp_path / f"site_{number}" / "photos").mkdir(parents=True)
-        mark = private_paths.marked(str(folder))
+        mark = folder_marks.marked(str(folder))
         if twin := stored.get(trail := mark.partition(".")[0]):
             break
         stored[trail] = mark
-    assert private_paths.found(twin) != private_paths.found(mark) == str(folder)
+    assert folder_marks.found(twin) != folder_marks.found(mark) == str(folder)
     monkeypatch.setenv("DG_KERAS_HOME", str(tmp_path / "new_home"))
-    assert private_paths.found(mark) == mark
+    assert folder_marks.found(mark) == mark
 
 
 def test_names_and_patterns_are_no_paths(tmp_path):
     values = {"dataset": ["pacs", "tfds:a/b"], "backbone": "hf://a/b", "domain_pattern": "/(a)/"}
     values["settings"] = {"Mine": {"mode": "a/b", "table": "/no/such/file"}}
-    assert private_paths.in_config(values, private_paths.marked) == values
+    assert private_paths.in_config(values, folder_marks.marked) == values
     own = {"settings": {"Mine": {"table": str(tmp_path)}}}
     shown = private_paths.in_config(own, private_paths.bare)
     assert shown == {"settings": {"Mine": {"table": tmp_path.name}}}
