@@ -17,7 +17,7 @@ import numpy as np
 from dg_keras.adapt.evidence import FEWEST_LABELLED
 from dg_keras.assess.detector import other_site_warning
 from dg_keras.assess.hand_check import QUANTITIES
-from dg_keras.assess.sheet import CHECKSUM, NAME, UNIDENTIFIED, Sheet, read_sheet
+from dg_keras.assess.sheet import CHECKSUM, NAME, UNIDENTIFIED, Sheet, images_of_rows, read_sheet
 from dg_keras.assess.survey import survey
 from dg_keras.assess.verdict import weakness_of
 from dg_keras.data.box_faults import odd_boxes
@@ -148,7 +148,7 @@ def read_site(
             else:
                 annotated += [replace(example, label=label) for example, label in answers.items()]
         else:
-            annotated += choice.on_examples(_read_dataset(model, source, folder))
+            annotated += choice.on_examples(_read_dataset(model, source, folder, given))
     if model.task.counts_objects:
         if model.config.object_size or are_points(annotated):
             annotated = [replace(e, boxes=None, points=e.centres) for e in annotated]
@@ -264,7 +264,9 @@ def _read_answers(
     }
 
 
-def _read_dataset(model: Model, source: Any, images: Path | None) -> list[Example]:
+def _read_dataset(
+    model: Model, source: Any, images: Path | None, given: Mapping[str, Any]
+) -> list[Example]:
     path = path_of(source)
     plain = _without_domains(path, images) if path else None
     found = load_dataset(plain or source)
@@ -273,13 +275,18 @@ def _read_dataset(model: Model, source: Any, images: Path | None) -> list[Exampl
     raise_for_errors(found.name, problems)
     if found.task != model.task.name:
         raise UserError(f"The run is for {model.task.name}, but {found.name} is for {found.task}.")
-    sheet = Sheet()
+    sheet, examples = Sheet(), found.examples
     if path and _has(path, CHECKSUM):  # A sheet that was given boxes still says which pictures.
-        named = {example.name: example.source for example in found.examples}
         table = text_files.read_table(path, [NAME, CHECKSUM])
+        # Photos that have moved since they were marked are looked for among those given.
+        lost = {e.name for e in examples if e.file and not e.file.exists()}
+        rows = [row for row in table.rows if layout.image_name(row[NAME]) in lost]
+        now = {layout.image_name(x): given[name] for x, name in images_of_rows(rows, given).items()}
+        examples = [replace(e, source=now.get(e.name, e.source)) for e in examples]
+        named = {example.name: example.source for example in examples}
         sheet = read_sheet(path, table, named, lambda row: row[NAME] in named or None)
     log_warnings([Problem("warning", "", text) for text in sheet.warnings] + problems)
-    return [example for example in found.examples if example.name not in sheet.changed]
+    return [example for example in examples if example.name not in sheet.changed]
 
 
 def _without_domains(path: Path, images: Path | None) -> DomainDataset | None:

@@ -83,6 +83,7 @@ class FollowUp:
             title="Check the model",
             instruction=f"{instruction} Go in order and skip none. You may stop early.",
             csv_name=saved.name,
+            travels=True,
         )
         assessment.files["page to check"] = page
         aim = "To narrow the interval" if check.answers else "To measure this site"
@@ -141,6 +142,7 @@ class FollowUp:
             start=start,
             title="Teach the model",
             csv_name=saved_name(page),
+            travels=True,
         )
         assessment.files["page to label"] = page
         return page

@@ -13,7 +13,8 @@ page for points too. If there is also a point, they are saved as their centres, 
 a `split`.
 
 A browser chooses where a file is saved, so `image_name` is the image's absolute path. It ends with
-the image's name, and `checksum` tells apart two names that both fit.
+the image's name, and `checksum` tells apart two names that both fit. On a page that `travels`, a
+folder's mark stands for all that comes before the name.
 """
 
 import base64
@@ -21,6 +22,7 @@ import hashlib
 import io
 import logging
 import os
+import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -32,7 +34,7 @@ import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
-from dg_keras import files, outputs
+from dg_keras import files, folder_marks, outputs
 from dg_keras.data.dataset import file_of
 from dg_keras.data.io import images, layout
 from dg_keras.data.io.images import Source
@@ -68,6 +70,7 @@ def write_page(
     instruction: str = "",
     csv_name: str = "labels.csv",
     made_from: Sequence[str] = (),
+    travels: bool = False,
 ) -> list[str]:
     """Write a page for marking, and return the names of the images on it.
 
@@ -88,10 +91,11 @@ def write_page(
         instruction: a sentence or two above the picture. By default, how to mark.
         csv_name: the name under which the browser saves the CSV.
         made_from: as `outputs.claimed` takes it, so that another site's page is not replaced.
+        travels: whether its folder may be sent on. It then names no folder above the images' own.
     """
     path = Path(os.path.abspath(path))  # noqa: PTH100
     with outputs.claimed([path], made_from=made_from):
-        photos = _photos(path.parent, named)
+        photos = _photos(path.parent, named, travels)
         for name, photo in photos.items():
             answer = start.get(name) if start else None
             photo["start"] = _starting_marks(answer, marks, photo["size"]) if answer else []
@@ -121,12 +125,12 @@ def checksum_of(source: Source) -> str:
     return f"img-{images.digest(identified)[:12]}"
 
 
-def _photos(folder: Path, named: Mapping[str, Source]) -> dict[str, dict[str, Any]]:
+def _photos(folder: Path, named: Mapping[str, Source], travels: bool) -> dict[str, dict[str, Any]]:
     """Describe each readable image to the script."""
     photos, shown, faults, seen = {}, {}, [], Counter[str]()
     for name in progress_bar("Preparing", "image", list(named), delay=2):
         try:
-            photo, shown[name] = _photo(folder, name, named[name])
+            photo, shown[name] = _photo(folder, name, named[name], travels)
         except UserError as error:
             faults.append(str(error))
             continue
@@ -136,11 +140,17 @@ def _photos(folder: Path, named: Mapping[str, Source]) -> dict[str, dict[str, An
         log.warning("Warning: the page leaves out %s. %s", counted(len(faults), "image"), faults[0])
     embeds = sum(file.stat().st_size for file in shown.values()) <= MOST_EMBEDDED
     for name, file in shown.items():
-        photos[name]["addresses"] = [_data_url(file)] if embeds else _addresses(file, folder)
+        photo = photos[name]
+        if embeds:
+            photo["addresses"] = [_data_url(file)]
+        elif travels:
+            photo["addresses"] = [_private_address(file, folder, photo["checksum"], name)]
+        else:  # One way holds if the picture moves with the page, and one if it stays.
+            photo["addresses"] = [*filter(None, [_address(file, folder)]), file.as_uri()]
     return photos
 
 
-def _photo(folder: Path, name: str, source: Source) -> tuple[dict[str, Any], Path]:
+def _photo(folder: Path, name: str, source: Source, travels: bool) -> tuple[dict[str, Any], Path]:
     """Describe an image, and give the file that shows it."""
     own_file = None if isinstance(source, Patch) else file_of(source)
     encoded = images.contents(source)
@@ -160,8 +170,12 @@ def _photo(folder: Path, name: str, source: Source) -> tuple[dict[str, Any], Pat
         picture = images.picture(source, encoded=encoded)
         with files.atomic(shown) as staged:
             picture.save(staged, quality=95, subsampling=0, comment=DRAWN_MARK)
-    folders = file.parts[1:-1] if own_file else name.split("/")[:-1]
-    words = {"name": name, "path": file.as_posix(), "domain": layout.domain_of(folders, "site")}
+    folders, path = file.parts[1:-1] if own_file else name.split("/")[:-1], file.as_posix()
+    if travels:
+        first, *others = file.parts[1:][-1 - name.count("/") :]
+        mark = folder_marks.marked(str(file.parents[len(others)] / first))
+        folders, path = folders[-1 - len(others) :], "/".join([mark, *others])
+    words = {"name": name, "path": path, "domain": layout.domain_of(folders, "site")}
     described = {key: encodable(text) for key, text in words.items()}
     return described | {"checksum": checksum, "size": size}, shown
 
@@ -182,11 +196,24 @@ def _data_url(file: Path) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(encoded).decode()}"
 
 
-def _addresses(file: Path, folder: Path) -> list[str]:
-    """List the ways to a picture: one holds if it moves with the page, and one if it stays."""
+def _address(file: Path, folder: Path) -> str:
+    """Give the way from the page's folder to a picture, or "" if there is none."""
     with suppress(ValueError):  # On Windows, no path leads from one drive to another.
-        return [quote(os.fsencode(Path(os.path.relpath(file, folder)).as_posix())), file.as_uri()]
-    return [file.as_uri()]
+        return quote(os.fsencode(Path(os.path.relpath(file, folder)).as_posix()))
+    return ""
+
+
+def _private_address(file: Path, folder: Path, checksum: str, name: str) -> str:
+    """Give the way to a picture; or to a copy, if that way names a folder above the images' own."""
+    way = _address(file, folder)
+    is_near = way and way.replace("../", "").count("/") <= name.count("/") + 1
+    if is_near or file.is_relative_to(folder):
+        return way
+    copy = folder / PICTURES / f"{checksum}{DRAWN_SUFFIX}"  # So named, it is never a site's photo.
+    if not copy.exists():
+        with files.atomic(copy) as staged:
+            shutil.copyfile(file, staged)
+    return _address(copy, folder)
 
 
 def _starting_marks(answer: Prediction, marks: Marks, size: tuple[int, int]) -> list[list[Any]]:

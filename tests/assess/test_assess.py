@@ -123,9 +123,7 @@ def test_no_file_names_a_folder(root, run, tmp_path):
             run.assess(images, out=into)
         assert "to_check.csv" in (into / "assessment.html").read_text(encoding="utf-8")
     assert rows_of(out / "both/images.csv")[0]["image_name"].removeprefix("'").startswith("a/")
-    # A page for marking must tell `adapt` where its images are, wherever its CSV is saved.
-    for_marking = {*out.rglob("check.html"), *out.rglob("label.html")}
-    for path in set(filter(Path.is_file, out.rglob("*"))) - for_marking:
+    for path in filter(Path.is_file, out.rglob("*")):
         assert not re.search(b"my plots|pytest-|assess0", path.read_bytes()), path
 
 

@@ -2,14 +2,19 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import dg_keras as dg
+from dg_keras.adapt.site_data import read_site
 from dg_keras.cli import main
+from dg_keras.data.io.bands import BandChoice
+from dg_keras.labelling import page as page_module
 from tests import browser
 from tests.assess.following import commands_on, job_of
 from tests.assess.test_hand_check import rows_of, write
@@ -100,6 +105,30 @@ def test_a_season_is_checked_by_the_commands_on_the_page(run, windows_seen, tmp_
     anew = run.assess(site, total_by="date,plot", scale=0.8)
     assert list(later.each_image()) == list(anew.each_image())
     np.testing.assert_array_equal(later.survey.features, anew.survey.features)
+
+
+@pytest.mark.parametrize(("out", "copies"), [("jo_private/farm", 0), ("farm", 20)])
+def test_large_pages_name_no_folder_and_their_dots_find_moved_photos(
+    run, tmp_path, monkeypatch, out, copies
+):
+    monkeypatch.setattr(page_module, "MOST_EMBEDDED", 0)
+    before, after = tmp_path / "before", tmp_path / "after"
+    photograph(before / "jo_private/images", "june")
+    run.assess(before / "jo_private/images", out=before / out, scale=0.8)
+    for file in filter(Path.is_file, (before / out).rglob("*")):
+        assert b"jo_private" not in file.read_bytes(), file
+    saved = dot(before / out / "check.html", lambda photo: [(9, 9)])
+    assert all(example.source.is_file() for example in dg.load_dataset(saved).examples)
+
+    shutil.move(before, after)
+    site, photos = after / "jo_private/images", job_of(after / out / "check.html")["photos"]
+    shown = [after / out / unquote(photo["addresses"][0]) for photo in photos]
+    assert [x.read_bytes() for x in shown] == [(site / x["name"]).read_bytes() for x in photos]
+    assert sum("page_pictures" in file.parts for file in shown) == copies
+    saved = after / out / saved.name
+    assert run.assess(site, out=after / out, checked=saved, scale=0.8)["checked"]["images"] == 20
+    labelled = read_site(run.model, site, [saved], [], BandChoice(None, None), 0, 0).labelled
+    assert {example.source for example in labelled} == {site / x["name"] for x in photos}
 
 
 def test_a_mosaics_plots_get_corrected_counts(run, tmp_path):

@@ -2,6 +2,7 @@
 
 A table may have any of four delimiters, a title above its header, padded cells, empty rows, a
 repeated header, and comments that start with `# `. What is ambiguous, as `1,024` is, is refused.
+A path that starts with a folder's mark is read as the path that it stands for.
 """
 
 import csv
@@ -12,12 +13,14 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 import webencodings
 
+from dg_keras import folder_marks
 from dg_keras.data.dataset import Problem
 from dg_keras.data.io import limits
 from dg_keras.errors import UserError
@@ -140,7 +143,7 @@ def read_table(
         for at, cell in enumerate(heading)
         if keys[at] and at not in positions.values()
     }
-    rows, problems = [], []
+    rows, problems, unmarked = [], [], cache(folder_marks.found)
     lines.seek(0)
     for line, cells in _records(path, lines, header):
         is_comment = len(cells) == 1 and cells[0].startswith(("# ", "```"))
@@ -160,6 +163,7 @@ def read_table(
             fault = f"a cell holds the control character {control[0]!r}"
         else:
             further = {name: " ".join(cells[at].split()) for name, at in others.items()}
+            named |= {name: unmarked(cell) for name, cell in named.items() if cell[:1] == "<"}
             rows.append(Row(origin, named, further))
             continue
         problems.append(Problem("error", origin, fault))

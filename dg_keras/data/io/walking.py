@@ -21,7 +21,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 _STRAY_FILES = frozenset({".ds_store", "thumbs.db", "desktop.ini"})
 _STRAY_FOLDERS = frozenset({"__macosx", "@eadir", "$recycle.bin", "system volume information"})
-_ELSEWHERE = re.compile(r"/|[A-Za-z]:/|\.\./")
+_ELSEWHERE = re.compile(r"/|[A-Za-z]:/|\.\./|<[0-9a-f.]+>/")
 
 
 def all_files(folder: Path) -> list[Path]:
