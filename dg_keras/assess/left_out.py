@@ -100,7 +100,7 @@ class LeftOutErrors:
         found: dict[str, Any] = {"domain_count": len(self.errors), "threshold": self.threshold}
         if len(self.errors) > 1:
             found |= {"error_low": self.errors[0], "error_high": self.errors[-1]}
-            if predicted:
+            if predicted and not self._are_alike:
                 found["total_low"], found["total_high"] = self._implied(predicted)
         rows = [total._asdict() | {"error": total.error} for total in self.domains]
         return found | {"scale_searched": self.scale_searched, "domains": rows}
@@ -112,10 +112,11 @@ class LeftOutErrors:
             return [self._without_errors()]
         if len(errors) == 1:
             return self._of_one_domain(predicted)
-        first = (
-            f"At {len(errors):,} sites that {self._who} never trained on, its totals ran from "
-            f"{off_by(errors[0])} to {off_by(errors[-1])}."
-        )
+        first = f"At {len(errors):,} sites that {self._who} never trained on, its totals "
+        if self._are_alike:
+            second = "That gives no range: a site that is unlike those can be much further off."
+            return [f"{first}were each {off_by(errors[0])}.", second]
+        first += f"ran from {off_by(errors[0])} to {off_by(errors[-1])}."
         if predicted:
             low, high = self._implied(predicted)
             totals = f"at {low:,} or more" if high is None else f"between {low:,} and {high:,}"
@@ -127,6 +128,11 @@ class LeftOutErrors:
             f"A new site can fall outside that range. With {len(errors):,} sites to go by, expect "
             f"that at about {max(outside, 0.01):.0%} of similar ones.",
         ]
+
+    @property
+    def _are_alike(self) -> bool:
+        """Whether the errors are so close that their range would pass for an exact total."""
+        return off_by(self.errors[0]) == off_by(self.errors[-1])
 
     @property
     def _who(self) -> str:

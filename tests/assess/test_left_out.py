@@ -99,6 +99,12 @@ def test_a_domain_that_trained_is_not_left_out_and_one_gives_no_range(tmp_path):
         assert words in str(found)
 
 
+def test_equal_errors_give_no_range(tmp_path):
+    found = assessed(run_of(tmp_path, {"test": {"north": 40, "south": 40}}))
+    assert "were each under 1% off" in str(found) and "between" not in str(found)
+    assert "total_low" not in found["total"]["left_out"]
+
+
 def test_errors_elsewhere_put_no_figure_on_an_adapted_models_total(tmp_path):
     found = assessed(run_of(tmp_path, adaptations=["farm"]))
     assert "40% too many" in str(found) and "adapted to" in str(found)
