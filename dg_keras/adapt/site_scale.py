@@ -1,7 +1,7 @@
 """Settling the scale of a site's photos for a detector, and cutting them to learn from at it.
 
 The search of `predict` makes a first choice without labels. Boxes propose another by their size
-against that of training, and scores decide. Points show no size, so their scores decide alone.
+against that of training, and scores decide. So do points, by their objects' estimated size.
 Counts may move it only on evidence: a wrong scale can cancel another error on a handful of photos,
 and the threshold is the safer cure for that.
 """
@@ -44,6 +44,7 @@ AGREEING_SHARE = 0.75  # The share of photos that must agree.
 LOWEST_ZOOM, HIGHEST_SCALE = 0.25, 4
 HIGHEST_BLIND = 2  # The scale up to which counts are tried, while nothing is found.
 CLEAR_GAIN = 0.02  # In AP50, or in the F1 of points.
+NOISE_ERRORS = 1.5  # The standard errors of that F1 which are put down to chance.
 GOOD_AGREEMENT = 0.98  # Counts within about 4%, which leave another scale nothing to gain.
 PHOTOS_TRIED = (FEWEST_LABELLED + 1, 20)
 TILES_AFFORDED = 200  # For each scale that is tried, if the photos were at the training scale.
@@ -126,12 +127,11 @@ class ScaleTrial:
         return best if self._precision(best) > self._precision(first) + CLEAR_GAIN else first
 
     def by_points(self, size: float) -> Choice:
-        """Keep the search's choice, unless another scale clearly finds the points better."""
+        """Take the scale that the objects' size implies, unless another clearly finds more."""
         implied = min((self.model.recorded.box_side or size) / size, HIGHEST_SCALE)
-        rivals: list[Choice] = (
-            ["usual", implied] if _ratio(implied, self.usual) > STEP else ["usual"]
-        )
-        best = self.searched
+        best: Choice = implied if _ratio(implied, self.usual) > STEP else "usual"
+        rivals: list[Choice] = ["usual", self.searched]
+        objects = self.site.true_counts(self.photos).sum()
         while True:
             if best != "mixed":
                 factor = self.usual if best == "usual" else best
@@ -142,7 +142,10 @@ class ScaleTrial:
                     and _ratio(near, self.usual) > EQUAL_RATIO
                 ]
             rival = max(rivals, key=self._f1)
-            if self._f1(rival) <= self._f1(best) + CLEAR_GAIN:
+            old, new = self._f1(best), self._f1(rival)
+            # Among a few dozen objects, a single one is worth more than a clear gain.
+            noise = np.sqrt((old * (1 - old) + new * (1 - new)) / objects)
+            if new <= old + CLEAR_GAIN + NOISE_ERRORS * noise:
                 return best
             best = rival
 

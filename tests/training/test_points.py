@@ -88,9 +88,14 @@ def test_dots_adapt_it_to_photos_of_another_scale(counter, root):
     site = dotted_photos(root / "wide", 5, seed=2, side=384, most=40)
     counter.adapt(dataset=site, out=root / "adapted")
     adapted = dg.load_run(root / "adapted")
-    assert adapted.results["adaptation"]["scale"] > 0.45  # Whole, they would be at a third.
+    assert adapted.results["adaptation"]["scale"] == 1  # Whole, they would be at a third.
     more = dotted_photos(root / "also_wide", 2, seed=3, side=384, most=40)
     assert adapted.evaluate(more)["splits"]["test"]["mean"] > 0.85
+
+
+def test_one_object_more_does_not_move_the_scale(counter, root):
+    counter.adapt(dataset=dotted_photos(root / "alike", 5, seed=2), out=root / "kept")
+    assert dg.load_run(root / "kept").results["adaptation"]["scale"] == 1
 
 
 def test_a_handful_gets_more_views_unless_a_number_is_given(others, tmp_path):
