@@ -28,6 +28,9 @@ def read_marks(path: Path, named: Mapping[str, Any], classes: Sequence[str]) -> 
     columns, as_class = _place_columns(path), class_name_matcher(classes)
     table = text_files.read_table(path, [NAME, *columns], ["label", CHECKSUM])
     has_classes = len(classes) > 1 and "label" in table.columns
+    # A lone class may go by any name, but the marks of a second one are not of the model's objects.
+    names = {row.get("label").casefold() for row in table.rows if row[columns[0]] not in BLANK}
+    are_compared = has_classes or len(names - {""}) > 1
     image_of, rows_of = images_of_rows(table.rows, named), defaultdict(list)
     for row in table.rows:
         rows_of[image_of.get(row[NAME], row[NAME]), row.get(CHECKSUM)].append(row)
@@ -38,7 +41,7 @@ def read_marks(path: Path, named: Mapping[str, Any], classes: Sequence[str]) -> 
             try:
                 if _counts(row, columns, named.get(name)):
                     label = as_class(from_cell(row.get("label")))
-                    if has_classes and label not in classes:
+                    if are_compared and label not in classes:
                         raise unknown("class", label, classes)
                     labels[label] += 1
             except UserError as error:

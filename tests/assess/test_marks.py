@@ -44,6 +44,13 @@ def test_points_without_classes_give_the_total_alone(tmp_path):
     }
 
 
+def test_a_second_class_is_not_counted_as_the_models_only_one(tmp_path):
+    rows = [row("a.jpg", 1, 2, "ear"), row("a.jpg", 3, 4, "weed")]
+    assert read(tmp_path, POINTS, rows[1:], ["ear"]).answers == {"a.jpg": {"count": 1}}
+    with pytest.raises(UserError, match=r"row 3: .*'weed'"):
+        read(tmp_path, POINTS, rows, ["ear"])
+
+
 def test_a_sheet_that_notes_where_each_photo_was_taken_is_still_a_sheet(tmp_path):
     sheet = read(tmp_path, "image_name,count,x,y", [("a.jpg", 9, 1, 2)])
     assert sheet.answers == {"a.jpg": {"count": 9}}
