@@ -273,6 +273,7 @@ def _require_sound(
     scored = {example: facts[example] for example in examples if example in facts}
     problems = [
         *checks.unreadable_images(scored),
+        *checks.other_pictures(scored),
         *flaws_for_run(stored, recorded, scored),
         *checks.contradictions(scored),
     ]

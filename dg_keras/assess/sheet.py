@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from dg_keras import files, outputs
-from dg_keras.data.dataset import file_of
+from dg_keras.data.dataset import CHECKSUM_FORM, file_of
 from dg_keras.data.io import text_files
 from dg_keras.data.io.layout import image_name
 from dg_keras.data.io.text_files import csv_rows, from_cell
@@ -38,7 +38,6 @@ MOST_CHANGED = 0.2
 UNIDENTIFIED = "{} holds no checksums, so only the images' names show that it is this site's."
 RECORD_NAME = ".sample.json"
 _RECORDED_SHEETS = re.compile(r"to_(check(_\d+)?|label)\.csv")
-_CHECKSUM_FORM = re.compile(r"img-[0-9a-f]{12}", re.IGNORECASE)
 _PROBLEMS_SHOWN = 10
 SheetRows = Mapping[str, Sequence[str]]
 """The cells of each image's answer, by its name. A blank row has none."""
@@ -125,7 +124,7 @@ def _verify_pictures(
         if cell.casefold() == SAME:
             sheet.has_checksums = True
             is_same.setdefault(name, True)
-        elif found := _CHECKSUM_FORM.search(cell):
+        elif found := CHECKSUM_FORM.search(cell):
             sheet.has_checksums = True
             with suppress(UserError):  # An unreadable image is named when it is predicted.
                 matches = found[0].lower() == checksum_of(named[name])
@@ -159,7 +158,7 @@ def images_of_rows(rows: Sequence[text_files.Row], named: Mapping[str, Any]) -> 
         namesakes[name.rpartition("/")[2]].append(name)
     for cell, checksum in {row[NAME]: row.get(CHECKSUM).lower() for row in rows}.items():
         others = namesakes.get(image_name(from_cell(cell)).rpartition("/")[2], [])
-        if _CHECKSUM_FORM.fullmatch(checksum) and others != [found.get(cell)]:
+        if CHECKSUM_FORM.fullmatch(checksum) and others != [found.get(cell)]:
             for name in sorted(others, key=lambda name: name != found.get(cell)):
                 with suppress(UserError):  # An unreadable image is named when it is predicted.
                     if checksum_of(named[name]) == checksum:
@@ -219,7 +218,7 @@ def holds_work(path: Path) -> bool:
     except (UserError, csv.Error):
         return True
     is_ours = re.fullmatch(rf"{NAME}(,label|,count(,count_.*)?)?(,{CHECKSUM})?", ",".join(header))
-    typed = (cell for row in rows for cell in row[1:] if not _CHECKSUM_FORM.fullmatch(cell))
+    typed = (cell for row in rows for cell in row[1:] if not CHECKSUM_FORM.fullmatch(cell))
     return not is_ours or any(typed)
 
 

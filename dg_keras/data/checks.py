@@ -8,10 +8,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from dg_keras.data.box_faults import odd_boxes
-from dg_keras.data.dataset import DomainDataset, Example, Problem, classes_of, group_by, name_key
+from dg_keras.data.dataset import (
+    CHECKSUM_FORM,
+    PAGE_MARK,
+    DomainDataset,
+    Example,
+    Problem,
+    classes_of,
+    group_by,
+    name_key,
+)
 from dg_keras.data.domains.groups import image_key, stated_group
 from dg_keras.data.io.image_facts import Facts, flaw_problems
-from dg_keras.data.io.images import HEIC_ADVICE
+from dg_keras.data.io.images import HEIC_ADVICE, digest
 from dg_keras.data.io.rasters import NEEDS_A_CHOICE
 from dg_keras.data.io.tiff import NEEDS_THE_EXTRA
 from dg_keras.data.splits.splitting import FEW, Splits
@@ -32,6 +41,7 @@ def find_problems(dataset: DomainDataset, splits: Splits, facts: Facts) -> list[
         *divided_groups(dataset, splits),
         *dataset.problems,
         *unreadable_images(facts),
+        *other_pictures(facts),
         *flaw_problems(facts),
         *contradictions(facts),
         *_nothing_to_learn(dataset, splits),
@@ -95,6 +105,25 @@ def unreadable_images(facts: Facts) -> Iterator[Problem]:
         # In a folder data set the origin is the image itself, which the message names.
         origin = "" if first.origin in errors[first] else first.origin
         yield Problem("error", origin, errors[first] + more)
+
+
+def other_pictures(facts: Facts) -> Iterator[Problem]:
+    """Report images that are not those which were marked, by the checksums that a page saved."""
+
+    def has_changed(example: Example) -> bool:
+        stated = example.fields.get(PAGE_MARK, "").lower()
+        if facts[example].error or not example.file or not CHECKSUM_FORM.fullmatch(stated):
+            return False
+        own = facts[example].digest if example.source == example.file else digest(example.file)
+        return not f"img-{own}".startswith(stated)
+
+    if changed := list(filter(has_changed, facts)):
+        message = (
+            f"{changed[0].file} is not the picture that was marked under that name "
+            f"({counted(len(changed), 'such image')} in all). Restore the photos, or mark them "
+            f"again. If they were only saved again, write `same` in those rows, under `{PAGE_MARK}`"
+        )
+        yield Problem("error", changed[0].origin, message)
 
 
 def contradictions(facts: Facts) -> Iterator[Problem]:

@@ -25,6 +25,8 @@ DOMAINS_GIVEN = "domains given"
 """A `Problem.unless`, for what is no fault where flags say what the domains are."""
 PAGE_MARK = "checksum"
 """The column, and so the field, that shows a table to have been saved by the page for marking."""
+CHECKSUM_FORM = re.compile(r"img-[0-9a-f]{12}", re.IGNORECASE)
+"""A cell of that column: the start of the SHA-256 of the image's file."""
 Item = TypeVar("Item")
 Key = TypeVar("Key")
 _LISTED_ERRORS = 20

@@ -67,6 +67,22 @@ def test_the_page_of_other_photos_is_kept(photos, tmp_path):
     assert len(job_of(dg.label(photos, out=page.parent))["photos"]) == 3
 
 
+@pytest.mark.parametrize("header", ["x,y,label", "xmin,ymin,xmax,ymax,label", "label"])
+def test_marks_are_not_trained_on_with_a_photo_that_has_changed(photos, tmp_path, capsys, header):
+    rows = [f"image_name,{header},domain,checksum"]
+    for photo in job_of(dg.label(photos, out=tmp_path / "field"))["photos"]:
+        cells = [*["20", "30", "60", "70"][: header.count(",")], photo["name"][0]]
+        rows.append(",".join([photo["path"], *cells, photo["domain"], photo["checksum"]]))
+    (saved := tmp_path / "saved.csv").write_text("\n".join(rows))
+    words = ["check", f"--dataset={saved}", f"--sheets={tmp_path / 'sheets'}"]
+    assert main(words) == 0
+    Image.open(photos / "b.png").rotate(180).save(photos / "b.png")
+    assert main(words) != 0
+    assert "b.png is not the picture that was marked" in "".join(capsys.readouterr())
+    saved.write_text("\n".join(rows).replace(rows[2].rpartition(",")[2], "same"))
+    assert main(words) == 0
+
+
 def test_a_classifier_suggests_its_labels_and_offers_its_own_images_last(tmp_path):
     data = samples.write_folders(tmp_path / "data", per_class=4)
     config = samples.config_for(data, tmp_path / "run", steps=1, val_fraction=0)
