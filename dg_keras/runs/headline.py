@@ -70,6 +70,11 @@ def _of_folds(left_out: Mapping[str, Any], metric: str, steps: int, met: set[str
     yield f"That is from leaving {sources} out of training{how}."
     if left_out.get("steps", steps) < steps:
         yield f"Those runs took {left_out['steps']:,} steps for {steps:,}, so this may do better."
+    if (share := left_out.get("least_share", 1)) <= 0.5:
+        part = f"only {share:.0%}" if share >= 0.01 else "under 1%"
+        yield f"One such run had {part} of the training images, which may lower the figure."
+    if unshared := left_out.get("unshared_classes"):
+        yield f"Counted as missed, for want of examples in other sources: {shortlist(unshared, 5)}."
     if others := sorted(met - left_out["domains"].keys()):
         yield f"Not left out: {shortlist(others, 5)}."
     yield from _on_few_images(domains)

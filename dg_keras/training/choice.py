@@ -17,11 +17,11 @@ from dg_keras.cache.features import FrozenBackbone
 from dg_keras.cache.feeder import Feeder
 from dg_keras.config.keys import Config
 from dg_keras.config.value_types import CHOSEN_KEYS, VIEW_KEYS
-from dg_keras.data.dataset import group_by
+from dg_keras.data.dataset import classes_of, group_by
 from dg_keras.data.prediction import Prediction
 from dg_keras.progress import progress_bar
 from dg_keras.training.expectation import folds_of
-from dg_keras.training.folds import Fold
+from dg_keras.training.folds import Fold, shared_classes
 from dg_keras.training.plan import Plan
 from dg_keras.training.trials import HeadTrials
 
@@ -77,6 +77,8 @@ class Search:
         row_of = {example: row for row, example in enumerate(sources)}
         self._trained = [[row_of[example] for example in fold.train] for fold in folds]
         self._scored = [features[[row_of[example] for example in fold.scored]] for fold in folds]
+        # Any other class could only be a false alarm, so whatever silenced it would win.
+        self._is_judged = np.isin(plan.recorded.classes, shared_classes(folds))
         self.heads = HeadTrials(plan, features.shape[1])
 
     def best(self) -> TriedSettings:
@@ -94,34 +96,36 @@ class Search:
     def trial(self, settings: Settings) -> TriedSettings:
         """Train a head for each fold with these settings, and score what it left out."""
         plan = replace(self.plan, config=self.plan.config.replace(**settings))
-        views, found = self._views_under(plan.config), {}
+        views, classes = self._views_under(plan.config), plan.recorded.classes
+        found, judged = {}, {}
         for fold, trained, scored in zip(self.folds, self._trained, self._scored, strict=True):
             self.heads.train(plan, fold.train, views[trained])
             # A head that diverged has no answer. If all do, the run itself will say why.
             probabilities = np.nan_to_num(self.heads.probabilities(scored))
+            # A class that the head never met would be right only by luck.
+            probabilities[:, ~np.isin(classes, classes_of(fold.train))] = 0
             for example, own in zip(fold.scored, probabilities, strict=True):
-                label = plan.recorded.classes[own.argmax()]
-                found[example.name] = Prediction((label,), own.max(keepdims=True))
-        score = plan.devices.mean_over_workers(self._score(found))  # So that all choose alike.
+                found[example.name] = Prediction((classes[own.argmax()],), own.max(keepdims=True))
+                judged[example.name] = classes[(own * self._is_judged).argmax()]
+        score = plan.devices.mean_over_workers(self._score(judged))  # So that all choose alike.
         self.trials.append(TriedSettings(settings, score, found))
         return self.trials[-1]
 
-    def _score(self, found: Mapping[str, Prediction]) -> float:
-        """Average the left-out domains' accuracies."""
+    def _score(self, labels: Mapping[str, str]) -> float:
+        """Average the left-out domains' accuracies, given each image's label by its name."""
         scored = (example for fold in self.folds for example in fold.scored)
         domains = group_by(scored, lambda example: example.domain).values()
-        right = [[found[e.name].labels[0] == e.label for e in own] for own in domains]
+        right = [[labels[e.name] == e.label for e in own] for own in domains]
         weights = [min(len(own), FULL_DOMAIN) for own in right]
         return float(np.average([np.mean(own) for own in right], weights=weights))
 
     def _affordable(self, settings: Settings) -> Settings:
         """Cut the views down to `MOST_VIEWS` in all, and turn off what is idle without them."""
-        if not settings.keys() & {"views", "augment"}:
-            return settings
+        if count := settings.get("views"):
+            settings = settings | {"views": min(count, MOST_VIEWS // len(self.train)) or None}
         config = self.plan.config.replace(**settings)
-        count = min(config.views or 0, MOST_VIEWS // len(self.train))
-        if count and config.augment:
-            return settings | {"views": count}
+        if config.views and config.augment:
+            return settings
         return settings | {key: off for key, off in NO_VIEWS.items() if key in settings}
 
     def _views_under(self, config: Config) -> np.ndarray:

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dg_keras.data.dataset import classes_of
 from dg_keras.data.prediction import Prediction
 from dg_keras.predict.domain_scales import DomainScales
 from dg_keras.runs.results import LEFT_OUT, led_by
 from dg_keras.tasks.task import Thresholds
-from dg_keras.training.folds import Fold, source_folds
+from dg_keras.training.folds import Fold, shared_classes, source_folds
 from dg_keras.training.plan import Plan
 
 
@@ -44,6 +45,8 @@ def store_left_out(
         "worst": scores["worst"],
         "domains": {name: domain["value"] for name, domain in scores["domains"].items()},
         "folds": [list(fold.domains) for fold in folds],
+        "least_share": min(len(fold.train) for fold in folds) / len(plan.splits.parts["train"]),
+        "unshared_classes": sorted(set(classes_of(examples)) - set(shared_classes(folds))),
         "scores": scores,
     }
 

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from dg_keras.config.keys import Config
-from dg_keras.data.dataset import DomainDataset, Example, domains_of, group_by
+from dg_keras.data.dataset import DomainDataset, Example, classes_of, domains_of, group_by
 from dg_keras.data.domains.groups import stated_links
 from dg_keras.data.io.image_facts import facts_in
 from dg_keras.data.splits.copies import copies_in
@@ -91,6 +91,12 @@ def source_folds(
             scored = _sample(fresh, max(most_scored // len(names), 1))
             folds.append(Fold(domains, train=kept[0], val=kept[1], scored=scored))
     return folds
+
+
+def shared_classes(folds: Sequence[Fold]) -> list[str]:
+    """List the classes that some fold both trains on and is scored on."""
+    each = (set(classes_of(fold.train)).intersection(classes_of(fold.scored)) for fold in folds)
+    return sorted(set[str]().union(*each))
 
 
 def _new_to(earlier: EarlierRun | None, domains: Sequence[str]) -> list[str]:
