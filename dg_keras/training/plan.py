@@ -265,13 +265,28 @@ def _choices(
         if "choose" in given and config.choose:
             log.warning("Warning: choose is not used: it is for a frozen head without text_pull.")
         return {"choose": {}}
-    if given & {"views", "augment"} or not dataset.has_images:
+    if ("views" in config.choose) != ("augment" in config.choose):
+        raise UserError(
+            "choose takes views and augment together, since neither acts alone. For example: "
+            "choose={views: [null, 2], augment: [[flip, colour]]}."
+        )
+    given -= _chosen_for_another_test(request, _unseen_domains(config, dataset))
+    if not dataset.has_images:
         given.update(VIEW_KEYS)
+    elif given & {"views", "augment"}:
+        given.update(("views", "augment") if "choose" in given else VIEW_KEYS)
     choose = {key: values for key, values in config.choose.items() if key not in given}
     # A command may name a value that its run chose, as the run's own config.yaml does.
     if begun and all(begun.choose.get(key) == values for key, values in choose.items()):
         return {"choose": begun.choose, **begun.model_dump(include=set(choose))}
     return {"choose": choose}
+
+
+def _chosen_for_another_test(request: Request, unseen: list[str]) -> set[str]:
+    """Find the keys of a run's config.yaml that the domains now unseen may have helped choose."""
+    runs = (layer.config for layer in request.layers if layer.origin == "run")
+    chosen = {key for run in runs if list(run.unseen) != unseen for key in run.choose}
+    return chosen.difference(*(layer.model_fields_set for layer in request.user_layers))
 
 
 def _require_suitable(config: Config, dataset: DomainDataset, task: Task) -> None:
