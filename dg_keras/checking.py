@@ -25,7 +25,7 @@ from dg_keras.data.domains.originals import originals_of
 from dg_keras.data.io import images
 from dg_keras.data.io.image_facts import Facts, facts_in
 from dg_keras.data.loading import DataSource
-from dg_keras.data.splits.splitting import Splits, split_dataset
+from dg_keras.data.splits.splitting import Splits, has_no_test_to_spare, split_dataset
 from dg_keras.errors import UserError, counted
 from dg_keras.metrics.detection import DETECTION_F1
 from dg_keras.metrics.scoring import shortlist
@@ -91,7 +91,7 @@ def check(
     )
     source: dict[str, Any] = source_of(config) | {"dataset": dataset}
     data = read_data(**source)
-    if not config.unseen and not data.has_splits:
+    if not (config.unseen or data.has_splits or has_no_test_to_spare(data)):
         config = config.replace(unseen="none")
     if data.examples:
         splits = split_as_configured(data, config)

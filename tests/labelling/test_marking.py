@@ -75,7 +75,7 @@ def test_marks_are_not_trained_on_with_a_photo_that_has_changed(photos, tmp_path
         rows.append(",".join([photo["path"], *cells, photo["domain"], photo["checksum"]]))
     (saved := tmp_path / "saved.csv").write_text("\n".join(rows))
     words = ["check", f"--dataset={saved}", f"--sheets={tmp_path / 'sheets'}"]
-    assert main(words) == 0
+    assert main(words) == 0 and "--domain_pattern" not in capsys.readouterr().out
     Image.open(photos / "b.png").rotate(180).save(photos / "b.png")
     assert main(words) != 0
     assert "b.png is not the picture that was marked" in "".join(capsys.readouterr())
