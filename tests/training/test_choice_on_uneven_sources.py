@@ -38,7 +38,8 @@ def test_a_setting_does_not_win_by_silencing_a_class_of_one_source(tmp_path, mon
     assert "of the training images" not in text
 
 
-def test_a_class_that_a_fold_never_met_is_not_right_by_luck(tmp_path):
+def test_a_class_that_a_fold_never_met_is_not_right_by_luck(tmp_path, monkeypatch):
+    monkeypatch.setattr(HeadTrials, "probabilities", lambda self, rows: np.exp(rows[:, :2]))
     examples = rows_of(a="x" * 30, b="y" * 30, new="xy" * 5)
     results = dg.train(config_of(examples, tmp_path, choose={"l2": [10.0, 0.001]}))
     assert results["left_out_sources"]["mean"] == 0
