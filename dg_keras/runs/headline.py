@@ -54,7 +54,7 @@ def _expectation(
         yield f"With one source domain, nothing is known of new sites{but}."
     elif left_out:
         yield "The sources that were left out hold no objects, so they give no score to expect."
-    else:
+    elif "chosen" not in results:
         yield "No source was left out to show what to expect elsewhere: see --leave_out_sources."
     if "val" in results["in_distribution"] and not (met and held_out):
         yield "Validation is of known sites, and so usually promises more than a new one gives."

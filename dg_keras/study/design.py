@@ -343,7 +343,7 @@ class Arms:
 
 def suitable_methods(config: Config, dataset: DomainDataset) -> list[str]:
     """List the built-in methods that can train the network which `config` describes."""
-    task = task_named(dataset.task)
+    task, config = task_named(dataset.task), text_head.with_descriptions_in_use(config)
     has_stages = learns_features = True
     if task.caches_backbone(config) or not dataset.has_images:
         # A hidden layer is added for a method that needs one, unless the config rules it out.

@@ -249,6 +249,14 @@ def _is_learnable(folds: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.bincount(classes)[labels] > 1
 
 
+def with_descriptions_in_use(config: Config) -> Config:
+    """Turn `text_pull` on for descriptions, unless it is set or the backbone reads no text."""
+    is_open = config.descriptions and "text_pull" not in config.model_fields_set
+    if is_open and backbone_spec(config.backbone).embed_texts:
+        return config.replace(text_pull="auto")
+    return config
+
+
 def require_suitable(config: Config, dataset: DomainDataset) -> None:
     """Refuse a `text_pull` unless the head is one linear layer on a backbone that reads text."""
     if not dataset.has_images:

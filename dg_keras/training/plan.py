@@ -32,7 +32,7 @@ from dg_keras.runs.recorded import Recorded, recorded_imagery
 from dg_keras.runs.run_data import LoadedData, fingerprint, log_warnings, split_as_configured
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.runs.seen_images import TrainedOn
-from dg_keras.tasks import object_scale, task_named
+from dg_keras.tasks import object_scale, task_named, text_head
 from dg_keras.tasks.object_scale import AUTO_IMAGE_SIZES
 from dg_keras.tasks.task import Task
 from dg_keras.training.earlier_run import EarlierRun
@@ -132,9 +132,7 @@ def make_plan(
     config = config.replace(norm=norm)
     if not dataset.has_images:
         config = config.replace(freeze="all", augment=(), views=None)
-    is_described = config.descriptions and "text_pull" not in config.model_fields_set
-    if is_described and backbone_spec(config.backbone).embed_texts:
-        config = config.replace(text_pull="auto")
+    config = text_head.with_descriptions_in_use(config)
     choices = _choices(config, request, task, dataset, stored if going_on else None)
     config = config.replace(**choices)
     _require_suitable(config, dataset, task)

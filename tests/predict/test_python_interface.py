@@ -56,7 +56,7 @@ def test_a_script_checks_trains_predicts_sweeps_and_reports(
     assert dg.check(dataset, unseen="sketch", sheets="none")["splits"]["test"] == 24
     assert (run.results["algo"], run.classes) == ("Doubled", ["circle", "cross", "square"])
     assert main(["predict", f"--run={run.path}", f"--images={folders}", f"--out={tmp_path}/a"]) == 0
-    rows = list(csv.reader((tmp_path / "a").open()))[1:]
+    rows = [row[:3] for row in csv.reader((tmp_path / "a").open())][1:]
     items = run.predict(folders)
     assert [[i.image_name, i.label, str(np.float32(i.score))] for i in items] == rows
 

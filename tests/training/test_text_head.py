@@ -73,6 +73,10 @@ def started(config):
     return starting_network(plan, features), features, [classes.index(e.label) for e in train]
 
 
+def without_pull(config):
+    return dg.Config(**{key: value for key, value in config.given().items() if key != "text_pull"})
+
+
 def head_of(network):
     return np.vstack(network.class_layer.get_weights())
 
@@ -218,7 +222,8 @@ def test_what_cannot_work_is_refused_before_any_feature_is_computed(best, change
 def test_a_sweep_takes_descriptions_and_only_the_methods_that_suit(best):
     arm = {"more": {"descriptions.red": "a rose"}, "other": {"descriptions": {"green": "moss"}}}
     asked = {"algos": "all", "seeds": 1, "arm": arm}
-    plan = plan_sweep(best.replace(descriptions={"blue": "the sky"}), asked, LoadedData())
+    config = without_pull(best).replace(descriptions={"blue": "the sky"})
+    plan = plan_sweep(config, asked, LoadedData())
     described = {run.method: set(run.config["descriptions"]) for run in plan.runs}
     assert "irm" in described and "coral" not in described
     assert [described[name] for name in ("erm", *arm)] == [{"blue"}, {"blue", "red"}, {"green"}]
@@ -230,8 +235,7 @@ def test_true_and_false_are_not_taken_for_strengths():
 
 
 def test_descriptions_turn_the_texts_on_unless_they_are_turned_off(best):
-    plain = dg.Config(**{key: value for key, value in best.given().items() if key != "text_pull"})
-    plain = plain.replace(out=Path(best.out).with_name("unused"))
+    plain = without_pull(best).replace(out=Path(best.out).with_name("unused"))
     described = plain.replace(descriptions={"red": "a rose"})
     configs = (plain, described, described.replace(text_pull="none"))
     assert [make_plan(config).config.text_pull for config in configs] == ["none", "auto", "none"]
