@@ -37,8 +37,8 @@ INDISTINCT = 0.35
 
 CLEAR_CLASSES = 0.75
 """The probe's accuracy on left-out sources from which the classes look alike at every site."""
-WORST_FIT, POOR_FIT = 0.02, 0.05
-"""Quantiles of the left-out sources' fits. The first raises the alarm, and the second counts."""
+POOR_FIT = 0.05
+"""The share of the left-out sources' images whose groups are taken to fit no class."""
 HIGHEST_CUT = 0.85
 """The share of the median fit above which none is poor, however alike the sources' are."""
 NOTICEABLE_SHARE = 0.1
@@ -244,9 +244,9 @@ def _strays(
     is_stray = is_judged & (novelty > FAR)
     if trials:
         usual = np.concatenate([trial.fits for trial in trials])
-        cuts = np.minimum(np.quantile(usual, (WORST_FIT, POOR_FIT)), HIGHEST_CUT * np.median(usual))
-        fits_worst, fits_poorly = (is_judged & (fits < cut) for cut in cuts)
-        if fits_worst.sum() >= max(NOTICEABLE_SHARE * len(fits), GROUP_SIZE / 2):
+        cut = min(np.quantile(usual, POOR_FIT), HIGHEST_CUT * np.median(usual))
+        fits_poorly = is_judged & (fits < cut)
+        if fits_poorly.sum() >= max(NOTICEABLE_SHARE * len(fits), GROUP_SIZE / 2):
             is_stray |= fits_poorly
     by_fit = np.lexsort((fits, novelty <= FAR))
     return by_fit[is_stray[by_fit]]
