@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from dg_keras import Config
 from dg_keras.adapt import detector
 from dg_keras.adapt.classifier import NEW_MODEL, ClassLayer, FeatureRows, refitted
 from dg_keras.adapt.evidence import OLD_MODEL, Evidence, PooledScore, chance_of
@@ -104,7 +105,7 @@ def detector_keeps(monkeypatch):
         predictor.counting_above = lambda _: SimpleNamespace(predict=lambda _: old)
         site = Site(images, counts={} if new else dict(zip(images, counts, strict=True)))
         model = SimpleNamespace(
-            predictor=predictor, task=task_named("detection"), config=None, recorded=None
+            predictor=predictor, task=task_named("detection"), config=Config(), recorded=None
         )
         return detector.refit(model, SimpleNamespace(inputs=list), site, [], seed=0).kept
 
