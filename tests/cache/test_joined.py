@@ -1,7 +1,6 @@
 """Backbones side by side, as in the preset `best`."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,23 +11,14 @@ from dg_keras.cache.features import FrozenBackbone
 from dg_keras.networks.backbones.catalogue import BACKBONES, backbone_spec
 from dg_keras.networks.backbones.siglip import TextEmbeddings
 from tests.training.samples import config_for
-from tests.training.tiny_transformer import stand_in
+from tests.training.tiny_transformer import two_stand_ins
 
 JOINED = "dinov2_small+dinov2_base"
 
 
 @pytest.fixture(autouse=True)
 def two_backbones(monkeypatch, tmp_path):
-    stand_in(monkeypatch, tmp_path)
-    small = BACKBONES["dinov2_small"]
-
-    def make_other(*arguments, **options):
-        layer = small.make(*arguments, **options)
-        layer.normalisation = layer.normalisation._replace(mean=(0.0, 200.0, 50.0))
-        return layer
-
-    other = replace(small, make=make_other, weights=SimpleNamespace(sha256="1" * 64, arrays=dict))
-    monkeypatch.setitem(BACKBONES, "dinov2_base", other)
+    two_stand_ins(monkeypatch, tmp_path)
 
 
 def test_rows_come_from_each_backbones_own_cache_and_equal_the_layers(folders):

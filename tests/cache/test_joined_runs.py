@@ -1,15 +1,11 @@
 """What users go on to do with a run on joined backbones."""
 
-from dataclasses import replace
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 import dg_keras as dg
-from dg_keras.networks.backbones.catalogue import BACKBONES
 from tests.training.samples import config_for
-from tests.training.tiny_transformer import stand_in
+from tests.training.tiny_transformer import two_stand_ins
 
 pytestmark = pytest.mark.slow
 JOINED = "dinov2_small+dinov2_base"
@@ -17,17 +13,7 @@ JOINED = "dinov2_small+dinov2_base"
 
 @pytest.fixture(autouse=True)
 def two_backbones(monkeypatch, tmp_path):
-    """They differ in their weights, which a saved model keeps."""
-    stand_in(monkeypatch, tmp_path)
-    small = BACKBONES["dinov2_small"]
-
-    def make_other(*arguments, **options):
-        layer = small.make(*arguments, **options)
-        layer.norm.set_weights([weights[::-1] for weights in layer.norm.get_weights()])
-        return layer
-
-    other = replace(small, make=make_other, weights=SimpleNamespace(sha256="1" * 64, arrays=dict))
-    monkeypatch.setitem(BACKBONES, "dinov2_base", other)
+    two_stand_ins(monkeypatch, tmp_path)
 
 
 def trained(folders, out, **changes):

@@ -26,6 +26,20 @@ def stand_in(monkeypatch, tmp_path):
     return tmp_path / "cache"
 
 
+def two_stand_ins(monkeypatch, tmp_path):
+    """Also one named dinov2_base, with other weights."""
+    stand_in(monkeypatch, tmp_path)
+
+    def make_other(*arguments, **options):
+        layer = tiny_dinov2(*arguments, **options)
+        layer.norm.set_weights([weights[::-1] for weights in layer.norm.get_weights()])
+        return layer
+
+    weights = SimpleNamespace(sha256="1" * 64, arrays=dict)
+    other = replace(BACKBONES["dinov2_small"], make=make_other, weights=weights)
+    monkeypatch.setitem(BACKBONES, "dinov2_base", other)
+
+
 def frozen(make, data, out, **changes):
     keys = {"backbone": "dinov2_small", "freeze": "all", "augment": [], "devices": 1}
     return make(data, out, **{**keys, "steps": 4, **changes})
