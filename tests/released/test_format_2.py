@@ -16,7 +16,7 @@ RECORDED = """dataset task inputs classes source_domains inherited_domains data_
 image_side pixel_size bands_by_count ranges_by_type caches_prefix engine asked_norm given presets
 automatic checksums adaptations combination box_spread trials"""
 RESULTS = """format algo dataset unseen seed metric selection selected_step selected_by splits
-in_distribution steps data_fingerprint data_digest devices precision versions timings"""
+in_distribution steps trained_on data_fingerprint data_digest devices precision versions timings"""
 PROGRESS = "format arrays step best_step best_score seconds rate_factor cut_short_of history"
 
 

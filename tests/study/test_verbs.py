@@ -112,7 +112,8 @@ def test_a_run_in_use_is_put_off_and_waited_for(config, tmp_path, monkeypatch):
         finished.extend(path.parent.name for path in tmp_path.glob("*/results.json"))
         lock.__exit__(None, None, None)
 
-    monkeypatch.setattr(runner, "time", type("Clock", (), {"sleep": wait}))
+    clock = type("Clock", (), {"sleep": wait, "monotonic": runner.time.monotonic})
+    monkeypatch.setattr(runner, "time", clock)
     found = dg.sweep(config, seeds=2, out=tmp_path)
     assert finished == ["erm-sketch-1"]
     assert not found.failures and found.notes[0].startswith("2 of 2 runs finished.")
