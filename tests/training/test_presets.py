@@ -20,7 +20,8 @@ def test_every_preset_makes_a_complete_plan(name, algo, folders, boxes):
     given = dg.Config(preset=name, algo=algo, dataset=boxes if detects else folders, unseen="neon")
     config = make_plan(given).config
     assert config.steps and isinstance(config.image_size, int)
-    assert make_plan(config).config == config.replace(choose={})  # What is given is not chosen.
+    settled = config.replace(choose={})  # Only training can settle those keys.
+    assert make_plan(settled).config == settled
 
 
 def test_a_run_starts_from_a_detector_file_whatever_sizes_the_preset_has(boxes, tmp_path):
