@@ -220,11 +220,16 @@ def write_field(root):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(set(WITH_COMMANDS) - {"tutorial", "python"}))
-def test_every_other_command_runs(page, workspace, monkeypatch):
+def test_every_other_command_runs(page, workspace, tmp_path, monkeypatch):
     monkeypatch.chdir(workspace)
     monkeypatch.setenv("DG_KERAS_DATA", str(workspace))
     for other_pages in workspace.glob("found.*"):
         other_pages.unlink()
+    if page == "README":  # It starts where the tutorial does.
+        shutil.copytree(workspace / "farms", tmp_path / "photos")
+        shutil.copytree(workspace / "new_farm", tmp_path / "new_farm")
+        shutil.copy(workspace / "heads_marked.csv", tmp_path)
+        monkeypatch.chdir(tmp_path)
     if page == "maps":
         write_field(workspace)
     for command in commands_of(page):
