@@ -34,12 +34,15 @@ USUAL_SLOPE = 0.3
 def total_interval(parts: Sequence["Subtotal"]) -> Interval:
     """Add up subtotals that were sampled apart. The limits are whole numbers."""
     estimate = sum(part.estimate for part in parts)
-    variances = [Variance(part.variance, part.degrees) for part in parts if part.unchecked]
-    if not variances:
+    if not (variances := _variances_of(parts)):
         return Interval(round(estimate), round(estimate), round(estimate))
     _, low, high = _student(estimate, variances)
     low = max(low, sum(part.counted for part in parts))
     return Interval(round(estimate), math.floor(low), math.ceil(high))
+
+
+def _variances_of(parts: Sequence["Subtotal"]) -> list[Variance]:
+    return [Variance(part.variance, part.degrees) for part in parts if part.unchecked]
 
 
 def _student(estimate: float, variances: Sequence[Variance]) -> Interval:
@@ -180,8 +183,8 @@ class Total:
         """Give the same for the mean of any photos like these, wherever in the plot they lay."""
         if not self.sampling:
             return None
-        variances = [Variance(part.variance, part.degrees) for part in self.parts if part.unchecked]
-        _, low, high = _student(self.counted + self.expected, [*variances, self.sampling])
+        variances = [*_variances_of(self.parts), self.sampling]
+        _, low, high = _student(self.counted + self.expected, variances)
         of_photos = self.interval_at(estimate)
         return Interval(estimate, min(low, of_photos.low), max(high, of_photos.high))
 

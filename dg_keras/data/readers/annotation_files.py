@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from dg_keras.data.dataset import (
+    PAGE_MARK,
     PARTLY_LABELLED,
     BoxFormat,
     DomainDataset,
@@ -79,7 +80,7 @@ class AnnotationFile:
         if not self.per_domain:
             domain = layout.domain_of(folders, domain)
         split = layout.split_name(fields["split"]) if fields.get("split") else self.split
-        if "checksum" not in fields:  # The page for marking gives whole paths, and states splits.
+        if PAGE_MARK not in fields:  # The page for marking gives whole paths, and states splits.
             split = split or layout.split_of(folders)
         domain = fields.get("domain") or domain
         return Example(name, domain, source, split=split, origin=origin, fields=fields)
