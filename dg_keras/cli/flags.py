@@ -159,6 +159,12 @@ TRAINING = {
     **TRUST,
 }
 RUN = {"run": Flag("A finished run's folder."), **TRUST}
+CLUSTER = {
+    "cluster": Flag(
+        "The address of a Dask scheduler, such as tcp://10.0.0.5:8786, whose workers do the work. "
+        "They must share this machine's files."
+    )
+}
 JSON = {"json": Flag("Print the result as JSON.", bool)}
 IMAGES = {
     "images": Flag(
