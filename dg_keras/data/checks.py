@@ -20,13 +20,13 @@ from dg_keras.data.dataset import (
 )
 from dg_keras.data.domains.groups import image_key, stated_group
 from dg_keras.data.io.image_facts import Facts, flaw_problems
-from dg_keras.data.io.images import HEIC_ADVICE, digest
+from dg_keras.data.io.images import digest
 from dg_keras.data.io.rasters import NEEDS_A_CHOICE
 from dg_keras.data.io.tiff import NEEDS_THE_EXTRA
 from dg_keras.data.splits.splitting import FEW, Splits
 from dg_keras.errors import counted, listed_with_verb
 
-_FAULTS_OF_A_CAMERA = (HEIC_ADVICE, NEEDS_A_CHOICE, NEEDS_THE_EXTRA)
+_FAULTS_OF_A_CAMERA = (NEEDS_A_CHOICE, NEEDS_THE_EXTRA)
 _SMALLEST_DIVISIBLE_DOMAIN = 5  # A tenth of fewer rounds to no image.
 # What R, pandas, databases and spreadsheets write. `NA` may also be North America.
 _NO_VALUE = re.compile(r"<?NA>?|#?N/A|n/a|nan|NaN|NAN|NaT|null|NULL|#(REF!|VALUE!|NAME\?|DIV/0!)")

@@ -1,5 +1,6 @@
 """Small data sets on disk, for the tests of reading, splitting and checking."""
 
+import base64
 import io
 import zlib
 
@@ -7,6 +8,22 @@ import numpy as np
 from PIL import Image
 
 from dg_keras.data.loading import load_dataset
+
+# As a phone saves it: in tiles, and on its side, which both its EXIF and its container state.
+# Upright it is 64 x 128 px, red above blue, in 10 bits. pi-heif has no encoder to make it with.
+HEIC = base64.b64decode(
+    "AAAAHGZ0eXBoZWl4AAAAAG1pZjFoZWl4bWlhZgAAAjVtZXRhAAAAAAAAACFoZGxyAAAAAAAAAABwaWN0AAAAAAAAAAAA"
+    "AAAAAAAAABBpZGF0AAAAAQCAAEAAAABgaWxvYwEAAABEQAAEAAEAAQAAAAAAAAABAAAAAAAAAAgAAgAAAAAAAAJZAAEA"
+    "AAAAAAAAHgADAAAAAAAAAncAAQAAAAAAAAAeAAQAAAAAAAAClQABAAAAAAAAACQAAABiaWluZgAAAAAABAAAABVpbmZl"
+    "AgAAAAABAABncmlkAAAAABVpbmZlAgAAAQACAABodmMxAAAAABVpbmZlAgAAAQADAABodmMxAAAAABVpbmZlAgAAAQAE"
+    "AABFeGlmAAAAAA5waXRtAAAAAAABAAAA/mlwcnAAAADRaXBjbwAAABRpc3BlAAAAAAAAAIAAAABAAAAAdWh2Y0MBBAgA"
+    "AACduAAAAAAe8AD8/fr6AAAPA2AAAQAXQAEMAf//BAgAAAMAnbgAAAMAAB66AkBhAAEAKUIBAQQIAAADAJ24AAADAAAe"
+    "oCCBBNlupJKa5uAhoMCAAAAMgAAAAwCEYgABAAdEAcFysCJAAAAAE2NvbHJuY2x4AAEADQAGgAAAABRpc3BlAAAAAAAA"
+    "AEAAAABAAAAAEHBpeGkAAAAAAwoKCgAAAAlpcm90AwAAACVpcG1hAAAAAAAAAAMAAQQBhQOGAAIEggMEBQADBIIDBAUA"
+    "AAAqaXJlZgAAAAAAAAAQZGltZwABAAIAAgADAAAADmNkc2MABAABAAEAAABobWRhdAAAABooAa8J4CE5e8///dtn//+B"
+    "C3If2QBp0HNy/wAAABooAa8J4CE5e8///uVX+9/0Z0//8lOB0HNy/wAAAAZFeGlmAABNTQAqAAAACAABARIAAwAAAAEA"
+    "BgAAAAAAAA=="
+)
 
 
 def picture(seed, size=(40, 30), format="PNG", **options):

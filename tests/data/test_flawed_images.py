@@ -1,4 +1,4 @@
-"""Images that decode but deserve a word, and those that need converting."""
+"""Images that decode but deserve a word."""
 
 import io
 import subprocess
@@ -14,11 +14,10 @@ from dg_keras.data.io import image_facts, images
 from dg_keras.data.io.image_facts import facts_of
 from dg_keras.data.loading import load_dataset
 from dg_keras.data.splits.splitting import split_dataset
-from tests.data.samples import image_folders, put
+from tests.data.samples import HEIC, image_folders, put
 
 NOISE = np.random.default_rng(0).integers(256, size=(24, 24, 3), dtype=np.uint8)
 PHOTO = Image.fromarray(NOISE).resize((128, 128))
-HEIC = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(100)
 
 
 def saved(image, kind="JPEG", **options):
@@ -97,12 +96,24 @@ def test_a_cameras_many_dim_images_are_one_warning():
     assert warning.startswith("20 images")
 
 
-def test_a_folder_of_heic_files_is_one_error_that_says_how_to_convert(tmp_path):
-    for index in range(12):
-        put(tmp_path / "farm" / "ab"[index % 2] / f"IMG_{index}.HEIC", HEIC)
-    [error] = [problem for problem in problems_in(tmp_path) if problem.severity == "error"]
-    assert all(part in error.message for part in ("IMG_0.HEIC", "mogrify", "11 other images"))
-    assert "Broken" not in error.message
+def test_a_phones_photos_are_read_without_the_files_beside_them(tmp_path):
+    names = ["IMG_1.HEIC", "IMG_2.heif", "IMG_3.HIF"]
+    for name in names:
+        put(tmp_path / "farm/rust" / name, HEIC)
+    put(tmp_path / "farm/rust/IMG_1.MOV", b"\0\0\0\x14ftypqt  \0\0\0\0qt  " + bytes(100))
+    put(tmp_path / "farm/rust/IMG_1.AAE", '<?xml version="1.0"?><plist version="1.0"/>')
+    dataset = load_dataset(tmp_path)
+    found = [(e.file.name, own.size, own.flaw) for e, own in facts_of(dataset.examples).items()]
+    assert (found, list(dataset.problems)) == ([(name, (64, 128), None) for name in names], [])
+
+
+def test_a_damaged_heic_file_is_a_broken_image():
+    pixels = HEIC.index(b"mdat")
+    longer = (len(HEIC) - pixels + 100).to_bytes(4)
+    cut, garbled = HEIC[: pixels - 4] + longer + HEIC[pixels:], zeroed(HEIC, pixels + 4, 40)
+    facts = image_facts.decode_all([cut, garbled, HEIC[:200]])
+    assert all(found.error.startswith("Broken image") for found in facts.values())
+    assert "cut short" in facts[cut].error
 
 
 def test_only_images_whose_pixels_changed_lose_their_cached_features():

@@ -11,6 +11,7 @@ from dg_keras.errors import UserError
 from dg_keras.pipeline.decoding import decode, in_eight_bits
 from dg_keras.pipeline.preprocessing import letterboxed, preprocess, to_original_pixels
 from dg_keras.tensors import IMAGENET_MEAN
+from tests.data.samples import HEIC
 
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 5, 3), dtype=np.uint8)
 PICTURE = Image.fromarray(PIXELS).resize((40, 24), Image.Resampling.BILINEAR)
@@ -168,6 +169,7 @@ WRITTEN = {
     "BMP": ["RGB", "L", "P", "1", "RGBA"],
     "TIFF": ["RGB", "L", "P", "1", "CMYK", "I;16", "RGBA", "LA"],
     "AVIF": ["RGB", "L", "RGBA"],
+    "HEIF": [],  # It cannot be written, and has a test of its own.
     "JPEG2000": ["RGB", "L", "I;16", "RGBA", "LA"],
     "PPM": ["RGB", "L", "1"],
 }
@@ -200,6 +202,15 @@ def test_people_and_networks_see_the_same_pixels(form, kind):
         np.testing.assert_allclose(seen(encoded), np.asarray(shown, int), atol=rounding)
         if form == "GIF":
             np.testing.assert_array_equal(in_graph(encoded), shown)
+
+
+def test_heic_is_turned_once_and_a_saved_model_says_that_it_cannot_take_it():
+    pixels = seen(HEIC)
+    assert (pixels.shape, images.upright_size(HEIC)) == ((128, 64, 3), (64, 128))
+    np.testing.assert_allclose(pixels[[20, 100], 32], [[255, 0, 0], [0, 0, 255]], atol=3)
+    np.testing.assert_array_equal(pixels, images.picture(HEIC))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Convert it to PNG"):
+        in_graph(HEIC)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import pi_heif
 import simplejpeg
 from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
@@ -25,16 +26,11 @@ from dg_keras.errors import UserError
 
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 1 << 30
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
-HEIC_ADVICE = (
-    "is in Apple's HEIC format, which cannot be read. Convert such files to JPEG, as with "
-    "ImageMagick's `magick mogrify -format jpg *.heic`, and move the originals away"
-)
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
 JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 _READ_BY_TENSORFLOW = (JPEG_START, b"\x89PNG", b"RIFF")
 _DAMAGE = (OSError, ValueError, SyntaxError, LookupError, TypeError, ArithmeticError, struct.error)
 """What Pillow raises for a damaged file."""
-_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 _EXIF_MARKERS = {"JPEG": b"Exif\0\0", "MPO": b"Exif\0\0", "PNG": b"eXIf", "WEBP": b"EXIF"}
 _ORIENTATION_ENTRY = re.compile(
     rb"\x01\x12\0[\x01-\x10]\0\0\0...|\x12\x01[\x01-\x10]\0.\0\0\0..", re.DOTALL
@@ -43,6 +39,8 @@ _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")
 _JPEG_SEGMENT = re.compile(rb"\xff+([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 _SEQUENTIAL_FRAMES, _HUFFMAN_TABLES, _SCAN = (0xC0, 0xC1), 0xC4, 0xDA
 _FIRST_AC_TABLE, _END_OF_BLOCK = 0x10, 0
+
+pi_heif.register_heif_opener()
 
 Flaw = Literal["unended", "corrupt", "overlong", "dim", "narrow", "black", "white", "translucent"]
 
@@ -164,7 +162,7 @@ def pillow_reads(path: Path, header: tiff.TiffHeader) -> bool:
 
 
 def orientation_of(image: Image.Image) -> int:
-    """Read the EXIF orientation, from 1 to 8. Pillow turns a TIFF upright by itself."""
+    """Read the EXIF orientation, from 1 to 8. TIFF and HEIF are upright once opened."""
     exif = Image.Exif()  # Not `getexif`, which decodes a whole PNG.
     with suppress(*_DAMAGE):
         exif.load(image.info.get("exif", b""))
@@ -245,6 +243,8 @@ def _opened(source: Source, encoded: bytes | None = None) -> Iterator[ImageFile.
             if image.mode in ("I", "F"):
                 _refuse_sound_tiff(source)
                 raise ValueError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
+            if image.format == "HEIF" and isinstance(file, bytes) and _is_cut_short(file):
+                raise ValueError("the file is cut short")
             image.info.pop("xmp", None)  # Pillow would obey its rotation, as viewers do not.
             yield image
 
@@ -259,15 +259,21 @@ def _as_user_errors(source: Source) -> Iterator[None]:
     except FileNotFoundError:
         raise UserError(f"Missing image: {name}") from None
     except Image.UnidentifiedImageError:
-        head = contents(source)[:40]
-        if head[4:8] == b"ftyp" and any(brand in head for brand in _HEIC_BRANDS):
-            raise UserError(f"The image {name} {HEIC_ADVICE}.") from None
         _refuse_sound_tiff(source)
         raise UserError(f"Broken image {name}: not one of {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError:
         raise _too_large(source) from None
-    except _DAMAGE as error:
-        raise UserError(f"Broken image {name}: {error}") from None
+    except (*_DAMAGE, EOFError, RuntimeError) as error:  # The last two are libheif's.
+        raise UserError(f"Broken image {name}: {str(error).strip()}") from None
+
+
+def _is_cut_short(heif: bytes) -> bool:
+    """Tell whether a HEIF file ends within its pixels. libheif would fill in the missing tiles."""
+    end, kind = 0, b""
+    while kind != b"mdat" and end + 16 <= len(heif):
+        length, kind, long_length = struct.unpack_from(">I4sQ", heif, end)
+        end += (long_length if length == 1 else length) or len(heif) - end
+    return end > len(heif) and kind == b"mdat"
 
 
 def _check_file_size(path: Path) -> None:

@@ -16,7 +16,7 @@ from dg_keras.errors import UserError
 
 # A file so named is meant as an image, so one that does not open is reported, not passed over.
 IMAGE_SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png"}
+    {".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jpeg", ".jpg", ".png"}
     | {".pgm", ".ppm", ".tif", ".tiff", ".webp"}
 )
 _STRAY_FILES = frozenset({".ds_store", "thumbs.db", "desktop.ini"})
