@@ -1,13 +1,12 @@
 """The private parts of TensorFlow that exports need: freezing a graph, and SavedModels' files."""
 
-import gc
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+from tensorflow.python.framework import convert_to_constants
 from tensorflow.python.saved_model import fingerprinting_utils
 from tensorflow.python.trackable import base
 
@@ -15,36 +14,61 @@ from dg_keras.tensors import Tensor
 
 OBJECT_GRAPH = base.OBJECT_GRAPH_PROTO_KEY
 """The entry among a SavedModel's variables that says which object owns each of them."""
-is_freezing = ContextVar("is_freezing", default=False)
-"""True while `freeze_graph` traces. The graph then takes one example, and suits ONNX and LiteRT."""
+is_portable = ContextVar("is_portable", default=False)
+"""True while `portable_graph` traces. The graph must then suit ONNX and LiteRT."""
+_PRODUCTS = {"MatMul", "BatchMatMulV2", "Einsum"}
 
 
-class FrozenGraph(NamedTuple):
-    """A concrete function of one input whose weights are constants, with its outputs in order."""
-
-    function: Any
-    input_name: str
-    output_names: list[str]
-
-
-def freeze_graph(
-    compute: Callable[[Tensor], dict[str, Tensor]], spec: tf.TensorSpec
-) -> FrozenGraph:
-    """Trace a function in the forms that other runtimes have, and make its weights constants."""
-    token, eagerly = is_freezing.set(True), tf.config.functions_run_eagerly()
+def portable_graph(compute: Callable[[Tensor], dict[str, Tensor]], spec: tf.TensorSpec) -> Any:
+    """Trace a concrete function in the forms that other runtimes have."""
+    token, eagerly = is_portable.set(True), tf.config.functions_run_eagerly()
     # Inner functions are then traced in line. Keras wraps a grouped convolution in one for XLA,
     # which no converter opens.
     tf.config.run_functions_eagerly(True)
     try:
-        traced = tf.function(compute, autograph=False).get_concrete_function(spec)
+        return tf.function(compute, [spec], autograph=False).get_concrete_function()
     finally:
         tf.config.run_functions_eagerly(eagerly)
-        is_freezing.reset(token)
-    function = convert_variables_to_constants_v2(
-        traced, lower_control_flow=False, aggressive_inlining=True
+        is_portable.reset(token)
+
+
+def frozen_but_for_matrices(function: Any) -> tuple[Any, dict[str, tf.Variable]]:
+    """Give a function's GraphDef, whose weights are constants, and the matrices that it lacks.
+
+    A weight that only matrix products read becomes an input instead, under the name of its tensor.
+    Those are nearly all of a transformer, and a converter would make twenty copies of them.
+    """
+    variables = {id(variable.handle): variable for variable in function.variables}
+    matrices = {
+        handle.op.name: variables[id(captured)]
+        for captured, handle in function.graph.captures
+        if id(captured) in variables and _is_only_multiplied(handle)
+    }
+    definition, _ = convert_to_constants._replace_variables_by_constants(
+        convert_to_constants._FunctionConverterDataInEager(
+            function,
+            lower_control_flow=False,
+            aggressive_inlining=True,
+            variable_names_denylist=matrices,
+        )
     )
-    gc.collect()  # Freezing leaves copies of the weights behind.
-    return FrozenGraph(function, spec.name, sorted(traced.structured_outputs))
+    for node in definition.node:
+        if node.name in matrices:
+            node.ClearField("attr")
+            node.attr["dtype"].type = matrices[node.name].dtype.as_datatype_enum
+            node.attr["shape"].shape.CopyFrom(matrices[node.name].shape.as_proto())
+        elif node.op == "ReadVariableOp" and node.input[0] in matrices:
+            node.op, node.attr["T"].type = "Identity", node.attr["dtype"].type
+            del node.attr["dtype"]
+    return definition, {f"{name}:0": variable for name, variable in matrices.items()}
+
+
+def _is_only_multiplied(handle: Tensor) -> bool:
+    return all(
+        read.type == "ReadVariableOp"
+        and all(reader.type in _PRODUCTS for reader in read.outputs[0].consumers())
+        for read in handle.consumers()
+    )
 
 
 def write_fingerprint(folder: Path) -> None:

@@ -1,7 +1,7 @@
 """Converting a network to one ONNX or LiteRT file, which must give the run's answers.
 
-The file takes one resized photo, and holds the normalisation, the network and suppression. Before
-it is written, it runs in its own runtime on a few images. That catches a broken file, but is too
+The file takes resized photos, and holds the normalisation, the network and suppression. Before it
+is written, it runs in its own runtime on a few images. That catches a broken file, but is too
 little to measure accuracy: benchmarks/exports.py does that.
 """
 
@@ -23,7 +23,7 @@ import tensorflow as tf
 
 from dg_keras import files
 from dg_keras.backend.devices import exact_float32
-from dg_keras.backend.exporting import freeze_graph
+from dg_keras.backend.exporting import portable_graph
 from dg_keras.config.keys import Config
 from dg_keras.errors import DIVERGED, Diverged, UserError, counted
 from dg_keras.export.saved_model import exported
@@ -103,7 +103,7 @@ class Agreement(NamedTuple):
 
 
 def converter_for(format: str) -> ModuleType:
-    """Import a format's module, which has `convert(graph, quantise)` and `runner(contents)`."""
+    """Import a format's module: `convert(graph, quantise)`, `runner(file)` and `TAKES_BATCHES`."""
     if format == "onnx":
         from dg_keras.export import onnx_file
 
@@ -122,7 +122,9 @@ class Conversion:
         self.predictor, self.format, self.quantise = predictor, format, quantise
         self._room = most_boxes / predictor.network.max_detections if most_boxes else 1.0
         name = "features" if predictor.feature_width else "images"
-        self._spec = tf.TensorSpec((1, *predictor.input_shape), name=name)
+        self._converter = converter_for(format)
+        batch = None if self._converter.TAKES_BATCHES else 1
+        self._spec = tf.TensorSpec((batch, *predictor.input_shape), name=name)
 
     def checked(self, config: Config, sources: Sequence[Any] | None) -> tuple[bytes, dict]:
         """Return the file and its description, if it passes on `sources` or the run's data."""
@@ -148,12 +150,12 @@ class Conversion:
             )
         if not agreement.evidence:
             raise _refusal("it finds nothing to check the file by. Give --images with its objects")
-        spec = self._spec
         return contents, {
             "made_by": "dg-keras export",
             "format": self.format,
             "quantised": self.quantise,
-            "input": {"name": spec.name, "shape": spec.shape.as_list(), "type": "float32"},
+            "input": {"name": self._spec.name, "shape": inputs[0].shape, "type": "float32"},
+            "takes_batches": self._converter.TAKES_BATCHES,
             "outputs": _layout(outputs),
             "classes": self.predictor.classes,
             **_instructions(self.predictor),
@@ -163,7 +165,7 @@ class Conversion:
     def outputs(self, inputs: Tensor) -> Outputs:
         """Compute what the file does. Boxes are in the pixels of the canvas."""
         predictor, side = self.predictor, self.predictor.image_size
-        sizes = tf.constant([[side, side]])
+        sizes = tf.fill((tf.shape(inputs)[0], 2), side)
         found = exported(predictor.outputs(inputs, sizes, predictor.threshold, room=self._room))
         return {name: values for name, values in found.items() if values.dtype != tf.string}
 
@@ -174,26 +176,37 @@ class Conversion:
             expected = [{k: v.numpy() for k, v in of_the_run(x).items()} for x in inputs]
         if not all(map(_is_finite, expected)):
             raise Diverged(f"The model's outputs {DIVERGED}.")
+        converter, pair = self._converter, (inputs[0], inputs[-1])
         try:
             with _silence():
-                converter = converter_for(self.format)
-                contents = converter.convert(freeze_graph(self.outputs, self._spec), self.quantise)
-                gc.collect()  # The graphs hold many copies of the weights, in circles.
-                found = list(map(converter.runner(contents), inputs))
+                graph = portable_graph(self.outputs, self._spec)
+                contents = converter.convert(graph, self.quantise)
+                gc.collect()  # The graphs hold copies of the weights, in circles.
+                run = converter.runner(contents)
+                found = list(map(run, inputs))
+                together = run(np.concatenate(pair)) if converter.TAKES_BATCHES else None
         except UserError as error:
             raise _refusal(str(error)) from None
         except MemoryError:
             raise _refusal("the conversion ran out of memory") from None
         except Exception as error:  # A user's layers can make a converter raise nearly anything.
             raise _refusal(f"the conversion failed with {str(error)[:400]!r}") from error
-        if not all(_is_finite(one) and _layout(one) == _layout(expected[0]) for one in found):
-            agreement = Agreement(False, "its outputs are not finite, or are of other shapes")
-        elif isinstance(self.predictor, BoxPredictor):
-            threshold = np.float32(self.predictor.threshold)
-            agreement = compare_boxes(expected, found, self.quantise, threshold)
-        else:
-            agreement = compare_labels(expected, found, self.quantise)
+        agreement = self._compare(expected, found, self.quantise)
+        if agreement.holds and together:
+            rows = [{name: x[at : at + 1] for name, x in together.items()} for at in range(2)]
+            # Both sides have the file's weights, so only rounding may part them.
+            if not self._compare([found[0], found[-1]], rows, None).holds:
+                agreement = Agreement(False, "it answers otherwise in a batch than for one alone")
         return contents, agreement, expected[0]
+
+    def _compare(
+        self, expected: list[Arrays], found: list[Arrays], quantise: str | None
+    ) -> Agreement:
+        if not all(_is_finite(one) and _layout(one) == _layout(expected[0]) for one in found):
+            return Agreement(False, "its outputs are not finite, or are of other shapes")
+        if isinstance(self.predictor, BoxPredictor):
+            return compare_boxes(expected, found, quantise, np.float32(self.predictor.threshold))
+        return compare_labels(expected, found, quantise)
 
 
 def _refusal(reason: str) -> UserError:

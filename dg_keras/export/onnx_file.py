@@ -14,9 +14,10 @@ import tensorflow as tf
 from onnx import helper, numpy_helper
 from tf2onnx import optimizer, tf_loader, tfonnx
 
-from dg_keras.backend.exporting import FrozenGraph
+from dg_keras.backend.exporting import frozen_but_for_matrices
 from dg_keras.errors import UserError
 
+TAKES_BATCHES = True
 OPSET = 17
 # Not tf2onnx's own list. Its transpose optimiser breaks the reshapes of GroupNorm, and ONNX
 # Runtime removes those transposes itself as it opens a file.
@@ -29,12 +30,14 @@ OPTIMISERS = {
 FEWEST_QUANTISED = 1024  # Smaller kernels save next to nothing.
 
 
-def convert(frozen: FrozenGraph, quantise: str | None) -> bytes:
-    function = frozen.function
-    inputs, outputs = ([part.name for part in end] for end in (function.inputs, function.outputs))
-    names = dict(zip(inputs + outputs, [frozen.input_name, *frozen.output_names], strict=True))
+def convert(function: Any, quantise: str | None) -> bytes:
+    definition, matrices = frozen_but_for_matrices(function)
+    given, outputs = function.inputs[0], function.structured_outputs
+    names = {given.name: given.op.name}
+    names |= {tensor.name: name for name, tensor in zip(sorted(outputs), function.outputs, strict=True)}
+    inputs, outputs = [given.name, *matrices], [tensor.name for tensor in function.outputs]
     with tf.device("/cpu:0"), tf.Graph().as_default() as folded:
-        definition = tf_loader.tf_optimize(inputs, outputs, function.graph.as_graph_def())
+        definition = tf_loader.tf_optimize(inputs, outputs, definition)
         tf.import_graph_def(definition, name="")
         graph = tfonnx.process_tf_graph(
             folded,
@@ -45,14 +48,18 @@ def convert(frozen: FrozenGraph, quantise: str | None) -> bytes:
             output_names=outputs,
             tensors_to_rename=names,
         )
-    steps = (node for node in graph.get_nodes() if not (node.is_const() or node.is_graph_input()))
-    if foreign := {node.type for node in steps if not onnx.defs.has(node.type, node.domain)}:
+    if foreign := _foreign_operations(graph):
         raise UserError(f"it uses {', '.join(sorted(foreign))}, which ONNX lacks")
     model = optimizer.optimize_graph(graph, False, OPTIMISERS).make_model("dg_keras")
     del model.opset_import[1:]  # tf2onnx names domains that it has not used.
-    for stated, tensor in zip(model.graph.output, function.outputs, strict=True):
+    del model.graph.input[1:]
+    read = {name for node in model.graph.node for name in node.input}
+    for name in filter(read.__contains__, matrices):
+        model.graph.initializer.append(numpy_helper.from_array(matrices[name].numpy(), name))
+    ends = [*model.graph.input, *model.graph.output]
+    for stated, tensor in zip(ends, [given, *function.outputs], strict=True):
         kind = stated.type.tensor_type.elem_type
-        stated.type.CopyFrom(helper.make_tensor_type_proto(kind, tensor.shape.as_list()))
+        stated.type.CopyFrom(helper.make_tensor_type_proto(kind, ["batch", *tensor.shape[1:]]))
     if quantise:
         _shrink_kernels(model.graph, quantise)
     return model.SerializeToString()
@@ -66,6 +73,14 @@ def runner(model: bytes, threads: int = 0) -> Callable[[np.ndarray], dict[str, n
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     given, names = session.get_inputs()[0].name, [each.name for each in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(names, {given: inputs}), strict=True))
+
+
+def _foreign_operations(graph: Any) -> set[str]:
+    """Name the operations that tf2onnx left as they were, within loops too."""
+    steps = [node for node in graph.get_nodes() if not (node.is_const() or node.is_graph_input())]
+    bodies = [body for node in steps for body in (node.get_body_graphs() or {}).values()]
+    own = {node.type for node in steps if not onnx.defs.has(node.type, node.domain)}
+    return own.union(*map(_foreign_operations, bodies))
 
 
 def _erfc(graph: Any, node: Any, *_: Any) -> None:

@@ -225,3 +225,17 @@ def test_a_saved_model_shows_a_deep_png_by_the_runs_range(stored, tmp_path):
     served = tf.saved_model.load(dg.load_run(folder.path).export())
     first, second = served.serve(tf.stack([deep, plain]))["probabilities"]
     np.testing.assert_allclose(first, second, atol=1e-6)
+
+
+@pytest.mark.parametrize("quantise", [None, "int8"])
+@pytest.mark.parametrize("kind", ["stored", "detector"])
+def test_an_onnx_file_answers_in_a_batch_as_for_each_image_alone(kind, quantise, request, tmp_path):
+    model = request.getfixturevalue(kind).export("onnx", tmp_path / "x.onnx", quantise=quantise)
+    shape, run = about(model)["input"]["shape"], onnx_file.runner(model.read_bytes())
+    images = np.random.default_rng(0).uniform(0, 255, (5, *shape[1:])).astype("float32")
+    together, alone = run(images), [run(image[None]) for image in images]
+    assert about(model)["takes_batches"]
+    for name, rows in together.items():
+        np.testing.assert_allclose(rows, np.concatenate([one[name] for one in alone]), atol=1e-4)
+    scores = together["scores" if kind == "detector" else "probabilities"]
+    assert np.ptp(scores[:, 0]) > 1e-3

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import dg_keras as dg
-from dg_keras.backend.exporting import freeze_graph
+from dg_keras.backend.exporting import portable_graph
 from dg_keras.export import onnx_file
 from dg_keras.export.conversion import Conversion
 from dg_keras.export.exporting import FORMATS
@@ -143,18 +143,27 @@ def test_an_operation_that_the_format_lacks_is_named(format, export):
         export(network, format)
 
 
+@pytest.mark.parametrize("batch", [1, None])
 @pytest.mark.parametrize(("classes", "shared"), [(1, True), (3, True), (3, False)])
-def test_portable_suppression_equals_tensorflows(classes, shared):
-    random = np.random.default_rng(0)
-    corners = random.uniform(-20, 20, (1, 80, 1 if shared else classes, 2))
+def test_portable_suppression_equals_tensorflows(classes, shared, batch):
+    random, count = np.random.default_rng(0), batch or 3
+    corners = random.uniform(-20, 20, (count, 80, 1 if shared else classes, 2))
     places = np.concatenate([corners, corners + random.uniform(10, 30, corners.shape)], -1)
     places[:, ::5, :, 2] = places[:, ::5, :, 0]  # With no area.
-    scores = tf.constant(random.uniform(size=(1, 80, classes)), tf.float32)
+    scores = tf.constant(random.uniform(size=(count, 80, classes)), tf.float32)
 
     def kept(scores):
         return suppress(places, scores, min_score=0.3, max_iou=0.3, limit=40)
 
-    portable = freeze_graph(kept, tf.TensorSpec(scores.shape, name="scores"))
-    assert "NonMaxSuppressionV4" in {op.type for op in portable.function.graph.get_operations()}
-    for name, values in zip(portable.output_names, portable.function(scores), strict=True):
+    portable = portable_graph(kept, tf.TensorSpec((batch, 80, classes), name="scores"))
+    assert "NonMaxSuppressionV4" in str(portable.graph.as_graph_def())
+    for name, values in portable(scores).items():
         np.testing.assert_array_equal(values, kept(scores)[name])
+
+
+def test_a_file_that_mixes_the_images_of_a_batch_is_refused(export):
+    lends = keras.layers.Lambda(lambda x: (x + keras.ops.mean(x, axis=0, keepdims=True)) / 100)
+    layers = [keras.Input((SIDE, SIDE, 3)), keras.layers.GlobalAveragePooling2D(), lends]
+    keras.utils.set_random_seed(0)
+    with pytest.raises(dg.UserError, match="otherwise in a batch"):
+        export(classifier_on(keras.Sequential(layers)), "onnx")

@@ -1,7 +1,7 @@
 """Non-maximum suppression for a whole batch, and the limits on how many boxes it keeps."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from dg_keras.backend.exporting import is_freezing
+from dg_keras.backend.exporting import is_portable
 from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection.boxes import take
 from dg_keras.tensors import Tensor
@@ -122,8 +122,10 @@ def best_boxes(
 ) -> dict[str, Tensor]:
     """Suppress as `suppress` does, with limits that always hold. It has no GPU kernel."""
     boxes, scores = (ops.stop_gradient(ops.cast(part, "float32")) for part in (boxes, scores))
-    if is_freezing.get():
-        return _portable_suppression(boxes, scores, min_score, max_iou, limit)
+    if is_portable.get():
+        return _image_by_image(
+            lambda own: _portable_suppression(*own, min_score, max_iou, limit), boxes, scores, limit
+        )
     kept = tf.image.combined_non_max_suppression(
         boxes,
         scores,
@@ -139,6 +141,22 @@ def best_boxes(
         "classes": ops.cast(kept.nmsed_classes, "int32"),
         "num_detections": kept.valid_detections,
     }
+
+
+def _image_by_image(
+    suppress_one: Callable[..., dict[str, Tensor]], boxes: Tensor, scores: Tensor, limit: int
+) -> dict[str, Tensor]:
+    """Apply a function of one image to a batch. A batch of one, as LiteRT's is, needs no loop."""
+    if scores.shape[0] == 1:
+        return {key: rows[None] for key, rows in suppress_one((boxes[0], scores[0])).items()}
+    specs = {
+        "boxes": tf.TensorSpec((limit, 4)),
+        "scores": tf.TensorSpec((limit,)),
+        "classes": tf.TensorSpec((limit,), tf.int32),
+        "num_detections": tf.TensorSpec((), tf.int32),
+    }
+    as_written = tf.autograph.experimental.do_not_convert(suppress_one)
+    return tf.map_fn(as_written, (boxes, scores), fn_output_signature=specs)
 
 
 def _portable_suppression(
@@ -167,10 +185,10 @@ def _portable_suppression(
     )
     used = tf.range(limit) < count
     return {
-        "boxes": tf.where(used[:, None], tf.gather(boxes, rows), 0.0)[None],
-        "scores": tf.where(used, tf.gather(scores, rows), 0.0)[None],
-        "classes": tf.where(used, tf.gather(classes, rows), 0)[None],
-        "num_detections": tf.reshape(count, (1,)),
+        "boxes": tf.where(used[:, None], tf.gather(boxes, rows), 0.0),
+        "scores": tf.where(used, tf.gather(scores, rows), 0.0),
+        "classes": tf.where(used, tf.gather(classes, rows), 0),
+        "num_detections": count,
     }
 
 
