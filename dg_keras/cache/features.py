@@ -68,6 +68,10 @@ class FrozenBackbone:
             return self._joined(lambda part: part.features(sources, digests))
         return self._cached(digests, lambda missing: self.rows([sources[at] for at in missing]))
 
+    def absent(self, digests: Sequence[str]) -> set[str]:
+        """Give the digests whose `features` would have to be computed."""
+        return set().union(*(part._cache().absent(digests) for part in self._parts or [self]))
+
     def view_features(self, views: Views, recipe: str, augmented: Loader) -> np.ndarray:
         """Give a row for each view of the images that `augmented` loads."""
         if self._parts:
@@ -101,10 +105,13 @@ class FrozenBackbone:
         self.has_written = any(part.has_written for part in self._parts)
         return rows
 
-    def _cached(self, names: Sequence[str], rows: Callable, suffix: str = "") -> np.ndarray:
+    def _cache(self, suffix: str = "") -> FeatureCache:
         entry = self.cache_entry(suffix)
         own, *also = self.engine.folders_in(entry) if self.engine else [entry]
-        cache = FeatureCache(own, self.loaded.setdefault(str(own), {}), also, self.shards)
+        return FeatureCache(own, self.loaded.setdefault(str(own), {}), also, self.shards)
+
+    def _cached(self, names: Sequence[str], rows: Callable, suffix: str = "") -> np.ndarray:
+        cache = self._cache(suffix)
         features = cache.features(names, rows)
         self.has_written |= cache.has_grown
         return features

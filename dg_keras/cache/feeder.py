@@ -95,6 +95,18 @@ class Feeder:
                 raise UserError(f"This run's model takes {width} features, not {len(row)}.")
         return inputs_of(examples, self.facts, self.backbone)
 
+    def uncached(self, examples: Sequence[Example]) -> list[Example]:
+        """List the images that the whole network would have to read, to score them as they are."""
+        images = [example for example in examples if not isinstance(example.source, np.ndarray)]
+        if self.backbone:
+            absent = self.backbone.absent([self.facts[example].pixels_key for example in images])
+            return [example for example in images if self.facts[example].pixels_key in absent]
+        if maps := self.maps:
+            names = map(maps.names, checked_images(images, self.facts))
+            pairs = zip(images, names, strict=True)
+            return [example for example, own in pairs if not all(map(maps.cache.file_of, own))]
+        return images
+
     def training_inputs(self, train: Sequence[Example]) -> Inputs:
         """Give the `inputs` of training, in which a frozen backbone has a row for each view."""
         if not (self.backbone and self.config.views):

@@ -47,11 +47,8 @@ class FeatureCache:
         self, digests: Sequence[str], extract: Callable[[list[int]], Iterable[np.ndarray]]
     ) -> np.ndarray:
         """Give a row per digest. `extract` gets the positions not cached, and yields their rows."""
-        rows = self.loaded
-        for folder in (self.folder, *self.also):
-            if wanted := set(digests) - rows.keys():
-                rows |= self._read_shards(folder, wanted) | rows
-        if missing := {digest: at for at, digest in enumerate(digests) if digest not in rows}:
+        rows, absent = self.loaded, self.absent(digests)
+        if missing := {digest: at for at, digest in enumerate(digests) if digest in absent}:
             extracted = extract(list(missing.values()))
             progress = progress_bar("Computing features", "image", extracted, total=len(missing))
             coming = zip(missing, progress, strict=True)
@@ -63,6 +60,13 @@ class FeatureCache:
                 self.used.add(target)
                 self.has_grown = True
         return np.stack([rows[digest] for digest in digests])
+
+    def absent(self, digests: Sequence[str]) -> set[str]:
+        """Load the rows of these digests, and give those that have none."""
+        for folder in (self.folder, *self.also):
+            if wanted := set(digests) - self.loaded.keys():
+                self.loaded |= self._read_shards(folder, wanted) | self.loaded
+        return set(digests) - self.loaded.keys()
 
     def _read_shards(self, folder: Path, wanted: set[str]) -> Arrays:
         rows: Arrays = {}
