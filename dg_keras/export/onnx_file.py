@@ -34,7 +34,9 @@ def convert(function: Any, quantise: str | None) -> bytes:
     definition, matrices = frozen_but_for_matrices(function)
     given, outputs = function.inputs[0], function.structured_outputs
     names = {given.name: given.op.name}
-    names |= {tensor.name: name for name, tensor in zip(sorted(outputs), function.outputs, strict=True)}
+    names |= {
+        tensor.name: name for name, tensor in zip(sorted(outputs), function.outputs, strict=True)
+    }
     inputs, outputs = [given.name, *matrices], [tensor.name for tensor in function.outputs]
     with tf.device("/cpu:0"), tf.Graph().as_default() as folded:
         definition = tf_loader.tf_optimize(inputs, outputs, definition)
