@@ -3,9 +3,10 @@
 import logging
 import os
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from itertools import chain, zip_longest
+from itertools import accumulate, chain, takewhile, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from dg_keras.data.class_names import other_class
 from dg_keras.data.dataset import DomainDataset, Example, domains_of
 from dg_keras.data.io.bands import choices_in_use
 from dg_keras.data.io.image_facts import Facts, facts_of
+from dg_keras.data.prediction import Prediction
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import UserError, counted
 from dg_keras.export.saved_model import write_saved_model
@@ -48,7 +50,8 @@ log = logging.getLogger(__name__)
 BY_TASK = {"classification": classifier, "detection": detector}
 """Each task's module. It has `refit`; `REPLAYED`, the number of training images to mix with the
 site's; and `MOST_UNLABELLED`, the number of images without labels that it can learn from."""
-QUICK_PIXELS = 10**8  # The most that are scored without --score: some 400 images of 512 px.
+MOST_CACHED_PIXELS, MOST_NEW_PIXELS = 2**25, 2**22
+"""The most of a split that is scored unasked: 128 images of 512 px, if all but 16 are cached."""
 INHERITED = (
     "algo dataset seed selected_step steps counting match_distance data_fingerprint data_digest"
 )
@@ -160,11 +163,15 @@ class SourceData:
         return {example for example in everything if digest_of(example, self.facts) in digests}
 
     def to_replay(self, count: int, seed: int, barred: Collection[Example] = ()) -> list[Example]:
-        """Take training examples in turn from each domain and class."""
         train = [example for example in self.splits.parts["train"] if example not in barred]
-        train = [train[at] for at in np.random.default_rng(seed).permutation(len(train))]
-        kinds = sorted(positions_by_key([repr((e.domain, e.label)) for e in train]).values())
-        return [train[at] for turn in zip_longest(*kinds) for at in turn if at is not None][:count]
+        return _in_turns(train, seed)[:count]
+
+
+def _in_turns(examples: Sequence[Example], seed: int) -> list[Example]:
+    """Shuffle examples, and take them in turn from each domain and class."""
+    mixed = [examples[at] for at in np.random.default_rng(seed).permutation(len(examples))]
+    kinds = sorted(positions_by_key([repr((e.domain, e.label)) for e in mixed]).values())
+    return [mixed[at] for turn in zip_longest(*kinds) for at in turn if at is not None]
 
 
 class NewRun:
@@ -224,7 +231,7 @@ class NewRun:
         if model.config.export:
             write_saved_model(at_site, folder.saved_model, recorded, model.backbone)
 
-        before, scores = model.results, self._scores(folder, recorded, at_site, score)
+        before, scores = model.results, self._scores(folder, recorded, at_site, change, score)
         metric = before["metric"]
         if self.sources and metric == DETECTION_ACCURACY:  # F1 may suit its data better.
             metric = metric_for(self.sources.dataset, self.sources.splits)
@@ -305,32 +312,82 @@ class NewRun:
             extend_reference(model, folder, named, "+".join(self.record.domains), at_site)
 
     def _scores(
-        self, folder: RunFolder, recorded: Recorded, at_site: Predictor, wanted: bool | None
+        self,
+        folder: RunFolder,
+        recorded: Recorded,
+        at_site: Predictor,
+        change: Change,
+        wanted: bool | None,
     ) -> dict[str, Any]:
-        """Score the run's own splits, less the images that it or the old run learnt from."""
+        """Score the run's own splits, less the images that it or the old run learnt from.
+
+        Unless that is `wanted`, only those that are quick to score.
+        """
         if not self.sources or wanted is False:
             return {}
-        model, predictor, scores = self.model, self.model.predictor, {}
-        parts = {name: part for name, part in self.sources.splits.parts.items() if name != "train"}
-        if wanted is None and not predictor.feature_width:
-            every_tile = model.config.replace(tile_crops=None)
-            views = model.task.epoch(every_tile, list(chain(*parts.values())), self.facts)
-            if len(views) * predictor.image_size**2 > QUICK_PIXELS:
-                self.notes.append("Its own splits are large, so score them by `dg-keras evaluate`.")
-                return {}
+        model, sources, scores = self.model, self.sources, {}
         scales, reference = DomainScales(model.config, recorded), Reference.read(folder.reference)
+
+        def predicted(examples: Sequence[Example]) -> dict[str, Prediction]:
+            inputs = self.feeder.inputs(examples)
+            return scales.predict(model.predictor, examples, inputs, reference, at_site)
+
+        parts = {name: part for name, part in sources.splits.parts.items() if name != "train"}
         for name, part in parts.items():
-            learnt = self.trained_on.among(part, self.sources.facts)
+            learnt = self.trained_on.among(part, sources.facts)
             examples = [example for example in part if example not in learnt]
-            if left_out := len(part) - len(examples):
+            if not (wanted or self._is_quick(examples, scales, at_site)):
                 self.notes.append(
-                    f"Its {name} scores leave out {counted(left_out, 'image')} that it learnt from."
+                    f"Its {name} split of {counted(len(examples), 'image')} is slow to score. "
+                    "`dg-keras evaluate` does that."
                 )
+                if name == "val" and change.kept != OLD_MODEL:
+                    self._note_forgetting(examples, predicted)
+                continue
+            if learnt:
+                left_out = counted(len(part) - len(examples), "image")
+                self.notes.append(f"Its {name} scores leave out {left_out} that it learnt from.")
             if examples:
-                inputs = self.feeder.inputs(examples)
-                found = scales.predict(predictor, examples, inputs, reference, at_site)
+                found, threshold = predicted(examples), model.predictor.threshold
                 split = model.task.store_split(
-                    folder, name, self.sources.dataset, examples, found, predictor.threshold
+                    folder, name, sources.dataset, examples, found, threshold
                 )
                 scores[name] = scales.added_to(split, examples, found)
         return scores
+
+    def _is_quick(self, split: Sequence[Example], scales: DomainScales, at_site: Predictor) -> bool:
+        """Tell whether a split is small, or else mostly cached at the scale that it is read at."""
+        predictor = self.model.predictor
+        new = set(self.feeder.uncached(split))
+        if scales.is_detector:
+            rescaled = at_site.tiling != predictor.tiling
+            others = (example for example in split if example.domain not in scales.sources)
+            new |= {e for e in others if rescaled or not scales.is_usual(e.domain)}
+        is_light = predictor.feature_width or self._pixels(split) <= MOST_CACHED_PIXELS
+        return bool(is_light) and self._pixels(list(new)) <= MOST_NEW_PIXELS
+
+    def _pixels(self, examples: Sequence[Example]) -> int:
+        """Count the pixels that the network is given, to score these images."""
+        every_tile = self.model.config.replace(tile_crops=None)
+        views = self.model.task.epoch(every_tile, examples, self.facts)
+        return len(views) * self.model.predictor.image_size**2
+
+    def _note_forgetting(self, val: Sequence[Example], predicted: Callable[..., Any]) -> None:
+        """Compare the new model with the old one's stored answers, on a sample of val."""
+        assert self.sources
+        task, dataset, old = self.model.task, self.sources.dataset, {}
+        with suppress(UserError, OSError):  # Runs get shared without their predictions.
+            old = task.stored_predictions(self.model.folder, "val", dataset)
+        mixed = _in_turns([example for example in val if example.name in old], self.record.seed)
+        sizes = accumulate(self._pixels([example]) for example in mixed)
+        count = sum(1 for _ in takewhile(lambda pixels: pixels <= MOST_NEW_PIXELS, sizes))
+        if sample := mixed[:count]:
+            answers = {example.name: old[example.name] for example in sample}, predicted(sample)
+            before, after = (
+                task.score_split(sample, own, dataset.classes, with_ap=False)["mean"]
+                for own in answers
+            )
+            self.notes.append(
+                f"On a sample of {len(sample):,} of them, the old model scored {before:.1%} and the "
+                f"new one {after:.1%}."
+            )

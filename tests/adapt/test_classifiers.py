@@ -421,3 +421,22 @@ def test_twelve_bit_photos_stop_it(released):
         Image.fromarray(16 * np.asarray(Image.open(path).convert("L"), np.uint16)).save(path)
     with pytest.raises(UserError, match="--value_range"):
         dg.load_run("run").adapt(dataset="data/sketch", out="new")
+
+
+def test_old_splits_are_scored_unasked_only_if_cached_and_else_sampled(tmp_path, monkeypatch):
+    monkeypatch.setenv("DG_KERAS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(adapting, "MOST_NEW_PIXELS", 2 * 32**2)
+    monkeypatch.setattr(Evidence, "suffices", True)
+    data, backbone = samples.write_folders(tmp_path / "data"), tmp_path / "mine.keras"
+    frozen = {"backbone": samples.write_backbone(backbone), "freeze": "all", "augment": ()}
+    run = dg.load_run(dg.train(samples.config_for(data, tmp_path / "run", **frozen))["run"])
+    some = [e for e in dg.load_dataset(data).examples if e.domain == "sketch"][::2]
+    site = dg.DomainDataset("site", "classification", some)
+    cached = run.adapt(dataset=site, out=tmp_path / "cached")
+    assert set(cached["splits"]) == {"val", "test"}
+
+    shutil.rmtree(tmp_path / "cache")
+    bare = run.adapt(dataset=site, out=tmp_path / "bare")
+    assert bare["splits"] == {} and "slow to score" in bare.table()
+    assert "On a sample of 2 of them, the old model scored" in bare.table()
+    assert run.adapt(dataset=site, out=tmp_path / "all", score=True)["splits"] == cached["splits"]

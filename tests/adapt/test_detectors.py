@@ -12,7 +12,7 @@ import tensorflow as tf
 from PIL import Image
 
 import dg_keras as dg
-from dg_keras.adapt import detector
+from dg_keras.adapt import adapting, detector
 from dg_keras.adapt.evidence import OLD_MODEL
 from dg_keras.adapt.site_scale import ScaleTrial
 from dg_keras.data.io.image_facts import facts_of
@@ -234,3 +234,11 @@ def test_a_head_that_diverges_is_dropped(tiny, tmp_path, monkeypatch):
     assert all(
         map(np.array_equal, dg.load_model(results["run"]).get_weights(), run.network.get_weights())
     )
+
+
+def test_only_cached_maps_of_the_old_splits_are_scored_unasked(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(adapting, "MOST_NEW_PIXELS", 0)
+    run, photos = tiny[0], [example.source for example in tiny[1]]
+    assert "val" in run.adapt(photos, out=tmp_path / "cached")["splits"]
+    monkeypatch.setenv("DG_KERAS_CACHE", str(tmp_path / "empty"))
+    assert run.adapt(photos, out=tmp_path / "bare")["splits"] == {}
