@@ -2,6 +2,7 @@
 preset: none
 backbone: dinov2_small
 freeze: all
+frozen_precision: auto
 # Centred and brought to one length, so that lr and alpha suit any backbone's features.
 scale_features: true
 batch_size: 192

@@ -6,6 +6,7 @@ preset: none
 detector: fcos # Faster R-CNN lost 9.4 on People-Art, though its AP50 was 4.6 higher.
 backbone: dinov2_small # dinov2_base gained 2.6 on People-Art, but its maps take 3.1 times as long.
 freeze: all
+frozen_precision: auto
 image_size: auto # 384 px for 256 gained 1.5 on People-Art, and 5.4 of AP50.
 tile: auto
 augment: [flip, zoom, stain, camera]

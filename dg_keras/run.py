@@ -109,7 +109,7 @@ class Run:
         images: Any,
         *,
         threshold: float | None = None,
-        precision: str = "float32",
+        precision: str = "auto",
         **flags: Any,
     ) -> list[Any]:
         """Label each image, or find and count its objects.
@@ -117,7 +117,7 @@ class Run:
         Args:
             images: a folder, a path, a uint8 RGB array or a Pillow image, or a list of these.
             threshold: a box counts if it scores above it. By default, the run's own.
-            precision: `float32`; or `bf16`, which halves the wait for a frozen DINOv2 or SigLIP.
+            precision: a frozen DINOv2's or SigLIP's: the run's own, `float32`, `bf16` or `int8`.
             **flags: the command's other flags. `out`, `draw`, `coco`, `side_csv`, `total_by`,
                 `geojson` and `plots` ask for files. `bands`, `value_range`, `scale` and
                 `training_pixel_size` say how to read the images. By default a detector finds each
@@ -159,7 +159,7 @@ class Run:
         images: Any,
         *,
         threshold: float | None = None,
-        precision: str = "float32",
+        precision: str = "auto",
         **flags: Any,
     ) -> Iterator[Any]:
         """Predict one image at a time, so that memory does not grow with their number.

@@ -62,6 +62,11 @@ class FrozenBackbone:
                 return joined_layer([part.layer for part in self._parts], self.image_size)
             return self.spec.create(self.image_size, freeze=freeze, checked=False)
 
+    def use_engine(self, engine: Engine) -> None:
+        """Compute all later features with another engine, from the same weights."""
+        for backbone in (self, *self._parts):
+            backbone.engine = engine
+
     def features(self, sources: Sequence[Source], digests: Sequence[str]) -> np.ndarray:
         """Give a row for each image, from the cache if it has the image's digest."""
         if self._parts:

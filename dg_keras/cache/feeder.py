@@ -356,17 +356,3 @@ def map_bits(config: Config, train: int, val: int) -> int:
     values = tokens * spec.width * len(config.tapped_blocks or spec.tapped_blocks)
     maps = train * (config.views or 1) + val
     return 8 if maps * values <= MOST_BYTES_IN_8_BITS else 4
-
-
-def engine_name(config: Config, folder: RunFolder, caches: bool) -> str | None:
-    """Choose what computes a run's cache. It keeps its first, since each rounds in its own way."""
-    if folder.has_begun and not folder.nan_note.exists():
-        stored, recorded = folder.read_config()
-        if stored.frozen_precision == config.frozen_precision:
-            return recorded.engine
-    if caches and not config.detector_weights and backbone_spec(config.backbone).takes_engine:
-        engine = Engine.nearest(config.frozen_precision)
-        return engine.name if engine else None
-    if config.frozen_precision != "float32":
-        log.warning("Warning: frozen_precision is not used: it is for cached DINOv2 and SigLIP.")
-    return None

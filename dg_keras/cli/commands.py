@@ -372,8 +372,8 @@ def adapt(run: str, out: str, json: bool = False, **options: Any) -> None:
         float,
     ),
     precision=Flag(
-        "The precision of a frozen DINOv2 or SigLIP: float32 (default); or bf16, which halves the "
-        "wait, and rounds.",
+        "The precision of a frozen DINOv2 or SigLIP: auto, which is the run's own (default); "
+        "float32, which answers as the exports do; bf16; or int8.",
         combine=flags.last,
     ),
 )

@@ -139,8 +139,9 @@ class Config(pydantic.BaseModel):
     map_bits: value_types.Bits = 16
     """The bits for each value of the cached maps that a detector reads from a transformer: 16, 8
     or 4. `auto` is 8, or 4 where those of training and validation would pass 8 GB."""
-    frozen_precision: Literal["float32", "bf16"] = "float32"
-    """The precision that computes cached features and maps. `bf16` halves the wait, and rounds."""
+    frozen_precision: Literal["auto", "float32", "bf16", "int8"] = "float32"
+    """The precision in which a frozen DINOv2 or SigLIP fills the caches, and then predicts. `auto`
+    is the fastest whose features are close to float32's, on a few of the source images."""
     norm: Literal["batch", "fixed_statistics", "frozen"] = "batch"
     """What BatchNorm learns: all (`batch`), scale and shift (`fixed_statistics`), or nothing
     (`frozen`)."""

@@ -43,15 +43,16 @@ class Model:
         self.classes = list(self.recorded.classes)
         self.task = task_named(self.recorded.task, self.config)
         self._before_model = before_model
+        self._by_precision: dict[str, Predictor] = {}
 
     @cached_property
     def predictor(self) -> "Predictor":
         """The network as it is stored and was trained: a head alone, if the backbone was frozen."""
         self._before_model()
+        predictor = predictor_for(self.config, load_network(self.folder), self.classes)
         from dg_keras.networks.backbones.engine import Engine
 
-        predictor = predictor_for(self.config, load_network(self.folder), self.classes)
-        return predictor.computed_by(Engine.nearest("float32"))
+        return predictor.computed_by(Engine.named(self.recorded.engine or "openvino-float32"))
 
     @cached_property
     def backbone(self) -> "FrozenBackbone | None":
@@ -59,10 +60,9 @@ class Model:
         if self.recorded.inputs == "features" or not self.predictor.feature_width:
             return None
         from dg_keras.cache.features import FrozenBackbone
-        from dg_keras.networks.backbones.engine import Engine
 
         name = str(self.folder.own_backbone or self.config.backbone)
-        engine = Engine.named(self.recorded.engine)
+        engine = self.predictor.engine if self.recorded.engine else None
         backbone = FrozenBackbone(name, self.predictor.image_size, engine=engine)
         if backbone.spec.checksum != self.recorded.checksums["backbone"]:
             raise UserError(f"The weights of {name} are not those that this run trained on.")
@@ -81,16 +81,21 @@ class Model:
 
         return with_backbone(self.predictor, self.backbone.layer)
 
-    @cached_property
-    def bf16_predictor(self) -> "Predictor":
-        """The whole network, with a frozen transformer computed in bfloat16."""
+    def predictor_in(self, precision: str) -> "Predictor":
+        """Give the whole network, with its frozen transformer in a precision or the run's own."""
         whole = self.whole_predictor
+        if precision == "auto":
+            return whole
         from dg_keras.backend.keras_internals import all_layers
         from dg_keras.networks.backbones.engine import Engine
 
         if any(getattr(layer, "suits_engine", False) for layer in all_layers(whole.network)):
-            return whole.computed_by(Engine.nearest("bf16"))
-        log.warning("Warning: bf16 is not used, since this model has no frozen DINOv2 or SigLIP.")
+            if precision not in self._by_precision:
+                self._by_precision[precision] = whole.computed_by(Engine.nearest(precision))
+            return self._by_precision[precision]
+        if precision != "float32":
+            message = "Warning: %s is not used, since this model has no frozen DINOv2 or SigLIP."
+            log.warning(message, precision)
         return whole
 
     @cached_property

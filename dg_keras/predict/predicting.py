@@ -33,7 +33,7 @@ from dg_keras.predict.scale_summary import in_words, kind_of, summary
 from dg_keras.progress import progress_bar
 
 log = logging.getLogger(__name__)
-PRECISIONS = ("float32", "bf16")
+PRECISIONS = ("auto", "float32", "bf16", "int8")
 PATH_FLAGS = ("out", "draw", "coco", "side_csv", "geojson", "plots")
 Attempts = Iterator[tuple[str, Prediction | UserError]]
 """Each image's name, and its prediction or its fault."""
@@ -180,14 +180,14 @@ def predict_images(
     model: Model,
     given: GivenImages,
     threshold: float | None = None,
-    precision: str = "float32",
+    precision: str = "auto",
     maps: MapFiles | None = None,
 ) -> tuple[float, Attempts]:
     """Load the network, and return the threshold that applies and a lazy attempt at each image.
 
     Predictions carry their observations, and a detector's their scales.
     """
-    predictor = (model.bf16_predictor if precision == "bf16" else model.whole_predictor).observing()
+    predictor = model.predictor_in(precision).observing()
     predictor.require_suitable(list(given.named.values()))
     if threshold is not None:
         predictor = predictor.counting_above(threshold)

@@ -105,7 +105,7 @@ class Recorded(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
     """The range of values that was chosen, by the files' type of number."""
     caches_prefix: bool = False
     """True if the run trains on its frozen stages' maps, which are rounded to `map_bits`."""
-    engine: str | None = pydantic.Field(None, pattern="^openvino-(float32|bf16)$")
+    engine: str | None = pydantic.Field(None, pattern="^openvino-(float32|bf16|int8)$")
     """The engine that computes the run's cached features or maps, if TensorFlow does not."""
     asked_norm: str | None = None
     """The `norm` in the run's command. The config has the one that it really trains under."""

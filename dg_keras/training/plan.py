@@ -14,7 +14,7 @@ import numpy as np
 
 from dg_keras.algorithms import Algorithm
 from dg_keras.backend.devices import Devices, computes_in_bfloat16
-from dg_keras.cache.feeder import caches_prefix, engine_name, map_bits
+from dg_keras.cache.feeder import caches_prefix, map_bits
 from dg_keras.config import namespaces, presets, private_paths, user_code
 from dg_keras.config.keys import Config
 from dg_keras.config.presets import Presets
@@ -36,6 +36,7 @@ from dg_keras.tasks import object_scale, task_named, text_head
 from dg_keras.tasks.object_scale import AUTO_IMAGE_SIZES
 from dg_keras.tasks.task import Task
 from dg_keras.training.earlier_run import EarlierRun
+from dg_keras.training.engine_choice import engine_name
 from dg_keras.training.folds import leaves_out_sources
 from dg_keras.training.request import Request, presets_of
 
@@ -198,7 +199,7 @@ def make_plan(
         inherited_domains=sorted(earlier.recorded.trained_on) if earlier else [],
         data_fingerprint=data_fingerprint,
         caches_prefix=caches_maps,
-        engine=engine_name(config, folder, caches),
+        engine=engine_name(config, folder, caches, splits, facts, loaded),
         asked_norm=asked_norm,
         given=going_on.given if going_on else request.given_names(),
         presets=going_on.presets if going_on else dict(request.presets_in_use(task, kept)),

@@ -24,6 +24,7 @@ from dg_keras.data.dataset import DomainDataset, Example, domains_of
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import Diverged, UserError, counted
 from dg_keras.export.saved_model import write_saved_model
+from dg_keras.networks.backbones.engine import Engine
 from dg_keras.pipeline.training_batches import Loader
 from dg_keras.predict.domain_scales import DomainScales
 from dg_keras.predict.model import predictor_for
@@ -181,7 +182,8 @@ class Trainer:
         with dtype_policy("float32"):
             network = starting_network(plan, self.inputs["train"])
         self.text_report = getattr(network, "text_verdict", None)
-        self.predictor = predictor_for(config, network, recorded.classes)
+        predictor = predictor_for(config, network, recorded.classes)
+        self.predictor = predictor.computed_by(Engine.named(recorded.engine))
         self.feeder.attach(self.predictor)
         self.scales = DomainScales(config, recorded)
         self.reference: Reference | None = None

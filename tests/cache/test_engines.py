@@ -5,7 +5,6 @@ import pytest
 import tensorflow as tf
 
 import dg_keras as dg
-from dg_keras.backend.devices import computes_in_bfloat16
 from dg_keras.cache.features import FrozenBackbone
 from dg_keras.networks.backbones.engine import Engine
 from dg_keras.pipeline.stores import MapCache
@@ -14,8 +13,8 @@ from tests.training.samples import assert_same_state, config_for, detection_conf
 from tests.training.tiny_transformer import frozen, stand_in, tiny_dinov2
 
 pytestmark = pytest.mark.skipif(
-    not (Engine.nearest("float32") and computes_in_bfloat16()),
-    reason="it needs OpenVINO and bf16",
+    not (Engine.nearest("float32")),
+    reason="it needs OpenVINO",
 )
 
 
@@ -40,15 +39,15 @@ def test_only_float32_reads_what_tensorflow_cached_and_never_the_reverse(kind, f
 
     stored = cached(None, "old", first)
     assert np.array_equal(cached(Engine(), "old", second), stored)
-    assert not np.allclose(cached(Engine("bf16"), "old", second), stored, atol=0.01)
+    assert not np.allclose(cached(Engine("int8"), "old", second), stored, atol=0.01)
     np.testing.assert_allclose(cached(Engine(), "new", first), stored, atol=1e-3)
     np.testing.assert_allclose(cached(Engine(), "new", second), stored, atol=1e-3)
     assert not np.allclose(cached(None, "new", second), stored, atol=0.01)
 
 
 def test_the_plan_records_the_engine(folders, tmp_path, caplog):
-    config = frozen(config_for, folders, tmp_path / "run", frozen_precision="bf16")
-    assert make_plan(config).recorded.engine == "openvino-bf16"
+    config = frozen(config_for, folders, tmp_path / "run", frozen_precision="int8")
+    assert make_plan(config).recorded.engine == "openvino-int8"
     assert make_plan(config.replace(freeze="none")).recorded.engine is None
     assert "frozen_precision is not used" in caplog.text
 
@@ -69,7 +68,7 @@ def test_a_run_that_began_on_tensorflow_stays_on_it(folders, tmp_path, cache, mo
 
 @pytest.mark.slow
 def test_a_run_is_the_same_with_or_without_room_for_its_maps(boxes, tmp_path):
-    config = frozen(detection_config, boxes, tmp_path / "run", frozen_precision="bf16")
+    config = frozen(detection_config, boxes, tmp_path / "run", frozen_precision="int8")
     dg.train(config.replace(cache_gb=0, out=tmp_path / "computed"))
     dg.train(config)
     assert_same_state(tmp_path / "run", tmp_path / "computed")
@@ -77,28 +76,30 @@ def test_a_run_is_the_same_with_or_without_room_for_its_maps(boxes, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tile", [False, True])
-def test_a_detector_predicts_as_its_export_unless_bf16_is_asked_for(tile, boxes, tmp_path):
-    config = frozen(detection_config, boxes, tmp_path / "run", frozen_precision="bf16")
+def test_a_detector_predicts_in_its_runs_precision_and_in_float32_as_its_export(
+    tile, boxes, tmp_path
+):
+    config = frozen(detection_config, boxes, tmp_path / "run", frozen_precision="int8")
     config = config.replace(tile=tile, views=1 if tile else None)
     run, photo = dg.load_run(dg.train(config)["run"]), boxes.with_name("sketch0.png")
     model = tf.saved_model.load(run.export())
     served = model.serve(tf.constant([photo.read_bytes()]))
     exact, rounded = (
         run.predict([photo], threshold=0.02, precision=precision)[0].scores[:3]
-        for precision in ("float32", "bf16")
+        for precision in ("float32", "auto")
     )
     np.testing.assert_allclose(exact, served["scores"][0, :3], atol=1e-5)
     assert 0 < np.abs(rounded - exact).max() < 0.01
     with pytest.raises(dg.UserError, match="precision"):
-        run.predict([photo], precision="int8")
+        run.predict([photo], precision="int4")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("freeze", ["all", "none"])
-def test_predict_warns_when_bf16_has_nothing_to_speed_up(freeze, folders, tmp_path, caplog):
+def test_predict_warns_when_int8_has_nothing_to_speed_up(freeze, folders, tmp_path, caplog):
     run = dg.load_run(dg.train(frozen(config_for, folders, tmp_path / "run", freeze=freeze))["run"])
     photo = min(folders.rglob("*.png"))
-    exact, asked = (run.predict([photo], precision=name)[0] for name in ("float32", "bf16"))
+    exact, asked = (run.predict([photo], precision=name)[0] for name in ("float32", "int8"))
     is_unused = freeze == "none"
-    assert ("bf16 is not used" in caplog.text) == is_unused
+    assert ("int8 is not used" in caplog.text) == is_unused
     assert (asked.score == exact.score) == is_unused

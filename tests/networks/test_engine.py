@@ -14,6 +14,7 @@ from dg_keras.backend.devices import computes_in_bfloat16
 from dg_keras.networks.backbones import engine
 from dg_keras.networks.backbones.dinov2 import DINOv2
 from dg_keras.networks.backbones.engine import Engine
+from dg_keras.networks.backbones.engine_graph import Int8Rows
 from dg_keras.networks.backbones.hub_checkpoints import architecture_of
 from dg_keras.networks.backbones.hub_layers import HubTransformer
 from dg_keras.networks.ensemble import Ensemble
@@ -48,7 +49,7 @@ def through(function, pixels, precision="float32"):
     return traced, "PyFunc" in operations
 
 
-@pytest.mark.parametrize(
+FORMS = pytest.mark.parametrize(
     ("make", "method", "shape"),
     [
         (lambda: DINOv2(128, 2, 32, "all"), "call", (32, 32)),
@@ -58,6 +59,9 @@ def through(function, pixels, precision="float32"):
         pytest.param(lambda: siglip(32, "all", (2,)), "prefix", (32, 64), marks=pytest.mark.slow),
     ],
 )
+
+
+@FORMS
 def test_float32_agrees_with_keras(make, method, shape):
     function, pixels = getattr(shaken(make()), method), images(5, *shape)
     traced, used = through(function, pixels)
@@ -67,7 +71,37 @@ def test_float32_agrees_with_keras(make, method, shape):
         np.testing.assert_allclose(ours, theirs, atol=5e-5)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def relative_error(found, exact):
+    return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+
+
+@FORMS
+def test_int8_is_close_to_keras(make, method, shape):
+    function, pixels = getattr(shaken(make()), method), images(5, *shape)
+    traced, _ = through(function, pixels, "int8")
+    found, expected = (tf.nest.flatten(f(tf.constant(pixels))) for f in (traced, function))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert 1e-3 < relative_error(ours, theirs) < 0.04
+
+
+def test_int8_keeps_a_channel_that_is_far_larger_than_the_rest():
+    backbone, pixels = shaken(DINOv2(128, 2, 32, "all")), images(3, 32, 32)
+    bias = backbone.stages[0].patches.bias
+    bias.assign(bias.numpy() + 30 * np.eye(128)[7])  # After a norm it is 10, past the fixed range.
+    found = through(backbone.call, pixels, "int8")[0](pixels)
+    assert relative_error(found, backbone(pixels)) < 0.04
+
+
+def test_no_two_neighbouring_weights_overflow_16_bits():
+    rows = np.random.default_rng(0).normal(size=(2000, 8))
+    rounded = Int8Rows.of(rows)
+    pairs = 255 * np.int32(rounded.whole).reshape(2000, 4, 2)
+    assert 32000 < np.maximum(pairs, 0).sum(2).max() < 2**15
+    assert np.minimum(pairs, 0).sum(2).min() >= -(2**15)
+    assert np.all(np.abs(rounded.whole - rows / rounded.steps[:, None]) <= 0.5 + 1e-4)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bf16", "int8"])
 def test_a_row_depends_on_its_image_alone(precision):
     if precision == "bf16" and not computes_in_bfloat16():
         pytest.skip("the processor has no bf16")
@@ -75,13 +109,26 @@ def test_a_row_depends_on_its_image_alone(precision):
     traced, _ = through(backbone.call, pixels, precision)
     together, exact = traced(pixels).numpy(), backbone(pixels).numpy()
     np.testing.assert_array_equal([traced(image[None])[0] for image in pixels], together)
-    error = np.linalg.norm(together - exact) / np.linalg.norm(exact)
-    assert 1e-4 < error < 0.05 if precision == "bf16" else error < 1e-5
+    error = relative_error(together, exact)
+    assert error < 1e-5 if precision == "float32" else 1e-4 < error < 0.05
+
+
+def test_int8_is_the_same_on_any_number_of_threads_and_in_any_group(monkeypatch):
+    """The least difference could round to another level, and a cluster's rows would differ."""
+    backbone, pixels = shaken(DINOv2(384, 2, 224, "all", (2,))), images(1, 224, 224)
+    found = []
+    for threads, most in ((1, 1), (3, 4)):
+        monkeypatch.setattr(
+            tf.config.threading, "get_intra_op_parallelism_threads", threads.__int__
+        )
+        monkeypatch.setattr(engine, "MOST_IMAGES_PER_CALL", most)
+        found.append(through(backbone.feature_maps, pixels, "int8")[0](pixels)[0])
+    np.testing.assert_array_equal(*found)
 
 
 def test_a_function_of_one_image_computes_no_blank_ones_beside_it(monkeypatch):
-    counts, graph_of = [], engine.graph_of
-    monkeypatch.setattr(engine, "graph_of", lambda s, n: counts.append(n) or graph_of(s, n))
+    counts, compiled = [], engine._compiled
+    monkeypatch.setattr(engine, "_compiled", lambda s, n, p: counts.append(n) or compiled(s, n, p))
     tf.function(Engine().applied(DINOv2(64, 1, 28, "all").call), autograph=False)(images(1, 28, 28))
     assert counts == [1]
 

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from dg_keras.networks.backbones.backbone import Freeze
-from dg_keras.networks.backbones.engine import PlainBlock
+from dg_keras.networks.backbones.frozen_stages import PlainBlock
 from dg_keras.networks.backbones.transformer import Embeddings, Patches, Transformer
 from dg_keras.networks.network import register
 from dg_keras.tensors import Tensor

@@ -28,7 +28,7 @@ from dg_keras.networks.backbones.backbone import (
     Prefix,
     freeze_leading,
 )
-from dg_keras.networks.backbones.engine import PlainBlock
+from dg_keras.networks.backbones.frozen_stages import PlainBlock
 from dg_keras.networks.backbones.hub_checkpoints import CheckpointArrays
 from dg_keras.networks.backbones.transformer import (
     Embeddings,

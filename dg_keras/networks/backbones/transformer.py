@@ -21,13 +21,8 @@ from dg_keras.networks.backbones.backbone import (
     freeze_leading,
     resampled,
 )
-from dg_keras.networks.backbones.engine import (
-    FrozenStages,
-    Linear,
-    Norm,
-    PlainBlock,
-    current_engine,
-)
+from dg_keras.networks.backbones.engine import current_engine
+from dg_keras.networks.backbones.frozen_stages import FrozenStages, Linear, Norm, PlainBlock
 from dg_keras.networks.layer_hooks import accepts_empty_batch
 from dg_keras.tensors import Tensor
 

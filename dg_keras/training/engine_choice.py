@@ -1,0 +1,75 @@
+"""Which engine computes a run's frozen transformer. `auto` is the fastest that passes a check."""
+
+import heapq
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from dg_keras.cache.features import FrozenBackbone, inputs_of
+from dg_keras.config.keys import Config
+from dg_keras.data.dataset import Example
+from dg_keras.data.io.image_facts import Facts
+from dg_keras.data.splits.splitting import Splits
+from dg_keras.networks.backbones.catalogue import backbone_spec
+from dg_keras.networks.backbones.engine import Engine
+from dg_keras.runs.run_data import LoadedData
+from dg_keras.runs.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+CHECKED_IMAGES = 6
+DETECTORS_CHECK_SIZE = 224
+MOST_ERROR = 0.25
+"""Of the spread between the images' features. Rounding then adds 6% to their variance."""
+
+
+def engine_name(
+    config: Config,
+    folder: RunFolder,
+    caches: bool,
+    splits: Splits,
+    facts: Facts,
+    loaded: LoadedData,
+) -> str | None:
+    """Choose what computes a run's cache. It keeps its first, since each rounds in its own way."""
+    asked = config.frozen_precision
+    if folder.has_begun and not folder.nan_note.exists():
+        stored, recorded = folder.read_config()
+        if stored.frozen_precision == asked:
+            return recorded.engine
+    if not (caches and not config.detector_weights and backbone_spec(config.backbone).takes_engine):
+        if asked not in ("auto", "float32"):
+            log.warning(
+                "Warning: frozen_precision is not used: it is for cached DINOv2 and SigLIP."
+            )
+        return None
+    engine = Engine.nearest("float32" if asked == "auto" else asked)
+    if engine and asked == "auto" and config.pretrained:
+        engine = _fastest_faithful(config, splits, facts, loaded)
+    return engine.name if engine else None
+
+
+def _fastest_faithful(config: Config, splits: Splits, facts: Facts, loaded: LoadedData) -> Engine:
+    """Compare a few source images' features with float32's. The cache keeps them for later runs."""
+
+    def first(examples: Sequence[Example], count: int) -> list[Example]:
+        by_content = {facts[example].pixels_key: example for example in examples}
+        return [by_content[key] for key in heapq.nsmallest(count, by_content)]
+
+    checked = first(splits.sources, CHECKED_IMAGES)
+    # Those that other folds are likely to check, so that they need not load the network again.
+    spare = first([each for part in splits.parts.values() for each in part], 2 * CHECKED_IMAGES)
+    size = DETECTORS_CHECK_SIZE if config.detector else int(config.image_size)
+    backbone = FrozenBackbone(config.backbone, size, loaded.feature_rows)
+
+    def features(engine: Engine) -> np.ndarray:
+        backbone.use_engine(engine)
+        return np.asarray(inputs_of([*checked, *spare], facts, backbone))[: len(checked)]
+
+    exact = features(Engine())
+    for engine in Engine.rounding():
+        error, spread = map(np.linalg.norm, (features(engine) - exact, exact - exact.mean(0)))
+        if error < MOST_ERROR * spread:
+            return engine
+        log.info("These images are too alike for %s, which is not used.", engine.precision)
+    return Engine()

@@ -1,0 +1,67 @@
+"""`frozen_precision=auto`: the check on the user's images, and what then predicts."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import dg_keras as dg
+from dg_keras.networks.backbones import engine
+from dg_keras.networks.backbones.engine import Engine
+from dg_keras.training.plan import make_plan
+from tests.training.samples import config_for
+from tests.training.tiny_transformer import frozen, stand_in
+
+pytestmark = pytest.mark.skipif(not Engine.nearest("float32"), reason="it needs OpenVINO")
+
+
+@pytest.fixture(autouse=True)
+def cache(monkeypatch, tmp_path):
+    monkeypatch.setattr(engine, "computes_in_bfloat16", lambda: False)
+    return stand_in(monkeypatch, tmp_path)
+
+
+def config_of(tmp_path, sources, unseen, **changes):
+    """Make noisy images, which stray from one image by as many levels as their domain's number."""
+    random = np.random.default_rng(0)
+    usual = random.uniform(0, 255, (32, 32, 3))
+    for domain, spread in (("a", sources), ("b", sources), ("sketch", unseen)):
+        for number in range(12):
+            folder = tmp_path / "data" / domain / "xy"[number % 2]
+            folder.mkdir(parents=True, exist_ok=True)
+            pixels = (usual + random.normal(0, spread, usual.shape)).clip(0, 255)
+            Image.fromarray(np.uint8(pixels)).save(folder / f"{number}.png")
+    keys = {"frozen_precision": "auto", "pretrained": True, "split_rule": 1, **changes}
+    return frozen(config_for, tmp_path / "data", tmp_path / "run", **keys)
+
+
+@pytest.mark.parametrize(
+    ("sources", "unseen", "chosen"), [(200, 0.3, "int8"), (0.3, 200, "float32")]
+)
+def test_int8_is_taken_unless_it_drowns_what_tells_the_source_images_apart(
+    sources, unseen, chosen, tmp_path
+):
+    assert make_plan(config_of(tmp_path, sources, unseen)).recorded.engine == f"openvino-{chosen}"
+
+
+def test_a_second_check_computes_nothing(tmp_path, monkeypatch):
+    config = config_of(tmp_path, 200, 200)
+    make_plan(config)
+    monkeypatch.delattr(engine, "_compiled")
+    assert make_plan(config.replace(unseen=["a"])).recorded.engine == "openvino-int8"
+
+
+def test_without_openvino_auto_is_tensorflow_and_says_nothing(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("DG_KERAS_OPENVINO", "0")
+    assert make_plan(config_of(tmp_path, 200, 200)).recorded.engine is None
+    assert "float32" not in caplog.text and "frozen_precision" not in caplog.text
+
+
+def test_a_run_predicts_in_the_precision_that_it_trained_on(tmp_path):
+    run = dg.load_run(dg.train(config_of(tmp_path, 200, 200))["run"])
+    photo = tmp_path / "data/sketch/x/0.png"
+    default, rounded, exact = (
+        run.predict([photo], **keys)[0].score
+        for keys in ({}, {"precision": "int8"}, {"precision": "float32"})
+    )
+    assert default == rounded != exact
+    assert default == pytest.approx(exact, abs=0.05)
