@@ -81,8 +81,11 @@ def predictors(
 
         return predict
 
-    rivals = {EAGER: lambda: in_torch(False), ONNX: lambda: exported(model, example, name)}
-    return rivals | ({COMPILED: lambda: in_torch(True)} if precision == "bf16" else {})
+    return {
+        EAGER: lambda: in_torch(False),
+        COMPILED: lambda: in_torch(True),
+        ONNX: lambda: exported(model, example, name),
+    }
 
 
 def exported(

@@ -5,8 +5,8 @@
 Each side is a process with both cores. After two units of work to warm up they take turns, and the
 one that waits is stopped. Our training is the `train` command itself, with its input pipeline and
 logging. The peer first holds a short heat among eager PyTorch, `torch.compile` and ONNX Runtime,
-and the winner takes the turns. Neither side uses int8. For `command` and `authors`, random numbers
-stand in for PACS's cached features, since a step's time does not depend on them.
+and the winner takes the turns. For `command` and `authors`, random numbers stand in for PACS's
+cached features, since a step's time does not depend on them.
 
 It needs Linux, and pacs, peopleart, wheat_sample and globalwheat_v1.1 in $DG_KERAS_DATA.
 """
@@ -32,7 +32,7 @@ COLUMNS = (
     *("Speed-up (quartiles)", "Target", "Our peak GB", "Difference"),
 )
 COMMAND = Work("The README's PACS command, features cached", "run", 1, "", "", "", 2, turns=2)
-TOLERANCE, BF16_SCORE_TOLERANCE = 5e-3, 2e-2
+TOLERANCE, ROUNDED_SCORE_TOLERANCE = 5e-3, 2e-2
 
 
 def training(flags: str, precision: str, folder: Path, name: str) -> Side:
@@ -51,7 +51,8 @@ def start(name: str, work: Work, peer_python: str, folder: Path) -> Side:
         "peer": [peer_python, "-m", f"benchmarks.peers.{kind}"],
     }[name]
     files = (folder / f"{name}.{suffix}" for suffix in ("ticks", "log"))
-    return Side([*program, argument, work.precision, folder], *files)
+    precision = work.our_precision if name == "ours" else ""
+    return Side([*program, argument, precision or work.precision, folder], *files)
 
 
 def measure(work: Work, turns: int, peer_python: str, folder: Path) -> str:
@@ -71,8 +72,8 @@ def measure(work: Work, turns: int, peer_python: str, folder: Path) -> str:
     if "failed" in peer:
         print((folder / "peer.log").read_text()[-3000:], file=sys.stderr)
     gap = agreement.difference(*work.peer.split(), folder)
-    is_rounded = (work.peer, work.precision) == ("frozen predict", "bf16")
-    if not gap <= (BF16_SCORE_TOLERANCE if is_rounded else TOLERANCE):
+    is_rounded = work.peer == "frozen predict" and work.our_precision
+    if not gap <= (ROUNDED_SCORE_TOLERANCE if is_rounded else TOLERANCE):
         raise RuntimeError(f"The two sides differ by {gap:.1e}.")
     return row(work, peer, *seconds, memory[1], f"{gap:.0e}")
 
@@ -95,8 +96,9 @@ def row(
 ) -> str:
     low, ratio, high = np.percentile(np.divide(theirs, ours), [25, 50, 75])
     times = (1000 * np.median(seconds) / work.per_unit for seconds in (ours, theirs))
+    precisions = work.our_precision, work.precision
     cells = [
-        ", ".join(filter(None, [work.title, work.precision])),
+        ", ".join(filter(None, [work.title, " / ".join(filter(None, precisions))])),
         peer,
         " / ".join(f"{float(f'{ms:.3g}'):,g}" for ms in times) + f" per {work.unit}",
         f"**{ratio:.2f}×** ({low:.2f}–{high:.2f})",

@@ -29,6 +29,8 @@ class Work:
     flags: str = ""
     """Of our `train`. Without them, `ours.py` does the work."""
     precision: str = "float32"
+    our_precision: str = ""
+    """If it is not the peer's."""
     target: float | None = None
     turns: int = 5
 
@@ -39,25 +41,26 @@ def in_each_precision(key: str, *arguments: object, target: float, **keys: objec
     return works | ({f"{key}_float32": Work(*arguments, **keys)} if NATIVE != "float32" else {})
 
 
+def by_default_and_in_float32(key: str, *arguments: object, **keys: object) -> dict:
+    """Our default is int8. The peers' int8 loses accuracy, so theirs is the fastest float."""
+    default = Work(*arguments, **keys, precision=NATIVE, our_precision="int8", target=2)
+    return {key: default, f"{key}_float32": Work(*arguments, **keys)}
+
+
 def _features(name: str) -> tuple[str, int, str]:
     return "image", sizes.FEATURE_IMAGES[name], f"features {name}"
 
 
 WORKS = {
-    **in_each_precision(
-        "dinov2", "Features from files, DINOv2-small", *_features("dinov2_small"), target=1.2
+    **by_default_and_in_float32(
+        "dinov2", "Features from files, DINOv2-small", *_features("dinov2_small")
     ),
-    **in_each_precision(
-        "siglip",
-        "Features from files, SigLIP",
-        *_features("siglip_base"),
-        target=1.2,
-        turns=3,
+    **by_default_and_in_float32(
+        "siglip", "Features from files, SigLIP", *_features("siglip_base"), turns=3
     ),
-    **in_each_precision(
+    **by_default_and_in_float32(
         *("counts", "The default detector, photos to counts"),
         *("image", sizes.PREDICTION_BATCH, "frozen predict"),
-        target=1.2,
     ),
     "step": Work(
         *("A step of the default detector", "step", sizes.DEFAULT_STEPS, "frozen train"),
