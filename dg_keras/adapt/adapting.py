@@ -388,6 +388,6 @@ class NewRun:
                 for own in answers
             )
             self.notes.append(
-                f"On a sample of {len(sample):,} of them, the old model scored {before:.1%} and the "
-                f"new one {after:.1%}."
+                f"On a sample of {len(sample):,} of them, the old model scored {before:.1%} and "
+                f"the new one {after:.1%}."
             )
