@@ -13,6 +13,7 @@ from PIL import Image
 import dg_keras as dg
 from dg_keras.cli import main
 from dg_keras.labelling import marking
+from tests.data.samples import HEIC, put
 from tests.predict.conftest import run_folder, windows_seen  # noqa: F401
 from tests.training import samples
 
@@ -109,6 +110,14 @@ def test_a_detector_starts_from_the_boxes_that_count(run_folder, tmp_path):  # n
         assert [mark[0] for mark in photo["start"]] == answer.labels
         boxes = np.reshape([mark[1:] for mark in photo["start"]], (-1, 4))
         np.testing.assert_allclose(boxes, answer.boxes, atol=0.06)
+
+
+def test_a_heic_photo_is_shown_as_an_upright_jpeg_and_saved_by_its_own_name(tmp_path):
+    photo = put(tmp_path / "phone/IMG_1.HEIC", HEIC)
+    [listed] = job_of(dg.label(photo.parent, out=tmp_path / "page"))["photos"]
+    [shown] = map(Image.open, (tmp_path / "page").rglob("*.jpg"))
+    assert (shown.format, shown.size) == ("JPEG", (64, 128))
+    assert (listed["path"], listed["size"]) == (photo.as_posix(), [64, 128])
 
 
 def test_a_mosaic_is_offered_as_patches_with_all_their_objects(

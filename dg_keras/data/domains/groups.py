@@ -23,6 +23,14 @@ def stated_group(example: Example) -> str | None:
     return None if example.group == example.fields.get(DEFAULT_GROUP) else example.group
 
 
+def sequence_of(example: Example) -> str | None:
+    """Name the burst of a camera trap's frame. Its number may begin anew at each location."""
+    sequence = example.fields.get("seq_id", "")
+    if sequence.casefold() in ("", "-1", "none", "unknown"):
+        return None
+    return f"{example.fields.get('location') or example.domain}: sequence {sequence}"
+
+
 def image_key(example: Example) -> str:
     """Give a key that is equal for rows that name the same image."""
     return str(example.file or f"{example.domain}/{example.name}")

@@ -234,7 +234,7 @@ def _with_default_groups(dataset: DomainDataset, wholes: Sequence[str | None]) -
     sizes = Counter(example.domain for example in examples)
     parts = Counter((e.domain, whole) for e, whole in zip(examples, wholes, strict=True))
     for at, (example, whole) in enumerate(zip(examples, wholes, strict=True)):
-        group = example.fields.get(groups.DEFAULT_GROUP)
+        group = example.fields.get(groups.DEFAULT_GROUP) or groups.sequence_of(example)
         if whole and 1 < parts[example.domain, whole] <= sizes[example.domain] / 2:
             group = group or f"{example.domain}: {whole}"
         if group:

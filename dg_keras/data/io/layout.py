@@ -108,6 +108,13 @@ def without_containers(folders: Sequence[str]) -> tuple[str, ...]:
     return tuple(_bare(folder) for folder in folders if folder.casefold() not in _CONTAINERS)
 
 
+def may_hold_images(folder: str) -> bool:
+    """Tell whether a folder's name is usual for a data set's images, or the lists of its splits."""
+    name = folder.casefold()
+    is_usual = name in _IMAGE_FOLDERS or name in ("jpg", "jpeg", "png", "imagesets")
+    return is_usual or bool(_LIKELY_CONTAINER.fullmatch(name) or split_of([name]))
+
+
 def _bare(folder: str) -> str:
     """Give `train` for both `train_images` and `train_labels`."""
     match = _SPLIT_FOLDER.fullmatch(folder.casefold())

@@ -4,8 +4,10 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from dg_keras.data.dataset import (
@@ -36,17 +38,44 @@ class AnnotatedPath:
     path: Path
     owns: Callable[[Path], object]
     fields_in_use: Sequence[str]  # They give domains or groups, and so hold no classes.
+    outer: Path | None = None  # The data set's folder, if `with_images_beside` found it.
+    beside: Sequence[Path] = ()  # The files that were found there.
 
     @cached_property
     def root(self) -> Path:
-        return layout.root_of(self.path if self.path.is_dir() else self.path.parent)
+        return self.outer or layout.root_of(self.path if self.path.is_dir() else self.path.parent)
 
     @cached_property
     def files(self) -> Sequence[Path]:
         return walking.all_files(self.path) if self.path.is_dir() else [self.path]
 
     def files_under(self, folder: Path) -> Sequence[Path]:
+        if self.outer:
+            return [*self.files, *self.beside]
         return self.files if folder == self.path else walking.all_files(folder)
+
+    def with_images_beside(self) -> "AnnotatedPath":
+        """Find the images of a folder such as `voc`, which holds only a file for each of them.
+
+        What lies around it may be any part of a disk. So a neighbour is searched only if it is
+        named as images' folders are, or as a folder within this one, or by the first annotation.
+        """
+        if not self.path.is_dir() or self.root != self.path or images_among(self.files):
+            return self
+        outer = layout.root_of(self.path.parent)
+        first = next(filter(self.owns, self.files), self.path)
+        named = set(re.split(r"[<>/\\]", text_files.peek_text(first)))
+        named.update(folder.name for folder in walking.folders_in(self.path))
+        with suppress(UserError):  # It may not be ours to read.
+            beside = walking.files_in(outer)
+            for folder in walking.folders_in(outer):
+                is_likely = folder.name in named or layout.may_hold_images(folder.name)
+                if is_likely and not self.path.is_relative_to(folder):
+                    beside += walking.all_files(folder)
+            stems = {layout.folded(file.stem) for file in self.files}
+            if any(layout.folded(image.stem) in stems for image in images_among(beside)):
+                return replace(self, outer=outer, beside=beside)
+        return self
 
 
 @dataclass(frozen=True)
@@ -65,8 +94,9 @@ class AnnotationFile:
         usual = [base, base / "images"]
         names = [self.path.stem.removeprefix("instances_"), self.domain, self.split]
         own = [parent / name for name in names if name for parent in usual]
-        # TensorFlow's tutorials keep the tables in `data`, beside `images`.
-        outer = [base.parent / "images"] if base.name.casefold() == "data" else []
+        # Annotations may have a folder of their own beside `images`, as TensorFlow's `data` is.
+        is_apart = not walking.folders_in(base) and not images_among(walking.files_in(base))
+        outer = [base.parent / "images"] if is_apart or base.name.casefold() == "data" else []
         parents = filter(Path.is_dir, usual + outer if self.split else [])
         inner = (folder for parent in parents for folder in walking.folders_in(parent))
         of_split = [folder for folder in inner if layout.split_of([folder.name]) == self.split]
@@ -93,6 +123,7 @@ class DatasetBuilder:
         self.examples: list[Example] = []
         self.problems: list[Problem] = []
         self.notes: list[str] = []
+        self.left_out: dict[str, list[Example]] = defaultdict(list)
         self._tags: dict[Example, set[str]] = {}
         self._points: dict[Example, Example] = {}  # Each image as it is if points are the labels.
         self._landmarks: list[tuple[str, Example, str]] = []  # The same points, if they are not.
@@ -115,7 +146,7 @@ class DatasetBuilder:
 
         Args:
             example: the image, without labels.
-            objects: what it shows. One without a box is an error if any image has boxes.
+            objects: what it shows. If any image has boxes, each needs one, but for `empty`.
             tags: labels of the whole image, which do no harm beside boxes.
             points: its points, which are left out if any image has boxes.
             point_kind: what the format calls them.
@@ -141,12 +172,16 @@ class DatasetBuilder:
         for label, kind in skipped:
             self._skipped[kind].append((example, label))
         undrawn = {label for label, box in objects if not box}
-        if undrawn:
+        if not all(map(parsing.means_empty, undrawn)):
             message = f"{example.name} has an object without a box, though others have boxes"
             self._undrawn[example] = Problem("error", example.origin, message)
         plain_tags = {tag.strip() for tag in tags if not parsing.NAMED_TAG.fullmatch(tag)} - {""}
         if undrawn or plain_tags:
             self._tags[example] = undrawn | plain_tags
+
+    def leave_out(self, example: Example, kind: str) -> None:
+        """Pass over an image that its format allows, but that cannot serve, with a warning."""
+        self.left_out[kind].append(example)
 
     def build(self, name: str, named_domains: Collection[str] = ()) -> DomainDataset:
         """Make the data set. `named_domains` are those that the annotation files' names give."""
@@ -165,6 +200,9 @@ class DatasetBuilder:
         for kind, example, label in self._landmarks:
             self._skipped[kind].append((example, label))
         self.problems += map(self._skipped_problem, self._skipped)
+        for kind, unused in self.left_out.items():
+            origins = [example.origin for example in unused]
+            self.problems += parsing.counted_warnings(origins, f"{kind} is left out")
         examples = layout.skip_containers(examples, named_domains)
         return DomainDataset(name, task, examples, self.problems, self.notes)
 
@@ -237,7 +275,9 @@ def read_each(read_file: ReadFile, may_overlap: bool, given: AnnotatedPath) -> D
                 )
     # After an error, images lack entries for a reason that has been given.
     if all(problem.severity != "error" for problem in builder.problems):
-        described = {example.file for example in builder.examples}
+        described = {
+            example.file for example in chain(builder.examples, *builder.left_out.values())
+        }
         left = [image for image in images_among(given.files) if image not in described]
         lack = "an entry in a readable annotation file"
         builder.problems += unlabelled_images(left, builder.examples, lack, file_each=False)
@@ -267,6 +307,7 @@ class ImagePairing:
             for depth in range(len(place) + 1):
                 for name in (image.name, image.stem):
                     self._index[(*place[:depth], layout.folded(name))].append(image)
+        self._folders = {folder for place in self._places for folder in place}
 
     def read(self, suffix: str, read_file: Callable[[Path, DatasetBuilder], None]) -> DomainDataset:
         """Add each annotation file's image with `read_file`, and report the images left over."""
@@ -298,6 +339,9 @@ class ImagePairing:
         found = [image for image in found if folder_key(image, root) == place] or found
         found = [image for image in found if image.name == stated] or found
         found = [image for image in found if image.parent.name == folder] or found
+        # A folder such as `voc`, in which no image lies, says nothing of the place.
+        shared = tuple(part for part in place if part in self._folders)
+        found = [image for image in found if folder_key(image, root) == shared] or found
         if len(found) > 1:
             raise UserError(f"this could describe {found[0]} or {found[1]}; rename one")
         image = found[0] if found else self._expected(file, stated)

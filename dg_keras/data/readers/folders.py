@@ -1,4 +1,4 @@
-"""A folder of `domain/class/image`, as DomainBed keeps its data sets, or of `split/class/image`.
+"""A folder for each class: `class/image`, perhaps under domains, as DomainBed has it, or splits.
 
 A level of folders, at any depth, gives the splits if every name on it is a split's. Classes that
 are named as dates or batches are an error, unless their names begin with `class`. So are files
@@ -13,7 +13,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from dg_keras.data.dataset import DomainDataset, Example, Problem, is_widespread
+from dg_keras.data.dataset import DomainDataset, Example, Problem, group_by, is_widespread
 from dg_keras.data.domains.side_table import IMAGE_COLUMNS
 from dg_keras.data.io import layout, text_files, walking
 from dg_keras.data.readers import parsing, tables
@@ -40,6 +40,8 @@ _BATCHES = [
 ]
 _STAGES = [r"^(day|week|part) ?\d+$"]
 """Batches that are classes, such as ages, if several domains or splits share each of them."""
+_UNSORTED = [r"^(test(ing)?|val(idation)?|unlabell?ed|unsorted) ?\d*$"]
+_FLAT_NOTE = "No annotations were found, so each folder is read as a class."
 REMEDY = (
     "To use them, give them in a known format, such as a manifest with image_name, domain and "
     "label. If the folders are the classes, move the labels out of the data"
@@ -67,18 +69,30 @@ class _Place(NamedTuple):
     split: str | None
 
 
-def read(folder: Path, *, splits_as_domains: bool = False) -> DomainDataset:
-    """Read a folder's images. With `splits_as_domains`, `train/cat/a.jpg` is in a domain."""
+def read(
+    folder: Path, *, splits_as_domains: bool = False, classes_alone: bool = False
+) -> DomainDataset:
+    """Read a folder's images.
+
+    Args:
+        folder: the data set's.
+        splits_as_domains: whether `train/cat/a.jpg` is in a domain.
+        classes_alone: whether `cat/a.jpg` may be in a class. Beside annotations, it is in a domain.
+    """
     images = {path: layout.folders_of(path, folder) for path in walking.image_files(folder)}
     places = _places(set(images.values()))
     if splits_as_domains:
         places |= {f: _Place(f[0], f[1], None) for f in places if len(f) == 2}
-    if not places and (split := layout.split_of([folder.name])):  # One split, given alone.
-        places = {f: _Place(None, f[0], split) for f in images.values() if len(f) == 1}
+    flat = [folders for folders in images.values() if len(folders) == 1]
+    placed = sum(folders in places for folders in images.values())
+    is_flat = classes_alone and sum(bool(layout.own_folders(f)) for f in flat) > placed
+    split = layout.split_of([folder.name])  # One split may be given alone.
+    if is_flat or (split and not places):
+        places = {folders: _Place(None, folders[0], split) for folders in flat}
     # With a level too many, an image's class would pass for a domain. The majority shows which.
     kinds = Counter(bool(places[f].domain) for f in images.values() if f in places)
     has_domains = kinds[True] >= kinds[False]
-    expected = "domain/class/image" if has_domains else "split/class/image"
+    expected = "class/image" if is_flat else f"{'domain' if has_domains else 'split'}/class/image"
     divided = {place.domain for place in places.values() if place.split == "train"}
     examples, problems, copies = [], [], []
     for path, folders in images.items():
@@ -97,7 +111,7 @@ def read(folder: Path, *, splits_as_domains: bool = False) -> DomainDataset:
         found = f"{problems[0].origin} is at another depth" if problems else "it has no images"
         raise UserError(
             f"{folder} holds no annotations in a known format, "
-            f"and no images as domain/class/image or split/class/image: {found}."
+            f"and no images as class/image or domain/class/image: {found}."
         )
     problems += parsing.counted_warnings(copies, "an image beside its domain's splits is left out")
     name, has_splits = layout.dataset_name(folder), any(example.split for example in examples)
@@ -105,7 +119,21 @@ def read(folder: Path, *, splits_as_domains: bool = False) -> DomainDataset:
     problems += _names_that_are_no_labels(folder, dataset)
     if not splits_as_domains:
         problems += _domains_like_splits(folder, dataset.domains)
+    if is_flat and not split:
+        return replace(dataset, problems=[*problems, *_among_classes(dataset)], notes=[_FLAT_NOTE])
     return replace(dataset, problems=problems)
+
+
+def _among_classes(dataset: DomainDataset) -> Iterator[Problem]:
+    """Report `images` beside `masks`, or `test` beside `cat`, which only pass for class/image."""
+    for label, (first, *_) in group_by(dataset.examples, lambda e: str(e.label)).items():
+        if _matching(_UNSORTED, [label]) or not layout.without_containers([label]):
+            message = (
+                f"the folder {label!r} would be read as a class, since no labels in a known "
+                "format were found. Add annotations, or keep only a folder for each class. "
+                f"If it is one, name it 'class_{label}'"
+            )
+            yield Problem("error", first.origin, message)
 
 
 def _names_that_are_no_labels(folder: Path, dataset: DomainDataset) -> list[Problem]:

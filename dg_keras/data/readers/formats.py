@@ -32,6 +32,7 @@ from dg_keras.data.readers import (
     label_studio,
     labelme,
     lists,
+    megadetector,
     tables,
     voc,
     yolo,
@@ -67,6 +68,7 @@ MINOR_FORMATS = [
     Format("Roboflow's _classes.csv", tables.owns_classes, _each(tables.read_classes)),
     Format("LabelMe JSON", labelme.owns, labelme.read),
     Format("Label Studio JSON", label_studio.owns, _each(label_studio.read_file)),
+    Format("MegaDetector's results", megadetector.owns, _each(megadetector.read_file)),
     Format("Hugging Face's metadata", hugging_face.owns, _each(hugging_face.read_file)),
 ]
 _GIS = Format("a GIS layer of points", gis_points.owns, gis_points.read)
@@ -78,7 +80,7 @@ POINT_FORMATS = [
     _GIS,
 ]
 _UNKNOWN = (
-    "in none of the known formats: a manifest, domain/class/image folders, "
+    "in none of the known formats: a manifest, a folder for each class, "
     f"{', '.join(each.name for each in FORMATS + MINOR_FORMATS + POINT_FORMATS)} "
     "or MLDG's HDF5 features."
 )
@@ -130,7 +132,7 @@ def read_path(
     elif tables.recognises(path, needs_domain=needs_domain):
         dataset = tables.read(path, needs_domain=needs_domain)
     elif path.is_dir():
-        dataset = folders.read(path, splits_as_domains=splits_as_domains)
+        dataset = folders.read(path, splits_as_domains=splits_as_domains, classes_alone=True)
         unread = folders.unread_labels(walking.all_files(path), dataset.examples)
         dataset = replace(dataset, problems=[*unread, *dataset.problems])
     else:
@@ -179,7 +181,7 @@ def _read_annotated(path: Path, found: dict[Format, Path], in_use: Sequence[str]
             listed = " and ".join(f"{each.name} ({file})" for each, file in found.items())
             raise UserError(
                 f"{path} holds {listed}. Give the path of one annotation file, "
-                "or of the Annotations or labels folder."
+                "or of the folder that holds only one format's files."
             )
         dataset = first.read(AnnotatedPath(path, first.owns, in_use))
         problems = [*dataset.problems, *layout.nested_domains(dataset.examples)]

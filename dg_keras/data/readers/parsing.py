@@ -78,6 +78,19 @@ def counted_warnings(places: Sequence[Path | str], message: str) -> list[Problem
     return [Problem("warning", str(places[0]), f"{message} ({len(places)} such in all)")]
 
 
+def model_labelled(min_confidence: float) -> str:
+    """Word the note for boxes that came with confidences."""
+    return (
+        f"These boxes are model-labelled: those with a confidence of {min_confidence:g} or more "
+        "are kept. A score on them shows agreement with that model, and not accuracy."
+    )
+
+
+def means_empty(label: str) -> bool:
+    """Tell whether a class is a camera trap's word for a frame with nothing in it."""
+    return label.casefold() in ("empty", "blank", "nothing")
+
+
 # Lines of text
 
 
@@ -209,6 +222,11 @@ def box_from_size(values: object) -> list[float]:
     x, y, width, height = (number_of(value, "'bbox'") for value in values)
     # Rounding undoes the error of the sum, so that 0.1 + 0.2 is the 0.3 of other formats.
     return [x, y, round(x + width, 9), round(y + height, 9)]
+
+
+def scaled(box: Sequence[float], size: Sequence[float]) -> list[float]:
+    """Turn a box's fractions of an image's width and height into pixels."""
+    return [round(value * side, 2) for value, side in zip(box, [*size, *size], strict=True)]
 
 
 def box_around(points: Iterable[Sequence[float]]) -> list[float]:

@@ -1,4 +1,4 @@
-"""Pascal VOC: an XML file per image, beside it or in a parallel `Annotations` folder.
+"""Pascal VOC: an XML file per image, beside it or in a parallel folder such as `Annotations`.
 
 The domain is a `<domain>` element, else the image's folder. Splits come from lists, as in
 `ImageSets/Main`, else from folders. Elements outside the objects are fields. Without boxes, the
@@ -8,6 +8,7 @@ Coordinates are taken as written, since a file does not say whether it counts fr
 original VOC does. `difficult` objects are kept, though VOC's own evaluation ignores them.
 """
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -37,6 +38,8 @@ def owns(file: Path) -> bool:
 
 
 def read(given: AnnotatedPath) -> DomainDataset:
+    if not _states_its_images_path(next(filter(owns, given.files))):
+        given = given.with_images_beside()
     root, pairing = given.root, ImagePairing(given)
     listed_splits = _listed_splits(pairing.files)
     listed_classes = cache(lambda: _listed_classes(pairing.files))  # Seldom needed, and large.
@@ -63,6 +66,11 @@ def read(given: AnnotatedPath) -> DomainDataset:
         builder.add(example, objects, tags=tags, size=size)
 
     return pairing.read(".xml", read_file)
+
+
+def _states_its_images_path(file: Path) -> bool:
+    written = re.search(r"<filename>([^<]*)", text_files.peek_text(file))
+    return bool(written and os.path.isfile(file.parent / layout.image_name(written[1])))  # noqa: PTH113
 
 
 def _objects(file: Path, annotation: Element, problems: list[Problem]) -> list[LabelledBox]:

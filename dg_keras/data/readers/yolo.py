@@ -1,17 +1,16 @@
-"""YOLO: a text file per image with `class x y width height` lines, as fractions of the image.
+"""YOLO: a text file per image, with a line for each object, as `yolo_lines.py` describes.
 
 Label files lie beside their images or under `labels/`, and the domain is the image's folder. Class
 names come from the nearest `data.yaml`, `classes.txt` or `*.names` at or above a label file;
 without one, the numbers are the names. Splits come from `data.yaml`, else from Darknet's `obj.data`
-and lists such as `train.txt`, else from folders. Keypoints are errors, and so are polygons, except
-Roboflow's.
+and lists such as `train.txt`, else from folders.
 """
 
+import math
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from dg_keras.data.io import images, layout, limits, text_files, walking
 from dg_keras.data.io.yaml_files import as_wanted, read_mapping
 from dg_keras.data.readers import annotation_files, label_studio, parsing
 from dg_keras.data.readers.annotation_files import UNLISTED, AnnotatedPath, folder_key
+from dg_keras.data.readers.yolo_lines import MIN_CONFIDENCE, Line, LineForm
 from dg_keras.errors import UserError
 
 _LABEL_LINE = re.compile(r"\d[\d.]*([\s,;]+[-+\d.eE]+){4,}")
@@ -43,16 +43,22 @@ def owns(file: Path) -> bool:
 def read(given: AnnotatedPath) -> DomainDataset:
     if _is_label_file(given.path):
         raise UserError(f"{given.path} describes one image. Give the data set's folder.")
-    settings = _load_settings(given.path)
+    given = given.with_images_beside()
+    settings = _load_settings(given.outer or given.path)
     root = settings.root
     # The path may name the images' own folder, with their labels beside it.
     files = given.files_under(settings.base if layout.own_folders([settings.base.name]) else root)
     settings.take_darknet_names(files)
     pictures = _by_key(annotation_files.images_among(files), root)
-    labels, problems = _label_files(files, pictures, root)
+    if given.outer:
+        labels, problems = _label_files(given.files, pictures, given.path)
+    else:
+        labels, problems = _label_files(files, pictures, root)
     labelled_folders = {key[:-1] for key in labels}
     if not labelled_folders and not problems:
         raise UserError(f"{root}: no image has a label file, beside it or under labels/.")
+    by_folder = group_by((found[0] for found in labels.values()), lambda file: file.parent)
+    forms = {folder: settings.line_form(folder, own) for folder, own in by_folder.items()}
     examples, backgrounds, strays = [], [], []
     for key, found in pictures.items():
         if key not in labels:
@@ -67,12 +73,18 @@ def read(given: AnnotatedPath) -> DomainDataset:
                     listed = ", ".join(map(str, found + labels[key]))
                     raise UserError(f"it is unclear which labels belong to which image: {listed}")
                 label_file = labels[key][0] if key in labels else None
-                examples.append(_example(image, label_file, settings, problems))
+                lines = _lines(label_file, forms[label_file.parent], problems) if label_file else []
+                examples.append(_example(image, lines, label_file or image, root))
     examples = layout.skip_containers(_with_splits(examples, settings, files, problems))
     problems += _taken_as_empty(set(backgrounds), examples)
     problems += annotation_files.unlabelled_images(strays, examples, "a label file")
     problems += annotation_files.unlisted_images(examples)
-    return DomainDataset(root.name, "detection", examples, problems)
+    notes = []
+    if any(form.has_confidences for form in forms.values()):
+        notes.append(parsing.model_labelled(MIN_CONFIDENCE))
+    if any(form.keypoint_values for form in forms.values()):
+        notes.append("The lines are read as boxes with keypoints, and the keypoints are left out.")
+    return DomainDataset(root.name, "detection", examples, problems, notes)
 
 
 # Images and their label files
@@ -106,52 +118,30 @@ def _label_files(
     return matched, problems
 
 
-def _example(
-    image: Path, label_file: Path | None, settings: "_Settings", problems: list[Problem]
-) -> Example:
-    objects, boxes = [], np.zeros((0, 4))
-    if label_file:
-        lines = parsing.read_lines(label_file)
-        limits.require_box_count(len(lines))
-        names = settings.class_names(label_file.parent)
-        # Roboflow writes an outline for what was drawn as one. Elsewhere it could be keypoints.
-        outlines = originals.is_from_roboflow(label_file.name) and not settings.has_keypoints
-        objects = parsing.parse_all(partial(_parse_line, names, outlines), lines, problems)
-    if objects:
-        fractions = np.array([own for _, own in objects])
+def _lines(file: Path, form: LineForm, problems: list[Problem]) -> list[Line]:
+    """Parse a label file, without the boxes of which a model was unsure."""
+    texts = parsing.read_lines(file)
+    limits.require_box_count(len(texts))
+    lines = parsing.parse_all(form.parse, texts, problems)
+    return [line for line in lines if line.confidence >= MIN_CONFIDENCE]
+
+
+def _example(image: Path, lines: list[Line], origin: Path, root: Path) -> Example:
+    boxes = np.zeros((0, 4))
+    if lines:
+        fractions = np.array([line.box for line in lines])
         centres, sizes = np.hsplit(fractions * np.tile(images.upright_size(image), 2), 2)
         # Files keep about six digits; rounding gives back the pixels that they were made from.
         boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]).round(2) + 0.0  # No -0.0.
     return Example(
-        layout.relative_name(image, settings.root),
-        layout.domain_of(layout.folders_of(image, settings.root), settings.root.name),
+        layout.relative_name(image, root),
+        layout.domain_of(layout.folders_of(image, root), root.name),
         image,
         boxes=text_files.box_array(boxes),
-        box_labels=tuple(label for label, _ in objects),
-        origin=str(label_file or image),
+        box_labels=tuple(line.label for line in lines),
+        origin=str(origin),
         box_format="center_xywh",
     )
-
-
-def _parse_line(names: dict[int, str] | None, outlines: bool, line: str) -> tuple[str, list[float]]:
-    # Among spaces a comma is a decimal comma, unless it ends a value.
-    values = re.split(r"\s*;\s*|\s*,\s+|\s+" if re.search(r"[\s;]", line) else ",", line)
-    is_outline = outlines and len(values) > 5 and len(values) % 2 == 1
-    if len(values) != 5 and not is_outline:
-        raise UserError(f"{len(values)} values, not the five of: class x y width height")
-    class_id, *fractions = map(text_files.parse_number, values)
-    if not class_id.is_integer() or class_id < 0:
-        raise UserError(f"the class is {values[0]}, not a whole number from 0")
-    if names is not None and class_id not in names:
-        raise UserError(f"class {class_id:g} is not among the {len(names)} named classes")
-    # Boxes may run a little past the image, but not by its whole size.
-    if max(map(abs, fractions)) > 2:
-        raise UserError("these look like pixels; YOLO's values are fractions of the image's size")
-    if is_outline:
-        points = zip(fractions[::2], fractions[1::2], strict=True)
-        left, top, right, bottom = parsing.box_around(points)
-        fractions = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
-    return (f"{class_id:.0f}" if names is None else names[int(class_id)]), fractions
 
 
 def _taken_as_empty(pictures: Collection[Path], examples: Sequence[Example]) -> list[Problem]:
@@ -186,7 +176,8 @@ class _Settings:
     file: Path | None = None
     names: dict[Path, dict[int, str] | None] = field(default_factory=dict)
     """The class names that hold in each folder."""
-    has_keypoints: bool = False
+    keypoint_values: dict[Path, int] = field(default_factory=dict)
+    """How many values the keypoints of a line take, as each folder's YAML file states."""
     _darknet_names: dict[int, str] | None = None
 
     def darknet_files(self, files: Sequence[Path]) -> list[Path]:
@@ -208,12 +199,26 @@ class _Settings:
             self._darknet_names = dict(enumerate(name for _, name in parsing.read_lines(listed[0])))
             self.names[listed[0].parent] = self._darknet_names
 
+    def take_yaml(self, file: Path, folder: Path) -> None:
+        """Read what a YAML file says of the label files in and below `folder`."""
+        content = _load_yaml(file)
+        self.names[folder] = _yaml_names(file, content)
+        shape = [str(size) for size in parsing.as_list(content.get("kpt_shape"))]
+        if not all(map(str.isdecimal, shape)):
+            raise UserError(f"{file}: 'kpt_shape' must be two whole numbers, such as [17, 3].")
+        self.keypoint_values[folder] = math.prod(map(int, shape)) if shape else 0
+
+    def line_form(self, folder: Path, files: Sequence[Path]) -> LineForm:
+        names, stated = self.class_names(folder), self.keypoint_values
+        nearest = next((stated[each] for each in (folder, *folder.parents) if each in stated), 0)
+        return LineForm.of(files, names, nearest)
+
     def class_names(self, folder: Path) -> dict[int, str] | None:
         """Find the nearest names at or above `folder`: each domain may number them its own way."""
         if folder not in self.names:
             files = walking.files_in(folder)
             if data_yaml := _only(filter(_is_data_yaml, files)):
-                self.names[folder] = _yaml_names(data_yaml, _load_yaml(data_yaml))
+                self.take_yaml(data_yaml, folder)
             elif listed := _listed_names(files):
                 self.names[folder] = listed
             elif folder == self.root:
@@ -243,7 +248,9 @@ def _load_settings(path: Path) -> _Settings:
         outer = [root.parent, root.parent / "datasets"] if file == path else []
         base = _base_of(file, [root, root / "datasets", *outer])
         root = root if base.is_relative_to(root) else base
-    return _Settings(root, base, file, {root: _yaml_names(file, content)}, "kpt_shape" in content)
+    settings = _Settings(root, base, file)
+    settings.take_yaml(file, root)
+    return settings
 
 
 def _base_of(file: Path, folders: Sequence[Path]) -> Path:

@@ -92,7 +92,7 @@ def split_dataset(
     advice = one_domain_message(dataset) if len(dataset.domains) == 1 else ""
     notes: list[str] = []
     if not unseen and has_no_test_to_spare(dataset):
-        unseen, advice = ["none"], advice if val_domains else ""
+        unseen, advice = ["none"], advice if val_domains or _are_class_folders(dataset) else ""
         notes.append("No image is kept for a test. To test on a domain, name it with --unseen.")
     trains_on_all = [name.casefold() for name in unseen] == ["none"]
     if advice and (val_domains or not (trains_on_all or (dataset.has_splits and not unseen))):
@@ -134,10 +134,17 @@ def _names(given: Sequence[str]) -> list[str]:
 
 
 def has_no_test_to_spare(dataset: DomainDataset) -> bool:
-    """Tell whether the data is one site's dots or marked page, or a handful of them."""
+    """Tell whether the data is one site's dots, marked page or class folders, or a handful."""
     is_marked = dataset.has_points or all(PAGE_MARK in e.fields for e in dataset.examples)
     is_small = len(dataset.domains) == 1 or len(dataset) < FEWEST_IMAGES
-    return is_marked and is_small and not (dataset.has_splits or dataset.draws_scheme)
+    is_one_site = (is_marked and is_small) or _are_class_folders(dataset)
+    return is_one_site and not (dataset.has_splits or dataset.draws_scheme)
+
+
+def _are_class_folders(dataset: DomainDataset) -> bool:
+    """Tell whether the data is `class/image`, all of one domain."""
+    in_folders = (e.name.rpartition("/")[0] == e.label for e in dataset.examples)
+    return len(dataset.domains) == 1 and all(in_folders)
 
 
 def _first_parts(dataset: DomainDataset, unseen: list[str], notes: list[str]) -> Parts:
@@ -313,6 +320,8 @@ def _leaks(
     if by_group:
         for mine, theirs in shared(groups.stated_group):
             yield from (_Leak(example, theirs[0], example.group) for example in mine)
+    for mine, theirs in shared(groups.sequence_of):
+        yield from (_Leak(example, theirs[0], groups.sequence_of(example)) for example in mine)
 
 
 def _told_apart(one: Example, other: Example) -> bool:

@@ -101,3 +101,8 @@ def test_every_malformed_element_is_named_and_spoils_only_its_image(tmp_path):
 def test_unreadable_files_say_why(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         load_dataset(put(tmp_path / "coco.json", text))
+
+
+def test_a_file_in_a_folder_of_any_name_finds_the_images_beside_that(tmp_path):
+    folder = formats.write_coco(tmp_path).parent.rename(tmp_path / "export")
+    assert content(load_dataset(folder)) == expected()

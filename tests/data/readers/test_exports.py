@@ -111,13 +111,13 @@ def test_accents_in_a_zip_from_macos(tmp_path):
     assert load_dataset(archive).domains == ["Bern", "Zürich"]
 
 
-def test_a_roboflow_outline_gives_its_box_but_keypoints_do_not(tmp_path):
+def test_the_yaml_file_tells_a_roboflow_outline_from_keypoints(tmp_path):
     stem = f"a_jpg.rf.{'c4' * 16}"
     formats.put_image(tmp_path / f"train/images/{stem}.jpg")
     put(tmp_path / f"train/labels/{stem}.txt", "0 0.25 0.5 0.5 0.1 0.75 0.9")
     assert load_dataset(tmp_path).examples[0].boxes.tolist() == [[10, 3, 30, 27]]
     put(tmp_path / "data.yaml", "names: [head]\nkpt_shape: [1, 2]")
-    assert_reported(load_dataset(tmp_path), "error", "7 values")
+    assert load_dataset(tmp_path).examples[0].boxes.tolist() == [[0, 13.5, 20, 16.5]]
 
 
 def load_cvat(root, shapes, image='name="a.png"'):

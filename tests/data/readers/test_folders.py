@@ -6,7 +6,9 @@ import pytest
 from dg_keras.data.io import limits
 from dg_keras.data.io.walking import image_files
 from dg_keras.data.loading import load_dataset
+from dg_keras.data.splits.splitting import split_dataset
 from dg_keras.errors import UserError
+from tests.data.formats import assert_reported
 from tests.data.samples import image_folders, picture, put
 
 
@@ -47,7 +49,51 @@ def test_an_image_at_the_wrong_depth_is_an_error(tmp_path):
     problems = load_dataset(tmp_path).problems
     assert [(p.severity, p.origin) for p in problems] == [("error", str(p)) for p in misplaced]
     with pytest.raises(UserError, match="domain/class/image"):
-        load_dataset(tmp_path / "photo")
+        load_dataset(tmp_path / "photo/cat")
+
+
+def class_folders(root, classes, count=10):
+    return image_folders(root, domains=["."], classes=classes, count=count)
+
+
+def test_class_folders_alone_are_one_domain_that_trains_unasked(tmp_path):
+    root = class_folders(tmp_path / "vehicles", ["bus", "train"])
+    put(root / "LICENSE.txt", "CC BY")
+    dataset = load_dataset(root)
+    assert (dataset.domains, dataset.classes) == (["vehicles"], ["bus", "train"])
+    assert (dataset.examples[0].name, list(dataset.problems)) == ("bus/0.png", [])
+    splits = split_dataset(dataset)
+    assert {name: len(part) for name, part in splits.parts.items()} == {"train": 18, "val": 2}
+    assert "--domain_pattern" in splits.notes[-1]
+    with pytest.raises(UserError, match="Choose a test domain"):
+        split_dataset(load_dataset(root, domain_pattern=r"(\d)\.png"))
+
+
+def test_among_class_folders_it_is_the_deeper_image_that_is_misplaced(tmp_path):
+    deeper = put(class_folders(tmp_path, ["cat", "dog"]) / "cat/more/a.png")
+    [problem] = load_dataset(tmp_path).problems
+    assert problem.origin == str(deeper) and "not at class/image" in problem.message
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["images", "masks"], "'images' would be read as a class"),
+        (["train", "test1"], "'test1' would be read as a class"),
+        (["cat", "dog", "unsorted"], "'unsorted' would be read as a class"),
+        (["camera_1", "camera_2"], "are batches of photos"),
+        (["2024-06-12", "2024-06-19"], "are dates"),
+    ],
+)
+def test_folders_that_only_have_the_depth_of_classes_are_refused(tmp_path, names, cause):
+    assert_reported(load_dataset(class_folders(tmp_path, names, count=2)), "error", cause)
+
+
+def test_beside_annotations_one_level_of_folders_is_still_the_domains(tmp_path):
+    class_folders(tmp_path, ["north", "south"])
+    put(tmp_path / "points.csv", "image_name,x,y\nnorth/0.png,5,5\nsouth/0.png,9,9")
+    dataset = load_dataset(tmp_path)
+    assert (dataset.has_points, dataset.domains) == (True, ["north", "south"])
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):

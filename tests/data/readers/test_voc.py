@@ -132,3 +132,33 @@ def test_a_single_file_asks_for_the_folder(tmp_path):
     write_voc(tmp_path)
     with pytest.raises(UserError, match="Give the data set's folder"):
         load_dataset(tmp_path / SOUTH)
+
+
+def in_folder_named_voc(root):
+    return formats.write_voc(root).rename(root / "voc")
+
+
+def test_a_folder_of_any_name_finds_the_images_and_the_splits_beside_it(tmp_path):
+    folder = in_folder_named_voc(tmp_path)
+    put(tmp_path / "ImageSets/Main/train.txt", "north/a\nnorth/b")
+    put(tmp_path / "ImageSets/Main/test.txt", "south/a")
+    for given in (folder, tmp_path):
+        dataset = load_dataset(given)
+        assert (content(dataset), list(dataset.problems)) == (expected(), [])
+        assert [example.split for example in dataset.examples] == ["train", "train", "test"]
+
+
+def test_another_neighbour_is_searched_only_if_the_annotations_name_it(tmp_path):
+    image = formats.put_image(tmp_path / "june/a.png")
+    text = formats.voc_text(formats.PICTURES[0])
+    put(tmp_path / "boxes/a.xml", text)
+    assert not load_dataset(tmp_path / "boxes").examples[0].source.exists()
+    put(tmp_path / "boxes/a.xml", text.replace("<filename>", "<folder>june</folder><filename>"))
+    assert load_dataset(tmp_path / "boxes").examples[0].source == image
+
+
+def test_an_image_that_is_given_by_its_path_keeps_that_name(tmp_path):
+    formats.put_image(tmp_path / "images/a.png")
+    text = formats.voc_text(formats.PICTURES[0]).replace("a.png", "../images/a.png")
+    [example] = load_dataset(put(tmp_path / "voc/a.xml", text).parent).examples
+    assert (example.name, example.domain) == ("../images/a.png", "voc")

@@ -89,7 +89,8 @@ def test_two_images_cannot_share_a_label_file(tmp_path):
 def test_every_malformed_line_is_named(tmp_path):
     bad = {
         "1 0.5 0.5 0.2": "4 values",
-        "1 0.1 0.1 0.9 0.1 0.5 0.9": "7 values",
+        "1 0.1 0.1 0.9 0.1 0.5 0.9 0.4": "8 values",
+        "1 0.1 0.1 0.9 0.1 0.9 0.5 0.4 2": "no outline has a 2",
         "weed 0.5 0.5 0.2 0.2": "'weed' is not a number",
         "0.5 0.5 0.2 0.2 1": "the class is 0.5",
         "2 0.5 0.5 0.2 0.2": "class 2 is not among the 2",
@@ -121,3 +122,65 @@ def test_images_without_any_label_file_are_refused(tmp_path):
     formats.put_images(tmp_path / "images", PICTURES)
     with pytest.raises(UserError, match="no image has a label file"):
         load_dataset(put(tmp_path / "data.yaml", "names: [weed]"))
+
+
+def read_lines(root, lines, settings=""):
+    """Read one label file, of an image of 100 x 200 px."""
+    formats.put_image(root / "images/a.png", (100, 200))
+    put(root / "labels/a.txt", "\n".join(lines))
+    return load_dataset(put(root / "data.yaml", f"names: [leaf]\n{settings}"))
+
+
+BOX, CORNERS = "0 0.7 0.6 0.2 0.4", [60, 80, 80, 160]
+TURNED = "0 0.6 0.5 0.75 0.4 0.8 0.7 0.65 0.8"
+OUTLINE = "0 0.6 0.4 0.7 0.5 0.8 0.4 0.8 0.8 0.65 0.7"
+POSE_2D, POSE_3D = f"{BOX} 0.65 0.5 0.75 0.7", f"{BOX} 0.65 0.5 2 0 0 0"
+
+
+@pytest.mark.parametrize("confidence", ["", " 0.9"])
+@pytest.mark.parametrize(
+    ("lines", "settings"),
+    [
+        ([TURNED], ""),
+        ([OUTLINE, BOX, TURNED], ""),
+        ([POSE_2D, BOX], "kpt_shape: [2, 2]"),
+        ([POSE_3D], "kpt_shape: [2, 3]"),
+        ([POSE_2D], ""),
+        ([POSE_3D, POSE_3D, f"{BOX} 0 0 0 0.75 0.7 1"], ""),
+        ([f"{BOX} 0.65 0.5 0.98 0.75 0.7 0.12"], ""),
+    ],
+)
+def test_every_shape_gives_its_upright_box(tmp_path, lines, settings, confidence):
+    dataset = read_lines(tmp_path, [line + confidence for line in lines], settings)
+    assert_reported(dataset, "error")
+    assert {tuple(box) for box in dataset.examples[0].boxes.tolist()} == {tuple(CORNERS)}
+    assert ("model-labelled" in str(dataset.notes)) == bool(confidence)
+
+
+def test_a_small_outline_in_the_middle_is_not_taken_for_keypoints(tmp_path):
+    dataset = read_lines(tmp_path, ["0 0.45 0.45 0.55 0.45 0.55 0.55 0.45 0.55"])
+    assert dataset.examples[0].boxes.tolist() == [[45, 90, 55, 110]]
+
+
+def test_a_models_faint_boxes_are_dropped(tmp_path):
+    dataset = read_lines(tmp_path, [f"{BOX} 0.25", "0 0.2 0.2 0.1 0.1 0.24"])
+    assert dataset.examples[0].boxes.tolist() == [CORNERS]
+    assert "a confidence of 0.25 or more" in dataset.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("lines", "settings", "cause"),
+    [
+        ([f"{BOX} 45"], "", "45, is no confidence"),
+        ([f"{BOX} 0"], "", "0, is no confidence"),
+        ([OUTLINE] * 5 + [OUTLINE.rpartition(" ")[0]], "", "row 6: 10 values"),
+        ([POSE_3D, POSE_2D], "kpt_shape: [2, 3]", "row 2: 9 values, not the 11"),
+    ],
+)
+def test_a_value_too_many_or_too_few_is_not_guessed_at(tmp_path, lines, settings, cause):
+    assert_reported(read_lines(tmp_path, lines, settings), "error", cause)
+
+
+def test_labels_in_a_folder_of_any_name_beside_the_images(tmp_path):
+    write_yolo(tmp_path)
+    assert content(load_dataset((tmp_path / "labels").rename(tmp_path / "yolo"))) == expected()
