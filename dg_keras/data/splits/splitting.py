@@ -93,7 +93,8 @@ def split_dataset(
     notes: list[str] = []
     if not unseen and has_no_test_to_spare(dataset):
         unseen, advice = ["none"], advice if val_domains or _are_class_folders(dataset) else ""
-        notes.append("No image is kept for a test. To test on a domain, name it with --unseen.")
+        how = "" if advice else " To test on a domain, name it with --unseen."
+        notes.append(f"No image is kept for a test.{how}")
     trains_on_all = [name.casefold() for name in unseen] == ["none"]
     if advice and (val_domains or not (trains_on_all or (dataset.has_splits and not unseen))):
         way_out = "leave out --val_domains" if val_domains else "pass --unseen none"
