@@ -26,7 +26,7 @@ def stated_group(example: Example) -> str | None:
 def sequence_of(example: Example) -> str | None:
     """Name the burst of a camera trap's frame. Its number may begin anew at each location."""
     sequence = example.fields.get("seq_id", "")
-    if sequence.casefold() in ("", "-1", "none", "unknown"):
+    if sequence.casefold() in ("", "-1", "nan", "none", "unknown"):
         return None
     return f"{example.fields.get('location') or example.domain}: sequence {sequence}"
 
