@@ -3,6 +3,8 @@
 The limits on a single image are in `images.py`.
 """
 
+from pathlib import Path
+
 from dg_keras.errors import UserError
 
 MAX_ANNOTATION_BYTES = 1 << 30
@@ -14,6 +16,12 @@ MAX_COORDINATE = 1_000_000
 MAX_CELL_CHARACTERS = 2_000_000
 MAX_FOLDER_DEPTH = 32
 MAX_FOLDER_ENTRIES = 5_000_000
+
+
+def require_annotation_size(path: Path, size: int) -> None:
+    if size > MAX_ANNOTATION_BYTES:
+        limit = f"the limit of {MAX_ANNOTATION_BYTES:,} for an annotation file"
+        raise UserError(f"{path}: {size:,} bytes is over {limit}.")
 
 
 def require_box_count(count: int) -> None:

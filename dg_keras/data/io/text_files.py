@@ -2,7 +2,8 @@
 
 A table may have any of four delimiters, a title above its header, padded cells, empty rows, a
 repeated header, and comments that start with `# `. What is ambiguous, as `1,024` is, is refused.
-A path that starts with a folder's mark is read as the path that it stands for.
+A path that starts with a folder's mark is read as the path that it stands for. It may also be a
+workbook, of which the one sheet with the wanted columns is read, Parquet or JSON Lines.
 """
 
 import csv
@@ -11,9 +12,9 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
@@ -22,12 +23,13 @@ import webencodings
 
 from dg_keras import folder_marks
 from dg_keras.data.dataset import Problem
-from dg_keras.data.io import limits
+from dg_keras.data.io import limits, sheets
+from dg_keras.data.io.sheets import Sheet
 from dg_keras.errors import UserError
 from dg_keras.files import atomic
 
 BLANK = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")  # As people, Excel, R and pandas write it.
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *sheets.WORKBOOK_SUFFIXES, ".parquet", ".jsonl")
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 50
 _PEEK_BYTES = 1 << 16
@@ -36,6 +38,9 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 _INVISIBLE = "\N{ZERO WIDTH NO-BREAK SPACE}\N{ZERO WIDTH SPACE}"
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+# RetinaNet's tables have no header. SKU-110K's add the image's size.
+_HEADLESS = re.compile(r"[^,\n]+\.[a-zA-Z]{3,4}((, ?-?[\d.]+){4},[^,\n]+(,\d+,\d+)?|,{5})\s*$", re.M)
+_IMPLIED_HEADER = "image,x1,y1,x2,y2,class,width,height\n"
 # Spreadsheets run a cell that starts so. An apostrophe stops them, and keeps a leading space too.
 _FORMULA_START = re.compile(r"'*[=+\-@\s]")
 
@@ -44,9 +49,7 @@ def read_text(path: Path) -> str:
     """Read a text file as UTF-8, or as its byte-order mark says."""
     if not path.is_file():
         raise UserError(f"{path}: no such file.")
-    if (size := path.stat().st_size) > limits.MAX_ANNOTATION_BYTES:
-        limit = f"the limit of {limits.MAX_ANNOTATION_BYTES:,} for an annotation file"
-        raise UserError(f"{path}: {size:,} bytes is over {limit}.")
+    limits.require_annotation_size(path, path.stat().st_size)
     try:
         return webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
@@ -60,12 +63,61 @@ def read_text(path: Path) -> str:
 
 
 def peek_text(path: Path) -> str:
-    """Read the start of any file, for recognising its format. It never raises."""
-    try:
-        with path.open("rb") as file:
-            return webencodings.decode(file.read(_PEEK_BYTES), "utf-8", errors="replace")[0]
-    except OSError:
-        return ""
+    """Read the start of any file or workbook, for recognising its format. It never raises."""
+    start = peek_bytes(path)
+    if _is_workbook(path, start):
+        return "".join(sheet.text for sheet in _first_rows(path))
+    return webencodings.decode(start, "utf-8", errors="replace")[0]
+
+
+def peek_bytes(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(_PEEK_BYTES)
+    return b""
+
+
+def _is_workbook(path: Path, start: bytes) -> bool:
+    # Programs also give the name .xls to plain text.
+    return path.suffix.lower() in TABLE_SUFFIXES and start.startswith(sheets.WORKBOOK_STARTS)
+
+
+def _sheets(path: Path, whole: bool) -> list[Sheet]:
+    """Open any table as text. Without `whole`, give only its first lines."""
+    start = peek_bytes(path) if path.is_file() else b""
+    is_workbook = _is_workbook(path, start)
+    if is_workbook or (start and path.suffix.lower() in (".parquet", ".jsonl")):
+        state = path.stat()
+        limits.require_annotation_size(path, state.st_size)
+        found = _converted(path, is_workbook, (state.st_mtime_ns, state.st_size, start))
+    else:
+        text = read_text(path) if whole else webencodings.decode(start, "utf-8", "replace")[0]
+        is_headless = _HEADLESS.match(text[:_PEEK_BYTES])
+        found = [Sheet(_IMPLIED_HEADER + text, first_row=0) if is_headless else Sheet(text)]
+        if len(start) < _PEEK_BYTES:
+            return found
+        if not whole:  # Its last line is cut short.
+            end = max(map(found[0].text.rfind, "\r\n"))
+            return [found[0]._replace(text=found[0].text[:end])] if end > 0 else found
+    return found if whole else [each._replace(text=_first_lines(each.text)) for each in found]
+
+
+def _first_lines(text: str) -> str:
+    return text[: text.find("\n", _PEEK_BYTES) + 1 or None]
+
+
+@lru_cache(maxsize=2)  # Recognising a format asks many times.
+def _converted(path: Path, is_workbook: bool, version: object) -> list[Sheet]:
+    if is_workbook:
+        return sheets.of_workbook(path)
+    if path.suffix.lower() == ".parquet":
+        return [sheets.of_parquet(path)]
+    return [sheets.of_json_lines(path, read_text(path))]
+
+
+def _first_rows(path: Path) -> list[Sheet]:
+    with suppress(UserError):  # Reading it says what is wrong.
+        return _sheets(path, whole=False)
+    return []
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,15 +150,21 @@ class CsvTable:
 
 @dataclass(frozen=True)
 class _Header:
+    sheet: Sheet
     line: int
     delimiter: str
     cells: list[str]
+
+    @property
+    def row(self) -> int:
+        return self.line - 1 + self.sheet.first_row
 
     def lacks(self, columns: Sequence[str]) -> list[str]:
         present = set(map(column_key, self.cells))
         return [column for column in columns if column_key(column) not in present]
 
 
+@lru_cache(maxsize=4096)
 def column_key(column: str) -> str:
     """Give a key that is equal for `Image Name` and `image_name`."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", column).casefold())
@@ -117,23 +175,31 @@ def read_table(
     required: Sequence[str],
     optional: Sequence[str] = (),
     other_key: Callable[[str], str] = column_key,
+    *,
+    whole: bool = True,
 ) -> CsvTable:
     """Read a table's named columns, whatever their order, case and spacing.
 
     Further columns are not checked. Those with one `other_key` are told apart by their places.
+    Without `whole`, only the first rows are read.
     """
-    lines = io.StringIO(read_text(path), newline=None)
-    header = _best_header(lines, [*required, *optional])
+    every = _best_headers(_sheets(path, whole), [*required, *optional])
+    header, *rivals = [each for each in every if not each.lacks(required)] or every[:1]
+    if rivals:
+        raise UserError(
+            f"{path}: the sheets {header.sheet.name!r} and {rivals[0].sheet.name!r} both have the "
+            "columns that are read. Join them, or hide or delete the one that is not meant."
+        )
     if absent := header.lacks(required):
         found = ", ".join(cell.strip()[:40] for cell in header.cells[:20])
-        seen = f"Row {header.line} has: {found!r}." if found else "The file is empty."
+        seen = f"Row {max(header.row, 1)} has: {found!r}." if found else "The file is empty."
         raise UserError(f"{path}: the header lacks {' and '.join(map(repr, absent))}. {seen}")
     present = [column_key(cell) for cell in header.cells]
     positions = {}
     for name in [*required, *optional]:
         if present.count(column_key(name)) > 1:
             fault = f"two columns are named {name!r}. Rename one."
-            raise UserError(f"{path}, row {header.line}: {fault}")
+            raise UserError(f"{path}, row {header.row}: {fault}")
         if column_key(name) in present:
             positions[name] = present.index(column_key(name))
     heading = _trimmed(header.cells)
@@ -144,8 +210,7 @@ def read_table(
         if keys[at] and at not in positions.values()
     }
     rows, problems, unmarked = [], [], cache(folder_marks.found)
-    lines.seek(0)
-    for line, cells in _records(path, lines, header):
+    for line, cells in _records(path, header):
         is_comment = len(cells) == 1 and cells[0].startswith(("# ", "```"))
         if not cells or is_comment or cells == heading:  # Joined files repeat their header.
             continue
@@ -172,45 +237,65 @@ def read_table(
 
 def has_columns(path: Path, columns: Sequence[str]) -> bool:
     """Tell from a file's start whether it is a table with all these columns. It never raises."""
-    return not _best_header(io.StringIO(peek_text(path), newline=None), columns).lacks(columns)
+    return not _best_headers(_first_rows(path), columns)[0].lacks(columns)
+
+
+def header_of(path: Path, likely: Sequence[str]) -> list[str]:
+    """Give the header that has most of the `likely` columns, if any has. It never raises."""
+    return _trimmed(_best_headers(_first_rows(path), likely)[0].cells)
 
 
 def key_column(path: Path, choices: Sequence[str]) -> str:
     """Find the first of `choices` that a table has, beside at least one other column."""
-    for header in _headers(io.StringIO(read_text(path), newline=None)):
-        present = [column for column in choices if not header.lacks([column])]
-        if present and sum(bool(column_key(cell)) for cell in header.cells) > 1:
-            return present[0]
-    raise UserError(
-        f"{path}: the header needs a column named {choices[0]!r} "
-        f"(or {', '.join(choices[1:])}), and at least one other."
-    )
+    found = []
+    for sheet in _sheets(path, whole=True):
+        for header in _headers(sheet):
+            present = [column for column in choices if not header.lacks([column])]
+            if present and sum(bool(column_key(cell)) for cell in header.cells) > 1:
+                found.append(present[0])
+                break
+    if not found:
+        raise UserError(
+            f"{path}: the header needs a column named {choices[0]!r} "
+            f"(or {', '.join(choices[1:])}), and at least one other."
+        )
+    return min(found, key=choices.index)
 
 
-def _headers(lines: Iterator[str]) -> Iterator[_Header]:
+def _headers(sheet: Sheet) -> Iterator[_Header]:
     """Yield each line that could be the header, as each delimiter divides it."""
+    lines = io.StringIO(sheet.text[: _HEADER_SEARCH_LINES * _PEEK_BYTES], newline=None)
     for number, line in enumerate(islice(lines, _HEADER_SEARCH_LINES), start=1):
         if not line.strip():
             continue
         for delimiter in _DELIMITERS:
             reader = csv.reader([line[:_PEEK_BYTES]], delimiter=delimiter, skipinitialspace=True)
-            yield _Header(number, delimiter, next(reader))
+            yield _Header(sheet, number, delimiter, next(reader))
 
 
-def _best_header(lines: Iterator[str], columns: Sequence[str]) -> _Header:
-    """Find the first line and delimiter that show most columns. A title above shows fewer."""
-    none = _Header(0, ",", [])
-    return min(_headers(lines), key=lambda header: len(header.lacks(columns)), default=none)
+def _best_headers(among: Sequence[Sheet], columns: Sequence[str]) -> list[_Header]:
+    """Find each sheet's first line and delimiter that show most columns, and put the best first.
+
+    A title above the header shows fewer.
+    """
+    wanted, none = set(map(column_key, columns)), _Header(Sheet(""), 0, ",", [])
+
+    def shown(header: _Header) -> int:
+        return len(wanted.intersection(map(column_key, header.cells)))
+
+    each = [max(_headers(sheet), key=shown, default=none) for sheet in among]
+    return sorted(each, key=shown, reverse=True) or [none]
 
 
-def _records(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
     """Yield each record below the header, with the line that it starts on."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CELL_CHARACTERS))
     # Strict parsing would refuse padding after a quote. Lenient parsing lets an unclosed quote
     # swallow the rest of the file, which shows in its swallowing this mark too.
+    lines = io.StringIO(header.sheet.text, newline=None)
     body = chain(islice(lines, header.line, None), [_END_MARK])
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True)
-    line = header.line + 1
+    line = header.row + 1
     try:
         for cells in reader:
             if cells == [_END_MARK]:
@@ -218,7 +303,7 @@ def _records(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tupl
             if cells and cells[-1].endswith(_END_MARK):
                 raise UserError(f"{path}, row {line}: a double quote is never closed.")
             yield line, _trimmed(cells)
-            line = header.line + reader.line_num + 1
+            line = header.row + reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, row {line}: {error}; look for a stray double quote.") from None
 
