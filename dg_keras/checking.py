@@ -46,6 +46,7 @@ def check(
     *,
     data_dir: str | Path | None = None,
     split_scheme: str | None = None,
+    columns: str | Mapping[str, str] | None = None,
     side_csv: str | Path | None = None,
     domain_pattern: str | None = None,
     domain_field: str | None = None,
@@ -79,6 +80,7 @@ def check(
     config = Config(
         data_dir=data_dir,
         split_scheme=split_scheme,
+        columns=columns,
         side_csv=side_csv,
         domain_pattern=domain_pattern,
         domain_field=domain_field,

@@ -39,7 +39,7 @@ from dg_keras.data.io.image_facts import Facts, facts_of
 from dg_keras.data.io.tiff import header_of
 from dg_keras.data.loading import is_name, load_dataset
 from dg_keras.data.prediction import Scale
-from dg_keras.data.readers import formats, tables
+from dg_keras.data.readers import formats, manifest
 from dg_keras.data.splits.copies import Copies
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import UserError, counted
@@ -293,8 +293,8 @@ def _without_domains(path: Path, images: Path | None) -> DomainDataset | None:
     """Read a manifest or class/image folders without domains, which `load_dataset` refuses."""
     if formats.recognises(path, needs_domain=False):
         return None
-    if tables.recognises(path, needs_domain=False):
-        return tables.read(path, other_images=[images] if images else [], needs_domain=False)
+    if manifest.recognises(path, needs_domain=False):
+        return manifest.read(path, other_images=[images] if images else [], needs_domain=False)
     files = walking.image_files(path) if path.is_dir() else []
     places = {file: layout.folders_of(file, path) for file in files}
     if {len(folders) for folders in places.values()} != {1}:

@@ -125,7 +125,7 @@ def _key_flag(key: str) -> Flag:
             return Flag(f"{text} Built in: {', '.join(METHODS)}.", combine=last)
         case "dataset":
             return Flag(text, combine=one_or_several)
-        case "domain_field" | "group_field":
+        case "columns" | "domain_field" | "group_field":
             return Flag(text, combine=joined_by_commas)
         case "unseen" | "val_domains":
             return Flag(text, list)
@@ -137,7 +137,7 @@ def _key_flag(key: str) -> Flag:
 BANDS = key_flags("bands", "value_range")
 DATA = {
     **key_flags("dataset", "data_dir", "split_scheme", "unseen", "val_domains", "side_csv"),
-    **key_flags("domain_pattern", "domain_field", "group_pattern", "group_field"),
+    **key_flags("columns", "domain_pattern", "domain_field", "group_pattern", "group_field"),
     **BANDS,
 }
 TRUST = {

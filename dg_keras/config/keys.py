@@ -59,6 +59,10 @@ class Config(pydantic.BaseModel):
     split_scheme: str | None = None
     """One of the data set's own split schemes; or, for any data, `mixed-to-test` or
     `official_with_subsampled_test`."""
+    columns: value_types.Columns = None
+    """Columns of a table of labels that have no usual name, such as `image=Photo,label=Kind`. The
+    roles are image, folder, label and split; and xmin, ymin, xmax, ymax; x, y, with width, height
+    for a box; x_center, y_center, width, height; or, in one cell, geometry or corners."""
     side_csv: str | None = None
     """A table with a row per image, such as `image,site,date,plot`. Its columns become fields."""
     domain_pattern: str | None = None

@@ -18,6 +18,7 @@ from dg_keras.config import user_code
 from dg_keras.config.methods import METHODS
 from dg_keras.data.dataset import DomainDataset
 from dg_keras.data.io.yaml_files import as_wanted, read_mapping
+from dg_keras.data.readers.columns import parse_named
 from dg_keras.errors import UserError
 
 DESCRIPTIONS = "descriptions"
@@ -141,6 +142,11 @@ def read_descriptions(given: Any) -> dict[str, tuple[str, ...]]:
     return found
 
 
+def _as_pairs(given: Any) -> str | None:
+    return ",".join(f"{role}={column}" for role, column in parse_named(given).items()) or None
+
+
+Columns = Annotated[str | None, BeforeValidator(_as_pairs)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=0, lt=2**32)]

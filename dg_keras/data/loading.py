@@ -2,8 +2,9 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, combinations
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from dg_keras.data.domains.provenance import Provenance, with_provenance
 from dg_keras.data.io import layout
 from dg_keras.data.named import domainbed, generated, wilds
 from dg_keras.data.point_faults import with_fitting_points
-from dg_keras.data.readers import formats, own, tfds
+from dg_keras.data.readers import formats, layers, own, tfds
+from dg_keras.data.readers.columns import ColumnsAbsentError, Named, parse_named
 from dg_keras.data.splits.drawn_parts import GAP_SCHEMES, gap_scheme_named
 from dg_keras.errors import UserError, unknown
 
@@ -35,6 +37,7 @@ def load_dataset(
     data_dir: str | Path | None = None,
     split_scheme: str | None = None,
     *,
+    columns: str | Mapping[str, str] | None = None,
     side_csv: str | Path | None = None,
     domain_pattern: str | None = None,
     domain_field: str | None = None,
@@ -55,6 +58,8 @@ def load_dataset(
         data_dir: holds the named data sets; by default `$DG_KERAS_DATA`, then the cache folder.
         split_scheme: one of the data set's own schemes. Only WILDS's data sets have any, but
             `mixed-to-test` and `official_with_subsampled_test` can be drawn for all.
+        columns: those of a table or a GIS layer that have no usual name, by their roles, as in
+            `{"image": "Photo", "label": "Kind"}` or `"image=Photo,label=Kind"`.
         side_csv: a table with a row per image, whose columns count as fields.
         domain_pattern: a regular expression that finds the domain in an image's path or name.
         domain_field: the fields, comma-separated, that give the domain.
@@ -91,14 +96,21 @@ def load_dataset(
             f"{' + '.join(given)} has no split schemes of its own. Leave out --split_scheme, or "
             f"give one that can be drawn for any data: {' or '.join(GAP_SCHEMES)}."
         )
-    parts = []
+    parts, named, unnamed = [], parse_named(columns), []
     for source, called in zip(sources, given, strict=True):
         if isinstance(source, DomainDataset):
             part = own.checked(source, source.name)
         elif is_name(source):
             part = _load_named(called, root, split_scheme, download)
         else:
-            part = _read(source, root, split_scheme, provenance, splits_as_domains)
+            read = partial(_read, source, root, split_scheme, provenance, splits_as_domains)
+            try:
+                part = read(named)
+            except ColumnsAbsentError:  # They may be meant for another of the data sets.
+                unnamed.append(source)
+                if len(unnamed) == len(sources):
+                    raise
+                part = read({})
         if not part.examples and not part.problems:
             raise UserError(f"{called} holds no examples.")
         parts.append(part)
@@ -137,8 +149,9 @@ def _read(
     scheme: str | None,
     provenance: Provenance,
     splits_as_domains: bool,
+    columns: Named,
 ) -> DomainDataset:
-    path = _absolute(source)
+    path, layer = layers.split_name(_absolute(source))
     text = source if isinstance(source, str) else ""
     if name := wilds.name_of(path):
         return wilds.read(name, path, scheme)
@@ -151,6 +164,8 @@ def _read(
             path,
             needs_domain=not provenance.may_give_domains,
             fields_in_use=provenance.named_fields,
+            side_table=provenance.side_csv,
+            columns={**columns, "layer": layer} if layer else columns,
             splits_as_domains=splits_as_domains,
         )
     if len(Path(text).parts) == 1 and not Path(text).suffix:
@@ -167,7 +182,8 @@ def _described(source: object) -> str:
         kind = type(source).__name__
         raise UserError(f"A data set is a name, a path or a dg_keras.DomainDataset, not {kind}.")
     path = _absolute(source)
-    return str(source if is_name(source) or not os.path.exists(path) else path)  # noqa: PTH110
+    exists = os.path.exists(layers.split_name(path)[0])  # noqa: PTH110
+    return str(source if is_name(source) or not exists else path)
 
 
 def _has_schemes(source: DataSource) -> bool:

@@ -63,7 +63,8 @@ class MapFiles:
         if plots:
             from dg_keras.geo.plots import PlotCounts, read_plots
 
-            self.counts = PlotCounts(read_plots(plots), self._grounds, classes)
+            placed = read_plots(plots, self._grounds.values())
+            self.counts = PlotCounts(placed, self._grounds, classes)
             self.warnings += self.counts.plots.warnings
 
     def add_cell(self, name: str, cell: Frame, valid: np.ndarray, border: str | None) -> None:

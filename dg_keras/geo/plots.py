@@ -1,13 +1,13 @@
-"""Plots: reading them from GeoJSON, and each one's count and the share that a mosaic shows.
+"""Plots: reading them from a GIS layer, and each one's count and the share that a mosaic shows.
 
 What no mosaic shows is never counted as a zero.
 """
 
-import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,19 +24,21 @@ from dg_keras.data.io.georeferencing import (
     Ground,
     are_degrees,
     metres_around,
-    stated_crs,
     transformed,
+    unnamed_crs,
 )
 from dg_keras.data.io.image_facts import FEW, ODD_SHARE
 from dg_keras.data.io.rasters import Frame
+from dg_keras.data.io.sheets import cell_text
 from dg_keras.data.prediction import Prediction
-from dg_keras.data.readers import parsing
+from dg_keras.data.readers import layers
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.mosaic import centres_of
 
 _NAMES = ("plot", "plot_id", "plot_name", "plot_no", "plot_number", "name", "id", "label")
 """The properties that may name a plot. The first that a file has is the one."""
-_OTHER_FORMATS = re.compile(r"\.(shp|shx|dbf|prj|gpkg|kml|kmz|zip|fgb|gml|dxf|gdb)", re.I)
+_NAMED_AS_PLOTS = re.compile("plot", re.I)  # The layer that is read, among several.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError)
 _OVERLAP = 0.01  # The share of a plot that may lie in another from careless drawing.
 _NUMBERS = ("count", "area_m2", "imaged_m2", "coverage", "count_per_m2")
 FULL_COVERAGE = 0.99
@@ -61,12 +63,10 @@ class Plots:
     warnings: list[str]
 
 
-def read_plots(path: Path) -> Plots:
-    """Read GeoJSON in longitude and latitude, or in the CRS that it names."""
-    is_json = not _OTHER_FORMATS.fullmatch(path.suffix)
-    document: Any = parsing.load_json(path, adapt=dict) if is_json else None
-    features = _features_in(document, path)
-    crs = stated_crs(document, path) or CRS.from_string(DEGREES)
+def read_plots(path: Path, grounds: Iterable[Ground] = ()) -> Plots:
+    """Read a layer of polygons. One that names no CRS is in degrees, or in that of `grounds`."""
+    features, crs = layers.read(path, ("Polygon",), _NAMED_AS_PLOTS.search)
+    crs = crs or _unnamed_crs(path, features, grounds)
     properties = [_as_text(feature.get("properties")) for feature in features]
     key = _name_property(properties)
     metres = None
@@ -75,14 +75,14 @@ def read_plots(path: Path) -> Plots:
         if key:
             name = own.pop(key, "") or f"feature {number}"
         else:
-            name = _text(feature.get("id")) or str(number)
+            name = cell_text(feature.get("id")) or str(number)
         try:
             parts = _polygons(feature.get("geometry"))
             outline, area = _valid(parts), 0.0
             degrees = _in_degrees(outline, crs, path)
         except UserError as error:
             raise UserError(f"{path}: the plot {name} {error}.") from None
-        except (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError):
+        except _MALFORMED:
             raise UserError(f"{path}: the coordinates of the plot {name} are malformed.") from None
         if not shapely.is_valid(parts).all():
             mended.append(name)
@@ -118,33 +118,24 @@ def _warnings(path: Path, faults: Mapping[str, list[str]]) -> list[str]:
     ]
 
 
-def _features_in(document: Any, path: Path) -> list[dict[str, Any]]:
-    kind = document.get("type") if isinstance(document, dict) else None
-    if kind in ("Polygon", "MultiPolygon"):
-        return [{"geometry": document}]
-    features = [document] if kind == "Feature" else kind and document.get("features")
-    if not isinstance(features, list) or not all(isinstance(each, dict) for each in features):
+def _unnamed_crs(path: Path, features: list[layers.Feature], grounds: Iterable[Ground]) -> CRS:
+    points = np.zeros((0, 2))
+    with suppress(UserError, *_MALFORMED):  # Each plot's fault is named where it is read.
+        for feature in features:
+            if len(points := shapely.get_coordinates(_polygons(feature.get("geometry")))):
+                break
+    choices = [CRS.from_user_input(unnamed_crs(points, ground.crs)) for ground in grounds]
+    if any(choice != choices[0] for choice in choices):
         raise UserError(
-            f"{path} is not GeoJSON: --plots takes a FeatureCollection of polygons. To convert a "
-            f"shapefile, Esri JSON or the like, use QGIS or `ogr2ogr new.geojson {path.name}`."
+            f"{path} names no CRS and is not in degrees, and the images have several. Give the "
+            "layer its true CRS in QGIS, and save it again."
         )
-    return features
+    return choices[0] if choices else CRS.from_string(DEGREES)
 
 
 def _as_text(properties: Any) -> dict[str, str]:
     pairs = properties.items() if isinstance(properties, dict) else ()
-    return {key: _text(value) for key, value in pairs}
-
-
-def _text(value: Any) -> str:
-    """Write a property as text. A GIS often stores plot 7 as 7.0, and pandas a gap as NaN."""
-    if isinstance(value, float) and math.isnan(value):
-        return ""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if value is None or isinstance(value, str):
-        return (value or "").strip()
-    return json.dumps(value, ensure_ascii=False)
+    return {key: cell_text(value) for key, value in pairs}
 
 
 def _name_property(properties: list[dict[str, str]]) -> str | None:
@@ -195,9 +186,9 @@ def _in_degrees(outline: Any, crs: CRS, path: Path) -> np.ndarray:
     if are_degrees(degrees) and (crs.is_geographic or math.dist(back[0], points[0]) < 1):
         return degrees
     raise UserError(
-        f"is at {points[0, 0]:.10g}, {points[0, 1]:.10g}, which cannot be in {crs}. GeoJSON holds "
-        "longitude and latitude, unless it names its `crs`. Give the layer its true CRS in QGIS "
-        f"and export it in EPSG:4326; or run `ogr2ogr -a_srs EPSG:CODE placed.geojson {path.name}`"
+        f"is at {points[0, 0]:.10g}, {points[0, 1]:.10g}, which cannot be in {crs}. A layer that "
+        "names no CRS holds longitude and latitude, or the mosaic's own. Give it its true CRS "
+        f"in QGIS; or run `ogr2ogr -a_srs EPSG:CODE placed.geojson {path.name}`"
     )
 
 

@@ -27,7 +27,8 @@ MOST_SAMPLED = 100
 _PARTICULARS = re.compile(r"""'[^']*'|\([^)]*\)|(?<!\S)\S*[\d/.]\S*""")
 """The names, files and numbers in a message."""
 PROVENANCE_KEYS = ("side_csv", "domain_pattern", "domain_field", "group_pattern", "group_field")
-SOURCE_KEYS = {"dataset", "data_dir", "split_scheme", "bands", "value_range", *PROVENANCE_KEYS}
+SOURCE_KEYS = {"dataset", "data_dir", "split_scheme", "columns", "bands", "value_range"}
+SOURCE_KEYS |= {*PROVENANCE_KEYS}
 """The config keys that decide how the data is read."""
 DATA_KEYS = {*SOURCE_KEYS, "unseen", "val_domains"}
 

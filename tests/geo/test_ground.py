@@ -12,6 +12,7 @@ import pytest
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.geo.ground import Ground
+from tests.data.samples import put
 from tests.geo.files import (
     CENTIMETRE,
     UTM,
@@ -175,12 +176,12 @@ def test_plots_that_cannot_be_right_are_refused_with_the_cause(tmp_path, feature
         counted(tmp_path, features, crs=crs)
 
 
-@pytest.mark.parametrize("name", ["plots.shp", "plots.GPKG"])
+@pytest.mark.parametrize("name", ["plots.dxf", "plots.GML"])
 def test_other_formats_are_told_how_to_convert(tmp_path, name):
     from dg_keras.geo.plots import read_plots
 
     with pytest.raises(UserError, match=f"ogr2ogr new.geojson {name}"):
-        read_plots(tmp_path / name)
+        read_plots(put(tmp_path / name, "<other>"))
 
 
 def test_esri_json_is_told_how_to_convert(tmp_path):

@@ -41,6 +41,11 @@ def are_degrees(points: np.ndarray) -> bool:
     return bool((np.abs(points) <= (360, 90)).all())
 
 
+def unnamed_crs(points: np.ndarray, of_image: Any) -> Any:
+    """Give the CRS of a layer that names none: degrees if it can be, or else its image's."""
+    return DEGREES if are_degrees(points) else of_image
+
+
 @dataclass(frozen=True, eq=False)
 class Ground:
     """The place of a file's pixels on the Earth."""

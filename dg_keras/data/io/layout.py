@@ -37,7 +37,13 @@ _GENERIC_STEM = (
     "annotations?|coco|data|dataset|index|instances|labels|manifest|metadata|points|result"
 )
 # Label Studio's, Roboflow's and Hugging Face's, whatever the data.
-_EXPORT_NAMES = ("result.json", "_classes.csv", "metadata.csv", "metadata.jsonl")
+_EXPORT_NAMES = (
+    "result.json",
+    "_classes.csv",
+    "metadata.csv",
+    "metadata.jsonl",
+    "metadata.parquet",
+)
 
 
 def dataset_name(path: Path) -> str:

@@ -39,7 +39,9 @@ _INVISIBLE = "\N{ZERO WIDTH NO-BREAK SPACE}\N{ZERO WIDTH SPACE}"
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 # RetinaNet's tables have no header. SKU-110K's add the image's size.
-_HEADLESS = re.compile(r"[^,\n]+\.[a-zA-Z]{3,4}((, ?-?[\d.]+){4},[^,\n]+(,\d+,\d+)?|,{5})\s*$", re.M)
+_HEADLESS = re.compile(
+    r"[^,\n]+\.[a-zA-Z]{3,4}((, ?-?[\d.]+){4},[^,\n]+(,\d+,\d+)?|,{5})\s*$", re.M
+)
 _IMPLIED_HEADER = "image,x1,y1,x2,y2,class,width,height\n"
 # Spreadsheets run a cell that starts so. An apostrophe stops them, and keeps a leading space too.
 _FORMULA_START = re.compile(r"'*[=+\-@\s]")

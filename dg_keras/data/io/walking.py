@@ -88,7 +88,7 @@ def _is_dangling(entry: os.DirEntry[str]) -> bool:
 
 def _is_file(entry: os.DirEntry[str]) -> bool:
     name = entry.name.casefold()
-    stray = name in _STRAY_FILES or name.startswith("._")
+    stray = name in _STRAY_FILES or name.startswith(("._", "~$"))
     # A dangling link counts, so that it is reported as a missing image.
     return not stray and (_is_dangling(entry) or entry.is_file())
 

@@ -21,7 +21,7 @@ from dg_keras.data.io import archives, text_files
 from dg_keras.data.io.text_files import Row
 from dg_keras.data.named import downloads
 from dg_keras.data.named.downloads import plain_name
-from dg_keras.data.readers import tables
+from dg_keras.data.readers import manifest
 from dg_keras.data.readers.parsing import parse_rows
 from dg_keras.data.splits.drawn_parts import GAP_SCHEMES, ID_SCHEME, OOD_SCHEME, gap_scheme_named
 from dg_keras.errors import UserError, unknown
@@ -231,7 +231,7 @@ def _read_wheat(folder: Path, scheme: str, *other_images: Path) -> DomainDataset
     examples, notes, problems = [], [], list[Problem]()
     for split, stem in WHEAT_SCHEMES["competition" if is_rebuilt else scheme].items():
         file = folder / f"{stem}.csv"
-        part = tables.read(file, default_class="wheat_head", other_images=other_images)
+        part = manifest.read(file, default_class="wheat_head", other_images=other_images)
         problems += part.problems
         for example in part.examples:
             if domain := domains.get(_key(example.domain)):

@@ -3,9 +3,9 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -40,6 +40,7 @@ class AnnotatedPath:
     fields_in_use: Sequence[str]  # They give domains or groups, and so hold no classes.
     outer: Path | None = None  # The data set's folder, if `with_images_beside` found it.
     beside: Sequence[Path] = ()  # The files that were found there.
+    columns: Mapping[str, str] = field(default_factory=dict)  # As `--columns` has.
 
     @cached_property
     def root(self) -> Path:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, group_by, is_widespread
 from dg_keras.data.domains.side_table import IMAGE_COLUMNS
-from dg_keras.data.io import layout, text_files, walking
-from dg_keras.data.readers import parsing, tables
+from dg_keras.data.io import layout, sheets, text_files, walking
+from dg_keras.data.readers import columns, parsing
 from dg_keras.errors import UserError, counted
 
 Folders = tuple[str, ...]
@@ -43,11 +43,12 @@ _STAGES = [r"^(day|week|part) ?\d+$"]
 _UNSORTED = [r"^(test(ing)?|val(idation)?|unlabell?ed|unsorted) ?\d*$"]
 _FLAT_NOTE = "No annotations were found, so each folder is read as a class."
 REMEDY = (
-    "To use them, give them in a known format, such as a manifest with image_name, domain and "
-    "label. If the folders are the classes, move the labels out of the data"
+    "To use them, give a table's file as --dataset or its column as --columns label=NAME, and "
+    "convert any other format. If the folders are the classes, move the labels out of the data"
 )
 _TEXTS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".geojson", ".xml", ".yaml", ".yml")
-_UNREADABLE = (".parquet", ".xlsx", ".xls", ".ods", ".mat", ".pkl", ".tfrecord")
+_UNREADABLE = (".mat", ".pkl", ".tfrecord")
+_PACKED_TABLES = (".parquet", *sheets.WORKBOOK_SUFFIXES)
 _LABEL_WORD = re.compile(r"annotation|label|ground_?truth|boxes|bbox|manifest", re.I)
 _LABEL_KEY = re.compile(
     r"""["'<](b?box(es)?|bndbox|bounding_?box|objects?|annotations?|regions|shapes|detections"""
@@ -231,7 +232,9 @@ def _without_containers(folders: Folders, containers: Collection[str]) -> Folder
 
 def unread_labels(files: Sequence[Path], examples: Sequence[Example]) -> Iterator[Problem]:
     """Report each file, or kind of file, that labels images otherwise than their folders do."""
-    others = [file for file in files if file.suffix.lower() in _TEXTS + _UNREADABLE]
+    others = [
+        file for file in files if file.suffix.lower() in _TEXTS + _PACKED_TABLES + _UNREADABLE
+    ]
     if not others:
         return
     classes: _FolderClasses = defaultdict(set)
@@ -272,15 +275,15 @@ def _holds_labels(file: Path, other_than: Collection[str | None] = ()) -> bool:
 
 def _finding_in_file(file: Path, classes: _FolderClasses) -> str | None:
     suffix, start = file.suffix.lower(), text_files.peek_text(file)
-    if suffix in _UNREADABLE or not start:
-        is_promising = file.name.casefold() == "metadata.parquet" or _LABEL_WORD.search(file.stem)
-        return "is named as labels are, but none can be read from it" if is_promising else None
-    if suffix in text_files.TABLE_SUFFIXES:
+    if suffix in text_files.TABLE_SUFFIXES and suffix != ".jsonl":
         try:
-            key = text_files.key_column(file, (*IMAGE_COLUMNS, "id"))
+            key = text_files.key_column(file, (*IMAGE_COLUMNS, *columns.IMAGES, "id"))
             return _finding_in_table(text_files.read_table(file, [key]), classes)
         except UserError:
             pass  # It is no table of images, but may still be a list of them.
+    if suffix in _UNREADABLE + _PACKED_TABLES or not start:
+        is_promising = file.name.casefold() == "metadata.parquet" or _LABEL_WORD.search(file.stem)
+        return "is named as labels are, but none can be read from it" if is_promising else None
     named = _IMAGE_NAME.findall(start) if _holds_labels(file) else []
     if any(_endings(name)[-1] in classes for name in named):
         return "holds labels of these images, in a format that is not read"
@@ -288,7 +291,7 @@ def _finding_in_file(file: Path, classes: _FolderClasses) -> str | None:
 
 
 def _finding_in_table(table: text_files.CsvTable, classes: _FolderClasses) -> str | None:
-    boxes, named = tables.named_as_boxes(table.others), tables.named_as_classes(table.others)
+    boxes, named = columns.named_as_boxes(table.others), columns.named_as_classes(table.others)
     if not boxes and not named:
         return None
     known = []

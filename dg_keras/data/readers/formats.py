@@ -7,7 +7,7 @@ To add a format, write a file in this folder with two functions. Name them in `F
 - `read(given)` turns an `AnnotatedPath` into a `DomainDataset`, whose `problems` hold malformed
   rows. If each file describes many images, write `read_file(file, builder)` instead, for `_each`.
 
-`labelme.py` is a short example with `read`, and `hugging_face.py` one with `read_file`.
+`labelme.py` is a short example with `read`, and `dotdotgoose.py` one with `read_file`.
 """
 
 import re
@@ -21,24 +21,28 @@ from typing import NamedTuple, NoReturn
 from dg_keras.data.dataset import DomainDataset, Problem, is_widespread
 from dg_keras.data.io import archives, layout, text_files, walking
 from dg_keras.data.readers import (
+    camtrap,
     cell_counter,
     coco,
     cvat,
     dotdotgoose,
     folders,
-    gis_points,
+    gis,
     hdf5_features,
-    hugging_face,
     label_studio,
     labelme,
+    layers,
     lists,
+    manifest,
     megadetector,
+    table_kinds,
     tables,
     voc,
     yolo,
 )
 from dg_keras.data.readers.annotation_files import AnnotatedPath, ReadFile, read_each
-from dg_keras.errors import UserError
+from dg_keras.data.readers.columns import ColumnsAbsentError, Named
+from dg_keras.errors import UserError, unknown
 
 
 class Format(NamedTuple):
@@ -53,31 +57,35 @@ def _each(read_file: ReadFile, *, may_overlap: bool = False) -> partial[DomainDa
 
 _COCO = Format("COCO JSON", coco.owns, _each(coco.read_file, may_overlap=True))
 _YOLO = Format("YOLO", yolo.owns, yolo.read)
+_TABLE = Format("a table of labels", table_kinds.is_table, _each(tables.read_file))
+_METADATA = Format("Hugging Face's metadata", table_kinds.owns_metadata, _TABLE.read)
 FORMATS = [
     _COCO,
     Format("CVAT XML", cvat.owns, _each(cvat.read_file, may_overlap=True)),
     Format("Pascal VOC", voc.owns, voc.read),
     _YOLO,
-    Format("Kaggle's wheat CSV", tables.owns_wheat, tables.read_wheat),
+    Format("Kaggle's wheat CSV", table_kinds.owns_wheat, tables.read_wheat),
     Format("'path label' lists", lists.owns, lists.read),
 ]
 # These often lie beside what was converted from them or to them, and yield to the above.
 MINOR_FORMATS = [
-    Format("TensorFlow's detection CSV", tables.owns_boxes, _each(tables.read_boxes)),
-    Format("a CSV of points", tables.owns_points, _each(tables.read_points)),
-    Format("Roboflow's _classes.csv", tables.owns_classes, _each(tables.read_classes)),
+    Format("TensorFlow's detection CSV", table_kinds.owns_boxes, _TABLE.read),
+    Format("a CSV of points", table_kinds.owns_points, _TABLE.read),
+    Format("Roboflow's _classes.csv", table_kinds.owns_classes, _TABLE.read),
     Format("LabelMe JSON", labelme.owns, labelme.read),
     Format("Label Studio JSON", label_studio.owns, _each(label_studio.read_file)),
     Format("MegaDetector's results", megadetector.owns, _each(megadetector.read_file)),
-    Format("Hugging Face's metadata", hugging_face.owns, _each(hugging_face.read_file)),
+    _METADATA,
 ]
-_GIS = Format("a GIS layer of points", gis_points.owns, gis_points.read)
+_GIS = Format("a GIS layer", gis.owns_points, gis.read)
+_CAMTRAP = Format("Camtrap DP or Wildlife Insights", camtrap.owns, camtrap.read)
 _DOTDOTGOOSE = Format("DotDotGoose's .pnt", dotdotgoose.owns, _each(dotdotgoose.read_file))
-# Counting tools' own files, which yield to all others.
+# Counting tools' own files, and camera traps' packages, which yield to all those.
 POINT_FORMATS = [
     Format("ImageJ's Cell Counter XML", cell_counter.owns, cell_counter.read),
     _DOTDOTGOOSE,
     _GIS,
+    _CAMTRAP,
 ]
 _UNKNOWN = (
     "in none of the known formats: a manifest, a folder for each class, "
@@ -86,11 +94,11 @@ _UNKNOWN = (
 )
 # A damaged file still goes to a reader, which says what is wrong with it.
 _BY_SUFFIX = {".json": _COCO, ".yaml": _YOLO, ".yml": _YOLO, ".pnt": _DOTDOTGOOSE}
-_BY_SUFFIX |= dict.fromkeys(gis_points.SUFFIXES, _GIS)
+_BY_SUFFIX |= dict.fromkeys(layers.SUFFIXES, _GIS)
 _EXPORT_SUFFIXES = (".csv", ".data", ".json", ".xml", ".yaml")
 # Exports that are not read: the patterns that all occur near a file's start, and the advice.
 _UNSUPPORTED = {
-    (r'"_via_|"(shape|file)_attributes"\s*:|\bregion_shape_attributes\b',): (
+    (r'"_via_|"(shape|file)_attributes"\s*:',): (
         "is from the VGG Image Annotator (VIA). Open it there, and choose "
         'Annotation > "Export Annotations (COCO format)".'
     ),
@@ -109,6 +117,8 @@ def read_path(
     *,
     needs_domain: bool = True,
     fields_in_use: Sequence[str] = (),
+    side_table: Path | None = None,
+    columns: Named | None = None,
     splits_as_domains: bool = False,
 ) -> DomainDataset:
     """Read a file, a folder or a zip in whichever format it is.
@@ -117,24 +127,29 @@ def read_path(
         path: an absolute path that exists.
         needs_domain: whether a manifest must have the column `domain`.
         fields_in_use: the fields that give domains or groups, and so hold no classes.
+        side_table: a table that describes the images, and so does not label them.
+        columns: those that the user names, of a table or a GIS layer.
         splits_as_domains: whether folders of `split/class/image` are `domain/class/image`.
     """
-    archive = path if archives.is_archive(path) else None
+    archive = path if archives.is_archive(path) and not gis.is_layer(path) else None
     if archive:
         unpacked = archives.unpacked(archive)
         path = archives.without_wrapper(unpacked)
     if not path.is_dir() and not path.is_file():  # Such as a pipe, which a look would empty.
         raise UserError(f"{path} is {_UNKNOWN}")
-    if hdf5_features.recognises(path):
+    given = AnnotatedPath(path, _TABLE.owns, fields_in_use, columns=columns or {})
+    if columns:
+        dataset = _read_by_columns(given)
+    elif hdf5_features.recognises(path):
         dataset = hdf5_features.read(path)
     elif found := recognises(path, needs_domain=needs_domain):
-        dataset = _read_annotated(path, found, fields_in_use)
-    elif tables.recognises(path, needs_domain=needs_domain):
-        dataset = tables.read(path, needs_domain=needs_domain)
+        dataset = _read_annotated(given, found)
+    elif manifest.recognises(path, needs_domain=needs_domain):
+        dataset = manifest.read(path, needs_domain=needs_domain)
     elif path.is_dir():
-        dataset = folders.read(path, splits_as_domains=splits_as_domains, classes_alone=True)
-        unread = folders.unread_labels(walking.all_files(path), dataset.examples)
-        dataset = replace(dataset, problems=[*unread, *dataset.problems])
+        dataset = _read_folder(given, side_table, splits_as_domains)
+    elif table_kinds.is_table(path):
+        dataset = _read_as(_TABLE, given)
     else:
         raise UserError(f"{path} is {_UNKNOWN}")
     if archive:  # Its own name stands for that of its folder in the cache.
@@ -154,7 +169,7 @@ def read_path(
 
 def recognises(path: Path, *, needs_domain: bool = True) -> dict[Format, Path]:
     """Find a path's formats, with a file of each. A manifest beside them may outrank them."""
-    if path.is_dir() and tables.recognises(path):
+    if path.is_dir() and manifest.recognises(path):
         return {}
     files = walking.all_files(path) if path.is_dir() else [path]
     others = [file for file in files if file.suffix.lower() not in walking.IMAGE_SUFFIXES]
@@ -165,16 +180,92 @@ def recognises(path: Path, *, needs_domain: bool = True) -> dict[Format, Path]:
         firsts = {each: next(filter(each.owns, others), None) for each in rank}
         if found := {each: file for each, file in firsts.items() if file}:
             return found
-        if path.is_dir() and tables.recognises(path, needs_domain=needs_domain):
+        if path.is_dir() and manifest.recognises(path, needs_domain=needs_domain):
             return {}
     if path.is_dir():
         return {}
-    promised = _GIS if gis_points.holds_points(path) else _BY_SUFFIX.get(path.suffix.lower())
+    promised = _GIS if gis.is_layer(path) else _BY_SUFFIX.get(path.suffix.lower())
     return {promised: path} if promised else {}
 
 
-def _read_annotated(path: Path, found: dict[Format, Path], in_use: Sequence[str]) -> DomainDataset:
-    first, file = next(iter(found.items()))
+def _read_as(kind: Format, given: AnnotatedPath, files: Sequence[Path] = ()) -> DomainDataset:
+    """Read the `files`, or else all that are in a format."""
+    dataset = kind.read(replace(given, owns=set(files).__contains__ if files else kind.owns))
+    problems = [*dataset.problems, *layout.nested_domains(dataset.examples)]
+    return replace(dataset, problems=problems, whole_groups=True)
+
+
+def _read_by_columns(given: AnnotatedPath) -> DomainDataset:
+    """Read the package, the tables or the layers whose columns the user names."""
+    path, named = given.path, given.columns
+    if any(map(camtrap.owns, given.files)):
+        return _read_as(_CAMTRAP, given)
+    if path.is_dir():
+        if found := table_kinds.among(given.files, named):
+            return _read_as(_TABLE, given, found)
+        if gis.among(given.files):
+            return _read_as(_GIS, given)
+    elif gis.is_layer(path) and "image" not in named:
+        return _read_as(_GIS, given)
+    elif table_kinds.is_table(path):
+        if not (absent := table_kinds.absent_from(path, named)):
+            return _read_as(_TABLE, given)
+        if header := table_kinds.header_of(path, named):
+            raise ColumnsAbsentError(f"{path}: {unknown('column', absent[0], header)}")
+    names = ", ".join(map(repr, filter(None, named.values())))
+    raise ColumnsAbsentError(
+        f"--columns names {names or 'no column'}, but {path} holds no table or GIS layer that has "
+        "such columns and labels its images."
+    )
+
+
+def _read_folder(
+    given: AnnotatedPath, side_table: Path | None, splits_as_domains: bool
+) -> DomainDataset:
+    """Read a folder for each class, or else the tables or layers that lie among the images."""
+    found = table_kinds.among(given.files, {})
+    own, layered = [file for file in found if file != side_table], gis.among(given.files)
+
+    def by_files() -> DomainDataset:
+        if len(found) == 1 and text_files.has_columns(found[0], ["BoxesString"]):
+            return manifest.read(found[0])
+        return _read_as(_TABLE, given, own or found) if found else _read_as(_GIS, given)
+
+    try:
+        by_folders = folders.read(
+            given.path, splits_as_domains=splits_as_domains, classes_alone=True
+        )
+    except UserError:
+        if found or layered:
+            return by_files()
+        raise
+    is_flat = not by_folders.has_splits and by_folders.domains == [given.path.name]
+    is_faulty = any(problem.severity == "error" for problem in by_folders.problems)
+    if (is_faulty and found) or ((is_faulty or is_flat) and layered and not own):
+        return by_files()
+    unread = list(folders.unread_labels(given.files, by_folders.examples))
+    if own:
+        # Under domains or splits, the folders may as well be the classes as a table's column.
+        yields = is_flat or bool(by_folders.problems)
+        try:
+            by_table = by_files()
+        except UserError:
+            if yields:
+                raise
+        else:
+            classes = {example.source: example.label for example in by_folders.examples}
+            pairs = [(classes[e.source], e.label) for e in by_table.examples if e.source in classes]
+            has_marks = by_table.task == "detection"
+            if yields and (has_marks or not folders.follow_folders(pairs)):
+                return by_table
+            if not (unread or has_marks or folders.follow_folders(pairs)):
+                message = f"it gives other classes than the folders do. {folders.REMEDY}"
+                unread = [Problem("error", str(own[0]), message)]
+    return replace(by_folders, problems=[*unread, *by_folders.problems])
+
+
+def _read_annotated(given: AnnotatedPath, found: dict[Format, Path]) -> DomainDataset:
+    path, (first, file) = given.path, next(iter(found.items()))
 
     def read() -> DomainDataset:
         if len(found) > 1:
@@ -183,9 +274,7 @@ def _read_annotated(path: Path, found: dict[Format, Path], in_use: Sequence[str]
                 f"{path} holds {listed}. Give the path of one annotation file, "
                 "or of the folder that holds only one format's files."
             )
-        dataset = first.read(AnnotatedPath(path, first.owns, in_use))
-        problems = [*dataset.problems, *layout.nested_domains(dataset.examples)]
-        return replace(dataset, problems=problems, whole_groups=True)
+        return _read_as(first, given)
 
     by_folders = None
     if first not in FORMATS and path.is_dir():
@@ -209,11 +298,11 @@ def _annotations_or_folders(
     is_sound = all(problem.severity != "error" for problem in annotated.problems)
     has_boxes = any(example.marks is not None for example in annotated.examples)
     agrees = is_sound and not has_boxes and folders.follow_folders(pairs)
-    if agrees and annotations.owns is hugging_face.owns:  # Its labels often number the folders.
+    if agrees and annotations is _METADATA:  # Its labels often number the folders.
         return by_folders
     covers_most = 2 * len(annotated) > len(folder_classes)
     has_other_classes = set(annotated.classes).isdisjoint(by_folders.classes)
-    lies_among_images = annotations.owns in (labelme.owns, hugging_face.owns)
+    lies_among_images = annotations.owns in (labelme.owns, _METADATA.owns)
     if covers_most and (has_other_classes or by_folders.has_splits or lies_among_images):
         return annotated
     if agrees or (is_sound and not is_widespread(len(annotated), len(folder_classes))):

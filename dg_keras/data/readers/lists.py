@@ -14,7 +14,7 @@ from pathlib import Path
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, group_by
 from dg_keras.data.io import layout, text_files, walking
-from dg_keras.data.readers import parsing, tables
+from dg_keras.data.readers import manifest, parsing
 from dg_keras.data.readers.annotation_files import AnnotatedPath
 from dg_keras.errors import UserError
 
@@ -38,7 +38,7 @@ def owns(file: Path) -> bool:
     lines = filter(None, map(_LINE.fullmatch, parsing.first_lines(file)))
     paths = (Path(layout.image_name(line["path"].strip('"'))) for line in lines)
     names_images = any(path.suffix.lower() in walking.IMAGE_SUFFIXES for path in paths)
-    return names_images and not text_files.has_columns(file, tables.REQUIRED)
+    return names_images and not text_files.has_columns(file, manifest.REQUIRED)
 
 
 def read(given: AnnotatedPath) -> DomainDataset:

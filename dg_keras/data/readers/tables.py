@@ -1,412 +1,329 @@
-"""Tables of labels: our manifest and points, and those of TensorFlow, Kaggle's wheat and Roboflow.
+"""Any table of labels, with a row for each image or for each object.
 
-A manifest has a row per image, with its domain, and its label or boxes:
+    filename,class,xmin,ymin,xmax,ymax        image,x,y,species        id,label
+    a.jpg,head,10,20,50,60                    a.jpg,104.5,220,seal     0f3a,rust
 
-    image_name,BoxesString,LabelsString,domain,split
-    a.jpg,10 20 50 60;70 20 95 64,head;weed,north,train
-    b.jpg,no_box,,south,test
-
-`label` stands in place of the boxes for classification. Images lie beside the file or in `images/`.
-Rows of one `group` stay in one split.
-
-TensorFlow's has a row per box, in pixels: `filename`, `xmin` to `ymax`, and perhaps `class`,
-`domain`, `split` and `group`. A row without class and corners is an image without boxes. Images are
-found as COCO's are. Kaggle's has `image_id`, `bbox` as `[x, y, width, height]` and the domain as
-`source`, with images beside it, in `train/` or in `images/`. Roboflow's has a row per image and a
-column of 0 and 1 for each class. In all of them, further columns are fields.
-
-A table of points is as TensorFlow's, with `x` and `y` in place of the corners.
+`columns.py` has the names that are known. A row without class and geometry is an image with nothing
+in it. A column of 0 and 1 for each class may stand for the class, as in Roboflow's `_classes.csv`.
+`domain`, `split` and `group` outrank the paths, and further columns are fields. Images are found as
+COCO's are or, if none is there, anywhere in the data's folder.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
-from dg_keras.data.dataset import PAGE_MARK, DomainDataset, Example, Problem, TaskName
-from dg_keras.data.domains.provenance import ways_to_give_domains
-from dg_keras.data.io import layout, text_files, walking
-from dg_keras.data.io.text_files import CsvTable, Row, column_key, has_columns
-from dg_keras.data.io.walking import ImageFinder
-from dg_keras.data.readers import parsing
+import numpy as np
+
+from dg_keras.data.dataset import PAGE_MARK, BoxFormat, DomainDataset, Example
+from dg_keras.data.domains.side_table import columns_named
+from dg_keras.data.io import images, layout, sheets, text_files, walking
+from dg_keras.data.io.georeferencing import Ground, unnamed_crs
+from dg_keras.data.io.text_files import BLANK, Row
+from dg_keras.data.readers import cells, columns, parsing, table_images, table_kinds
 from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile, DatasetBuilder
-from dg_keras.data.readers.parsing import LabelledBox, LabelledPoint
+from dg_keras.data.readers.cells import Mark
+from dg_keras.data.readers.columns import CORNERS, PLACE, Geometry, present
 from dg_keras.errors import UserError
 
-REQUIRED = ("image_name", "domain")
-OPTIONAL = ("domain", "label", "BoxesString", "LabelsString", "split", "group")
-_IMAGE_COLUMNS = ("filename", "image_name", "image", "image_path", "image_id", "path", "frame")
-_OF_THE_IMAGE = ("domain", "split", "group")
-_MARK = re.compile(r"[01]([.,]0*)?([eE][-+]?0+)?")
-_WHEAT_COLUMNS = ("image_id", "bbox")
-_CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_PLACE = ("x", "y")
-_CLASS_COLUMNS = [
-    "class", "label", "class_name", "category", "name", "class_id", "labels", "classes",
-    "categories", "label_name", "class_label", "category_name", "species", "species_name",
-    "object", "object_name", "object_class", "object_type", "cls", "taxon", "scientific_name",
-    "common_name", "label_id", "category_id", "species_id",
-]  # fmt: skip
-"""The names that the column of a box's class may have, the preferred first."""
-_OF_WHOLE_IMAGES = ["diagnosis", "disease", "dx", "target", "ground_truth", "LabelsString"]
-_BOX_COLUMNS = [
-    _CORNERS,
-    ("x1", "y1", "x2", "y2"),
-    ("x0", "y0", "x1", "y1"),
-    ("left", "top", "right", "bottom"),
-    ("left", "top", "width", "height"),
-    ("x", "y", "w", "h"),
-    ("x", "y", "width", "height"),
-]
-_WHOLE_BOX_COLUMNS = ("bbox", "bboxes", "boxes", "box", "boxesstring")
-# Where, when and by whom an image was taken or labelled, and how well its objects show.
-_NO_CLASS = re.compile(
-    r"site|farm|field|plot|location|place|region|country|city|camera|sensor|device|source|hospital"
-    r"|date|time|year|season|day|session|flight|video|sequence|frame|patient|slide|scene|weather"
-    r"|annotator|labell?er|author|user|reviewer|checked|verified|note|comment|remark|licen[cs]e"
-    r"|file|image|photo|path|url|fold|set$|batch|geometry|width|height|depth|area|size"
-    r"|score|conf|occlu|truncat|difficult|crowd|pose|visib|ignore|angle|rotation|track|instance"
-    r"|index|unnamed|^(box|bbox|object|obj|row|annotation|ann)?(id|no|number)$"
-)
-_NAMED_AS_CLASS = re.compile(r"(class|label|category|species|taxon)(name|id|idx|index|code)?$")
+_SAMPLE = 200  # The rows by which two columns are compared.
+_NOTHING = re.compile(r"no.?(finding|object|box)s?|background|empty|blank|none|negative", re.I)
+_VIDEO = re.compile(r"\.(avi|asf|m4v|mkv|mov|mp4|mpe?g|wmv)$", re.I)
+_LISTS_OF_OBJECTS = (("objects",), ("annotations",))  # A label beside one is the whole image's.
 
 
-def recognises(path: Path, *, needs_domain: bool = True) -> bool:
-    if path.is_dir():
-        return bool(_manifests_in(path, needs_domain))
-    # Any other table is taken too, so that its owner hears which column it lacks.
-    return path.suffix.lower() in text_files.TABLE_SUFFIXES or has_columns(path, REQUIRED)
+def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
+    _Table(file, builder).read(file.finder())
 
 
-def _is_manifest(file: Path, needs_domain: bool = False) -> bool:
-    """Recognise a manifest's header. A table with a label and places has a row per object."""
-    required = REQUIRED if needs_domain else ["image_name"]
-    if has_columns(file, [*required, "BoxesString"]):
-        return True
-    has_labels = has_columns(file, [*required, "label"])
-    return has_labels and not has_columns(file, _CORNERS) and not owns_points(file)
+class _Table:
+    """A table whose columns are settled, and whose rows can then be read."""
 
+    default_class = layout.DEFAULT_CLASS
+    of_the_image: Sequence[str] = ("domain", "split", "group")
 
-def read(
-    path: Path,
-    *,
-    default_class: str = layout.DEFAULT_CLASS,
-    other_images: Sequence[Path] = (),
-    needs_domain: bool = True,
-) -> DomainDataset:
-    """Read a manifest, or the only one in a folder. Its images may also be in `other_images`."""
-    file, *others = _manifests_in(path, needs_domain) if path.is_dir() else [path]
-    if others:
-        names = ", ".join(each.name for each in [file, *others])
-        raise UserError(
-            f"{path} holds several manifests ({names}). Give the path of one, "
-            "or repeat --dataset to join them."
-        )
-    required = REQUIRED if needs_domain else ["image_name"]
-    data_name = layout.dataset_name(path)
-    try:
-        table = text_files.read_table(file, required, [c for c in OPTIONAL if c not in required])
-    except UserError as error:
-        if has_columns(file, ["image_name"]) and not has_columns(file, required):
-            raise UserError(f"{error}\n{ways_to_give_domains()}") from None
-        raise
-    present = [column for column in ("label", "BoxesString") if column in table.columns]
-    filled = [column for column in present if any(row[column] for row in table.rows)] or present
-    if len(filled) != 1:
-        raise UserError(
-            f"{file}: the header needs 'label' (for classification) or 'BoxesString' (for "
-            "detection), and not both. The classes of boxes go in 'LabelsString'."
-        )
-    has_boxes = filled == ["BoxesString"]
-    has_splits = any(row.get("split") for row in table.rows)
-    base = layout.root_of(file.parent)
-    folders = [file.parent, file.parent / "images", *other_images]
-    finder = ImageFinder(folders, [base, base / "images"])
+    def __init__(self, file: AnnotationFile, builder: DatasetBuilder) -> None:
+        self.file, self.path, self.builder = file, file.path, builder
+        self.named = named = file.given.columns
+        self.header = header = table_kinds.header_of(self.path, named)
+        self.image_columns, geometries = self._candidates()
+        self.geometry = geometries[0] if geometries else None
+        self.placing = placing = self.geometry.columns if self.geometry else ()
+        taken = [*file.given.fields_in_use, *self.image_columns]
+        classes = columns.classes_among(header, bool(placing), taken)
+        classes = present([named["label"]], header) if "label" in named else classes
+        self.folders = present([named["folder"]] if "folder" in named else columns.FOLDERS, header)
+        self.alike = [named.get(role, role) for role in self.of_the_image]
+        rivals = [column for other in geometries[1:] for column in other.columns]
+        weighed = [*self.image_columns[1:], *classes, *self.folders, *rivals]
+        required = [*self.image_columns[:1], *placing]
+        optional = present([*weighed, *self.alike, "width", "height"], header)
+        other_key = text_files.column_key if placing or classes else str  # A+ is not A-.
+        table = text_files.read_table(self.path, required, optional, other_key)
+        if not self.image_columns:
+            raise self._lacks("a column of images", "image")
+        builder.problems += table.problems
+        self.rows = list(map(_with_json_opened, table.rows))
+        self.sample = self.rows[:: len(self.rows) // _SAMPLE + 1]
+        self.label = self._class_column(classes)
+        self.ones = [] if self.label or placing else self._columns_of_ones(table.others)
+        if not (placing or self.label or self.ones):
+            raise self._lacks("a column of classes, and those of boxes or points", "label")
+        self.spare = [name for name in present(weighed, header) if name != self.label]
+        for rival in () if self.is_ranked else geometries[1:]:
+            self._require_same_objects(rival)
 
-    def example(row: Row) -> Example:
-        name = layout.image_name(row.filled("image_name"))
-        boxes = text_files.parse_boxes(row["BoxesString"]) if has_boxes else None
-        return Example(
-            name=name,
-            domain=row.filled("domain") if "domain" in row.cells else data_name,
-            source=finder.find(name),
-            label=None if has_boxes else row.filled("label"),
-            boxes=boxes,
-            box_labels=() if boxes is None else _box_labels(row, len(boxes), default_class),
-            split=layout.split_name(row.filled("split")) if has_splits else None,
-            group=row.get("group") or None,
-            origin=row.origin,
-            fields=row.others,
+    def _candidates(self) -> tuple[list[str], list[Geometry]]:
+        named = self.named
+        return columns.images_among(self.header, named), table_kinds.geometries_of(self.path, named)
+
+    @property
+    def is_ranked(self) -> bool:
+        """True for the tables that the manual lays out, in which a further column is a field."""
+        return self.placing in (CORNERS, PLACE) and self.image_columns[0] in columns.RANKED_IMAGES
+
+    def _lacks(self, what: str, role: str) -> UserError:
+        if not self.header:
+            return UserError(f"{self.path}: the file is empty.")
+        found = ", ".join(cell[:40] for cell in self.header[:20])
+        return UserError(
+            f"{self.path}: the header lacks {what}, by any usual name. It has: {found!r}. Name "
+            f"yours, as with --columns {role}=NAME."
         )
 
-    examples, problems = parsing.parse_rows(example, table)
-    problems += _unread_columns(file, table, has_boxes)
-    task: TaskName = "detection" if has_boxes else "classification"
-    return DomainDataset(data_name, task, examples, problems)
+    def _class_column(self, in_header: list[str]) -> str:
+        further = dict.fromkeys(column for row in self.rows for column in row.others)
+        if "label" in self.named:
+            return next(iter(in_header or columns_named(self.named["label"], further)), "")
+        taken = [*self.file.given.fields_in_use, *self.header]
+        in_json = columns.classes_among(further, bool(self.placing), taken)
+        choices = in_header + [columns_named(name, further)[0] for name in in_json]
+        rows = [row.others | row.cells for row in self.rows] if len(choices) > 1 else []
+        of_hugging_face = ["label"] if self.path.stem.casefold() == "metadata" else []
+        ranked = columns.RANKED_CLASSES if self.is_ranked else of_hugging_face
+        label, problems = columns.one_of_classes(self.path, choices, rows, ranked)
+        self.builder.problems += problems
+        return label
+
+    def _columns_of_ones(self, others: Sequence[str]) -> list[str]:
+        rows = [row.others for row in self.rows]
+        if table_kinds.owns_classes(self.path):
+            return [c for c in others if any(columns.ONE_OR_ZERO.fullmatch(r[c]) for r in rows)]
+        return columns.of_ones(others, rows)
+
+    def _require_same_objects(self, rival: Geometry) -> None:
+        def numbers(row: Row, geometry: Geometry | None) -> list[float]:
+            with suppress(UserError):  # A bad row is reported where it is read.
+                assert geometry
+                return [x for _, shape in cells.marks_in(row.cells, geometry) for x in shape]
+            return []
+
+        for row in self.sample:
+            ours, theirs = numbers(row, self.geometry), numbers(row, rival)
+            slack = 1.5 if max(ours, default=0) > columns.LARGEST_FRACTION else 0.01
+            if theirs and (len(ours) != len(theirs) or not np.allclose(ours, theirs, atol=slack)):
+                raise UserError(
+                    f"{row.origin}: both ({self.geometry}) and ({rival}) could place the objects, "
+                    "and they differ. Say which, as with --columns xmin=A,ymin=B,xmax=C,ymax=D, "
+                    "x=A,y=B,width=C,height=D or geometry=A."
+                )
+
+    def _locator(self, finder: walking.ImageFinder) -> table_images.Locate:
+        """Choose the column that does name files. Scoring needs none, so there may be none."""
+        finds: list[table_images.Find] = [partial(table_images.near, finder)]
+        if not present([PAGE_MARK], self.header):  # The page for marking saves whole paths.
+            finds.append(table_images.Anywhere(self.file))
+        folders = ["", *self.folders] if self.is_ranked else [*self.folders, ""]
+        folders = self.folders or [""] if "folder" in self.named else folders
+        fitting = table_images.fitting_locators(finds, folders, self.image_columns, self.sample)
+        if not fitting:
+            if "image" not in self.named and self.image_columns[0] in columns.VAGUE_IMAGES:
+                raise self._lacks("a column that names the images in its folder", "image")
+            return table_images.locator(finds[0], folders[0], self.image_columns[0])
+        best = max(fitting, key=lambda column: 0 if self.is_ranked else len(fitting[column][1]))
+        locate, files = fitting[best]
+        for other, (_, theirs) in () if self.is_ranked else fitting.items():
+            if len(theirs) == len(files) and theirs != files:
+                raise UserError(
+                    f"{self.path}: both {best!r} and {other!r} name images, and they differ. Say "
+                    f"which are labelled, as with --columns image={other}."
+                )
+        return locate
+
+    def read(self, finder: walking.ImageFinder) -> None:
+        problems, locate = self.builder.problems, self._locator(finder)
+        names, by_image, videos = dict[Path, str](), defaultdict(list), []
+        for row in self.rows:
+            with parsing.reporting(row.origin, problems):
+                name, image = locate(row)
+                if _VIDEO.search(name):
+                    videos.append(row.origin)
+                else:  # By file, so that two forms of a name are one image.
+                    names.setdefault(image, name)
+                    by_image[image].append(row)
+        problems += parsing.counted_warnings(videos, "a video is left out")
+        marks: dict[Path, list[Mark]] = {}
+        for image, rows in by_image.items():
+            with parsing.reporting(rows[0].origin, problems):
+                parts = [(row.origin, row) for row in rows]
+                found = parsing.parse_all(partial(self._marks, first=rows[0]), parts, problems)
+                marks[image] = [mark for own in found for mark in own]
+        every = [mark for own in marks.values() for mark in own]
+        shapes = [shape for _, shape in every if shape]
+        has_classes = self.label or any(label != self.default_class for label, _ in every)
+        if not has_classes and "label" not in self.named:
+            further = [[row.others for row in rows] for rows in by_image.values()]
+            problems += columns.unread_classes(self.path, further)
+        are_fractions = self._are_fractions(shapes)
+        has_points = len(self.placing) == 2 or any(len(shape) == 2 for shape in shapes)
+        is_sized = not has_points and {"width", "height"}.isdisjoint(map(str.lower, self.placing))
+        for image, own in marks.items():
+            rows = by_image[image]
+            with parsing.reporting(rows[0].origin, problems):
+                if shapes:
+                    own = [(x, shape) for x, shape in own if shape or not _NOTHING.fullmatch(x)]
+                    own = self._in_pixels(own, image, are_fractions)
+                tagged = rows if self.placing in _LISTS_OF_OBJECTS else []
+                self.builder.add(
+                    self._example(names[image], image, rows),
+                    [mark for mark in own if len(mark[1]) != 2],
+                    points=[mark for mark in own if len(mark[1]) == 2] if has_points else None,
+                    tags=[tag for row in tagged for tag in self._classes(row)],
+                    box_format=self._box_format,
+                    size=(rows[0].get("width"), rows[0].get("height")) if is_sized else (0, 0),
+                )
+
+    def _marks(self, row: Row, first: Row) -> list[Mark]:
+        """Read a row's objects, given its image's first row. One that is not drawn has no shape."""
+        for column in self.alike:
+            if column in row.cells and column != "group":
+                row.filled(column)
+            if layout.folded(row.get(column)) != layout.folded(first.get(column)):
+                raise UserError(f"an earlier row gives this image the {column} {first[column]!r}")
+        in_json = "" if self.label else self.named.get("label", "")
+        marks = cells.marks_in(row.cells, self.geometry, in_json) if self.geometry else []
+        if not marks:
+            says_none = any(row[column] not in BLANK for column in self.placing)  # Such as `[]`.
+            if says_none or len(self.placing) == 2 or self.placing in _LISTS_OF_OBJECTS:
+                return []
+            return [(label, []) for label in self._classes(row)]
+        if all(label for label, _ in marks):
+            return marks
+        if not self.label or marks[0][1] in ([0] * 4, [-1] * 4):  # Those stand for no object.
+            return [(self.default_class, shape) for _, shape in marks]
+        cell = row.get(self.label) or row.others.get(self.label, "")
+        classes = cells.parsed(cell) if len(self.placing) == 1 else cell
+        return cells.labelled(marks, classes, self.label)
+
+    def _classes(self, row: Row) -> list[str]:
+        for column in self.ones:
+            if not columns.ONE_OR_ZERO.fullmatch(row.others[column]):
+                raise UserError(f"{column!r} is {row.others[column]!r}, not 0 or 1")
+        if self.ones:
+            return [c for c in self.ones if row.others[c][0] == "1" and c != "Unlabeled"]
+        cell = row.get(self.label) or row.others.get(self.label, "")
+        if self.is_ranked:
+            return [cell] if cell else []
+        names = listed if isinstance(listed := cells.parsed(cell), list) else [cell]
+        return [name for name in map(sheets.cell_text, names) if name not in BLANK]
+
+    def _example(self, name: str, image: Path, rows: Sequence[Row]) -> Example:
+        first, read = rows[0], {self.label, *self.ones}
+        pairs = [pair for row in rows for pair in row.others.items() if pair[0] not in read]
+        fields = parsing.agreed_fields(pairs + [(c, row[c]) for row in rows for c in self.spare])
+        roles = zip(self.of_the_image, self.alike, strict=True)
+        fields |= {role: first[column] for role, column in roles if first.get(column)}
+        example = self.file.example(name, image, first.origin, fields)
+        return replace(example, group=first.get("group") or None)
+
+    @cached_property
+    def _is_wkt(self) -> bool:
+        return len(self.placing) == 1 and any(cells.is_wkt(r[self.placing[0]]) for r in self.rows)
+
+    @cached_property
+    def _box_format(self) -> BoxFormat:
+        form = self.geometry.form if self.geometry else "xyxy"
+        return "xyxy" if form == "point" or form == "outline" or self._is_wkt else form
+
+    def _are_fractions(self, shapes: Sequence[list[float]]) -> bool:
+        """Tell whether boxes are fractions of their images, where the names leave no other doubt.
+
+        `box_faults` weighs the rest: `x, y, w, h` in fractions may be YOLO's, from the centre.
+        """
+        is_open_images = present(["LabelName"], self.header)
+        if not shapes or len(self.placing) < 4 or (self.is_ranked and not is_open_images):
+            return False
+        if self._box_format == "xywh" and self.placing[0].lower().endswith("x"):
+            return False
+        numbers = np.array(shapes)
+        return bool(np.abs(numbers).max() <= columns.LARGEST_FRACTION and (numbers % 1).any())
+
+    def _in_pixels(self, marks: list[Mark], image: Path, are_fractions: bool) -> list[Mark]:
+        if not (are_fractions or self._is_wkt) or not any(shape for _, shape in marks):
+            return marks
+        shapes = [np.reshape(shape, (-1, 2)) for _, shape in marks]
+        if are_fractions:
+            size = images.upright_size(image)
+            shapes = [shape * size for shape in shapes]
+        elif ground := Ground.if_known(image):  # Places on the map show by falling in the image.
+            crs = unnamed_crs(np.vstack(shapes), ground.crs)
+            shapes = [np.sort(ground.in_pixels(shape, crs), axis=0) for shape in shapes]
+            middle = np.median(np.vstack(shapes), axis=0)
+            if not ((middle >= 0) & (middle <= ground.size)).all():
+                return marks
+        else:
+            return marks
+        moved = (shape.round(2).ravel().tolist() for shape in shapes)
+        return [(label, shape) for (label, _), shape in zip(marks, moved, strict=True)]
 
 
-def _manifests_in(folder: Path, needs_domain: bool) -> list[Path]:
-    tables = [path for path in walking.files_in(folder) if path.suffix.lower() in (".csv", ".tsv")]
-    return [path for path in tables if _is_manifest(path, needs_domain)]
+def _with_json_opened(row: Row) -> Row:
+    """Make further columns of the keys in a cell's JSON, such as VIA's attributes."""
+    opened = {c: cells.parsed(cell) for c, cell in row.others.items() if cell[:1] in ("{", "[")}
+    records = {
+        c: x
+        for c, x in opened.items()
+        if isinstance(x, dict) or (c == "tags" and x != row.others[c])
+    }
+    plain = {column: cell for column, cell in row.others.items() if column not in records}
+    return replace(row, others=parsing.json_fields(records) | plain) if records else row
 
 
-def _box_labels(row: Row, count: int, default_class: str) -> tuple[str, ...]:
-    if "LabelsString" not in row.cells:
-        return (default_class,) * count
-    labels = text_files.split_list(row["LabelsString"])
-    if count == 0 and len(labels) == 1 and text_files.is_no_box(labels[0]):
-        return ()
-    if len(labels) != count:
-        raise UserError(f"there are {count} boxes, but 'LabelsString' has {len(labels)} classes")
-    if not all(labels):
-        raise UserError(f"box {labels.index('') + 1} has no class in 'LabelsString'")
-    return tuple(labels)
+# Kaggle's wheat of 2020, whose domains are under `source`, and whose `train.csv` is no split
 
 
-# The tables with a row per object: our points, TensorFlow's boxes, and Kaggle's of 2020
+class _Wheat(_Table):
+    default_class, of_the_image = "wheat_head", ("source",)
 
+    def _candidates(self) -> tuple[list[str], list[Geometry]]:
+        return ["image_id"], [Geometry("xywh", ("bbox",))]
 
-def owns_boxes(file: Path) -> bool:
-    is_table = file.suffix.lower() in text_files.TABLE_SUFFIXES
-    return is_table and has_columns(file, _CORNERS) and not _is_manifest(file)
+    def _marks(self, row: Row, first: Row) -> list[Mark]:
+        if not row["bbox"]:
+            raise UserError("'bbox' must be the four numbers [x, y, width, height]")
+        return super()._marks(row, first)
 
-
-def read_boxes(file: AnnotationFile, builder: DatasetBuilder) -> None:
-    class_column = _class_column(file, _CORNERS)
-
-    def parse(row: Row) -> LabelledBox:
-        if not any(map(row.get, _CORNERS)):
-            return row.get(class_column), []
-        box = [parsing.number_of(row[column], repr(column)) for column in _CORNERS]
-        if class_column and set(box) not in ({0}, {-1}):  # Those stand for no object.
-            return row.filled(class_column), box
-        return layout.DEFAULT_CLASS, box
-
-    _read_objects(file, _CORNERS, class_column, parse, builder)
-
-
-def owns_points(file: Path) -> bool:
-    """Recognise a table of points. In a table of images, `x` and `y` say where each was taken."""
-    if file.suffix.lower() not in text_files.TABLE_SUFFIXES or not has_columns(file, _PLACE):
-        return False
-    image_column = _first_column(file, _IMAGE_COLUMNS, beside=_PLACE)
-    has_boxes = any(has_columns(file, columns) for columns in [*_BOX_COLUMNS, ["BoxesString"]])
-    if not image_column or has_boxes:
-        return False
-    with suppress(UserError):  # Reading it says what is wrong.
-        optional = ["label", PAGE_MARK, *_OF_THE_IMAGE]
-        table = text_files.read_table(file, [image_column, *_PLACE], optional)
-        rows, labels = table.rows, {row.get("label") for row in table.rows}
-        is_one_each = len({row[image_column] for row in rows}) == len(rows) > 1
-        if is_one_each and PAGE_MARK not in table.columns:
-            if "label" in table.columns:
-                return len(labels) == 1 or "" in labels
-            return not table.others or bool(named_as_classes(table.others))
-    return True
-
-
-def read_points(file: AnnotationFile, builder: DatasetBuilder) -> None:
-    class_column = _class_column(file, _PLACE)
-
-    def parse(row: Row) -> LabelledPoint:
-        if all(row[column] in text_files.BLANK for column in _PLACE):
-            return "", []
-        place = [parsing.number_of(row[column], repr(column)) for column in _PLACE]
-        return row.filled(class_column) if class_column else layout.DEFAULT_CLASS, place
-
-    _read_objects(file, _PLACE, class_column, parse, builder)
-
-
-def _class_column(file: AnnotationFile, beside: Sequence[str]) -> str:
-    taken = set(map(column_key, file.given.fields_in_use))
-    free = [column for column in _CLASS_COLUMNS if column_key(column) not in taken]
-    return _first_column(file.path, free, beside)
-
-
-def _read_objects(
-    file: AnnotationFile,
-    places: Sequence[str],
-    class_column: str,
-    parse: Callable[[Row], LabelledBox],
-    builder: DatasetBuilder,
-) -> None:
-    """Add the images of a table whose columns `places` give a box or a point in each row."""
-    image_column = _first_column(file.path, _IMAGE_COLUMNS, beside=places) or "filename"
-    columns, problems = [image_column, *places], builder.problems
-    by_image = _rows_by_image(file.path, columns, class_column, file.finder(), problems)
-    for image, rows in by_image.items():
-        first, name = rows[0], layout.image_name(rows[0][image_column])
-        with parsing.reporting(first.origin, problems):
-            objects = _objects(rows, parse, _OF_THE_IMAGE, problems)
-            fields = parsing.agreed_fields(pair for row in rows for pair in row.others.items())
-            fields |= {column: first[column] for column in _OF_THE_IMAGE if first.get(column)}
-            example = file.example(name, image, first.origin, fields)
-            example = replace(example, group=first.get("group") or None)
-            if places == _PLACE:
-                builder.add(example, [], points=objects)
-            else:
-                builder.add(example, objects, size=(first.get("width"), first.get("height")))
-
-
-def owns_wheat(file: Path) -> bool:
-    return file.suffix.lower() in (".csv", ".tsv") and has_columns(file, _WHEAT_COLUMNS)
+    def _example(self, name: str, image: Path, rows: Sequence[Row]) -> Example:
+        first = rows[0]
+        fields = {"source": first["source"], **first.others}
+        return Example(name, first["source"], image, origin=first.origin, fields=fields)
 
 
 def read_wheat(given: AnnotatedPath) -> DomainDataset:
-    file, *others = filter(owns_wheat, given.files)
+    file, *others = filter(table_kinds.owns_wheat, given.files)
     if others:
         raise UserError(f"Both {file} and {others[0]} hold boxes. Give the path of one.")
-    class_column = _first_column(file, _CLASS_COLUMNS, beside=_WHEAT_COLUMNS)
-
-    def parse(row: Row) -> LabelledBox:
-        box = parsing.box_from_size(re.split(r"\s*[,;]\s*|\s+", row["bbox"].strip("[]() ")))
-        return row.filled(class_column) if class_column else "wheat_head", box
-
     folders, base = [file.parent / "images", file.parent / "train"], layout.root_of(file.parent)
-    finder = ImageFinder([file.parent, *folders], [base / "images", base / "train"])
-    builder, columns = DatasetBuilder(), [*_WHEAT_COLUMNS, "source"]
-    by_image = _rows_by_image(file, columns, class_column, finder, builder.problems)
-    for image, rows in by_image.items():
-        first, name = rows[0], layout.image_name(rows[0]["image_id"])
-        with parsing.reporting(first.origin, builder.problems):
-            objects = _objects(rows, parse, ["source"], builder.problems)
-            fields = {"source": first["source"], **first.others}
-            example = Example(name, first["source"], image, origin=first.origin, fields=fields)
-            size = first.get("width"), first.get("height")
-            builder.add(example, objects, box_format="xywh", size=size)
-    present = [image for each in folders if each.is_dir() for image in walking.image_files(each)]
+    finder = walking.ImageFinder([file.parent, *folders], [base / "images", base / "train"])
+    builder = DatasetBuilder()
+    _Wheat(AnnotationFile(file, given, "", None, per_domain=False), builder).read(finder)
+    listed = {example.source for example in builder.examples}
+    there = [image for each in folders if each.is_dir() for image in walking.image_files(each)]
     message = "an image without a row has no known source, and is left out"
-    left = parsing.counted_warnings([image for image in present if image not in by_image], message)
+    left = parsing.counted_warnings([image for image in there if image not in listed], message)
     name = layout.dataset_name(given.path)
     return DomainDataset(name, "detection", builder.examples, builder.problems + left)
-
-
-def _first_column(file: Path, choices: Sequence[str], beside: Sequence[str]) -> str:
-    """Find the first of `choices` that a table has, or "" if it has none."""
-    return next((each for each in choices if has_columns(file, [each, *beside])), "")
-
-
-def _rows_by_image(
-    file: Path, columns: list[str], classes: str, finder: ImageFinder, problems: list[Problem]
-) -> dict[Path, list[Row]]:
-    """Group rows by the file that `columns[0]` names, so that two forms of a name are one image."""
-    optional = ["width", "height"] if "bbox" in columns else ["width", "height", *_OF_THE_IMAGE]
-    table = text_files.read_table(file, [*columns, classes] if classes else columns, optional)
-    problems += table.problems
-    by_image = defaultdict(list)
-    for row in table.rows:
-        with parsing.reporting(row.origin, problems):
-            by_image[finder.find(layout.image_name(row.filled(columns[0])))].append(row)
-    if not classes:
-        problems += _unread_box_columns(file, by_image.values())
-    return by_image
-
-
-def _objects(
-    rows: list[Row], parse: Callable, alike: Sequence[str], problems: list[Problem]
-) -> list[LabelledBox]:
-    """Parse an image's rows, which must agree in the columns `alike`. Skip any without a class."""
-
-    def checked(row: Row) -> LabelledBox:
-        for column in alike:
-            if column in row.cells and column != "group":
-                row.filled(column)
-            if layout.folded(row.get(column)) != layout.folded(rows[0].get(column)):
-                raise UserError(f"an earlier row gives this image the {column} {rows[0][column]!r}")
-        return parse(row)
-
-    objects = parsing.parse_all(checked, [(row.origin, row) for row in rows], problems)
-    return [(label, box) for label, box in objects if label]
-
-
-# Roboflow's `_classes.csv`
-
-
-def owns_classes(file: Path) -> bool:
-    return file.name.casefold() == "_classes.csv" and has_columns(file, ["filename"])
-
-
-def read_classes(file: AnnotationFile, builder: DatasetBuilder) -> None:
-    table = text_files.read_table(file.path, ["filename"], other_key=str)  # A+ is not A-.
-    builder.problems += table.problems
-    finder = file.finder()
-    classes = [c for c in table.others if any(_MARK.fullmatch(r.others[c]) for r in table.rows)]
-    for row in table.rows:
-        with parsing.reporting(row.origin, builder.problems):
-            for label in classes:
-                if not _MARK.fullmatch(row.others[label]):
-                    raise UserError(f"{label!r} is {row.others[label]!r}, not 0 or 1")
-            labels = [c for c in classes if row.others[c][0] == "1" and c != "Unlabeled"]
-            name = layout.image_name(row.filled("filename"))
-            fields = {column: cell for column, cell in row.others.items() if column not in classes}
-            example = file.example(name, finder.find(name), row.origin, fields)
-            builder.add(example, [(label, []) for label in labels])
-
-
-# Labels in further columns, which would be passed over
-
-
-def _unread_columns(file: Path, table: CsvTable, has_boxes: bool) -> Iterator[Problem]:
-    if not has_boxes and (boxes := named_as_boxes(table.others)):
-        message = (
-            f"its boxes ({', '.join(boxes)}) are not read. To detect objects, give them as "
-            "xmin, ymin, xmax and ymax. To classify whole images, remove or rename those columns"
-        )
-        yield Problem("error", str(file), message)
-    if has_boxes and "LabelsString" not in table.columns:
-        # A row is an image, so only a name or a list shows that a column is about its boxes.
-        lists, several = [], [row for row in table.rows if ";" in row["BoxesString"]]
-        for column in table.others if several else []:
-            if all(r.others[column].count(";") == r["BoxesString"].count(";") for r in several):
-                lists.append(column)
-        for column in dict.fromkeys(named_as_classes(table.others) + lists):
-            yield from _misnamed(file, table.rows, column, "LabelsString")
-
-
-def named_as_classes(columns: Collection[str]) -> list[str]:
-    """Pick the columns of a table of images that promise labels. There, `name` is an image's."""
-    keys = set(map(column_key, _CLASS_COLUMNS + _OF_WHOLE_IMAGES)) - {"name"}
-    return [column for column in columns if column_key(column) in keys]
-
-
-def preference_as_classes(column: str) -> int:
-    """Rank a column that is `named_as_classes`. The lowest is the likeliest to hold them."""
-    return list(map(column_key, _CLASS_COLUMNS + _OF_WHOLE_IMAGES)).index(column_key(column))
-
-
-def named_as_boxes(columns: Collection[str]) -> list[str]:
-    """Pick the first set of columns that promises boxes."""
-    by_key = {column_key(column): column for column in columns}
-    for keys in _BOX_COLUMNS:
-        if all(key in by_key for key in keys):
-            return [by_key[key] for key in keys]
-    return [by_key[key] for key in _WHOLE_BOX_COLUMNS if key in by_key][:1]
-
-
-def _misnamed(file: Path, rows: Sequence[Row], column: str, wanted: str) -> Iterator[Problem]:
-    """Report a column that is not called `wanted`, if it may hold more than one class."""
-    values = {value.strip() for row in rows for value in row.others[column].split(";")} - {""}
-    key = column_key(column)
-    if len(values) > 1 and (_NAMED_AS_CLASS.search(key) or not _NO_CLASS.search(key)):
-        first, second = sorted(values)[:2]
-        message = (
-            f"the boxes have no classes, but the column {column!r} may hold them ({first!r}, "
-            f"{second!r}). If it does, rename it {wanted!r}. If not, remove it, or name it "
-            "in --domain_field or --group_field"
-        )
-        yield Problem("error", str(file), message, unless=column)
-
-
-def _unread_box_columns(file: Path, images: Collection[Sequence[Row]]) -> Iterator[Problem]:
-    """Report each column that may hold classes in a table of boxes, given each image's rows."""
-    rows = [row for own in images for row in own]
-    for column in rows[0].others if rows else []:
-        values = {row.others[column] for row in rows} - {""}
-        is_text = any(re.search(r"[^\W\d_]{2}|^[^\W\d_]", value) for value in values)
-        varies_by_box = any(len({row.others[column] for row in own}) > 1 for own in images)
-        could_be = is_text or (varies_by_box and all(map(str.isdecimal, values)))
-        is_named = _NAMED_AS_CLASS.search(column_key(column))
-        if (could_be or is_named) and len(values) <= max(2, len(rows) / 2):
-            yield from _misnamed(file, rows, column, wanted="class")

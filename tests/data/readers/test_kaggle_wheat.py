@@ -1,7 +1,4 @@
-import pytest
-
 from dg_keras.data.loading import load_dataset
-from dg_keras.errors import UserError
 from tests.data import formats
 from tests.data.formats import assert_reported, put
 
@@ -37,6 +34,6 @@ def test_every_malformed_row_is_named_and_spoils_only_its_image(tmp_path):
     assert_reported(dataset, "error", *rows)
 
 
-def test_the_source_column_is_needed(tmp_path):
-    with pytest.raises(UserError, match="lacks 'source'"):
-        load_dataset(put(tmp_path / "train.csv", "image_id,bbox\na,[1 2 3 4]\n"))
+def test_without_the_source_it_is_a_table_like_any_other(tmp_path):
+    (example,) = load_dataset(put(tmp_path / "train.csv", "image_id,bbox\na,[1 2 3 4]\n")).examples
+    assert (example.box_labels, example.boxes.tolist()) == (("object",), [[1, 2, 4, 6]])

@@ -76,8 +76,7 @@ def test_a_manifest_with_the_places_of_its_photos_is_still_classified(folder):
 
 def test_boxes_by_their_corner_and_size_are_not_taken_for_points(folder):
     table = put(folder / "boxes.csv", "image_name,x,y,w,h\na.png,1,2,9,9\na.png,5,5,9,9\n")
-    with pytest.raises(UserError):
-        load_dataset(table)
+    assert load_dataset(table).examples[0].boxes.tolist() == [[1, 2, 10, 11], [5, 5, 14, 14]]
 
 
 def test_points_do_not_join_boxes(folder):

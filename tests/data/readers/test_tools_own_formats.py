@@ -223,7 +223,6 @@ def test_labels_of_whole_images_are_classes(tmp_path, write):
     [
         ("via.json", '{"a.png1": {"regions": [{"shape_attributes": {}}]}}', "VIA.*COCO format"),
         ("via.json", '{"_via_settings": {}}', "VIA.*COCO format"),
-        ("via.csv", "filename,file_size,region_shape_attributes\n", "VIA.*COCO format"),
         ("a.json", '[{"image": "a.png", "annotations": [{"coordinates": {}}]}]', "CreateML.*COCO"),
         ("a.json", '[{"annotation_id": 1, "annotator": 1, "lead_time": 2}]', "MIN.*as JSON"),
     ],

@@ -61,7 +61,7 @@ def test_a_manifests_further_columns(tmp_path):
     assert "rename it 'LabelsString'" in errors(file)
     assert not errors(file, domain_field="Species")
     file = put(tmp_path / "classes.csv", "image_name,domain,label,x1,y1,x2,y2\na,n,rye,1,1,5,5")
-    assert "its boxes (x1, y1, x2, y2) are not read" in errors(file)
+    assert load_dataset(file).examples[0].boxes.tolist() == [[1, 1, 5, 5]]
 
 
 def test_kaggles_table_with_classes(tmp_path):

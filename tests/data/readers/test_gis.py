@@ -1,4 +1,4 @@
-"""A layer of points over GeoTIFFs."""
+"""A layer of points or outlines over GeoTIFFs."""
 
 import json
 
@@ -85,7 +85,7 @@ def test_what_cannot_be_placed_or_named_is_refused(tmp_path):
     tile(tmp_path / "map.tif")
     with pytest.raises(UserError, match="true CRS"):
         load_dataset(geojson(layer, places(), "EPSG:3857"))
-    with pytest.raises(UserError, match="'Species' gives the classes, but is empty for 1 point"):
+    with pytest.raises(UserError, match="'Species' gives the classes, but is empty for 1 object"):
         load_dataset(geojson(layer, places(), species=["oak", None, "oak"]))
     with pytest.raises(UserError, match="is damaged"):
         load_dataset(put(tmp_path / "trees.shp", "not a shapefile"))
