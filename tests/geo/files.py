@@ -2,7 +2,9 @@
 
 import csv
 import json
+import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,3 +65,29 @@ def write_plots(path, features, crs=None, encoding="utf-8"):
 
 def rows_of(path):
     return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))
+
+
+def write_layer(path, frames, crs=UTM, layer=None, **fields):
+    """Rectangles over a mosaic's pixels, in the format that the file's name says."""
+    import shapely
+
+    raw = pytest.importorskip("pyogrio.raw")
+    if path.suffix in (".zip", ".kmz"):
+        inner = path.parent / ".parts" / ("doc.kml" if path.suffix == ".kmz" else "layer.shp")
+        inner.parent.mkdir()
+        write_layer(inner, frames, crs, layer, **fields)
+        Path(shutil.make_archive(path.with_suffix(""), "zip", inner.parent)).rename(path)
+        return path
+    outlines = [shapely.Polygon(ring(frame, crs or UTM)) for frame in frames]
+    values = [
+        np.array(own, object if isinstance(own[0], str) else float) for own in fields.values()
+    ]
+    options = {"layer_options": {"GEOMETRY": "AS_WKT"}} if path.suffix == ".csv" else {}
+    options["driver"] = "KML" if path.suffix == ".kml" else None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That there is no CRS.
+        shapes, names = shapely.to_wkb(outlines), list(fields)
+        raw.write(
+            path, shapes, values, names, layer=layer, geometry_type="Polygon", crs=crs, **options
+        )
+    return path

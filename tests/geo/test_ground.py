@@ -20,6 +20,7 @@ from tests.geo.files import (
     feature,
     rasterio,
     ring,
+    write_layer,
     write_plots,
     write_tiff,
 )
@@ -215,3 +216,43 @@ def test_another_programs_proj_is_passed_over(tmp_path, variable):
     )
     assert done.stderr == ""
     assert float(done.stdout) == pytest.approx(0.01 / 0.9996)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "crs"),
+    [
+        *((suffix, "EPSG:2154") for suffix in ("shp", "gpkg", "zip")),
+        *((suffix, "EPSG:4326") for suffix in ("kml", "kmz", "csv")),
+        *((suffix, None) for suffix in ("shp", "gpkg", "csv", "geojson")),
+    ],
+)
+def test_plots_in_any_format_and_in_the_mosaics_crs_unnamed(tmp_path, suffix, crs):
+    from dg_keras.geo.plots import PlotsOnMosaic, read_plots
+
+    ground, frames = Ground.of(write_tiff(tmp_path / "a.tif", PIXELS)), [SQUARE, (20, 0, 70, 40)]
+    file = write_layer(tmp_path / f"a.{suffix}", frames, crs, plot=[7, 8], sown=["Öl", "rye"])
+    plots = read_plots(file, [ground])
+    assert [(p.name, p.properties) for p in plots.each] == [
+        ("7", {"sown": "Öl"}),
+        ("8", {"sown": "rye"}),
+    ]
+    assert plots.each[1].area == pytest.approx(0.2 / 0.9996**2, rel=1e-3)
+    boxes = np.array([[68, 38, 70, 40], [70, 38, 72, 40]])
+    assert PlotsOnMosaic(plots, ground).members(boxes) == [(0, 1)]
+
+
+def test_the_layer_of_plots_among_several(tmp_path):
+    from dg_keras.geo.plots import read_plots
+
+    for name in ("field", "Plots 2024"):
+        file = write_layer(tmp_path / "field.gpkg", [SQUARE], layer=name, name=[name])
+    assert read_plots(file).each[0].name == "Plots 2024"
+    assert read_plots(tmp_path / "field.gpkg|layername=field").each[0].name == "field"
+
+
+def test_unnamed_coordinates_are_not_given_one_of_two_crss(tmp_path):
+    from dg_keras.geo.plots import read_plots
+
+    zones = [write_tiff(tmp_path / f"{n}.tif", PIXELS, crs=f"EPSG:3263{n}") for n in (1, 2)]
+    with pytest.raises(UserError, match="the images have several"):
+        read_plots(write_layer(tmp_path / "a.shp", [SQUARE], None), map(Ground.of, zones))

@@ -80,15 +80,14 @@ MINOR_FORMATS = [
 _GIS = Format("a GIS layer", gis.owns_points, gis.read)
 _CAMTRAP = Format("Camtrap DP or Wildlife Insights", camtrap.owns, camtrap.read)
 _DOTDOTGOOSE = Format("DotDotGoose's .pnt", dotdotgoose.owns, _each(dotdotgoose.read_file))
-# Counting tools' own files, and camera traps' packages, which yield to all those.
+# Counting tools' own files, which yield to all others.
 POINT_FORMATS = [
     Format("ImageJ's Cell Counter XML", cell_counter.owns, cell_counter.read),
     _DOTDOTGOOSE,
     _GIS,
-    _CAMTRAP,
 ]
 _UNKNOWN = (
-    "in none of the known formats: a manifest, a folder for each class, "
+    "in none of the known formats: a table of labels, a folder for each class, Camtrap DP, "
     f"{', '.join(each.name for each in FORMATS + MINOR_FORMATS + POINT_FORMATS)} "
     "or MLDG's HDF5 features."
 )
@@ -176,7 +175,7 @@ def recognises(path: Path, *, needs_domain: bool = True) -> dict[Format, Path]:
     if len(files) > 1:  # Darknet's settings also lie beside annotations that await converting.
         others = [file for file in others if not yolo.is_darknet_file(file)]
     unsupported = [Format("annotations", _advice_for, _refuse)]
-    for rank in (FORMATS, MINOR_FORMATS, POINT_FORMATS, unsupported):
+    for rank in (FORMATS, [_CAMTRAP], MINOR_FORMATS, POINT_FORMATS, unsupported):
         firsts = {each: next(filter(each.owns, others), None) for each in rank}
         if found := {each: file for each, file in firsts.items() if file}:
             return found
@@ -277,7 +276,7 @@ def _read_annotated(given: AnnotatedPath, found: dict[Format, Path]) -> DomainDa
         return _read_as(first, given)
 
     by_folders = None
-    if first not in FORMATS and path.is_dir():
+    if first not in (*FORMATS, _CAMTRAP) and path.is_dir():
         with suppress(UserError):
             by_folders = folders.read(path)
     if not by_folders or by_folders.problems or len(layout.own_folders(by_folders.classes)) < 2:

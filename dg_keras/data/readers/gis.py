@@ -22,7 +22,9 @@ from dg_keras.data.readers import columns, layers, parsing, table_kinds
 from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile, DatasetBuilder
 from dg_keras.errors import UserError, counted, unknown
 
-_AN_AREA = re.compile(r"(?<![a-z])(plots?|aoi|roi|boundary|extent|footprints?)(?![a-z])", re.I)
+_AN_AREA = re.compile(
+    r"(?<![a-z])(plot|aoi|roi|area|boundary|border|extent|footprint|grid|tile)s?(?![a-z])", re.I
+)
 _SLIVER = 0.1  # Of an outline that an image's edge cuts, a smaller share is no object there.
 
 
@@ -42,10 +44,13 @@ def is_layer(file: Path) -> bool:
 
 def among(files: Sequence[Path]) -> list[Path]:
     """Find a folder's layers of objects. One with a name such as `plots` outlines an area."""
-    if not any(map(_is_tiff, files)):
-        return []
-    found = [file for file in files if is_layer(file)]
-    return [f for f in found if not _AN_AREA.search(f.stem) or layers.kinds_in(f) == {"Point"}]
+    stems = {layout.folded(file.stem) for file in files if _is_tiff(file)}
+
+    def is_area(file: Path) -> bool:
+        is_named_so = _AN_AREA.search(file.stem) and layout.folded(file.stem) not in stems
+        return bool(is_named_so) and layers.kinds_in(file) != {"Point"}
+
+    return [file for file in files if is_layer(file) and not is_area(file)] if stems else []
 
 
 def read(given: AnnotatedPath) -> DomainDataset:

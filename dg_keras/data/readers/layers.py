@@ -19,7 +19,6 @@ from dg_keras.errors import UserError, unknown
 _STARTS = {
     ".shp": rb"\0\0\x27\x0a",
     ".gpkg": rb"SQLite format 3\0",
-    ".fgb": rb"fgb",
     ".kmz": rb"PK\x03\x04",
     ".kml": rb"(?s)[^<]{0,99}(<\?[^<>]*>\s*|<!--[^<>]*>\s*)*<(\w+:)?kml\b",
 }
@@ -99,7 +98,7 @@ def read(
         return _read_by_gdal(path, kinds, is_meant, name)
     if suffix in text_files.TABLE_SUFFIXES and (column := wkt_column(path)):
         return _read_table(path, column)
-    is_other = suffix in (".gml", ".dxf", *text_files.TABLE_SUFFIXES) and suffix != ".txt"
+    is_other = suffix in (".gml", ".dxf", ".fgb", *text_files.TABLE_SUFFIXES) and suffix != ".txt"
     document = None if is_other else parsing.load_json(path, dict)
     kind = document.get("type") if isinstance(document, dict) else None
     features = [document] if kind == "Feature" else kind and document.get("features")

@@ -98,3 +98,57 @@ def test_the_real_layer_agrees_with_the_real_table(real_data):
     assert sum(len(example.points) for example in table.examples) == 14_019
     gaps = np.linalg.norm(placed.points[:, None] - listed.points, axis=-1)
     assert len(placed.points) == len(listed.points) and gaps.min(axis=1).max() < 1.5
+
+
+CROWNS = [(2, 4, 12, 16), (50, 20, 70, 36), (100, 1, 110, 9)]  # The second is cut by an edge.
+FORMS = [
+    *((suffix, "EPSG:3857") for suffix in ("shp", "gpkg", "geojson", "zip")),
+    *((suffix, "EPSG:4326") for suffix in ("kml", "kmz", "csv")),
+    *((suffix, None) for suffix in ("shp", "gpkg", "csv")),
+]
+
+
+@pytest.mark.parametrize(("suffix", "crs"), FORMS)
+def test_outlines_give_each_tile_its_boxes(tmp_path, suffix, crs):
+    tile(tmp_path / "west.tif")
+    tile(tmp_path / "east.tif", 64)
+    files.write_layer(tmp_path / "plots.geojson", [(0, 0, 128, 48)], plot=["1"])
+    layer = files.write_layer(tmp_path / f"crowns.{suffix}", CROWNS, crs, species=SPECIES)
+    for given in (layer, tmp_path):
+        dataset = load_dataset(given)
+        east, west = dataset.examples
+        np.testing.assert_allclose(west.boxes, [CROWNS[0], (50, 20, 64, 36)], atol=0.05)
+        np.testing.assert_allclose(east.boxes, [(0, 20, 6, 36), (36, 1, 46, 9)], atol=0.05)
+        assert (west.box_labels, east.box_labels) == (("oak", "elm"), ("elm", "oak"))
+        assert not dataset.problems
+
+
+def test_one_of_several_layers_is_named(tmp_path):
+    tile(tmp_path / "map.tif")
+    for name in ("boundary", "june"):
+        file = files.write_layer(tmp_path / "site.gpkg", CROWNS[:1], layer=name, label=[name])
+    assert load_dataset(file).classes == ["june"]
+    files.write_layer(file, CROWNS[:1], layer="july", label=["july"])
+    with pytest.raises(UserError, match=r"several layers.*june, july.*site.gpkg\|layername="):
+        load_dataset(file)
+    assert load_dataset(f"{file}|layername=july").classes == ["july"]
+
+
+def test_classes_under_an_odd_name_are_not_merged(tmp_path):
+    tile(tmp_path / "map.tif")
+    file = files.write_layer(tmp_path / "a.shp", CROWNS[:2], Baumart=SPECIES[:2])
+    assert "'Baumart' may hold them" in load_dataset(file).problems[0].message
+    assert load_dataset(file, columns="label=baumart").classes == ["elm", "oak"]
+    file.with_suffix(".dbf").unlink()
+    with pytest.raises(UserError, match=r"lacks a\.dbf"):
+        load_dataset(file)
+
+
+def test_a_tables_wkt_may_be_on_the_map_or_in_pixels(tmp_path):
+    tile(tmp_path / "map.tif")
+    for corners in (files.ring(CROWNS[0], files.UTM), [(2, 4), (12, 4), (12, 16), (2, 4)]):
+        wkt = ", ".join(f"{x} {y}" for x, y in corners)
+        file = put(
+            tmp_path / "a.csv", f'image_path,label,geometry\nmap.tif,oak,"POLYGON (({wkt}))"'
+        )
+        np.testing.assert_allclose(load_dataset(file).examples[0].boxes, CROWNS[:1], atol=0.01)

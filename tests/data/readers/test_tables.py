@@ -1,0 +1,244 @@
+"""Tables of labels as other tools write them, and columns that a user names."""
+
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import dg_keras as dg
+from dg_keras.cli import main
+from dg_keras.config.keys import Config
+from dg_keras.data.io import text_files
+from dg_keras.data.loading import load_dataset
+from dg_keras.errors import UserError
+from dg_keras.runs.run_data import dataset_of
+from tests.data.formats import messages
+from tests.data.samples import image_folders, put
+
+BOXES = {"a.png": [("fox", 4, 6, 20, 18), ("hare", 20, 3, 40, 15)], "b.png": []}
+CLASSES = {"a.png": "fox", "b.png": "hare"}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in BOXES:
+        put(tmp_path / "images" / name)
+    return tmp_path
+
+
+def labels(path, **flags):
+    dataset = load_dataset(path, **flags)
+    assert not messages(dataset, "error") and all(e.file.is_file() for e in dataset.examples)
+    return {
+        e.file.name: e.label or [(x, *at) for x, at in zip(e.box_labels, e.marks, strict=True)]
+        for e in dataset.examples
+    }
+
+
+def table(folder, text):
+    return put(folder / "labels.csv", text.replace(" / ", "\n").replace("'", '"'))
+
+
+FOX, HARE = "((4 6,20 6,12 18,4 6))", "Z (((20 3 0,40 3 0,40 15 0,20 3 0)))"
+VIA = "filename,file_attributes,region_count,region_id,region_shape_attributes,region_attributes"
+OF_BOXES = {
+    "corners": "photo,species,x1,y1,x2,y2 / a,fox,4,6,20,18 / a,hare,20,3,40,15 / b,,NA,NA,NA,NA",
+    "sides": "id,label,x,y,w,h,width,height / a,fox,4,6,16,12,40,30 / a,hare,20,3,20,12,40,30 / b",
+    "makesense": "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name / "
+    "fox,4,6,16,12,a.png / hare,20,3,20,12,a.png / ,,,,,b.png",
+    "centres in fractions": "file,class,x_center,y_center,width,height / a,fox,.3,.4,.4,.4 / "
+    "a,hare,.75,.3,.5,.4 / b",
+    "Open Images": "ImageID,Source,LabelName,Confidence,XMin,XMax,YMin,YMax / "
+    "a,x,fox,1,.1,.5,.2,.6 / a,x,hare,1,.5,1,.1,.5 / b",
+    "four corners": "img,cls,x1,y1,x2,y2,x3,y3,x4,y4 / a,fox,4,9,9,6,20,9,9,18 / "
+    "a,hare,20,3,40,3,40,15,20,15 / b",
+    "RetinaNet": "images/a.png,4,6,20,18,fox / images/a.png,20,3,40,15,hare / images/b.png,,,,,",
+    "no finding": "image_id,class_name,class_id,x_min,y_min,x_max,y_max / a,fox,0,4,6,20,18 / "
+    "a,hare,1,20,3,40,15 / b,No finding,2,,,,",
+    "a cell": "image_id,category,bbox / a,fox,'[4, 6, 16, 12]' / a,hare,20 3 20 12 / b,,",
+    "lists": "file_name,labels,bboxes / a,'[''fox'',''hare'']',"
+    "'[[4,6,16,12],[20,3,20,12]]' / b,[],[]",
+    "WKT": f"image_name,label,WKT / a,fox,'POLYGON {FOX}' / a,hare,'MultiPolygon {HARE}' / b",
+    "two that agree": "file,label,x1,y1,x2,y2,bbox / a,fox,4,6,20,18,4 6 16 12 / "
+    "a,hare,20,3,40,15,20 3 20 12 / b",
+    "VIA": f"{VIA} / a.png,{{}},2,0,"
+    "'{''name'':''rect'',''x'':4,''y'':6,''width'':16,''height'':12}','{''name'':''fox''}' / "
+    "a.png,{},2,1,'{''name'':''polygon'',''all_points_x'':[20,40,30],''all_points_y'':[3,3,15]}',"
+    "'{''name'':''hare''}' / b.png,{},0,0,{},{}",
+}
+
+
+@pytest.mark.parametrize("kind", OF_BOXES)
+def test_boxes_under_their_usual_names(folder, kind):
+    assert labels(table(folder, OF_BOXES[kind])) == labels(folder) == BOXES
+
+
+def test_objects_as_python_prints_them(folder):
+    objects = [
+        dict(zip(["label", "xmin", "ymin", "xmax", "ymax"], x, strict=True)) for x in BOXES["a.png"]
+    ]
+    assert labels(put(folder / "a.csv", f'image,annotations\na,"{objects}"\nb,[]')) == BOXES
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_hugging_faces_metadata_in_each_form(tmp_path, suffix):
+    own = {"bbox": [[4, 6, 16, 12], [20, 3, 20, 12]], "category": ["fox", "hare"], "id": [1, 2]}
+    objects = {"a.png": own, "b.png": {key: [] for key in own}}
+    records = [{"file_name": put(tmp_path / n).name, "objects": x} for n, x in objects.items()]
+    file = tmp_path / f"metadata.{suffix}"
+    if suffix == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file)
+    elif suffix == "jsonl":
+        put(file, "\n".join(map(json.dumps, records)))
+    else:
+        put(file, "file_name,objects\n" + "".join(f'{n},"{x}"\n' for n, x in objects.items()))
+    assert labels(tmp_path) == BOXES
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,species,cx,cy / a,fox,4,6 / a,hare,9,3 / b,,,",
+        "file,species,geometry / a,fox,POINT (4 6) / a,hare,MULTIPOINT ((9 3)) / b,,POINT EMPTY",
+    ],
+)
+def test_points(folder, text):
+    assert labels(table(folder, text)) == {"a.png": [("fox", 4, 6), ("hare", 9, 3)], "b.png": []}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,label / a,fox / b,hare",
+        "image_name,label / a,fox / b,hare",
+        "image_id,species_id,species / a,0,fox / b,1,hare",
+        "image_id,fox,hare / a,1,0 / b,0.0,1.0",
+        "image_id,file,diagnosis,box / 17,a.png,fox,Box 3 / 18,b.png,hare,Box 4",
+        "url,image_url,label / ,https://example.org/set/a.png,fox / ,gs://set/b.png,hare",
+        "file,label,x,y / a,fox,500000,5300000 / b,hare,500010,5300000",
+        "image_name,domain,label,geometry / a,n,fox,POINT (3 47) / b,n,hare,POINT (3 48)",
+    ],
+)
+def test_classes_of_whole_images(folder, text):
+    assert labels(table(folder, text)) == labels(folder) == CLASSES
+
+
+def test_kaggles_folder(tmp_path):
+    for name in ("part_1/a.png", "part_2/b.png", "test/c.png"):
+        put(tmp_path / "jpeg" / name)
+    put(tmp_path / "sample_submission.csv", "id,label\nc,fox")
+    put(tmp_path / "classes.csv", "id,label\n0,fox\n1,hare")
+    file = table(tmp_path, "id,label / a,fox / b,hare")
+    assert labels(tmp_path) == labels(file) == CLASSES
+    put(tmp_path / "jpeg/part_2/a.png")
+    assert "'a' could be" in messages(load_dataset(file), "error")[0]
+
+
+def test_timelapses_cameras_repeat_their_names(tmp_path):
+    for camera in ("north", "south"):
+        put(tmp_path / camera / "1.JPG")
+    rows = "1.JPG,north,fox / 1.JPG,south,fox / 2.AVI,south,hare"
+    table(tmp_path, f"File,RelativePath,Species / {rows}")
+    dataset = load_dataset(tmp_path)
+    assert [(e.domain, e.label) for e in dataset.examples] == [("north", "fox"), ("south", "fox")]
+    assert "a video is left out" in messages(dataset, "warning")[0]
+
+
+def test_a_table_does_not_displace_folders_of_domains_and_classes(tmp_path):
+    image_folders(tmp_path, count=1)
+    rows = "0.png,art/cat,tabby / 0.png,photo/cat,manx"
+    file = table(tmp_path, f"File,RelativePath,Species / {rows}")
+    assert "other classes than the folders" in messages(load_dataset(tmp_path), "error")[0]
+    assert load_dataset(tmp_path, columns="label=Species").classes == ["manx", "tabby"]
+    assert load_dataset(file).domains == ["cat"]
+
+
+@pytest.mark.parametrize(
+    ("text", "both", "columns", "expected"),
+    [
+        (
+            "file,label,species / a,wild,fox / b,wild,hare",
+            "'label' and 'species'",
+            "label=species",
+            CLASSES,
+        ),
+        ("image,photo,label / b,a,fox / a,b,hare", "'image' and 'photo'", "image=photo", CLASSES),
+        (
+            "file,label,x1,y1,x2,y2,bbox / a,fox,1,1,5,5,4 6 16 12",
+            r"\(x1, y1, x2, y2\) and \(bbox\)",
+            "geometry=bbox",
+            {"a.png": BOXES["a.png"][:1]},
+        ),
+    ],
+)
+def test_between_two_columns_the_user_decides(folder, text, both, columns, expected):
+    with pytest.raises(UserError, match=f"both {both}.*--columns"):
+        load_dataset(file := table(folder, text))
+    assert labels(file, columns=columns) == expected
+
+
+def test_beside_corners_a_second_column_of_classes_stays_a_field(folder):
+    text = "filename,class,species,xmin,ymin,xmax,ymax / a,wild,fox,1,1,9,9 / b,wild,hare,1,1,9,9"
+    dataset = load_dataset(table(folder, text))
+    assert (dataset.classes, dataset.examples[0].fields) == (["wild"], {"species": "fox"})
+    assert "--columns label=species" in messages(dataset, "warning")[0]
+
+
+GERMAN = "Bild,Art,L,O,R,U / a,fox,4,6,20,18 / a,hare,20,3,40,15 / b"
+NAMED = {"image": "Bild", "label": "Art", "xmin": "L", "ymin": "O", "xmax": "R", "ymax": "U"}
+
+
+def test_named_columns_from_python_the_shell_and_a_stored_config(folder, capsys):
+    with pytest.raises(UserError, match=r"lacks a column of images.*Bild, Art.*image=NAME"):
+        load_dataset(file := table(folder, GERMAN))
+    assert labels(file, columns=NAMED) == labels(folder, columns=NAMED) == BOXES
+    assert dg.check(file, columns=NAMED, sheets="none")["boxes"] == 2
+    flags = [word for pair in NAMED.items() for word in ("--columns", "=".join(pair))]
+    assert main(["check", "--dataset", str(file), "--sheets", "none", "--json", *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["classes"] == ["fox", "hare"]
+    stored = Config(dataset=file, columns=NAMED).model_dump(mode="json")
+    assert dataset_of(Config(**stored)).classes == ["fox", "hare"]
+    assert load_dataset(file, columns=NAMED | {"label": ""}).classes == ["object"]
+
+
+def test_named_columns_serve_the_joined_table_that_has_them(folder):
+    other = put(folder / "more.csv", "file,label,x1,y1,x2,y2\nc.png,fox,1,1,9,9")
+    assert len(load_dataset([table(folder, GERMAN), other], columns=NAMED)) == 3
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        ("Bild", "takes pairs"),
+        ("picture=Bild", "Unknown role"),
+        ("image=Bild,image=Art", "twice"),
+        ("image=Bild,xmin=L", "all of one of these"),
+        ("image=Bilt", "Did you mean 'Bild'"),
+    ],
+)
+def test_badly_named_columns(folder, columns, cause):
+    with pytest.raises(UserError, match=cause):
+        load_dataset(table(folder, GERMAN), columns=columns)
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [
+        ("'POLYGON ((1 1, 9 9, 1'", "cut short"),
+        ("'LINESTRING (1 1, 9 9)'", "a line gives no box"),
+        ("'[1, 2, 3]'", "four numbers"),
+        ("'{''bbox'': [[1, 2, 3, 4]], ''category'': []}'", "has 0 classes"),
+    ],
+)
+def test_a_bad_cell_is_named_and_spoils_only_its_image(folder, cell, cause):
+    dataset = load_dataset(table(folder, f"file,geometry / a,1 1 5 5 / b,{cell}"))
+    (error,) = messages(dataset, "error")
+    assert len(dataset) == 1 and "row 3" in error and cause in error
+
+
+def test_a_long_table_of_points_is_read_whole_only_once(folder, monkeypatch):
+    rows = "".join(f"a.png,{at % 40}.{at},5\n" for at in range(9000))
+    file, reads, read = put(folder / "points.csv", f"image,x,y\n{rows}"), [], text_files.read_text
+    monkeypatch.setattr(text_files, "read_text", lambda path: reads.append(path) or read(path))
+    assert load_dataset(folder).has_points and reads == [file]
