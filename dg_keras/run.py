@@ -235,7 +235,7 @@ class Run:
             checked: the CSV that check.html saved, or to_check.csv filled in; or a list of such.
             side_csv: a table with a row for each image, and columns such as site, date and plot.
             total_by: the columns of `side_csv` to total by, or names for the levels of folders.
-            plots: a GeoJSON file of plots on a mosaic, each of which gets its corrected count.
+            plots: a GIS layer of plots on a mosaic, each of which gets its corrected count.
             margin: the precision wanted of a total, such as 0.1, which sizes the hand check.
             max_error: with a classifier's `checked`, the share of accepted labels that may be
                 wrong, such as 0.05. `"accept"` then has the `min_confidence` to give `predict`.

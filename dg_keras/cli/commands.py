@@ -279,7 +279,7 @@ def evaluate(run: str = "", predictions: str = "", json: bool = False, **keys: A
         "several.",
         combine=flags.one_or_several,
     ),
-    plots=Flag("A GeoJSON file of polygons on a mosaic. Each gets its corrected count."),
+    plots=Flag("A GIS layer of polygons on a mosaic. Each gets its corrected count."),
     margin=Flag("The interval's half-width to aim for, as a share. Default: 0.05.", float),
     max_error=Flag(
         "With a classifier's --checked: find the --min_confidence for predict at which at most "
@@ -365,7 +365,7 @@ def adapt(run: str, out: str, json: bool = False, **options: Any) -> None:
     draw=Flag("A folder for copies of the images with the predictions drawn on them."),
     coco=Flag("A COCO JSON file of the counted boxes, to correct in a labelling tool."),
     geojson=Flag("A GeoJSON file of the objects that are counted in georeferenced TIFFs."),
-    plots=Flag("A GeoJSON file of polygons, in any CRS. Their counts go to FILE.plots.csv."),
+    plots=Flag("A GIS layer of polygons, in any CRS. Their counts go to FILE.plots.csv."),
     min_confidence=Flag(
         "For a classifier: add the column accepted, which is 1 where an image is familiar and its "
         "score is at least this. assess --max_error finds it.",

@@ -37,7 +37,7 @@ def of_workbook(path: Path) -> list[Sheet]:
                 if not is_table or about.visible != calamine.SheetVisibleEnum.Visible:
                     continue
                 sheet = book.get_sheet_by_name(about.name, load_merged_cells=merges)
-                rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+                rows: list[Any] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
                 for (top, left), (bottom, _) in sheet.merged_cell_ranges if merges else ():
                     for row in rows[top + 1 : bottom + 1]:
                         row[left : left + 1] = rows[top][left : left + 1]

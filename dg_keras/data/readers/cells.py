@@ -112,8 +112,7 @@ def _in_record(record: dict[Any, Any], outer: Geometry, label_key: str) -> list[
     by_key = {text_files.column_key(str(key)): value for key, value in record.items()}
     if outer.columns == ("region_shape_attributes",):
         return [("", _of_via(by_key))]
-    geometry, *_ = columns.geometries_among(by_key, {}) or [None]
-    if not geometry:
+    if not (geometry := next(iter(columns.geometries_among(by_key, {})), None)):
         raise UserError(f"an object in {outer.columns[0]!r} has no 'bbox', corners or point")
     own = {column: by_key[text_files.column_key(column)] for column in geometry.columns}
     marks = marks_in(own, geometry._replace(form=outer.form) if len(own) == 1 else geometry)

@@ -26,7 +26,7 @@ SUFFIXES = (".geojson", *_STARTS)
 _SHAPEFILE_KINDS = dict.fromkeys(b"\1\x08\x0b\x12\x15\x1c", "Point")  # By its byte 32.
 _SHAPEFILE_KINDS |= dict.fromkeys(b"\5\x0f\x19", "Polygon")
 _KML_STYLE = {"timestamp", "begin", "end", "altitudeMode", "tessellate", "extrude", "visibility"}
-_KML_STYLE |= {"drawOrder", "icon", "snippet"}
+_KML_STYLE |= {"id", "drawOrder", "icon", "snippet"}
 _NAMED_LAYER = "|layername="  # As QGIS writes it.
 Feature = dict[str, Any]
 
@@ -54,8 +54,8 @@ def kinds_in(file: Path) -> set[str]:
     if suffix == ".gpkg":
         address = f"{file.absolute().as_uri()}?immutable=1"  # So that it leaves no journal.
         with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as database:
-            types = database.execute("SELECT geometry_type_name FROM gpkg_geometry_columns")
-            return {kind for (name,) in types for kind in kinds if _may_hold(name, kind)}
+            layers = database.execute("SELECT geometry_type_name FROM gpkg_geometry_columns")
+            return {kind for (name,) in layers for kind in kinds if _may_hold(name, kind)}
         return set()
     return kinds
 
@@ -84,12 +84,12 @@ def read(
     suffix = path.suffix.lower()
     if not path.is_file():
         raise UserError(f"{path}: no such file.")
-    if suffix == ".zip":
+    if suffix in (".zip", ".kmz"):
         inside = {
             f.stem: f for f in walking.all_files(archives.unpacked(path)) if kinds_in(f) & {*kinds}
         }
         if len(inside) == 1:
-            return read(*inside.values(), kinds, is_meant, name)
+            return read(next(iter(inside.values())), kinds, is_meant, name)
         chosen = inside[_one_layer(path, list(inside), kinds, is_meant, name)]
         return read(chosen, kinds, is_meant)
     if suffix in (".shx", ".dbf", ".prj", ".cpg"):
@@ -99,7 +99,7 @@ def read(
     if suffix in text_files.TABLE_SUFFIXES and (column := wkt_column(path)):
         return _read_table(path, column)
     is_other = suffix in (".gml", ".dxf", ".fgb", *text_files.TABLE_SUFFIXES) and suffix != ".txt"
-    document = None if is_other else parsing.load_json(path, dict)
+    document: Any = None if is_other else parsing.load_json(path, dict)
     kind = document.get("type") if isinstance(document, dict) else None
     features = [document] if kind == "Feature" else kind and document.get("features")
     if kind in ("Polygon", "MultiPolygon"):
@@ -167,7 +167,7 @@ def _read_by_gdal(path: Path, kinds: tuple[str, ...], is_meant: Callable, name: 
     beside = {file.suffix.lower() for file in path.parent.iterdir() if file.stem == path.stem}
     if suffix == ".shp" and (lost := {".dbf", ".shx"} - beside):
         raise UserError(f"{path} lacks {path.stem}{min(lost)}. A shapefile's files go together.")
-    is_kml, features, crs = suffix in (".kml", ".kmz"), [], None
+    is_kml, features, crs = suffix == ".kml", [], None
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of measures that are dropped, and of versions.
@@ -193,7 +193,7 @@ def _read_by_gdal(path: Path, kinds: tuple[str, ...], is_meant: Callable, name: 
         raise UserError(f"{path} cannot be read: {error}") from None
     if is_kml:  # Google Earth keeps pins and paths among the outlines.
         outlines = [each for each in features if re.search("Polygon|Coll", str(_type(each)))]
-        return Layer(outlines or features, DEGREES)
+        return Layer(outlines or features, rasterio.CRS.from_string(DEGREES))
     return Layer(features, crs if crs and (crs.is_projected or crs.is_geographic) else None)
 
 
