@@ -18,7 +18,7 @@ from dg_keras import files, outputs
 from dg_keras.assess.follow_up import FollowUp
 from dg_keras.assess.hand_check import QUANTITIES, CheckResult, HandCheck
 from dg_keras.assess.marks import frame_of, holds_marks
-from dg_keras.assess.sheet import CHECKSUM, NAME, checksum_of, compare_record, holds_work
+from dg_keras.assess.sheet import CHECKSUM, NAME, compare_record, holds_work
 from dg_keras.assess.survey import ALARMING_SHARE, Survey, cached_survey
 from dg_keras.assess.verdict import (
     Assessment,
@@ -50,7 +50,7 @@ from dg_keras.predict.predicting import BrokenImages, predict_images
 from dg_keras.predict.reading import READING_FLAGS, read_images
 from dg_keras.predict.reference import REASON_WORDS, Reason, Reference, round_robin
 from dg_keras.predict.scale_summary import summary
-from dg_keras.runs.seen_images import TrainedOn, digest_of_source, labelled_digests
+from dg_keras.runs.seen_images import TrainedOn, checksum_of, digest_of_source, labelled_digests
 
 log = logging.getLogger(__name__)
 FEWEST_TO_BOX, FEWEST_TO_LABEL, MOST_TO_LABEL = 10, 50, 100

@@ -16,8 +16,9 @@ import numpy as np
 from dg_keras import files
 from dg_keras.assess.estimates import Group
 from dg_keras.assess.sample import FEWEST_PER_BATCH, PER_STRATUM, numbered
-from dg_keras.assess.sheet import file_digest, found_again
+from dg_keras.assess.sheet import found_again
 from dg_keras.errors import UserError
+from dg_keras.runs.seen_images import file_digest
 
 RECORD_NAME = ".batches.json"
 WITNESSES = 3

@@ -20,15 +20,14 @@ from pathlib import Path
 from typing import Any
 
 from dg_keras import files, outputs
-from dg_keras.data.dataset import CHECKSUM_FORM, file_of
+from dg_keras.data.dataset import CHECKSUM_FORM
 from dg_keras.data.io import text_files
 from dg_keras.data.io.layout import image_name
 from dg_keras.data.io.text_files import csv_rows, from_cell
 from dg_keras.errors import UserError, counted
-from dg_keras.geo.mosaic import Patch
 from dg_keras.metrics.pairing import match_names
 from dg_keras.pages.rendering import encodable
-from dg_keras.runs.seen_images import digest_of_source
+from dg_keras.runs.seen_images import checksum_of, digest_of_source, file_digest
 
 NAME, CHECKSUM = "image_name", "checksum"
 SAME = "same"
@@ -222,11 +221,6 @@ def holds_work(path: Path) -> bool:
     return not is_ours or any(typed)
 
 
-def checksum_of(source: Any) -> str:
-    """Give an image's cell under `checksum`. Its letters keep it text in a spreadsheet."""
-    return f"img-{file_digest(source)[:12]}"
-
-
 def write_record(folder: Path, names: Iterable[str], named: Mapping[str, Any], keep: bool) -> None:
     """Note the images that the sheets in `folder` list. With `keep`, earlier notes stand."""
     digests = {name: file_digest(named[name]) for name in names}
@@ -259,8 +253,3 @@ def _has_digest(source: Any, digest: str) -> bool:
     with suppress(UserError):  # Some records are of the picture as its bands were shown.
         return digest == file_digest(source) or digest == digest_of_source(source)
     return False
-
-
-def file_digest(source: Any) -> str:
-    """Digest an image's file, whichever bands are shown; or a patch, or a row of features."""
-    return digest_of_source(source if isinstance(source, Patch) else file_of(source) or source)

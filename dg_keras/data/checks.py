@@ -14,6 +14,7 @@ from dg_keras.data.dataset import (
     DomainDataset,
     Example,
     Problem,
+    as_checksum,
     classes_of,
     group_by,
     name_key,
@@ -115,7 +116,7 @@ def other_pictures(facts: Facts) -> Iterator[Problem]:
         if facts[example].error or not example.file or not CHECKSUM_FORM.fullmatch(stated):
             return False
         own = facts[example].digest if example.source == example.file else digest(example.file)
-        return not f"img-{own}".startswith(stated)
+        return as_checksum(str(own)) != stated
 
     if changed := list(filter(has_changed, facts)):
         message = (

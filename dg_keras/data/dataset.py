@@ -295,6 +295,11 @@ def name_key(name: str) -> str:
     return plain.casefold() if len(plain) > 1 else plain
 
 
+def as_checksum(digest: str) -> str:
+    """Give an image's cell under `PAGE_MARK`. Its letters keep it text in a spreadsheet."""
+    return f"img-{digest[:12]}"
+
+
 def are_points(examples: Iterable[Example]) -> bool:
     return any(example.points is not None for example in examples)
 

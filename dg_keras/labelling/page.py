@@ -45,6 +45,7 @@ from dg_keras.pages.drawing import DRAWN_MARK, DRAWN_SUFFIX
 from dg_keras.pages.gallery import path_inside
 from dg_keras.pages.rendering import encodable, rendered
 from dg_keras.progress import progress_bar
+from dg_keras.runs.seen_images import checksum_of
 
 log = logging.getLogger(__name__)
 Marks = Literal["points", "boxes", "labels"]
@@ -117,12 +118,6 @@ def write_page(
             own = {"script": _own_file("page.js"), "style": _own_file("page.css")}
             files.write_text(path, rendered("label.html", job=job, **words, **own))
     return list(photos)
-
-
-def checksum_of(source: Source) -> str:
-    """Identify a patch, or an image's file whichever bands are shown, as text for a spreadsheet."""
-    identified = source if isinstance(source, Patch) else file_of(source) or source
-    return f"img-{images.digest(identified)[:12]}"
 
 
 def _photos(folder: Path, named: Mapping[str, Source], travels: bool) -> dict[str, dict[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dg_keras import files
-from dg_keras.data.dataset import DomainDataset, Example
+from dg_keras.data.dataset import DomainDataset, Example, as_checksum, file_of
 from dg_keras.data.domains.groups import stated_group
 from dg_keras.data.io import images, perceptual_hashes
 from dg_keras.data.io.image_facts import Facts, facts_in, facts_of
@@ -18,6 +18,7 @@ from dg_keras.data.io.text_files import csv_rows, from_cell, read_table
 from dg_keras.data.splits.copies import Copies, copies_in, digest_of_features
 from dg_keras.data.splits.splitting import FEW, Splits
 from dg_keras.errors import UserError, counted
+from dg_keras.geo.mosaic import Patch
 from dg_keras.runs import migrate
 from dg_keras.runs.run_folder import RunFolder
 
@@ -44,6 +45,16 @@ def digest_of_source(source: images.Source | np.ndarray) -> str:
     if isinstance(source, np.ndarray):
         return digest_of_features(source)
     return images.digest(source)
+
+
+def file_digest(source: Any) -> str:
+    """Digest an image's file, whichever bands are shown; or a patch, or a row of features."""
+    return digest_of_source(source if isinstance(source, Patch) else file_of(source) or source)
+
+
+def checksum_of(source: Any) -> str:
+    """Identify an image in a sheet, or in the table that a page for marking saves."""
+    return as_checksum(file_digest(source))
 
 
 def read_adapted_to(folder: RunFolder) -> list[SeenImage]:

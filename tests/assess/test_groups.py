@@ -13,7 +13,7 @@ from dg_keras.assess import sample
 from dg_keras.assess.batches import RECORD_NAME
 from dg_keras.assess.detector import Counts
 from dg_keras.assess.hand_check import HandCheck
-from dg_keras.assess.sheet import checksum_of
+from dg_keras.runs.seen_images import checksum_of
 from tests.assess.test_hand_check import names_in, rows_of, write
 
 BY_PLOT = "date,field,plot"

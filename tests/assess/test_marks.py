@@ -3,8 +3,8 @@
 import pytest
 
 from dg_keras.assess.detector import Counts
-from dg_keras.assess.sheet import checksum_of
 from dg_keras.errors import UserError
+from dg_keras.runs.seen_images import checksum_of
 from tests.assess.test_hand_check import write
 
 NAMED = {name: name.encode() for name in ("a.jpg", "june/a.jpg", "june/b.jpg")}
