@@ -62,6 +62,7 @@ class Run:
     @property
     def network(self) -> "Network":
         """The selected Keras network, a frozen backbone included. It knows no tiles or names."""
+        self.model.may_be_changed = True
         return self.model.whole_predictor.network
 
     @property
@@ -114,8 +115,12 @@ class Run:
     ) -> list[Any]:
         """Label each image, or find and count its objects.
 
+        Answers are kept in the cache as they come, so a second call costs only the images that the
+        first did not reach.
+
         Args:
-            images: a folder, a path, a uint8 RGB array or a Pillow image, or a list of these.
+            images: a folder, a path, a text file of paths, a uint8 RGB array or a Pillow image; or
+                a list of these.
             threshold: a box counts if it scores above it. By default, the run's own.
             precision: a frozen DINOv2's or SigLIP's: the run's own, `float32`, `bf16` or `int8`.
             **flags: the command's other flags. `out`, `draw`, `coco`, `side_csv`, `total_by`,
@@ -123,6 +128,7 @@ class Run:
                 `training_pixel_size` say how to read the images. By default a detector finds each
                 image's scale; `scale="off"` reads every photo whole, or in the run's tiles.
                 `min_confidence` is the score from which a familiar image's label is accepted.
+                `cluster` is a Dask scheduler's address or a `Client`, whose workers do the work.
 
         Returns:
             An item for each image, with its `image_name`. A classifier's has a `label` and its
@@ -226,6 +232,7 @@ class Run:
         value_range: Any = None,
         scale: float | str | None = None,
         training_pixel_size: float | None = None,
+        cluster: Any = None,
     ) -> "Assessment":
         """Say whether to trust the model at a new site, and correct its totals by a hand check.
 
@@ -243,7 +250,7 @@ class Run:
             threshold: a box counts if it scores above it. By default, the run's own.
             dataset: where the run's training data is now, if it has moved and is needed.
             neighbours: show the nearest training images on the page.
-            bands, value_range, scale, training_pixel_size: as `predict` takes them.
+            bands, value_range, scale, training_pixel_size, cluster: as `predict` takes them.
 
         Returns:
             The command's JSON as a dictionary, with `each_image()` for the rows of images.csv.
@@ -278,6 +285,7 @@ class Run:
             value_range=value_range,
             scale=scale,
             training_pixel_size=training_pixel_size,
+            cluster=cluster,
         )
 
     def adapt(

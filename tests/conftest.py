@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -38,6 +39,12 @@ def private_cache(tmp_path_factory):
         patch.setenv("DG_KERAS_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("DG_KERAS_HOME", str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_stored_answers(private_cache):
+    """Tests put stand-ins in a network's place, whose answers must not reach another test."""
+    shutil.rmtree(Path(os.environ["DG_KERAS_CACHE"], "answers"), ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

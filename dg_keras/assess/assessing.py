@@ -19,7 +19,8 @@ from dg_keras.assess.follow_up import FollowUp
 from dg_keras.assess.hand_check import QUANTITIES, CheckResult, HandCheck
 from dg_keras.assess.marks import frame_of, holds_marks
 from dg_keras.assess.sheet import CHECKSUM, NAME, compare_record, holds_work
-from dg_keras.assess.survey import ALARMING_SHARE, Survey, cached_survey
+from dg_keras.assess.survey import ALARMING_SHARE, Survey
+from dg_keras.assess.survey import survey as survey_of
 from dg_keras.assess.verdict import (
     Assessment,
     Step,
@@ -29,6 +30,7 @@ from dg_keras.assess.verdict import (
     next_steps,
     weakness_of,
 )
+from dg_keras.backend.units import Workers
 from dg_keras.config import trust
 from dg_keras.config.private_paths import bare, without_folders
 from dg_keras.data.io.images import contents, picture
@@ -65,8 +67,9 @@ def assess(
 ) -> Assessment:
     """Do what `Run.assess` describes. The user's mistakes show before the model runs.
 
-    `flags` holds `threshold`, the `READING_FLAGS`, and the keywords of `HandCheck`.
+    `flags` holds `threshold`, `cluster`, the `READING_FLAGS`, and the keywords of `HandCheck`.
     """
+    cluster = flags.pop("cluster")  # The next commands find their answers stored, and need none.
     checked = flags["checked"] or []
     checked = [checked] if isinstance(checked, str | os.PathLike) else checked
     tables = {key: Path(flags[key]).expanduser() for key in ("side_csv", "plots") if flags[key]}
@@ -84,7 +87,8 @@ def assess(
             training = reference_making.training_data(model, dataset) if neighbours else None
         except UserError as error:
             raise UserError(f"--neighbours shows training images. {error}") from None
-        everything = _with_short_names(GivenImages.of(images), flags["checked"])
+        workers = stack.enter_context(Workers(cluster))
+        everything = _with_short_names(GivenImages.of(images, workers), flags["checked"])
         given = _read_site(model, everything, reading, flags)
         place = Path(out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser()
         if model.folder.holds(place):
@@ -96,10 +100,13 @@ def assess(
         stack.enter_context(folder.claimed(inputs, [*given.fingerprints.values()]))
 
         reference = reference_making.reference_of(model, dataset)
-        survey = cached_survey(model, given, reference, threshold, place / ".survey.npz")
+        # A later date's scale is searched apart, so that the earlier counts stay as they were.
+        given = replace(given, batches=check.batch_of)
+        counts_above, attempts = predict_images(model, given, threshold)
+        survey = survey_of(attempts, len(given.named), reference, counts_above, folder.patches)
         assessment = Assessment(survey)
         assessment["source_domains"] = reference.source_count
-        assessment["warnings"] = given.warnings + survey.warnings
+        assessment["warnings"] = list(given.warnings)
         if model.task.counts_objects:
             assessment.update(summary(filter(None, survey.scales)))
         _describe_mosaics(assessment, folder.patches)
@@ -144,7 +151,8 @@ def _with_short_names(given: GivenImages, checked: Sequence[Path]) -> GivenImage
         return given
     named = {short[name]: source for name, source in given.named.items()}
     fingerprints = {short[name]: value for name, value in given.fingerprints.items()}
-    return replace(given, named=named, fingerprints=fingerprints)
+    sides = {short[name]: side for name, side in given.sides.items()}
+    return replace(given, named=named, fingerprints=fingerprints, sides=sides)
 
 
 def _read_site(

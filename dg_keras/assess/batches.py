@@ -38,6 +38,7 @@ class Batches:
     """A site's batches, by the first of `folders` that has a record. Other images make a new one.
 
     Attributes:
+        batch_of: the number of each image's batch.
         drawn_as: the name by which each image was first drawn.
         answers: the recorded hand counts of the images that are still as they were.
     """
@@ -45,7 +46,7 @@ class Batches:
     def __init__(self, folders: Sequence[Path], named: Mapping[str, Any], seed: int) -> None:
         self._named, self._seed = named, seed
         self._record = next(filter(None, (_read(folder, seed) for folder in folders)), [])
-        self._batch_of: dict[str, int] = {}
+        self.batch_of: dict[str, int] = {}
         self.drawn_as: dict[str, str] = {}
         self.answers: dict[str, Any] = {}
         for number, batch in enumerate(self._record):
@@ -54,20 +55,20 @@ class Batches:
             }
             folder = next((now.removesuffix(name) for name, now in here.items() if now), "")
             for name in batch.names:
-                if folder + name in named and folder + name not in self._batch_of:
-                    self._batch_of[folder + name], self.drawn_as[folder + name] = number, name
+                if folder + name in named and folder + name not in self.batch_of:
+                    self.batch_of[folder + name], self.drawn_as[folder + name] = number, name
             self.answers |= {
                 now: batch.answers[n] for n, now in here.items() if now and n in batch.answers
             }
-        self._add([name for name in named if name not in self._batch_of])
+        self._add([name for name in named if name not in self.batch_of])
 
     @property
     def are_several(self) -> bool:
-        return len(set(self._batch_of.values())) > 1
+        return len(set(self.batch_of.values())) > 1
 
     def among(self, names: Sequence[str]) -> list[np.ndarray]:
         """Give the positions of each batch's images."""
-        return _positions(np.array([self._batch_of[name] for name in names]))
+        return _positions(np.array([self.batch_of[name] for name in names]))
 
     def divide(self, batches: Sequence[Sequence[str]]) -> None:
         """Take these batches in place of the record's."""
@@ -78,7 +79,7 @@ class Batches:
     def write(self, folder: Path, names: Sequence[str], answers: Mapping[str, Any] | None) -> None:
         """Record the batches of the readable images, `names`; and `answers` in place of theirs."""
         for name in names:
-            batch, first_name = self._record[self._batch_of[name]], self.drawn_as[name]
+            batch, first_name = self._record[self.batch_of[name]], self.drawn_as[name]
             if answers is not None:
                 batch.answers.pop(first_name, None)
             if answers and name in answers:
@@ -91,7 +92,7 @@ class Batches:
 
     def _add(self, names: Sequence[str]) -> None:
         if names:
-            self._batch_of |= dict.fromkeys(names, len(self._record))
+            self.batch_of |= dict.fromkeys(names, len(self._record))
             self.drawn_as |= {name: self.drawn_as.get(name, name) for name in names}
             self._record.append(_Batch([self.drawn_as[name] for name in names]))
 

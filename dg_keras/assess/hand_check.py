@@ -115,6 +115,11 @@ class HandCheck:
         self._require_enough(named)
 
     @property
+    def batch_of(self) -> dict[str, int]:
+        """The number of the batch in which each image came to the site."""
+        return self._batches.batch_of
+
+    @property
     def has_answers(self) -> bool:
         return bool(self._sheet.answers)
 

@@ -5,7 +5,8 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
@@ -18,7 +19,11 @@ from dg_keras.errors import counted, unknown
 
 log = logging.getLogger(__name__)
 BYTES_LEFT_FREE = 10**9
+ANSWERS_SHARE = 0.5
+"""The share of the bound in which answers stay: a byte of them saves far more work than a map's."""
+ANSWERS_IN_USE = 24 * 3600  # The seconds for which a job that may yet run, or resume, keeps them.
 COMPUTED = {
+    "answers": r"[0-9a-f]+-v\d+",
     "features": r"[0-9a-f]+-(\d+px|texts)-v\d+.*",
     "maps": r"[0-9a-f]+-\d+px-v\d+",
     "sheets": r".*-[0-9a-f]{12}",
@@ -27,6 +32,7 @@ COMPUTED = {
 COPIES = {"unpacked": r"[0-9a-f]+", "tfds": r"[0-9a-f]+"}
 DOWNLOADS = ("pacs", ZENODO_FOLDER, WILDS_FOLDER)
 _COMPUTED_FILES = {
+    "answers": r"[0-9a-f]{32}\.chunk",
     "features": r"[0-9a-f]{24}\.npz",
     "maps": r"[0-9a-f]{32}\.npz",
     "sheets": r".*\.jpg",
@@ -49,6 +55,7 @@ class Room:
 
     def __init__(self, cache_gb: float, needed: Collection[Path]) -> None:
         held, kept = dict(_own_files()), set(needed)
+        kept.update(_answers_to_keep(held, ANSWERS_SHARE * cache_gb * 1e9))
         self._held = sum(found.st_size for found in held.values())
         self._droppable = sorted(
             (found.st_mtime_ns, path, found.st_size)
@@ -82,6 +89,15 @@ class Room:
             message = "Dropped the %s of the cache that was used longest ago, since %s."
             log.info(message, files.in_words(dropped), self.obstacle)
         return spare + dropped
+
+
+def _answers_to_keep(held: Mapping[Path, os.stat_result], room: float) -> Iterator[Path]:
+    """Yield the chunks of answers that are in use, and the latest others that fit in `room`."""
+    chunks = (path for path in held if path.suffix == ".chunk")
+    for path in sorted(chunks, key=lambda path: -held[path].st_mtime):
+        room -= held[path].st_size
+        if room >= 0 or time.time() - held[path].st_mtime < ANSWERS_IN_USE:
+            yield path
 
 
 def free_bytes() -> int:

@@ -272,6 +272,7 @@ def evaluate(run: str = "", predictions: str = "", json: bool = False, **keys: A
 @command(
     flags.RUN,
     flags.SITE,
+    flags.CLUSTER,
     flags.JSON,
     out=Flag("The folder for assessment.html and its tables."),
     checked=Flag(
@@ -361,6 +362,7 @@ def adapt(run: str, out: str, json: bool = False, **options: Any) -> None:
 @command(
     flags.RUN,
     flags.SITE,
+    flags.CLUSTER,
     out=Flag("The CSV file to write. Counts and totals go beside it."),
     draw=Flag("A folder for copies of the images with the predictions drawn on them."),
     coco=Flag("A COCO JSON file of the counted boxes, to correct in a labelling tool."),
@@ -465,8 +467,8 @@ def convert(
 
 @command(
     clear=Flag(
-        "Entries as they are listed; features, maps or sheets for a whole kind; or all for those "
-        "three. A data set goes only if it is named.",
+        "Entries as they are listed; answers, features, maps or sheets for a whole kind; or all "
+        "for those four. A data set goes only if it is named.",
         list,
     )
 )

@@ -168,8 +168,8 @@ CLUSTER = {
 JSON = {"json": Flag("Print the result as JSON.", bool)}
 IMAGES = {
     "images": Flag(
-        "An image or orthomosaic, or a folder that is searched to any depth. Repeat the flag for "
-        "more.",
+        "An image or orthomosaic, a folder that is searched to any depth, or a .txt file with a "
+        "path on each line. Repeat the flag for more.",
         combine=one_or_several,
     ),
     "threshold": Flag("Boxes that score above it are counted. Default: the run's own.", float),

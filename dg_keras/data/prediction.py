@@ -48,6 +48,8 @@ class Observation:
     """The median side of the boxes that count, in the network's pixels, if there are any."""
     filled: float = 1.0
     """The share of the network's side that a photo filled. It is under 1 if a scale shrank it."""
+    quality: Sequence[Sequence[float]] = ()
+    """The sharpness, brightness and glare of each of the `pixels`, once those are let go."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

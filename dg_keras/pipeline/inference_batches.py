@@ -39,14 +39,14 @@ def preprocessed_groups(
     sources: Sequence[Source], fit: Fit, size: int, count: int
 ) -> Iterator[list[tuple[Tensor, Tensor] | UserError]]:
     """Yield `preprocess`'s results, `count` at a time, with an error for each broken image."""
-    coming = _ahead(_compiled(fit, size), sources, count)
+    coming = _decoded(_compiled(fit, size), sources, count)
     while group := list(islice(coming, count)):
         yield group
 
 
 def whole_images(sources: Sequence[Source]) -> Iterator[Tensor | UserError]:
     """Yield each image's uint8 pixels, or an error if it is broken."""
-    return _ahead(decode.get_concrete_function(), sources, 1)
+    return _decoded(decode.get_concrete_function(), sources, 1)
 
 
 def stacked(pairs: Iterable[tuple[Tensor, Tensor]]) -> tuple[np.ndarray, np.ndarray]:
@@ -61,18 +61,16 @@ def raising_errors(attempts: Iterable[Item | UserError]) -> Iterator[Item]:
         yield attempt
 
 
-def _ahead(
-    convert: Callable[[Tensor], Item], sources: Sequence[Source], count: int
+def ahead(
+    read: Callable[[Source], Item], sources: Sequence[Source], count: int
 ) -> Iterator[Item | UserError]:
+    """Yield what `read` gives for each source, or its error. Threads keep `count` in advance."""
+
     def attempt(source: Source) -> Item | UserError:
         try:
-            images.upright_size(source)  # Refuses what is too large before anything decodes it.
-            with suppress(tf.errors.InvalidArgumentError):
-                return convert(tf.constant(images.read_bytes(source)))
-            images.verify(source)  # Pillow says more clearly what is wrong, if it objects too.
+            return read(source)
         except UserError as error:
             return UserError(str(error))  # Without the traceback, which holds the file's bytes.
-        return UserError(f"TensorFlow cannot decode the image {images.name_of(source)}.")
 
     with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1, count)) as pool:
         coming: deque[Future[Item | UserError]] = deque()
@@ -82,6 +80,19 @@ def _ahead(
                 yield coming.popleft().result()
         while coming:
             yield coming.popleft().result()
+
+
+def _decoded(
+    convert: Callable[[Tensor], Item], sources: Sequence[Source], count: int
+) -> Iterator[Item | UserError]:
+    def read(source: Source) -> Item:
+        images.upright_size(source)  # Refuses what is too large before anything decodes it.
+        with suppress(tf.errors.InvalidArgumentError):
+            return convert(tf.constant(images.read_bytes(source)))
+        images.verify(source)  # Pillow says more clearly what is wrong, if it objects too.
+        raise UserError(f"TensorFlow cannot decode the image {images.name_of(source)}.")
+
+    return ahead(read, sources, count)
 
 
 @functools.cache

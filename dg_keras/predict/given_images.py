@@ -1,4 +1,4 @@
-"""What a user gives `predict` or `assess`: folders, paths or pictures, and the copies among them.
+"""What a user gives `predict` or `assess`: folders, lists or pictures, and the copies among them.
 
 A copy is exact, or a photo that was saved again, smaller or compressed anew. A perceptual hash
 proposes the second kind. A mistake would lose a photo's objects, so their pixels must then agree
@@ -14,23 +14,27 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from dg_keras import files
+from dg_keras.backend.units import Workers
 from dg_keras.data.dataset import Example, file_of, name_key
 from dg_keras.data.domains.side_table import Grouping, SideTable, read_side_table
-from dg_keras.data.io import images, tiff
-from dg_keras.data.io.image_facts import facts_of
+from dg_keras.data.io import images, perceptual_hashes, tiff
+from dg_keras.data.io.image_facts import ImageFacts
 from dg_keras.data.io.images import Source
 from dg_keras.data.io.walking import image_files
 from dg_keras.data.prediction import Scale
 from dg_keras.data.splits.copies import Copies
 from dg_keras.errors import UserError, counted
 from dg_keras.pages.drawing import DRAWN_SUFFIX
+from dg_keras.predict.file_facts import Inspected, remembered
+from dg_keras.predict.image_lists import is_list, listed_in
 
 log = logging.getLogger(__name__)
 _OUR_COMMENT = re.compile(rb"(?:\xff\xfe..|tEXtComment\0)dg_keras (\w+)", re.DOTALL)
@@ -61,21 +65,35 @@ class GivenImages:
     """The scale of each photo for which it is given or recorded."""
     groups: dict[str, str] = field(default_factory=dict)
     """Each photo's group in a side table, which is likely to share a scale."""
+    batches: dict[str, int] = field(default_factory=dict)
+    """The batch in which each photo came to a site. Scales are searched within each."""
+    sides: dict[str, int] = field(default_factory=dict)
+    """The longer side of each readable file that is no TIFF."""
+    inspected: dict[str, Inspected | UserError] = field(default_factory=dict)
+    """Each photo's identity or fault, from `read_images`."""
+    workers: Workers = field(default_factory=Workers)
+    """Where the work on them is done."""
 
     @classmethod
-    def of(cls, given: Any) -> "GivenImages":
+    def of(cls, given: Any, workers: Workers | None = None) -> "GivenImages":
         """Name a folder's images relative to it, listed paths as given, and others by position."""
+        workers = workers or Workers()
         if isinstance(given, np.ndarray) and given.ndim == 2 and given.dtype.kind == "f":
             rows = given.astype(np.float32)
             if not np.isfinite(rows).all():
                 raise UserError("The features hold NaN or an infinity.")
             features = {str(at): row for at, row in enumerate(rows)}
-            return cls(features, {name: short_hash(r.tobytes()) for name, r in features.items()})
+            prints = {name: short_hash(row.tobytes()) for name, row in features.items()}
+            return cls(features, prints, workers=workers)
+        finder = _Finder(workers)
         if isinstance(given, str | os.PathLike):
-            named, are_listed = _files_at(Path(given).expanduser()), False
+            finder.add_place(Path(given).expanduser())
+            are_listed = False
         else:
-            named, are_listed = _from_list([given] if _is_one_picture(given) else list(given))
-        return cls(named, {name: fingerprint_of(one) for name, one in named.items()}, are_listed)
+            are_listed = finder.add_list([given] if _is_one_picture(given) else list(given))
+        return cls(
+            finder.named, finder.fingerprints, are_listed, sides=finder.sides, workers=workers
+        )
 
     @property
     def are_features(self) -> bool:
@@ -121,60 +139,125 @@ def short_hash(data: bytes) -> str:
     return hashlib.blake2b(data, digest_size=12).hexdigest()
 
 
-def _from_list(items: list[Any]) -> tuple[dict[str, Source], bool]:
-    """Return the images by name, and whether each item is one image."""
-    named: dict[str, Source] = {}
-    has_folders = False
-    for at, item in enumerate(items):
-        if not isinstance(item, str | os.PathLike):
-            named[str(at)] = _encoded(item)
-        elif (path := Path(item).expanduser()).is_dir():
-            named |= {Path(item, name).as_posix(): file for name, file in _files_at(path).items()}
-            has_folders = True
+class _Glance(NamedTuple):
+    """What a look at the ends of a file shows."""
+
+    fingerprint: str = "unreadable"
+    made_as: str | None = None
+    """The kind of picture that its comment says dg-keras made."""
+    side: int | None = None
+
+
+def _glance(path: Path) -> list[Any]:
+    with path.open("rb") as file:
+        start = file.read(_SAMPLED_BYTES)
+    comment, side = _OUR_COMMENT.search(start), None
+    if not start.startswith(tiff.STARTS):
+        with suppress(UserError):  # It is reported when it is predicted.
+            side = max(images.upright_size(path))
+    return [fingerprint_of(path), comment and comment[1].decode(), side]
+
+
+class _Finder:
+    """Gathers the images that are given, in their order, with what a glance at each shows."""
+
+    def __init__(self, workers: Workers) -> None:
+        self.named: dict[str, Source] = {}
+        self.fingerprints: dict[str, str] = {}
+        self.sides: dict[str, int] = {}
+        self._workers = workers
+
+    def add_place(self, place: Path) -> None:
+        if is_list(place):
+            self._add_paths(listed_in(place))
+        elif place.is_file():
+            self._add_paths({place.name: place})
+        elif place.is_dir():
+            self._add_folder(place, "")
         else:
-            named[Path(item).as_posix()] = _not_drawn(path)
-    if not has_folders and len(named) < len(items):
-        paths = Counter(Path(p).as_posix() for p in items if isinstance(p, str | os.PathLike))
-        raise UserError(f"The image {paths.most_common(1)[0][0]} is given twice.")
-    return named, not has_folders
+            raise UserError(f"No such image or folder: {place}")
+
+    def add_list(self, items: list[Any]) -> bool:
+        """Add a program's list, and tell whether each item is one image."""
+        are_images = True
+        for are_paths, run in groupby(enumerate(items), lambda pair: _is_path(pair[1])):
+            paths: dict[str, Path] = {}
+            for at, item in run:
+                if not are_paths:
+                    self.named[str(at)] = encoded = _encoded(item)
+                    self.fingerprints[str(at)] = fingerprint_of(encoded)
+                elif is_list(path := Path(item).expanduser()):
+                    paths, are_images = self._joined(paths, path), False
+                else:
+                    paths[Path(item).as_posix()] = path
+            are_images &= self._add_paths(paths)
+        if are_images and len(self.named) < len(items):
+            names = Counter(Path(item).as_posix() for item in items if _is_path(item))
+            raise UserError(f"The image {names.most_common(1)[0][0]} is given twice.")
+        return are_images
+
+    def _joined(self, paths: dict[str, Path], text_file: Path) -> dict[str, Path]:
+        """Add a text file's paths. Lists in two folders may give one name to two files."""
+        for name, path in listed_in(text_file).items():
+            if (paths.get(name) or self.named.get(name, path)) != path:
+                name = path.as_posix()
+            paths[name] = path
+        return paths
+
+    def _add_paths(self, paths: Mapping[str, Path]) -> bool:
+        """Add files, and the images in folders. Tell whether all were files."""
+        are_files = True
+        for are_folders, run in groupby(paths, lambda name: paths[name].is_dir()):
+            names = list(run)
+            if are_folders:
+                are_files = False
+                for name in names:
+                    self._add_folder(paths[name], name)
+                continue
+            for name, glance in zip(names, self._glances([paths[n] for n in names]), strict=True):
+                if _made_as(path := paths[name], glance) not in (None, "patch"):
+                    raise UserError(
+                        f"{path} is a picture that dg-keras drew. Give only the originals."
+                    )
+                self._add(name, path, glance)
+        return are_files
+
+    def _add_folder(self, folder: Path, called: str) -> None:
+        """Add its images, but none that dg-keras made of others, unless it has only patches."""
+        paths = image_files(folder)
+        glances = self._glances(paths)
+        kinds = list(map(_made_as, paths, glances))
+        wanted = None if None in kinds else "patch"
+        if wanted not in kinds:
+            but = " but those that dg-keras drew. Give the originals" if kinds else ""
+            raise UserError(f"{folder} holds no images{but}.")
+        if ours := [path for path, kind in zip(paths, kinds, strict=True) if kind != wanted]:
+            count = counted(len(ours), "picture")
+            log.info("Leaving out %s that dg-keras made, such as %s.", count, ours[0])
+        above = f"{called.rstrip('/')}/" if called not in ("", ".") else ""
+        for path, glance, kind in zip(paths, glances, kinds, strict=True):
+            if kind == wanted:
+                self._add(above + "/".join(path.parts[len(folder.parts) :]), path, glance)
+
+    def _glances(self, paths: Sequence[Path]) -> list[_Glance]:
+        found = remembered(_glance, paths, _Glance, self._workers, "Listing")
+        return [_Glance() if isinstance(each, UserError) else each for each in found]
+
+    def _add(self, name: str, path: Path, glance: _Glance) -> None:
+        self.named[name], self.fingerprints[name] = path, glance.fingerprint
+        if glance.side:
+            self.sides[name] = glance.side
 
 
-def _files_at(source: Path) -> dict[str, Source]:
-    """Find images, but none that dg-keras made of others, unless patches are all there is."""
-    if source.is_file():
-        return {source.name: _not_drawn(source)}
-    if not source.is_dir():
-        raise UserError(f"No such image or folder: {source}")
-    by_kind = defaultdict(list)
-    for path in image_files(source):
-        by_kind[_made_as(path)].append(path)
-    paths = by_kind.pop(None, None) or by_kind.pop("patch", None)
-    if not paths:
-        but = " but those that dg-keras drew. Give the originals" if by_kind else ""
-        raise UserError(f"{source} holds no images{but}.")
-    if ours := [path for paths in by_kind.values() for path in paths]:
-        log.info(
-            "Leaving out %s that dg-keras made, such as %s.", counted(len(ours), "picture"), ours[0]
-        )
-    return {path.relative_to(source).as_posix(): path for path in paths}
+def _is_path(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike)
 
 
-def _made_as(path: Path) -> str | None:
+def _made_as(path: Path, glance: _Glance) -> str | None:
     """Tell the kind of a picture that dg-keras wrote, by its name or its comment."""
     if path.name.endswith(DRAWN_SUFFIX):
         return "drawing"
-    if _PATCH_PATH.search(path.as_posix()):
-        return "patch"
-    with suppress(OSError), path.open("rb") as file:
-        if comment := _OUR_COMMENT.search(file.read(_SAMPLED_BYTES)):
-            return comment[1].decode()
-    return None
-
-
-def _not_drawn(path: Path) -> Path:
-    if _made_as(path) not in (None, "patch"):
-        raise UserError(f"{path} is a picture that dg-keras drew. Give only the originals.")
-    return path
+    return "patch" if _PATCH_PATH.search(path.as_posix()) else glance.made_as
 
 
 def _is_one_picture(given: Any) -> bool:
@@ -241,7 +324,7 @@ def without_copies(
     repeats = {name for names in sets.values() for name in names[1:]}
     distinct = {name: path for name, path in paths.items() if name not in repeats}
     # A listed photo that was saved again gets its own answer.
-    for versions in _resaved({} if given.are_listed else distinct):
+    for versions in _resaved({} if given.are_listed else distinct, given):
         own = {name: side for one, side in versions.items() for name in sets.get(one, [one])}
         # Likeness is no proof against a table that says they are of different places or days.
         if len(_first_of_each_group(list(own), table, columns)) <= 1:
@@ -287,13 +370,13 @@ def _exact_copies(paths: Mapping[str, Path], given: GivenImages) -> dict[str, li
 
     Only files whose fingerprints begin alike are read whole.
     """
-    alike = defaultdict(list)
+    firsts: dict[str, str] = {}
+    alike: dict[str, list[str]] = {}
     for name in paths:
-        alike[given.fingerprints[name].partition("-")[0]].append(name)
+        if (first := firsts.setdefault(given.fingerprints[name].partition("-")[0], name)) != name:
+            alike.setdefault(first, [first]).append(name)
     sets: dict[str, list[str]] = {}
     for names in alike.values():
-        if len(names) == 1:
-            continue
         if not given.are_listed:
             names.sort(key=lambda name: (name.count("/"), len(name)))
         metadata_differs = len({given.fingerprints[name] for name in names}) > 1
@@ -314,17 +397,30 @@ def _content(path: Path, *, by_pixels: bool) -> object:
     return tuple(map(files.sha256_of, [path, *beside]))
 
 
-def _resaved(paths: Mapping[str, Path]) -> Iterator[dict[str, int]]:
+def _resaved(paths: Mapping[str, Path], given: GivenImages) -> Iterator[dict[str, int]]:
     """Yield each set of one photo's versions, as their longer sides by name, largest first."""
-    sides = {name: side for name, path in paths.items() if (side := _longer_side(path))}
-    # Files of one folder, format and size came from the camera together.
-    kinds = {name: (paths[name].parent, paths[name].suffix, sides[name]) for name in sides}
-    if len(set(kinds.values())) < 2:
+    sides = {
+        name: side
+        for name, path in paths.items()
+        if (side := given.sides.get(name) or _longer_side(path))
+    }
+
+    def kind_of(name: str) -> tuple[str, str, int]:
+        """Files of one folder, format and size came from the camera together."""
+        return os.path.dirname(paths[name]), paths[name].suffix, sides[name]  # noqa: PTH120
+
+    if len(set(map(kind_of, sides))) < 2:
         return
     order = sorted(sides, key=lambda name: (-sides[name], name.count("/"), len(name)))
-    examples = [Example(name, "site", paths[name]) for name in order]
+    sources = [paths[name] for name in order]
+    hashes = remembered(_likeness, sources, bytes.fromhex, given.workers, "Looking for copies")
+    facts = {
+        Example(name, "site", paths[name]): ImageFacts(digest=name, perceptual_hash=found)
+        for name, found in zip(order, hashes, strict=True)
+        if found and isinstance(found, bytes)
+    }
     alike = defaultdict(list)
-    for example, picture in Copies(examples, facts_of(examples)).picture_of.items():
+    for example, picture in Copies(facts, facts).picture_of.items():
         alike[picture].append(example.name)
     for names in alike.values():
         while len(names) > 1:
@@ -332,12 +428,19 @@ def _resaved(paths: Mapping[str, Path]) -> Iterator[dict[str, int]]:
             candidates = {
                 name: paths[name]
                 for name in others
-                if kinds[name] != kinds[first] and _may_be_versions(paths[first], paths[name])
+                if kind_of(name) != kind_of(first) and _may_be_versions(paths[first], paths[name])
             }
             same = list(_versions_of(paths[first], candidates)) if candidates else []
             if same:
                 yield {name: sides[name] for name in (first, *same)}
             names = [name for name in others if name not in same]
+
+
+def _likeness(path: Path) -> list[str]:
+    """Give a photo's perceptual hash. A JPEG that is wanted so small decodes far quicker."""
+    side = perceptual_hashes.SIDE
+    small = images.picture(path, 4 * side).resize((side, side), Image.Resampling.BILINEAR)
+    return [(perceptual_hashes.perceptual_hash(small) or b"").hex()]
 
 
 def _may_be_versions(one: Path, other: Path) -> bool:

@@ -1,15 +1,20 @@
 """A finished run's folder, opened for the verbs. TensorFlow is imported only for its network."""
 
+import hashlib
 import logging
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dg_keras import files
 from dg_keras.backend.startup import require_tensorflow
+from dg_keras.backend.units import Once
 from dg_keras.config import user_code
 from dg_keras.config.keys import Config
+from dg_keras.data.io.image_facts import stamp_of
 from dg_keras.errors import UserError
 from dg_keras.predict.reference import Reference
 from dg_keras.predict.scale import TrainingScale
@@ -38,17 +43,42 @@ class Model:
         require_tensorflow()
         self.folder = RunFolder(path, trust_code=trust_code)
         self.path, self.trust_code = self.folder.path, self.folder.trust_code
+        self._stamps_when_opened = list(map(stamp_of, self._files))
         self.config, self.recorded = self.folder.read_config()
         self.results = Results(self.folder.read_results(), run=str(self.path))
         self.classes = list(self.recorded.classes)
         self.task = task_named(self.recorded.task, self.config)
-        self._before_model = before_model
         self._by_precision: dict[str, Predictor] = {}
+        self.before_model = before_model
+        self.may_be_changed = False
+        """True once a program has been given the network, whose weights it may then change."""
+
+    @property
+    def _files(self) -> list[Path]:
+        return [self.folder.config_file, self.folder.model, self.folder.detector_code]
+
+    def stored_checksum(self) -> str:
+        """Digest the files that decide the run's answers. config.yaml has its backbone's digest."""
+        digests = [files.sha256_of(path) for path in self._files if path.is_file()]
+        return hashlib.sha256("".join(digests).encode()).hexdigest()[:24]
+
+    @cached_property
+    def checksum(self) -> str:
+        """The loaded network's `stored_checksum`; or one of its own, if the run has changed."""
+        checksum = self.stored_checksum()
+        is_as_opened = list(map(stamp_of, self._files)) == self._stamps_when_opened
+        return checksum if is_as_opened else uuid.uuid4().hex[:24]
+
+    @cached_property
+    def for_units(self) -> Once["Model"]:
+        """This model for units of work: itself here, and on a worker one that is opened once."""
+        opened = partial(Model, self.path.absolute(), trust_code=self.trust_code)
+        return Once(opened, here=lambda: self)
 
     @cached_property
     def predictor(self) -> "Predictor":
         """The network as it is stored and was trained: a head alone, if the backbone was frozen."""
-        self._before_model()
+        self.before_model()
         predictor = predictor_for(self.config, load_network(self.folder), self.classes)
         from dg_keras.networks.backbones.engine import Engine
 
@@ -83,20 +113,11 @@ class Model:
 
     def predictor_in(self, precision: str) -> "Predictor":
         """Give the whole network, with its frozen transformer in a precision or the run's own."""
-        whole = self.whole_predictor
         if precision == "auto":
-            return whole
-        from dg_keras.backend.keras_internals import all_layers
-        from dg_keras.networks.backbones.engine import Engine
-
-        if any(getattr(layer, "suits_engine", False) for layer in all_layers(whole.network)):
-            if precision not in self._by_precision:
-                self._by_precision[precision] = whole.computed_by(Engine.nearest(precision))
-            return self._by_precision[precision]
-        if precision != "float32":
-            message = "Warning: %s is not used, since this model has no frozen DINOv2 or SigLIP."
-            log.warning(message, precision)
-        return whole
+            return self.whole_predictor
+        if precision not in self._by_precision:
+            self._by_precision[precision] = _computed_in(self.whole_predictor, precision)
+        return self._by_precision[precision]
 
     @cached_property
     def training_scale(self) -> TrainingScale:
@@ -109,6 +130,18 @@ class Model:
         with suppress(PermissionError):
             return Reference.read(self.folder.reference)
         return None
+
+
+def _computed_in(whole: "Predictor", precision: str) -> "Predictor":
+    from dg_keras.backend.keras_internals import all_layers
+    from dg_keras.networks.backbones.engine import Engine
+
+    if any(getattr(layer, "suits_engine", False) for layer in all_layers(whole.network)):
+        return whole.computed_by(Engine.nearest(precision))
+    if precision != "float32":
+        message = "Warning: %s is not used, since this model has no frozen DINOv2 or SigLIP."
+        log.warning(message, precision)
+    return whole
 
 
 def load_network(folder: RunFolder, code: Path | None = None) -> "Network":

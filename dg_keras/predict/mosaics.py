@@ -7,24 +7,25 @@ unnoticed.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from dg_keras.data.io.limits import MAX_BOXES_PER_IMAGE
-from dg_keras.data.io.rasters import Frame, Raster
+from dg_keras.data.io.rasters import Frame
 from dg_keras.data.prediction import Observation, Prediction
 from dg_keras.errors import Diverged, UserError, Warn
 from dg_keras.geo.map_files import MapFiles
-from dg_keras.geo.mosaic import Mosaic, Patch, Windows, centres_of, filled_with_copies
+from dg_keras.geo.mosaic import Mosaic, Windows, centres_of, filled_with_copies
 from dg_keras.networks.detection.seams import merge_tiles
 from dg_keras.predict.detector import TILES_SHOWN
 from dg_keras.predict.predictor import Predictor
-from dg_keras.progress import progress_bar
+from dg_keras.predict.reference import measured
 from dg_keras.tensors import IMAGENET_MEAN
 
 Read = Callable[[Frame], tuple[np.ndarray, np.ndarray]]
@@ -58,49 +59,86 @@ class Window(NamedTuple):
     valid: np.ndarray
 
 
-def attempts_on_mosaic(
-    predictor: Predictor, named: Mapping[str, Mosaic | Patch], warn: Warn, maps: MapFiles | None
-) -> Iterator[Prediction | UserError]:
-    """Predict on one mosaic, or on all its patches, with a predictor `for_windows`."""
-    name, first = next(iter(named.items()))
-    mosaic = first.mosaic if isinstance(first, Patch) else first
-    places = [patch.place for patch in named.values() if isinstance(patch, Patch)]
+class Seen(NamedTuple):
+    """What was found in a window, with the boxes in the image's pixels."""
+
+    row: int
+    column: int
+    boxes: np.ndarray
+    scores: np.ndarray
+    classes: np.ndarray
+    complete_above: float
+    observation: Observation | None
+    filled: int  # The number of its pixels that hold data.
+
+
+Stretch = dict[str, list[Any]]
+"""Some of a mosaic's windows: the `cells` of those with data, and what was `seen` in them.
+
+A cell is its row and column, its packed mask of data, and whether its window is a border.
+"""
+
+
+class MosaicFault(UserError):
+    """A mosaic cannot be counted. It stops no other image."""
+
+
+def stretch_of(predictor: Predictor, mosaic: Mosaic, numbers: range) -> Stretch | UserError:
+    """Detect in a mosaic's windows of these numbers, unless they are empty or a border."""
+    windows, cells = mosaic.windows, []
+
+    def coming() -> Iterator[tuple[Place, Window]]:
+        for place in (divmod(number, windows.shape[1]) for number in numbers):
+            window = scan.window(windows.frame(*place))
+            if not window.valid.any():
+                continue
+            is_border = bool(mosaic.border_at(raster, place, window.pixels, window.valid))
+            mask = zlib.compress(np.packbits(window.valid[windows.cell_within(*place)]).tobytes())
+            cells.append((*place, np.frombuffer(mask, np.uint8), is_border))
+            if not is_border:
+                yield place, window
+
     try:
         with mosaic.raster() as raster:
-            scan = Scan(predictor, mosaic.windows, raster.read)
-            if isinstance(first, Patch):
-                found = scan.by_patch(_with_data(first.mosaic_name, mosaic, raster, warn), places)
-            else:
-                found = iter([scan.whole(_with_data(name, mosaic, raster, warn, maps))])
-            yield from (replace(each, scale=mosaic.scale) for each in found)
+            scan = Scan(predictor, windows, raster.read)
+            return {"seen": list(scan.seen(coming(), mosaic.scale.factor)), "cells": cells}
+    except Diverged:
+        raise
     except UserError as error:
-        if places or isinstance(error, Diverged):
-            raise
-        yield error
+        return UserError(str(error))
 
 
-def _with_data(
-    name: str, mosaic: Mosaic, raster: Raster, warn: Warn, maps: MapFiles | None = None
-) -> Iterator[tuple[Place, Window]]:
-    """Yield a mosaic's windows, unless empty or a border. `maps` learns where data is."""
-    windows, has_data, border_advice = mosaic.windows, False, None
-    places, total = np.ndindex(windows.shape), math.prod(windows.shape)
-    for place in progress_bar(mosaic.path.name, "window", places, total=total, delay=2):
-        frame = windows.frame(*place)
-        pixels, valid = raster.read(frame)
-        if not valid.any():
-            continue
-        border = mosaic.border_at(raster, place, pixels, valid)
-        has_data, border_advice = True, border or border_advice
-        if maps:
-            in_cell = valid[windows.cell_within(*place)]
-            maps.add_cell(name, windows.cell(*place), in_cell, border)
-        if not border:
-            yield place, Window(frame, pixels, valid)
+def with_data(
+    name: str,
+    mosaic: Mosaic,
+    stretches: Iterable[Stretch | UserError],
+    warn: Warn,
+    maps: MapFiles | None = None,
+) -> Iterator[Seen]:
+    """Yield what was seen in all a mosaic's stretches. `maps` learns where data is."""
+    has_data, advice = False, None
+    for stretch in stretches:
+        try:
+            if isinstance(stretch, UserError):
+                raise stretch
+            for *place, mask, is_border in stretch["cells"]:
+                has_data = True
+                if is_border and not advice:  # It names the file, so it is not stored.
+                    with mosaic.raster() as raster:
+                        window = raster.read(mosaic.windows.frame(*place))
+                        advice = mosaic.border_at(raster, tuple(place), *window)
+                if maps and maps.counts:
+                    left, top, right, bottom = cell = mosaic.windows.cell(*place)
+                    bits = np.unpackbits(np.frombuffer(zlib.decompress(mask), np.uint8))
+                    valid = np.resize(bits, (bottom - top, right - left)).astype(bool)
+                    maps.add_cell(name, cell, valid, advice if is_border else None)
+        except UserError as error:
+            raise MosaicFault(str(error)) from None
+        yield from map(Seen._make, stretch["seen"])
     if not has_data:
-        raise UserError(f"{name} holds nothing but no-data.")
-    if border_advice:
-        warn(f"{name} may have an unmarked border. {border_advice}")
+        raise MosaicFault(f"{name} holds nothing but no-data.")
+    if advice:
+        warn(f"{name} may have an unmarked border. {advice}")
 
 
 @dataclass(frozen=True)
@@ -114,40 +152,20 @@ class Scan:
     def window(self, frame: Frame) -> Window:
         return Window(frame, *self.read(frame))
 
-    def whole(self, coming: Iterable[tuple[Place, Window]] | None = None) -> Prediction:
-        """Merge the boxes of these windows, which come row by row. By default, of all."""
-        if coming is None:
-            grid = np.ndindex(self.windows.shape)
-            coming = ((at, self.window(self.windows.frame(*at))) for at in grid)
-        whole, observed = self._detect(coming)
-        if not observed:
-            return whole
-        places = _spread(list(observed), MOST_COMPARED)
-        sides = [side for at in places if not math.isnan(side := observed[at].object_side)]
-        observation = Observation(
-            np.concatenate([observed[at].features for at in places]),
-            [self._read_again(at) for at in _spread(places, TILES_SHOWN)],
-            object_side=float(np.median(sides)) if sides else math.nan,
-        )
-        return replace(whole, observation=observation)
+    def whole(self, factor: float) -> Prediction:
+        """Merge the boxes of all the windows, which show the image at this scale."""
+        windows, predictor = self.windows, self.predictor
+        coming = ((at, self.window(windows.frame(*at))) for at in np.ndindex(windows.shape))
+        merger = Merger(windows, predictor.classes, predictor.complete_above)
+        return merger.whole(self.seen(coming, factor))
 
-    def by_patch(
-        self, coming: Iterable[tuple[Place, Window]], places: list[Place]
-    ) -> Iterator[Prediction]:
-        """Divide a mosaic's boxes among all its patches, by their centres."""
-        whole, observed = self._detect(coming)
-        assert whole.boxes is not None
-        members, grid = {place: list[int]() for place in places}, np.array(places)
-        for row, place in enumerate(zip(*self.windows.cells_of(whole.boxes), strict=True)):
-            if place not in members:  # Its centre is just past the edge of the data.
-                place = places[np.abs(grid - place).sum(axis=1).argmin()]
-            members[place].append(row)
-        for place in places:
-            rows = members[place]
-            if observation := observed.get(place):
-                observation = replace(observation, pixels=[self._read_again(place)])
-            labels = tuple(whole.labels[row] for row in rows)
-            yield Prediction(labels, whole.scores[rows], whole.boxes[rows], observation)
+    def seen(self, coming: Iterable[tuple[Place, Window]], factor: float) -> Iterator[Seen]:
+        coming = iter(coming)
+        while group := dict(islice(coming, self.predictor.batch_size)):
+            for place, (placed, found) in zip(group, self.each([*group.values()]), strict=True):
+                observation = found.observation and measured(found.observation, factor)
+                filled = int(group[place].valid.sum())
+                yield Seen(*place, *placed, found.complete_above, observation, filled)
 
     def each(self, group: list[Window]) -> Iterator[tuple[Detections, Prediction]]:
         """Yield each window's boxes in the image's pixels, and the prediction on its canvas."""
@@ -159,28 +177,10 @@ class Scan:
         filled = np.array([pixels.shape[:2] for pixels in shown]) / size
         batch = self.predictor.of_batch(canvases, np.full((len(group), 2), size, np.int32), filled)
         for window, pixels, found in zip(group, shown, batch, strict=True):
+            if found.observation:
+                unpadded = replace(found.observation, pixels=[pixels.astype(np.float32)])
+                found = replace(found, observation=unpadded)
             yield self._placed(found, window, pixels.shape), found
-
-    def _detect(
-        self, coming: Iterable[tuple[Place, Window]]
-    ) -> tuple[Prediction, dict[Place, Observation]]:
-        """Return the merged boxes, and any observations of the fuller windows."""
-        seams, observed, filled = Seams(self.windows, self.predictor.complete_above), {}, {}
-        coming, complete_above = iter(coming), 0.0
-        while group := dict(islice(coming, self.predictor.batch_size)):
-            for place, (placed, found) in zip(group, self.each([*group.values()]), strict=True):
-                seams.add(place, placed)
-                complete_above = max(complete_above, found.complete_above)
-                if found.observation:
-                    # Nothing may keep a batch alive, or the whole mosaic would end up in memory.
-                    features = found.observation.features.copy()
-                    observed[place] = replace(found.observation, features=features, pixels=())
-                    filled[place] = int(group[place].valid.sum())
-        boxes, scores, classes = seams.finish()
-        labels = tuple(self.predictor.classes[at] for at in classes)
-        least = LEAST_FILLED * max(filled.values(), default=0)
-        fuller = {place: observed[place] for place in observed if filled[place] >= least}
-        return Prediction(labels, scores, boxes, complete_above=complete_above), fuller
 
     def _placed(self, found: Prediction, window: Window, shape: tuple) -> Detections:
         """Move a window's boxes into the image's pixels, and drop those on padding or no-data."""
@@ -204,8 +204,57 @@ class Scan:
         pixels = filled_with_copies(window.pixels, window.valid)
         return np.asarray(self.windows.shown(pixels, self.predictor.image_size))
 
-    def _read_again(self, at: Place) -> np.ndarray:
-        return self._resized(self.window(self.windows.frame(*at))).astype(np.float32)
+
+@dataclass(frozen=True)
+class Merger:
+    """Makes an image's prediction of what was seen in its windows, which come row by row."""
+
+    windows: Windows
+    classes: Sequence[str]
+    complete_above: float
+
+    def whole(self, seen: Iterable[Seen]) -> Prediction:
+        whole, observed = self._merged(seen)
+        if not observed:
+            return whole
+        places = _spread(list(observed), MOST_COMPARED)
+        sides = [side for at in places if not math.isnan(side := observed[at].object_side)]
+        observation = Observation(
+            np.concatenate([observed[at].features for at in places]),
+            object_side=float(np.median(sides)) if sides else math.nan,
+            quality=[observed[at].quality[0] for at in _spread(places, TILES_SHOWN)],
+        )
+        return replace(whole, observation=observation)
+
+    def by_patch(self, seen: Iterable[Seen], places: list[Place]) -> Iterator[Prediction]:
+        """Divide a mosaic's boxes among all its patches, by their centres."""
+        whole, observed = self._merged(seen)
+        assert whole.boxes is not None
+        members, grid = {place: list[int]() for place in places}, np.array(places)
+        for row, place in enumerate(zip(*self.windows.cells_of(whole.boxes), strict=True)):
+            if place not in members:  # Its centre is just past the edge of the data.
+                place = places[np.abs(grid - place).sum(axis=1).argmin()]
+            members[place].append(row)
+        for place in places:
+            rows = members[place]
+            labels = tuple(whole.labels[row] for row in rows)
+            yield Prediction(labels, whole.scores[rows], whole.boxes[rows], observed.get(place))
+
+    def _merged(self, seen: Iterable[Seen]) -> tuple[Prediction, dict[Place, Observation]]:
+        """Return the merged boxes, and any observations of the fuller windows."""
+        seams, observed, filled = Seams(self.windows, self.complete_above), {}, {}
+        complete_above = 0.0
+        for one in seen:
+            place = one.row, one.column
+            seams.add(place, Detections(one.boxes, one.scores, one.classes))
+            complete_above = max(complete_above, one.complete_above)
+            if one.observation:
+                observed[place], filled[place] = one.observation, one.filled
+        boxes, scores, classes = seams.finish()
+        labels = tuple(self.classes[at] for at in classes)
+        least = LEAST_FILLED * max(filled.values(), default=0)
+        fuller = {place: observed[place] for place in observed if filled[place] >= least}
+        return Prediction(labels, scores, boxes, complete_above=complete_above), fuller
 
 
 class Seams:

@@ -1,6 +1,6 @@
 """The verb `predict`: from a user's images to an answer for each, and the files asked for.
 
-`predict_each` lists the steps. All before `predict_images` need no TensorFlow, so that a user's
+`_prepared` lists the steps. All before `predict_images` need no TensorFlow, so that a user's
 mistakes show at once.
 """
 
@@ -8,29 +8,29 @@ import atexit
 import logging
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dg_keras.backend.units import Workers
 from dg_keras.config import trust
 from dg_keras.data.dataset import group_by
 from dg_keras.data.prediction import Prediction, Scale
 from dg_keras.errors import UserError, counted, unknown
 from dg_keras.geo import overlaps
 from dg_keras.geo.map_files import MapFiles
-from dg_keras.geo.mosaic import Mosaic, Patch
+from dg_keras.geo.mosaic import Mosaic
+from dg_keras.predict.answering import Job
 from dg_keras.predict.classified import Classified, require_min_confidence
 from dg_keras.predict.given_images import GivenImages, columns_to_total_by, without_copies
 from dg_keras.predict.model import Model
 from dg_keras.predict.output_files import PredictionWriter
 from dg_keras.predict.reading import READING_FLAGS, read_images
 from dg_keras.predict.reference_making import reference_of
-from dg_keras.predict.scale import Scaler
 from dg_keras.predict.scale_summary import in_words, kind_of, summary
-from dg_keras.progress import progress_bar
 
 log = logging.getLogger(__name__)
 PRECISIONS = ("auto", "float32", "bf16", "int8")
@@ -91,10 +91,32 @@ class BrokenImages(UserError):
 
 
 def predict_each(
-    model: Model, images: Any, *, threshold: float | None, precision: str, **flags: Any
+    model: Model, images: Any, *, cluster: Any = None, **flags: Any
 ) -> tuple[Iterator[Any], PredictionSummary]:
     """Check the arguments of `Run.predict`, and return its answers as a lazy iterator."""
-    known = [*READING_FLAGS, *PATH_FLAGS, "total_by", "threshold", "precision", "min_confidence"]
+
+    def connected(answers: Iterator[Any], connection: ExitStack) -> Generator[Any, None, None]:
+        with connection:
+            yield from answers
+
+    with ExitStack() as stack:
+        answers, outcome = _prepared(model, images, stack.enter_context(Workers(cluster)), **flags)
+        coming = connected(answers, stack.pop_all())
+    _UNFINISHED.add(coming)
+    return coming, outcome
+
+
+def _prepared(
+    model: Model,
+    images: Any,
+    workers: Workers,
+    *,
+    threshold: float | None,
+    precision: str,
+    **flags: Any,
+) -> tuple[Iterator[Any], PredictionSummary]:
+    known = [*READING_FLAGS, *PATH_FLAGS, "total_by", "min_confidence"]
+    known += ["threshold", "precision", "cluster"]
     if stray := flags.keys() - known:
         raise unknown("argument", min(stray), known)
     if precision not in PRECISIONS:
@@ -106,11 +128,11 @@ def predict_each(
     side_csv, for_maps = paths.get("side_csv"), "geojson" in paths or "plots" in paths
     total_by = columns_to_total_by(flags.get("total_by"))
 
-    given = GivenImages.of(images)
+    given = GivenImages.of(images, workers)
     names, is_detector = list(given.named), model.task.counts_objects
     if is_detector:
         given = without_copies(given, side_csv, total_by)
-    given = read_images(model, given, flags, for_maps=for_maps)
+    given = read_images(model, given, flags, for_maps=for_maps, precision=precision)
     if is_detector and (side_csv or total_by or "geojson" in paths):
         overlaps.require_apart(given.named, side_csv, total_by)
     pair = overlaps.same_ground(given.named) if is_detector else None
@@ -140,7 +162,7 @@ def predict_each(
         """Write each attempt, and yield its answer. A listed copy gets its original's."""
         broken, held = [], None
         originals: dict[str, Any] = dict.fromkeys(given.copies.values())
-        scales: dict[str, Scale] = {}
+        scales: dict[Scale, list[Any]] = {}  # Each with its first image, and their number.
         with writer.writing(threshold) as write:
             for name in names:
                 if name in given.named:
@@ -152,7 +174,7 @@ def predict_each(
                     answer = answer_to(name, attempt)
                     write(name, attempt, None if is_detector else answer)
                     if attempt.scale and not isinstance(given.named[name], Mosaic):
-                        scales[name] = attempt.scale
+                        scales.setdefault(attempt.scale, [name, 0])[1] += 1
                     if given.are_listed and name in originals:
                         originals[name] = answer
                 else:
@@ -171,9 +193,7 @@ def predict_each(
         if broken:
             raise BrokenImages.naming(broken)
 
-    coming = answers()
-    _UNFINISHED.add(coming)
-    return coming, outcome
+    return answers(), outcome
 
 
 def predict_images(
@@ -183,23 +203,16 @@ def predict_images(
     precision: str = "auto",
     maps: MapFiles | None = None,
 ) -> tuple[float, Attempts]:
-    """Load the network, and return the threshold that applies and a lazy attempt at each image.
+    """Return the threshold that applies, and a lazy attempt at each image.
 
-    Predictions carry their observations, and a detector's their scales.
+    Predictions carry their observations, and a detector's their scales. The network runs only for
+    what the store lacks.
     """
-    predictor = model.predictor_in(precision).observing()
-    predictor.require_suitable(list(given.named.values()))
-    if threshold is not None:
-        predictor = predictor.counting_above(threshold)
-    if model.task.counts_objects:
-        found = _detections(Scaler(predictor, model.training_scale, model.reference), given, maps)
-    else:
-        found = predictor.attempts(given.inputs)
+    job = Job(model, given, threshold, precision)
 
     def attempts() -> Attempts:
-        counts_above = np.float32(predictor.threshold)
-        for name in progress_bar("Predicting", "image", list(given.named), delay=1):
-            attempt = next(found)
+        counts_above = np.float32(job.threshold)
+        for name, attempt in zip(given.named, job.attempts(maps), strict=True):
             if isinstance(attempt, Prediction) and attempt.complete_above > counts_above:
                 attempt = UserError(
                     f"{name} holds more objects than the detector can return at once, so its count "
@@ -207,27 +220,7 @@ def predict_images(
                 )
             yield name, attempt
 
-    return predictor.threshold, attempts()
-
-
-def _detections(scaler: Scaler, given: GivenImages, maps: MapFiles | None) -> Iterator[Any]:
-    """Predict on each mosaic, or its patches, by windows; and on photos at their own scales."""
-    from dg_keras.predict.mosaics import attempts_on_mosaic
-
-    def mosaic_of(name: str) -> Mosaic | None:
-        source = given.named[name]
-        mosaic = source.mosaic if isinstance(source, Patch) else source
-        return mosaic if isinstance(mosaic, Mosaic) else None
-
-    photos = {name: source for name, source in given.named.items() if not mosaic_of(name)}
-    searches = given.scale == "auto"
-    of_photos = scaler.attempts(photos, given.groups, given.known_scales, searches=searches)
-    for mosaic, names in groupby(given.named, mosaic_of):
-        if mosaic:
-            named = {name: given.named[name] for name in names}
-            yield from attempts_on_mosaic(scaler.for_windows, named, given.warn, maps)
-        else:
-            yield from (next(of_photos) for _ in names)
+    return job.threshold, attempts()
 
 
 def _unless_unfit(name: str, attempt: Prediction | UserError) -> Prediction | UserError:
@@ -239,10 +232,10 @@ def _unless_unfit(name: str, attempt: Prediction | UserError) -> Prediction | Us
     )
 
 
-def _tell_of_scales(scales: Mapping[str, Scale]) -> None:
-    for names in group_by(scales, lambda name: kind_of(scales[name])).values():
-        (entry,) = summary(scales[name] for name in names)["scales"]
-        log.info("%s", in_words(entry, such_as=names[0]))
+def _tell_of_scales(scales: Mapping[Scale, Sequence[Any]]) -> None:
+    for alike in group_by(scales, kind_of).values():
+        (entry,) = summary(scale for scale in alike for _ in range(scales[scale][1]))["scales"]
+        log.info("%s", in_words(entry, such_as=scales[alike[0]][0]))
 
 
 def _detected(name: str, prediction: Prediction, threshold: float) -> Detected:

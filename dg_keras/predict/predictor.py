@@ -19,6 +19,7 @@ from dg_keras.networks.network import Network
 from dg_keras.pipeline.inference_batches import preprocessed_groups, raising_errors, stacked
 from dg_keras.pipeline.preprocessing import Fit, Tiling
 from dg_keras.pipeline.training_batches import Inputs
+from dg_keras.predict.photos import require_suitable
 from dg_keras.tensors import Tensor
 
 PIXELS_PER_BATCH = 1 << 20
@@ -68,12 +69,7 @@ class Predictor(ABC):
         return self._of_maps(self.maps, inputs) if self.maps else self._of_images(inputs)
 
     def require_suitable(self, inputs: Sequence[Any] | np.ndarray) -> None:
-        """Refuse images for a network that takes features, and the reverse."""
-        width = len(inputs[0]) if len(inputs) and isinstance(inputs[0], np.ndarray) else None
-        if len(inputs) and width != self.feature_width:
-            widths = self.feature_width, width
-            wanted, given = (f"vectors of {n} features" if n else "images" for n in widths)
-            raise UserError(f"This run's model takes {wanted}, not {given}.")
+        require_suitable(inputs, self.feature_width)
 
     def by_name(self, examples: Sequence[Example], inputs: Inputs) -> dict[str, Prediction]:
         """Predict on a split's examples. An image that several rows name is predicted once."""

@@ -4,9 +4,9 @@ import logging
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from dg_keras.data.io.image_facts import ImageFacts
 from dg_keras.data.prediction import Scale
 from dg_keras.errors import UserError, Warn, counted
 from dg_keras.geo.mosaic import COARSE, Mosaic, UnusableMosaic, WindowSize
+from dg_keras.predict import file_facts
+from dg_keras.predict.answering import Job
 from dg_keras.predict.given_images import GivenImages, columns_to_total_by
 from dg_keras.predict.model import Model
 from dg_keras.predict.reference import BRIGHTNESS
@@ -27,7 +29,6 @@ from dg_keras.predict.scale import (
     FEWEST_IN_GROUP,
     FEWEST_PIXELS,
     SAME_SCALE,
-    Scaler,
     as_scale,
     scale_on_ground,
 )
@@ -39,15 +40,19 @@ LARGE = 2
 OTHER_MAPS = (".vrt", ".ecw", ".sid", ".gpkg", ".mbtiles")
 SIDE_UNKNOWN = "This run does not record how large its training images were, and they are gone."
 READING_FLAGS = ("bands", "value_range", "scale", "training_pixel_size")
+_FLAWLESS = ImageFacts()
 
 
 class _Rules:
     """The `READING_FLAGS`, parsed and joined with what the run remembers."""
 
-    def __init__(self, model: Model, flags: Mapping[str, Any], for_maps: bool) -> None:
+    def __init__(
+        self, model: Model, flags: Mapping[str, Any], for_maps: bool, job: Callable[[], Job]
+    ) -> None:
+        self.job = cache(job)  # It searches for mosaics' scales.
         bands, value_range, scale, pixel_size = map(flags.get, READING_FLAGS)
         self.choice = band_choice(model.recorded, bands, value_range)
-        self.model, self.is_detector = model, model.task.counts_objects
+        self.is_detector = model.task.counts_objects
         self.scale, self.training = as_scale(scale), model.training_scale
         self.given = None if isinstance(self.scale, str) else Scale(self.scale, "given")
         self._pixel_size = Config(training_pixel_size=pixel_size).training_pixel_size
@@ -72,7 +77,12 @@ class _Rules:
 
 
 def read_images(
-    model: Model, given: GivenImages, flags: Mapping[str, Any], *, for_maps: bool = False
+    model: Model,
+    given: GivenImages,
+    flags: Mapping[str, Any],
+    *,
+    for_maps: bool = False,
+    precision: str = "auto",
 ) -> GivenImages:
     """Settle how each file is read, refuse those that would give wrong answers, and warn.
 
@@ -80,7 +90,7 @@ def read_images(
     `flags` holds the `READING_FLAGS`, and any `side_csv` and `total_by`. `for_maps` says that
     places are wanted, as for --geojson. The network is loaded only to search a mosaic's scale.
     """
-    rules = _Rules(model, flags, for_maps)
+    rules = _Rules(model, flags, for_maps, lambda: Job(model, given, None, precision))
     if given.are_features:
         return given
 
@@ -88,16 +98,22 @@ def read_images(
     named, faults, known = dict(given.named), {}, {}
     for name, source in given.named.items():
         try:
-            named[name] = source = _photo_or_mosaic(source, areas.get(name), rules)
+            named[name] = source = _photo_or_mosaic(
+                source, name in given.sides, areas.get(name), rules
+            )
             if rules.is_detector and (scale := _known_scale(name, source, areas.get(name), rules)):
                 known[name] = scale
         except UserError as error:
             faults[name] = str(error)
-    readable = {name: source for name, source in named.items() if name not in faults}
-    photos = {name: x for name, x in readable.items() if isinstance(x, Path | bytes | Banded)}
-    facts = dict(zip(photos, image_facts.flaws_of(list(photos.values())), strict=True))
+    photos = [
+        n for n, x in named.items() if n not in faults and isinstance(x, Path | bytes | Banded)
+    ]
+    found = file_facts.inspected([named[name] for name in photos], given.workers)
+    inspected = dict(zip(photos, found, strict=True))
+    facts = {name: _flaw_in(known) for name, known in inspected.items()}
     faults |= _flawed_photos(model, facts)
     named |= {name: UnusableMosaic(given.named[name], fault) for name, fault in faults.items()}
+    inspected |= {name: UserError(fault) for name, fault in faults.items()}
 
     lacks_ground = rules.needs_ground and not any(isinstance(x, Mosaic) for x in named.values())
     if faults:
@@ -106,7 +122,9 @@ def read_images(
             raise UserError(first)
         log.warning("Warning: %s will get no row. %s", counted(len(faults), "file"), first)
 
-    for text in image_facts.flaw_warnings([(n, f) for n, f in facts.items() if n not in faults]):
+    for text in image_facts.flaw_warnings(
+        [(n, f) for n, f in facts.items() if f.flaw and n not in faults]
+    ):
         given.warn(text)
     if rules.choice.bands or rules.choice.value_range:
         for text in rules.choice.unused(rules.choice.applied(file_of(x)) for x in named.values()):
@@ -121,7 +139,20 @@ def read_images(
             "If you know it, give --training_pixel_size in metres."
         )
     _tell_how_they_are_read(named, rules.choice, given.warn)
-    return replace(given, named=named, scale=rules.scale, known_scales=known, groups=groups)
+    return replace(
+        given,
+        named=named,
+        scale=rules.scale,
+        known_scales=known,
+        groups=groups,
+        inspected=inspected,
+    )
+
+
+def _flaw_in(known: file_facts.Inspected | UserError) -> ImageFacts:
+    if isinstance(known, UserError) or not (known.flaw or known.bits):
+        return _FLAWLESS
+    return ImageFacts(flaw=known.flaw, bits=known.bits)
 
 
 def _from_side_table(
@@ -131,9 +162,8 @@ def _from_side_table(
     side_csv, columns = flags.get("side_csv"), columns_to_total_by(flags.get("total_by"))
     grouping = Grouping.of(side_csv, columns, given.named)
     areas = areas_in(grouping.rows, side_csv, ignored=grouping.columns)
-    # Groups that could change no choice are left out, so that `assess` may reuse its answers.
     keys, sizes = grouping.keys, Counter(grouping.keys.values())
-    large = [name for name in keys if FEWEST_IN_GROUP <= sizes[keys[name]] < len(keys)]
+    large = [name for name in keys if keys[name] and sizes[keys[name]] >= FEWEST_IN_GROUP]
     return areas, {name: "/".join(keys[name]) for name in large}
 
 
@@ -146,8 +176,11 @@ def _known_scale(name: str, photo: Any, area: float | None, rules: _Rules) -> Sc
     return rules.on_ground(name, photo, area)
 
 
-def _photo_or_mosaic(source: Any, area: float | None, rules: _Rules) -> Any:
-    """Return the source to read in place of one that was given, or raise `UserError`."""
+def _photo_or_mosaic(source: Any, is_plain: bool, area: float | None, rules: _Rules) -> Any:
+    """Return the source to read in place of one that was given, or raise `UserError`.
+
+    `is_plain` says that it is known to be no TIFF, which spares opening it.
+    """
     if isinstance(source, bytes):
         rules.choice.require_no_need(source)
     if not isinstance(source, Path):
@@ -157,7 +190,7 @@ def _photo_or_mosaic(source: Any, area: float | None, rules: _Rules) -> Any:
             f"{source} is a map in another format than GeoTIFF. Convert it: `gdal_translate "
             f"-co TILED=YES {source.name} {source.stem}.tif`."
         )
-    photo, header = rules.choice.applied(source), tiff.header_of(source)
+    photo, header = rules.choice.applied(source), None if is_plain else tiff.header_of(source)
     if not header or not _needs_windows(source, header, rules):
         return photo
     if not rules.is_detector:
@@ -211,8 +244,7 @@ def _mosaic(path: Path, header: tiff.TiffHeader, area: float | None, rules: _Rul
     if not mosaic.has_scale:
         mosaic = replace(mosaic, known_scale=rules.on_ground(str(path), mosaic, area))
     if not mosaic.has_scale and rules.scale == "auto":
-        model = rules.model
-        found = Scaler(model.whole_predictor, training, model.reference).of_mosaic(mosaic)
+        found = rules.job().scale_of(mosaic)
         if found.fits:
             mosaic = replace(mosaic, known_scale=found)
     _ = mosaic.windows  # They refuse an unknown or absurd scale.

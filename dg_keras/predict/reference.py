@@ -243,9 +243,19 @@ def _to_nearest(distances: np.ndarray) -> np.ndarray:
     return np.where(usable, nearest, 0).sum(axis=1) / usable.sum(axis=1)
 
 
+def measured(observation: Observation, scale: float = 1) -> Observation:
+    """Put the measures of an observation's pixels in their place, so that it is small to keep."""
+    quality = [list(map(float, _photo_quality(pixels, scale))) for pixels in observation.pixels]
+    # A copy, since a row would keep its whole batch in memory.
+    features = observation.features.copy()
+    return replace(
+        observation, features=features, pixels=(), quality=quality or observation.quality
+    )
+
+
 def measures_of(observation: Observation, scale: float = 1) -> np.ndarray:
     """Measure sharpness, brightness, glare and the objects' side; NaN for what cannot be."""
-    each = [_photo_quality(pixels, scale) for pixels in observation.pixels] or [(math.nan,) * 3]
+    each = observation.quality or measured(observation, scale).quality or [(math.nan,) * 3]
     quality = each[0] if len(each) == 1 else np.median(each, axis=0)
     return np.array([*quality, observation.object_side], np.float32)
 

@@ -6,15 +6,16 @@ Scales are tried in steps from an image's usual reading, which is whole or in th
 """
 
 import math
+import posixpath
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from heapq import nsmallest
 from itertools import islice
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from dg_keras.data.prediction import Prediction, Scale
 from dg_keras.errors import UserError
 from dg_keras.geo.mosaic import SPANS, Mosaic, Windows, WindowSize
 from dg_keras.predict.given_images import fingerprint_of, short_hash
+from dg_keras.predict.photos import Attempt, Photo, Reader, usual_name
 from dg_keras.predict.reference import OBJECT_SIDE, Reference
 from dg_keras.predict.scale_search import (
     MOST_STEPS,
@@ -44,7 +46,7 @@ from dg_keras.tasks.object_scale import span_of
 if TYPE_CHECKING:
     from dg_keras.pipeline.preprocessing import Tiling
     from dg_keras.predict.detector import BoxPredictor
-    from dg_keras.predict.mosaics import Read
+    from dg_keras.predict.mosaics import Read, Stretch
     from dg_keras.predict.predictor import Predictor
 
 SAME_SCALE = 0.05  # The largest difference between the logarithms of equal scales.
@@ -58,7 +60,6 @@ FEWEST_IN_GROUP = 40  # Smaller groups are searched together.
 CHUNK = 64  # The images that are predicted together, and the most answers that wait their turn.
 SPOTS = ((0.5, 0.5), (0.2, 0.2), (0.8, 0.8), (0.2, 0.8))
 """Where a photo is probed, in shares of its width and height."""
-Attempt = Prediction | UserError
 
 
 def as_scale(scale: float | str | None) -> float | str:
@@ -128,20 +129,36 @@ def scale_on_ground(
     return Scale(factor, "area")
 
 
-class Scaler:
-    """Predicts with a detector at any scale, and finds that scale.
+class Group(NamedTuple):
+    """The step that was chosen for a photo's group, and the number of photos in that."""
+
+    chosen: ChosenStep
+    size: int
+
+
+Plan = Scale | Group | None
+"""What decides a photo's scale. With None it keeps its usual reading."""
+
+
+class ScaledReader(Reader):
+    """Reads photos with a detector at any scale, and finds that scale.
 
     Args:
-        predictor: the detector. Images that keep their usual reading get just its own answers.
+        threshold: the detector's own.
+        tile_span: the side of the tiles in which it reads photos by itself, if it has any.
         training: the scale of its training images.
         reference: the run's. It tells how sure the detector should be, which spares searches.
     """
 
     def __init__(
-        self, predictor: "Predictor", training: TrainingScale, reference: Reference | None = None
+        self,
+        threshold: float,
+        tile_span: int | None,
+        training: TrainingScale,
+        reference: Reference | None = None,
     ) -> None:
-        self.predictor, self._recorded = cast("BoxPredictor", predictor), training.recorded
         self._window, recorded = training.window_size, training.recorded
+        self._tile_span, self._settled = tile_span, recorded.scale
         if training.config.object_size:  # Answers of one size tell nothing of the scale.
             takes_any_size = True
         elif recorded.box_spread is None and reference:
@@ -152,7 +169,7 @@ class Scaler:
         # With several classes, a site's usual size depends on which of them it has.
         box_side = recorded.box_side if len(recorded.classes) == 1 else None
         self._search = ScaleSearch(
-            predictor.network.score_threshold,
+            threshold,
             box_side and box_side * self._window.side / self._window.span,
             # Adapting may have changed the threshold or the head since the reference was made.
             (reference.sureness or None) if reference and not recorded.adaptations else None,
@@ -162,13 +179,196 @@ class Scaler:
             learnt_zooms="zoom" in training.config.augment,
         )
 
-    @cached_property
-    def for_windows(self) -> "BoxPredictor":
-        return self.predictor.for_windows()
-
     def usual(self, source: Source) -> float:
         """Give the factor at which the predictor itself reads a photo."""
         return self._usual(images.upright_size(source))
+
+    def at_scales(self, photos: Sequence[Photo], plans: Sequence[Plan]) -> list[Attempt]:
+        """Predict on each photo at the scale of its plan, or at its own if its group's is wrong."""
+        scales = [self._planned(_size(x), plan) for x, plan in zip(photos, plans, strict=True)]
+        found = self._read(photos, scales)
+        for at, plan in enumerate(plans):
+            if isinstance(plan, Group) and plan.size > 1 and isinstance(found[at], Prediction):
+                found[at] = self._checked(photos[at], found[at], plan.chosen)
+        return found
+
+    def of_group(self, sample: Sequence[Photo], groups: int) -> ChosenStep:
+        """Choose the step of one of so many groups, from a sample of its photos."""
+        pairs = zip(sample, self.at_scales(sample, [None] * len(sample)), strict=True)
+        searched = [self._searched(*pair, 0) for pair in pairs if isinstance(pair[1], Prediction)]
+        return self._search.of_group(searched, groups)
+
+    def of_mosaic(self, only: Sequence[Photo]) -> Scale:
+        """Search for the scale of a mosaic whose pixel size does not settle it."""
+        (photo,), usual = only, self._settled or 1.0
+        mosaic: Mosaic = photo.source
+        with mosaic.raster() as raster:
+
+            def probe(spot: tuple[float, float], step: int, count: int) -> FoundBoxes:
+                factor = self._factor(usual, step)
+                windows = mosaic.windows_at(factor)
+                return self._probed(photo, windows, lambda: raster.read, [spot], factor)
+
+            steps = self._steps(usual, widest=SPANS[1])
+            spots = _spots_with_data(raster.read, mosaic.stored_size)
+            sample = [SearchedImage(partial(probe, spot), 0, steps) for spot in spots]
+            return self._scale(usual, self._search.of_group(sample))
+
+    def in_mosaic(self, only: Sequence[Photo], numbers: range) -> "Stretch | UserError":
+        """Detect in those of a mosaic's windows that have these numbers."""
+        (photo,), name = only, str(numbers)
+        if name not in photo.readings:
+            predictor = self._for_windows(len(numbers))
+            from dg_keras.predict.mosaics import stretch_of
+
+            photo.readings[name] = stretch_of(predictor, photo.source, numbers)
+        return cast("Stretch | UserError", photo.readings[name])
+
+    def _for_windows(self, count: int = 1) -> "BoxPredictor":
+        self._needed_for(count)
+        return self._window_predictor
+
+    @cached_property
+    def _window_predictor(self) -> "BoxPredictor":
+        return cast("BoxPredictor", self._predictor).for_windows()
+
+    def _planned(self, size: tuple[int, int], plan: Plan) -> Scale:
+        if isinstance(plan, Group):
+            return self._scale(self._usual(size), plan.chosen)
+        return plan or Scale(self._usual(size), "given")
+
+    def _read(self, photos: Sequence[Photo], scales: Sequence[Scale]) -> list[Attempt]:
+        """Predict on photos at these scales: together where that is their usual reading."""
+        usual, moved, names = [], [], []
+        for photo, scale in zip(photos, scales, strict=True):
+            is_usual = self._is_usual(_size(photo), scale)
+            names.append(usual_name(scale.factor) if is_usual else f"windows {float(scale.factor)}")
+            if names[-1] not in photo.readings:
+                (usual if is_usual else moved).append((photo, scale.factor, names[-1]))
+        if usual or moved:
+            self._needed_for(len(usual) + len(moved))
+            from dg_keras.pipeline.inference_batches import ahead
+
+            self.as_usual([photo for photo, *_ in usual], [factor for _, factor, _ in usual])
+            readers = ahead(_reader, [photo.source for photo, *_ in moved], 1)
+            for (photo, factor, name), read in zip(moved, readers, strict=True):
+                photo.readings[name] = self._by_windows(_size(photo), read, factor)
+        found = (photo.readings[name] for photo, name in zip(photos, names, strict=True))
+        return list(map(_with_scale, found, scales))
+
+    def _checked(self, photo: Photo, found: Attempt, group: ChosenStep) -> Attempt:
+        """Read a photo anew, if its answer shows that its group's scale is not its own."""
+        own = self._search.of_image(self._searched(photo, found, group.step), group)
+        if own.step == group.step:
+            return found
+        return self._read([photo], [self._scale(self._usual(_size(photo)), own)])[0]
+
+    def _searched(self, photo: Photo, found: Any, step: int) -> SearchedImage:
+        """Begin the search of a photo, from its prediction at a step."""
+        size = _size(photo)
+        usual = self._usual(size)
+
+        def probe(step: int, count: int) -> FoundBoxes:
+            factor = self._factor(usual, step)
+            windows = self._window.windows(size, factor)
+            enough = math.ceil(math.prod(size) / math.prod(windows.spans) / 2 - SAME_SCALE)
+            spots = SPOTS[: max(min(count, enough), 1)]
+            boxes = self._probed(photo, windows, partial(_reader, photo.source), spots, factor)
+            return boxes._replace(filled=self._filled(size, factor))
+
+        factor = self._factor(usual, step)
+        seen = {step: self._boxes(found, factor)._replace(filled=self._filled(size, factor))}
+        return SearchedImage(probe, self._step_of_one(usual), self._steps(usual), seen)
+
+    def _probed(
+        self,
+        photo: Photo,
+        windows: Windows,
+        reader: Callable[[], "Read"],
+        spots: Any,
+        factor: float,
+    ) -> FoundBoxes:
+        """Detect in the windows around some spots of an image."""
+        frames = {f"probe {factor} {frame}": frame for frame in map(windows.frame_around, spots)}
+        if unread := [name for name in frames if name not in photo.readings]:
+            predictor = self._for_windows()
+            from dg_keras.predict.mosaics import Scan
+
+            scan = Scan(predictor, windows, reader())
+            for name in unread:
+                ((placed, _),) = scan.each([scan.window(frames[name])])
+                photo.readings[name] = self._boxes(placed, factor)
+        return FoundBoxes.joined([FoundBoxes(*photo.readings[name]) for name in frames])
+
+    def _boxes(self, found: Any, factor: float) -> FoundBoxes:
+        sides = (found.boxes[:, 2:] - found.boxes[:, :2]).min(axis=1)
+        return FoundBoxes(found.scores, sides * factor * self._window.side / self._window.span)
+
+    def _steps(self, usual: float, widest: float = math.inf) -> range:
+        one = self._step_of_one(usual)
+        steps = [
+            step
+            for step in range(min(one, 0) - MOST_STEPS, max(one, 0) + MOST_STEPS + 1)
+            if not step or SPANS[0] <= self._window.span / self._factor(usual, step) <= widest
+        ]
+        return range(steps[0], steps[-1] + 1)
+
+    def _step_of_one(self, usual: float) -> int:
+        """Give the step that is nearest to scale 1, or to the scale that `adapt` settled."""
+        return round(math.log((self._settled or 1) / usual, STEP))
+
+    def _factor(self, usual: float, step: int) -> float:
+        """Give a step's scale, counted from the usual reading or from 1, whichever is nearer."""
+        from_one = step - self._step_of_one(usual)
+        if abs(from_one) < abs(step):
+            return (self._settled or 1) * 2 ** (from_one / 2)
+        return usual * 2 ** (step / 2)
+
+    def _by_windows(
+        self, size: tuple[int, int], read: "Read | UserError", factor: float
+    ) -> Attempt:
+        from dg_keras.predict.mosaics import Scan
+
+        if (span := round(self._window.span / factor)) < SPANS[0]:
+            raise UserError(
+                f"At --scale {factor:g}, a window would cover only {span} px. Lower it."
+            )
+        if isinstance(read, UserError):
+            return read
+        found = Scan(self._for_windows(), self._window.windows(size, factor), read).whole(factor)
+        seen = found.observation and replace(found.observation, filled=self._filled(size, factor))
+        return replace(found, observation=seen)
+
+    def _filled(self, size: tuple[int, int], factor: float) -> float:
+        return min(max(size) * factor / self._window.span, 1)
+
+    def _scale(self, usual: float, chosen: ChosenStep) -> Scale:
+        if chosen.step:
+            return Scale(self._factor(usual, chosen.step), "search", chosen.fits)
+        return Scale(usual, "adapted" if self._settled else "usual", chosen.fits)
+
+    def _usual(self, size: tuple[int, int]) -> float:
+        return self._window.span / (self._tile_span or max(size))
+
+    def _is_usual(self, size: tuple[int, int], scale: Scale) -> bool:
+        """Tell whether a scale makes the usual windows. One from a measurement may be near it."""
+        if scale.how in ("pixel size", "area"):
+            return abs(math.log(scale.factor / self._usual(size))) <= SAME_SCALE
+        return round(self._window.span / scale.factor) == round(
+            self._window.span / self._usual(size)
+        )
+
+
+class Scaler(ScaledReader):
+    """Predicts with a detector in memory, and stores nothing: for scores and for `adapt`."""
+
+    def __init__(
+        self, predictor: "Predictor", training: TrainingScale, reference: Reference | None = None
+    ) -> None:
+        tile_span = predictor.tiling.span if predictor.tiling else None
+        super().__init__(predictor.network.score_threshold, tile_span, training, reference)
+        self.predictor = self._predictor = cast("BoxPredictor", predictor)
+        self._box_side = training.recorded.box_side
 
     def at(self, sources: Sequence[Source], factor: float) -> Iterator[Attempt]:
         """Predict on photos at one scale."""
@@ -201,77 +401,33 @@ class Scaler:
         )
 
     def attempts(
-        self,
-        named: Mapping[str, Source],
-        groups: Mapping[str, str] | None = None,
-        known: Mapping[str, Scale] | None = None,
-        *,
-        searches: bool = True,
+        self, named: Mapping[str, Source], known: Mapping[str, Scale] | None = None
     ) -> Iterator[Attempt]:
         """Predict on each photo in turn, at its own scale. A broken one gives its error.
 
-        Args:
-            named: the photos.
-            groups: the site of each. By default, its folder.
-            known: the scales that are not to be searched for.
-            searches: if False, all others keep their usual reading.
+        `known` holds the scales that are not to be searched for.
         """
-        known, sizes = known or {}, {}
+        plans: dict[str, Plan] = dict(known or {})
+        sizes, broken = {}, {}
         for name, source in named.items():
-            with suppress(UserError):  # It is reported when it is predicted.
+            try:
                 sizes[name] = images.upright_size(source)
-        unknown = {name: size for name, size in sizes.items() if searches and name not in known}
-        group_of = _groups(unknown, groups or {})
-        count = len({members[0] for members in group_of.values()})
-        chosen: dict[str, ChosenStep] = {}
-        waiting: dict[str, Attempt] = {}  # The samples' usual answers, to be used again.
-
-        def first_scale(name: str) -> Scale | None:
-            if name in known or name not in sizes:
-                return known.get(name)
-            if not searches:
-                return Scale(self._usual(sizes[name]), "given")
-            if name not in chosen:
-                sample = nsmallest(SAMPLED, group_of[name], lambda one: _rank(one, named[one]))
-                answers = list(self.predictor.attempts([named[one] for one in sample]))
-                step = self._of_group([named[one] for one in sample], answers, count)
-                chosen.update(dict.fromkeys(group_of[name], step))
-                if not step.step and len(waiting) < CHUNK:
-                    waiting.update(zip(sample, answers, strict=True))
-            return self._scale(self._usual(sizes[name]), chosen[name])
-
+            except UserError as error:
+                broken[name] = error
+        groups = groups_to_search({n: sizes[n] for n in sizes if n not in plans}, named, {})
+        group_of = {name: group for group in groups for name in group[0]}
+        sampled: dict[str, Photo] = {}  # Their readings are used again.
         coming = iter(named)
-        while scales := {name: first_scale(name) for name in islice(coming, CHUNK)}:
-            moved = {
-                name: scale
-                for name, scale in scales.items()
-                if scale and name in sizes and not self._is_usual(sizes[name], scale)
-            }
-            plain = [name for name in scales if name not in moved and name not in waiting]
-            usual = self.predictor.attempts([named[name] for name in plain])
-            for name, scale in scales.items():
-                if name in moved:
-                    found = self._by_windows(named[name], moved[name])
-                else:
-                    found = waiting.pop(name) if name in waiting else next(usual)
-                    found = _with_scale(found, scale)
-                if isinstance(found, Prediction) and len(group_of.get(name, ())) > 1:
-                    found = self._checked(named[name], found, chosen[name])
-                yield found
-
-    def of_mosaic(self, mosaic: Mosaic) -> Scale:
-        """Search for the scale of a mosaic whose pixel size does not settle it."""
-        usual = self._recorded.scale or 1.0
-        with mosaic.raster() as raster:
-
-            def probe(spot: tuple[float, float], step: int, count: int) -> FoundBoxes:
-                factor = self._factor(usual, step)
-                return self._probed(mosaic.windows_at(factor), raster.read, [spot], factor)
-
-            steps = self._steps(usual, widest=SPANS[1])
-            spots = _spots_with_data(raster.read, mosaic.stored_size)
-            sample = [SearchedImage(partial(probe, spot), 0, steps) for spot in spots]
-            return self._scale(usual, self._search.of_group(sample))
+        while names := list(islice(coming, CHUNK)):
+            sound = [name for name in names if name in sizes]
+            for members, sample in (group_of[name] for name in sound if name not in plans):
+                photos = {name: Photo(named[name], sizes[name]) for name in sample}
+                chosen = self.of_group(list(photos.values()), len(groups))
+                plans |= dict.fromkeys(members, Group(chosen, len(members)))
+                sampled |= photos if len(sampled) < CHUNK else {}
+            own = [sampled.pop(name, None) or Photo(named[name], sizes[name]) for name in sound]
+            found = iter(self.at_scales(own, [plans[name] for name in sound]))
+            yield from (broken.get(name) or next(found) for name in names)
 
     def _on_ground(self, named: Mapping[str, Source], fields: Rows) -> dict[str, Scale]:
         """Give the scales that labelled images record. A fault leaves them to the search."""
@@ -279,130 +435,39 @@ class Scaler:
         for name, source in named.items() if self._window.pixel_size else ():
             with suppress(UserError):
                 area = areas_in({name: fields[name]}, name).get(name)
-                scale = scale_on_ground(name, source, area, self._window, self._recorded.box_side)
+                scale = scale_on_ground(name, source, area, self._window, self._box_side)
                 known |= {name: scale} if scale else {}
         return known
 
-    def _of_group(
-        self, photos: Sequence[Source], answers: Sequence[Attempt], groups: int
-    ) -> ChosenStep:
-        pairs = zip(photos, answers, strict=True)
-        sample = [self._searched(*pair, 0) for pair in pairs if isinstance(pair[1], Prediction)]
-        return self._search.of_group(sample, groups)
 
-    def _checked(self, photo: Source, found: Prediction, group: ChosenStep) -> Attempt:
-        """Read a photo anew, if its answer shows that its group's scale is not its own."""
-        own = self._search.of_image(self._searched(photo, found, group.step), group)
-        if own.step == group.step:
-            return found
-        scale = self._scale(self.usual(photo), own)
-        if own.step:
-            return self._by_windows(photo, scale)
-        return _with_scale(next(self.predictor.attempts([photo])), scale)
-
-    def _searched(self, photo: Source, found: Any, step: int) -> SearchedImage:
-        """Begin the search of a photo, from its prediction at a step."""
-        size = images.upright_size(photo)
-        usual = self._usual(size)
-
-        def probe(step: int, count: int) -> FoundBoxes:
-            factor = self._factor(usual, step)
-            windows = self._window.windows(size, factor)
-            enough = math.ceil(math.prod(size) / math.prod(windows.spans) / 2 - SAME_SCALE)
-            spots = SPOTS[: max(min(count, enough), 1)]
-            boxes = self._probed(windows, _reader(photo), spots, factor)
-            return boxes._replace(filled=self._filled(size, factor))
-
-        factor = self._factor(usual, step)
-        seen = {step: self._boxes(found, factor)._replace(filled=self._filled(size, factor))}
-        return SearchedImage(probe, self._step_of_one(usual), self._steps(usual), seen)
-
-    def _probed(self, windows: Windows, read: "Read", spots: Any, factor: float) -> FoundBoxes:
-        """Detect in the windows around some spots of an image."""
-        from dg_keras.predict.mosaics import Scan
-
-        scan = Scan(self.for_windows, windows, read)
-        frames = dict.fromkeys(map(windows.frame_around, spots))
-        found = [placed for frame in frames for placed, _ in scan.each([scan.window(frame)])]
-        return FoundBoxes.joined([self._boxes(each, factor) for each in found])
-
-    def _boxes(self, found: Any, factor: float) -> FoundBoxes:
-        sides = (found.boxes[:, 2:] - found.boxes[:, :2]).min(axis=1)
-        return FoundBoxes(found.scores, sides * factor * self._window.side / self._window.span)
-
-    def _steps(self, usual: float, widest: float = math.inf) -> range:
-        one = self._step_of_one(usual)
-        steps = [
-            step
-            for step in range(min(one, 0) - MOST_STEPS, max(one, 0) + MOST_STEPS + 1)
-            if not step or SPANS[0] <= self._window.span / self._factor(usual, step) <= widest
-        ]
-        return range(steps[0], steps[-1] + 1)
-
-    def _step_of_one(self, usual: float) -> int:
-        """Give the step that is nearest to scale 1, or to the scale that `adapt` settled."""
-        return round(math.log((self._recorded.scale or 1) / usual, STEP))
-
-    def _factor(self, usual: float, step: int) -> float:
-        """Give a step's scale, counted from the usual reading or from 1, whichever is nearer."""
-        from_one = step - self._step_of_one(usual)
-        if abs(from_one) < abs(step):
-            return (self._recorded.scale or 1) * 2 ** (from_one / 2)
-        return usual * 2 ** (step / 2)
-
-    def _by_windows(self, source: Source, scale: Scale) -> Attempt:
-        from dg_keras.predict.mosaics import Scan
-
-        factor = scale.factor
-        if (span := round(self._window.span / factor)) < SPANS[0]:
-            raise UserError(
-                f"At --scale {factor:g}, a window would cover only {span} px. Lower it."
-            )
-        try:
-            read = _reader(source)
-        except UserError as error:
-            return error
-        size = images.upright_size(source)
-        windows = self._window.windows(size, factor)
-        found = Scan(self.for_windows, windows, read).whole()
-        seen = found.observation and replace(found.observation, filled=self._filled(size, factor))
-        return replace(found, scale=scale, observation=seen)
-
-    def _filled(self, size: tuple[int, int], factor: float) -> float:
-        return min(max(size) * factor / self._window.span, 1)
-
-    def _scale(self, usual: float, chosen: ChosenStep) -> Scale:
-        if chosen.step:
-            return Scale(self._factor(usual, chosen.step), "search", chosen.fits)
-        return Scale(usual, "adapted" if self._recorded.scale else "usual", chosen.fits)
-
-    def _usual(self, size: tuple[int, int]) -> float:
-        tiling = self.predictor.tiling
-        return self._window.span / (tiling.span if tiling else max(size))
-
-    def _is_usual(self, size: tuple[int, int], scale: Scale) -> bool:
-        """Tell whether a scale makes the usual windows. One from a measurement may be near it."""
-        if scale.how in ("pixel size", "area"):
-            return abs(math.log(scale.factor / self._usual(size))) <= SAME_SCALE
-        return round(self._window.span / scale.factor) == round(
-            self._window.span / self._usual(size)
-        )
+def _size(photo: Photo) -> tuple[int, int]:
+    assert photo.size, "A photo whose header cannot be read never comes to a reader."
+    return photo.size
 
 
-def _with_scale(found: Attempt, scale: Scale | None) -> Attempt:
+def _with_scale(found: Attempt, scale: Scale) -> Attempt:
     return found if isinstance(found, UserError) else replace(found, scale=scale)
 
 
-def _groups(sizes: Mapping[str, tuple[int, int]], sites: Mapping[str, str]) -> dict[str, list[str]]:
-    """Give each photo the names of those that are of its site, and of about its size."""
+def groups_to_search(
+    sizes: Mapping[str, tuple[int, int]], named: Mapping[str, Source], sites: Mapping[str, str]
+) -> list[tuple[list[str], list[str]]]:
+    """List the photos that are of one site and of about one size, each with a sample of them.
+
+    A photo's site is its folder, unless `sites` tells it apart from the others.
+    """
+    if len({sites.get(name) for name in sizes}) < 2:
+        sites = {}
 
     def key(name: str) -> tuple[int, str]:
-        site = sites.get(name) or PurePosixPath(name).parent.as_posix()
-        return round(math.log(max(sizes[name]), STEP)), site
+        return round(math.log(max(sizes[name]), STEP)), sites.get(name) or posixpath.dirname(name)
 
     counts = Counter(map(key, sizes))
     groups = group_by(sizes, lambda x: key(x) if counts[key(x)] >= FEWEST_IN_GROUP else key(x)[0])
-    return {name: members for members in groups.values() for name in members}
+    return [
+        (members, nsmallest(SAMPLED, members, lambda name: _rank(name, named[name])))
+        for members in groups.values()
+    ]
 
 
 def _rank(name: str, source: Source) -> tuple[str, str]:

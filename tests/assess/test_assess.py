@@ -314,19 +314,6 @@ def test_a_sweeps_run_of_features_is_assessed_from_a_bounded_sample(
     assert (run.path / "reference.npz").exists()
 
 
-def test_answers_are_remembered_only_under_the_same_config(features_run, tmp_path):
-    folder = RunFolder(shutil.copytree(features_run, tmp_path / "run"))
-
-    def key():
-        dg.load_run(folder.path).assess(np.eye(6), out=tmp_path / "out")
-        return read_arrays(tmp_path / "out/.survey.npz")["key"].item()
-
-    assert (first := key()) == key()
-    config, recorded = folder.read_config()
-    folder.write_config(config.replace(seed=config.seed + 1), recorded)
-    assert key() != first
-
-
 def test_an_adapted_run_knows_its_site(root, run, tmp_path):
     noise = np.random.default_rng(0).integers(0, 4, (8, 32, 32, 3), np.uint8)
     site = noise + np.array([0, 9, 0], np.uint8)

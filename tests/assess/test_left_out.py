@@ -54,7 +54,7 @@ def assessed(run, threshold=None, reasons=(0,) * 10, names="abcdefghij", **entri
     flags = np.array(reasons, np.uint8)
     counts, scales = [{"ear": 70}] * 10, [None] * 10
     ones = np.ones(10)
-    found = Assessment(Survey(list(names), counts, scales, ones, flags, ones, [], [], *[none] * 4))
+    found = Assessment(Survey(list(names), counts, scales, ones, flags, ones, [], *[none] * 4))
     found.update({"total": {"predicted": 700}, "source_domains": 2, "warnings": []} | entries)
     found["verdict"] = found.verdict.level
     describe_total(found, run, threshold)

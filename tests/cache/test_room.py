@@ -79,3 +79,16 @@ def test_a_full_disk_is_a_bound_too(ours, monkeypatch):
     room = Room(20, needed=ours[:3])
     assert room.available == 2500 and "disk has 1.0 GB free" in room.obstacle
     assert room.make(1000) == 500 and left(ours) == [0, 1, 2, 4]
+
+
+def test_answers_outlast_newer_maps_in_half_the_bound_and_always_while_in_use(ours, tmp_path):
+    chunks = [tmp_path / f"answers/0a-v1/{digit * 32}.chunk" for digit in "012"]
+    chunks[0].parent.mkdir(parents=True)
+    for age, path in enumerate(chunks):
+        path.write_bytes(bytes(1000))
+        os.utime(path, (age, age))
+    Room(4.5e-6, needed=[]).make(0)
+    assert left(chunks) == [1, 2] and left(ours) == [3, 4]
+    os.utime(chunks[1])
+    Room(1e-9, needed=[]).make(0)
+    assert left(chunks) == [1] and not left(ours)

@@ -129,7 +129,7 @@ def flaws_of(sources: Sequence[Source]) -> list[ImageFacts]:
 
     def inspect(source: Source) -> ImageFacts:
         with suppress(UserError):
-            flaw, bits = _flaw_and_bits(source, images.contents(source))
+            flaw, bits = flaw_and_bits(source, images.contents(source))
             return ImageFacts(flaw=flaw, bits=bits)
         return ImageFacts()
 
@@ -141,7 +141,7 @@ def _inspect(source: Source) -> ImageFacts:
     try:
         encoded = images.contents(source)  # Once, so that all the facts are of the same bytes.
         thumbnail = images.verify(source, encoded)
-        flaw, bits = _flaw_and_bits(source, encoded)
+        flaw, bits = flaw_and_bits(source, encoded)
         return ImageFacts(
             size=images.upright_size(source, encoded),
             digest=images.digest(encoded),
@@ -155,7 +155,7 @@ def _inspect(source: Source) -> ImageFacts:
         return ImageFacts(error=str(error), missing=missing)
 
 
-def _flaw_and_bits(source: Source, encoded: bytes) -> tuple[Flaw | None, int]:
+def flaw_and_bits(source: Source, encoded: bytes) -> tuple[Flaw | None, int]:
     if isinstance(source, Banded) and source.value_range:
         return source.misfit(), 16
     if isinstance(source, Banded) and not tiff.header_of(source.path):
