@@ -1,8 +1,8 @@
 """Camera traps' packages of tables: Camtrap DP, and the download of Wildlife Insights.
 
 The domain is the camera's place, since two deployments there share their background. An event's
-frames are one group. A frame without an observation of its own takes its event's. If most frames
-with an animal have boxes, the boxes are the labels; otherwise each frame's species, or `blank`, is.
+frames are one group. A frame without an observation of its own takes its event's. If at least half
+of the frames with an animal have boxes, those are the labels; otherwise species and `blank` are.
 What cannot teach is left out: videos, files that were not downloaded, and frames that nobody
 identified, that lack their boxes, or that show two species for a classifier.
 """
@@ -10,9 +10,13 @@ identified, that lack their boxes, or that show two species for a classifier.
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from dg_keras.data.dataset import DomainDataset, Example, Problem, TaskName, group_by
 from dg_keras.data.io import images, layout, text_files, walking
@@ -37,6 +41,14 @@ class _Frame:
     seen: Sequence[tuple[str, Row]]  # Each observation, with its class.
     event: str
 
+    @property
+    def objects(self) -> list[tuple[str, Row]]:
+        return [(label, row) for label, row in self.seen if label != _BLANK]
+
+    @property
+    def is_boxed(self) -> bool:
+        return all(any(_cell(row, column) for column in _BOX) for _, row in self.objects)
+
 
 def owns(file: Path) -> bool:
     if file.name.casefold() == "datapackage.json":
@@ -49,45 +61,21 @@ def owns(file: Path) -> bool:
 
 def read(given: AnnotatedPath) -> DomainDataset:
     builder, left_out = DatasetBuilder(), defaultdict[str, list[str]](list)
-    found: list[tuple[Example, _Frame]] = []
-    for owned in {file.parent: file for file in given.files if owns(file)}.values():
-        folder, file = owned.parent, AnnotationFile(owned, given, "", None, per_domain=False)
-        tables = _Tables(folder, given.columns.get("label", ""), builder.problems)
-        places = {row["deploymentID"]: row for row in tables.deployments()}
-        frames = list(
-            tables.frames_of_insights() if _tables_with(folder, _INSIGHTS) else tables.frames()
-        )
-        finder = _FrameFinder(file, frames)
-        for frame in frames:
-            with parsing.reporting(frame.row.origin, builder.problems):
-                if not frame.paths:
-                    left_out["a file that is no image"].append(frame.row.origin)
-                elif not (image := finder.find(frame)):
-                    left_out["an image that is not in the folder"].append(frame.row.origin)
-                elif not frame.seen or any(label.lower() in _UNKNOWN for label, _ in frame.seen):
-                    left_out["an image that nobody identified"].append(frame.row.origin)
-                else:
-                    found.append(
-                        (_example(frame, image, places.get(frame.deployment), given), frame)
-                    )
+    packages = {file.parent: file for file in given.files if owns(file)}.values()
+    files = [AnnotationFile(file, given, "", None, per_domain=False) for file in packages]
+    found = [pair for file in files for pair in _usable(file, builder.problems, left_out)]
     if not found and not builder.problems:
         raise UserError(
             f"{given.path} labels no image that is in its folder. Download the images into it, "
             "under the names that its tables give."
         )
-    boxed = [
-        all(_has_box(row) for label, row in frame.seen if label != _BLANK) for _, frame in found
-    ]
-    animals = [
-        has for has, (_, f) in zip(boxed, found, strict=True) if {x for x, _ in f.seen} != {_BLANK}
-    ]
-    detects = 2 * sum(animals) > len(animals) and not columns.names_geometry(given.columns)
-    for (example, frame), has_boxes in zip(found, boxed, strict=True):
-        seen = [(label, row) for label, row in frame.seen if label != _BLANK]
-        labels = {label for label, _ in seen} or {_BLANK}
+    boxed = [frame.is_boxed for _, frame in found if frame.objects]
+    detects = 2 * sum(boxed) >= len(boxed) > 0 and not columns.names_geometry(given.columns)
+    for example, frame in found:
+        labels = {label for label, _ in frame.objects} or {_BLANK}
         with parsing.reporting(example.origin, builder.problems):
-            if detects and has_boxes:
-                boxes = [(label, _box(row, Path(str(example.source)))) for label, row in seen]
+            if detects and frame.is_boxed:
+                boxes = [(label, _box(row, example)) for label, row in frame.objects]
                 builder.add(example, boxes, box_format="xywh")
             elif detects:
                 left_out["an image of an animal without its box"].append(example.origin)
@@ -97,13 +85,31 @@ def read(given: AnnotatedPath) -> DomainDataset:
                 builder.examples.append(replace(example, label=min(labels)))
     for what, origins in left_out.items():
         builder.problems += parsing.counted_warnings(origins, f"{what} is left out")
-    notes = (
-        ["Most animals have no box, so whole images are classified."]
-        if any(animals) and not detects
-        else []
-    )
+    rows = [row for _, frame in found for _, row in frame.seen]
+    if by_model := sum(row.get("classificationMethod").lower() == "machine" for row in rows):
+        builder.notes.append(f"{by_model:,} of the {len(rows):,} observations are model-labelled.")
     task: TaskName = "detection" if detects else "classification"
-    return DomainDataset(given.root.name, task, builder.examples, builder.problems, notes)
+    return DomainDataset(given.root.name, task, builder.examples, builder.problems, builder.notes)
+
+
+def _usable(
+    file: AnnotationFile, problems: list[Problem], left_out: dict[str, list[str]]
+) -> Iterator[tuple[Example, _Frame]]:
+    """Yield a package's frames that have a file and were identified."""
+    tables = _Tables(file.path.parent, file.given.columns.get("label", ""), problems)
+    places = {row["deploymentID"]: row for row in tables.deployments()}
+    is_insights = has_columns(file.path, _INSIGHTS)
+    frames = list(tables.frames_of_insights() if is_insights else tables.frames())
+    finder = _FrameFinder(file, frames)
+    for frame in frames:
+        if not frame.paths:
+            left_out["a file that is no image"].append(frame.row.origin)
+        elif not (image := finder.find(frame)):
+            left_out["an image that is not in the folder"].append(frame.row.origin)
+        elif not frame.seen or any(label.lower() in _UNKNOWN for label, _ in frame.seen):
+            left_out["an image that nobody identified"].append(frame.row.origin)
+        else:
+            yield _example(frame, image, places.get(frame.deployment), file.given), frame
 
 
 def _tables_with(folder: Path, wanted: Sequence[str]) -> list[Path]:
@@ -151,24 +157,20 @@ class _Tables:
 
     def frames(self) -> Iterator[_Frame]:
         further = ["mediaID", "eventID", "sequenceID", "eventStart", "eventEnd", "scientificName"]
-        observations = self._rows([*_OBSERVATIONS, *filter(None, [self.label])], [*further, *_BOX])
+        further += ["classificationMethod", *_BOX]
+        observations = self._rows([*_OBSERVATIONS, *filter(None, [self.label])], further)
         of_media = group_by(observations, lambda row: _cell(row, "mediaID"))
         of_events = group_by(of_media.pop("", []), lambda row: row["deploymentID"])
+        events = defaultdict(lambda: _Events([]), {k: _Events(x) for k, x in of_events.items()})
         has_species = any(_cell(row, "scientificName") for row in observations)
         for row in self._rows(_MEDIA, ["fileName", "fileMediatype", "timestamp", "sequenceID"]):
-            own, deployment = of_media.get(row["mediaID"], []), row["deploymentID"]
-            with parsing.reporting(row.origin, self.problems):
-                own = own or [e for e in of_events.get(deployment, []) if _is_during(row, e)]
-                seen = [(self._class(each, has_species), each) for each in own]
-                event = _cell(row, "sequenceID") or (_cell(own[0], "eventID") if own else "")
-                paths = [
-                    row["filePath"],
-                    *_paths(deployment, [row["mediaID"], row.get("fileName")]),
-                ]
-                is_image = row.get("fileMediatype").lower().startswith("image") or not row.get(
-                    "fileMediatype"
-                )
-                yield _Frame(row, deployment, paths if is_image else [], seen, event)
+            deployment = row["deploymentID"]
+            own = of_media.get(row["mediaID"]) or events[deployment].of(row)
+            seen = [(self._class(each, has_species), each) for each in own]
+            event = _cell(row, "sequenceID") or (_cell(own[0], "eventID") if own else "")
+            paths = [row["filePath"], *_paths(deployment, [row["mediaID"], row.get("fileName")])]
+            is_image = (row.get("fileMediatype") or "image").lower().startswith("image")
+            yield _Frame(row, deployment, paths if is_image else [], seen, event)
 
     def _class(self, observation: Row, has_species: bool) -> str:
         kind = observation["observationType"].lower()
@@ -186,18 +188,32 @@ def _paths(deployment: str, names: Sequence[str]) -> list[str]:
     return [f"{deployment}/{name}" for name in names if name] + [name for name in names if name]
 
 
-def _is_during(frame: Row, event: Row) -> bool:
-    if sequence := _cell(frame, "sequenceID"):
-        return sequence == event.get("sequenceID")
-    times = event.get("eventStart"), frame.get("timestamp"), event.get("eventEnd")
-    try:
-        start, taken, end = map(datetime.fromisoformat, times)
-        return start <= taken <= end
-    except (ValueError, TypeError):
-        raise UserError(
-            f"its time cannot be compared with that of the event in {event.origin}. Write all as "
-            "in 2024-05-01T10:00:00Z"
-        ) from None
+class _Events:
+    """A deployment's observations of whole events, which a frame joins by its sequence or time."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._rows = rows
+        self._by_sequence = group_by(rows, lambda row: _cell(row, "sequenceID"))
+
+    @cached_property
+    def _spans(self) -> np.ndarray:
+        return np.array([[_time(r, "eventStart"), _time(r, "eventEnd")] for r in self._rows]).T
+
+    def of(self, frame: Row) -> list[Row]:
+        if (sequence := _cell(frame, "sequenceID")) or not self._rows:
+            return self._by_sequence.get(sequence, [])
+        (starts, ends), taken = self._spans, _time(frame, "timestamp")
+        return [self._rows[at] for at in np.flatnonzero((starts <= taken) & (taken <= ends))]
+
+
+def _time(row: Row, column: str) -> float:
+    with suppress(ValueError):
+        if (time := datetime.fromisoformat(row.get(column))).tzinfo:
+            return time.timestamp()
+    raise UserError(
+        f"{row.origin}: {column!r} is {row.get(column)!r}. Events are matched with their images by "
+        "time, so write it with its zone, as in 2024-05-01T10:00:00Z."
+    )
 
 
 class _FrameFinder:
@@ -233,13 +249,8 @@ def _example(frame: _Frame, image: Path, place: Row | None, given: AnnotatedPath
     )
 
 
-def _has_box(observation: Row) -> bool:
-    return any(_cell(observation, column) for column in _BOX)
-
-
-def _box(observation: Row, image: Path) -> list[float]:
-    fractions = [
-        parsing.number_of(observation.get(c), f"{observation.origin}, {c!r}") for c in _BOX
-    ]
-    size = images.upright_size(image)
-    return parsing.scaled(parsing.box_from_size(fractions), size)
+def _box(observation: Row, example: Example) -> list[float]:
+    origin = observation.origin
+    fractions = [parsing.number_of(observation.get(name), f"{origin}, {name!r}") for name in _BOX]
+    assert example.file
+    return parsing.scaled(parsing.box_from_size(fractions), images.upright_size(example.file))

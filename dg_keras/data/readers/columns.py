@@ -37,9 +37,10 @@ _CLASSES = (
     *RANKED_CLASSES, "labels", "classes", "categories", "label_name", "class_label",
     "category_name", "species", "species_name", "object", "object_name", "object_class",
     "object_type", "cls", "taxon", "scientific_name", "common_name", "label_id", "category_id",
-    "species_id", "scientific", "common_nam",  # A shapefile cuts names at ten letters.
+    "species_id", "LabelsString",
+    "scientific", "common_nam",  # A shapefile cuts names at ten letters.
 )  # fmt: skip
-_OF_WHOLE_IMAGES = ("diagnosis", "disease", "dx", "target", "ground_truth", "LabelsString")
+_OF_WHOLE_IMAGES = ("diagnosis", "disease", "dx", "target", "ground_truth")
 # Where, when and by whom an image was taken or labelled, and how well its objects show.
 _NO_CLASS = re.compile(
     r"site|farm|field|plot|location|place|region|country|city|camera|sensor|device|source|hospital"
@@ -77,6 +78,7 @@ def _geometries() -> Iterator[Geometry]:
             sides = [f"{prefix}w {prefix}h", "box_width box_height", "bbox_width bbox_height"]
             for pair, size in product(pairs.split(","), [*sides, f"{prefix}width {prefix}height"]):
                 yield Geometry(form, (*(prefix + name for name in pair.split()), *size.split()))
+    yield Geometry("xyxy", ("BoxesString",))
     yield from (Geometry("xywh", (name,)) for name in (*BOX_CELLS, *SHAPE_CELLS))
     for pair in f"x y,point_x point_y,centroid_x centroid_y,pixel_x pixel_y,{centres}".split(","):
         yield Geometry("point", tuple(pair.split()))
@@ -132,7 +134,7 @@ def parse_named(given: str | Named | None) -> dict[str, str]:
 
 def present(names: Iterable[str], header: Iterable[str]) -> list[str]:
     """Keep the `names` that a header has, whatever its case and spacing, and each of them once."""
-    keys = set(map(column_key, header))
+    keys = set(map(column_key, header)) - {""}
     found: dict[str, str] = {}
     for name in names:
         if column_key(name) in keys:
@@ -172,7 +174,6 @@ def named_as_boxes(columns: Collection[str]) -> list[str]:
     """Pick the first set of columns that promises boxes."""
     by_key = {column_key(column): column for column in columns}
     sets = [each.columns for each in geometries_among(columns, {}) if each.form != "point"]
-    sets += [("BoxesString",)] if "boxesstring" in by_key else []
     first = next((names for names in sets if names[0] not in SHAPE_CELLS), ())
     return [by_key[column_key(name)] for name in first]
 

@@ -226,7 +226,7 @@ def _read_folder(
     own, layered = [file for file in found if file != side_table], gis.among(given.files)
 
     def by_files() -> DomainDataset:
-        if len(found) == 1 and text_files.has_columns(found[0], ["BoxesString"]):
+        if len(found) == 1 and text_files.has_columns(found[0], ["image_name", "BoxesString"]):
             return manifest.read(found[0])
         return _read_as(_TABLE, given, own or found) if found else _read_as(_GIS, given)
 

@@ -76,23 +76,16 @@ def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
     shapes, properties = _objects(file.path, layer)
     grounds, labels = _grounds_under(file), _labels(file, properties, builder.problems)
     places, is_point = shapely.get_coordinates(shapes), shapely.get_dimensions(shapes) == 0
-    image_keys = columns.present(columns.IMAGES, (key for own in properties for key in own))
-    drawn_on = [_image_named(own, image_keys, grounds) for own in properties]
+    image_keys = columns.present(columns.IMAGES, {key for own in properties for key in own})
+    stems = {layout.image_id(image.name) for image in grounds}
+    drawn_on = np.array([_image_named(own, image_keys, stems) for own in properties], str)
     uses, unmarked = np.zeros(len(shapes), int), []
     for image, ground in grounds.items():
         pixels = ground.in_pixels(places, layer.crs or unnamed_crs(places, ground.crs)).round(2)
         moved = shapely.set_coordinates(shapes.copy(), np.nan_to_num(pixels, nan=-1))
-        frame = shapely.box(0, 0, *ground.size)
-        rows = np.flatnonzero(shapely.intersects(shapely.envelope(moved), frame))
-        rows = rows[[drawn_on[at] in ("", layout.image_id(image.name)) for at in rows]]
-        whole = shapely.make_valid(moved[rows])
-        parts, middles = shapely.intersection(whole, frame), shapely.bounds(whole)
-        middles = (middles[:, :2] + middles[:, 2:]) / 2
-        holds_middle = ((middles >= 0) & (middles < ground.size)).all(axis=1)
-        shows = holds_middle | (shapely.area(parts) > _SLIVER * shapely.area(whole))
-        shows &= ~shapely.is_empty(parts)
-        uses[rows[holds_middle]] += 1
-        rows, boxes = rows[shows], shapely.bounds(parts[shows]).round(2).tolist()
+        moved[~np.isin(drawn_on, ["", layout.image_id(image.name)])] = None
+        rows, boxes, centred = _shown_in(moved, ground.size)
+        uses[centred] += 1
         if not len(rows) and len(shapes):
             unmarked.append(image)
             continue
@@ -116,6 +109,21 @@ def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
         )
     builder.problems += _faults_of_place(file.path, uses, "point" if is_point.all() else "object")
     builder.problems += parsing.counted_warnings(unmarked, "a GeoTIFF without a mark is left out")
+
+
+def _shown_in(shapes: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, list, np.ndarray]:
+    """Find the shapes that an image shows, their boxes in it, and those whose middle it holds."""
+    import shapely
+
+    frame = shapely.box(0, 0, *size)
+    rows = np.flatnonzero(shapely.intersects(shapely.envelope(shapes), frame))
+    whole = shapely.make_valid(shapes[rows])
+    parts = shapely.intersection(whole, frame)
+    middles = shapely.bounds(whole).reshape(-1, 2, 2).mean(axis=1)
+    is_centred = ((middles >= 0) & (middles < size)).all(axis=1)
+    shows = is_centred | (shapely.area(parts) > _SLIVER * shapely.area(whole))
+    shows &= ~shapely.is_empty(parts)
+    return rows[shows], shapely.bounds(parts[shows]).round(2).tolist(), rows[is_centred]
 
 
 def _objects(path: Path, layer: layers.Layer) -> tuple[np.ndarray, list[dict[str, str]]]:
@@ -144,11 +152,11 @@ def _objects(path: Path, layer: layers.Layer) -> tuple[np.ndarray, list[dict[str
     return np.array(shapes, object), properties
 
 
-def _image_named(own: dict[str, str], keys: Sequence[str], grounds: dict[Path, Ground]) -> str:
+def _image_named(own: dict[str, str], keys: Sequence[str], stems: set[str]) -> str:
     """Give the image that an object says it was drawn on, as DeepForest's do, or ""."""
     cells = (own[key] for name in keys for key in columns_named(name, own))
     names = (layout.image_id(cell).rpartition("/")[2] for cell in cells if _is_tiff(Path(cell)))
-    return next((x for x in names if any(x == layout.image_id(each.name) for each in grounds)), "")
+    return next((name for name in names if name in stems), "")
 
 
 def _faults_of_place(path: Path, uses: np.ndarray, noun: str) -> list[Problem]:

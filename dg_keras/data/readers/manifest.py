@@ -31,8 +31,7 @@ def recognises(path: Path, *, needs_domain: bool = True) -> bool:
         is_plain = set(map(column_key, table_kinds.header_of(path, {}))) <= _PLAIN
         return not (needs_domain and is_plain)
     # One that lacks a column is taken too, so that its owner hears which.
-    is_meant = has_columns(path, REQUIRED) or has_columns(path, ["BoxesString"])
-    return is_meant and not table_kinds.owns(path)
+    return has_columns(path, REQUIRED) and not table_kinds.owns(path)
 
 
 def _is_manifest(file: Path, needs_domain: bool) -> bool:

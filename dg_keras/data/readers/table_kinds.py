@@ -29,7 +29,7 @@ def header_of(file: Path, named: Named) -> list[str]:
 def owns(file: Path) -> bool:
     """Recognise any table with images, and with classes or geometry."""
     header = header_of(file, {})
-    if present(["BoxesString"], header) or not columns.images_among(header, {}):
+    if not columns.images_among(header, {}):
         return False
     return bool(columns.named_as_classes(header) or geometries_of(file, {}))
 
@@ -73,7 +73,9 @@ def absent_from(file: Path, named: Named) -> list[str]:
 
 def among(files: Sequence[Path], named: Named) -> list[Path]:
     """Find a folder's tables of labels: those that name some of its images."""
-    known = {layout.image_id(image.name) for image in images_among(files)}
+    # Kaggle's sample of answers labels the test images, all alike.
+    tables = [file for file in files if is_table(file) and "submission" not in file.stem.lower()]
+    known = {layout.image_id(image.name) for image in images_among(files if tables else [])}
 
     def labels_them(file: Path) -> bool:
         header = header_of(file, named)
@@ -90,11 +92,8 @@ def among(files: Sequence[Path], named: Named) -> list[Path]:
                 others.others, [r.others for r in others.rows]
             ):
                 return True
-        has_labels = columns.named_as_classes(header) or columns.named_as_boxes(header)
-        return bool(has_labels or geometries_of(file, named))
+        return bool(columns.named_as_classes(header) or geometries_of(file, named))
 
-    # Kaggle's sample of answers labels the test images, all alike.
-    tables = (file for file in files if is_table(file) and "submission" not in file.stem.lower())
     return without_copies(filter(labels_them, tables))
 
 

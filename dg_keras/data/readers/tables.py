@@ -60,7 +60,7 @@ class _Table:
         self.alike = [named.get(role, role) for role in self.of_the_image]
         rivals = [column for other in geometries[1:] for column in other.columns]
         weighed = [*self.image_columns[1:], *classes, *self.folders, *rivals]
-        required = [*self.image_columns[:1], *placing]
+        required = [*self.image_columns[:1], *placing, *classes[:1]]
         optional = present([*weighed, *self.alike, "width", "height"], header)
         other_key = text_files.column_key if placing or classes else str  # A+ is not A-.
         table = text_files.read_table(self.path, required, optional, other_key)
@@ -217,6 +217,8 @@ class _Table:
             return [(self.default_class, shape) for _, shape in marks]
         cell = row.get(self.label) or row.others.get(self.label, "")
         classes = cells.parsed(cell) if len(self.placing) == 1 else cell
+        if self.label == "LabelsString":
+            classes = text_files.split_list(cell)
         return cells.labelled(marks, classes, self.label)
 
     def _classes(self, row: Row) -> list[str]:

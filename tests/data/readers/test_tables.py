@@ -60,6 +60,7 @@ OF_BOXES = {
     "lists": "file_name,labels,bboxes / a,'[''fox'',''hare'']',"
     "'[[4,6,16,12],[20,3,20,12]]' / b,[],[]",
     "WKT": f"image_name,label,WKT / a,fox,'POLYGON {FOX}' / a,hare,'MultiPolygon {HARE}' / b",
+    "strings": "file,BoxesString,LabelsString / a,4 6 20 18;20 3 40 15,fox;hare / b,no_box,",
     "two that agree": "file,label,x1,y1,x2,y2,bbox / a,fox,4,6,20,18,4 6 16 12 / "
     "a,hare,20,3,40,15,20 3 20 12 / b",
     "VIA": f"{VIA} / a.png,{{}},2,0,"
