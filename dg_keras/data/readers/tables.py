@@ -300,6 +300,7 @@ def _with_json_opened(row: Row) -> Row:
 
 class _Wheat(_Table):
     default_class, of_the_image = "wheat_head", ("source",)
+    is_ranked = True
 
     def _candidates(self) -> tuple[list[str], list[Geometry]]:
         return ["image_id"], [Geometry("xywh", ("bbox",))]
