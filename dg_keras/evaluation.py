@@ -172,6 +172,7 @@ def score_file(
     if dataset.draws_scheme:  # Its test depends on which images are copies.
         problems += checks.unreadable_images(facts_in(dataset))
     raise_for_errors(dataset.name, problems)
+    run_data.log_notes(dataset.notes)
     predictions = task.read_predictions(predictions_file)
     config = _with_distance(config, dataset, splits)
 
@@ -284,6 +285,7 @@ def _require_sound(
             message = f"the model never saw these classes, which count as wrong: {strange}"
             problems.append(Problem("warning", "", message))
     raise_for_errors(dataset.name, problems)
+    run_data.log_notes(dataset.notes)
     run_data.log_warnings(problems)
 
 

@@ -51,7 +51,7 @@ from dg_keras.predict.model import Model
 from dg_keras.predict.predicting import predict_images
 from dg_keras.predict.reading import read_images
 from dg_keras.runs.recorded import flaws_for_run
-from dg_keras.runs.run_data import fingerprint, log_warnings
+from dg_keras.runs.run_data import fingerprint, log_notes, log_warnings
 from dg_keras.runs.seen_images import digest_of
 from dg_keras.tasks.object_size import estimated_size
 from dg_keras.tasks.task import Task
@@ -275,6 +275,7 @@ def _read_dataset(
     raise_for_errors(found.name, problems)
     if found.task != model.task.name:
         raise UserError(f"The run is for {model.task.name}, but {found.name} is for {found.task}.")
+    log_notes(found.notes)
     sheet, examples = Sheet(), found.examples
     if path and _has(path, CHECKSUM):  # A sheet that was given boxes still says which pictures.
         table = text_files.read_table(path, [NAME, CHECKSUM])
@@ -290,7 +291,7 @@ def _read_dataset(
 
 
 def _without_domains(path: Path, images: Path | None) -> DomainDataset | None:
-    """Read a manifest or class/image folders without domains, which `load_dataset` refuses."""
+    """Read a manifest without domains, or class/image folders whatever their names."""
     if formats.recognises(path, needs_domain=False):
         return None
     if manifest.recognises(path, needs_domain=False):

@@ -134,6 +134,11 @@ def training_sample(config: Config) -> Sequence[Example]:
     return train[:: len(train) // MOST_SAMPLED + 1]
 
 
+def log_notes(notes: Sequence[str]) -> None:
+    for note in notes:
+        log.info("%s", note)
+
+
 def log_warnings(problems: Sequence[Problem]) -> None:
     """Show one problem of each kind, so that many of one kind cannot hide another."""
     by_kind = group_by(problems, lambda each: tuple(_PARTICULARS.sub("", each.message).split()))

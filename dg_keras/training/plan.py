@@ -29,7 +29,13 @@ from dg_keras.errors import UserError
 from dg_keras.files import sha256_of
 from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.runs.recorded import Recorded, recorded_imagery
-from dg_keras.runs.run_data import LoadedData, fingerprint, log_warnings, split_as_configured
+from dg_keras.runs.run_data import (
+    LoadedData,
+    fingerprint,
+    log_notes,
+    log_warnings,
+    split_as_configured,
+)
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.runs.seen_images import TrainedOn
 from dg_keras.tasks import object_scale, task_named, text_head
@@ -317,8 +323,7 @@ def _require_sound(dataset: DomainDataset, splits: Splits, facts: Facts, *, resu
     problems = find_problems(dataset, splits, facts)
     if not resumes:
         raise_for_errors(dataset.name, problems)
-    for note in (*dataset.notes, *splits.notes):
-        log.info("%s", note)
+    log_notes([*dataset.notes, *splits.notes])
     log_warnings(problems)
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from dg_keras.cli import main
 from dg_keras.data.loading import load_dataset
 from dg_keras.data.splits.splitting import split_dataset
 from dg_keras.errors import UserError
@@ -170,6 +171,14 @@ def test_a_sure_species_names_its_box(tmp_path):
     images = [{"file": "a.jpg", "detections": [found(0.9, classifications=g) for g in guesses]}]
     file = write_results(tmp_path, images, classification_categories={"0": "fox", "1": "blank"})
     assert load_dataset(file).examples[0].box_labels == ("fox", "animal", "animal")
+
+
+def test_a_score_against_a_models_boxes_says_so(tmp_path, capsys):
+    put_image(tmp_path / "a.jpg")
+    file = write_results(tmp_path, [{"file": "a.jpg", "detections": [found(0.9)]}])
+    answers = put(tmp_path / "answers.csv", "image_name,score,x1,y1,x2,y2\na.jpg,0.9,10,3,30,18")
+    assert main(["evaluate", "--dataset", str(file), "--predictions", str(answers)]) == 0
+    assert "model-labelled" in capsys.readouterr().err
 
 
 def test_malformed_results_say_why(tmp_path):
