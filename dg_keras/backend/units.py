@@ -14,6 +14,7 @@ import hashlib
 import logging
 import os
 import pickle
+import shutil
 import sys
 import threading
 import time
@@ -40,11 +41,16 @@ SECONDS_FOR_A_NEW_FILE = 3  # A network's disk may show it a little late.
 SECONDS_PAUSED = 30
 SENT_TO_EACH = 2  # One to work on, and one that is ready while the caller is busy.
 HELD_FOR_EACH = 8  # Results that may wait for an earlier one.
-MOST_KEPT = 3
+MOST_KEPT = 4
 VARIABLES = ("DG_KERAS_DATA", "DG_KERAS_OPENVINO", "TFDS_DATA_DIR")
 _PROCESS = uuid.uuid4().hex
 _one_at_a_time = threading.Lock()
+_served: set[str] = set()
 _kept: OrderedDict[str, Any] = OrderedDict()
+
+
+class UnfitWorker(UserError):
+    """A worker cannot give what the caller would. The message goes on from "The worker at ..."."""
 
 
 class Once(Generic[Result]):
@@ -54,12 +60,13 @@ class Once(Generic[Result]):
 
     Args:
         here: gives the caller's own, if that is not to be made anew.
+        name: says all that decides the thing. A worker then shares it among those of one name.
     """
 
     def __init__(
-        self, make: Callable[[], Result], here: Callable[[], Result] | None = None
+        self, make: Callable[[], Result], here: Callable[[], Result] | None = None, name: str = ""
     ) -> None:
-        self._make, self._name = make, uuid.uuid4().hex
+        self._make, self._name = make, name or uuid.uuid4().hex
         self._here: Callable[[], Result] | None = cache(here or make)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -89,6 +96,7 @@ class Workers:
         self._is_ours = self._client is not cluster
         self._said: set[str] = set()
         self._idle_since: float | None = None
+        self.name = uuid.uuid4().hex
         self.count = 1
         """The number of workers, when they were last counted."""
 
@@ -141,6 +149,10 @@ class Workers:
             for future in sent:
                 future.release()
 
+    def check(self, reads: Iterable[str | Path], writes: Iterable[str | Path]) -> None:
+        """Raise now what `map` would of the workers that are there."""
+        list(self.map(id, (), reads=reads, writes=writes))
+
     def _results(
         self, caller: "_Caller", work: Callable, units: Iterator, sent: dict, in_order: bool
     ) -> Iterator[Any]:
@@ -189,7 +201,7 @@ class Workers:
                 if isinstance(fault, ImportError | AttributeError):
                     fault = _other_version(caller, f"another version of dg_keras or none ({fault})")
                 if isinstance(fault, str):
-                    raise UserError(f"The worker at {address} {fault}")
+                    raise UnfitWorker(f"The worker at {address} {fault}")
             met.update(new)
         running = [address for address, about in workers.items() if about["status"] == "running"]
         address = self._client.scheduler.address
@@ -300,6 +312,7 @@ class _Caller:
     probes: list[Path]
     log_level: int
     process: str = _PROCESS
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 @dataclass
@@ -334,7 +347,7 @@ def _caller(reads: Iterable[str | Path], writes: Iterable[str | Path]) -> Iterat
             files.remove_abandoned(folder)
             undo.enter_context(files.sole_use(probe.with_suffix(".lock")))
             probe.mkdir()
-            undo.callback(probe.rmdir)
+            undo.callback(shutil.rmtree, probe, ignore_errors=True)
             probes.append(probe)
         level = logging.getLogger("dg_keras").getEffectiveLevel()
         yield _Caller(_versions(), str(Path.cwd()), variables, sizes, probes, level)
@@ -363,6 +376,8 @@ def _other_version(caller: _Caller, found: str, name: str = "dg_keras") -> str:
 
 def _fault_of(caller: _Caller) -> str | None:
     """On a worker: say why it cannot serve this caller, if it cannot."""
+    if caller.name in _served:
+        return None
     for name, version in _versions().items():
         if version != caller.versions[name]:
             return _other_version(caller, f"{name} {version}", name)
@@ -376,6 +391,7 @@ def _fault_of(caller: _Caller) -> str | None:
             if probe.is_relative_to(str(caller.variables["DG_KERAS_CACHE"])):
                 advice += " DG_KERAS_CACHE chooses the cache's folder."
             return f"does not share the folder {probe.parent}, or may not write to it. {advice}"
+    _served.add(caller.name)
     return None
 
 
@@ -410,12 +426,26 @@ def _perform(caller: _Caller, job: bytes) -> _Outcome:
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(worker.state.nthreads))
         try:
             if fault := _fault_of(caller):  # A lost unit may go to a worker that has just come.
-                raise UserError(f"The worker at {worker.address} {fault}")
-            work, unit = pickle.loads(job)
+                raise UnfitWorker(fault)
+            work, unit = _unpickled(job)
             outcome.result = work(unit)
+        except UnfitWorker as error:
+            outcome.mistake = UnfitWorker, f"The worker at {worker.address} {error}"
         except UserError as error:
             outcome.mistake = type(error), str(error)
+        except KeyboardInterrupt:  # Dask would take it for the end of the worker.
+            if not is_cancelled():
+                raise
     return outcome
+
+
+def _unpickled(job: bytes) -> Any:
+    try:
+        return pickle.loads(job)
+    except ModuleNotFoundError as error:
+        raise UnfitWorker(
+            f"cannot import {error.name}. Install it there, or give your own code as FILE.py:NAME."
+        ) from None
 
 
 @contextmanager

@@ -13,18 +13,22 @@ import math
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dg_keras.algorithms import Algorithm
+from dg_keras.backend.devices import exact_float32
+from dg_keras.backend.failures import explained_failures
+from dg_keras.backend.units import Once, UnfitWorker, Workers
 from dg_keras.cache.features import FrozenBackbone, inputs_of
 from dg_keras.cache.folder import Room
 from dg_keras.cache.maps import ImageMaps, MapLoader
 from dg_keras.config import user_code
 from dg_keras.config.keys import Config
-from dg_keras.data.dataset import Example
+from dg_keras.data.dataset import Example, group_by
 from dg_keras.data.io.image_facts import Facts, checked_images
 from dg_keras.errors import UserError
 from dg_keras.files import in_words, mark_used
@@ -49,6 +53,26 @@ from dg_keras.tasks.detector_models import point_side
 
 log = logging.getLogger(__name__)
 MOST_BYTES_IN_8_BITS = 8 * 10**9
+UNIT_IMAGES = 8
+
+
+class Twin(NamedTuple):
+    """A run's feeder as a worker makes it, and the run's splits."""
+
+    feeder: "Feeder"
+    parts: Mapping[str, Sequence[Example]]
+
+
+def _no_twin() -> Twin:
+    raise AssertionError("Only a worker makes one.")
+
+
+class Helpers(NamedTuple):
+    """The workers that fill a run's cache, how each makes its `Twin`, and the files it `reads`."""
+
+    workers: Workers
+    twin: Callable[[], Twin] = _no_twin
+    reads: Callable[[], Iterable[str | Path]] = tuple
 
 
 class Feeder:
@@ -59,6 +83,7 @@ class Feeder:
         backbone: the frozen backbone of a network that takes its features.
         own_augmentations: the user's functions that `config.augment` names. Without them, only
             the built-in augmentations apply, since a stored run's code may be gone.
+        helpers: without them, this process fills the cache.
     """
 
     def __init__(
@@ -68,7 +93,9 @@ class Feeder:
         facts: Facts,
         backbone: FrozenBackbone | None,
         own_augmentations: Sequence[Callable[..., Any]] = (),
+        helpers: Helpers | None = None,
     ) -> None:
+        self.helpers = helpers or Helpers(Workers())
         self.config, self.recorded, self.facts, self.backbone = config, recorded, facts, backbone
         self.own_augmentations = own_augmentations
         self.augment = [name for name in config.augment if not user_code.is_users(name)]
@@ -112,10 +139,15 @@ class Feeder:
         if not (self.backbone and self.config.views):
             return self.inputs(train)
         recipe = self._augmentation_recipe(train)
-        rows = self.backbone.view_features(self._views(train), recipe, self._augmented(train))
+        load = Once(partial(_twins_views, self.helpers.twin), lambda: self.compiled_views(train))
+        rows = self.backbone.view_features(self._views(train), recipe, load, self.helpers.reads)
         if self.config.view_spread is None:
             return rows
         return views.spread(np.asarray(self.inputs(train)), rows, self.config.view_spread)
+
+    def compiled_views(self, train: Sequence[Example]) -> Any:
+        """Trace a function from the numbers of training views to their batch."""
+        return self._views(train).compiled(self._augmented(train))
 
     def training_loader(self, train: Sequence[Example], inputs: Inputs) -> Loader:
         """Load training batches, given the `training_inputs`."""
@@ -170,8 +202,8 @@ class Feeder:
             Room(config.cache_gb, self.backbone.shards).make(0)
         if not (self.maps and isinstance(load, MapLoader)):
             return
-        maps, cache, views_of = self.maps, load.cache, _views_by_name(load)
-        image_of = {name: source for source in scored for name in maps.names(source)}
+        filler = MapFiller(self.maps, load, scored)
+        maps, cache, views_of, image_of = self.maps, load.cache, filler.views_of, filler.image_of
         scorings = dict.fromkeys(image_of, 1)
         period = int(config.validate_every or 0) * config.batch_size or len(load.views.examples)
         for source in validated:
@@ -181,14 +213,28 @@ class Feeder:
         _announce(cache, len(views_of.keys() | image_of), len(absent), left_out, obstacle)
         if draws < len(views_of):  # So short a run computes each view as it meets it.
             absent = [name for name in absent if name in image_of]
-        random.Random().shuffle(absent)  # So that processes which start together share it out.
-        for name in progress_bar("Computing maps", "view", absent, disable=not absent):
-            if not cache.writes or cache.file_of(name):
-                continue
-            if name in image_of:
-                deque(maps.of(image_of[name]), maxlen=0)
-            else:
-                load.example(views_of[name][0])
+        if absent and cache.writes:
+            self._compute(filler, absent)
+
+    def _compute(self, filler: "MapFiller", names: Sequence[str]) -> None:
+        (workers, twin, reads), cache = self.helpers, filler.load.cache
+        # An image's tiles stay together, since it is decoded once for them all.
+        groups = list(group_by(names, lambda name: filler.image_of.get(name, name)).values())
+        random.Random().shuffle(groups)  # So that processes which start together share it out.
+        cuts = range(0, len(groups), UNIT_IMAGES)
+        units = ([name for group in groups[at : at + UNIT_IMAGES] for name in group] for at in cuts)
+        anywhere = Once(
+            partial(_twins_filler, twin, cache.folder.name, self._note(cache)), lambda: filler
+        )
+        work = partial(_fill, anywhere)
+        with progress_bar("Computing maps", "view", total=len(names)) as bar:
+            for count in workers.map(work, units, reads=reads(), writes=[cache.folder]):
+                bar.update(count)
+
+    def _note(self, cache: MapCache) -> str:
+        config = self.config
+        about = f"{Path(config.backbone).name}, freeze {config.freeze}, {config.image_size} px"
+        return f"{about}, {cache.bits} bits\n"
 
     def _reserve(
         self,
@@ -231,9 +277,7 @@ class Feeder:
             spare = room.make(new) if new else 0
             obstacle = room.obstacle
         if reserved:
-            config = self.config
-            about = f"{Path(config.backbone).name}, freeze {config.freeze}, {config.image_size} px"
-            cache.begin_writing(f"{about}, {cache.bits} bits\n", reserved, spare)
+            cache.begin_writing(self._note(cache), reserved, spare)
         absent = [name for name in sizes if name in reserved and name not in held]
         return absent, len(sizes.keys() - reserved), obstacle
 
@@ -277,6 +321,46 @@ class Feeder:
     ) -> Loader:
         models, classes = task_named(self.recorded.task).models, self.recorded.classes
         return models.loader(self.config, examples, inputs, classes, self.facts, augment)
+
+
+class MapFiller:
+    """Computes a run's maps by name: those of its training views, and of the `scored` images."""
+
+    def __init__(self, maps: ImageMaps, load: MapLoader, scored: Iterable[Any]) -> None:
+        self.maps, self.load, self.views_of = maps, load, _views_by_name(load)
+        self.image_of = {name: source for source in scored for name in maps.names(source)}
+
+    def compute(self, name: str) -> None:
+        if not self.load.cache.writes or self.load.cache.file_of(name):
+            return
+        if name in self.image_of:
+            deque(self.maps.of(self.image_of[name]), maxlen=0)
+        else:
+            self.load.example(self.views_of[name][0])
+
+
+def _fill(filler: Once[MapFiller], names: list[str]) -> int:
+    with explained_failures(), exact_float32():
+        for name in names:
+            filler().compute(name)
+    return len(names)
+
+
+def _twins_views(twin: Callable[[], Twin]) -> Any:
+    feeder, parts = twin()
+    return feeder.compiled_views(parts["train"])
+
+
+def _twins_filler(twin: Callable[[], Twin], entry: str, note: str) -> MapFiller:
+    feeder, parts = twin()
+    inputs = {name: feeder.inputs(part) for name, part in parts.items()}
+    load = feeder.training_loader(parts["train"], inputs.pop("train"))
+    if not (feeder.maps and isinstance(load, MapLoader) and load.cache.folder.name == entry):
+        raise UnfitWorker(
+            "builds the frozen stages otherwise than this machine. Use workers like it."
+        )
+    load.cache.begin_writing(note)  # It is sent only names that have room.
+    return MapFiller(feeder.maps, load, (source for own in inputs.values() for source in own))
 
 
 def _views_by_name(load: MapLoader) -> dict[str, list[int]]:

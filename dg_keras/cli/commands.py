@@ -94,8 +94,11 @@ def check(dataset: Any, json: bool = False, **keys: Any) -> int:
     return 2
 
 
-@command(flags.TRAINING)
-def train(**given: Any) -> None:
+@command(
+    flags.TRAINING,
+    cluster=Flag("The address of a Dask scheduler, whose workers fill a frozen backbone's cache."),
+)
+def train(cluster: str | None = None, **given: Any) -> None:
     """Train a model. The same command again resumes it.
 
     dg-keras train --algo mldg --unseen sketch
@@ -105,7 +108,7 @@ def train(**given: Any) -> None:
     _import_tensorflow()
     from dg_keras.training.trainer import train
 
-    results = train(config)
+    results = train(config, cluster=cluster)
     if "splits" in results:  # Of several workers, only the chief has them.
         logs = shlex.quote(str(Path(results["run"], "tensorboard")))
         print(results.table())
@@ -115,6 +118,7 @@ def train(**given: Any) -> None:
 @command(
     flags.TRAINING,
     flags.REPORT,
+    flags.CLUSTER,
     out=Flag("The sweep's folder. Each run gets a run folder in it.", combine=flags.last),
     split_scheme=Flag("Split schemes to take in turn.", combine=flags.joined_by_commas),
     algos=Flag("The methods, comma-separated, as for --algo; or all.", list),

@@ -1,4 +1,4 @@
-"""Carrying out a sweep's plan, run after run, in this process."""
+"""Carrying out a sweep's plan, run after run in this process, or on a cluster."""
 
 import gc
 import itertools
@@ -6,23 +6,25 @@ import logging
 import sys
 import time
 import traceback
-from collections import deque
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from functools import cache
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from statistics import median_low
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
 
 from dg_keras.backend.devices import dtype_policy
 from dg_keras.backend.keras_internals import preserve_random_state
+from dg_keras.backend.units import Once, UnfitWorker, Workers
+from dg_keras.config import trust
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import group_by
 from dg_keras.errors import UserError, counted
-from dg_keras.files import first_free
+from dg_keras.files import cache_dir, first_free
+from dg_keras.folder_marks import records_dir
 from dg_keras.progress import progress_bar
 from dg_keras.runs import continuation
 from dg_keras.runs.run_data import LoadedData, data_digest
@@ -34,12 +36,55 @@ from dg_keras.study.plan_file import PlannedRun, SweepPlan
 from dg_keras.study.records import StudyData, read_record
 from dg_keras.tasks import task_named
 from dg_keras.training import building, trainer
+from dg_keras.training.on_workers import SentPlan, files_of
 from dg_keras.training.plan import Plan, make_plan
 from dg_keras.training.request import changed_defaults, presets_of, resolve
 
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LOOKS = 0.5
 _BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
+CACHE_KEYS = {"backbone", "detector", "freeze", "image_size", "tile", "augment", "views", "choose"}
+"""Rows that agree in these mostly share a cache. Whatever it then lacks, a run computes itself."""
+Unit = tuple[Path, Once[Any]]
+"""A run's folder, and what gives its plan and the loaded data."""
+
+
+class Attempt(NamedTuple):
+    """How a run ended. `reason` says why it failed, unless its folder was only in use."""
+
+    folder: str
+    seconds: float
+    reason: str | None = None
+    was_in_use: bool = False
+
+
+class Tally:
+    """The runs that are left and those that failed, with the progress bar."""
+
+    def __init__(self, waiting: Sequence[PlannedRun], total: int, workers: Workers) -> None:
+        self.waiting, self._workers = {run.folder: run for run in waiting}, workers
+        self.put_off: set[str] = set()
+        self.failures: dict[str, str] = {}
+        self._spent: list[tuple[str, float]] = []
+        initial = total - len(waiting)
+        self.bar = progress_bar("Sweep", "run", bar_format=_BAR, total=total, initial=initial)
+
+    def show(self, starting: PlannedRun) -> None:
+        left = seconds_left([run.method for run in self.waiting.values()], self._spent)
+        said = (
+            f"about {self.bar.format_interval(left / self._workers.count)} left, " if left else ""
+        )
+        self.bar.set_postfix_str(said + starting.folder, refresh=sys.stderr.isatty())
+
+    def add(self, attempt: Attempt) -> None:
+        if attempt.was_in_use:  # Its owner may yet die, so it is looked at again later.
+            self.put_off.add(attempt.folder)
+            return
+        if attempt.reason:
+            self.failures[attempt.folder] = attempt.reason
+            log.warning("%s failed: %s", attempt.folder, attempt.reason)
+        self._spent.append((self.waiting.pop(attempt.folder).method, attempt.seconds))
+        self.bar.update()
 
 
 class Runner:
@@ -56,37 +101,64 @@ class Runner:
         self._ready: dict[str, Plan] = {}
         """The plans that were made for the checks, by folder, until their runs train."""
 
-    def run(self, shard: tuple[int, int]) -> dict[str, str]:
+    def run(self, shard: tuple[int, int], workers: Workers) -> dict[str, str]:
         """Finish a shard's runs. Return the reason for each one that failed, by its folder."""
         trainer.announce_task(self.dataset)
         done = self._prepare()
         own = plan_file.share_of(self.plan.runs, *shard)
-        waiting = deque(run for run in own if run.folder not in done)
-        put_off, failures = set(), {}
-        initial = len(own) - len(waiting)
-        spent: list[tuple[str, float]] = []
-        with progress_bar("Sweep", "run", bar_format=_BAR, total=len(own), initial=initial) as bar:
-            while waiting:
-                left = seconds_left([run.method for run in waiting], spent)
-                run, started = waiting.popleft(), time.monotonic()
-                said = "" if left is None else f"about {bar.format_interval(left)} left, "
-                bar.set_postfix_str(said + run.folder, refresh=sys.stderr.isatty())
-                if run.folder in put_off:
-                    _wait_for(RunFolder(self.folder / run.folder))
-                try:
-                    reason = self._attempt(run)
-                except FolderInUse:  # Its owner may yet die, so it is looked at again later.
-                    put_off.add(run.folder)
-                    waiting.append(run)
-                    continue
-                if reason:
-                    failures[run.folder] = reason
-                    log.warning("%s failed: %s", run.folder, reason)
-                spent.append((run.method, time.monotonic() - started))
-                bar.update()
-                gc.collect()  # Keras's `clear_session` would also reset the caller's own settings.
-            bar.set_postfix_str("", refresh=False)
-        return failures
+        waiting = [run for run in own if run.folder not in done]
+        paths = self._set_up(workers, waiting) if workers.are_remote and waiting else {}
+        work, tally = partial(_attempt, trust.is_granted()), Tally(waiting, len(own), workers)
+        with tally.bar:
+            while tally.waiting:
+                units = self._units(tally, workers)
+                for attempt in workers.map(work, units, in_order=False, **paths):
+                    tally.add(attempt)
+            tally.bar.set_postfix_str("", refresh=False)
+        return tally.failures
+
+    def _units(self, tally: Tally, workers: Workers) -> Iterator[Unit]:
+        """Plan each waiting run as its turn comes, for whichever process will train it."""
+        for run in list(tally.waiting.values()):
+            folder = self.folder / run.folder
+            tally.show(run)
+            if run.folder in tally.put_off:
+                _wait_for(RunFolder(folder))
+            (folder / plan_file.FAILURE_NAME).unlink(missing_ok=True)
+            try:
+                plan = self.plan_of(run)
+            except Exception as error:
+                tally.add(Attempt(run.folder, 0, _recorded_failure(folder, error)))
+                continue
+            remade = partial(_remade, SentPlan.of(plan, workers))
+            yield folder, Once(remade, here=partial(tuple, (plan, self.loaded)))
+
+    def _set_up(self, workers: Workers, runs: Sequence[PlannedRun]) -> dict[str, Any]:
+        """Check the workers, and have them fill the caches. Return the paths that the runs need.
+
+        Otherwise every worker's first run would compute the same features.
+        """
+        reads, writes, sharing = set(), {self.folder}, {}
+        for same in _kinds(runs):
+            with _leaving_faults_to_the_runs():
+                plan = self._ready.get(same[0].folder) or self.plan_of(same[0])
+                reads.update(files_of(plan))
+                if plan.config.user_code:
+                    writes.add(records_dir())  # It says that the code is this user's own.
+                key = plan.config.model_dump_json(include=CACHE_KEYS)
+                if plan.recorded.caches_prefix:  # Runs share out further maps among themselves.
+                    sharing.setdefault(key, same[:1])
+                elif plan.takes_features and plan.dataset.has_images:
+                    splits = groups_by(same, lambda run: (run.fold, run.seed))
+                    sharing.setdefault(key, [alike[0] for alike in splits])
+        paths = {"reads": reads, "writes": writes | {cache_dir()} if sharing else writes}
+        workers.check(**paths)
+        for firsts in sharing.values():
+            with _leaving_faults_to_the_runs():
+                for run in firsts:
+                    plan = self._ready.get(run.folder) or self.plan_of(run)
+                    trainer.fill_cache(plan, self.loaded, workers)
+        return paths
 
     def plan_of(self, run: PlannedRun) -> Plan:
         """Hand over the plan that the checks made for a run, or else make it."""
@@ -196,20 +268,44 @@ class Runner:
             kept,
         )
 
-    def _attempt(self, run: PlannedRun) -> str | None:
-        """Train a run, and return the reason if it fails. A user's method may raise anything."""
-        (self.folder / run.folder / plan_file.FAILURE_NAME).unlink(missing_ok=True)
-        try:
-            trainer.train_plan(self.plan_of(run), self.loaded)
-        except FolderInUse:
-            raise
-        except Exception as error:
-            reason, details = str(error), ""
-            if not isinstance(error, UserError):
-                reason, details = f"{type(error).__name__}: {error}", f"\n{traceback.format_exc()}"
-            plan_file.write_failure(self.folder / run.folder, f"{reason}\n{details}")
-            return reason
-        return None
+
+def _attempt(trust_code: bool, unit: Unit) -> Attempt:
+    """Train a run, and record the reason if it fails. A user's method may raise anything."""
+    (folder, planned), started, reason = unit, time.monotonic(), None
+    try:
+        with trust.granted(trust_code):
+            trainer.train_plan(*planned())
+    except FolderInUse:
+        return Attempt(folder.name, 0, was_in_use=True)
+    except UnfitWorker:
+        raise
+    except Exception as error:
+        reason = _recorded_failure(folder, error)
+    gc.collect()  # Keras's `clear_session` would also reset the caller's own settings.
+    return Attempt(folder.name, time.monotonic() - started, reason)
+
+
+def _recorded_failure(folder: Path, error: Exception) -> str:
+    reason, details = str(error), ""
+    if not isinstance(error, UserError):
+        reason, details = f"{type(error).__name__}: {error}", f"\n{traceback.format_exc()}"
+    plan_file.write_failure(folder, f"{reason}\n{details}")
+    return reason
+
+
+@contextmanager
+def _leaving_faults_to_the_runs() -> Iterator[None]:
+    """Pass over an error that a run will meet again, and record as its own."""
+    try:
+        yield
+    except UnfitWorker:
+        raise
+    except Exception:
+        log.debug("The caches are left to the runs.", exc_info=True)
+
+
+def _remade(sent: SentPlan) -> tuple[Plan, LoadedData]:
+    return sent.remade(), sent.loaded()
 
 
 def seconds_left(rows: Sequence[str], spent: Sequence[tuple[str, float]]) -> float | None:
@@ -226,18 +322,20 @@ def seconds_left(rows: Sequence[str], spent: Sequence[tuple[str, float]]) -> flo
 
 
 def _one_of_each_kind(runs: Sequence[PlannedRun], proven: Collection[str]) -> list[PlannedRun]:
-    """Pick a run of each kind that has none in a `proven` folder.
+    """Pick a run of each kind that has none in a `proven` folder."""
+    kinds = _kinds([run for run in runs if not run.held_out])
+    return [same[0] for same in kinds if not any(run.folder in proven for run in same)]
 
-    Runs of a row are of one kind if they differ only in their fold, and in drawn numbers.
-    """
+
+def _kinds(runs: Sequence[PlannedRun]) -> list[list[PlannedRun]]:
+    """Group the runs of a row that differ only in their fold, and in drawn numbers."""
 
     def kind(run: PlannedRun) -> str:
         values = flatten(run.config | {"unseen": None, "split_scheme": None})
         words = {key: value for key, value in values.items() if type(value) not in (int, float)}
         return repr((run.method, bool(run.trial), words))
 
-    kinds = groups_by((run for run in runs if not run.held_out), kind)
-    return [same[0] for same in kinds if not any(run.folder in proven for run in same)]
+    return groups_by(runs, kind)
 
 
 def _rehearse(plan: Plan) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dg_keras.backend.startup import require_tensorflow
+from dg_keras.backend.units import Workers
 from dg_keras.config import trust
 from dg_keras.config.keys import Config, ConfigLike
 from dg_keras.data.dataset import DomainDataset
@@ -39,6 +40,7 @@ def sweep(
     selection: str | None = None,
     combine: str | Sequence[str] = (),
     shard: str = "1/1",
+    cluster: Any = None,
     pictures: bool = True,
     trust_code: bool = False,
     **keys: Any,
@@ -62,6 +64,7 @@ def sweep(
             `"oracle"` chooses among trials on a fifth of the test domain, and marks its rows.
         combine: `"ensemble"`, `"average"` or both, for rows that combine trials and seeds.
         shard: `"i/n"` does only the i-th of n parts.
+        cluster: a Dask scheduler's address, or a `Client`, whose workers train the runs.
         pictures: whether report.html may show images of the data.
         trust_code: run the Python files that stored runs name, though someone else trained them.
         keys: config keys over those of `config`, such as `out` and `unseen`.
@@ -85,14 +88,14 @@ def sweep(
 
     loaded = LoadedData()
     with trust.granted(trust_code):
-        with _each_message_once():
+        with _each_message_once(), Workers(cluster) as workers:
             plan = plan_sweep(given, asked, loaded).model_copy(update={"combine": ways})
             source = resolve(given)
             folder = folder_of(source, plan.dataset)
             runner = Runner(plan, folder, loaded)
             require_something_to_combine(plan, runner.dataset.task)
             require_room_for_report(folder, source)
-            failures = runner.run(part)
+            failures = runner.run(part, workers)
 
         def data_of(run: Config) -> DomainDataset:
             return loaded.dataset(source.replace(split_scheme=run.split_scheme))

@@ -8,6 +8,7 @@ import numpy as np
 
 from dg_keras.algorithms import Algorithm
 from dg_keras.backend.optimizers import FusedAdam, FusedSGD, Schedule
+from dg_keras.backend.units import Workers
 from dg_keras.cache.features import FrozenBackbone
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import Example
@@ -25,12 +26,14 @@ from dg_keras.training.plan import Plan
 log = logging.getLogger(__name__)
 
 
-def frozen_backbone(plan: Plan, loaded: LoadedData) -> FrozenBackbone | None:
+def frozen_backbone(plan: Plan, loaded: LoadedData, workers: Workers) -> FrozenBackbone | None:
     """Give the backbone whose features a head trains on, if the run has one."""
     if not (plan.takes_features and plan.dataset.has_images):
         return None
     engine = Engine.named(plan.recorded.engine)
-    return FrozenBackbone(plan.config.backbone, plan.image_size, loaded.feature_rows, engine)
+    return FrozenBackbone(
+        plan.config.backbone, plan.image_size, loaded.feature_rows, engine, workers
+    )
 
 
 def domain_numbers(plan: Plan, examples: Sequence[Example]) -> list[int]:

@@ -8,11 +8,13 @@ import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dg_keras.backend.devices import dtype_policy
+from dg_keras.backend.units import Workers
 from dg_keras.cache.features import FrozenBackbone
 from dg_keras.cache.feeder import Feeder
 from dg_keras.config.keys import Config
@@ -22,6 +24,7 @@ from dg_keras.data.prediction import Prediction
 from dg_keras.progress import progress_bar
 from dg_keras.training.expectation import folds_of
 from dg_keras.training.folds import Fold, shared_classes
+from dg_keras.training.on_workers import feeder_of
 from dg_keras.training.plan import Plan
 from dg_keras.training.trials import HeadTrials
 
@@ -49,9 +52,7 @@ def chosen_on_folds(
     With no source to leave out, the preset's plain values stand, and there are no predictions.
     """
     config = plan.config
-    is_plain_head = plan.takes_features and config.text_pull == "none"
-    folds = folds_of(plan) if is_plain_head and (plan.is_open or config.leave_out_sources) else []
-    if not folds:
+    if not (folds := _folds_to_train(plan)):
         return plan, None
     with dtype_policy("float32"):
         search = Search(plan, folds, backbone)
@@ -62,6 +63,18 @@ def chosen_on_folds(
     recorded = plan.recorded.model_copy(update={"trials": tried})
     config = config.replace(**best.settings)
     return replace(plan, config=config, recorded=recorded, is_open=False), best.predictions
+
+
+def cache_views_to_try(plan: Plan, backbone: FrozenBackbone | None) -> None:
+    """Compute the features of every view that a plan's search will try."""
+    if plan.is_open and (folds := _folds_to_train(plan)):
+        Search(plan, folds, backbone).cache_views()
+
+
+def _folds_to_train(plan: Plan) -> list[Fold]:
+    is_plain_head = plan.takes_features and plan.config.text_pull == "none"
+    is_wanted = plan.is_open or plan.config.leave_out_sources
+    return folds_of(plan) if is_plain_head and is_wanted else []
 
 
 class Search:
@@ -79,7 +92,16 @@ class Search:
         self._scored = [features[[row_of[example] for example in fold.scored]] for fold in folds]
         # Any other class could only be a false alarm, so whatever silenced it would win.
         self._is_judged = np.isin(plan.recorded.classes, shared_classes(folds))
-        self.heads = HeadTrials(plan, features.shape[1])
+
+    @cached_property
+    def heads(self) -> HeadTrials:
+        return HeadTrials(self.plan, self._scored[0].shape[1])
+
+    def cache_views(self) -> None:
+        config = self.plan.config
+        first = {key: values[0] for key, values in config.choose.items()}
+        for change in _changes(config.choose):
+            self._views_under(config.replace(**self._affordable(first | change)))
 
     def best(self) -> TriedSettings:
         """Start from each key's first candidate, and try the others in turn."""
@@ -137,8 +159,8 @@ class Search:
         return self._views[name]
 
     def _feeder(self, config: Config) -> Feeder:
-        plan = self.plan
-        return Feeder(config, plan.recorded, plan.facts, self.backbone, plan.own_augmentations)
+        workers = self.backbone.workers if self.backbone else Workers()
+        return feeder_of(replace(self.plan, config=config), self.backbone, workers)
 
 
 def _changes(choose: Mapping[str, list[Any]]) -> Iterator[Settings]:

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from dg_keras.algorithms import Algorithm
+from dg_keras.backend.units import is_cancelled
 from dg_keras.errors import DIVERGED, Diverged, UserError
 from dg_keras.metrics.detection import DETECTION_ACCURACY
 from dg_keras.pipeline.training_batches import Loader, training_batches
@@ -112,7 +113,7 @@ class Loop:
                 progress.seconds += time.monotonic() - started
                 bar.update(count)
 
-                stopping = self.devices.mean_over_workers(len(signals)) > 0
+                stopping = self.devices.mean_over_workers(len(signals)) > 0 or is_cancelled()
                 due = time.monotonic() - self._saved_at >= self.plan.config.checkpoint_seconds
                 if monitor and (stopping or due or self.is_over):
                     self._save()

@@ -78,6 +78,8 @@ class Plan:
     folder: RunFolder
     trained_on: TrainedOn
     """The training images, with those of the run that it starts from."""
+    arguments: dict[str, Any]
+    """Those of `make_plan` from which another process can make it again."""
     is_open: bool = False
     """True if the keys in the config's `choose` are yet to be chosen, which needs training."""
 
@@ -98,6 +100,7 @@ def make_plan(
         kept: values in place of the presets', which a sweep's other runs began with.
         stored_presets: the presets as those runs had them.
     """
+    arguments = {"given": given, "kept": kept, "stored_presets": stored_presets}
     loaded, request = loaded or LoadedData(), Request.read(given, stored_presets)
     asked = request.without_default_preset
     private_paths.require_found(dict(asked))
@@ -234,6 +237,7 @@ def make_plan(
         devices=devices,
         folder=folder,
         trained_on=trained_on,
+        arguments=arguments,
         is_open=bool(config.choose) and not going_on,
     )
 

@@ -16,8 +16,8 @@ from dg_keras import files
 from dg_keras.backend.devices import dtype_policy, exact_float32
 from dg_keras.backend.failures import explained_failures
 from dg_keras.backend.keras_internals import preserve_random_state
+from dg_keras.backend.units import Workers
 from dg_keras.cache.features import FrozenBackbone
-from dg_keras.cache.feeder import Feeder
 from dg_keras.config import trust
 from dg_keras.config.keys import Config, ConfigLike
 from dg_keras.data.dataset import DomainDataset, Example, domains_of
@@ -35,12 +35,13 @@ from dg_keras.runs.results import LEFT_OUT, Results, domain_exposure, results
 from dg_keras.runs.run_data import LoadedData, data_digest
 from dg_keras.runs.run_folder import added_to_saved_model
 from dg_keras.training.building import build_algorithm, frozen_backbone, starting_network
-from dg_keras.training.choice import chosen_on_folds
+from dg_keras.training.choice import cache_views_to_try, chosen_on_folds
 from dg_keras.training.earlier_run import kept_classes
 from dg_keras.training.expectation import forget_left_out, store_left_out
 from dg_keras.training.fold_runs import PartLoader, add_left_out
 from dg_keras.training.loop import Loop
 from dg_keras.training.monitor import Monitor
+from dg_keras.training.on_workers import feeder_of
 from dg_keras.training.plan import Plan, make_plan
 from dg_keras.training.selection import choose_threshold
 
@@ -49,7 +50,9 @@ PACKAGES = ("dg-keras", "keras", "tensorflow", "numpy")
 NAMES_SHOWN = 12
 
 
-def train(config: ConfigLike, *, callbacks: Any = None, trust_code: bool = False) -> Results:
+def train(
+    config: ConfigLike, *, callbacks: Any = None, trust_code: bool = False, cluster: Any = None
+) -> Results:
     """Train a model on the source domains, select it on validation, and score it on the unseen.
 
     All that it makes goes into the run folder, the config's `out`. The same call resumes a run
@@ -62,6 +65,8 @@ def train(config: ConfigLike, *, callbacks: Any = None, trust_code: bool = False
         callbacks: Keras callbacks. Their epoch ends at each validation, whose scores they see.
         trust_code: run the Python files that someone else's run names, where its config.yaml is
             the config or it is `init_from`.
+        cluster: a Dask scheduler's address, or a `Client`, whose workers compute what a frozen
+            backbone's cache lacks. The training itself stays in this process.
 
     Returns:
         The run's results.json as a dict, with its folder under `"run"`. Its `table()` is what the
@@ -82,10 +87,16 @@ def train(config: ConfigLike, *, callbacks: Any = None, trust_code: bool = False
     for callback in callbacks:
         if not isinstance(callback, keras.callbacks.Callback):
             raise UserError(f"A callback is a keras.callbacks.Callback, not {callback!r:.100}.")
-    with trust.granted(trust_code):
+    with trust.granted(trust_code), Workers(cluster) as workers:
         plan = make_plan(Config.of(config), loaded, announce_task)
         return train_plan(
-            plan, loaded, callbacks, with_reference=True, with_fold_runs=True, started=started
+            plan,
+            loaded,
+            callbacks,
+            with_reference=True,
+            with_fold_runs=True,
+            started=started,
+            workers=workers,
         )
 
 
@@ -97,6 +108,7 @@ def train_plan(
     with_reference: bool = False,
     with_fold_runs: bool = False,
     started: float | None = None,
+    workers: Workers | None = None,
 ) -> Results:
     """Carry out a plan, unless its run has already finished.
 
@@ -105,9 +117,10 @@ def train_plan(
             exported. Otherwise `assess` makes that when it needs it.
         with_fold_runs: train more runs to leave sources out, even if only `auto` asks for that.
         started: the `time.monotonic()` from which the process's time is counted.
+        workers: fill the cache, in place of this process.
     """
     folder, devices, config, recorded = plan.folder, plan.devices, plan.config, plan.recorded
-    started = started or time.monotonic()
+    started, workers = started or time.monotonic(), workers or Workers()
     trust.remember(config.model_dump(mode="json"), recorded.checksums)
     if continuation.is_finished(folder, config, recorded):
         log.info("The run in %s has already finished.", folder.path)
@@ -116,7 +129,7 @@ def train_plan(
         with lock, explained_failures(), preserve_random_state(), exact_float32():
             # Another process may have used the folder since the check above.
             if not continuation.is_finished(folder, config, recorded):
-                backbone = frozen_backbone(plan, loaded)
+                backbone = frozen_backbone(plan, loaded, workers)
                 plan, left_out = chosen_on_folds(plan, backbone)
                 config, recorded = plan.config, plan.recorded
                 devices.mean_over_workers(0)  # The others wait while the chief moves files.
@@ -124,7 +137,7 @@ def train_plan(
                     continuation.choose_checkpoint(folder, config, recorded)
                 devices.mean_over_workers(0)
                 try:
-                    trainer = Trainer(plan, loaded, left_out, backbone)
+                    trainer = Trainer(plan, loaded, left_out, backbone, workers)
                     trainer.run(callbacks, with_reference or config.export, started)
                 except Diverged as error:
                     files.write_text(folder.nan_note, f"{error}\n")
@@ -134,6 +147,14 @@ def train_plan(
         whole = plan.splits.parts["train"]
         add_left_out(plan, lambda fold, scored: Trainer(fold, loaded).run_as_fold(scored, whole))
     return Results(folder.read_results() if devices.is_chief else {}, run=str(folder.path))
+
+
+def fill_cache(plan: Plan, loaded: LoadedData, workers: Workers) -> None:
+    """Compute the features or maps that a plan's run will need, and train nothing."""
+    with explained_failures(), preserve_random_state(), exact_float32():
+        backbone = frozen_backbone(plan, loaded, workers)
+        cache_views_to_try(plan, backbone)
+        Trainer(plan, loaded, None, backbone, workers).fill_cache()
 
 
 def announce_task(dataset: DomainDataset) -> None:
@@ -154,6 +175,7 @@ class Trainer:
     Args:
         left_out: by name, what the model of each of `folds_of(plan)` predicts for its `scored`.
         backbone: the plan's `frozen_backbone`, if that is already made.
+        workers: fill the cache, in place of this process.
     """
 
     def __init__(
@@ -162,16 +184,17 @@ class Trainer:
         loaded: LoadedData,
         left_out: Mapping[str, Prediction] | None = None,
         backbone: FrozenBackbone | None = None,
+        workers: Workers | None = None,
     ) -> None:
-        self.left_out = left_out
+        self.left_out, workers = left_out, workers or Workers()
         self.plan, self.folder, self.parts = plan, plan.folder, plan.splits.parts
         config, recorded, devices = plan.config, plan.recorded, plan.devices
         code_file = plan.task.network_code(config)
         # Read now, since its author may edit the file while the run trains.
         self.code = code_file.read_bytes() if code_file else None
 
-        self.backbone = backbone or frozen_backbone(plan, loaded)
-        self.feeder = Feeder(config, recorded, plan.facts, self.backbone, plan.own_augmentations)
+        self.backbone = backbone or frozen_backbone(plan, loaded, workers)
+        self.feeder = feeder_of(plan, self.backbone, workers)
         self.inputs = {"train": self.feeder.training_inputs(self.parts["train"])}
         self.scored = [name for name in self.parts if name != "train" and devices.is_chief]
         self.inputs |= {name: self.feeder.inputs(self.parts[name]) for name in self.scored}
