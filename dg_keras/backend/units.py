@@ -95,7 +95,7 @@ class Workers:
         self._client = None if cluster is None else _connect(cluster)
         self._is_ours = self._client is not cluster
         self._said: set[str] = set()
-        self._idle_since: float | None = None
+        self._stuck_since: dict[str, float] = {}
         self.name = uuid.uuid4().hex
         self.count = 1
         """The number of workers, when they were last counted."""
@@ -213,17 +213,23 @@ class Workers:
             )
         elif not self._said:
             self._say(logging.INFO, f"Using {counted(len(workers), 'worker')} of {address}.")
-        if running or not workers or any(self._client.processing().values()):
-            self._idle_since = None
-        elif time.monotonic() - (since := self._idle_since or time.monotonic()) < SECONDS_PAUSED:
-            self._idle_since = since
-        else:
-            raise UserError(
-                "Dask has paused every worker, since each is near its limit of memory. Start "
-                "fewer on a machine, or raise `dask worker --memory-limit`."
-            )
+        self._require_none_stuck(workers, running)
         self.count = max(len(running), 1)
         return running
+
+    def _require_none_stuck(self, workers: dict[str, Any], running: list[str]) -> None:
+        """Dask pauses a worker that is short of memory, for ever if a model is what fills it."""
+        now, stuck = time.monotonic(), {}
+        for address in workers.keys() - running:
+            tasks = workers[address]["metrics"].get("task_counts", {})
+            if not tasks.get("executing") and (tasks.get("ready") or not running):
+                stuck[address] = self._stuck_since.get(address, now)
+                if now - stuck[address] > SECONDS_PAUSED:
+                    raise UnfitWorker(
+                        f"The worker at {address} is near its limit of memory, so Dask has paused "
+                        "it. Start fewer on a machine, or raise `dask worker --memory-limit`."
+                    )
+        self._stuck_since = stuck
 
     @contextmanager
     def _connection(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""The one `map`, in this process and on real workers. Those that need their own cluster are slow."""
+"""The one `map`, in this process and on real workers. A test with its own cluster is slow."""
 
 import itertools
 import logging
