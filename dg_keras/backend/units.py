@@ -11,9 +11,11 @@ and what it logs or raises comes out at the caller. A unit may be done twice, if
 """
 
 import hashlib
+import importlib.util
 import logging
 import os
 import pickle
+import random
 import shutil
 import sys
 import threading
@@ -271,6 +273,7 @@ def _connect(cluster: Any) -> Any:
         raise UserError(
             "A cluster needs Dask: run `pip install '.[cluster]'` in dg_keras's folder."
         ) from None
+    _keep_dask_from_our_draws()
     if isinstance(cluster, Client):
         if cluster.status != "running":
             raise UserError(f"The Dask Client is {cluster.status}. Make a new one.")
@@ -283,6 +286,25 @@ def _connect(cluster: Any) -> Any:
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         cause = error.__cause__ or error
         raise UserError(f"No Dask scheduler answers at {cluster} ({cause}). {advice}") from None
+
+
+@cache
+def _keep_dask_from_our_draws() -> None:
+    """Give Dask a copy of the module `random`, from which Keras draws the seed of each layer.
+
+    Dask draws from it in its own threads, as at every heartbeat, which would change a run's start.
+    """
+    spec = importlib.util.find_spec("random")
+    assert spec and spec.loader
+    spec.loader.exec_module(own := importlib.util.module_from_spec(spec))
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in ("dask", "distributed", "tornado"):
+            for key, shared, copy in (
+                ("random", random, own),
+                ("randint", random.randint, own.randint),
+            ):
+                if vars(module).get(key) is shared:
+                    setattr(module, key, copy)
 
 
 def _pickled(thing: Any) -> bytes:
@@ -428,7 +450,8 @@ def _perform(caller: _Caller, job: bytes) -> _Outcome:
     with _one_at_a_time, _as_caller(caller, outcome.messages):
         if is_cancelled():
             return outcome
-        # TensorFlow reads these as it starts. It would take every core, in every worker.
+        _keep_dask_from_our_draws()
+        # TensorFlow reads this as it starts. It would take every core, in every worker.
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(worker.state.nthreads))
         try:
             if fault := _fault_of(caller):  # A lost unit may go to a worker that has just come.

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import random
 import shutil
 import signal
 import socket
@@ -80,6 +81,12 @@ def note_and_wait(folder, number):
     return number
 
 
+def draw_later(seed):
+    random.seed(seed)
+    time.sleep(1.2)  # Past a worker's heartbeat.
+    return random.random()
+
+
 def in_background(function):
     found = []
     thread = threading.Thread(target=lambda: found.append(function()), daemon=True)
@@ -117,6 +124,12 @@ def test_a_unit_has_the_callers_folders_and_leaves_the_worker_its_own(
     assert os.listdir("out") == []  # noqa: PTH208
     assert set(cluster.client.run(os.getcwd).values()) == {str(cluster.folder)}
     assert set(cluster.client.run(files.cache_dir).values()) == {cluster.folder / "DG_KERAS_CACHE"}
+
+
+def test_dask_takes_no_draws_from_the_generator_that_seeds_keras(workers):
+    random.seed(2)
+    assert list(workers.map(draw_later, [0, 1])) == [random.Random(n).random() for n in (0, 1)]
+    assert random.random() == random.Random(2).random()
 
 
 def test_a_mistake_keeps_its_words_and_a_warning_comes_once(workers, caplog):

@@ -306,7 +306,7 @@ def test_a_frozen_classifier_trains_on_views(folders, backbone, tmp_path, cache,
     assert {trainer.plan.recorded.classes[at] for at in batch["labels"]} == {example.label}
 
     dg.train(plain)
-    monkeypatch.setattr(FrozenBackbone, "_encoded", None)
+    monkeypatch.setattr(FrozenBackbone, "encoded", None)
     assert dg.train(config)["splits"]["test"]
     assert len(list(cache.glob("features/*"))) == 2 and not stored(cache)
 

@@ -122,9 +122,11 @@ def test_a_sweep_of_heads_computes_each_feature_once_and_none_here(cluster, monk
 def test_train_has_the_workers_compute_its_maps(cluster, monkeypatch):
     boxes = samples.write_boxes(Path("boxes"))
     config = detection_config(boxes, "there", freeze=3, views=2, devices=1)
+    written_here, write = set(), MapCache.write
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(MapCache, "write", None)
+        patch.setattr(MapCache, "write", lambda *got: written_here.update(got[2]) or write(*got))
         dg.train(config, cluster=cluster.address)
+    assert written_here <= {"boxes", "classes"}
     monkeypatch.setenv("DG_KERAS_CACHE", "cache_here")
     dg.train(config.replace(out="here"))
     assert cached("cache")
