@@ -10,11 +10,13 @@ to the whole process. It does so in the caller's folder, with the caller's cache
 and what it logs or raises comes out at the caller. A unit may be done twice, if its worker is lost.
 """
 
+import ctypes
 import hashlib
 import importlib.util
 import logging
 import os
 import pickle
+import platform
 import random
 import shutil
 import sys
@@ -30,6 +32,7 @@ from importlib import metadata
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
+from weakref import WeakSet
 
 from dg_keras import files, folder_marks
 from dg_keras.errors import UserError, counted
@@ -44,6 +47,7 @@ SECONDS_PAUSED = 30
 SENT_TO_EACH = 2  # One to work on, and one that is ready while the caller is busy.
 HELD_FOR_EACH = 8  # Results that may wait for an earlier one.
 MOST_KEPT = 4
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 VARIABLES = ("DG_KERAS_DATA", "DG_KERAS_OPENVINO", "TFDS_DATA_DIR")
 _PROCESS = uuid.uuid4().hex
 _one_at_a_time = threading.Lock()
@@ -96,6 +100,7 @@ class Workers:
     def __init__(self, cluster: Any = None) -> None:
         self._client = None if cluster is None else _connect(cluster)
         self._is_ours = self._client is not cluster
+        self._futures: WeakSet[Any] = WeakSet()
         self._said: set[str] = set()
         self._stuck_since: dict[str, float] = {}
         self.name = uuid.uuid4().hex
@@ -106,6 +111,8 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for future in list(self._futures):  # An error's traceback keeps an open `map` alive.
+            future.release()
         if self._client and self._is_ours:
             self._client.close()
 
@@ -165,7 +172,9 @@ class Workers:
         while True:
             news.clear()
             with self._connection():
-                if time.monotonic() - looked >= SECONDS_BETWEEN_LOOKS:
+                # An error may come from a new worker that has no dg_keras to say so with.
+                has_failed = any(future.status == "error" for future in sent)
+                if has_failed or time.monotonic() - looked >= SECONDS_BETWEEN_LOOKS:
                     present, looked = self._meet(caller, met), time.monotonic()
                 for future in [future for future in sent if future.done()]:
                     finished[sent.pop(future)] = _outcome_of(future)
@@ -190,7 +199,9 @@ class Workers:
         # Given names, Dask picks the least busy. Otherwise it counts threads, or takes turns.
         among = {"workers": present, "allow_other_workers": True} if present else {}
         key = f"dg_keras-{uuid.uuid4().hex}"
-        return self._client.submit(pickle.loads, _pickled(call), key=key, **among)
+        future = self._client.submit(pickle.loads, _pickled(call), key=key, **among)
+        self._futures.add(future)
+        return future
 
     def _meet(self, caller: "_Caller", met: set[str]) -> list[str]:
         """Check the workers that are new, and list those that can take units."""
@@ -364,7 +375,7 @@ def _caller(reads: Iterable[str | Path], writes: Iterable[str | Path]) -> Iterat
     variables["KERAS_BACKEND"] = "tensorflow"
     variables["DG_KERAS_CACHE"] = str(files.cache_dir().absolute())
     variables["DG_KERAS_HOME"] = str(folder_marks.records_dir().absolute())
-    paths = filter(Path.exists, (Path(path).expanduser() for path in reads))
+    paths = filter(os.path.exists, (Path(path).expanduser() for path in reads))
     sizes = {path: _size_of(path) for path in paths}
     with ExitStack() as undo:
         probes = []
@@ -450,9 +461,7 @@ def _perform(caller: _Caller, job: bytes) -> _Outcome:
     with _one_at_a_time, _as_caller(caller, outcome.messages):
         if is_cancelled():
             return outcome
-        _keep_dask_from_our_draws()
-        # TensorFlow reads this as it starts. It would take every core, in every worker.
-        os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(worker.state.nthreads))
+        _settle_in(worker.state.nthreads)
         try:
             if fault := _fault_of(caller):  # A lost unit may go to a worker that has just come.
                 raise UnfitWorker(fault)
@@ -466,6 +475,18 @@ def _perform(caller: _Caller, job: bytes) -> _Outcome:
             if not is_cancelled():
                 raise
     return outcome
+
+
+@cache
+def _settle_in(threads: int) -> None:
+    """Fit a worker's process for TensorFlow, before that starts."""
+    _keep_dask_from_our_draws()
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads))  # Or each takes every core.
+    if platform.libc_ver()[0] == "glibc":
+        # Dask's nanny has every freed tensor go back to the system, and a small CNN's step then
+        # takes half as long again. These are the limits that glibc would reach by itself.
+        for option, size in ((M_MMAP_THRESHOLD, 32 << 20), (M_TRIM_THRESHOLD, 64 << 20)):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def _unpickled(job: bytes) -> Any:

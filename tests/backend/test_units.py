@@ -156,6 +156,13 @@ def test_an_interruption_cancels_the_units_that_wait(workers, cluster, tmp_path)
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def test_leaving_cancels_the_units_of_a_map_that_is_still_open(cluster, tmp_path):
+    with Workers(cluster.client) as workers:
+        results = workers.map(lambda n: n and note_and_wait(tmp_path, n), range(9))
+        assert next(results) == 0 and any(cluster.client.processing().values())
+    until(lambda: not any(cluster.client.processing().values()), 30)
+
+
 @pytest.mark.parametrize("given", ["", "4", 4, "tcp://127.0.0.1:port"])
 def test_what_is_no_address_is_refused(given):
     with pytest.raises(UserError, match="`dask scheduler` prints its address"):
