@@ -6,7 +6,7 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -209,6 +209,16 @@ def dtype_policy(precision: str) -> Iterator[None]:
         yield
     finally:
         keras.config.set_dtype_policy(earlier)
+
+
+def on_one_thread() -> AbstractContextManager[None]:
+    """Have the graphs that this block traces and calls take their operations in turn, on a CPU.
+
+    A head's operations are so small that handing them between threads takes longer than they do.
+    """
+    if tf.config.get_visible_devices("GPU"):
+        return nullcontext()
+    return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
 
 
 _tf32_lock = threading.Lock()

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from dg_keras.algorithms import Algorithm
+from dg_keras.backend.devices import on_one_thread
 from dg_keras.data.dataset import Example
 from dg_keras.networks.classifier import FeatureScaling
 from dg_keras.tensors import Tensor
@@ -46,14 +47,16 @@ class HeadTrials:
         self.least_rate = 1 - config.average_decay
 
         whole_numbers = tf.TensorSpec((None,), tf.int32)
-        self._take_steps = tf.function(self._steps, autograph=False).get_concrete_function(
-            rows=tf.TensorSpec((None, width)),
-            labels=whole_numbers,
-            domains=whole_numbers,
-            drawn=whole_numbers,
-            ends=whole_numbers,
-            l2=tf.TensorSpec(()),
-        )
+        with on_one_thread():
+            self._take_steps = tf.function(self._steps, autograph=False).get_concrete_function(
+                rows=tf.TensorSpec((None, width)),
+                labels=whole_numbers,
+                domains=whole_numbers,
+                drawn=whole_numbers,
+                ends=whole_numbers,
+                l2=tf.TensorSpec(()),
+            )
+        self._batches: dict[tuple, list[np.ndarray]] = {}
         averages = self.average.variables if self.average else []
         variables = variables_of(self.algorithm, averages).values()
         self._start = [(variable, variable.numpy()) for variable in variables]
@@ -74,16 +77,21 @@ class HeadTrials:
             tf.constant(np.repeat(building.domain_numbers(plan, examples), count), tf.int32),
         ]
         sampler = building.build_sampler(plan, self.algorithm, examples)
+        key = sampler.sampling, plan.config.balance_classes, *examples
+        if key not in self._batches:  # Most trials differ in neither.
+            self._batches[key] = [sampler.batch(at).astype(np.int32) for at in range(self.steps)]
+        every, l2 = self._batches[key], tf.constant(plan.config.l2, tf.float32)
         random = np.random.default_rng(plan.config.seed)
         has_epochs = type(self.algorithm).end_epoch is not Algorithm.end_epoch
         stride = sampler.steps_per_epoch if has_epochs else self.steps
         for first in range(0, self.steps, stride):
-            batches = [sampler.batch(step) for step in range(self.steps)[first : first + stride]]
+            batches = every[first : first + stride]
             positions = np.concatenate(batches)
             drawn = positions * count + random.integers(count, size=len(positions))
             ends = np.cumsum([0, *map(len, batches)])
-            parts = (tf.constant(part, tf.int32) for part in (drawn, ends))
-            self._take_steps(*data, *parts, tf.constant(plan.config.l2, tf.float32))
+            parts = (tf.constant(part.astype(np.int32)) for part in (drawn, ends))
+            with on_one_thread():
+                self._take_steps(*data, *parts, l2)
             self.algorithm.end_epoch()
         if self.average:
             self.network.set_weights(self.average.weights())
