@@ -11,7 +11,7 @@ from tests.cli.overriding import overridden
 from tests.manual import ROOT, rows_of, steps_of
 
 BRIEF = ("--steps=2",)
-EXTRAS = "[geo,onnx,litert]"
+EXTRAS = "[cluster,geo,onnx,litert]"
 
 
 def requirement(source, extras):

@@ -16,6 +16,7 @@ import dg_keras as dg
 from dg_keras import cli
 from dg_keras.cli.commands import config_of
 from tests.cli.overriding import overridden
+from tests.clusters import Cluster
 from tests.manual import PAGES, ROOT, commands_of, examples_of, rows_of, steps_of, text_of
 from tests.training import samples
 
@@ -233,7 +234,11 @@ def test_every_other_command_runs(page, workspace, tmp_path, monkeypatch):
     if page == "maps":
         write_field(workspace)
     for command in commands_of(page):
-        if not NEEDS_TORCHVISIONS_FILE.search(" ".join(command)):
+        if "--cluster" in command:
+            with Cluster(tmp_path / "cluster", workers=1) as cluster:
+                command[command.index("--cluster") + 1] = cluster.address
+                run_small(command)
+        elif not NEEDS_TORCHVISIONS_FILE.search(" ".join(command)):
             run_small([word.replace("$DG_KERAS_DATA", str(workspace)) for word in command])
     if page == "deployment":
         script = [ROOT / "examples/with_onnx.py", "runs/heads/model.onnx", "new_farm/0.png"]
