@@ -191,14 +191,13 @@ def _backbone_for_worker(name: str, size: int, engine: str | None, checksum: str
 def engine_for_worker(name: str | None) -> Engine | None:
     """Give the engine that the caller chose, and refuse to round in another way than it does."""
     prepare_gpus()
-    engine = Engine.named(name)
     precision = name.removeprefix("openvino-") if name else "float32"
-    if precision != (engine.precision if engine else "float32"):
+    if precision != "float32" and Engine(precision) not in Engine.rounding():
         raise UnfitWorker(
             f"cannot compute the frozen backbone in {precision}, as this machine would. Use "
             "workers like this machine, or a new run with --set frozen_precision=float32."
         )
-    return engine
+    return Engine.named(name)
 
 
 def some_files(sources: Sequence[Source]) -> list[str]:

@@ -78,7 +78,7 @@ def _train_folds(
         log.info("Leaving out %s (%s of %s).", shortlist(fold.domains), number, len(folds))
         place = plan.folder.checkpoints / LEFT_OUT / f"steps_{steps}_fold_{number}_of_{len(folds)}"
         place.mkdir(parents=True, exist_ok=True)
-        with _silence():
+        with silence():
             said, threshold = train_and_predict(_plan_of(fold, plan, steps, place), fold.scored)
         found |= said
         thresholds |= dict.fromkeys(fold.domains, threshold)
@@ -110,8 +110,8 @@ def _plan_of(fold: Fold, plan: Plan, steps: int, place: Path) -> Plan:
 
 
 @contextmanager
-def _silence() -> Iterator[None]:
-    """Hold back a fold's notes and warnings, which would pass for those of the run."""
+def silence() -> Iterator[None]:
+    """Hold back notes and warnings that would repeat those of the run, or pass for them."""
     logger = logging.getLogger("dg_keras")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -19,6 +19,7 @@ from dg_keras.predict.model import predictor_for
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_data import LoadedData, data_files
 from dg_keras.training.building import starting_network
+from dg_keras.training.fold_runs import silence
 from dg_keras.training.plan import Plan, make_plan
 
 
@@ -41,7 +42,7 @@ class SentPlan:
         """Make the plan, with these config keys. If a lost worker began the run, it goes on."""
         recorded, given = self.recorded, self.arguments["given"]
         engine_for_worker(recorded.engine)
-        with trust.granted(self.trust_code):
+        with trust.granted(self.trust_code), silence():
             plan = make_plan(
                 loaded=self.loaded(), **self.arguments | {"given": given.replace(**keys)}
             )
@@ -71,7 +72,7 @@ class SentPlan:
         config, recorded, parts = plan.config, plan.recorded, plan.splits.parts
         feeder = Feeder(config, recorded, plan.facts, None, plan.own_augmentations)
         if recorded.caches_prefix:
-            with dtype_policy("float32"), trust.granted(self.trust_code):
+            with dtype_policy("float32"), trust.granted(self.trust_code), silence():
                 network = starting_network(plan, feeder.inputs(parts["train"]))
             feeder.attach(predictor_for(config, network, recorded.classes))
         return Twin(feeder, parts)

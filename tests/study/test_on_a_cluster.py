@@ -119,17 +119,18 @@ def test_a_sweep_of_heads_computes_each_feature_once_and_none_here(cluster, monk
 
 
 @pytest.mark.slow
-def test_train_has_the_workers_compute_its_maps(cluster, monkeypatch):
+def test_train_has_the_workers_compute_its_maps(cluster, monkeypatch, caplog):
     boxes = samples.write_boxes(Path("boxes"))
     config = detection_config(boxes, "there", freeze=3, views=2, devices=1)
     written_here, write = set(), MapCache.write
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(MapCache, "write", lambda *got: written_here.update(got[2]) or write(*got))
+        patch.setattr(MapCache, "write", lambda *got: written_here.add(got[1]) or write(*got))
         dg.train(config, cluster=cluster.address)
-    assert written_here <= {"boxes", "classes"}
+    by_workers = {key[0] for key in cached("cache") if key[1] == "stage_3"}
+    assert len(by_workers - {f"{name}.npz" for name in written_here}) == 46
+    assert sum("shrinks objects" in message for message in caplog.messages) == 1
     monkeypatch.setenv("DG_KERAS_CACHE", "cache_here")
     dg.train(config.replace(out="here"))
-    assert cached("cache")
     np.testing.assert_equal(cached("cache"), cached("cache_here"))
     assert_same_state("here", "there")
 
