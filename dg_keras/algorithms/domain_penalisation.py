@@ -3,7 +3,6 @@
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
@@ -35,6 +34,7 @@ class DomainPenalisation(Algorithm):
     """
 
     search_ranges = (("temperature", "around(10)"),)
+    traces_end_epoch = True  # A head's trials then keep their many short epochs in the graph.
 
     def __init__(
         self,
@@ -60,17 +60,16 @@ class DomainPenalisation(Algorithm):
         return weighted if self.literal else weighted / tf.reduce_sum(counts)
 
     def end_epoch(self) -> None:
-        totals, counts = self.epoch_sums.numpy()
-        means = np.where(counts > 0, totals / np.maximum(counts, 1), self.last_means.numpy())
-        seen = self.ever_seen.numpy() | (counts > 0)
-        if not seen.any():
-            return
+        totals, counts = tf.unstack(self.epoch_sums.value)
+        means = tf.where(counts > 0, totals / tf.maximum(counts, 1), self.last_means.value)
+        seen = tf.logical_or(self.ever_seen.value, counts > 0)
+        gaps = (tf.reduce_max(tf.boolean_mask(means, seen)) - means) / self.temperature
+        weights = tf.exp(-(gaps if self.literal else tf.minimum(gaps, WIDEST_GAP)))
         # A domain that no batch has held yet has no mean: it keeps an average weight.
-        weights = np.ones(self.num_domains)
-        gaps = (means[seen].max() - means[seen]) / self.temperature
-        weights[seen] = np.exp(-(gaps if self.literal else np.minimum(gaps, WIDEST_GAP)))
-        weights[seen] /= weights[seen].mean()
-        self.domain_weights.assign(weights / self.num_domains if self.literal else weights)
+        weights = tf.where(seen, weights / tf.reduce_mean(tf.boolean_mask(weights, seen)), 1)
+        if self.literal:
+            weights = tf.where(tf.reduce_any(seen), weights / self.num_domains, weights)
+        self.domain_weights.assign(tf.cast(weights, self.domain_weights.dtype))
         self.last_means.assign(means)
         self.ever_seen.assign(seen)
-        self.epoch_sums.assign(np.zeros((2, self.num_domains)))
+        self.epoch_sums.assign(tf.zeros((2, self.num_domains), tf.float64))

@@ -46,6 +46,8 @@ class HeadTrials:
         self.average = RunningMean(self.network.weights) if config.average != "none" else None
         self.least_rate = 1 - config.average_decay
 
+        owner = next(kind for kind in type(self.algorithm).__mro__ if "end_epoch" in vars(kind))
+        self._traces_epochs = vars(owner).get("traces_end_epoch", False)
         whole_numbers = tf.TensorSpec((None,), tf.int32)
         with on_one_thread():
             self._take_steps = tf.function(self._steps, autograph=False).get_concrete_function(
@@ -55,6 +57,7 @@ class HeadTrials:
                 drawn=whole_numbers,
                 ends=whole_numbers,
                 l2=tf.TensorSpec(()),
+                epoch=tf.TensorSpec((), tf.int32),
             )
         self._batches: dict[tuple, list[np.ndarray]] = {}
         averages = self.average.variables if self.average else []
@@ -83,7 +86,8 @@ class HeadTrials:
         every, l2 = self._batches[key], tf.constant(plan.config.l2, tf.float32)
         random = np.random.default_rng(plan.config.seed)
         has_epochs = type(self.algorithm).end_epoch is not Algorithm.end_epoch
-        stride = sampler.steps_per_epoch if has_epochs else self.steps
+        epoch = tf.constant(sampler.steps_per_epoch)
+        stride = sampler.steps_per_epoch if has_epochs and not self._traces_epochs else self.steps
         for first in range(0, self.steps, stride):
             batches = every[first : first + stride]
             positions = np.concatenate(batches)
@@ -91,7 +95,7 @@ class HeadTrials:
             ends = np.cumsum([0, *map(len, batches)])
             parts = (tf.constant(part.astype(np.int32)) for part in (drawn, ends))
             with on_one_thread():
-                self._take_steps(*data, *parts, l2)
+                self._take_steps(*data, *parts, l2, epoch)
             self.algorithm.end_epoch()
         if self.average:
             self.network.set_weights(self.average.weights())
@@ -101,7 +105,14 @@ class HeadTrials:
         return self.network.predictions(self.scaling(tf.constant(features, tf.float32))).numpy()
 
     def _steps(
-        self, rows: Tensor, labels: Tensor, domains: Tensor, drawn: Tensor, ends: Tensor, l2: Tensor
+        self,
+        rows: Tensor,
+        labels: Tensor,
+        domains: Tensor,
+        drawn: Tensor,
+        ends: Tensor,
+        l2: Tensor,
+        epoch: Tensor,
     ) -> Tensor:
         """Take a step on the rows of each stretch of `drawn`, between one end and the next."""
         self.algorithm.l2 = l2
@@ -112,6 +123,8 @@ class HeadTrials:
             self.algorithm.train_step({name: tf.gather(part, at) for name, part in batch.items()})
             if self.average:
                 self.average.add([w.value for w in self.network.weights], 1, self.least_rate)
+            if self._traces_epochs:
+                tf.cond((taken + 1) % epoch == 0, self.algorithm.end_epoch, lambda: None)
             return (taken + 1,)
 
         count = tf.size(ends) - 1

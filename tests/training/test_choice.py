@@ -37,8 +37,11 @@ def clusters(seed_of_test=0):
     return examples
 
 
-def test_a_trial_on_all_sources_gives_the_head_that_the_run_trains(tmp_path):
-    settings = {"l2": 0.05, "balance_classes": True, "algo": "mldg", "alpha": 0.01}
+@pytest.mark.parametrize(
+    "method", [{"algo": "mldg", "alpha": 0.01}, {"algo": "dp", "temperature": 0.05}]
+)
+def test_a_trial_on_all_sources_gives_the_head_that_the_run_trains(method, tmp_path):
+    settings = {"l2": 0.05, "balance_classes": True, **method}
     config = config_of(clusters(), tmp_path, choose={}, **settings)
     plan = make_plan(config)
     train = plan.splits.parts["train"]
