@@ -16,7 +16,7 @@ import dg_keras as dg
 from tests.clusters import Cluster
 
 TARGET = 1.8
-PHOTOS = 600
+PHOTOS, WARM_UP = 600, 96
 
 
 def trained(folder: Path, pacs: Path) -> str:
@@ -47,8 +47,8 @@ def main(count: int = PHOTOS) -> None:
         for core in sorted(os.sched_getaffinity(0))[:2]:
             cluster.add_worker("--nthreads", "1", before=["taskset", "--cpu-list", str(core)])
         cluster.wait_for(2)
-        cluster.client.run(exec, "import dg_keras, tensorflow")  # A worker does so only once.
         run = trained(folder, pacs)
+        timed(run, photos[:WARM_UP], cluster, folder / "warm")  # Workers import TensorFlow once.
         *two, rows = timed(run, photos, cluster, folder / "two")
         cluster.kill(cluster.workers[1])
         cluster.wait_for(1)
