@@ -38,7 +38,8 @@ from dg_keras import files, folder_marks
 from dg_keras.errors import UserError, counted
 
 log = logging.getLogger(__name__)
-Unit, Result = TypeVar("Unit"), TypeVar("Result")
+Unit = TypeVar("Unit")
+Result = TypeVar("Result")
 
 SECONDS_TO_CONNECT = 5
 SECONDS_BETWEEN_LOOKS = 1

@@ -142,7 +142,8 @@ class FrozenBackbone:
 
     def _in_units(self, work: Callable, items: list, reads: Iterable[Any]) -> Iterator[np.ndarray]:
         """Yield the rows that `work` gives for a backbone and some of the items."""
-        facts = self.name, self.image_size, self.engine and self.engine.name, self.spec.checksum
+        engine = self.engine.name if self.engine else None
+        facts = self.name, self.image_size, engine, self.spec.checksum
         backbone = Once(partial(_backbone_for_worker, *facts), lambda: self, repr(facts))
         units = (items[at : at + UNIT_ROWS] for at in range(0, len(items), UNIT_ROWS))
         found = self.workers.map(
@@ -181,7 +182,9 @@ def _view_rows(load: Once[Any], backbone: FrozenBackbone, numbers: list) -> Iter
     return backbone.encoded(load()(tf.constant(group))["inputs"] for group in groups)
 
 
-def _backbone_for_worker(name: str, size: int, engine: str | None, checksum: str) -> FrozenBackbone:
+def _backbone_for_worker(
+    name: str, size: int, engine: str | None, checksum: str | None
+) -> FrozenBackbone:
     backbone = FrozenBackbone(name, size, engine=engine_for_worker(engine))
     if backbone.spec.checksum != checksum:
         raise UnfitWorker(f"has other weights for {name} than this machine has.")

@@ -138,7 +138,8 @@ class Runner:
 
         Otherwise every worker's first run would compute the same features.
         """
-        reads, writes, sharing = set(), {self.folder}, {}
+        reads, writes = set(), {self.folder}
+        sharing: dict[str, list[PlannedRun]] = {}
         for same in _kinds(runs):
             with _leaving_faults_to_the_runs():
                 plan = self._ready.get(same[0].folder) or self.plan_of(same[0])
@@ -151,14 +152,15 @@ class Runner:
                 elif plan.takes_features and plan.dataset.has_images:
                     splits = groups_by(same, lambda run: (run.fold, run.seed))
                     sharing.setdefault(key, [alike[0] for alike in splits])
-        paths = {"reads": reads, "writes": writes | {cache_dir()} if sharing else writes}
-        workers.check(**paths)
+        if sharing:
+            writes.add(cache_dir())
+        workers.check(reads, writes)
         for firsts in sharing.values():
             with _leaving_faults_to_the_runs():
                 for run in firsts:
                     plan = self._ready.get(run.folder) or self.plan_of(run)
                     trainer.fill_cache(plan, self.loaded, workers)
-        return paths
+        return {"reads": reads, "writes": writes}
 
     def plan_of(self, run: PlannedRun) -> Plan:
         """Hand over the plan that the checks made for a run, or else make it."""
