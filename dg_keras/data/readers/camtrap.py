@@ -203,7 +203,7 @@ class _Events:
         if (sequence := _cell(frame, "sequenceID")) or not self._rows:
             return self._by_sequence.get(sequence, [])
         (starts, ends), taken = self._spans, _time(frame, "timestamp")
-        return [self._rows[at] for at in np.flatnonzero((starts <= taken) & (taken <= ends))]
+        return [self._rows[int(at)] for at in np.flatnonzero((starts <= taken) & (taken <= ends))]
 
 
 def _time(row: Row, column: str) -> float:
