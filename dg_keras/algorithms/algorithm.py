@@ -1,5 +1,6 @@
 """`Algorithm`, the base class of methods, which turns per-example losses into an update."""
 
+import math
 import numbers
 import threading
 from typing import Any, ClassVar
@@ -80,6 +81,8 @@ class Algorithm(Fitting):
     """A warning for batches with under two examples of each domain, if those harm the method."""
     search_ranges: ClassVar[tuple[tuple[str, str], ...]] = ()
     """The settings to search and their ranges, for a sweep with `--trials` but no `--search`."""
+    batch_size: float = math.inf
+    """The most examples in a step, by which a method may choose a faster form. `train` sets it."""
     refuses_idle_terms = False
     """True if a term that changes no weight is an error. `train` sets it for users' code."""
 

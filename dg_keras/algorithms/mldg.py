@@ -1,11 +1,13 @@
 """Meta-learning for domain generalisation (Li et al. 2018), in three forms."""
 
+import math
 from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
+from dg_keras.algorithms.thin_steps import thin_steps
 from dg_keras.algorithms.updates import domains_in_random_order, first_rows, rows_of
 from dg_keras.errors import UserError
 from dg_keras.networks.network import register
@@ -109,7 +111,12 @@ class MLDG(Algorithm):
 
     def meta_term(self, grad_f: list[Tensor], meta_test: Batch) -> tuple[Tensor, Tensor]:
         """Return the meta-test loss, and what β weighs. Here both are G(θ − α∇F)."""
-        g = self.loss_at(self.adapted(grad_f), meta_test)
+        adapted = self.adapted(grad_f)
+        rows = self.batch_size * self.meta_test_domains / self.num_domains
+        if self.network.finds_boxes:  # Its dense layers have a row for each region.
+            rows = math.inf
+        with thin_steps(self.network, grad_f, -self.alpha, rows):
+            g = self.loss_at(adapted, meta_test)
         return g, g
 
     def theta(self) -> list[Tensor]:

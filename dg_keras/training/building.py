@@ -82,6 +82,7 @@ def new_algorithm(plan: Plan, network: Network) -> Algorithm:
     algorithm = plan.algorithm(network, domains, **config.settings[config.algo_name])
     # Set afterwards, so that a user's constructor need not pass them on.
     algorithm.seed, algorithm.l2, algorithm.clip_norm = config.seed, config.l2, config.clip_norm
+    algorithm.batch_size = config.batch_size
     # Its scores would stand in reports under the name of a method that never acted.
     algorithm.refuses_idle_terms = "algo" in config.user_code and not plan.folder.has_begun
     if config.batch_size < algorithm.smallest_batch():

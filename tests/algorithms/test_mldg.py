@@ -1,9 +1,13 @@
+from functools import partial
+from unittest.mock import Mock
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import dg_keras as dg
+from dg_keras.algorithms import thin_steps
 from tests.algorithms.toys import (
     Line,
     compiled,
@@ -24,19 +28,29 @@ def assign(network, values):
         weight.assign(part.reshape(weight.shape))
 
 
-def update_of(batch, dropout, **settings):
-    network = conv_classifier("float64", dropout=dropout)
+def wide_classifier(dtype, dropout):
+    """Its two hidden layers are wide for a batch of 11, and its class layer is not."""
+    keras.utils.set_random_seed(0)
+    encoder = keras.Sequential(
+        [keras.Input((6, 6, 2), dtype=dtype), keras.layers.Flatten(dtype=dtype)]
+    )
+    return dg.Classifier(encoder, 3, hidden=[24, 24], dropout=dropout, dtype=dtype)
+
+
+def update_of(batch, dropout, make=conv_classifier, batch_size=np.inf, **settings):
+    network = make("float64", dropout=dropout)
     model = dg.MLDG(network, 3, alpha=ALPHA, beta=BETA, **settings)
+    model.batch_size = batch_size
     # Only the update that must be exact is worth tracing.
-    compiled(model, rate=1.0, run_eagerly=model.first_order)
+    compiled(model, rate=1.0, run_eagerly=model.first_order and batch_size == np.inf)
     before = flat(network.trainable_weights)
     model.fit(stream(batch), verbose=0)
     return before - flat(network.trainable_weights)
 
 
-def objective_by_assignment(batch, dropout):
+def objective_by_assignment(batch, dropout, make=conv_classifier):
     """F + βG as a function of a flat θ, using plain assignment and first derivatives only."""
-    network = conv_classifier("float64", dropout=dropout)
+    network = make("float64", dropout=dropout)
     model = dg.MLDG(network, 3)
     held_out = int(model.meta_split(model.begin_step(batch))[1]["domains"][0])
 
@@ -69,6 +83,25 @@ def test_update_equals_finite_differences_and_first_order_does_not(dropout):
     np.testing.assert_allclose(directions @ update_of(batch, dropout), slopes, rtol=1e-5)
     first_order = directions @ update_of(batch, dropout, first_order=True)
     assert np.linalg.norm(first_order - slopes) > 0.1 * np.linalg.norm(slopes)
+
+
+def test_wide_layers_step_exactly_without_forming_their_kernels(monkeypatch):
+    monkeypatch.setattr(thin_steps, "_stepped", stepped := Mock(wraps=thin_steps._stepped))
+    batch = image_batch(DOMAINS, "float64")
+    objective, theta = objective_by_assignment(batch, 0.0, wide_classifier)
+    directions = np.random.default_rng(1).normal(size=(4, len(theta)))
+    slopes = [
+        (objective(theta + 1e-7 * d) - objective(theta - 1e-7 * d)) / 2e-7 for d in directions
+    ]
+    update = partial(update_of, batch, 0.0, wide_classifier)
+    np.testing.assert_allclose(directions @ update(len(DOMAINS)), slopes, rtol=1e-5)
+    assert {call.args[0].kernel.shape for call in stepped.mock_calls} == {(72, 24), (24, 24)}
+
+    stepped.reset_mock()
+    whole = update(first_order=True)
+    assert not stepped.called
+    np.testing.assert_allclose(update(len(DOMAINS), first_order=True), whole, atol=1e-12)
+    assert stepped.called
 
 
 @pytest.mark.parametrize(
