@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from dg_keras.networks.detection import boxes as geometry
 from dg_keras.networks.detection.boxes import Truth
 from dg_keras.networks.detection.faster_rcnn import LevelTable, ProposalHead, roi_align
-from dg_keras.networks.detection.pyramid import Grid, GroupNorm
+from dg_keras.networks.detection.pyramid import Grid, GroupNorm, TokenPyramid
 from dg_keras.networks.detection.suppression import best_candidates, marking_divergence, suppress
 from dg_keras.networks.detection.targets import Anchors, balanced_sample, match_anchors
 
@@ -175,3 +175,14 @@ def test_suppression_is_by_class_and_pads_with_zeros():
     np.testing.assert_allclose(found["scores"], [[0.9, 0.8, 0]])
     np.testing.assert_array_equal(found["classes"], [[1, 0, 0]])
     np.testing.assert_array_equal(found["boxes"], [[[0, 1, 10, 11], [0, 0, 10, 10], [0, 0, 0, 0]]])
+
+
+@pytest.mark.parametrize(("policy", "rounding"), [("float32", 1e-5), ("mixed_bfloat16", 0.05)])
+def test_a_token_pyramid_trains_as_it_predicts(policy, rounding):
+    keras.utils.set_random_seed(0)
+    layer, random = TokenPyramid(10, 4, (8, 16, 32), dtype=policy), np.random.default_rng(0)
+    layer.set_weights([random.normal(0, 0.3, weight.shape) for weight in layer.weights])
+    taps = [tf.constant(random.normal(size=(2, 2, 4, width)), tf.float32) for width in (4, 6)]
+    for ours, plain in zip(layer(taps, training=True), layer(taps), strict=True):
+        assert ours.dtype == plain.dtype
+        np.testing.assert_allclose(np.float32(ours), np.float32(plain), atol=rounding)
