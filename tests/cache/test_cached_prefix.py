@@ -200,8 +200,11 @@ def test_packed_maps_give_the_same_run_however_many_are_cached(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", samples.ALGORITHMS)
-def test_every_algorithm_steps_on_two_replicas_maps_as_on_images(algo, folders, tmp_path):
+def test_every_algorithm_steps_on_two_replicas_maps_as_on_images(
+    algo, folders, tmp_path, monkeypatch
+):
     """Those that reconstruct or blend their inputs are held to one replica's maps instead."""
+    samples.smooth_relus(monkeypatch)
     config = config_for(folders, tmp_path / "two", **FROZEN, algo=algo, cache_prefix=True)
     config = config.replace(steps=2, batch_size=9, norm="frozen", lr=0.1, hidden=[8])
     other = config.replace(out=tmp_path / "one", cache_prefix=algo in ("dmtae", "dsn", "mixup"))
@@ -269,7 +272,10 @@ def test_a_cached_run(kind, request, tmp_path, cache):
     for example in [e for e in dg.load_dataset(config.dataset).examples if e.domain == "sketch"]:
         best = max(float(row["score"]) for row in found if row["image_name"] == example.name)
         counting = {} if kind == "classifier" else {"threshold": 0.0}
-        (item,) = opened.predict([example.source], **counting)
+        if kind == "faster_rcnn":  # A lower threshold than the run's would give it more proposals.
+            (item,) = opened.model.predictor.predict([example.source])
+        else:
+            (item,) = opened.predict([example.source], **counting)
         assert (item.scores[0] if counting else item.score) == pytest.approx(best, abs=ROUNDING)
         outputs = served(tf.constant([example.source.read_bytes()]))
         scores = outputs["scores" if counting else "probabilities"]

@@ -11,6 +11,7 @@ import numpy as np
 
 import dg_keras as dg
 from dg_keras.config.methods import METHODS
+from dg_keras.networks.convolution import ConvNorm
 from dg_keras.runs.run_folder import RunFolder
 from dg_keras.training import checkpoints
 
@@ -115,6 +116,11 @@ def config_for(dataset, out, **changes):
 def detection_config(dataset, out, **changes):
     values = {"preset": "shapes_boxes", "fcos": TINY_FCOS, "image_size": 64, "batch_size": 4}
     return config_for(dataset, out, **{**values, "augment": "flip,scale,colour", **changes})
+
+
+def smooth_relus(monkeypatch):
+    """A ReLU's slope jumps at 0, so one input that rounds the other way would part two runs."""
+    monkeypatch.setattr(ConvNorm, "_activated", lambda _, maps: keras.ops.silu(maps))
 
 
 def final_state(run):

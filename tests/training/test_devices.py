@@ -19,6 +19,7 @@ from tests.training.samples import (
     config_for,
     detection_config,
     history,
+    smooth_relus,
     start_training,
     write_backbone,
 )
@@ -48,9 +49,9 @@ def test_two_replicas_equal_one_on_features(algo, features, tmp_path):
 
 
 @pytest.mark.parametrize("algo", slow_but("mldg", ALGORITHMS))
-def test_two_replicas_equal_one_with_batch_norm(algo, folders, tmp_path):
+def test_two_replicas_equal_one_with_batch_norm(algo, folders, tmp_path, monkeypatch):
+    smooth_relus(monkeypatch)
     settings = {"steps": 6, "batch_size": 13, "augment": "crop,flip", "lr": 0.005, "image_size": 48}
-    # On a fixed split, since how far rounding grows depends on the images in the batches.
     assert_two_equal_one(config_for(folders, None, algo=algo, split_rule=1, **settings), tmp_path)
 
 
