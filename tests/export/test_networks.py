@@ -167,3 +167,11 @@ def test_a_file_that_mixes_the_images_of_a_batch_is_refused(export):
     keras.utils.set_random_seed(0)
     with pytest.raises(dg.UserError, match="otherwise in a batch"):
         export(classifier_on(keras.Sequential(layers)), "onnx")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_int8_shrinks_a_transformers_matrices(format, photos):
+    keras.utils.set_random_seed(0)
+    predictor = LabelPredictor(classifier_on(DINOv2(128, 2, SIDE, 1)), ["a", "b", "c"], SIDE)
+    contents, _ = Conversion(predictor, format, "int8").checked(None, photos[:2])
+    assert len(contents) < 0.4 * 4 * predictor.network.count_params()
