@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from dg_keras.algorithms.algorithm import Algorithm
-from dg_keras.algorithms.thin_steps import thin_steps
+from dg_keras.algorithms.thin_steps import stepping_thinly
 from dg_keras.algorithms.updates import domains_in_random_order, first_rows, rows_of
 from dg_keras.errors import UserError
 from dg_keras.networks.network import register
@@ -115,7 +115,7 @@ class MLDG(Algorithm):
         rows = self.batch_size * self.meta_test_domains / self.num_domains
         if self.network.finds_boxes:  # Its dense layers have a row for each region.
             rows = math.inf
-        with thin_steps(self.network, grad_f, -self.alpha, rows):
+        with stepping_thinly(self.network, grad_f, -self.alpha, rows):
             g = self.loss_at(adapted, meta_test)
         return g, g
 

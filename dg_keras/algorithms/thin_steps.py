@@ -21,7 +21,7 @@ from dg_keras.tensors import Tensor
 
 
 @contextmanager
-def thin_steps(
+def stepping_thinly(
     network: keras.Layer, gradients: Sequence[Tensor], size: Tensor, rows: float
 ) -> Iterator[None]:
     """Use that form in this block, in which the trainable weights are W + `size` × `gradients`.
@@ -58,6 +58,6 @@ def _factors(gradient: Tensor | None) -> list[Tensor] | None:
 def _stepped(
     layer: keras.Layer, kernel: Tensor, size: Tensor, a: Tensor, d: Tensor, x: Tensor, **_: object
 ) -> Tensor:
-    size, a, d = (keras.ops.cast(part, x.dtype) for part in (size, a, d))
+    size, a, d = (keras.ops.convert_to_tensor(part, x.dtype) for part in (size, a, d))
     outputs = x @ kernel + (size * tf.matmul(x, a, transpose_b=True)) @ d
     return layer.activation(outputs + layer.bias if layer.use_bias else outputs)
