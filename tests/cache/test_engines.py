@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(autouse=True)
 def cache(monkeypatch, tmp_path):
-    return stand_in(monkeypatch, tmp_path)
+    return stand_in(monkeypatch, tmp_path, depth=2)  # The first block is never in int8.
 
 
 @pytest.mark.parametrize("kind", ["features", "maps"])

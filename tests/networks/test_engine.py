@@ -80,8 +80,15 @@ def test_int8_is_close_to_keras(make, method, shape):
     function, pixels = getattr(shaken(make()), method), images(5, *shape)
     traced, _ = through(function, pixels, "int8")
     found, expected = (tf.nest.flatten(f(tf.constant(pixels))) for f in (traced, function))
-    for ours, theirs in zip(found, expected, strict=True):
-        assert 1e-3 < relative_error(ours, theirs) < 0.04
+    errors = [relative_error(*pair) for pair in zip(found, expected, strict=True)]
+    assert 1e-3 < max(errors) < 0.04
+
+
+@pytest.mark.parametrize("frozen_stages", [1, 2])
+def test_int8_spares_the_embeddings_and_the_first_block(frozen_stages):
+    backbone, pixels = shaken(DINOv2(64, 3, 32, frozen_stages)), images(2, 32, 32)
+    found, name = through(backbone.prefix, pixels, "int8")[0](pixels), f"stage_{frozen_stages}"
+    assert relative_error(found[name], backbone.prefix(pixels)[name]) < 1e-5
 
 
 def test_int8_keeps_a_channel_that_is_far_larger_than_the_rest():

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not Engine.nearest("float32"), reason="it needs 
 @pytest.fixture(autouse=True)
 def cache(monkeypatch, tmp_path):
     monkeypatch.setattr(engine, "computes_in_bfloat16", lambda: False)
-    return stand_in(monkeypatch, tmp_path)
+    return stand_in(monkeypatch, tmp_path, depth=2)  # The first block is never in int8.
 
 
 def config_of(tmp_path, sources, unseen, **changes):

@@ -20,10 +20,11 @@ class FloatGraph:
         images = self.ops.parameter([count, *stages.resized, 3], np.float32)
         tokens, taps = self.embeddings(images, stages), []
         for number, block in enumerate(stages.blocks, start=1):
-            tokens = self.block(tokens, block)
+            tokens = (self.block if number > 1 else self.first_block)(tokens, block)
             if number in stages.tapped:
                 taps.append(self.norm(self.given_out(tokens), stages.norm))
-        return self.openvino.Model([*taps, self.given_out(tokens)], [images])
+        last = self.given_out(tokens) if stages.blocks else tokens
+        return self.openvino.Model([*taps, last], [images])
 
     def embeddings(self, images: Node, stages: FrozenStages) -> Node:
         ops, patch, count = self.ops, stages.patch, images.shape[0]
@@ -76,6 +77,9 @@ class FloatGraph:
 
     # The steps that int8 takes otherwise.
 
+    def first_block(self, tokens: Node, block: PlainBlock) -> Node:
+        return self.block(tokens, block)
+
     def entering(self, tokens: Node, layer: Norm) -> Node:
         return self.norm(tokens, layer)
 
@@ -95,7 +99,7 @@ class FloatGraph:
 
 
 class Int8Graph(FloatGraph):
-    """Every linear layer of the blocks in int8, with no images needed to find its ranges.
+    """The linear layers of all blocks but the first in int8, with no images to find their ranges.
 
     A few channels of the tokens are far larger than the rest, which would leave those few levels.
     So the tokens are kept `rotated`, and each weight is rotated to match. After a norm, every
@@ -105,10 +109,10 @@ class Int8Graph(FloatGraph):
     NORMED_RANGE = 4.0
     LEAST_GELU = -0.171
 
-    def embeddings(self, images: Node, stages: FrozenStages) -> Node:
-        patches = stages.patches._replace(kernel=rotated(stages.patches.kernel))
-        turned = stages._replace(patches=patches, offsets=rotated(stages.offsets))
-        return super().embeddings(images, turned)
+    def first_block(self, tokens: Node, block: PlainBlock) -> Node:
+        """Spare it: in a dim or blurred image, rounding here would double the features' error."""
+        tokens = FloatGraph(self.openvino).block(tokens, block)
+        return self.ops.matmul(tokens, rotated(np.eye(tokens.shape[2])), False, False)
 
     def given_out(self, tokens: Node) -> Node:
         return self.ops.matmul(tokens, rotated(np.eye(tokens.shape[2])), False, True)
