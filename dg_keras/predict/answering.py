@@ -31,9 +31,9 @@ from dg_keras.geo.map_files import MapFiles
 from dg_keras.geo.mosaic import Mosaic, Patch
 from dg_keras.predict import file_facts
 from dg_keras.predict.file_facts import Inspected, cut_into_units
-from dg_keras.predict.given_images import GivenImages
+from dg_keras.predict.given_images import GivenImages, require_suitable
 from dg_keras.predict.model import Model
-from dg_keras.predict.photos import Attempt, Photo, Reader, Unread, require_suitable
+from dg_keras.predict.photos import Attempt, Photo, Reader, Unread
 from dg_keras.predict.scale import Group, ScaledReader, groups_to_search
 from dg_keras.predict.store import Record, key_of, store_of
 from dg_keras.progress import progress_bar

@@ -132,7 +132,7 @@ def remembered(
     results = workers.map(partial(_learn, function), units, reads=reads)
     with progress_bar(title, "file", total=len(new), delay=2) as bar:
         for cut, result in zip(cuts, results if new else (), strict=True):
-            rows = []
+            rows: list[tuple[bytes, int, str]] = []
             for at, (stamp, found) in zip(new[cut.start : cut.stop], result, strict=True):
                 if isinstance(found, UserError):
                     if workers.are_remote and isinstance(_attempt(function, sources[at]), list):

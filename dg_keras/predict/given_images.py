@@ -111,6 +111,16 @@ class GivenImages:
         log.warning("Warning: %s", text)
 
 
+def require_suitable(inputs: Sequence[Any] | np.ndarray, feature_width: int | None) -> None:
+    """Refuse images for a network that takes features, and the reverse."""
+    width = len(inputs[0]) if len(inputs) and isinstance(inputs[0], np.ndarray) else None
+    if len(inputs) and width != feature_width:
+        wanted, given = (
+            f"vectors of {n} features" if n else "images" for n in (feature_width, width)
+        )
+        raise UserError(f"This run's model takes {wanted}, not {given}.")
+
+
 def columns_to_total_by(total_by: str | Sequence[str] | None) -> Sequence[str]:
     return total_by.split(",") if total_by and isinstance(total_by, str) else total_by or ()
 

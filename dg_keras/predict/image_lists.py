@@ -1,14 +1,18 @@
 """A text file that lists images or folders, one to a line, as people and programs write it."""
 
+import logging
 import os
+import unicodedata
 from itertools import islice
 from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from dg_keras.data.io.text_files import TABLE_SUFFIXES, read_text
+from dg_keras.data.io.walking import IMAGE_SUFFIXES
 from dg_keras.errors import UserError
 
+log = logging.getLogger(__name__)
 SUFFIXES = (*TABLE_SUFFIXES, ".lst", ".list")
 _TRIED = 1000  # The lines that tell which folder relative paths start from.
 _PADDING = " \t\N{NO-BREAK SPACE}\N{ZERO WIDTH NO-BREAK SPACE}\N{ZERO WIDTH SPACE}\x1a"
@@ -35,8 +39,11 @@ def listed_in(text_file: Path) -> dict[str, Path]:
     for line in lines:
         name, is_there = _spelt(line, start)
         is_heading = not paths and not Path(name).suffix and "/" not in name
-        if is_there or not (is_heading or line.startswith(_COMMENTS)):
+        is_comment = line.startswith(_COMMENTS) and Path(name).suffix.lower() not in IMAGE_SUFFIXES
+        if is_there or not (is_heading or is_comment or line.startswith("# ")):
             paths[Path(name).as_posix()] = _at(start, name)
+        elif not line.startswith(_COMMENTS):
+            log.warning("Warning: %s is taken for a heading in %s: no such file.", line, text_file)
     return paths
 
 
@@ -48,15 +55,20 @@ def _unquoted(line: str) -> str:
 
 
 def _at(start: Path, name: str) -> Path:
+    name = os.fsdecode(name.encode(errors="surrogateescape"))  # Whatever the locale can spell.
     return start / os.path.expanduser(name)  # noqa: PTH111
 
 
 def _spelt(line: str, start: Path) -> tuple[str, bool]:
-    """Give the path that a line means, and whether it exists. Windows writes backslashes."""
-    for name in dict.fromkeys([line, line.replace("\\", "/")]):
+    """Give the path that a line means, and whether it exists.
+
+    Windows writes backslashes, and macOS writes an accent apart from its letter.
+    """
+    slashed = line.replace("\\", "/")
+    for name in (line, slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))):
         if os.path.exists(_at(start, name)):  # noqa: PTH110
             return name, True
-    return name, False
+    return line, False
 
 
 def _start_of(text_file: Path, lines: list[str]) -> Path:

@@ -85,7 +85,7 @@ class MosaicFault(UserError):
 
 def stretch_of(predictor: Predictor, mosaic: Mosaic, numbers: range) -> Stretch | UserError:
     """Detect in a mosaic's windows of these numbers, unless they are empty or a border."""
-    windows, cells = mosaic.windows, []
+    windows, cells = mosaic.windows, list[Any]()
 
     def coming() -> Iterator[tuple[Place, Window]]:
         for place in (divmod(number, windows.shape[1]) for number in numbers):

@@ -70,13 +70,3 @@ class Reader:
 def usual_name(factor: float) -> str:
     """Name a usual reading. Its sharpness is measured at this scale."""
     return f"usual {float(factor)}"
-
-
-def require_suitable(inputs: Sequence[Any] | np.ndarray, feature_width: int | None) -> None:
-    """Refuse images for a network that takes features, and the reverse."""
-    width = len(inputs[0]) if len(inputs) and isinstance(inputs[0], np.ndarray) else None
-    if len(inputs) and width != feature_width:
-        wanted, given = (
-            f"vectors of {n} features" if n else "images" for n in (feature_width, width)
-        )
-        raise UserError(f"This run's model takes {wanted}, not {given}.")

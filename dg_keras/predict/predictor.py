@@ -19,7 +19,7 @@ from dg_keras.networks.network import Network
 from dg_keras.pipeline.inference_batches import preprocessed_groups, raising_errors, stacked
 from dg_keras.pipeline.preprocessing import Fit, Tiling
 from dg_keras.pipeline.training_batches import Inputs
-from dg_keras.predict.photos import require_suitable
+from dg_keras.predict.given_images import require_suitable
 from dg_keras.tensors import Tensor
 
 PIXELS_PER_BATCH = 1 << 20

@@ -239,7 +239,7 @@ class ScaledReader(Reader):
 
     def _read(self, photos: Sequence[Photo], scales: Sequence[Scale]) -> list[Attempt]:
         """Predict on photos at these scales: together where that is their usual reading."""
-        usual, moved, names = [], [], []
+        usual, moved, names = list[Any](), list[Any](), list[str]()
         for photo, scale in zip(photos, scales, strict=True):
             is_usual = self._is_usual(_size(photo), scale)
             names.append(usual_name(scale.factor) if is_usual else f"windows {float(scale.factor)}")
@@ -425,7 +425,7 @@ class Scaler(ScaledReader):
                 chosen = self.of_group(list(photos.values()), len(groups))
                 plans |= dict.fromkeys(members, Group(chosen, len(members)))
                 sampled |= photos if len(sampled) < CHUNK else {}
-            own = [sampled.pop(name, None) or Photo(named[name], sizes[name]) for name in sound]
+            own = [sampled.pop(name, Photo(named[name], sizes[name])) for name in sound]
             found = iter(self.at_scales(own, [plans[name] for name in sound]))
             yield from (broken.get(name) or next(found) for name in names)
 

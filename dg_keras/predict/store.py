@@ -142,7 +142,10 @@ class AnswerStore:
         """Give this process's chunk; or a new one, if that is full or is not as it was left."""
         if self._own:
             process, path = self._own
-            if process == os.getpid() and 0 < _size_of(path) == self._ends.get(path) < CHUNK_BYTES:
+            if (
+                process == os.getpid()
+                and 0 < _size_of(path) == self._ends.get(path, 0) < CHUNK_BYTES
+            ):
                 return path
         for used in self._used:  # So that other commands see that this job still needs them.
             files.mark_used(used)

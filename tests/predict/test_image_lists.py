@@ -31,7 +31,7 @@ def listed(path, text, encoding="utf-8"):
         (CLEAN, "utf-8"),
         (CLEAN.replace("\n", "\r\n") + "\r\n", "utf-8-sig"),
         (CLEAN.replace("\n", "\r\n").replace("/", "\\"), "utf-16"),
-        (CLEAN.replace("\n", "\r"), "utf-8"),
+        (CLEAN.replace("\n", "\r").replace("é", "e\u0301"), "utf-8"),
         ("\n\n".join(f'  "{name}"\t' for name in NAMES), "utf-8"),
         ("image_name\n# June\n" + "\n".join(f"'./{name}';;" for name in NAMES * 2), "utf-8"),
     ],
@@ -42,9 +42,9 @@ def test_a_list_is_read_in_its_order_however_it_was_saved(site, text, encoding):
 
 
 def test_a_list_may_hold_whole_paths_links_folders_and_files_that_are_gone(site, tmp_path):
-    lines = [site / "a,1.png", (site / "#3.png").as_uri(), "site/plot 2", "gone.jpg"]
+    lines = [site / "a,1.png", (site / "#3.png").as_uri(), "site/plot 2", "#gone.jpg"]
     named = listed(tmp_path / "list.txt", "\n".join(map(str, lines)))
-    assert list(named) == [f"{site}/a,1.png", f"{site}/#3.png", f"site/{NAMES[0]}", "gone.jpg"]
+    assert list(named) == [f"{site}/a,1.png", f"{site}/#3.png", f"site/{NAMES[0]}", "#gone.jpg"]
 
 
 def test_paths_may_start_from_the_current_folder_but_not_from_both(site, tmp_path, monkeypatch):
