@@ -99,12 +99,6 @@ class GivenImages:
     def are_features(self) -> bool:
         return isinstance(next(iter(self.named.values()), None), np.ndarray)
 
-    @property
-    def inputs(self) -> Any:
-        """The images as a predictor takes them: a list, or an array of features."""
-        sources = list(self.named.values())
-        return np.array(sources) if self.are_features else sources
-
     def warn(self, text: str) -> None:
         """Log a warning, and keep it for the assessment's page."""
         self.warnings.append(text)

@@ -85,7 +85,7 @@ def test_a_dark_photo_among_sound_ones_is_only_warned_of(tmp_path):
     root = write(tmp_path, {"lab": [16] * 5 + [11]})
     assert not errors(root)
     settled = given(root)
-    assert not any(isinstance(source, UnusableMosaic) for source in settled.inputs)
+    assert not any(isinstance(source, UnusableMosaic) for source in settled.named.values())
     assert "5.png has 16-bit pixels" in settled.warnings[0]
 
 

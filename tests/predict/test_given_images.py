@@ -29,7 +29,8 @@ def test_copies_links_and_retagged_photos_are_one_image(tmp_path):
     once = without_copies(GivenImages.of(tmp_path))
     assert list(once.named) == ["0 backup/b.png", "a.jpg", "b.png"]
     assert once.copies == {"0 backup/a.jpg": "a.jpg", "a tagged.jpg": "a.jpg", "link.png": "b.png"}
-    assert list(without_copies(GivenImages.of([tmp_path, first])).inputs) == once.inputs
+    twice = without_copies(GivenImages.of([tmp_path, first]))
+    assert list(twice.named.values()) == list(once.named.values())
 
 
 def scene(seed, insects=()):
@@ -118,7 +119,7 @@ def test_pictures_that_dg_keras_made_are_left_out_under_any_name(tmp_path):
     photo(tmp_path / "site/sheet.jpg", 1, comment=b"dg_keras contact sheet 2")
     patch = photo(tmp_path / "site/field/to_label/map.tif/x0_y64.png", 2)
     assert GivenImages.of(tmp_path / "site").named == named
-    assert GivenImages.of(tmp_path / "site/field").inputs == [patch]
+    assert list(GivenImages.of(tmp_path / "site/field").named.values()) == [patch]
     for given in (tmp_path / "out", [moved]):
         with pytest.raises(UserError, match="that dg-keras drew"):
             GivenImages.of(given)

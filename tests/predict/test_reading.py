@@ -37,7 +37,7 @@ def read(given, run=None, **flags):
     )
     model.training_scale = TrainingScale(model.config, model.recorded)
     settled = read_images(model, GivenImages.of(given), flags)
-    return *settled.inputs, " ".join(settled.warnings)
+    return *settled.named.values(), " ".join(settled.warnings)
 
 
 @pytest.fixture
