@@ -73,7 +73,8 @@ class Model:
     def for_units(self) -> Once["Model"]:
         """This model for units of work: itself here, and on a worker one that is opened once."""
         opened = partial(Model, self.path.absolute(), trust_code=self.trust_code)
-        return Once(opened, here=lambda: self)
+        name = ascii((str(self.path.absolute()), self._stamps_when_opened, self.trust_code))
+        return Once(opened, here=lambda: self, name=name)
 
     @cached_property
     def predictor(self) -> "Predictor":
