@@ -33,7 +33,7 @@ from dg_keras.predict import file_facts
 from dg_keras.predict.file_facts import Inspected, cut_into_units
 from dg_keras.predict.given_images import GivenImages, require_suitable
 from dg_keras.predict.model import Model
-from dg_keras.predict.photos import Attempt, Photo, Reader, Unread
+from dg_keras.predict.photos import Attempt, KnownPhoto, Reader, Unread
 from dg_keras.predict.scale import Group, ScaledReader, groups_to_search
 from dg_keras.predict.store import Record, key_of, store_of
 from dg_keras.progress import progress_bar
@@ -63,7 +63,7 @@ class _Unit(NamedTuple):
     """A call of one of a reader's methods, on some photos."""
 
     method: Callable[..., Any]
-    photos: list[Photo]
+    photos: list[KnownPhoto]
     arguments: tuple[Any, ...]
     inspected: list[Inspected]
     keys: list[bytes]  # Under which the photos' readings are stored.
@@ -365,7 +365,7 @@ class Job:
     ) -> _Unit:
         keys = [key_of(self._settings, known.content, part) for known in inspected]
         photos = [
-            Photo(source, known.size, self._store.read(key))
+            KnownPhoto(source, known.size, self._store.read(key))
             for source, known, key in zip(sources, inspected, keys, strict=True)
         ]
         return _Unit(method, photos, arguments, inspected, keys)

@@ -22,7 +22,7 @@ Attempt = Prediction | UserError
 
 
 @dataclass(eq=False)
-class Photo:
+class KnownPhoto:
     """An image or a mosaic, or a row of features."""
 
     source: Any
@@ -48,7 +48,9 @@ class Reader:
         other._predictor = predictor
         return other
 
-    def as_usual(self, photos: Sequence[Photo], factors: Sequence[float] = ()) -> list[Attempt]:
+    def as_usual(
+        self, photos: Sequence[KnownPhoto], factors: Sequence[float] = ()
+    ) -> list[Attempt]:
         """Predict on photos together. `factors` are the scales that this comes to for each."""
         wanted = list(zip(photos, factors or [1.0] * len(photos), strict=True))
         if unread := [pair for pair in wanted if usual_name(pair[1]) not in pair[0].readings]:

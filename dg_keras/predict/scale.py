@@ -29,7 +29,7 @@ from dg_keras.data.prediction import Prediction, Scale
 from dg_keras.errors import UserError
 from dg_keras.geo.mosaic import SPANS, Mosaic, Windows, WindowSize
 from dg_keras.predict.given_images import fingerprint_of, short_hash
-from dg_keras.predict.photos import Attempt, Photo, Reader, usual_name
+from dg_keras.predict.photos import Attempt, KnownPhoto, Reader, usual_name
 from dg_keras.predict.reference import OBJECT_SIDE, Reference
 from dg_keras.predict.scale_search import (
     MOST_STEPS,
@@ -183,7 +183,7 @@ class ScaledReader(Reader):
         """Give the factor at which the predictor itself reads a photo."""
         return self._usual(images.upright_size(source))
 
-    def at_scales(self, photos: Sequence[Photo], plans: Sequence[Plan]) -> list[Attempt]:
+    def at_scales(self, photos: Sequence[KnownPhoto], plans: Sequence[Plan]) -> list[Attempt]:
         """Predict on each photo at the scale of its plan, or at its own if its group's is wrong."""
         scales = [self._planned(_size(x), plan) for x, plan in zip(photos, plans, strict=True)]
         found = self._read(photos, scales)
@@ -192,13 +192,13 @@ class ScaledReader(Reader):
                 found[at] = self._checked(photos[at], found[at], plan.chosen)
         return found
 
-    def of_group(self, sample: Sequence[Photo], groups: int) -> ChosenStep:
+    def of_group(self, sample: Sequence[KnownPhoto], groups: int) -> ChosenStep:
         """Choose the step of one of so many groups, from a sample of its photos."""
         pairs = zip(sample, self.at_scales(sample, [None] * len(sample)), strict=True)
         searched = [self._searched(*pair, 0) for pair in pairs if isinstance(pair[1], Prediction)]
         return self._search.of_group(searched, groups)
 
-    def of_mosaic(self, only: Sequence[Photo]) -> Scale:
+    def of_mosaic(self, only: Sequence[KnownPhoto]) -> Scale:
         """Search for the scale of a mosaic whose pixel size does not settle it."""
         (photo,), usual = only, self._settled or 1.0
         mosaic: Mosaic = photo.source
@@ -214,7 +214,7 @@ class ScaledReader(Reader):
             sample = [SearchedImage(partial(probe, spot), 0, steps) for spot in spots]
             return self._scale(usual, self._search.of_group(sample))
 
-    def in_mosaic(self, only: Sequence[Photo], numbers: range) -> "Stretch | UserError":
+    def in_mosaic(self, only: Sequence[KnownPhoto], numbers: range) -> "Stretch | UserError":
         """Detect in those of a mosaic's windows that have these numbers."""
         (photo,), name = only, str(numbers)
         if name not in photo.readings:
@@ -237,7 +237,7 @@ class ScaledReader(Reader):
             return self._scale(self._usual(size), plan.chosen)
         return plan or Scale(self._usual(size), "given")
 
-    def _read(self, photos: Sequence[Photo], scales: Sequence[Scale]) -> list[Attempt]:
+    def _read(self, photos: Sequence[KnownPhoto], scales: Sequence[Scale]) -> list[Attempt]:
         """Predict on photos at these scales: together where that is their usual reading."""
         usual, moved, names = list[Any](), list[Any](), list[str]()
         for photo, scale in zip(photos, scales, strict=True):
@@ -256,14 +256,14 @@ class ScaledReader(Reader):
         found = (photo.readings[name] for photo, name in zip(photos, names, strict=True))
         return list(map(_with_scale, found, scales))
 
-    def _checked(self, photo: Photo, found: Attempt, group: ChosenStep) -> Attempt:
+    def _checked(self, photo: KnownPhoto, found: Attempt, group: ChosenStep) -> Attempt:
         """Read a photo anew, if its answer shows that its group's scale is not its own."""
         own = self._search.of_image(self._searched(photo, found, group.step), group)
         if own.step == group.step:
             return found
         return self._read([photo], [self._scale(self._usual(_size(photo)), own)])[0]
 
-    def _searched(self, photo: Photo, found: Any, step: int) -> SearchedImage:
+    def _searched(self, photo: KnownPhoto, found: Any, step: int) -> SearchedImage:
         """Begin the search of a photo, from its prediction at a step."""
         size = _size(photo)
         usual = self._usual(size)
@@ -282,7 +282,7 @@ class ScaledReader(Reader):
 
     def _probed(
         self,
-        photo: Photo,
+        photo: KnownPhoto,
         windows: Windows,
         reader: Callable[[], "Read"],
         spots: Any,
@@ -416,16 +416,16 @@ class Scaler(ScaledReader):
                 broken[name] = error
         groups = groups_to_search({n: sizes[n] for n in sizes if n not in plans}, named, {})
         group_of = {name: group for group in groups for name in group[0]}
-        sampled: dict[str, Photo] = {}  # Their readings are used again.
+        sampled: dict[str, KnownPhoto] = {}  # Their readings are used again.
         coming = iter(named)
         while names := list(islice(coming, CHUNK)):
             sound = [name for name in names if name in sizes]
             for members, sample in (group_of[name] for name in sound if name not in plans):
-                photos = {name: Photo(named[name], sizes[name]) for name in sample}
+                photos = {name: KnownPhoto(named[name], sizes[name]) for name in sample}
                 chosen = self.of_group(list(photos.values()), len(groups))
                 plans |= dict.fromkeys(members, Group(chosen, len(members)))
                 sampled |= photos if len(sampled) < CHUNK else {}
-            own = [sampled.pop(name, Photo(named[name], sizes[name])) for name in sound]
+            own = [sampled.pop(name, KnownPhoto(named[name], sizes[name])) for name in sound]
             found = iter(self.at_scales(own, [plans[name] for name in sound]))
             yield from (broken.get(name) or next(found) for name in names)
 
@@ -440,7 +440,7 @@ class Scaler(ScaledReader):
         return known
 
 
-def _size(photo: Photo) -> tuple[int, int]:
+def _size(photo: KnownPhoto) -> tuple[int, int]:
     assert photo.size, "A photo whose header cannot be read never comes to a reader."
     return photo.size
 
