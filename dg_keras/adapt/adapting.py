@@ -369,7 +369,7 @@ class NewRun:
     def _pixels(self, examples: Sequence[Example]) -> int:
         """Count the pixels that the network is given, to score these images."""
         every_tile = self.model.config.replace(tile_crops=None)
-        views = self.model.task.epoch(every_tile, examples, self.facts)
+        views = self.model.task.epoch(every_tile, list(examples), self.facts)
         return len(views) * self.model.predictor.image_size**2
 
     def _note_forgetting(self, val: Sequence[Example], predicted: Callable[..., Any]) -> None:

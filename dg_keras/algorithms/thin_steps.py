@@ -43,7 +43,7 @@ def stepping_thinly(
         yield
 
 
-def _factors(gradient: Tensor | None) -> list[Tensor] | None:
+def _factors(gradient: Tensor) -> list[Tensor] | None:
     """Find a and d, if the graph computes this gradient as aᵀd. A sum over replicas is not."""
     if not tf.is_symbolic_tensor(gradient):
         return None

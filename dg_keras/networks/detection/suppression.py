@@ -123,9 +123,11 @@ def best_boxes(
     """Suppress as `suppress` does, with limits that always hold. It has no GPU kernel."""
     boxes, scores = (ops.stop_gradient(ops.cast(part, "float32")) for part in (boxes, scores))
     if is_portable.get():
-        return _image_by_image(
-            lambda own: _portable_suppression(*own, min_score, max_iou, limit), boxes, scores, limit
-        )
+
+        def of_one(own: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+            return _portable_suppression(*own, min_score, max_iou, limit)
+
+        return _image_by_image(of_one, boxes, scores, limit)
     kept = tf.image.combined_non_max_suppression(
         boxes,
         scores,
