@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -90,7 +91,11 @@ def test_a_detectors_photos_and_mosaics_are_shared_out(run_folder, cluster, tmp_
     )
     assert all(item.count for item in found) and "predictor" not in vars(run.model)
     forget()
-    run.predict(folder, out=tmp_path / "alone/found.csv", threshold=0)
+    # On one thread, as each worker is: their number can change a box's last digit.
+    flags = f"--run={run_folder}", f"--images={folder}", f"--out={tmp_path}/alone/found.csv"
+    script = "import sys, dg_keras.cli as cli; sys.exit(cli.main())"
+    command = [sys.executable, "-c", script, "predict", "--threshold=0", *flags]
+    subprocess.run(command, check=True, env=os.environ | {"TF_NUM_INTRAOP_THREADS": "1"})
     assert written(tmp_path / "shared") == written(tmp_path / "alone")
 
 
