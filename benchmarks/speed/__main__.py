@@ -31,7 +31,10 @@ COLUMNS = (
     *("Work", "Fastest peer (the others' times, over its own)", "ms, ours / peer"),
     *("Speed-up (quartiles)", "Target", "Our peak GB", "Difference"),
 )
-COMMAND = Work("The README's PACS command, features cached", "run", 1, "", "", "", 2, turns=2)
+COMMAND = Work(
+    "The README's PACS command, features cached", "run", 1, "", "", "", target=2, turns=2
+)
+WORKERS = Work("Two workers of one core, `predict`", "image", 1, "", "", "", target=1.8)
 TOLERANCE, ROUNDED_SCORE_TOLERANCE = 5e-3, 2e-2
 
 
@@ -86,12 +89,19 @@ def measure_command(turns: int) -> str:
     return row(COMMAND, f"The release, {command.RELEASE}", *found[..., 0].T, found[:, 1, 1].max())
 
 
+def measure_workers() -> str:
+    from benchmarks.speed import workers  # It needs Dask.
+
+    one, two = (seconds / workers.PHOTOS for seconds in workers.seconds_of_one_and_two())
+    return row(WORKERS, "One worker", [one], [two], None)
+
+
 def row(
     work: Work,
     peer: str,
     theirs: Sequence[float],
     ours: Sequence[float],
-    peak: float,
+    peak: float | None,
     gap: str = "",
 ) -> str:
     low, ratio, high = np.percentile(np.divide(theirs, ours), [25, 50, 75])
@@ -105,14 +115,14 @@ def row(
         f"{work.target:g}, {'met' if ratio >= work.target else '**missed**'}"
         if work.target
         else "",
-        f"{peak:.1f}",
+        f"{peak:.1f}" if peak else "",
         gap,
     ]
     return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
-    works = {"command": COMMAND, **WORKS}
+    works = {"command": COMMAND, **WORKS, "workers": WORKERS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer_python", help="an interpreter with benchmarks/peers/requirements.txt")
     parser.add_argument("works", nargs="*", help=f"any of {', '.join(works)}; by default all")
@@ -139,6 +149,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 if key == "command":
                     print(measure_command(turns), flush=True)
+                elif key == "workers":
+                    print(measure_workers(), flush=True)
                 else:
                     print(measure(works[key], turns, given.peer_python, Path(folder)), flush=True)
         except Exception:  # The other rows are still worth having.

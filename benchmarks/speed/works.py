@@ -73,7 +73,7 @@ WORKS = {
     **in_each_precision(
         *("authors", "Second-order MLDG, `pacs_authors`", "step", sizes.AUTHORS_STEPS, "mldg head"),
         f"{PACS} --config=pacs_authors --set=log_every={sizes.AUTHORS_STEPS}",
-        target=2,
+        target=1.5,
         turns=3,
     ),
     "mldg": Work(
