@@ -113,7 +113,8 @@ class MLDG(Algorithm):
         """Return the meta-test loss, and what β weighs. Here both are G(θ − α∇F)."""
         adapted = self.adapted(grad_f)
         rows = self.batch_size * self.meta_test_domains / self.num_domains
-        if self.network.finds_boxes:  # Its dense layers have a row for each region.
+        # A detector's dense layers have a row for each region, and a subclass may step otherwise.
+        if self.network.finds_boxes or type(self) is not MLDG:
             rows = math.inf
         with stepping_thinly(self.network, grad_f, -self.alpha, rows):
             g = self.loss_at(adapted, meta_test)

@@ -32,15 +32,20 @@ def stepping_thinly(
     gradient_of = dict(zip(map(id, network.trainable_weights), gradients, strict=True))
     with ExitStack() as undo:
         for layer in all_layers(network):
-            is_plain = type(layer) is keras.layers.Dense and layer.built and not layer.lora_enabled
-            if not (is_plain and (factors := _factors(gradient_of.get(id(layer.kernel))))):
+            if not (_is_plain(layer) and (factors := _factors(gradient_of.get(id(layer.kernel))))):
                 continue
             inputs, outputs = layer.kernel.shape
             if 3 * rows * (inputs + outputs) < 2 * inputs * outputs:
                 kernel = tf.cast(layer.kernel.value, layer.compute_dtype)
-                undo.callback(setattr, layer, "call", layer.call)
-                layer.call = partial(_stepped, layer, kernel, size, *factors)
+                undo.callback(vars(layer).pop, "call")
+                vars(layer)["call"] = partial(_stepped, layer, kernel, size, *factors)
         yield
+
+
+def _is_plain(layer: keras.Layer) -> bool:
+    """Tell whether a layer computes just what `_stepped` does. A `call` of its own may do more."""
+    is_dense = type(layer) is keras.layers.Dense and "call" not in vars(layer)
+    return is_dense and layer.built and not layer.lora_enabled
 
 
 def _factors(gradient: Tensor) -> list[Tensor] | None:
@@ -56,8 +61,14 @@ def _factors(gradient: Tensor) -> list[Tensor] | None:
 
 
 def _stepped(
-    layer: keras.Layer, kernel: Tensor, size: Tensor, a: Tensor, d: Tensor, x: Tensor, **_: object
+    layer: keras.Layer,
+    kernel: Tensor,
+    size: Tensor,
+    a: Tensor,
+    d: Tensor,
+    inputs: Tensor,
+    training: bool | None = None,
 ) -> Tensor:
-    size, a, d = (keras.ops.convert_to_tensor(part, x.dtype) for part in (size, a, d))
-    outputs = x @ kernel + (size * tf.matmul(x, a, transpose_b=True)) @ d
+    size, a, d = (keras.ops.convert_to_tensor(part, inputs.dtype) for part in (size, a, d))
+    outputs = inputs @ kernel + (size * tf.matmul(inputs, a, transpose_b=True)) @ d
     return layer.activation(outputs + layer.bias if layer.use_bias else outputs)

@@ -37,9 +37,9 @@ def wide_classifier(dtype, dropout):
     return dg.Classifier(encoder, 3, hidden=[24, 24], dropout=dropout, dtype=dtype)
 
 
-def update_of(batch, dropout, make=conv_classifier, batch_size=np.inf, **settings):
+def update_of(batch, dropout, make=conv_classifier, batch_size=np.inf, kind=dg.MLDG, **settings):
     network = make("float64", dropout=dropout)
-    model = dg.MLDG(network, 3, alpha=ALPHA, beta=BETA, **settings)
+    model = kind(network, 3, alpha=ALPHA, beta=BETA, **settings)
     model.batch_size = batch_size
     # Only the update that must be exact is worth tracing.
     compiled(model, rate=1.0, run_eagerly=model.first_order and batch_size == np.inf)
@@ -102,6 +102,25 @@ def test_wide_layers_step_exactly_without_forming_their_kernels(monkeypatch):
     assert not stepped.called
     np.testing.assert_allclose(update(len(DOMAINS), first_order=True), whole, atol=1e-12)
     assert stepped.called
+
+
+class ClippedStep(dg.MLDG):
+    def adapted(self, grad_f):
+        return super().adapted([tf.clip_by_value(part, -0.01, 0.01) for part in grad_f])
+
+
+def with_a_hook(dtype, dropout):
+    network = wide_classifier(dtype, dropout)
+    layer = network.hidden_layers[0]
+    layer.call = partial(lambda call, inputs, training=None: 2 * call(inputs), layer.call)
+    return network
+
+
+@pytest.mark.parametrize("changed", [{"kind": ClippedStep}, {"make": with_a_hook}])
+def test_wide_layers_keep_a_users_own_step_or_call(changed):
+    batch, keys = image_batch(DOMAINS, "float64"), {"make": wide_classifier, **changed}
+    thin, whole = (update_of(batch, 0.0, batch_size=size, **keys) for size in (11, np.inf))
+    np.testing.assert_allclose(thin, whole, atol=1e-12)
 
 
 @pytest.mark.parametrize(
