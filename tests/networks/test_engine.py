@@ -23,8 +23,8 @@ from dg_keras.predict.classifier import LabelPredictor, with_backbone
 pytestmark = pytest.mark.skipif(not Engine.nearest("float32"), reason="OpenVINO is not usable")
 
 
-def siglip(*arguments):
-    tower = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+def siglip(*arguments, mlp_width=48):
+    tower = {"hidden_size": 32, "intermediate_size": mlp_width, "num_attention_heads": 2}
     config = {"model_type": "siglip", "vision_config": {**tower, "num_hidden_layers": 2}}
     architecture = json.dumps(architecture_of(config, "tiny"))
     return HubTransformer(architecture, [(127.5,) * 3] * 2, *arguments)
@@ -97,6 +97,12 @@ def test_int8_keeps_a_channel_that_is_far_larger_than_the_rest():
     bias.assign(bias.numpy() + 30 * np.eye(128)[7])  # After a norm it is 10, past the fixed range.
     found = through(backbone.call, pixels, "int8")[0](pixels)
     assert relative_error(found, backbone(pixels)) < 0.04
+
+
+def test_int8_takes_layers_of_odd_width():
+    backbone, pixels = shaken(siglip(32, "all", mlp_width=37)), images(2, 32, 32)
+    found = through(backbone.call, pixels, "int8")[0](pixels)
+    assert 1e-3 < relative_error(found, backbone(pixels)) < 0.04
 
 
 def test_no_two_neighbouring_weights_overflow_16_bits():

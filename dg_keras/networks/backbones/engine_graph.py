@@ -171,7 +171,7 @@ class Int8Graph(FloatGraph):
 
 def rotated(values: np.ndarray) -> np.ndarray:
     """Spread each channel over all, along the last axis. Lengths and means stay, as norms need."""
-    signs = np.random.RandomState(0).choice(np.float32([-1, 1]), values.shape[-1])
+    signs = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), values.shape[-1])
     signs[0] = 1
     return idct(dct(values.astype(np.float32), norm="ortho") * signs, norm="ortho")
 
@@ -186,7 +186,7 @@ class Int8Rows(NamedTuple):
     def of(cls, rows: np.ndarray) -> "Int8Rows":
         # Without VNNI, the products of two neighbours are summed in 16 bits. So each pair's sum
         # must fit in 8 bits too.
-        pairs = rows[:, ::2] + rows[:, 1::2]
+        pairs = rows[:, :-1:2] + rows[:, 1::2]
         largest = np.maximum(np.abs(rows).max(1), np.abs(pairs).max(1))
         steps = np.maximum(largest / 127, 1e-20).astype(np.float32)
         return cls(np.ascontiguousarray(np.rint(rows / steps[:, None]), np.int8), steps)
