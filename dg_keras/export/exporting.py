@@ -66,6 +66,13 @@ def export_model(
     else:
         _export_saved_model(model, target)
     warn_of_exported_inputs(model.recorded)
+    precision = (model.recorded.engine or "float32").removeprefix("openvino-")
+    if precision != "float32":
+        log.info(
+            "An export computes its backbone in float32, and the run in %s, so a few answers will "
+            "differ. To compare them, give predict --precision float32.",
+            precision,
+        )
     return target
 
 

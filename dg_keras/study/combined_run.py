@@ -21,6 +21,7 @@ from dg_keras.data.io.image_facts import Facts
 from dg_keras.data.prediction import Prediction
 from dg_keras.data.splits.splitting import Splits
 from dg_keras.errors import UserError
+from dg_keras.networks.backbones.engine import Engine
 from dg_keras.networks.ensemble import Ensemble, average_into
 from dg_keras.networks.network import Network
 from dg_keras.predict.classifier import with_backbone
@@ -36,6 +37,7 @@ from dg_keras.tasks import task_named
 from dg_keras.training.selection import choose_threshold
 
 Predictions = dict[str, Prediction]
+FLOAT32 = Engine().name
 
 
 class MemberModel:
@@ -43,6 +45,7 @@ class MemberModel:
 
     def __init__(self, member: StoredRun, facts: Facts, loaded: LoadedData) -> None:
         model = Model(member.folder.path, trust_code=member.folder.trust_code)
+        model.recorded = member.recorded
         self.predictor, self.backbone = model.predictor, model.backbone
         if self.backbone:
             self.backbone.loaded = loaded.feature_rows
@@ -68,6 +71,10 @@ class CombinedRun:
         loaded: LoadedData,
         location: Mapping[str, Any],
     ) -> None:
+        engines = {member.recorded.engine or FLOAT32 for member in members}
+        self.mixes_precisions = len(engines) > 1
+        if self.mixes_precisions:  # A run predicts in one, so it is scored in that one too.
+            members = list(map(_in_float32, members))
         self.record, self.members, self.loaded = record, members, loaded
         self.task = task_named(members[0].recorded.task, members[0].config)
         self.is_ensemble = record.how == "ensemble"
@@ -156,7 +163,8 @@ class CombinedRun:
         for name in (example.name for example in examples):
             said = [own[name] for own in stored if name in own]
             # A class that is first for every member is first in their mean.
-            if len(said) == len(stored) and len({answer.labels for answer in said}) == 1:
+            agree = len(said) == len(stored) and len({answer.labels for answer in said}) == 1
+            if agree and not self.mixes_precisions:
                 found[name] = Prediction(said[0].labels, np.mean([a.scores for a in said], axis=0))
         if disputed := [example for example in examples if example.name not in found]:
             each = [model.predict(disputed, observing=True) for model in self._models]
@@ -207,6 +215,12 @@ class CombinedRun:
         for part in filter(Path.exists, (own.backbone, own.hub_backbone, *code)):
             copy = shutil.copytree if part.is_dir() else shutil.copyfile
             copy(part, folder.path / part.name)
+
+
+def _in_float32(member: StoredRun) -> StoredRun:
+    engine = member.recorded.engine and FLOAT32
+    recorded = member.recorded.model_copy(update={"engine": engine})
+    return StoredRun(member.folder, member.config.replace(frozen_precision="float32"), recorded)
 
 
 def _ensemble(models: Sequence[MemberModel]) -> Network:

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dg_keras.backend.devices import Devices
+from dg_keras.backend.failures import explained_failures
+from dg_keras.backend.keras_internals import preserve_random_state
 from dg_keras.cache.features import FrozenBackbone, inputs_of
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import Example
@@ -15,6 +18,7 @@ from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.backbones.engine import Engine
 from dg_keras.runs.run_data import LoadedData
 from dg_keras.runs.run_folder import RunFolder
+from dg_keras.training.earlier_run import EarlierRun
 
 log = logging.getLogger(__name__)
 CHECKED_IMAGES = 6
@@ -30,8 +34,13 @@ def engine_name(
     splits: Splits,
     facts: Facts,
     loaded: LoadedData,
+    devices: Devices,
+    lender: EarlierRun | None,
 ) -> str | None:
-    """Choose what computes a run's cache. It keeps its first, since each rounds in its own way."""
+    """Choose what computes a run's cache. It keeps its first, since each rounds in its own way.
+
+    `lender` is the run whose backbone it takes. The pretrained one may then be out of reach.
+    """
     asked = config.frozen_precision
     if folder.has_begun and not folder.nan_note.exists():
         stored, recorded = folder.read_config()
@@ -44,8 +53,16 @@ def engine_name(
             )
         return None
     engine = Engine.nearest("float32" if asked == "auto" else asked)
-    if engine and asked == "auto" and config.pretrained:
-        engine = _fastest_faithful(config, splits, facts, loaded)
+    if asked == "auto" and config.pretrained:
+        own = None
+        if lender:
+            own = next((e for e in Engine.rounding() if e.name == lender.recorded.engine), None)
+        elif engine:
+            with explained_failures(), preserve_random_state():
+                own = _fastest_faithful(config, splits, facts, loaded)
+        # Workers train one network, so they round only if all would, and alike.
+        if 1 in [devices.mean_over_workers(own == Engine(each)) for each in ("int8", "bf16")]:
+            engine = own
     return engine.name if engine else None
 
 

@@ -199,6 +199,7 @@ def make_plan(
 
     caches_maps = not takes_features and caches_prefix(config, algorithm, folder)
     caches = dataset.has_images and (takes_features or caches_maps)
+    lender = None if uses_backbone else earlier
     recorded = Recorded(
         dataset=dataset.name,
         task=task.name,
@@ -208,7 +209,7 @@ def make_plan(
         inherited_domains=sorted(earlier.recorded.trained_on) if earlier else [],
         data_fingerprint=data_fingerprint,
         caches_prefix=caches_maps,
-        engine=engine_name(config, folder, caches, splits, facts, loaded),
+        engine=engine_name(config, folder, caches, splits, facts, loaded, devices, lender),
         asked_norm=asked_norm,
         given=going_on.given if going_on else request.given_names(),
         presets=going_on.presets if going_on else dict(request.presets_in_use(task, kept)),

@@ -26,7 +26,7 @@ def answers(model, photos):
 
 def assert_same_answers(run, model, photos):
     """Gives `predict`'s."""
-    predicted = run.predict(photos, scale="off")  # No export searches for a scale.
+    predicted = run.predict(photos, scale="off", precision="float32")  # As every export reads.
     for ours, theirs in zip(predicted, answers(model, photos), strict=True):
         if hasattr(ours, "label"):
             assert theirs["label"] == ours.label
