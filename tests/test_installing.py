@@ -10,7 +10,7 @@ import pytest
 from tests.cli.overriding import overridden
 from tests.manual import ROOT, rows_of, steps_of
 
-BRIEF = ("--steps=2",)
+FLAGS = {"train": ["--steps=2"], "predict": ["--precision=float32"]}  # Brief, and as it is served.
 EXTRAS = "[cluster,geo,onnx,litert]"
 
 
@@ -39,8 +39,7 @@ def test_the_tutorial_runs(source, extras, tmp_path, monkeypatch):
         if isinstance(step, str):
             served = subprocess.check_output(["python", "-c", step], text=True)
         else:
-            brief = BRIEF if step[0] == "train" else ()
-            subprocess.run(["dg-keras", *overridden(step, *brief)], check=True)
+            subprocess.run(["dg-keras", *overridden(step, *FLAGS.get(step[0], ()))], check=True)
     assert served.strip() == rows_of("found.counts.csv")[0]["count"]
 
     for name in ("onnx", "litert"):
