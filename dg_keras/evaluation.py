@@ -229,6 +229,9 @@ def _data_to_score(
         raise UserError(
             f"The run is for {recorded.task}, but {dataset.name} is for {dataset.task}."
         )
+    settled = run_data.as_trained_on(dataset)
+    if settled is not dataset and (same_name or _is_the_runs_data(dataset, stored, recorded)):
+        dataset = settled
     raise_for_errors(dataset.name, dataset.problems)
     if not named & DIVIDING_KEYS and _is_the_runs_data(dataset, stored, recorded):
         return config, dataset, False

@@ -302,7 +302,8 @@ class Run:
             out: a new folder. This run is never changed.
             dataset: five or more labelled images, or a table of counts or labels of some `images`.
                 A classifier learns the label `other`, for none of its classes, as a further class.
-            **flags: `new_classes`, `seed`, `score`, `bands` and `value_range`, as the command has.
+            **flags: the command's: `columns`, `new_classes`, `seed`, `score`, `bands` and
+                `value_range`.
 
         Returns:
             The new run's results.json, with its folder under `"run"`. `"adaptation"` says what was

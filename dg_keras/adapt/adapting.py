@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate, chain, takewhile, zip_longest
@@ -64,6 +64,7 @@ def adapt(
     *,
     dataset: Any = None,
     out: str | Path,
+    columns: str | Mapping[str, str] | None = None,
     new_classes: str | Sequence[str] | None = None,
     seed: int = 0,
     score: bool | None = None,
@@ -88,7 +89,7 @@ def adapt(
         sources = dataset if isinstance(dataset, list | tuple) else [dataset]
         sources = [source for source in sources if source is not None]
         new = [new_classes] if isinstance(new_classes, str) else list(map(str, new_classes or ()))
-        site = read_site(model, images, sources, new, choice, task.MOST_UNLABELLED, seed)
+        site = read_site(model, images, sources, new, choice, task.MOST_UNLABELLED, seed, columns)
         places: list[Any] = [images] if isinstance(images, str | os.PathLike) else []
         places += sources
         record = Adaptation(

@@ -128,6 +128,7 @@ def read_site(
     choice: BandChoice,
     most_unlabelled: int,
     seed: int,
+    columns: str | Mapping[str, str] | None = None,
 ) -> Site:
     """Read `images` and the `sources` of labels, and refuse what the run cannot learn from."""
     recorded, notes = model.recorded, []
@@ -141,14 +142,15 @@ def read_site(
     annotated: list[Example] = []
     counts: dict[Example, float] = {}
     for source in sources:
-        if (path := path_of(source)) and _is_sheet(path, QUANTITIES[model.task.name].column):
+        path = path_of(source)
+        if path and not columns and _is_sheet(path, QUANTITIES[model.task.name].column):
             answers = _read_answers(model, path, classes, others, choice)
             if model.task.counts_objects:
                 counts |= answers
             else:
                 annotated += [replace(example, label=label) for example, label in answers.items()]
         else:
-            annotated += choice.on_examples(_read_dataset(model, source, folder, given))
+            annotated += choice.on_examples(_read_dataset(model, source, folder, given, columns))
     if model.task.counts_objects:
         if model.config.object_size or are_points(annotated):
             annotated = [replace(e, boxes=None, points=e.centres) for e in annotated]
@@ -265,11 +267,11 @@ def _read_answers(
 
 
 def _read_dataset(
-    model: Model, source: Any, images: Path | None, given: Mapping[str, Any]
+    model: Model, source: Any, images: Path | None, given: Mapping[str, Any], columns: Any
 ) -> list[Example]:
     path = path_of(source)
-    plain = _without_domains(path, images) if path else None
-    found = load_dataset(plain or source)
+    plain = _without_domains(path, images) if path and not columns else None
+    found = load_dataset(plain or source, columns=columns)
     # Labelling only some of a site's images is the rule here.
     problems = [problem for problem in found.problems if problem.unless != PARTLY_LABELLED]
     raise_for_errors(found.name, problems)

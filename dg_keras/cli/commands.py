@@ -328,6 +328,7 @@ def assess(run: str, images: Any, out: str, json: bool = False, **options: Any) 
 @command(
     flags.RUN,
     flags.BANDS,
+    flags.key_flags("columns"),
     flags.JSON,
     images=Flag(
         "The site's images, which need no labels. From them alone, a detector settles its scale.",

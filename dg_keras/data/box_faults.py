@@ -16,6 +16,7 @@ import numpy as np
 
 from dg_keras.data.dataset import (
     DIVISIONS,
+    LARGEST_FRACTION,
     BoxFormat,
     DomainDataset,
     Example,
@@ -36,7 +37,6 @@ _FORMATS: dict[BoxFormat, str] = {
     "center_xywh": "the centre's x and y, width, height",
 }
 _EDGE_TOLERANCE = 0.5  # Pixels. Formats with relative coordinates round past the edge.
-_LARGEST_FRACTION = 1.05  # Boxes may run a little past the image.
 _SAMPLE = 64  # The images of a part that are examined, unless they show a fault.
 _ENOUGH_TO_REPAIR = 20  # Distinct boxes. Fewer may fit a wrong reading by chance.
 
@@ -128,7 +128,7 @@ class _Boxes:
 
     @property
     def are_fractions(self) -> np.ndarray:
-        return np.abs(self.numbers).max(axis=1) <= _LARGEST_FRACTION
+        return np.abs(self.numbers).max(axis=1) <= LARGEST_FRACTION
 
     @property
     def are_lost(self) -> np.ndarray:

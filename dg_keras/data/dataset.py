@@ -19,10 +19,13 @@ from dg_keras.errors import UserError, counted, unknown
 TaskName = Literal["classification", "detection"]
 Severity = Literal["error", "warning"]
 BoxFormat = Literal["xyxy", "xywh", "center_xywh"]
+LARGEST_FRACTION = 1.05  # Boxes may run a little past the image.
 PARTLY_LABELLED = "partly labelled"
 """A `Problem.unless`, for what is no fault where only some images should have labels."""
 DOMAINS_GIVEN = "domains given"
 """A `Problem.unless`, for what is no fault where flags say what the domains are."""
+RUN_BEGUN = "run begun"
+"""A `Problem.unless`, for a doubt that a run has already settled by training on the data."""
 PAGE_MARK = "checksum"
 """The column, and so the field, that shows a table to have been saved by the page for marking."""
 CHECKSUM_FORM = re.compile(r"img-[0-9a-f]{12}", re.IGNORECASE)

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,14 @@ import numpy as np
 
 from dg_keras.config import user_code
 from dg_keras.config.keys import Config
-from dg_keras.data.dataset import DomainDataset, Example, Problem, group_by, raise_for_errors
+from dg_keras.data.dataset import (
+    RUN_BEGUN,
+    DomainDataset,
+    Example,
+    Problem,
+    group_by,
+    raise_for_errors,
+)
 from dg_keras.data.io import layout
 from dg_keras.data.io.bands import BandChoice
 from dg_keras.data.io.image_facts import Facts, ImageFacts, facts_in
@@ -70,6 +77,12 @@ def dataset_of(config: Config, *, download: bool = True) -> DomainDataset:
     arguments = source_of(config)
     arguments["dataset"] = [user_code.value_of(source) for source in config.sources]
     return read_data(**arguments, download=download)
+
+
+def as_trained_on(dataset: DomainDataset) -> DomainDataset:
+    """Drop the doubts about a begun run's own data. Its fingerprint holds it to one reading."""
+    problems = [problem for problem in dataset.problems if problem.unless != RUN_BEGUN]
+    return replace(dataset, problems=problems) if len(problems) < len(dataset.problems) else dataset
 
 
 def read_data(

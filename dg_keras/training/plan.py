@@ -31,6 +31,7 @@ from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.runs.recorded import Recorded, recorded_imagery
 from dg_keras.runs.run_data import (
     LoadedData,
+    as_trained_on,
     fingerprint,
     log_notes,
     log_warnings,
@@ -122,6 +123,8 @@ def make_plan(
     # The settings. A begun run keeps its presets, and all else that its command leaves open.
     stored, begun = folder.read_config() if folder.has_begun else (None, None)
     going_on = None if folder.nan_note.exists() else begun  # One that diverged may start anew.
+    if begun or stored_presets:  # The latter are those of a begun sweep.
+        dataset = as_trained_on(dataset)
     if going_on:
         request = Request.read(given, {**request.stored_presets, **presets_of([folder])})
     if earlier:

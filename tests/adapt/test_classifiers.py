@@ -251,6 +251,13 @@ def test_a_released_run_adapts_without_its_data_and_then_again(released, capsys)
     assert all(sha256_of(Path("site", row["image_name"])) == row["sha256"] for row in seen)
 
 
+def test_a_sites_table_may_name_its_columns(released, capsys):
+    sheet("data/sketch/site.csv", sketches(), "Bild,Art")
+    flags = ["--run=run", "--dataset=data/sketch/site.csv", "--out=new", "--noscore", "--json"]
+    assert cli.main(["adapt", *flags, "--columns=image=Bild", "--columns=label=Art"]) == 0
+    assert json.loads(capsys.readouterr().out)["adaptation"]["labelled"] == len(sketches())
+
+
 def test_a_few_images_without_labels_leave_the_model_and_say_so(released):
     Path("data/sketch/broken.png").write_text("no picture")
     before = contents("run")

@@ -3,17 +3,21 @@
 The same command always does, whatever has become of the presets.
 """
 
+from dataclasses import replace
+
 import pytest
 import yaml
 
 import dg_keras as dg
 from dg_keras.config import presets
 from dg_keras.config.keys import merged
+from dg_keras.data.readers import columns
 from dg_keras.runs import continuation
 from dg_keras.runs.run_data import LoadedData
 from dg_keras.study.planner import plan_sweep
 from dg_keras.study.runner import Runner
 from dg_keras.training.plan import make_plan
+from tests.training import samples
 
 
 @pytest.fixture
@@ -39,6 +43,26 @@ def test_a_new_value_under_a_base_method_is_another_run(planned):
     assert is_finished(planned(algo="mldg_gn"))
     with pytest.raises(dg.UserError, match=r"mldg_gn\.alpha was .* now 0\.3"):
         is_finished(planned(algo="mldg_gn", mldg={"alpha": 0.3}))
+
+
+def test_only_a_begun_run_goes_on_between_two_columns(folders, tmp_path, monkeypatch):
+    images = sorted(folders.rglob("*.png"))
+    rows = [f"{image},{image.parts[-3]},{image.parts[-2]},{image.stem}\n" for image in images]
+    table, other = tmp_path / "labels.csv", tmp_path / "other.csv"
+    table.write_text("".join(["file,domain,label,species\n", *rows]))
+    other.write_text("".join(["file,domain,label,species\n", *rows[1:]]))
+    config = samples.config_for(table, tmp_path / "run", steps=1)
+    with pytest.raises(dg.UserError, match="both 'label' and 'species'"):
+        make_plan(config)
+    with monkeypatch.context() as patch:
+        doubt = columns.in_doubt
+        patch.setattr(columns, "in_doubt", lambda *x: replace(doubt(*x), severity="warning"))
+        trained = dg.train(config)
+    assert is_finished(make_plan(config))
+    run = dg.load_run(tmp_path / "run")
+    assert run.evaluate()["splits"]["test"]["mean"] == trained["splits"]["test"]["mean"]
+    with pytest.raises(dg.UserError, match="both 'label' and 'species'"):
+        run.evaluate(other)
 
 
 def test_a_named_preset_does_not_take_the_defaults_keys(planned):

@@ -16,13 +16,13 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 WORKBOOK_STARTS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 
 
-class Sheet(NamedTuple):
+class TableText(NamedTuple):
     text: str
     name: str = ""
     first_row: int = 1  # It is 0 if the text begins with a header that is no row of the file.
 
 
-def of_workbook(path: Path) -> list[Sheet]:
+def of_workbook(path: Path) -> list[TableText]:
     """Read the sheets that show. A cell that is merged over several rows holds for each."""
     import python_calamine as calamine
 
@@ -43,7 +43,7 @@ def of_workbook(path: Path) -> list[Sheet]:
                         row[left : left + 1] = rows[top][left : left + 1]
                 # An error shows as its code, such as #N/A.
                 cells = ([getattr(cell, "value", cell) for cell in row] for row in rows)
-                sheets.append(Sheet(_as_text(cells), about.name))
+                sheets.append(TableText(_as_text(cells), about.name))
     except calamine.CalamineError as error:
         raise UserError(
             f"{path} cannot be read as a workbook ({error}). Save it again as .xlsx, without a "
@@ -52,7 +52,7 @@ def of_workbook(path: Path) -> list[Sheet]:
     return sheets
 
 
-def of_parquet(path: Path) -> Sheet:
+def of_parquet(path: Path) -> TableText:
     import pyarrow.parquet
 
     try:
@@ -63,7 +63,7 @@ def of_parquet(path: Path) -> Sheet:
         raise UserError(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def of_json_lines(path: Path, text: str) -> Sheet:
+def of_json_lines(path: Path, text: str) -> TableText:
     def records() -> Iterator[dict[str, Any]]:
         for number, line in enumerate(io.StringIO(text, newline=None), start=1):
             line, record = line.strip().strip("\ufeff\x1a").rstrip(",; \t"), None
@@ -76,10 +76,10 @@ def of_json_lines(path: Path, text: str) -> Sheet:
     return _of_records(list(records()))
 
 
-def _of_records(records: Sequence[dict[str, Any]]) -> Sheet:
+def _of_records(records: Sequence[dict[str, Any]]) -> TableText:
     header = list(dict.fromkeys(key for record in records for key in record))
     rows = ([record.get(key) for key in header] for record in records)
-    return Sheet(_as_text([header, *rows]), first_row=0)
+    return TableText(_as_text([header, *rows]), first_row=0)
 
 
 def _as_text(rows: Iterable[Iterable[Any]]) -> str:

@@ -24,7 +24,7 @@ import webencodings
 from dg_keras import folder_marks
 from dg_keras.data.dataset import Problem
 from dg_keras.data.io import limits, sheets
-from dg_keras.data.io.sheets import Sheet
+from dg_keras.data.io.sheets import TableText
 from dg_keras.errors import UserError
 from dg_keras.files import atomic
 
@@ -83,7 +83,7 @@ def _is_workbook(path: Path, start: bytes) -> bool:
     return path.suffix.lower() in TABLE_SUFFIXES and start.startswith(sheets.WORKBOOK_STARTS)
 
 
-def _sheets(path: Path, whole: bool) -> list[Sheet]:
+def _sheets(path: Path, whole: bool) -> list[TableText]:
     """Open any table as text. Without `whole`, give only its first lines."""
     start = peek_bytes(path) if path.is_file() else b""
     is_workbook = _is_workbook(path, start)
@@ -94,7 +94,7 @@ def _sheets(path: Path, whole: bool) -> list[Sheet]:
     else:
         text = read_text(path) if whole else webencodings.decode(start, "utf-8", "replace")[0]
         is_headless = _HEADLESS.match(text[:_PEEK_BYTES])
-        found = [Sheet(_IMPLIED_HEADER + text, first_row=0) if is_headless else Sheet(text)]
+        found = [TableText(_IMPLIED_HEADER + text, first_row=0) if is_headless else TableText(text)]
         if len(start) < _PEEK_BYTES:
             return found
         if not whole:  # Its last line is cut short.
@@ -108,7 +108,7 @@ def _first_lines(text: str) -> str:
 
 
 @lru_cache(maxsize=2)  # Recognising a format asks many times.
-def _converted(path: Path, is_workbook: bool, version: object) -> list[Sheet]:
+def _converted(path: Path, is_workbook: bool, version: object) -> list[TableText]:
     if is_workbook:
         return sheets.of_workbook(path)
     if path.suffix.lower() == ".parquet":
@@ -116,7 +116,7 @@ def _converted(path: Path, is_workbook: bool, version: object) -> list[Sheet]:
     return [sheets.of_json_lines(path, read_text(path))]
 
 
-def _first_rows(path: Path) -> list[Sheet]:
+def _first_rows(path: Path) -> list[TableText]:
     with suppress(UserError):  # Reading it says what is wrong.
         return _sheets(path, whole=False)
     return []
@@ -152,7 +152,7 @@ class CsvTable:
 
 @dataclass(frozen=True)
 class _Header:
-    sheet: Sheet
+    sheet: TableText
     line: int
     delimiter: str
     cells: list[str]
@@ -264,7 +264,7 @@ def key_column(path: Path, choices: Sequence[str]) -> str:
     return min(found, key=choices.index)
 
 
-def _headers(sheet: Sheet) -> Iterator[_Header]:
+def _headers(sheet: TableText) -> Iterator[_Header]:
     """Yield each line that could be the header, as each delimiter divides it."""
     lines = io.StringIO(sheet.text[: _HEADER_SEARCH_LINES * _PEEK_BYTES], newline=None)
     for number, line in enumerate(islice(lines, _HEADER_SEARCH_LINES), start=1):
@@ -275,12 +275,12 @@ def _headers(sheet: Sheet) -> Iterator[_Header]:
             yield _Header(sheet, number, delimiter, next(reader))
 
 
-def _best_headers(among: Sequence[Sheet], columns: Sequence[str]) -> list[_Header]:
+def _best_headers(among: Sequence[TableText], columns: Sequence[str]) -> list[_Header]:
     """Find each sheet's first line and delimiter that show most columns, and put the best first.
 
     A title above the header shows fewer.
     """
-    wanted, none = set(map(column_key, columns)), _Header(Sheet(""), 0, ",", [])
+    wanted, none = set(map(column_key, columns)), _Header(TableText(""), 0, ",", [])
 
     def shown(header: _Header) -> int:
         return len(wanted.intersection(map(column_key, header.cells)))

@@ -121,7 +121,19 @@ def _in_record(record: dict[Any, Any], outer: Geometry, label_key: str) -> list[
             if isinstance(value, list) and any(isinstance(item, str) for item in value):
                 raise UserError(f"{key!r} may hold the classes; if so, add --columns label={key}")
         return marks
-    return labelled(marks, by_key.get(text_files.column_key(keys[0])), keys[0])
+    classes, *rivals = (by_key.get(text_files.column_key(key)) for key in keys)
+    for key, rival in zip(keys[1:], rivals, strict=True):
+        if rival and rival != classes and _is_worded(rival) and _is_worded(classes):
+            raise UserError(
+                f"both {keys[0]!r} and {key!r} could give the classes, and they differ. Say which, "
+                f"as with --columns label={key}"
+            )
+    return labelled(marks, classes, keys[0])
+
+
+def _is_worded(classes: Any) -> bool:
+    """Tell the names of classes from their numbers, which often lie beside them."""
+    return bool(re.search(r"[^\W\d]", str(classes)))
 
 
 def labelled(marks: list[Mark], classes: Any, column: str) -> list[Mark]:

@@ -10,9 +10,10 @@ from itertools import product
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from dg_keras.data.dataset import BoxFormat, Problem
+from dg_keras.data.dataset import RUN_BEGUN, BoxFormat, Problem
 from dg_keras.data.domains.side_table import IMAGE_COLUMNS
-from dg_keras.data.io.text_files import BLANK, column_key
+from dg_keras.data.io.layout import SPLIT_ALIASES
+from dg_keras.data.io.text_files import BLANK, Row, column_key
 from dg_keras.errors import UserError, unknown
 
 Named = Mapping[str, str]
@@ -22,19 +23,18 @@ Cells = Mapping[str, str]
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 PLACE = ("x", "y")
 ONE_OR_ZERO = re.compile(r"[01]([.,]0*)?([eE][-+]?0+)?")
-LARGEST_FRACTION = 1.05  # Boxes may run a little past the image.
-# Each list of names has the preferred first. In a table with `CORNERS` or `PLACE`, whose further
-# columns are fields, the order of the `RANKED` names decides among them.
+# Each list of names has the preferred first. Stored runs depend on the order of the first ones.
 RANKED_IMAGES = ("filename", "image_name", "image", "image_path", "image_id", "path", "frame")
-RANKED_CLASSES = ("class", "label", "class_name", "category", "name", "class_id")
 IMAGES = (
     *RANKED_IMAGES, *(name for name in IMAGE_COLUMNS if name != "name"), "image_file_name",
     "img_name", "img_path", "img_id", "img_file", "fname", "photo_id", "id_code", "image_url",
+    "file_names", "file_paths", "image_names", "image_paths",
 )  # fmt: skip
 VAGUE_IMAGES = ("name", "id")  # They count only where they do name files.
 FOLDERS = ("relative_path", "folder", "directory")
 _CLASSES = (
-    *RANKED_CLASSES, "labels", "classes", "categories", "label_name", "class_label",
+    "class", "label", "class_name", "category", "name", "class_id",
+    "labels", "classes", "categories", "label_name", "class_label",
     "category_name", "species", "species_name", "object", "object_name", "object_class",
     "object_type", "cls", "taxon", "scientific_name", "common_name", "label_id", "category_id",
     "species_id", "LabelsString",
@@ -51,6 +51,7 @@ _NO_CLASS = re.compile(
     r"|index|unnamed|^(box|bbox|object|obj|row|annotation|ann|f)?(id|no|number)$"
     r"|^(domain|split|group|checksum)$"
 )
+_NUMBER = re.compile(r"-?[\d.,]+")
 _NAMED_AS_CLASS = re.compile(r"(class|label|category|species|taxon)(name|id|idx|index|code)?$")
 
 
@@ -191,8 +192,14 @@ def named_as_classes(columns: Collection[str]) -> list[str]:
     return [by_key[column_key(name)] for name in classes_among(columns, of_objects=False)]
 
 
+def in_doubt(origin: object, doubt: str, remedy: str) -> Problem:
+    """Make the error for a table that has two readings. The first is taken meanwhile."""
+    message = f"{doubt}. Say which, as with --columns {remedy}"
+    return Problem("error", str(origin), message, unless=RUN_BEGUN)
+
+
 def one_of_classes(
-    file: Path, choices: Sequence[str], rows: Sequence[Cells], ranked: Collection[str] = ()
+    file: Path, choices: Sequence[str], rows: Sequence[Cells], *, prefers_names: bool = False
 ) -> tuple[str, list[Problem]]:
     """Choose the column of classes, or "". Names and their numbers are one choice, not two."""
     filled = [name for name in choices if any(row.get(name, "") not in BLANK for row in rows)]
@@ -200,14 +207,19 @@ def one_of_classes(
     for other in others:
         pairs = {(row.get(first, ""), row.get(other, "")) for row in rows}
         if any(len(set(side)) != len(pairs) for side in zip(*pairs, strict=True)):
-            if first in ranked:
-                message = f"{first!r} gives the classes; for {other!r}, add --columns label={other}"
-                return first, [Problem("warning", str(file), message)]
-            raise UserError(
-                f"{file}: both {first!r} and {other!r} could give the classes, and they differ. "
-                f"Say which, as with --columns label={other}."
-            )
-    return first, []
+            doubt = f"both {first!r} and {other!r} could give the classes, and they differ"
+            return first, [in_doubt(file, doubt, f"label={other}")]
+    worded = (name for name in filled if not all(row.get(name, "0").isdecimal() for row in rows))
+    return next(worded, first) if prefers_names else first, []
+
+
+def of_splits(others: Iterable[str], rows: Sequence[Cells]) -> list[str]:
+    """Find the columns that say only `train`, and `val` or `test`, whatever they are called."""
+
+    def splits(name: str) -> set[str | None]:
+        return {SPLIT_ALIASES.get(row.get(name, "").casefold()) for row in rows}
+
+    return [name for name in others if {"train"} < splits(name) <= {"train", "val", "test"}]
 
 
 def of_ones(others: Iterable[str], rows: Sequence[Cells]) -> list[str]:
@@ -228,6 +240,19 @@ def misnamed(file: Path, rows: Sequence[Cells], column: str, remedy: str) -> Ite
             f"{second!r}). If it does, {remedy}, or name it in --domain_field or --group_field"
         )
         yield Problem("error", str(file), message, unless=column)
+
+
+def unread_places(file: Path, images: Iterable[Sequence[Row]]) -> Iterator[Problem]:
+    """Report numbers in which one image's rows differ, since they may place its objects."""
+    rows = [row.others for row in max(images, key=len, default=[])]
+    values = {name: {row.get(name, "") for row in rows} for own in rows[:1] for name in own}
+    varying = [n for n, own in values.items() if len(own) > 1 and all(map(_NUMBER.fullmatch, own))]
+    if len(varying) > 1:
+        doubt = (
+            f"an image's rows differ in {', '.join(varying)}, which may place objects, or may not"
+        )
+        remedy = "x=A,y=B or xmin=A,ymin=B,xmax=C,ymax=D; or, for whole images, --columns geometry="
+        yield in_doubt(file, doubt, remedy)
 
 
 def unread_classes(file: Path, images: Collection[Sequence[Cells]]) -> Iterator[Problem]:

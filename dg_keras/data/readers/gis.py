@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from dg_keras.data.dataset import DomainDataset, Problem, is_widespread
+from dg_keras.data.dataset import RUN_BEGUN, DomainDataset, Problem, is_widespread
 from dg_keras.data.domains.side_table import columns_named
 from dg_keras.data.io import layout, walking
 from dg_keras.data.io.georeferencing import Ground, unnamed_crs
@@ -80,6 +80,7 @@ def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
     stems = {layout.image_id(image.name) for image in grounds}
     drawn_on = np.array([_image_named(own, image_keys, stems) for own in properties], str)
     uses, unmarked = np.zeros(len(shapes), int), []
+    trained, scored = np.zeros((2, len(shapes)), bool)
     for image, ground in grounds.items():
         pixels = ground.in_pixels(places, layer.crs or unnamed_crs(places, ground.crs)).round(2)
         moved = shapely.set_coordinates(shapes.copy(), np.nan_to_num(pixels, nan=-1))
@@ -92,6 +93,8 @@ def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
         fields = parsing.agreed_fields(pair for at in rows for pair in properties[at].items())
         own_name = layout.relative_name(image, file.given.root)
         example = file.example(own_name, image, f"{file.path}, {image.name}", fields)
+        if example.split:
+            (trained if example.split == "train" else scored)[centred] = True
         marks = list(zip(rows, boxes, strict=True))
         with parsing.reporting(example.origin, builder.problems):
             builder.add(
@@ -108,6 +111,12 @@ def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
             "See that the layer has its true CRS."
         )
     builder.problems += _faults_of_place(file.path, uses, "point" if is_point.all() else "object")
+    if shared := int((trained & scored).sum()):
+        message = (
+            f"GeoTIFFs that train overlap others that are scored, and share "
+            f"{counted(shared, 'object')}. Put those that overlap in one split"
+        )
+        builder.problems.append(Problem("error", str(file.path), message, unless=RUN_BEGUN))
     builder.problems += parsing.counted_warnings(unmarked, "a GeoTIFF without a mark is left out")
 
 
@@ -126,7 +135,7 @@ def _shown_in(shapes: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, li
     return rows[shows], shapely.bounds(parts[shows]).round(2).tolist(), rows[is_centred]
 
 
-def _objects(path: Path, layer: layers.Layer) -> tuple[np.ndarray, list[dict[str, str]]]:
+def _objects(path: Path, layer: layers.GisLayer) -> tuple[np.ndarray, list[dict[str, str]]]:
     """Give each object's point or outline, and its properties."""
     import shapely
 
@@ -145,10 +154,9 @@ def _objects(path: Path, layer: layers.Layer) -> tuple[np.ndarray, list[dict[str
         own: Any = shapely.get_parts(shape) if shape.geom_type == "MultiPoint" else [shape]
         own = [part for part in own if not part.is_empty]
         described = feature.get("properties")
+        fields = parsing.json_fields(described if isinstance(described, dict) else {})
         shapes += own
-        properties += [parsing.json_fields(described if isinstance(described, dict) else {})] * len(
-            own
-        )
+        properties += [fields] * len(own)
     return np.array(shapes, object), properties
 
 
@@ -186,7 +194,8 @@ def _labels(
     names = columns.classes_among(keys, of_objects=False, taken=file.given.fields_in_use)
     names = columns.present([named["label"]], keys) if "label" in named else names
     choices = [columns_named(name, keys)[0] for name in names]
-    key, _ = columns.one_of_classes(file.path, choices, properties)
+    key, doubts = columns.one_of_classes(file.path, choices, properties)
+    problems += doubts
     if not key:
         if "label" not in named:
             problems += columns.unread_classes(file.path, [[own] for own in properties])

@@ -31,7 +31,7 @@ _NAMED_LAYER = "|layername="  # As QGIS writes it.
 Feature = dict[str, Any]
 
 
-class Layer(NamedTuple):
+class GisLayer(NamedTuple):
     features: list[Feature]
     crs: Any  # None if it names none.
 
@@ -76,7 +76,7 @@ def read(
     kinds: tuple[str, ...],
     is_meant: Callable[[str], object],
     name: str = "",
-) -> Layer:
+) -> GisLayer:
     """Read a file's layer of these `kinds`: the one with that `name`, or else that `is_meant`."""
     path, after_path = split_name(path)
     name = after_path or name
@@ -109,14 +109,14 @@ def read(
             f"{path} is not GeoJSON, a shapefile, a GeoPackage, KML or a table with WKT. To "
             f"convert Esri JSON or the like, use QGIS or `ogr2ogr new.geojson {path.name}`."
         )
-    return Layer(features, stated_crs(document, path))
+    return GisLayer(features, stated_crs(document, path))
 
 
 def wkt_column(table: Path) -> str:
     return next((name for name in columns.WKT_CELLS if text_files.has_columns(table, [name])), "")
 
 
-def _read_table(path: Path, column: str) -> Layer:
+def _read_table(path: Path, column: str) -> GisLayer:
     import shapely
 
     table = text_files.read_table(path, [column])
@@ -128,7 +128,7 @@ def _read_table(path: Path, column: str) -> Layer:
         except shapely.errors.ShapelyError as error:
             raise UserError(f"{row.origin}: {column!r} is not WKT ({error}).") from None
         features.append(_feature(shape, row.others))
-    return Layer(features, None)
+    return GisLayer(features, None)
 
 
 def _feature(shape: Any, properties: dict[str, Any]) -> Feature:
@@ -153,7 +153,7 @@ def _one_layer(
     return found[0]
 
 
-def _read_by_gdal(path: Path, kinds: tuple[str, ...], is_meant: Callable, name: str) -> Layer:
+def _read_by_gdal(path: Path, kinds: tuple[str, ...], is_meant: Callable, name: str) -> GisLayer:
     import rasterio
     import shapely
 
@@ -193,8 +193,8 @@ def _read_by_gdal(path: Path, kinds: tuple[str, ...], is_meant: Callable, name: 
         raise UserError(f"{path} cannot be read: {error}") from None
     if is_kml:  # Google Earth keeps pins and paths among the outlines.
         outlines = [each for each in features if re.search("Polygon|Coll", str(_type(each)))]
-        return Layer(outlines or features, rasterio.CRS.from_string(DEGREES))
-    return Layer(features, crs if crs and (crs.is_projected or crs.is_geographic) else None)
+        return GisLayer(outlines or features, rasterio.CRS.from_string(DEGREES))
+    return GisLayer(features, crs if crs and (crs.is_projected or crs.is_geographic) else None)
 
 
 def _type(feature: Feature) -> str | None:

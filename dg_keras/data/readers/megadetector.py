@@ -20,7 +20,6 @@ _DETECTION_THRESHOLD, _OLD_DETECTION_THRESHOLD, _CLASSIFICATION_THRESHOLD = 0.2,
 _OLD_VERSION = re.compile(r"(md|megadetector)[-_ ]?v[2-4](?!\d)", re.I)
 _OWN_KEY = re.compile(r'"(detection_categories|detections|failure)"\s*:')
 _CARD_FOLDER = re.compile(r"DCIM|[1-9]\d\d[A-Z_][0-9A-Z_]{4}")  # Every camera has a 100RECNX.
-_VIDEO_SUFFIXES = (".avi", ".flv", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg")
 
 
 def owns(file: Path) -> bool:
@@ -52,7 +51,7 @@ def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
             of_file = file.domain if file.per_domain else root.name
             fields.setdefault("domain", layout.domain_of(folders, of_file))
             example = file.example(name, source, origin, fields)
-            if source.suffix.lower() in _VIDEO_SUFFIXES:
+            if parsing.is_video(name):
                 builder.leave_out(example, "a video")
             elif record.get("failure"):
                 builder.leave_out(example, "an image on which MegaDetector failed")

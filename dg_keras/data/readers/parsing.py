@@ -86,6 +86,10 @@ def model_labelled(min_confidence: float) -> str:
     )
 
 
+def is_video(name: str) -> bool:
+    return bool(re.search(r"\.(avi|asf|flv|m4v|mkv|mov|mp4|mpe?g|wmv)$", name, re.I))
+
+
 def means_empty(label: str) -> bool:
     """Tell whether a class is a camera trap's word for a frame with nothing in it."""
     return label.casefold() in ("empty", "blank", "nothing")

@@ -11,15 +11,23 @@ COCO's are or, if none is there, anywhere in the data's folder.
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
 
-from dg_keras.data.dataset import PAGE_MARK, BoxFormat, DomainDataset, Example
+from dg_keras.data.dataset import (
+    LARGEST_FRACTION,
+    PAGE_MARK,
+    BoxFormat,
+    DomainDataset,
+    Example,
+    Problem,
+)
 from dg_keras.data.domains.side_table import columns_named
 from dg_keras.data.io import images, layout, sheets, text_files, walking
 from dg_keras.data.io.georeferencing import Ground, unnamed_crs
@@ -32,7 +40,7 @@ from dg_keras.errors import UserError
 
 _SAMPLE = 200  # The rows by which two columns are compared.
 _NOTHING = re.compile(r"no.?(finding|object|box)s?|background|empty|blank|none|negative", re.I)
-_VIDEO = re.compile(r"\.(avi|asf|m4v|mkv|mov|mp4|mpe?g|wmv)$", re.I)
+_TURN = re.compile(r"(b?box[_ ]?)?(angle|rotation|theta)([_ ]?(deg|rad)\w*)?", re.I)
 _LISTS_OF_OBJECTS = (("objects",), ("annotations",))  # A label beside one is the whole image's.
 
 
@@ -74,8 +82,10 @@ class _Table:
         if not (placing or self.label or self.ones):
             raise self._lacks("a column of classes, and those of boxes or points", "label")
         self.spare = [name for name in present(weighed, header) if name != self.label]
-        for rival in () if self.is_ranked else geometries[1:]:
-            self._require_same_objects(rival)
+        if "split" not in [*named, *table.columns] and "split" in self.alike:
+            self._take_splits(table.others)
+        if not columns.names_geometry(named):
+            builder.problems += self._doubts_of_place(geometries[1:], table.others)
 
     def _candidates(self) -> tuple[list[str], list[Geometry]]:
         named = self.named
@@ -83,7 +93,7 @@ class _Table:
 
     @property
     def is_ranked(self) -> bool:
-        """True for the tables that the manual lays out, in which a further column is a field."""
+        """True for the tables that the manual lays out, whose reading stored runs depend on."""
         return self.placing in (CORNERS, PLACE) and self.image_columns[0] in columns.RANKED_IMAGES
 
     def _lacks(self, what: str, role: str) -> UserError:
@@ -103,9 +113,8 @@ class _Table:
         in_json = columns.classes_among(further, bool(self.placing), taken)
         choices = in_header + [columns_named(name, further)[0] for name in in_json]
         rows = [row.others | row.cells for row in self.rows] if len(choices) > 1 else []
-        of_hugging_face = ["label"] if self.path.stem.casefold() == "metadata" else []
-        ranked = columns.RANKED_CLASSES if self.is_ranked else of_hugging_face
-        label, problems = columns.one_of_classes(self.path, choices, rows, ranked)
+        is_free = not self.is_ranked and self.path.stem.casefold() != "metadata"
+        label, problems = columns.one_of_classes(self.path, choices, rows, prefers_names=is_free)
         self.builder.problems += problems
         return label
 
@@ -115,22 +124,53 @@ class _Table:
             return [c for c in others if any(columns.ONE_OR_ZERO.fullmatch(r[c]) for r in rows)]
         return columns.of_ones(others, rows)
 
-    def _require_same_objects(self, rival: Geometry) -> None:
+    def _take_splits(self, others: Sequence[str]) -> None:
+        """Heed a column such as `set`, lest its test images train."""
+        in_use = self.file.given.fields_in_use
+        free = [name for name in others if not present([name], in_use)]
+        found = columns.of_splits(free, [row.others for row in self.rows])
+        if len(found) > 1 or (found and self.is_ranked):
+            doubt = f"{' or '.join(map(repr, found))} may give the splits, or may not"
+            remedy = f"'split={found[0]}', or with --columns split="
+            self.builder.problems.append(columns.in_doubt(self.path, doubt, remedy))
+        elif found:
+            self.rows = [
+                replace(row, cells=row.cells | {"split": row.others[found[0]]}) for row in self.rows
+            ]
+
+    def _doubts_of_place(self, rivals: list[Geometry], others: Sequence[str]) -> Iterator[Problem]:
+        """Report numbers that may not place the objects as their columns' names say."""
+
         def numbers(row: Row, geometry: Geometry | None) -> list[float]:
             with suppress(UserError):  # A bad row is reported where it is read.
                 assert geometry
                 return [x for _, shape in cells.marks_in(row.cells, geometry) for x in shape]
             return []
 
-        for row in self.sample:
+        for rival, row in product(rivals, self.sample):
             ours, theirs = numbers(row, self.geometry), numbers(row, rival)
-            slack = 1.5 if max(ours, default=0) > columns.LARGEST_FRACTION else 0.01
+            slack = 1.5 if max(ours, default=0) > LARGEST_FRACTION else 0.01
             if theirs and (len(ours) != len(theirs) or not np.allclose(ours, theirs, atol=slack)):
-                raise UserError(
-                    f"{row.origin}: both ({self.geometry}) and ({rival}) could place the objects, "
-                    "and they differ. Say which, as with --columns xmin=A,ymin=B,xmax=C,ymax=D, "
-                    "x=A,y=B,width=C,height=D or geometry=A."
-                )
+                both = f"both ({self.geometry}) and ({rival})"
+                doubt = f"{both} could place the objects, and they differ"
+                remedy = "xmin=A,ymin=B,xmax=C,ymax=D, x=A,y=B,width=C,height=D or geometry=A"
+                yield columns.in_doubt(row.origin, doubt, remedy)
+                break
+        if len(self.placing) == 4 and self._box_format != "xyxy":
+            for column in filter(_TURN.fullmatch, others):
+                if any(re.search("[1-9]", row.others[column]) for row in self.rows):
+                    message = (
+                        f"{column!r} may turn the boxes, in a way that tools do not agree on. Give "
+                        "their corners, as x1, y1 to x4, y4; or, if they are upright, rename it"
+                    )
+                    yield Problem("error", str(self.path), message)
+        if len(self.placing) == 2 and self.label not in ("", "class", "label"):
+            places = [numbers(row, self.geometry) for row in self.sample]
+            is_each_once = len({row[self.image_columns[0]] for row in self.rows}) == len(self.rows)
+            if is_each_once and len(places) > 2 and all(map(_may_be_degrees, places)):
+                doubt = f"({self.geometry}) may be each image's one object, or where it was taken"
+                remedy = "x={},y={} for objects, or with --columns geometry=".format(*self.placing)
+                yield columns.in_doubt(self.path, doubt, remedy)
 
     def _locator(self, finder: walking.ImageFinder) -> table_images.Locate:
         """Choose the column that does name files. Scoring needs none, so there may be none."""
@@ -146,12 +186,10 @@ class _Table:
             return table_images.locator(finds[0], folders[0], self.image_columns[0])
         best = max(fitting, key=lambda column: 0 if self.is_ranked else len(fitting[column][1]))
         locate, files = fitting[best]
-        for other, (_, theirs) in () if self.is_ranked else fitting.items():
-            if len(theirs) == len(files) and theirs != files:
-                raise UserError(
-                    f"{self.path}: both {best!r} and {other!r} name images, and they differ. Say "
-                    f"which are labelled, as with --columns image={other}."
-                )
+        for other, (_, theirs) in fitting.items():
+            if len(theirs) >= len(files) and theirs != files:
+                doubt = f"both {best!r} and {other!r} could name the images, and they differ"
+                self.builder.problems.append(columns.in_doubt(self.path, doubt, f"image={other}"))
         return locate
 
     def read(self, finder: walking.ImageFinder) -> None:
@@ -160,7 +198,7 @@ class _Table:
         for row in self.rows:
             with parsing.reporting(row.origin, problems):
                 name, image = locate(row)
-                if _VIDEO.search(name):
+                if parsing.is_video(name):
                     videos.append(row.origin)
                 else:  # By file, so that two forms of a name are one image.
                     names.setdefault(image, name)
@@ -178,6 +216,9 @@ class _Table:
         if not has_classes and "label" not in self.named:
             further = [[row.others for row in rows] for rows in by_image.values()]
             problems += columns.unread_classes(self.path, further)
+        self._require_own_sizes(marks)
+        if not self.placing and not columns.names_geometry(self.named):
+            problems += columns.unread_places(self.path, by_image.values())
         are_fractions = self._are_fractions(shapes)
         has_points = len(self.placing) == 2 or any(len(shape) == 2 for shape in shapes)
         is_sized = not has_points and {"width", "height"}.isdisjoint(map(str.lower, self.placing))
@@ -228,8 +269,6 @@ class _Table:
         if self.ones:
             return [c for c in self.ones if row.others[c][0] == "1" and c != "Unlabeled"]
         cell = row.get(self.label) or row.others.get(self.label, "")
-        if self.is_ranked:
-            return [cell] if cell else []
         names = listed if isinstance(listed := cells.parsed(cell), list) else [cell]
         return [name for name in map(sheets.cell_text, names) if name not in BLANK]
 
@@ -251,6 +290,21 @@ class _Table:
         form = self.geometry.form if self.geometry else "xyxy"
         return "xyxy" if form == "point" or form == "outline" or self._is_wkt else form
 
+    def _require_own_sizes(self, marks: dict[Path, list[Mark]]) -> None:
+        """Refuse points beside their images' `width` and `height`, which would pass for boxes."""
+        if self.placing != (*PLACE, "width", "height") or columns.names_geometry(self.named):
+            return
+        boxes = ((image, box) for image, own in marks.items() for _, box in own if any(box[:2]))
+        fits = []
+        for image, (left, top, right, bottom) in islice(boxes, 5):
+            with suppress(UserError):
+                fits.append(np.allclose((right - left, bottom - top), images.upright_size(image)))
+        if fits and all(fits):
+            raise UserError(
+                f"{self.path}: 'width' and 'height' are those of the images, and not of boxes. If "
+                "'x' and 'y' are points, add --columns x=x,y=y."
+            )
+
     def _are_fractions(self, shapes: Sequence[list[float]]) -> bool:
         """Tell whether boxes are fractions of their images, where the names leave no other doubt.
 
@@ -262,7 +316,7 @@ class _Table:
         if self._box_format == "xywh" and self.placing[0].lower().endswith("x"):
             return False
         numbers = np.array(shapes)
-        return bool(np.abs(numbers).max() <= columns.LARGEST_FRACTION and (numbers % 1).any())
+        return bool(np.abs(numbers).max() <= LARGEST_FRACTION and (numbers % 1).any())
 
     def _in_pixels(self, marks: list[Mark], image: Path, are_fractions: bool) -> list[Mark]:
         if not (are_fractions or self._is_wkt) or not any(shape for _, shape in marks):
@@ -281,6 +335,10 @@ class _Table:
             return marks
         moved = (shape.round(2).ravel().tolist() for shape in shapes)
         return [(label, shape) for (label, _), shape in zip(marks, moved, strict=True)]
+
+
+def _may_be_degrees(place: Sequence[float]) -> bool:
+    return len(place) == 2 and max(map(abs, place)) <= 180 and any(x % 1 for x in place)
 
 
 def _with_json_opened(row: Row) -> Row:

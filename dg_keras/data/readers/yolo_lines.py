@@ -99,7 +99,9 @@ def _box(values: list[float]) -> list[float]:
         return values
     if largest == 2:
         raise UserError("no outline has a 2. If these are keypoints, give kpt_shape in data.yaml")
-    left, top, right, bottom = parsing.box_around(zip(values[::2], values[1::2], strict=True))
+    # A turned box's corners often lie past the edge, though its object does not.
+    inside = [min(max(value, 0), 1) for value in values]
+    left, top, right, bottom = parsing.box_around(zip(inside[::2], inside[1::2], strict=True))
     return [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
 
 

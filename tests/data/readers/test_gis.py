@@ -152,3 +152,11 @@ def test_a_tables_wkt_may_be_on_the_map_or_in_pixels(tmp_path):
             tmp_path / "a.csv", f'image_path,label,geometry\nmap.tif,oak,"POLYGON (({wkt}))"'
         )
         np.testing.assert_allclose(load_dataset(file).examples[0].boxes, CROWNS[:1], atol=0.01)
+
+
+def test_an_object_in_a_tile_that_trains_is_in_none_that_is_scored(tmp_path):
+    tile(tmp_path / "train/west.tif")
+    tile(tmp_path / "test/east.tif", 56)
+    layer = files.write_layer(tmp_path / "crowns.gpkg", CROWNS, species=SPECIES)
+    (problem,) = load_dataset(layer).problems
+    assert problem.severity == "error" and "share 1 object" in problem.message

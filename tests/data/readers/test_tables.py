@@ -1,6 +1,7 @@
 """Tables of labels as other tools write them, and columns that a user names."""
 
 import json
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -12,7 +13,7 @@ from dg_keras.config.keys import Config
 from dg_keras.data.io import text_files
 from dg_keras.data.loading import load_dataset
 from dg_keras.errors import UserError
-from dg_keras.runs.run_data import dataset_of
+from dg_keras.runs.run_data import as_trained_on, dataset_of
 from tests.data.formats import messages
 from tests.data.samples import image_folders, put
 
@@ -44,6 +45,8 @@ FOX, HARE = "((4 6,20 6,12 18,4 6))", "Z (((20 3 0,40 3 0,40 15 0,20 3 0)))"
 VIA = "filename,file_attributes,region_count,region_id,region_shape_attributes,region_attributes"
 OF_BOXES = {
     "corners": "photo,species,x1,y1,x2,y2 / a,fox,4,6,20,18 / a,hare,20,3,40,15 / b,,NA,NA,NA,NA",
+    "R": "filename,species,xmin,ymin,xmax,ymax / a,fox,4,6,20,18 / a,hare,20,3,40,15 / "
+    "b,NA,NA,NA,NA,NA",
     "sides": "id,label,x,y,w,h,width,height / a,fox,4,6,16,12,40,30 / a,hare,20,3,20,12,40,30 / b",
     "makesense": "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name / "
     "fox,4,6,16,12,a.png / hare,20,3,20,12,a.png / ,,,,,b.png",
@@ -114,6 +117,7 @@ def test_points(folder, text):
         "id,label / a,fox / b,hare",
         "image_name,label / a,fox / b,hare",
         "image_id,species_id,species / a,0,fox / b,1,hare",
+        "filepaths,class id,labels / a,0,fox / b,1,hare",
         "image_id,fox,hare / a,1,0 / b,0.0,1.0",
         "image_id,file,diagnosis,box / 17,a.png,fox,Box 3 / 18,b.png,hare,Box 4",
         "url,image_url,label / ,https://example.org/set/a.png,fox / ,gs://set/b.png,hare",
@@ -164,6 +168,24 @@ def test_a_table_does_not_displace_folders_of_domains_and_classes(tmp_path):
             "label=species",
             CLASSES,
         ),
+        (
+            "filename,class,species,xmin,ymin,xmax,ymax / a,x,fox,4,6,20,18 / a,x,hare,20,3,40,15",
+            "'class' and 'species'",
+            "label=species",
+            {"a.png": BOXES["a.png"]},
+        ),
+        (
+            "image,photo,class,x,y / b,a,fox,4,6",
+            "'image' and 'photo'",
+            "image=photo",
+            {"a.png": [("fox", 4, 6)]},
+        ),
+        (
+            "file,objects / a,'[{''bbox'':[4,6,16,12],''label'':''wild'',''species'':''fox''}]'",
+            "'label' and 'species'",
+            "label=species",
+            {"a.png": BOXES["a.png"][:1]},
+        ),
         ("image,photo,label / b,a,fox / a,b,hare", "'image' and 'photo'", "image=photo", CLASSES),
         (
             "file,label,x1,y1,x2,y2,bbox / a,fox,1,1,5,5,4 6 16 12",
@@ -174,16 +196,60 @@ def test_a_table_does_not_displace_folders_of_domains_and_classes(tmp_path):
     ],
 )
 def test_between_two_columns_the_user_decides(folder, text, both, columns, expected):
-    with pytest.raises(UserError, match=f"both {both}.*--columns"):
-        load_dataset(file := table(folder, text))
+    (error,) = messages(load_dataset(file := table(folder, text)), "error")
+    assert re.search(f"both {both}.*--columns", error)
     assert labels(file, columns=columns) == expected
 
 
-def test_beside_corners_a_second_column_of_classes_stays_a_field(folder):
+def test_a_begun_run_keeps_its_reading_of_two_columns(folder):
     text = "filename,class,species,xmin,ymin,xmax,ymax / a,wild,fox,1,1,9,9 / b,wild,hare,1,1,9,9"
-    dataset = load_dataset(table(folder, text))
+    dataset = as_trained_on(load_dataset(table(folder, text)))
     assert (dataset.classes, dataset.examples[0].fields) == (["wild"], {"species": "fox"})
-    assert "--columns label=species" in messages(dataset, "warning")[0]
+    assert not dataset.problems
+
+
+def test_splits_under_another_name(folder):
+    def splits(file, **flags):
+        assert labels(file, **flags)
+        return [example.split for example in load_dataset(file, **flags).examples]
+
+    file = table(folder, "file,label,data set / a,fox,Training / b,hare,test")
+    assert splits(file) == ["train", "test"]
+    assert splits(file, columns="split=") == splits(file, domain_field="data set") == [None] * 2
+    for text in (
+        "file,label,set,other / a,fox,train,val / b,hare,test,train",
+        "image,xmin,ymin,xmax,ymax,set / a,1,1,9,9,train / b,1,1,9,9,test",
+    ):
+        assert "'split=set'" in messages(load_dataset(table(folder, text)), "error")[0]
+        assert splits(file, columns="split=set") == ["train", "test"]
+
+
+def test_a_turned_box_is_not_read_as_upright(folder):
+    text = "file,cx,cy,w,h,angle / a,20,15,16,4,0.0 / b,20,15,16,4,"
+    assert labels(table(folder, f"{text}0"))
+    assert "may turn the boxes" in messages(load_dataset(table(folder, f"{text}90")), "error")[0]
+
+
+def test_degrees_are_not_taken_for_points(folder):
+    put(folder / "images/c.png")
+    file = table(folder, "image,species,x,y / a,fox,12.5,8.1 / b,hare,12.6,8.2 / c,fox,12.6,8.3")
+    assert "where it was taken" in messages(load_dataset(file), "error")[0]
+    assert labels(file, columns="geometry=") == CLASSES | {"c.png": "fox"}
+    assert labels(file, columns="x=x,y=y")["a.png"] == [("fox", 12.5, pytest.approx(8.1))]
+
+
+def test_places_under_odd_names_do_not_make_a_classifier(folder):
+    file = table(folder, "file,label,row,col / a,fox,6,4 / a,fox,3,9 / b,hare,1,2")
+    assert "differ in row, col" in messages(load_dataset(file), "error")[0]
+    assert labels(file, columns="x=col,y=row")["b.png"] == [("hare", 2, 1)]
+    assert labels(file, columns="geometry=") == CLASSES
+
+
+def test_an_images_size_is_not_taken_for_a_boxs(folder):
+    file = table(folder, "file,width,height,x,y / a,40,30,4,6")
+    with pytest.raises(UserError, match="those of the images"):
+        load_dataset(file)
+    assert labels(file, columns="x=x,y=y") == {"a.png": [("object", 4, 6)]}
 
 
 GERMAN = "Bild,Art,L,O,R,U / a,fox,4,6,20,18 / a,hare,20,3,40,15 / b"

@@ -162,6 +162,11 @@ def test_a_small_outline_in_the_middle_is_not_taken_for_keypoints(tmp_path):
     assert dataset.examples[0].boxes.tolist() == [[45, 90, 55, 110]]
 
 
+def test_a_turned_box_is_cut_off_at_the_edge(tmp_path):
+    dataset = read_lines(tmp_path, ["0 -0.1 0.5 0.2 0.25 0.5 0.5 0.2 1.1"])
+    assert dataset.examples[0].boxes.tolist() == [[0, 50, 50, 200]] and not dataset.problems
+
+
 def test_a_models_faint_boxes_are_dropped(tmp_path):
     dataset = read_lines(tmp_path, [f"{BOX} 0.25", "0 0.2 0.2 0.1 0.1 0.24"])
     assert dataset.examples[0].boxes.tolist() == [CORNERS]
