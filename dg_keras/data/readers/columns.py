@@ -248,9 +248,7 @@ def unread_places(file: Path, images: Iterable[Sequence[Row]]) -> Iterator[Probl
     values = {name: {row.get(name, "") for row in rows} for own in rows[:1] for name in own}
     varying = [n for n, own in values.items() if len(own) > 1 and all(map(_NUMBER.fullmatch, own))]
     if len(varying) > 1:
-        doubt = (
-            f"an image's rows differ in {', '.join(varying)}, which may place objects, or may not"
-        )
+        doubt = f"an image's rows differ in {', '.join(varying)}, which may place its objects"
         remedy = "x=A,y=B or xmin=A,ymin=B,xmax=C,ymax=D; or, for whole images, --columns geometry="
         yield in_doubt(file, doubt, remedy)
 

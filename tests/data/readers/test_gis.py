@@ -160,3 +160,18 @@ def test_an_object_in_a_tile_that_trains_is_in_none_that_is_scored(tmp_path):
     layer = files.write_layer(tmp_path / "crowns.gpkg", CROWNS, species=SPECIES)
     (problem,) = load_dataset(layer).problems
     assert problem.severity == "error" and "share 1 object" in problem.message
+
+
+def test_a_sliver_is_no_object(tmp_path):
+    tile(tmp_path / "west.tif")
+    tile(tmp_path / "east.tif", 64)
+    layer = files.write_layer(tmp_path / "a.gpkg", [(45, 4, 65, 16), CROWNS[2]], label=SPECIES[:2])
+    assert [e.box_labels for e in load_dataset(layer).examples] == [("elm",), ("oak",)]
+
+
+def test_an_object_that_names_its_image_marks_no_other(tmp_path):
+    names = ["july.tif", "june.tif"]
+    for name in names:
+        tile(tmp_path / name)
+    layer = files.write_layer(tmp_path / "a.gpkg", CROWNS[:2], label=SPECIES[:2], image_path=names)
+    assert [e.box_labels for e in load_dataset(layer).examples] == [("oak",), ("elm",)]

@@ -78,6 +78,12 @@ def test_boxes_under_their_usual_names(folder, kind):
     assert labels(table(folder, OF_BOXES[kind])) == labels(folder) == BOXES
 
 
+def test_vias_ellipse(folder):
+    region = "{''name'':''ellipse'',''cx'':12,''cy'':12,''rx'':8,''ry'':6,''theta'':0}"
+    text = f"{VIA} / a.png,{{}},1,0,'{region}','{{''name'':''fox''}}'"
+    assert labels(table(folder, text)) == {"a.png": BOXES["a.png"][:1]}
+
+
 def test_objects_as_python_prints_them(folder):
     objects = [
         dict(zip(["label", "xmin", "ymin", "xmax", "ymax"], x, strict=True)) for x in BOXES["a.png"]
