@@ -60,7 +60,7 @@ def test_an_events_frames_take_its_species_unless_they_have_their_own(tmp_path):
         tmp_path,
         "d0,,e0,2024-05-01T10:00:00Z,2024-05-01T10:01:00Z,animal,Lynx lynx",
         "d0,m1,e0,,,blank",
-        "d1,,e1,2024-05-01T10:02:00Z,2024-05-01T10:02:30Z,animal,Meles meles",
+        "d1,,e1,2024-05-01T10:02:00Z,2024-05-01T10:02:00Z,animal,Meles meles",
         "d2,m4,e2,,,animal,Meles meles",
         "d2,m4,e2,,,animal,Lynx lynx",
     )
