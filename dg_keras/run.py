@@ -62,8 +62,7 @@ class Run:
     @property
     def network(self) -> "Network":
         """The selected Keras network, a frozen backbone included. It knows no tiles or names."""
-        self.model.may_be_changed = True
-        return self.model.whole_predictor.network
+        return self.model.network_for_program()
 
     @property
     def copies(self) -> dict[str, str]:
@@ -168,7 +167,7 @@ class Run:
         precision: str = "auto",
         **flags: Any,
     ) -> Iterator[Any]:
-        """Predict one image at a time, so that memory does not grow with their number.
+        """Predict one image at a time, so that only the list of files stays in memory.
 
         Files are whole by the time of the last item. If you stop before that, the rows so far are
         kept, with the counts in FILE.partial.counts.csv, and nothing is totalled.
@@ -389,4 +388,4 @@ def load_model(run_folder: str | Path, *, trust_code: bool = False) -> "Network"
             "Warning: this run works in tiles, which its bare network knows nothing of. For "
             "photos, use dg_keras.load_run(...).predict."
         )
-    return run.network
+    return run.model.whole_predictor.network

@@ -17,7 +17,14 @@ import numpy as np
 from dg_keras.adapt.evidence import FEWEST_LABELLED
 from dg_keras.assess.detector import other_site_warning
 from dg_keras.assess.hand_check import QUANTITIES
-from dg_keras.assess.sheet import CHECKSUM, NAME, UNIDENTIFIED, Sheet, images_of_rows, read_sheet
+from dg_keras.assess.sheet import (
+    CHECKSUM,
+    NAME,
+    UNIDENTIFIED,
+    FilledSheet,
+    images_of_rows,
+    read_sheet,
+)
 from dg_keras.assess.survey import survey
 from dg_keras.assess.verdict import weakness_of
 from dg_keras.data.box_faults import odd_boxes
@@ -278,7 +285,7 @@ def _read_dataset(
     if found.task != model.task.name:
         raise UserError(f"The run is for {model.task.name}, but {found.name} is for {found.task}.")
     log_notes(found.notes)
-    sheet, examples = Sheet(), found.examples
+    sheet, examples = FilledSheet(), found.examples
     if path and _has(path, CHECKSUM):  # A sheet that was given boxes still says which pictures.
         table = text_files.read_table(path, [NAME, CHECKSUM])
         # Photos that have moved since they were marked are looked for among those given.

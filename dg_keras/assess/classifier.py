@@ -12,7 +12,7 @@ import numpy as np
 from scipy import stats
 
 from dg_keras.assess.estimates import TAIL, Estimates, Interval, PairedAnswers, Statistic
-from dg_keras.assess.sheet import CHECKSUM, NAME, Sheet, read_sheet
+from dg_keras.assess.sheet import CHECKSUM, NAME, FilledSheet, read_sheet
 from dg_keras.data.class_names import ClassNames, other_class
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import BLANK, from_cell
@@ -48,7 +48,7 @@ class Labels:
             )
         return missed_class(validation.get("classes", {}), "On validation")
 
-    def read(self, path: Path, named: Mapping[str, Any]) -> Sheet:
+    def read(self, path: Path, named: Mapping[str, Any]) -> FilledSheet:
         """Read a filled-in sheet, and refuse it unless it is for these images."""
         names = ClassNames(self.classes)
 

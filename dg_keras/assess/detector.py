@@ -11,7 +11,7 @@ from scipy import stats
 
 from dg_keras.assess.estimates import Estimates, PairedAnswers, Pieces, Statistic
 from dg_keras.assess.marks import holds_marks, read_marks
-from dg_keras.assess.sheet import CHECKSUM, NAME, SAME, Sheet, read_sheet
+from dg_keras.assess.sheet import CHECKSUM, NAME, SAME, FilledSheet, read_sheet
 from dg_keras.assess.totals import FEWEST_COUNTS, StratifiedTotal, Total, rounded_to_sum
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import BLANK, parse_number
@@ -42,7 +42,7 @@ class Counts:
             return f"On validation the model finds few objects correctly: its AP50 is {ap50:.0%}."
         return None
 
-    def read(self, path: Path, named: Mapping[str, Any]) -> Sheet:
+    def read(self, path: Path, named: Mapping[str, Any]) -> FilledSheet:
         """Read a filled-in sheet or a page's marks, and refuse those of other images."""
         if holds_marks(path):
             return read_marks(path, named, self._classes)

@@ -106,7 +106,7 @@ class HandCheck:
         self._groups = sample.SiteGroups(self._named, side_csv, columns, quantity.is_total)
         self._plots = MosaicPlots(plots, named, columns) if plots else None
         self._given = {p: quantity.read(p, {**named, **(copies or {})}) for p in self.checked}
-        self._sheet = sheets.Sheet()
+        self._sheet = sheets.FilledSheet()
         earlier = self._batches.answers if self._batches.are_several else {}
         if self.checked or len(earlier) >= quantity.fewest:
             self._sheet.answers = dict(earlier)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dg_keras.assess.sheet import CHECKSUM, NAME, Sheet, images_of_rows, read_sheet
+from dg_keras.assess.sheet import CHECKSUM, NAME, FilledSheet, images_of_rows, read_sheet
 from dg_keras.data.io import text_files
 from dg_keras.data.io.text_files import BLANK, Row, from_cell, parse_number
 from dg_keras.errors import UserError, unknown
@@ -23,7 +23,7 @@ def holds_marks(path: Path) -> bool:
     return bool(_place_columns(path)) and not text_files.has_columns(path, [NAME, "count"])
 
 
-def read_marks(path: Path, named: Mapping[str, Any], classes: Sequence[str]) -> Sheet:
+def read_marks(path: Path, named: Mapping[str, Any], classes: Sequence[str]) -> FilledSheet:
     """Count each image's marks by class; in a mosaic's patch, only those inside its frame."""
     columns, as_class = _place_columns(path), class_name_matcher(classes)
     table = text_files.read_table(path, [NAME, *columns], ["label", CHECKSUM])

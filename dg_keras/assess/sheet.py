@@ -43,7 +43,7 @@ SheetRows = Mapping[str, Sequence[str]]
 
 
 @dataclass
-class Sheet:
+class FilledSheet:
     """A filled-in sheet, under the names that its images have here."""
 
     answers: dict[str, Any] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class Sheet:
     are_marks: bool = False
     """True if its counts are those of dots or boxes."""
 
-    def update(self, later: "Sheet") -> None:
+    def update(self, later: "FilledSheet") -> None:
         """Take in a further sheet, whose answers outrank these."""
         self.answers |= later.answers
         self.blank |= later.blank
@@ -71,14 +71,14 @@ def read_sheet(
     table: text_files.CsvTable,
     named: Mapping[str, Any],
     answer_in: Callable[[text_files.Row], Any],
-) -> Sheet:
+) -> FilledSheet:
     """Read the answers in a sheet's `table`, and refuse it if it is for other images.
 
     `answer_in` gives None for a blank row, and raises `UserError` for a bad one.
     """
     if outputs.is_ours(path):
         raise UserError(f"{path} holds the model's own answers. Fill in and give to_check.csv.")
-    sheet, unmatched, checksums = Sheet(), [], []
+    sheet, unmatched, checksums = FilledSheet(), [], []
     problems = list(map(str, table.problems))
     own_names = images_of_rows(table.rows, named)
     for row in table.rows:
@@ -115,7 +115,7 @@ def read_sheet(
 
 
 def _verify_pictures(
-    sheet: Sheet, path: Path, checksums: Iterable[tuple[str, str]], named: Mapping[str, Any]
+    sheet: FilledSheet, path: Path, checksums: Iterable[tuple[str, str]], named: Mapping[str, Any]
 ) -> None:
     """Leave out the answers that were given for other pictures, or refuse a sheet of many such."""
     record, is_same = _read_record(path.parent), dict[str, bool]()

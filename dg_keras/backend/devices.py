@@ -13,8 +13,9 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 from tensorflow.python.data.ops.multi_device_iterator_ops import _PerDeviceGenerator
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
-from dg_keras.backend.startup import processor_flags
+from dg_keras.backend.startup import lacks_avx512, processor_flags
 from dg_keras.errors import UserError, counted
 from dg_keras.tensors import Tensor
 
@@ -190,6 +191,11 @@ def _warn_of_an_unusable_gpu() -> None:
             "does the work. Install CUDA's libraries with `pip install '.[gpu]'` in dg_keras's "
             "folder, or set CUDA_VISIBLE_DEVICES=-1 if the CPU is what you want."
         )
+
+
+def needs_batches() -> bool:
+    """Tell whether a lone image is slow: on a GPU, or where `choose_kernels` came too late."""
+    return bool(tf.config.get_visible_devices("GPU")) or (lacks_avx512() and IsMklEnabled())
 
 
 def computes_in_bfloat16() -> bool:

@@ -1,8 +1,11 @@
 """Choices and checks that must come before TensorFlow is imported."""
 
+import hashlib
 import os
 import sys
+from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 from dg_keras.errors import UserError
@@ -37,3 +40,19 @@ def processor_flags() -> frozenset[str]:
     """Return the processor's features, such as "avx2". They are known only on Linux."""
     description = Path("/proc/cpuinfo")
     return frozenset(description.read_text().split() if description.exists() else ())
+
+
+@cache
+def code_versions() -> dict[str, str]:
+    """Name the code that decides a result. Two commits of dg_keras may have one number."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    ours = f"{sys.modules['dg_keras'].__version__} (source {digest.hexdigest()[:8]})"
+    return {"dg_keras": ours} | {name: version_of(name) for name in ("keras", "tensorflow")}
+
+
+def version_of(package: str) -> str:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return "(not installed under that name)"

@@ -13,7 +13,8 @@ import tensorflow as tf
 
 from dg_keras.backend.devices import dtype_policy, exact_float32, prepare_gpus
 from dg_keras.backend.failures import explained_failures
-from dg_keras.backend.units import Once, UnfitWorker, Workers
+from dg_keras.backend.units import Once, Workers
+from dg_keras.backend.worker import UnfitWorker
 from dg_keras.data.dataset import Example
 from dg_keras.data.io.image_facts import Facts, checked_images
 from dg_keras.data.io.images import Source, name_of, picture

@@ -22,7 +22,8 @@ import numpy as np
 from dg_keras.algorithms import Algorithm
 from dg_keras.backend.devices import exact_float32
 from dg_keras.backend.failures import explained_failures
-from dg_keras.backend.units import Once, UnfitWorker, Workers
+from dg_keras.backend.units import Once, Workers
+from dg_keras.backend.worker import UnfitWorker
 from dg_keras.cache.features import FrozenBackbone, inputs_of
 from dg_keras.cache.folder import Room
 from dg_keras.cache.maps import ImageMaps, MapLoader

@@ -30,6 +30,8 @@ COMPUTED = {
 }
 """Patterns for the names of our entries, since a user may keep other things in the folder."""
 COPIES = {"unpacked": r"[0-9a-f]+", "tfds": r"[0-9a-f]+"}
+SEEN_FILES = "seen_files_1.sqlite"
+"""The paths and digests of the images that were answered. Raise the number if its facts change."""
 DOWNLOADS = ("pacs", ZENODO_FOLDER, WILDS_FOLDER)
 _COMPUTED_FILES = {
     "answers": r"[0-9a-f]{32}\.chunk",
@@ -133,6 +135,11 @@ def clear(names: list[str]) -> str:
             raise unknown("cache entry", name, groups)
         paths |= groups[name]
     freed = 0
+    if {"answers", "all"} & {name.rstrip("/") for name in names}:
+        with suppress(FileNotFoundError):
+            seen = files.cache_dir() / SEEN_FILES
+            freed = seen.lstat().st_size
+            seen.unlink()
     for path in paths:
         if path.is_symlink():  # What it points to is not the cache's.
             path.unlink()

@@ -3,10 +3,10 @@
 A unit is a few photos, the search of one group's scale, or a stretch of a mosaic's windows. Each is
 first tried on its stored readings alone. Those that need the network go through the one `map`, here
 or on a cluster, and what they find is stored as it comes. Neither the units nor the rule for scales
-depend on what is stored, so a command gives the same rows wherever an earlier one was stopped.
+depend on what is stored, and each image goes through the network by itself, so a command gives the
+same rows whatever earlier ones have left.
 """
 
-import hashlib
 import logging
 import math
 import os
@@ -16,13 +16,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from importlib import metadata
 from itertools import chain, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-import dg_keras
-from dg_keras.backend.startup import processor_flags
+from dg_keras.backend.startup import code_versions, processor_flags, version_of
 from dg_keras.backend.units import Once
 from dg_keras.data.dataset import group_by
 from dg_keras.data.prediction import Scale
@@ -51,7 +49,7 @@ class Traits(NamedTuple):
     checksum: str
     engine: str
     code: str
-    changed_weights: str
+    state: str
     threshold: float
     complete_above: float
     tile_span: int | None
@@ -81,18 +79,15 @@ class _Network:
 
     def traits(self, _: object = None) -> Traits:
         model = self.model()
+        state = model.state()
         predictor = model.predictor_in(self.precision)
-        from dg_keras.pipeline import preprocessing
         from dg_keras.predict.predictor import FEATURES_PER_BATCH
 
-        weights = hashlib.sha256()
-        for weight in predictor.network.weights if model.may_be_changed else ():
-            weights.update(weight.numpy().tobytes())
         return Traits(
             model.checksum,
             _engine_of(predictor),
-            f"{dg_keras.__version__} {preprocessing.VERSION} {type(predictor).__name__}",
-            weights.hexdigest(),
+            f"{code_versions()} {type(predictor).__name__}",
+            state,
             float(predictor.threshold),
             float(predictor.complete_above),
             predictor.tiling.span if predictor.tiling else None,
@@ -106,7 +101,9 @@ class _Network:
         A photo that has changed since it was inspected has None for its readings.
         """
         model = self.model()
-        predictor = model.predictor_in(self.precision).observing()
+        if model.state() != (expected.state or model.first_state):
+            raise UserError("The network was changed while it predicted. Call `predict` again.")
+        predictor = model.predictor_in(self.precision).observing().image_by_image()
         if (model.checksum, _engine_of(predictor)) != (expected.checksum, expected.engine):
             return self.traits()
         if lowest < expected.complete_above:
@@ -379,6 +376,11 @@ class Job:
         model, is_remote = self._model, self._workers.are_remote
         about = f"{model.path.resolve().name}, {model.config.algo_name} on {model.recorded.dataset}"
         open_store = partial(store_of, note=f"{about}\n", cache_gb=model.config.cache_gb)
+        if is_remote and model.state() != model.first_state:
+            raise UserError(
+                "This program has changed the run's network, but a cluster's workers would load "
+                f"the one in {model.path}. Predict without `cluster`, or open the run again."
+            )
         if not is_remote and "tensorflow" not in sys.modules:
             self._store = open_store(model.stored_checksum())
             if record := self._store.read(_machine(self._network.precision)):
@@ -392,7 +394,7 @@ class Job:
 
     def _remember(self, traits: Traits) -> None:
         key, record = _machine(self._network.precision), traits._asdict()
-        is_of_the_run = not (self._workers.are_remote or self._model.may_be_changed)
+        is_of_the_run = not (self._workers.are_remote or traits.state)
         if is_of_the_run and self._store.read(key) != record:
             self._store.add({key: record})
 
@@ -424,9 +426,6 @@ def _machine(precision: str) -> bytes:
 
 @cache
 def _installation() -> tuple[object, ...]:
-    versions = [dg_keras.__version__]
-    for name in ("tensorflow", "openvino"):
-        with suppress(metadata.PackageNotFoundError):
-            versions.append(metadata.version(name))
+    versions = code_versions(), version_of("openvino")
     flags = sorted(flag for flag in processor_flags() if flag[0].isalpha())
     return sys.prefix, versions, flags, Path("/dev/nvidiactl").exists()

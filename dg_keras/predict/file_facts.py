@@ -19,6 +19,7 @@ import numpy as np
 
 from dg_keras import files
 from dg_keras.backend.units import Workers
+from dg_keras.cache.folder import SEEN_FILES
 from dg_keras.data.dataset import file_of
 from dg_keras.data.io import image_facts, images, tiff
 from dg_keras.data.io.bands import Banded
@@ -27,7 +28,6 @@ from dg_keras.errors import UserError
 from dg_keras.geo.mosaic import Mosaic
 from dg_keras.progress import progress_bar
 
-_CACHE_NAME = "seen_files_1.sqlite"  # Raise the number when a remembered function changes.
 SECONDS_TO_SETTLE = 2
 """The coarsest step of a file's times. A second change within it would not show in them."""
 THREADS = min(4, os.cpu_count() or 1)  # Each may hold an image of hundreds of megabytes.
@@ -153,7 +153,7 @@ def remembered(
 @contextmanager
 def _table() -> Iterator[sqlite3.Connection]:
     files.cache_dir().mkdir(parents=True, exist_ok=True)
-    with closing(sqlite3.connect(files.cache_dir() / _CACHE_NAME)) as connection, connection:
+    with closing(sqlite3.connect(files.cache_dir() / SEEN_FILES)) as connection, connection:
         connection.execute(
             "CREATE TABLE IF NOT EXISTS seen (key BLOB PRIMARY KEY, stamp, fact) WITHOUT ROWID"
         )

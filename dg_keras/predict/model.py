@@ -50,8 +50,8 @@ class Model:
         self.task = task_named(self.recorded.task, self.config)
         self._by_precision: dict[str, Predictor] = {}
         self.before_model = before_model
-        self.may_be_changed = False
-        """True once a program has been given the network, whose weights it may then change."""
+        self.first_state = self._traced_state = ""
+        """The network's `state` when a program was first given it."""
 
     @property
     def _files(self) -> list[Path]:
@@ -112,6 +112,23 @@ class Model:
 
         return with_backbone(self.predictor, self.backbone.layer)
 
+    def network_for_program(self) -> "Network":
+        """Give the whole network to a program, which may then change it."""
+        network = self.whole_predictor.network
+        if not self.first_state:
+            self.first_state = self._traced_state = _state_of(network)
+        return network
+
+    def state(self) -> str:
+        """Digest the network as it is now, if a program has it. Predictions then follow that."""
+        if self.first_state:
+            whole = self.whole_predictor
+            if (state := _state_of(whole.network)) != self._traced_state:
+                # A compiled graph keeps its settings, and an engine its frozen weights.
+                self.whole_predictor, self._by_precision = whole.computed_by(whole.engine), {}
+                self._traced_state = state
+        return self._traced_state
+
     def predictor_in(self, precision: str) -> "Predictor":
         """Give the whole network, with its frozen transformer in a precision or the run's own."""
         if precision == "auto":
@@ -131,6 +148,22 @@ class Model:
         with suppress(PermissionError):
             return Reference.read(self.folder.reference)
         return None
+
+
+def _state_of(network: "Network") -> str:
+    """Digest a network's weights, and its layers' numbers, such as a detector's limits."""
+    from dg_keras.backend.keras_internals import all_layers
+
+    numbers = [
+        (name, value)
+        for layer in all_layers(network)
+        for name, value in vars(layer).items()
+        if type(value) in (int, float) and not name.startswith("_")
+    ]
+    digest = hashlib.sha256(ascii(numbers).encode())
+    for weight in network.weights:
+        digest.update(weight.numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _computed_in(whole: "Predictor", precision: str) -> "Predictor":

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from dg_keras.backend.devices import exact_float32
+from dg_keras.backend.devices import exact_float32, needs_batches
 from dg_keras.cache.maps import ImageMaps
 from dg_keras.data.dataset import Example
 from dg_keras.data.io.images import Source
@@ -49,6 +49,7 @@ class Predictor(ABC):
     maps: ImageMaps | None = None
     engine: Engine | None = None
     observes = False
+    _takes_one = False
 
     def __init__(self, network: Network, classes: Sequence[str], image_size: int) -> None:
         self.network, self.classes, self.image_size = network, list(classes), image_size
@@ -87,9 +88,19 @@ class Predictor(ABC):
 
         `filled` holds the shares of each image's height and width that are not padding.
         """
-        threshold, filled = np.float32(self.complete_above), np.asarray(filled, np.float32)
+        filled = np.asarray(filled, np.float32)
+        if not self._takes_one:
+            yield from self._predicted(self._compiled, inputs, originals, filled)
+            return
+        for at, share in enumerate(np.broadcast_to(filled, (len(inputs), 2))):
+            own = slice(at, at + 1)
+            yield from self._predicted(self._for_one, inputs[own], originals[own], share[None])
+
+    def _predicted(
+        self, compiled: Callable[..., Outputs], inputs: Tensor, originals: Tensor, filled: Tensor
+    ) -> Iterator[Prediction]:
         with exact_float32():
-            found = self._compiled(inputs, originals, threshold, filled)
+            found = compiled(inputs, originals, np.float32(self.complete_above), filled)
         arrays = {key: values.numpy() for key, values in found.items()}
         has_pixels = self.observes and not (self.feature_width or self.maps)
         for row in range(len(arrays["features"])):
@@ -133,6 +144,15 @@ class Predictor(ABC):
         other.observes = True
         return other
 
+    def image_by_image(self) -> Self:
+        """Make a copy whose answer for an image depends on no other, where that costs little.
+
+        Rounding depends on a batch's size and on the place in it, so padding would not do.
+        """
+        other = copy.copy(self)
+        other._takes_one = not (self.maps or needs_batches())
+        return other
+
     def counting_above(self, threshold: float) -> Self:
         """Make a copy with another threshold. It shares the compiled graph."""
         other = copy.copy(self)
@@ -157,8 +177,11 @@ class Predictor(ABC):
         """Convert one image's `outputs`, given its (height, width) and the pixels observed."""
 
     def _compile(self) -> None:
-        signature = [tf.TensorSpec((None, *self.input_shape)), *_BESIDE_INPUTS]
-        self._compiled = self.traced(self.outputs, signature)
+        # Each is traced only if it is used. An engine would fill up a batch of unknown size.
+        self._compiled, self._for_one = (
+            self.traced(self.outputs, [tf.TensorSpec((count, *self.input_shape)), *_BESIDE_INPUTS])
+            for count in (None, 1)
+        )
 
     def traced(self, function: Callable[..., Any], signature: list[Any]) -> Callable[..., Any]:
         """Compile a function of the network, on the engine if there is one."""

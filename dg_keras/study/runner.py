@@ -18,7 +18,8 @@ import numpy as np
 
 from dg_keras.backend.devices import dtype_policy
 from dg_keras.backend.keras_internals import preserve_random_state
-from dg_keras.backend.units import Once, UnfitWorker, Workers
+from dg_keras.backend.units import Once, Workers
+from dg_keras.backend.worker import UnfitWorker
 from dg_keras.config import trust
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import group_by

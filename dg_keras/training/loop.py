@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from dg_keras.algorithms import Algorithm
-from dg_keras.backend.units import is_cancelled
+from dg_keras.backend.worker import is_cancelled
 from dg_keras.errors import DIVERGED, Diverged, UserError
 from dg_keras.metrics.detection import DETECTION_ACCURACY
 from dg_keras.pipeline.training_batches import Loader, training_batches

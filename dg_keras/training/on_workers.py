@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from dg_keras.backend.devices import dtype_policy
-from dg_keras.backend.units import Once, UnfitWorker, Workers
+from dg_keras.backend.units import Once, Workers
+from dg_keras.backend.worker import UnfitWorker
 from dg_keras.cache.features import FrozenBackbone, engine_for_worker, some_files
 from dg_keras.cache.feeder import Feeder, Helpers, Twin
 from dg_keras.config import trust, user_code

@@ -19,6 +19,7 @@ import pytest
 from dg_keras import files, folder_marks
 from dg_keras.backend import units
 from dg_keras.backend.units import Once, Workers
+from dg_keras.backend.worker import is_cancelled
 from dg_keras.config.trust import UntrustedCode
 from dg_keras.errors import UserError
 from tests.clusters import ROOT, Cluster, until
@@ -77,7 +78,7 @@ def warn_then_refuse(number):
 def note_and_wait(folder, number):
     """Say that the unit has begun, and where. It ends when the file `go` is there."""
     (folder / f"{number}.{os.getpid()}").touch()
-    until(lambda: (folder / "go").exists() or units.is_cancelled())
+    until(lambda: (folder / "go").exists() or is_cancelled())
     return number
 
 
@@ -203,7 +204,7 @@ def test_a_worker_that_joins_with_other_code_stops_the_work(gone, words, empty, 
     other = shutil.copytree(ROOT / "dg_keras", tmp_path / "other/dg_keras")
     (other / "newer.py").write_text("NEW = True\n")
     if gone:
-        (other / "backend/units.py").unlink()
+        (other / "backend/worker.py").unlink()
     empty.add_worker()
     empty.wait_for(1)
     with Workers(empty.address) as workers:

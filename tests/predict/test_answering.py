@@ -10,8 +10,12 @@ from PIL import Image
 
 import dg_keras as dg
 from dg_keras import files
+from dg_keras.backend.devices import needs_batches
 from dg_keras.predict import answering
+from dg_keras.predict.given_images import GivenImages
+from dg_keras.predict.predicting import predict_images
 from dg_keras.predict.predictor import Predictor
+from dg_keras.predict.reading import read_images
 from dg_keras.predict.store import AnswerStore
 from tests.clusters import until
 from tests.geo.files import feature, ring, write_plots, write_tiff
@@ -193,6 +197,50 @@ def test_other_weights_or_another_engine_never_get_the_stored_answers(
     monkeypatch.setattr(answering, "_engine_of", lambda _: "another")
     classifier.predict(photos)
     assert len(seen) == 8
+    monkeypatch.setattr(answering, "code_versions", lambda: "the same number, from a later commit")
+    classifier.predict(photos)
+    assert len(seen) == 16
+
+
+@pytest.mark.skipif(needs_batches(), reason="Images share batches here.")
+@pytest.mark.parametrize("task", ["classifier", "detector"])
+def test_the_rows_do_not_depend_on_which_photos_were_stored(task, request, tmp_path):
+    opened = request.getfixturevalue("run_folder" if task == "detector" else task)
+    opened, folder = dg.load_run(getattr(opened, "path", opened)), noise(tmp_path / "site", 23)
+
+    def answers(images):
+        given = read_images(opened.model, GivenImages.of(images), {"scale": "off"})
+        return [
+            (found.scores.tobytes(), found.observation.features.tobytes())
+            for _, found in predict_images(opened.model, given)[1]
+        ]
+
+    whole = answers(folder)
+    forget()
+    answers([folder / "7.jpg"]), answers(sorted(folder.iterdir())[::-3])
+    assert answers(folder) == whole
+
+
+def test_a_setting_changed_in_memory_is_followed_and_spoils_no_answer(run_folder, tmp_path):
+    opened, folder = dg.load_run(run_folder), noise(tmp_path / "site", 1)
+
+    def scores():
+        return opened.predict(folder, threshold=0, scale="off")[0].scores
+
+    network = opened.network
+    first = scores()
+    network.nms_iou /= 100
+    assert len(scores()) < len(first)
+
+
+def test_a_network_changed_while_it_predicts_spoils_no_answer(classifier, folders):
+    opened = dg.load_run(classifier.path)
+    coming = opened.predict_each(folders / "neon")
+    layer = opened.network.layers[-1]
+    next(coming)
+    layer.set_weights([0 * x for x in layer.get_weights()])
+    with pytest.raises(dg.UserError, match="changed while it predicted"):
+        list(coming)
 
 
 def test_the_bar_starts_from_what_is_stored(classifier, folders, monkeypatch):

@@ -81,6 +81,18 @@ def test_the_rows_are_one_processs_though_a_worker_is_lost(
     assert written(tmp_path / "shared") == written(tmp_path / "alone") and len(seen) == 119
 
 
+def test_workers_do_not_answer_for_a_network_that_was_changed_in_memory(
+    classifier,  # noqa: F811
+    folders,
+    tmp_path,
+):
+    opened = dg.load_run(classifier.path)
+    layer = opened.network.layers[-1]
+    layer.set_weights([0 * x for x in layer.get_weights()])
+    with Cluster(tmp_path, workers=1) as one, pytest.raises(dg.UserError, match="has changed the"):
+        opened.predict(folders / "neon/cross", cluster=one.client)
+
+
 @pytest.mark.slow
 def test_a_detectors_photos_and_mosaics_are_shared_out(run_folder, cluster, tmp_path, monkeypatch):
     folder, run = noise(tmp_path / "site", 60), dg.load_run(run_folder)

@@ -38,7 +38,7 @@ class SquareFinder(BoxPredictor):
         self.passes, self.width = [], width
 
     def _compile(self):
-        self._compiled = self._detect
+        self._compiled = self._for_one = self._detect
 
     def scores_of(self, side):
         score = 0.3 + 0.6 * math.exp(-(math.log2(side / SIDE) ** 2) * 1.4)

@@ -12,6 +12,7 @@ from PIL import Image
 
 from dg_keras import files
 from dg_keras.backend.units import Workers
+from dg_keras.cache.folder import clear
 from dg_keras.data.io import images
 from dg_keras.data.prediction import Observation, Prediction
 from dg_keras.predict import file_facts, store
@@ -174,6 +175,18 @@ def test_files_that_have_not_changed_are_not_opened_again(tmp_path, monkeypatch)
         False,
         *[True] * 3,
     ]
+
+
+@pytest.mark.parametrize("kind", ["answers", "all"])
+def test_clearing_leaves_no_photos_name(kind, tmp_path, monkeypatch):
+    def is_named():
+        return any(b"patient_7" in path.read_bytes() for path in files.cache_dir().rglob("*.*"))
+
+    monkeypatch.setattr(file_facts, "SECONDS_TO_SETTLE", 0)
+    inspected([photo(tmp_path / "patient_7.bmp", 0)], Workers())
+    assert is_named()
+    clear([kind])
+    assert not is_named()
 
 
 def test_a_file_just_written_is_not_trusted_by_its_times(tmp_path, monkeypatch):

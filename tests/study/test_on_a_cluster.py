@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dg_keras as dg
-from dg_keras.backend.units import UnfitWorker
+from dg_keras.backend.worker import UnfitWorker
 from dg_keras.cache.features import FrozenBackbone, engine_for_worker
 from dg_keras.cli import main
 from dg_keras.pipeline.stores import MapCache
