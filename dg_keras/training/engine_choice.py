@@ -21,10 +21,10 @@ from dg_keras.runs.run_folder import RunFolder
 from dg_keras.training.earlier_run import EarlierRun
 
 log = logging.getLogger(__name__)
-CHECKED_IMAGES = 6
+CHECKED_IMAGES = 8
 DETECTORS_CHECK_SIZE = 224
-MOST_ERROR = 0.25
-"""Of the spread between the images' features. Rounding then adds 6% to their variance."""
+MOST_ERROR = 0.1
+"""Of the features' spread. At 0.14, on white cells, left-out sources lost 0.7 points."""
 
 
 def engine_name(
@@ -84,9 +84,10 @@ def _fastest_faithful(config: Config, splits: Splits, facts: Facts, loaded: Load
         return np.asarray(inputs_of([*checked, *spare], facts, backbone))[: len(checked)]
 
     exact = features(Engine())
+    # A classifier tells images apart. A detector tells patches apart, however alike the images.
+    spread = np.linalg.norm(exact if config.detector else exact - exact.mean(0))
     for engine in Engine.rounding():
-        error, spread = map(np.linalg.norm, (features(engine) - exact, exact - exact.mean(0)))
-        if error < MOST_ERROR * spread:
+        if np.linalg.norm(features(engine) - exact) < MOST_ERROR * spread:
             return engine
-        log.info("These images are too alike for %s, which is not used.", engine.precision)
+        log.info("%s rounds too much for these images, so it is not used.", engine.precision)
     return Engine()

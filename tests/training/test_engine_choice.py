@@ -48,6 +48,16 @@ def test_int8_is_taken_unless_it_drowns_what_tells_the_source_images_apart(
     assert make_plan(config_of(tmp_path, sources, unseen)).recorded.engine == f"openvino-{chosen}"
 
 
+def test_a_detector_takes_int8_though_its_photos_are_alike(boxes, tmp_path):
+    random = np.random.default_rng(0)
+    for photo in boxes.parent.glob("*.png"):
+        shape = np.shape(Image.open(photo))
+        Image.fromarray(np.uint8(100 + (random.random(shape) < 0.01))).save(photo)
+    keys = {"frozen_precision": "auto", "pretrained": True, "split_rule": 1}
+    config = frozen(detection_config, boxes, tmp_path / "run", **keys)
+    assert make_plan(config).recorded.engine == "openvino-int8"
+
+
 def test_a_second_check_computes_nothing(tmp_path, monkeypatch):
     config = config_of(tmp_path, 200, 200)
     make_plan(config)
