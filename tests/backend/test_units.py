@@ -160,7 +160,8 @@ def test_an_interruption_cancels_the_units_that_wait(workers, cluster, tmp_path)
 def test_leaving_cancels_the_units_of_a_map_that_is_still_open(cluster, tmp_path):
     with Workers(cluster.client) as workers:
         results = workers.map(lambda n: n and note_and_wait(tmp_path, n), range(9))
-        assert next(results) == 0 and any(cluster.client.processing().values())
+        assert next(results) == 0
+        until(lambda: any(tmp_path.glob("1.*")) and any(cluster.client.processing().values()), 30)
     until(lambda: not any(cluster.client.processing().values()), 30)
 
 
