@@ -8,12 +8,12 @@ from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from dg_keras.data.io.text_files import TABLE_SUFFIXES, read_text
+from dg_keras.data.io.text_files import read_text
 from dg_keras.data.io.walking import IMAGE_SUFFIXES
 from dg_keras.errors import UserError
 
 log = logging.getLogger(__name__)
-SUFFIXES = (*TABLE_SUFFIXES, ".lst", ".list")
+SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 _TRIED = 1000  # The lines that tell which folder relative paths start from.
 _PADDING = " \t\N{NO-BREAK SPACE}\N{ZERO WIDTH NO-BREAK SPACE}\N{ZERO WIDTH SPACE}\x1a"
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")

@@ -64,7 +64,7 @@ def test_a_cameras_range_is_asked_for_and_the_answer_restores_the_pixels(tmp_pat
     for source in (root, photo, photo.read_bytes()):
         with pytest.raises(UserError, match=f"--value_range {value_range};"):
             given(source)
-    [source] = given(photo, value_range=value_range).inputs
+    [source] = given(photo, value_range=value_range).named.values()
     assert (np.asarray(images.picture(source))[..., 0] == grey(0)).all()
 
 
@@ -112,7 +112,7 @@ def test_a_stored_run_that_learnt_from_such_photos_still_takes_them(tmp_path):
     root = write(tmp_path, {"lab": [12] * 6})
     facts = facts_of(dg.load_dataset(root).examples)
     assert not any(
-        isinstance(source, UnusableMosaic) for source in given(root, run_of(root)).inputs
+        isinstance(source, UnusableMosaic) for source in given(root, run_of(root)).named.values()
     )
     assert [problem.severity for problem in flaws_for_run(*run_of(root), facts)] == ["warning"]
     assert [problem.severity for problem in flaws_for_run(*run_of(), facts)] == ["error"]
@@ -145,7 +145,7 @@ def test_a_narrow_band_of_values_is_asked_for(tmp_path, lowest):
     with pytest.raises(UserError, match="nearly one grey"):
         given(root)
     assert not errors(root, value_range=value_range)
-    [source] = given(root / "lab/a/0.png", value_range=value_range).inputs
+    [source] = given(root / "lab/a/0.png", value_range=value_range).named.values()
     assert (np.asarray(images.picture(source))[..., 0] == grey(0)).all()
 
 

@@ -18,6 +18,9 @@ RELEASES = {
     for path in sorted(Path(__file__).parent.glob("interface_*.json"))
 }
 
+CHANGED = {"precision='float32'": "precision='auto'"}
+"""Defaults that have changed on purpose. CHANGELOG.md has the upgrade step."""
+
 
 def each(section):
     """Parameters for each entry of a section, in each release: its key and its value."""
@@ -58,6 +61,7 @@ def test_a_released_call_still_means_the_same(path, released):
     today = parameters_of(pkgutil.resolve_name(path.replace("dg_keras.studies:", "dg_keras:")))
     positional, keyword = released["positional"].split("; "), released["keyword"].split("; ")
     positional, keyword = list(filter(None, positional)), list(filter(None, keyword))
+    keyword = [CHANGED.get(text, text) for text in keyword]
     required = {text for text in positional + keyword if "=" not in text}
 
     def as_released(text):

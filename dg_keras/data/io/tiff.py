@@ -24,7 +24,7 @@ from dg_keras.errors import UserError, counted
 STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 SIDEWAYS = (5, 6, 7, 8)  # The orientations that swap width and height.
 NEEDS_THE_EXTRA = (
-    "needs the extra geo. Install dg_keras with it, or run: pip install rasterio shapely"
+    "needs the extra geo. Install dg_keras with it, or run: pip install rasterio shapely pyogrio"
 )
 _GEO_TAGS = ("ModelPixelScaleTag", "ModelTiepointTag", "ModelTransformationTag")
 _NUMBER_FORMATS = {1: "uint", 2: "int", 3: "float"}
