@@ -1,7 +1,6 @@
 """Reading the public interface as a user meets it."""
 
 import contextlib
-import functools
 import inspect
 import io
 import re
@@ -19,8 +18,6 @@ def help_by_flag(command):
 def parameters_of(owner):
     """Each as `name` or `name=default`, in order, by how a caller may pass it."""
     found = {"positional": [], "keyword": []}
-    if hasattr(owner, "trainable_weights"):  # Python 3.11.2 would read a layer's `__new__`.
-        owner = functools.partial(owner.__init__, None)
     for p in inspect.signature(owner).parameters.values():
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
             text = p.name if p.default is p.empty else f"{p.name}={p.default!r}"
