@@ -26,7 +26,7 @@ from weakref import WeakSet
 from dg_keras import files, folder_marks
 from dg_keras.backend import worker
 from dg_keras.backend.startup import code_versions
-from dg_keras.backend.worker import Caller, Outcome, UnfitWorker
+from dg_keras.backend.worker import Caller, Reply, UnfitWorker
 from dg_keras.errors import UserError, counted
 
 log = logging.getLogger(__name__)
@@ -151,7 +151,7 @@ class Workers:
     ) -> Iterator[Any]:
         news = threading.Event()
         met: set[str] = set()
-        finished: dict[int, Outcome] = {}
+        finished: dict[int, Reply] = {}
         numbered, due, looked, present = enumerate(units), 0, -float("inf"), list[str]()
         while True:
             news.clear()
@@ -161,7 +161,7 @@ class Workers:
                 if has_failed or time.monotonic() - looked >= SECONDS_BETWEEN_LOOKS:
                     present, looked = self._meet(caller, met), time.monotonic()
                 for future in [future for future in sent if future.done()]:
-                    finished[sent.pop(future)] = _outcome_of(future)
+                    finished[sent.pop(future)] = _reply_of(future)
             most = self.count * (SENT_TO_EACH if in_order else 1)
             while len(sent) < most and len(finished) < self.count * HELD_FOR_EACH:
                 if (drawn := next(numbered, None)) is None:
@@ -249,13 +249,13 @@ class Workers:
                 "command, which keeps what is done."
             ) from error
 
-    def _opened(self, outcome: Outcome) -> Any:
-        for level, message in outcome.messages:
+    def _opened(self, reply: Reply) -> Any:
+        for level, message in reply.messages:
             self._say(level, message)
-        if outcome.mistake:
-            kind, words = outcome.mistake
+        if reply.mistake:
+            kind, words = reply.mistake
             raise kind.__new__(kind, words)  # Its `__init__` may word the message again.
-        return outcome.result
+        return reply.result
 
     def _say(self, level: int, message: str) -> None:
         if message not in self._said:  # Every worker has the same to say of a model.
@@ -307,7 +307,7 @@ class _Call:
         return self.call
 
 
-def _outcome_of(future: Any) -> Outcome:
+def _reply_of(future: Any) -> Reply:
     try:
         return future.result()
     finally:

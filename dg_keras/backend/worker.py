@@ -53,7 +53,7 @@ class Caller:
 
 
 @dataclass
-class Outcome:
+class Reply:
     result: Any = None
     mistake: tuple[type[UserError], str] | None = None
     messages: list[tuple[int, str]] = field(default_factory=list)
@@ -110,28 +110,28 @@ def is_cancelled() -> bool:
     return task is None or task.state == "cancelled"
 
 
-def perform(caller: Caller, job: bytes) -> Outcome:
+def perform(caller: Caller, job: bytes) -> Reply:
     """Do a unit."""
     from distributed import get_worker
 
-    outcome, worker = Outcome(), get_worker()
-    with _one_at_a_time, _as_caller(caller, outcome.messages):
+    reply, worker = Reply(), get_worker()
+    with _one_at_a_time, _as_caller(caller, reply.messages):
         if is_cancelled():
-            return outcome
+            return reply
         _settle_in(worker.state.nthreads)
         try:
             if fault := fault_of(caller):  # A lost unit may go to a worker that has just come.
                 raise UnfitWorker(fault)
             work, unit = _unpickled(job)
-            outcome.result = work(unit)
+            reply.result = work(unit)
         except UnfitWorker as error:
-            outcome.mistake = UnfitWorker, f"The worker at {worker.address} {error}"
+            reply.mistake = UnfitWorker, f"The worker at {worker.address} {error}"
         except UserError as error:
-            outcome.mistake = type(error), str(error)
+            reply.mistake = type(error), str(error)
         except KeyboardInterrupt:  # Dask would take it for the end of the worker.
             if not is_cancelled():
                 raise
-    return outcome
+    return reply
 
 
 @cache

@@ -56,14 +56,15 @@ class Reader:
         if unread := [pair for pair in wanted if usual_name(pair[1]) not in pair[0].readings]:
             inputs: Any = [photo.source for photo, _ in unread]
             inputs = np.array(inputs) if isinstance(inputs[0], np.ndarray) else inputs
-            attempts = self._needed_for(len(unread)).attempts(inputs)
+            attempts = self.needed_for(len(unread)).attempts(inputs)
             for (photo, factor), found in zip(unread, attempts, strict=True):
                 if isinstance(found, Prediction) and found.observation:
                     found = replace(found, observation=measured(found.observation, factor))
                 photo.readings[usual_name(factor)] = found
         return [photo.readings[usual_name(factor)] for photo, factor in wanted]
 
-    def _needed_for(self, count: int) -> "Predictor":
+    def needed_for(self, count: int) -> "Predictor":
+        """Give the network, to read so many photos. Without one, the unit must go to a worker."""
         if self._predictor is None:
             raise Unread(count)
         return self._predictor

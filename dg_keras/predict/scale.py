@@ -225,7 +225,7 @@ class ScaledReader(Reader):
         return cast("Stretch | UserError", photo.readings[name])
 
     def _for_windows(self, count: int = 1) -> "BoxPredictor":
-        self._needed_for(count)
+        self.needed_for(count)
         return self._window_predictor
 
     @cached_property
@@ -246,7 +246,7 @@ class ScaledReader(Reader):
             if names[-1] not in photo.readings:
                 (usual if is_usual else moved).append((photo, scale.factor, names[-1]))
         if usual or moved:
-            self._needed_for(len(usual) + len(moved))
+            self.needed_for(len(usual) + len(moved))
             from dg_keras.pipeline.inference_batches import ahead
 
             self.as_usual([photo for photo, *_ in usual], [factor for _, factor, _ in usual])

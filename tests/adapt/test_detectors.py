@@ -99,7 +99,8 @@ def test_counts_with_no_checksums_must_fit_a_model_that_works(tiny, tmp_path, mo
     run, data = dg.load_run(tiny[0].path), tiny[1][0].source.parent
     paths = sorted(path for path in data.glob("*.png") if "sketch" not in path.name)
     run.model.predictor.threshold = float(np.median(run.predict(paths[0], threshold=0.0)[0].scores))
-    counts = {path.name: item.count for path, item in zip(paths, run.predict(paths), strict=True)}
+    found = run.predict(paths, scale="off")
+    counts = {path.name: item.count for path, item in zip(paths, found, strict=True)}
     rows = [f"{name},{5 * max(counts.values()) - count}" for name, count in counts.items()]
     (sheet := tmp_path / "sent.csv").write_text("\n".join(["image_name,count", *rows]))
     monkeypatch.setattr("dg_keras.adapt.adapting.Model", lambda *_, **__: run.model)
