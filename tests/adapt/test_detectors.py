@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from dg_keras.adapt.site_scale import ScaleTrial
 from dg_keras.data.io.image_facts import facts_of
 from dg_keras.data.prediction import NO_BOXES, Prediction, Scale
 from dg_keras.errors import UserError
+from dg_keras.predict.predicting import predict_images
 from dg_keras.tasks import task_named
 from tests.geo import files
 from tests.training import samples
@@ -98,12 +100,13 @@ def test_the_sheet_of_an_assessment_mends_the_counts_of_its_own_site_only(tiny, 
 def test_counts_with_no_checksums_must_fit_a_model_that_works(tiny, tmp_path, monkeypatch):
     run, data = dg.load_run(tiny[0].path), tiny[1][0].source.parent
     paths = sorted(path for path in data.glob("*.png") if "sketch" not in path.name)
-    run.model.predictor.threshold = float(np.median(run.predict(paths[0], threshold=0.0)[0].scores))
-    found = run.predict(paths, scale="off")
+    threshold = float(np.median(run.predict(paths[0], threshold=0.0)[0].scores))
+    found = run.predict(paths, threshold=threshold)
     counts = {path.name: item.count for path, item in zip(paths, found, strict=True)}
     rows = [f"{name},{5 * max(counts.values()) - count}" for name, count in counts.items()]
     (sheet := tmp_path / "sent.csv").write_text("\n".join(["image_name,count", *rows]))
-    monkeypatch.setattr("dg_keras.adapt.adapting.Model", lambda *_, **__: run.model)
+    counting = partial(predict_images, threshold=threshold)
+    monkeypatch.setattr("dg_keras.adapt.site_data.predict_images", counting)
     monkeypatch.setattr("dg_keras.adapt.site_data.weakness_of", lambda *_, **__: None)
     with pytest.raises(UserError, match="holds no checksums, and seems to be another site's"):
         run.adapt(data, dataset=sheet, out=tmp_path / "new")
