@@ -79,6 +79,6 @@ def _patch(picture: Image.Image, frame: np.ndarray) -> np.ndarray:
     whole = np.concatenate([np.floor(frame[:2]), np.ceil(frame[2:])]).astype(int)
     inside = np.clip(whole, 0, np.tile(picture.size, 2))
     canvas = Image.new("RGBA", tuple(whole[2:] - whole[:2]))
-    canvas.paste(picture.crop(tuple(inside)), tuple(inside[:2] - whole[:2]))
+    canvas.paste(picture.crop(tuple(inside.tolist())), tuple(inside[:2] - whole[:2]))
     within = tuple(frame - np.tile(whole[:2], 2))
     return np.asarray(canvas.resize((PATCH, PATCH), Image.Resampling.BOX, within), float)
