@@ -26,7 +26,7 @@ from dg_keras.metrics.detection import DETECTION_ACCURACY, DETECTION_F1, leading
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.inference_batches import raising_errors
 from dg_keras.predict.model import Model, in_tiles
-from dg_keras.predict.scale import Scaler
+from dg_keras.predict.scaler import Scaler
 from dg_keras.progress import progress_bar
 from dg_keras.tensors import Batch
 

@@ -29,8 +29,8 @@ from dg_keras.pipeline.augmentation import LEAST_VISIBLE
 from dg_keras.pipeline.inference_batches import raising_errors
 from dg_keras.predict.given_images import as_png
 from dg_keras.predict.model import Model
-from dg_keras.predict.scale import Scaler
 from dg_keras.predict.scale_search import STEP
+from dg_keras.predict.scaler import Scaler
 from dg_keras.tasks.detector_models import point_side
 from dg_keras.tasks.object_scale import sizes_of, span_of, usual_box_side
 from dg_keras.tensors import IMAGENET_MEAN

@@ -46,7 +46,8 @@ from dg_keras.pages.drawing import DRAWN_MARK, DRAWN_SUFFIX, TRUE_COLOUR
 from dg_keras.pages.gallery import path_inside
 from dg_keras.pages.rendering import data_url, rendered
 from dg_keras.predict import reference_making
-from dg_keras.predict.given_images import GivenImages, without_copies
+from dg_keras.predict.given_copies import without_copies
+from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.model import Model
 from dg_keras.predict.predicting import BrokenImages, predict_images
 from dg_keras.predict.reading import READING_FLAGS, read_images

@@ -17,7 +17,7 @@ from dg_keras.backend.units import Once, Workers
 from dg_keras.backend.worker import UnfitWorker
 from dg_keras.data.dataset import Example
 from dg_keras.data.io.image_facts import Facts, checked_images
-from dg_keras.data.io.images import Source, name_of, picture
+from dg_keras.data.io.images import Source, picture, some_files
 from dg_keras.files import cache_dir
 from dg_keras.networks.backbones.catalogue import backbone_spec
 from dg_keras.networks.backbones.engine import Engine
@@ -32,7 +32,6 @@ from dg_keras.tensors import Tensor
 BATCH_SIZE = 8
 DECODING_THREADS = 4
 UNIT_ROWS = 64
-FILES_CHECKED = 16
 
 
 class FrozenBackbone:
@@ -195,18 +194,12 @@ def _backbone_for_worker(
 def engine_for_worker(name: str | None) -> Engine | None:
     """Give the engine that the caller chose, and refuse to round in another way than it does."""
     prepare_gpus()
-    precision = name.removeprefix("openvino-") if name else "float32"
-    if precision != "float32" and Engine(precision) not in Engine.rounding():
+    if name and not (chosen := Engine.exactly(name)).has_precision_here:
         raise UnfitWorker(
-            f"cannot compute the frozen backbone in {precision}, as this machine would. Use "
+            f"cannot compute the frozen backbone in {chosen.precision}, as this machine would. Use "
             "workers like this machine, or a new run with --set frozen_precision=float32."
         )
     return Engine.named(name)
-
-
-def some_files(sources: Sequence[Source]) -> list[str]:
-    """Name a few of the images' files, by which to tell whether a worker sees them."""
-    return [name_of(source) for source in sources[:: len(sources) // FILES_CHECKED + 1]]
 
 
 def inputs_of(examples: Sequence[Example], facts: Facts, backbone: FrozenBackbone | None) -> Inputs:

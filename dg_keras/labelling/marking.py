@@ -25,7 +25,8 @@ from dg_keras.geo.mosaic import Mosaic, Patch, centres_of
 from dg_keras.labelling.page import Marks, write_page
 from dg_keras.labelling.usefulness import uncertainty_of, worth_labelling
 from dg_keras.pages.drawing import shown
-from dg_keras.predict.given_images import GivenImages, without_copies
+from dg_keras.predict.given_copies import without_copies
+from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.model import Model
 from dg_keras.predict.predicting import predict_images
 from dg_keras.predict.reading import READING_FLAGS, read_images

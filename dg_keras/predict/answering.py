@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from dg_keras.backend.startup import code_versions, processor_flags, version_of
 from dg_keras.backend.units import Once
 from dg_keras.data.dataset import group_by
+from dg_keras.data.io.images import some_files
 from dg_keras.data.prediction import Scale
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.map_files import MapFiles
@@ -134,7 +135,7 @@ class Job:
         self._reads = [
             model.folder.config_file,
             model.folder.model,
-            *file_facts.some_files(sources),
+            *some_files(sources),
         ]
         self._traits = traits = self._open_store()
         require_suitable(sources, traits.feature_width)

@@ -11,8 +11,9 @@ from dg_keras.config.keys import Config
 from dg_keras.data.dataset import Example, group_by
 from dg_keras.data.prediction import Prediction, Scale
 from dg_keras.predict.reference import Reference
-from dg_keras.predict.scale import Scaler, TrainingScale
+from dg_keras.predict.scale import TrainingScale
 from dg_keras.predict.scale_summary import summary
+from dg_keras.predict.scaler import Scaler
 from dg_keras.progress import progress_bar
 from dg_keras.runs.recorded import Recorded
 

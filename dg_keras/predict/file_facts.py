@@ -32,7 +32,6 @@ SECONDS_TO_SETTLE = 2
 """The coarsest step of a file's times. A second change within it would not show in them."""
 THREADS = min(4, os.cpu_count() or 1)  # Each may hold an image of hundreds of megabytes.
 FILES_PER_BATCH, BATCHES_PER_UNIT, UNITS = 64, 8, 32
-_SHOWN_TO_WORKERS = 8
 _LOOK_UP = "SELECT stamp, fact FROM seen WHERE key = ?"
 _COSTS_ONLY_TIME = (OSError, sqlite3.Error)  # A table that is damaged, busy or cannot be written.
 Fact = TypeVar("Fact")
@@ -82,11 +81,6 @@ def unshared(source: Any) -> UserError:
     )
 
 
-def some_files(sources: Sequence[Any]) -> list[Path]:
-    """Choose a few of many sources' files, which tell at once whether workers can see them."""
-    return list(filter(None, map(file_of, sources[:: len(sources) // _SHOWN_TO_WORKERS + 1])))
-
-
 def cut_into_units(count: int, batch_size: int) -> list[range]:
     """Divide positions among units of work, by nothing but their number.
 
@@ -128,7 +122,7 @@ def remembered(
     new = [at for at in on_disk if facts[at] is None]
     cuts = cut_into_units(len(new), FILES_PER_BATCH)
     units = ([sources[new[n]] for n in cut] for cut in cuts)
-    reads = some_files([sources[at] for at in new])
+    reads = images.some_files([sources[at] for at in new])
     results = workers.map(partial(_learn, function), units, reads=reads)
     with progress_bar(title, "file", total=len(new), delay=2) as bar:
         for cut, result in zip(cuts, results if new else (), strict=True):

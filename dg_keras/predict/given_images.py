@@ -1,36 +1,27 @@
-"""What a user gives `predict` or `assess`: folders, lists or pictures, and the copies among them.
-
-A copy is exact, or a photo that was saved again, smaller or compressed anew. A perceptual hash
-proposes the second kind. A mistake would lose a photo's objects, so their pixels must then agree
-everywhere: a fixed camera's frames look alike, but differ in just what is counted.
-"""
+"""What a user gives `predict` or `assess`: folders, lists or pictures."""
 
 import hashlib
 import io
 import logging
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, ImageOps
 
-from dg_keras import files
 from dg_keras.backend.units import Workers
-from dg_keras.data.dataset import Example, file_of, name_key
-from dg_keras.data.domains.side_table import Grouping, SideTable, read_side_table
-from dg_keras.data.io import images, perceptual_hashes, tiff
-from dg_keras.data.io.image_facts import ImageFacts
+from dg_keras.data.dataset import file_of
+from dg_keras.data.io import images, tiff
 from dg_keras.data.io.images import Source
 from dg_keras.data.io.walking import image_files
 from dg_keras.data.prediction import Scale
-from dg_keras.data.splits.copies import Copies
 from dg_keras.errors import UserError, counted
 from dg_keras.pages.drawing import DRAWN_SUFFIX
 from dg_keras.predict.file_facts import Inspected, remembered
@@ -40,9 +31,6 @@ log = logging.getLogger(__name__)
 _OUR_COMMENT = re.compile(rb"(?:\xff\xfe..|tEXtComment\0)dg_keras (\w+)", re.DOTALL)
 _PATCH_PATH = re.compile(r"(\.tiff?|to_label)/x\d+_y\d+\.png$", re.IGNORECASE)
 _SAMPLED_BYTES = 2048
-BLOCK = 4  # The side of the squares, in the smaller photo, whose mean grey levels are compared.
-MOST_DIFFERENCE = 16
-"""The most grey levels by which versions' blocks differ. A JPEG quality of 25 stays within it."""
 
 
 @dataclass(frozen=True)
@@ -307,179 +295,4 @@ def _advice_on(pixels: np.ndarray) -> str | None:
         return 'Scale its values to that range, and convert them with .astype("uint8").'
     if pixels.shape[2:] == (4,) and np.isin(pixels[..., 3], (0, 255)).mean() < 0.5:
         return "Its fourth channel does not look like transparency. Give array[..., :3]."
-    return None
-
-
-def without_copies(
-    given: GivenImages,
-    side_csv: str | Path | None = None,
-    total_by: str | Sequence[str] | None = None,
-) -> GivenImages:
-    """Leave out the files that are copies of others, and warn of them.
-
-    Of a photo that `total_by` puts in several groups, each group keeps one. Pictures in memory
-    are never copies: frames of a video may well be equal.
-    """
-    table = read_side_table(Path(side_csv).expanduser()) if side_csv else None
-    columns = columns_to_total_by(total_by)
-    paths = {name: source for name, source in given.named.items() if isinstance(source, Path)}
-    sets = _exact_copies(paths, given)
-    sides: dict[str, int] = {}
-    repeats = {name for names in sets.values() for name in names[1:]}
-    distinct = {name: path for name, path in paths.items() if name not in repeats}
-    # A listed photo that was saved again gets its own answer.
-    for versions in _resaved({} if given.are_listed else distinct, given):
-        own = {name: side for one, side in versions.items() for name in sets.get(one, [one])}
-        # Likeness is no proof against a table that says they are of different places or days.
-        if len(_first_of_each_group(list(own), table, columns)) <= 1:
-            for version in versions:
-                sets.pop(version, None)
-            sets[next(iter(own))] = list(own)
-            sides |= own
-    if not sets:
-        return given
-
-    copies: dict[str, str] = {}
-    left_out: set[str] = set()
-    for names in sets.values():
-        kept = _first_of_each_group(names, table, columns) or names[:1]
-        if given.are_listed:  # An answer cannot wait for a later image's.
-            kept = [names[0], *kept]
-        copies |= {name: kept[0] for name in names if name != kept[0]}
-        left_out |= set(names) - set(kept)
-    copy, original = next(iter(copies.items()))
-    in_groups = ", though in each group that lists it" if copies.keys() - left_out else ""
-    given.warn(
-        f"there are copies among the images: {counted(len(copies), 'file')}, such as {copy}, "
-        f"which repeats {original}. Each image is counted once{in_groups}."
-    )
-    named = {name: source for name, source in given.named.items() if name not in left_out}
-    scales = {name: sides[name] / sides[copies[name]] for name in copies.keys() & sides.keys()}
-    return replace(given, named=named, copies=copies, copy_scales=scales)
-
-
-def _first_of_each_group(
-    names: list[str], table: SideTable | None, columns: Sequence[str]
-) -> list[str]:
-    firsts: dict[tuple[str, ...], str] = {}
-    for name in names:
-        if table.rows_for([name]) if table else columns:
-            cells = Grouping(table, columns, [name]).keys[name]
-            firsts.setdefault(tuple(map(name_key, cells)), name)
-    return list(firsts.values())
-
-
-def _exact_copies(paths: Mapping[str, Path], given: GivenImages) -> dict[str, list[str]]:
-    """Find the sets of equal pictures, each under its first name.
-
-    Only files whose fingerprints begin alike are read whole.
-    """
-    firsts: dict[str, str] = {}
-    alike: dict[str, list[str]] = {}
-    for name in paths:
-        if (first := firsts.setdefault(given.fingerprints[name].partition("-")[0], name)) != name:
-            alike.setdefault(first, [first]).append(name)
-    sets: dict[str, list[str]] = {}
-    for names in alike.values():
-        if not given.are_listed:
-            names.sort(key=lambda name: (name.count("/"), len(name)))
-        metadata_differs = len({given.fingerprints[name] for name in names}) > 1
-        same = defaultdict(list)
-        for name in names:
-            with suppress(UserError, OSError):  # It is reported when it is predicted.
-                same[_content(paths[name], by_pixels=metadata_differs)].append(name)
-        sets |= {equal[0]: equal for equal in same.values() if len(equal) > 1}
-    return sets
-
-
-def _content(path: Path, *, by_pixels: bool) -> object:
-    if by_pixels:
-        picture = images.picture(path)
-        return picture.size, short_hash(picture.tobytes())
-    # Equal TIFFs are of different ground if the files beside them say so.
-    beside = tiff.sidecars(path) if path.suffix.lower() in (".tif", ".tiff") else []
-    return tuple(map(files.sha256_of, [path, *beside]))
-
-
-def _resaved(paths: Mapping[str, Path], given: GivenImages) -> Iterator[dict[str, int]]:
-    """Yield each set of one photo's versions, as their longer sides by name, largest first."""
-    sides = {
-        name: side
-        for name, path in paths.items()
-        if (side := given.sides.get(name) or _longer_side(path))
-    }
-
-    def kind_of(name: str) -> tuple[str, str, int]:
-        """Files of one folder, format and size came from the camera together."""
-        return os.path.dirname(paths[name]), paths[name].suffix, sides[name]  # noqa: PTH120
-
-    if len(set(map(kind_of, sides))) < 2:
-        return
-    order = sorted(sides, key=lambda name: (-sides[name], name.count("/"), len(name)))
-    sources = [paths[name] for name in order]
-    hashes = remembered(_likeness, sources, bytes.fromhex, given.workers, "Looking for copies")
-    facts = {
-        Example(name, "site", paths[name]): ImageFacts(digest=name, perceptual_hash=found)
-        for name, found in zip(order, hashes, strict=True)
-        if found and isinstance(found, bytes)
-    }
-    alike = defaultdict(list)
-    for example, picture in Copies(facts, facts).picture_of.items():
-        alike[picture].append(example.name)
-    for names in alike.values():
-        while len(names) > 1:
-            first, *others = names
-            candidates = {
-                name: paths[name]
-                for name in others
-                if kind_of(name) != kind_of(first) and _may_be_versions(paths[first], paths[name])
-            }
-            same = list(_versions_of(paths[first], candidates)) if candidates else []
-            if same:
-                yield {name: sides[name] for name in (first, *same)}
-            names = [name for name in others if name not in same]
-
-
-def _likeness(path: Path) -> list[str]:
-    """Give a photo's perceptual hash. A JPEG that is wanted so small decodes far quicker."""
-    side = perceptual_hashes.SIDE
-    small = images.picture(path, 4 * side).resize((side, side), Image.Resampling.BILINEAR)
-    return [(perceptual_hashes.perceptual_hash(small) or b"").hex()]
-
-
-def _may_be_versions(one: Path, other: Path) -> bool:
-    # A photo that is saved again beside its original keeps that name, or adds to it.
-    shorter, longer = sorted((one.stem.casefold(), other.stem.casefold()), key=len)
-    return one.parent != other.parent or shorter in longer
-
-
-def _longer_side(path: Path) -> int | None:
-    """Measure a readable photo. A map is left out, since its ground tells its copies."""
-    with suppress(UserError, OSError):
-        header = tiff.header_of(path)
-        if not (header and tiff.is_georeferenced(path, header)):
-            return max(images.upright_size(path))
-    return None
-
-
-def _versions_of(original: Path, candidates: Mapping[str, Path]) -> Iterator[str]:
-    with suppress(UserError):  # It is reported when it is predicted.
-        whole, taken = images.picture(original).convert("L"), _time_taken(original)
-        for name, path in candidates.items():
-            if taken and _time_taken(path) not in (None, taken):
-                continue
-            other = images.picture(path).convert("L")
-            size = max(other.width // BLOCK, 1), max(other.height // BLOCK, 1)
-            ours, theirs = (
-                np.asarray(each.resize(size, Image.Resampling.BILINEAR), np.int16)
-                for each in (whole, other)
-            )
-            is_in_proportion = abs(whole.height * other.width / whole.width - other.height) <= 2
-            if is_in_proportion and np.abs(ours - theirs).max() <= MOST_DIFFERENCE:
-                yield name
-
-
-def _time_taken(path: Path) -> object:
-    with suppress(OSError, ValueError, SyntaxError), Image.open(path) as image:
-        return image.getexif().get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal)
     return None

@@ -25,7 +25,8 @@ from dg_keras.geo.map_files import MapFiles
 from dg_keras.geo.mosaic import Mosaic
 from dg_keras.predict.answering import Job
 from dg_keras.predict.classified import Classified, require_min_confidence
-from dg_keras.predict.given_images import GivenImages, columns_to_total_by, without_copies
+from dg_keras.predict.given_copies import without_copies
+from dg_keras.predict.given_images import GivenImages, columns_to_total_by
 from dg_keras.predict.model import Model
 from dg_keras.predict.output_files import PredictionWriter
 from dg_keras.predict.reading import READING_FLAGS, read_images

@@ -8,20 +8,18 @@ Scales are tried in steps from an image's usual reading, which is whole or in th
 import math
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from heapq import nsmallest
-from itertools import islice
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from dg_keras.config.keys import Config
-from dg_keras.data.dataset import Example, file_of, group_by
-from dg_keras.data.domains.side_table import Rows, areas_in
+from dg_keras.data.dataset import file_of, group_by
 from dg_keras.data.io import images
 from dg_keras.data.io.georeferencing import Ground
 from dg_keras.data.io.images import Source
@@ -47,7 +45,6 @@ if TYPE_CHECKING:
     from dg_keras.pipeline.preprocessing import Tiling
     from dg_keras.predict.detector import BoxPredictor
     from dg_keras.predict.mosaics import Read, Stretch
-    from dg_keras.predict.predictor import Predictor
 
 SAME_SCALE = 0.05  # The largest difference between the logarithms of equal scales.
 BOXES_IN_OVERLAP = 3  # The overlap of an untiled run's windows, in its boxes' usual shorter sides.
@@ -57,7 +54,6 @@ SAMPLED = 16  # The images of a group whose answers decide its scale.
 ANY_SIZE_SPREAD = 0.6  # The `box_spread` from which objects come in all sizes. Wheat's is 0.3.
 ANY_SIZE_RANGE = 4  # The same, as a ratio of a reference's sizes, for a run that recorded none.
 FEWEST_IN_GROUP = 40  # Smaller groups are searched together.
-CHUNK = 64  # The images that are predicted together, and the most answers that wait their turn.
 SPOTS = ((0.5, 0.5), (0.2, 0.2), (0.8, 0.8), (0.2, 0.8))
 """Where a photo is probed, in shares of its width and height."""
 
@@ -357,87 +353,6 @@ class ScaledReader(Reader):
         return round(self._window.span / scale.factor) == round(
             self._window.span / self._usual(size)
         )
-
-
-class Scaler(ScaledReader):
-    """Predicts with a detector in memory, and stores nothing: for scores and for `adapt`."""
-
-    def __init__(
-        self, predictor: "Predictor", training: TrainingScale, reference: Reference | None = None
-    ) -> None:
-        tile_span = predictor.tiling.span if predictor.tiling else None
-        super().__init__(predictor.network.score_threshold, tile_span, training, reference)
-        self.predictor = self._predictor = cast("BoxPredictor", predictor)
-        self._box_side = training.recorded.box_side
-
-    def at(self, sources: Sequence[Source], factor: float) -> Iterator[Attempt]:
-        """Predict on photos at one scale."""
-        named = {str(at): source for at, source in enumerate(sources)}
-        return self.attempts(named, known=dict.fromkeys(named, Scale(factor, "given")))
-
-    def by_name(self, examples: Sequence[Example], inputs: Any) -> dict[str, Prediction]:
-        """Predict on a split's examples, each domain at the scale that it would get by itself."""
-        from dg_keras.pipeline.inference_batches import raising_errors
-
-        firsts: dict[str, int] = {}
-        for position, example in enumerate(examples):
-            firsts.setdefault(example.name, position)
-        found: dict[str, Prediction] = {}
-        for rows in group_by(firsts.values(), lambda row: examples[row].domain).values():
-            named = {examples[row].name: inputs[row] for row in rows}
-            known = self._on_ground(
-                named, {examples[row].name: examples[row].fields for row in rows}
-            )
-            found |= zip(named, raising_errors(self.attempts(named, known=known)), strict=True)
-        usual = [
-            row
-            for name, row in firsts.items()
-            if self._is_usual(images.upright_size(inputs[row]), cast(Scale, found[name].scale))
-        ]
-        return self.predictor.within_limits(
-            {name: found[name] for name in firsts},
-            [examples[row] for row in usual],
-            [inputs[row] for row in usual],
-        )
-
-    def attempts(
-        self, named: Mapping[str, Source], known: Mapping[str, Scale] | None = None
-    ) -> Iterator[Attempt]:
-        """Predict on each photo in turn, at its own scale. A broken one gives its error.
-
-        `known` holds the scales that are not to be searched for.
-        """
-        plans: dict[str, Plan] = dict(known or {})
-        sizes, broken = {}, {}
-        for name, source in named.items():
-            try:
-                sizes[name] = images.upright_size(source)
-            except UserError as error:
-                broken[name] = error
-        groups = groups_to_search({n: sizes[n] for n in sizes if n not in plans}, named, {})
-        group_of = {name: group for group in groups for name in group[0]}
-        sampled: dict[str, KnownPhoto] = {}  # Their readings are used again.
-        coming = iter(named)
-        while names := list(islice(coming, CHUNK)):
-            sound = [name for name in names if name in sizes]
-            for members, sample in (group_of[name] for name in sound if name not in plans):
-                photos = {name: KnownPhoto(named[name], sizes[name]) for name in sample}
-                chosen = self.of_group(list(photos.values()), len(groups))
-                plans |= dict.fromkeys(members, Group(chosen, len(members)))
-                sampled |= photos if len(sampled) < CHUNK else {}
-            own = [sampled.pop(name, KnownPhoto(named[name], sizes[name])) for name in sound]
-            found = iter(self.at_scales(own, [plans[name] for name in sound]))
-            yield from (broken.get(name) or next(found) for name in names)
-
-    def _on_ground(self, named: Mapping[str, Source], fields: Rows) -> dict[str, Scale]:
-        """Give the scales that labelled images record. A fault leaves them to the search."""
-        known: dict[str, Scale] = {}
-        for name, source in named.items() if self._window.pixel_size else ():
-            with suppress(UserError):
-                area = areas_in({name: fields[name]}, name).get(name)
-                scale = scale_on_ground(name, source, area, self._window, self._box_side)
-                known |= {name: scale} if scale else {}
-        return known
 
 
 def _size(photo: KnownPhoto) -> tuple[int, int]:

@@ -11,11 +11,12 @@ from typing import Any, Self
 from dg_keras.backend.devices import dtype_policy
 from dg_keras.backend.units import Once, Workers
 from dg_keras.backend.worker import UnfitWorker
-from dg_keras.cache.features import FrozenBackbone, engine_for_worker, some_files
+from dg_keras.cache.features import FrozenBackbone, engine_for_worker
 from dg_keras.cache.feeder import Feeder, Helpers, Twin
 from dg_keras.config import trust, user_code
 from dg_keras.config.keys import Config
 from dg_keras.data.dataset import images_of
+from dg_keras.data.io.images import some_files
 from dg_keras.predict.model import predictor_for
 from dg_keras.runs.recorded import Recorded
 from dg_keras.runs.run_data import LoadedData, data_files

@@ -10,7 +10,7 @@ import yaml
 import dg_keras as dg
 from dg_keras.cli import main
 from dg_keras.data.prediction import Scale
-from dg_keras.predict.scale import Scaler
+from dg_keras.predict.scaler import Scaler
 from dg_keras.runs import continuation, migrate
 from dg_keras.training import selection
 from dg_keras.training.plan import make_plan

@@ -10,7 +10,8 @@ from PIL import ExifTags, Image
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError
 from dg_keras.pages import gallery
-from dg_keras.predict.given_images import GivenImages, without_copies
+from dg_keras.predict.given_copies import without_copies
+from dg_keras.predict.given_images import GivenImages
 
 
 def photo(path, seed, **options):

@@ -18,7 +18,8 @@ from dg_keras.data.io.image_facts import facts_of
 from dg_keras.data.prediction import Scale
 from dg_keras.predict.detector import BoxPredictor
 from dg_keras.predict.predicting import BrokenImages
-from dg_keras.predict.scale import Scaler, TrainingScale
+from dg_keras.predict.scale import TrainingScale
+from dg_keras.predict.scaler import Scaler
 from dg_keras.runs.recorded import Recorded, recorded_imagery
 from tests.geo.files import rows_of, write_tiff
 

@@ -17,7 +17,8 @@ from dg_keras.data.io import images
 from dg_keras.data.prediction import Observation, Prediction
 from dg_keras.predict import file_facts, store
 from dg_keras.predict.file_facts import cut_into_units, inspected
-from dg_keras.predict.given_images import GivenImages, without_copies
+from dg_keras.predict.given_copies import without_copies
+from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.store import AnswerStore, key_of
 
 

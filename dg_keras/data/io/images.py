@@ -8,9 +8,10 @@ import hashlib
 import io
 import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -26,6 +27,7 @@ from dg_keras.errors import UserError
 
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 1 << 30
+SHOWN_TO_WORKERS = 16
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
 JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 _READ_BY_TENSORFLOW = (JPEG_START, b"\x89PNG", b"RIFF")
@@ -147,6 +149,13 @@ def name_of(source: Source) -> str:
     if isinstance(source, bytes):
         return "(held in memory)"
     return str(file_of(source.path if isinstance(source, CheckedFile) else source))
+
+
+def some_files(sources: Collection[object]) -> list[Path]:
+    """Choose a few of many sources' files, which tell at once whether workers can see them."""
+    few = islice(sources, 0, None, len(sources) // SHOWN_TO_WORKERS + 1)
+    paths = (file_of(each.path if isinstance(each, CheckedFile) else each) for each in few)
+    return list(filter(None, paths))
 
 
 def is_too_large(path: Path, size: tuple[int, int]) -> bool:

@@ -45,7 +45,7 @@ class Engine:
     @classmethod
     def nearest(cls, precision: str) -> Self | None:
         """Choose this machine's engine for a precision. None stands for TensorFlow, in float32."""
-        if precision != "float32" and cls(precision) not in cls.rounding():
+        if not cls(precision).has_precision_here:
             log.warning(
                 "Warning: the frozen stages are computed in float32, since %s needs OpenVINO, on "
                 "x86-64 Linux without a GPU%s.",
@@ -64,7 +64,17 @@ class Engine:
     @classmethod
     def named(cls, name: str | None) -> Self | None:
         """Choose the engine that is `nearest` to the one whose `name` a run recorded."""
-        return cls.nearest(name.removeprefix("openvino-")) if name else None
+        return cls.nearest(cls.exactly(name).precision) if name else None
+
+    @classmethod
+    def exactly(cls, name: str) -> Self:
+        """Give the engine of a `name`, whether or not this machine has it."""
+        return cls(name.removeprefix("openvino-"))
+
+    @property
+    def has_precision_here(self) -> bool:
+        """Whether this machine can compute in its precision. TensorFlow serves for float32."""
+        return self.precision == "float32" or self in self.rounding()
 
     @property
     def name(self) -> str:
