@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks.speed import sizes
 from benchmarks.speed.turns import tick
+from dg_keras.backend.allocator import keeping_freed_memory
 
 
 def features(name: str, precision: str, folder: Path) -> Iterator[Any]:
@@ -66,7 +67,7 @@ def predictions(detector: Any, engine: Any) -> Iterator[Any]:
     from dg_keras.predict.detector import BoxPredictor
 
     predictor = BoxPredictor(detector, ["wheat_head"], sizes.PREDICTION_SIZE).computed_by(engine)
-    found = predictor.attempts(sizes.wheat_files() * 1000)
+    found = predictor.image_by_image().attempts(sizes.wheat_files() * 1000)
     while True:
         yield list(itertools.islice(found, sizes.PREDICTION_BATCH))
 
@@ -92,7 +93,8 @@ def ada(split: str, _: str, folder: Path) -> Iterator[float]:
 if __name__ == "__main__":
     kind, argument, precision, exchange = sys.argv[1:]
     work = {"features": features, "frozen": frozen, "detection": detection, "ada": ada}[kind]
-    for number, unit in enumerate(work(argument, precision, Path(exchange))):
-        if not number and kind != "detection":  # For `agreement`.
-            np.save(Path(exchange, "ours.npy"), unit[0].scores if kind == "frozen" else unit)
-        tick(Path(exchange, "ours.ticks"))
+    with keeping_freed_memory():  # As `Workers.map` does for the commands.
+        for number, unit in enumerate(work(argument, precision, Path(exchange))):
+            if not number and kind != "detection":  # For `agreement`.
+                np.save(Path(exchange, "ours.npy"), unit[0].scores if kind == "frozen" else unit)
+            tick(Path(exchange, "ours.ticks"))

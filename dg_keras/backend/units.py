@@ -25,6 +25,7 @@ from weakref import WeakSet
 
 from dg_keras import files, folder_marks
 from dg_keras.backend import worker
+from dg_keras.backend.allocator import keeping_freed_memory
 from dg_keras.backend.startup import code_versions
 from dg_keras.backend.worker import Caller, Reply, UnfitWorker
 from dg_keras.errors import UserError, counted
@@ -124,7 +125,8 @@ class Workers:
             in_order: False yields results as they come, and lets no unit wait behind another.
         """
         if self._client is None:
-            yield from map(work, units)
+            with keeping_freed_memory():
+                yield from map(work, units)
             return
         from distributed import KilledWorker
 

@@ -5,12 +5,10 @@ to the whole process. It does so in the caller's folder, with the caller's cache
 and what it logs or raises goes back to the caller.
 """
 
-import ctypes
 import importlib.util
 import logging
 import os
 import pickle
-import platform
 import random
 import sys
 import threading
@@ -24,11 +22,11 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
+from dg_keras.backend.allocator import keeping_freed_memory
 from dg_keras.backend.startup import code_versions
 from dg_keras.errors import UserError
 
 SECONDS_FOR_A_NEW_FILE = 3  # A network's disk may show it a little late.
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 _PROCESS = uuid.uuid4().hex
 _one_at_a_time = threading.Lock()
 _served: set[str] = set()
@@ -123,7 +121,8 @@ def perform(caller: Caller, job: bytes) -> Reply:
             if fault := fault_of(caller):  # A lost unit may go to a worker that has just come.
                 raise UnfitWorker(fault)
             work, unit = _unpickled(job)
-            reply.result = work(unit)
+            with keeping_freed_memory():
+                reply.result = work(unit)
         except UnfitWorker as error:
             reply.mistake = UnfitWorker, f"The worker at {worker.address} {error}"
         except UserError as error:
@@ -139,11 +138,6 @@ def _settle_in(threads: int) -> None:
     """Fit a worker's process for TensorFlow, before that starts."""
     keep_dask_from_our_draws()
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads))  # Or each takes every core.
-    if platform.libc_ver()[0] == "glibc":
-        # Dask's nanny has every freed tensor go back to the system, and a small CNN's step then
-        # takes half as long again. These are the limits that glibc would reach by itself.
-        for option, size in ((M_MMAP_THRESHOLD, 32 << 20), (M_TRIM_THRESHOLD, 64 << 20)):
-            ctypes.CDLL(None).mallopt(option, size)
 
 
 def _unpickled(job: bytes) -> Any:

@@ -6,7 +6,7 @@ Each form's docstring says how much longer a preset's forward and backward pass 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +15,7 @@ import tensorflow as tf
 from keras import ops
 
 from dg_keras.backend.devices import computes_in_bfloat16
+from dg_keras.backend.fusing import fused
 from dg_keras.backend.startup import lacks_avx512
 from dg_keras.networks.layer_hooks import NormMode, call_nonempty
 from dg_keras.tensors import Tensor
@@ -38,11 +39,11 @@ def convolve(maps: Tensor, kernel: Tensor, stride: int = 1, training: bool = Fal
                 return tf.cast(convolve(*exact, stride, training), maps.dtype)
             # Large tiles would round too much. Small ones save less, so they pay on larger maps.
             tiles, least_side, least_width = SMALL_TILES, SMALL_SIDE, 2 * WIDE
-        elif lacks_avx512():
-            if stride == 1 and filters <= FEW_FILTERS < channels // 4:
+        elif stride == 1 and lacks_avx512():
+            if filters <= FEW_FILTERS < channels // 4:
                 return _by_shifts(maps, kernel)
-            if min(sides) > 2 * SMALL_SIDE:
-                least_width = WIDE // 2
+            if repays_fusing(maps) and filters >= WIDE // 2:
+                return tiles.convolve_fused(maps, kernel)
         if stride == 1 and min(sides) > least_side and min(channels, filters) >= least_width:
             return tiles.convolve(maps, kernel)
         if max(sides) <= SMALL_SIDE * stride and channels >= WIDE:
@@ -50,6 +51,13 @@ def convolve(maps: Tensor, kernel: Tensor, stride: int = 1, training: bool = Fal
     if stride == 1:
         return ops.conv(maps, kernel, padding="same")
     return ops.conv(pad_evenly(maps, size // 2), kernel, strides=stride)
+
+
+def repays_fusing(maps: Tensor) -> bool:
+    """Tell whether XLA speeds training on these maps. Each shape takes seconds to compile."""
+    *sides, channels = maps.shape[1:]
+    is_large = all(sides) and min(sides) > 2 * SMALL_SIDE and channels >= WIDE // 2
+    return is_large and lacks_avx512() and not tf.config.get_visible_devices("GPU")
 
 
 def pad_evenly(maps: Tensor, width: int) -> Tensor:
@@ -159,7 +167,7 @@ class Winograd:
 
     Tiles of inputs and the kernel are each moved to a basis in which convolving is multiplying:
     the values of polynomials at `points` and at infinity. Without it, `detection` takes 1.36 times
-    as long, and 1.2 times in bf16; and `detection_frozen` 1.3 times on AVX2's kernels.
+    as long, and 1.2 times in bf16.
     """
 
     def __init__(self, *points: float) -> None:
@@ -168,12 +176,15 @@ class Winograd:
         def evaluation(terms: int) -> np.ndarray:
             return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
-        along_one_axis = (
+        self._along_one_axis = (
             np.linalg.inv(evaluation(self.span)).T,
             evaluation(3),
             evaluation(self.step).T,
         )
-        self._of_input, self._of_kernel, self._to_output = (np.kron(m, m) for m in along_one_axis)
+        self._of_input, self._of_kernel, self._to_output = (
+            np.kron(matrix, matrix) for matrix in self._along_one_axis
+        )
+        self.convolve_fused = fused(self._by_sums)
 
     def convolve(self, maps: Tensor, kernel: Tensor) -> Tensor:
         """Convolve with stride 1 and "same" padding."""
@@ -189,6 +200,30 @@ class Winograd:
         if rows % step or columns % step:
             return tf.slice(outputs, (0, 0, 0, 0), (-1, rows, columns, -1))
         return outputs
+
+    def _by_sums(self, maps: Tensor, kernel: Tensor) -> Tensor:
+        """Do what `convolve` does, with each change of basis as sums of slices, which XLA fuses.
+
+        Without it, `detection_frozen` takes 1.3 times as long on AVX2's kernels.
+        """
+        (rows, columns), (channels, filters) = maps.shape[1:3], kernel.shape[2:]
+        (of_input, _, to_output), step, span = self._along_one_axis, self.step, self.span
+        down, across = math.ceil(rows / step), math.ceil(columns / step)
+        height, width = (down + 1) * step, (across + 1) * step
+        tiles = tf.pad(maps, ((0, 0), (1, height - rows - 1), (1, width - columns - 1), (0, 0)))
+        places = [divmod(at, step) for at in range(span)]
+        tiles = tf.reshape(tiles, (-1, down + 1, step, width, channels))
+        tiles = _sums(of_input, [tiles[:, block : block + down, at] for block, at in places], 0)
+        tiles = tf.reshape(tiles, (span, -1, across + 1, step, channels))
+        tiles = _sums(
+            of_input, [tiles[:, :, block : block + across, at] for block, at in places], 1
+        )
+        kernels = tf.reshape(_transform(self._of_kernel, kernel), (span**2, channels, filters))
+        outputs = tf.reshape(tiles, (span**2, -1, channels)) @ kernels
+        outputs = tf.reshape(outputs, (span, span, -1, across, filters))
+        outputs = _sums(to_output, tf.unstack(outputs, axis=1), 3)
+        outputs = _sums(to_output, tf.unstack(outputs), 1)
+        return tf.reshape(outputs, (-1, down * step, across * step, filters))[:, :rows, :columns]
 
     def _tiles(self, maps: Tensor, down: int, across: int) -> Tensor:
         """Cut maps into `[span, span, B, down, across·C]`: each place's pixel of every tile.
@@ -211,6 +246,15 @@ class Winograd:
 
 def _transform(matrix: np.ndarray, values: Tensor) -> Tensor:
     return tf.constant(matrix, values.dtype) @ tf.reshape(values, (matrix.shape[1], -1))
+
+
+def _sums(matrix: np.ndarray, parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Multiply a matrix by a column of tensors, and stack the results along an axis."""
+    terms = (
+        [w * part for w, part in zip(row, parts, strict=True) if abs(w) > 1e-9]
+        for row in matrix.tolist()
+    )
+    return tf.stack([tf.add_n(own) for own in terms], axis)
 
 
 # F(4×4, 3×3) takes a quarter of the multiplications. In float32 it is good to about 2e-6.

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from dg_keras.algorithms import Algorithm
+from dg_keras.backend.allocator import keeping_freed_memory
 from dg_keras.backend.worker import is_cancelled
 from dg_keras.errors import DIVERGED, Diverged, UserError
 from dg_keras.metrics.detection import DETECTION_ACCURACY
@@ -87,6 +88,7 @@ class Loop:
     def is_over(self) -> bool:
         return self.plan.steps in (self.progress.step, self.progress.cut_short_of)
 
+    @keeping_freed_memory()
     def run(self, monitor: Monitor | None) -> None:
         """Train to the end. Only the chief has a `monitor`, and only it writes."""
         progress, steps, stride = self.progress, self.plan.steps, 1

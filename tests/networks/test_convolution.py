@@ -8,7 +8,7 @@ from dg_keras.networks.convolution import SMALL_TILES, convolve
 FORMS = {
     "whole tiles": (8, 12, 1, 128, 130),
     "part tiles": (7, 14, 1, 128, 130),
-    "narrow tiles": (17, 18, 1, 64, 65),
+    "fused tiles": (17, 18, 1, 64, 65),
     "patches": (2, 3, 1, 128, 130),
     "one pixel": (1, 1, 1, 128, 130),
     "strided patches": (7, 8, 2, 128, 130),

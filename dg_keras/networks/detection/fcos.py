@@ -51,7 +51,7 @@ class Tower(keras.Layer):
         outputs = []
         for maps in levels:
             for convolve, norm in zip(self.convs, self.norms, strict=True):
-                maps = ops.relu(norm(convolve(maps, training=training)))
+                maps = norm(convolve(maps, training=training), training=training)
             outputs.append(flatten_maps(self.last(maps, training=training), self.last.filters))
         return ops.concatenate(outputs, axis=1)
 

@@ -4,8 +4,9 @@ Layers have their weights as soon as they are made, initialised as torchvision's
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import keras
@@ -13,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from dg_keras.backend.fusing import fused
 from dg_keras.errors import UserError
 from dg_keras.networks.backbones.backbone import (
     CONVOLUTIONAL_PYRAMID,
@@ -20,7 +22,7 @@ from dg_keras.networks.backbones.backbone import (
     ConvolutionalBackbone,
 )
 from dg_keras.networks.backbones.transformer import TOKEN_STRIDE, Transformer
-from dg_keras.networks.convolution import convolve
+from dg_keras.networks.convolution import convolve, repays_fusing
 from dg_keras.networks.network import register
 from dg_keras.tensors import Tensor
 
@@ -248,7 +250,7 @@ def dense(in_width: int, out_width: int, **options: Any) -> keras.layers.Dense:
 
 
 class GroupNorm(keras.Layer):
-    """GroupNorm as per-channel sums and one multiply-add.
+    """GroupNorm, as per-channel sums and one multiply-add, and then a ReLU.
 
     With Keras's, which broadcasts over five axes, `detection_frozen` takes 1.16 times as long.
     """
@@ -257,21 +259,36 @@ class GroupNorm(keras.Layer):
         super().__init__(**kwargs)
         if groups < 1 or channels % groups:
             raise UserError(f"norm_groups ({groups}) must divide the {channels} channels.")
-        self.channels, self.groups, self.epsilon = channels, groups, epsilon
+        self.groups, self.epsilon = groups, epsilon
         self.gamma = self.add_weight((channels,), "ones", name="gamma", autocast=False)
         self.beta = self.add_weight((channels,), "zeros", name="beta", autocast=False)
         self.built = True
 
-    def call(self, maps: Tensor) -> Tensor:
-        maps = ops.cast(maps, self.variable_dtype)
-        mean = self._group_mean(maps)
-        variance = ops.relu(self._group_mean(ops.square(maps)) - ops.square(mean))
-        scale = ops.rsqrt(variance + self.epsilon) * self.gamma
-        return ops.cast(maps * scale + (self.beta - mean * scale), self.compute_dtype)
+    def call(self, maps: Tensor, training: bool = False) -> Tensor:
+        form = _fused_norm if training and repays_fusing(maps) else _plain_norm
+        given = maps, self.gamma, self.beta
+        exact = (ops.convert_to_tensor(part, self.variable_dtype) for part in given)
+        return ops.cast(form(self.groups, self.epsilon)(*exact), self.compute_dtype)
 
-    def _group_mean(self, maps: Tensor) -> Tensor:
+
+def _plain_norm(groups: int, epsilon: float) -> Callable[..., Tensor]:
+    def group_mean(maps: Tensor) -> Tensor:
         """Give each channel the mean over its group, as `[B, 1, 1, C]`."""
-        width = self.channels // self.groups
-        sums = ops.reshape(ops.sum(maps, axis=(1, 2)), (-1, self.groups, width))
-        means = ops.sum(sums, axis=2, keepdims=True) / (maps.shape[1] * maps.shape[2] * width)
-        return ops.reshape(ops.tile(means, (1, 1, width)), (-1, 1, 1, self.channels))
+        _, rows, columns, channels = maps.shape
+        width = channels // groups
+        sums = ops.reshape(ops.sum(maps, axis=(1, 2)), (-1, groups, width))
+        means = ops.sum(sums, axis=2, keepdims=True) / (rows * columns * width)
+        return ops.reshape(ops.tile(means, (1, 1, width)), (-1, 1, 1, channels))
+
+    def norm(maps: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+        mean = group_mean(maps)
+        variance = ops.relu(group_mean(ops.square(maps)) - ops.square(mean))
+        scale = ops.rsqrt(variance + epsilon) * gamma
+        return ops.relu(maps * scale + (beta - mean * scale))
+
+    return norm
+
+
+@cache  # So that all layers share what is compiled.
+def _fused_norm(groups: int, epsilon: float) -> Callable[..., Tensor]:
+    return fused(_plain_norm(groups, epsilon))

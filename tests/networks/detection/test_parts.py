@@ -142,14 +142,25 @@ def test_the_proposal_head_gives_the_same_at_chosen_anchors_as_on_whole_levels()
     )
 
 
-def test_group_norm_equals_that_of_keras():
+@pytest.mark.parametrize("training", [False, True])
+def test_group_norm_and_its_gradient_equal_those_of_keras(training, monkeypatch):
+    monkeypatch.setattr("dg_keras.networks.detection.pyramid.repays_fusing", lambda _: True)
     random = np.random.default_rng(0)
-    maps = random.normal(1, 2, (2, 3, 5, 12)).astype("float32")
+    maps = tf.constant(random.normal(1, 2, (2, 3, 5, 12)), "float32")
     ours, theirs = GroupNorm(12, 3), keras.layers.GroupNormalization(3, epsilon=1e-5)
     theirs.build(maps.shape)
     ours.set_weights(random.normal(size=(2, 12)))
     theirs.set_weights(ours.get_weights())
-    np.testing.assert_allclose(ours(maps), theirs(maps), atol=1e-5)
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(maps)
+        found, wanted = tf.sin(ours(maps, training=training)), tf.sin(tf.nn.relu(theirs(maps)))
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+    slopes = (
+        tape.gradient(found, [maps, *ours.weights]),
+        tape.gradient(wanted, [maps, *theirs.weights]),
+    )
+    for own, other in zip(*slopes, strict=True):
+        np.testing.assert_allclose(own, other, atol=1e-4)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
