@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -232,16 +232,23 @@ def widespread_flaws(
 
     One dark photo may be of a dark scene. Many are of another camera.
     """
-    groups = group_by(facts, group_of)
+    sizes, deep = Counter[tuple](), Counter[tuple]()  # By group, of which () is all the images.
+    flawed: dict[tuple, list[Key]] = defaultdict(list)
+    for key, own in facts.items():
+        for group in ((), (group_of(key),)):
+            sizes[group] += 1
+            deep[group] += bool(own.bits)
+            if own.flaw:
+                flawed[group].append(key)
     found: dict[Flaw, dict[Key, None]] = defaultdict(dict)
-    for group in (list(facts), *(own for own in groups.values() if len(own) > 1)):
-        for flaw, having in group_by(group, lambda key: facts[key].flaw).items():
-            if flaw is None or flaw in _HARMLESS:
+    for group, size in sizes.items():
+        for flaw, having in group_by(flawed[group], lambda key: facts[key].flaw).items():
+            if flaw is None or flaw in _HARMLESS or (group and size == 1):
                 continue
-            exposed = [key for key in group if facts[key].bits or flaw not in _OF_THE_RANGE]
+            exposed = deep[group] if flaw in _OF_THE_RANGE else size
             share = _NARROW_SHARE if flaw == "narrow" else ODD_SHARE
-            is_many = len(having) > max(FEW, share * len(exposed))
-            is_all = len(having) == len(group) and flaw != "corrupt"
+            is_many = len(having) > max(FEW, share * exposed)
+            is_all = len(having) == size and flaw != "corrupt"
             if is_many or is_all:
                 found[flaw] |= dict.fromkeys(having)
     return {flaw: list(having) for flaw, having in found.items()}

@@ -6,7 +6,6 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
 from PIL import Image
@@ -29,15 +28,17 @@ def all_files(folder: Path) -> list[Path]:
 
     Links are followed, except back into a folder above. Hidden folders are left out.
     """
-    entries = list(islice(_walk(folder, ancestors=()), limits.MAX_FOLDER_ENTRIES + 1))
-    if len(entries) > limits.MAX_FOLDER_ENTRIES:
-        raise UserError(f"{folder}: over the limit of {limits.MAX_FOLDER_ENTRIES:,} files.")
-    return [path for path, is_file in entries if is_file]
+    return list(_each_file(folder))
 
 
 def image_files(folder: Path) -> list[Path]:
     """List the files under `folder` that are images, or are named as such."""
-    return [path for path in all_files(folder) if is_image(path)]
+    return list(each_image_file(folder))
+
+
+def each_image_file(folder: Path) -> Iterator[Path]:
+    """Yield the `image_files` as they are found."""
+    return filter(is_image, _each_file(folder))
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -60,6 +61,14 @@ def is_image(path: Path) -> bool:
         return True
     except (OSError, ValueError, SyntaxError):
         return False
+
+
+def _each_file(folder: Path) -> Iterator[Path]:
+    for count, (path, is_file) in enumerate(_walk(folder, ancestors=()), start=1):
+        if count > limits.MAX_FOLDER_ENTRIES:
+            raise UserError(f"{folder}: over the limit of {limits.MAX_FOLDER_ENTRIES:,} files.")
+        if is_file:
+            yield path
 
 
 def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[tuple[Path, bool]]:

@@ -11,7 +11,7 @@ nothing, so a drawn split does; but none is left out of training or of a score f
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cache
 from weakref import WeakKeyDictionary
 
@@ -110,9 +110,7 @@ class Copies:
         return len(files) / sum(self._class_sizes[pair] for pair in classes)
 
     def _is_burst(self, files: np.ndarray) -> bool:
-        if len(files) > _LONGEST_BURST:
-            return False
-        if len(files) > _MOST_COPIES and self._share_of_domain(files) > 1 / 2:
+        if not _is_short(files, self._share_of_domain):
             return False
         by_classes = Counter(frozenset(self._files[file][0].class_names) for file in files)
         return max(by_classes.values()) > 3 / 4 * len(files)
@@ -121,13 +119,9 @@ class Copies:
         """Record as copies the few files that gain no neighbour when their radius is widened."""
         for example in self._examples(scene):
             del self.radius_of[example]
-        for radius in sorted(r for r in _RADII if r * _ISOLATION <= NEAR):
-            tight, loose = chains(radius)[scene], chains(radius * _ISOLATION)[scene]
-            sizes = _chain_sizes(tight)
-            for at in np.flatnonzero((sizes == _chain_sizes(loose)) & (sizes <= _MOST_COPIES)):
-                for example in self._files[scene[at]]:
-                    self.picture_of[example] = (radius, int(tight[at]))
-                    self.radius_of[example] = radius
+        for file, radius, chain in _isolated(scene, chains):
+            for example in self._files[file]:
+                self.picture_of[example], self.radius_of[example] = (radius, chain), radius
 
     def _divide_scene(self, scene: np.ndarray, chains: Chains, radii: tuple[int, ...]) -> None:
         """Record a scene, split at ever smaller radii until no part is over a third of a domain."""
@@ -136,6 +130,34 @@ class Copies:
         elif tighter := radii[1:]:
             for part in _group_by_chain(scene, chains(tighter[0])):
                 self._divide_scene(part, chains, tighter)
+
+
+def alike_at_one_site(hashes: np.ndarray) -> list[list[int]]:
+    """List the positions of the distinct, unlabelled files that `Copies` takes for one picture."""
+    picture_of: dict[int, Hashable] = {}
+    if chains := _chains(hashes, np.zeros(len(hashes), bool)):
+        for chain in _group_by_chain(np.arange(len(hashes)), chains(NEAR)):
+            if _is_short(chain, lambda files: len(files) / len(hashes)):
+                picture_of |= dict.fromkeys(chain.tolist(), int(chain[0]))
+            else:
+                picture_of |= {file: tuple(key) for file, *key in _isolated(chain, chains)}
+    return [same for same in group_by(sorted(picture_of), picture_of.get).values() if same[1:]]
+
+
+def _is_short(chain: np.ndarray, share_of_domain: Callable[[np.ndarray], float]) -> bool:
+    """Tell whether a chain has few enough files to be a burst."""
+    if len(chain) > _LONGEST_BURST:
+        return False
+    return len(chain) <= _MOST_COPIES or share_of_domain(chain) <= 1 / 2
+
+
+def _isolated(scene: np.ndarray, chains: Chains) -> Iterator[tuple[int, int, int]]:
+    """Yield the files whose chain stays small at a wider radius, with their radius and chain."""
+    for radius in sorted(r for r in _RADII if r * _ISOLATION <= NEAR):
+        tight, loose = chains(radius)[scene], chains(radius * _ISOLATION)[scene]
+        sizes = _chain_sizes(tight)
+        for at in np.flatnonzero((sizes == _chain_sizes(loose)) & (sizes <= _MOST_COPIES)):
+            yield int(scene[at]), radius, int(tight[at])
 
 
 def _digests_without_blanks(
