@@ -5,14 +5,16 @@ that it was made from. Receipts hold no names.
 """
 
 import hashlib
-import heapq
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from dg_keras import files
 from dg_keras.errors import UserError
@@ -34,7 +36,7 @@ def claimed(
     targets: Iterable[Path],
     *,
     inputs: Iterable[Path] = (),
-    made_from: Iterable[str] = (),
+    made_from: Collection[str] = (),
     set_aside: bool = False,
 ) -> Iterator[None]:
     """Keep `targets` for this block to write through `files.atomic`, or raise `UserError`.
@@ -49,10 +51,10 @@ def claimed(
         set_aside: rename a file that someone else wrote or changed, and go on. This suits a
             folder that is a command's own, where nobody chose the files' names.
     """
-    targets, made_from = list(targets), list(made_from)
+    targets = list(targets)
     require_replaceable(targets, inputs=inputs, made_from=made_from, set_aside=set_aside)
-    items = set(map(_short_hash, made_from))
-    sample = heapq.nsmallest(_SAMPLED_ITEMS, items)
+    items = _hashes_of(made_from)
+    sample = [f"{item:016x}" for item in items[:_SAMPLED_ITEMS].tolist()]
 
     def before_replacing(target: Path, new: Path) -> None:
         for path in _others_files(target, items, set_aside):
@@ -79,7 +81,7 @@ def require_replaceable(
     targets: Iterable[Path],
     *,
     inputs: Iterable[Path] = (),
-    made_from: Iterable[str] = (),
+    made_from: Collection[str] = (),
     set_aside: bool = False,
 ) -> None:
     """Raise the error that `claimed` would raise now, and write nothing."""
@@ -90,7 +92,7 @@ def require_replaceable(
             raise UserError(f"Cannot write in {folder}: {place} is not a folder.")
     if present := [target for target in targets if target.exists()]:
         _require_no_inputs(present, inputs)
-        items = set(map(_short_hash, made_from))
+        items = _hashes_of(made_from)
         for target in present:
             _others_files(target, items, set_aside)
 
@@ -101,7 +103,7 @@ def is_ours(path: Path) -> bool:
     return bool(receipt and path.exists() and _checksum(path) in receipt.checksums)
 
 
-def _others_files(target: Path, items: set[str], set_aside: bool) -> list[Path]:
+def _others_files(target: Path, items: np.ndarray, set_aside: bool) -> list[Path]:
     """List the files to set aside, or raise for one that must stay where it is."""
     if not target.exists():
         return []
@@ -111,7 +113,7 @@ def _others_files(target: Path, items: set[str], set_aside: bool) -> list[Path]:
         return []
     receipt, remedy = _receipt_of(target), ", or move or delete it first"
     sample = receipt.sample if receipt else []
-    if items and sample and 2 * len(items.intersection(sample)) <= len(sample):
+    if items.size and sample and 2 * sum(_holds(items, each) for each in sample) <= len(sample):
         raise _refusal(target, "was made from other data", remedy)
     if is_ours(target):
         return []
@@ -190,6 +192,18 @@ def _entries(folder: Path) -> list[Path]:
         if path.name.casefold() not in _LITTER
         and not path.name.startswith(("._", files.PARTIAL_PREFIX))
     )
+
+
+def _hashes_of(items: Collection[str]) -> np.ndarray:
+    """Give the distinct `_short_hash`es as sorted numbers, which take eight bytes each."""
+    hashes = np.fromiter((int(_short_hash(item), 16) for item in items), np.uint64, len(items))
+    hashes.sort()  # `np.unique` would take several times the room.
+    return np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))
+
+
+def _holds(hashes: np.ndarray, short_hash: str) -> bool:
+    at = bisect_left(hashes, short_hash, key="{:016x}".format)
+    return at < len(hashes) and f"{hashes[at]:016x}" == short_hash
 
 
 def _short_hash(text: str) -> str:

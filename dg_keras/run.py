@@ -147,7 +147,8 @@ class Run:
             >>> item.label in run.classes
             True
         """
-        answers = self.predict_each(images, threshold=threshold, precision=precision, **flags)
+        flags |= {"threshold": threshold, "precision": precision}
+        answers = self._answers(images, flags, pauses=False)
         items: list[Any] = []
         try:
             items.extend(answers)
@@ -167,7 +168,7 @@ class Run:
         precision: str = "auto",
         **flags: Any,
     ) -> Iterator[Any]:
-        """Predict one image at a time, so that only the list of files stays in memory.
+        """Predict one image at a time, so that memory does not grow with the answers.
 
         Files are whole by the time of the last item. If you stop before that, the rows so far are
         kept, with the counts in FILE.partial.counts.csv, and nothing is totalled.
@@ -182,10 +183,12 @@ class Run:
             >>> [item.image_name for item in dg.load_run(run_folder).predict_each(frames)]
             ['0', '1']
         """
+        flags |= {"threshold": threshold, "precision": precision}
+        return self._answers(images, flags, pauses=True)
+
+    def _answers(self, images: Any, flags: dict[str, Any], pauses: bool) -> Iterator[Any]:
         self.latest = PredictionSummary()  # A refused call leaves nothing of the one before.
-        answers, self.latest = predict_each(
-            self.model, images, threshold=threshold, precision=precision, **flags
-        )
+        answers, self.latest = predict_each(self.model, images, pauses, **flags)
         return answers
 
     def evaluate(self, dataset: Any = None, split: str | None = None, **keys: Any) -> Results:

@@ -8,7 +8,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -174,7 +174,12 @@ class Gallery:
 
 @contextmanager
 def new_gallery(
-    folder: Path, names: Sequence[str], made_from: Sequence[str], title: str, note: str, order: str
+    folder: Path,
+    names: Sequence[str],
+    made_from: Collection[str],
+    title: str,
+    note: str,
+    order: str,
 ) -> Iterator[Gallery]:
     """Open a gallery for pictures of these names. `order` names the order in which they come.
 
@@ -192,7 +197,7 @@ def gallery_of_predictions(
     named: Mapping[str, Source],
     classes: Sequence[str],
     threshold: float,
-    made_from: Sequence[str] = (),
+    made_from: Collection[str] = (),
 ) -> Iterator[Callable[..., None]]:
     """Yield a function that draws a named image's prediction, or shows why it has none."""
 
@@ -209,7 +214,7 @@ def gallery_of_predictions(
         yield draw
 
 
-def require_room(folder: Path, names: Sequence[str], made_from: Sequence[str]) -> None:
+def require_room(folder: Path, names: Sequence[str], made_from: Collection[str]) -> None:
     """Refuse a folder in which a page or a picture would replace anything but an earlier one."""
     outputs.require_replaceable(_files(folder, names), made_from=made_from)
 

@@ -11,29 +11,29 @@ import logging
 import math
 import os
 import sys
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections import ChainMap, defaultdict, deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from dg_keras.backend.startup import code_versions, processor_flags, version_of
 from dg_keras.backend.units import Once
-from dg_keras.data.dataset import group_by
 from dg_keras.data.io.images import some_files
 from dg_keras.data.prediction import Scale
 from dg_keras.errors import UserError, counted
 from dg_keras.geo.map_files import MapFiles
 from dg_keras.geo.mosaic import Mosaic, Patch
 from dg_keras.predict import file_facts
+from dg_keras.predict.disk_dict import DiskDict
 from dg_keras.predict.file_facts import Inspected, cut_into_units
 from dg_keras.predict.given_images import GivenImages, require_suitable
 from dg_keras.predict.model import Model
 from dg_keras.predict.photos import Attempt, KnownPhoto, Reader, Unread
-from dg_keras.predict.scale import Group, ScaledReader, groups_to_search
+from dg_keras.predict.scale import Group, ScaledReader, SearchGroups
 from dg_keras.predict.store import Record, key_of, store_of
 from dg_keras.progress import progress_bar
 
@@ -77,6 +77,7 @@ class _Network:
 
     model: Once[Model]
     precision: str
+    may_change: bool
 
     def traits(self, _: object = None) -> Traits:
         model = self.model()
@@ -102,7 +103,7 @@ class _Network:
         A photo that has changed since it was inspected has None for its readings.
         """
         model = self.model()
-        if model.state() != (expected.state or model.first_state):
+        if self.may_change and model.state() != (expected.state or model.first_state):
             raise UserError("The network was changed while it predicted. Call `predict` again.")
         predictor = model.predictor_in(self.precision).observing().image_by_image()
         if (model.checksum, _engine_of(predictor)) != (expected.checksum, expected.engine):
@@ -122,23 +123,32 @@ class _Network:
 class Job:
     """One command's use of a model on some images. It loads the network only if it must.
 
+    Args:
+        pauses: True if a program runs between the answers. It could then change the network, so
+            every weight is digested for each unit, and not only at the start.
+
     Attributes:
         threshold: the score above which a box counts.
     """
 
     def __init__(
-        self, model: Model, given: GivenImages, threshold: float | None, precision: str
+        self,
+        model: Model,
+        given: GivenImages,
+        threshold: float | None,
+        precision: str,
+        pauses: bool = False,
     ) -> None:
         self._model, self._given, self._workers = model, given, given.workers
-        self._network = _Network(model.for_units, precision)
-        sources = list(given.named.values())
+        self._network = _Network(model.for_units, precision, may_change=pauses)
+        sources = given.named.values()
         self._reads = [
             model.folder.config_file,
             model.folder.model,
             *some_files(sources),
         ]
         self._traits = traits = self._open_store()
-        require_suitable(sources, traits.feature_width)
+        require_suitable(list(islice(sources, 1)), traits.feature_width)
         self.threshold = traits.threshold if threshold is None else threshold
         # The boxes for the run's own threshold serve every higher one.
         self._lowest = min(self.threshold, traits.complete_above)
@@ -150,39 +160,41 @@ class Job:
             )
             windows = replace(training.window_size, pixel_size=None)
         self._settings = key_of(traits, float(self._lowest), windows)
-        self._inspected, self._count_read = given.inspected, 0
+        self._inspected: Mapping[str, Inspected | UserError] = given.inspected
+        self._count_read = 0
 
     def attempts(self, maps: MapFiles | None = None) -> Iterator[Attempt]:
         """Answer for each image in turn: for a mosaic or its patches by windows."""
         named = self._given.named
 
-        def mosaic_of(name: str) -> Mosaic | None:
-            source = named[name]
-            mosaic = source.mosaic if isinstance(source, Patch) else source
+        def mosaic_of(pair: tuple[str, Any]) -> Mosaic | None:
+            mosaic = pair[1].mosaic if isinstance(pair[1], Patch) else pair[1]
             return mosaic if isinstance(mosaic, Mosaic) else None
 
-        of_photos = self._of_photos([name for name in named if not mosaic_of(name)])
-        for mosaic, names in groupby(named, mosaic_of):
+        of_photos = self._of_photos(
+            DiskDict((x[0], None) for x in named.items() if not mosaic_of(x))
+        )
+        for mosaic, pairs in groupby(named.items(), mosaic_of):
             if mosaic:
-                yield from self._of_mosaic(mosaic, {name: named[name] for name in names}, maps)
+                yield from self._of_mosaic(mosaic, dict(pairs), maps)
             else:
-                yield from (next(of_photos) for _ in names)
+                yield from (next(of_photos) for _ in pairs)
         next(of_photos, None)  # This ends its progress bar.
 
     def scale_of(self, mosaic: Mosaic) -> Scale:
         """Search for the scale of a mosaic whose pixel size does not settle it."""
-        (known,) = file_facts.inspected([mosaic], self._workers)
+        known = file_facts.identified(mosaic, self._workers)
         if isinstance(known, UserError):
             raise known
         part = "search", mosaic.windows_at(1)
         scale: Scale = self._result(self._unit(ScaledReader.of_mosaic, [mosaic], [known], (), part))
         return scale
 
-    def _of_photos(self, names: list[str]) -> Iterator[Attempt]:
+    def _of_photos(self, names: Collection[str]) -> Iterator[Attempt]:
         given = self._given
-        if unseen := [name for name in names if name not in self._inspected]:
-            found = file_facts.inspected([given.named[name] for name in unseen], self._workers)
-            self._inspected = self._inspected | dict(zip(unseen, found, strict=True))
+        if unseen := DiskDict((n, given.named[n]) for n in names if n not in given.inspected):
+            found = file_facts.inspected(unseen, self._workers)
+            self._inspected = ChainMap(found, given.inspected)  # type: ignore[arg-type]
         if not isinstance(self._reader, ScaledReader):
             return self._each("Predicting", names, partial(self._on_photos, Reader.as_usual))
         groups = self._searched(names) if given.scale == "auto" else {}
@@ -193,37 +205,36 @@ class Job:
 
         return self._each("Predicting", names, unit_of)
 
-    def _searched(self, names: list[str]) -> dict[str, Group]:
+    def _searched(self, names: Iterable[str]) -> Mapping[str, Group]:
         """Choose a step for the group of each photo whose scale is not known."""
-        given = self._given
-        sizes = {
-            name: known.size
-            for name in names
-            if isinstance(known := self._inspected[name], Inspected)
-            and known.size
-            and name not in given.known_scales
-        }
-        searches = []
-        for own in group_by(sizes, given.batches.get).values():
-            found = groups_to_search({name: sizes[name] for name in own}, given.named, given.groups)
-            searches += [(members, sample, len(found)) for members, sample in found]
+        given, by_batch = self._given, defaultdict[Any, DiskDict[tuple[int, int]]](DiskDict)
+        for name in names:
+            known = self._inspected[name]
+            if isinstance(known, Inspected) and known.size and name not in given.known_scales:
+                by_batch[given.batches.get(name)][name] = known.size
+        batches = [(own, SearchGroups(own, given.named, given.groups)) for own in by_batch.values()]
+        searches = [(groups, key) for _, groups in batches for key in groups.counts]
 
         def usual(own: Sequence[str]) -> _Unit:
             return self._on_photos(ScaledReader.at_scales, own, [None] * len(own))
 
         def search(number: int) -> _Unit:
-            _, sample, among = searches[number]
-            return self._on_photos(ScaledReader.of_group, sample, among)
+            groups, key = searches[number]
+            return self._on_photos(ScaledReader.of_group, groups.sample(key), len(groups.counts))
 
-        for _ in self._each(
-            SEARCHING, [name for _, sample, _ in searches for name in sample], usual
-        ):
+        sampled = [name for groups, key in searches for name in groups.sample(key)]
+        for _ in self._each(SEARCHING, sampled, usual):
             pass  # Apart from the searches, so that workers share them and a kill loses few.
         steps = self._results(SEARCHING, "group", search, len(searches), len(searches), most_each=1)
-        groups: dict[str, Group] = {}
-        for (members, _, _), chosen in zip(searches, steps, strict=True):
-            groups |= dict.fromkeys(members, Group(chosen, len(members)))
-        return groups
+        chosen = {
+            (groups, key): Group(step, groups.counts[key])
+            for (groups, key), step in zip(searches, steps, strict=True)
+        }
+        return DiskDict(
+            (name, chosen[groups, groups.of(name, size)])
+            for sizes, groups in batches
+            for name, size in sizes.items()
+        )
 
     def _of_mosaic(
         self, mosaic: Mosaic, named: Mapping[str, Any], maps: MapFiles | None
@@ -235,7 +246,7 @@ class Job:
         places = [patch.place for patch in named.values() if isinstance(patch, Patch)]
         windows, total = mosaic.windows, math.prod(mosaic.windows.shape)
         cuts = cut_into_units(total, self._traits.batch_size)
-        (known,) = file_facts.inspected([mosaic], self._workers)
+        known = file_facts.identified(mosaic, self._workers)
 
         def stretch(number: int) -> _Unit:
             # Each has a key of its own, or it would have to read the records of all the others.
@@ -260,27 +271,24 @@ class Job:
             yield UserError(str(error))
 
     def _each(
-        self, title: str, names: Sequence[str], unit_of: Callable[[Sequence[str]], _Unit]
+        self, title: str, names: Collection[str], unit_of: Callable[[Sequence[str]], _Unit]
     ) -> Iterator[Attempt]:
         """Answer for photos in turn. One that repeats another finds that one's answer stored."""
-        by_content: dict[str, str] = {}
+        firsts = DiskDict[str]()  # The first name that has each content.
         for name in names:
             if isinstance(known := self._inspected[name], Inspected):
-                by_content.setdefault(known.content, name)
-        firsts = list(by_content.values())
-        del by_content
+                firsts.setdefault(known.content, name)
         cuts = cut_into_units(len(firsts), self._traits.batch_size)
 
         def unit_at(number: int) -> _Unit:
-            return unit_of(firsts[cuts[number].start : cuts[number].stop])
+            return unit_of([name for _, name in firsts.items_at(cuts[number])])
 
         results = self._results(title, "image", unit_at, len(cuts), len(firsts))
-        found, due = chain.from_iterable(results), 0
+        found = chain.from_iterable(results)
         for name in names:
             if isinstance(known := self._inspected[name], UserError):
                 yield known
-            elif due < len(firsts) and name == firsts[due]:
-                due += 1
+            elif name == firsts[known.content]:
                 yield next(found)
             else:
                 yield self._result(unit_of([name]))[0]

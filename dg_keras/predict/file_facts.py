@@ -8,10 +8,11 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +27,7 @@ from dg_keras.data.io.bands import Banded
 from dg_keras.data.io.images import Flaw
 from dg_keras.errors import UserError
 from dg_keras.geo.mosaic import Mosaic
+from dg_keras.predict.disk_dict import DiskDict
 from dg_keras.progress import progress_bar
 
 SECONDS_TO_SETTLE = 2
@@ -49,19 +51,17 @@ class Inspected(NamedTuple):
 
     @classmethod
     def of(cls, content: str, stamp: int | None, size: Any = None, *flaw: Any) -> "Inspected":
-        return cls(content, stamp, size and _shared(tuple(size)), *flaw)
+        return cls(content, stamp, size and tuple(size), *flaw)
 
 
-_shared = lru_cache(maxsize=1024)(lambda size: size)  # A camera's photos are all of one size.
+def inspected(named: Mapping[str, Any], workers: Workers) -> DiskDict[Inspected | UserError]:
+    """Read each photo or row of features through, unless that has been done."""
+    return remembered(_inspect, named, Inspected.of, workers, "Checking")
 
 
-def inspected(sources: Sequence[Any], workers: Workers) -> list[Inspected | UserError]:
-    """Read each photo, mosaic or row of features through, unless that has been done."""
-    photos = [source for source in sources if not isinstance(source, Mosaic)]
-    mosaics = [_as_file(source) for source in sources if isinstance(source, Mosaic)]
-    of_photos = iter(remembered(_inspect, photos, Inspected.of, workers, "Checking"))
-    of_mosaics = iter(remembered(_identify, mosaics, Inspected.of, workers, "Checking"))
-    return [next(of_mosaics if isinstance(source, Mosaic) else of_photos) for source in sources]
+def identified(mosaic: Mosaic, workers: Workers) -> Inspected | UserError:
+    """Read a mosaic through, unless that has been done."""
+    return remembered(_identify, {"": _as_file(mosaic)}, Inspected.of, workers, "Checking")[""]
 
 
 def is_unchanged(source: Any, known: Inspected) -> bool:
@@ -95,53 +95,58 @@ def cut_into_units(count: int, batch_size: int) -> list[range]:
 
 def remembered(
     function: Callable[[Any], list[Any]],
-    sources: Sequence[Any],
+    named: Mapping[str, Any],
     kind: Callable[..., Fact],
     workers: Workers,
     title: str,
-) -> list[Fact | UserError]:
+) -> DiskDict[Fact | UserError]:
     """Give `kind(*function(source))` for each source, or its error, which is never remembered.
 
     The function's results must suit JSON. Only files are remembered, or sent to the workers.
     """
-    facts: list[Any] = [None] * len(sources)
+    facts, new = DiskDict[Any](), DiskDict[Any]()
 
-    def key(at: int) -> bytes:
-        return os.fsencode(f"{function.__name__} {os.path.abspath(file_of(sources[at]) or '')}")  # noqa: PTH100
+    def note(name: str, found: list[Any] | UserError) -> None:
+        facts[name] = found if isinstance(found, UserError) else kind(*found)
 
-    def note(at: int, found: list[Any] | UserError) -> None:
-        facts[at] = found if isinstance(found, UserError) else kind(*found)
-
-    on_disk = [at for at, source in enumerate(sources) if file_of(source)]
-    if on_disk:
-        with suppress(*_COSTS_ONLY_TIME), _table() as table:
-            for at in progress_bar("Looking for changes", "file", on_disk, delay=2):
-                for stamp, fact in table.execute(_LOOK_UP, [key(at)]):
-                    if stamp == _stamp_of(sources[at]):
-                        note(at, json.loads(fact))
-    new = [at for at in on_disk if facts[at] is None]
+    recalled = chain(_recalled(function, named.values()), repeat(None))
+    sources = progress_bar("Looking for changes", "file", named.items(), delay=2)
+    for (name, source), known in zip(sources, recalled, strict=False):
+        if known or not file_of(source):
+            note(name, known or _attempt(function, source))
+        else:
+            facts[name], new[name] = None, source  # Each keeps its place.
     cuts = cut_into_units(len(new), FILES_PER_BATCH)
-    units = ([sources[new[n]] for n in cut] for cut in cuts)
-    reads = images.some_files([sources[at] for at in new])
-    results = workers.map(partial(_learn, function), units, reads=reads)
+    units = ([source for _, source in new.items_at(cut)] for cut in cuts)
+    results = workers.map(partial(_learn, function), units, reads=images.some_files(new.values()))
     with progress_bar(title, "file", total=len(new), delay=2) as bar:
         for cut, result in zip(cuts, results if new else (), strict=True):
             rows: list[tuple[bytes, int, str]] = []
-            for at, (stamp, found) in zip(new[cut.start : cut.stop], result, strict=True):
+            for (name, source), (stamp, found) in zip(new.items_at(cut), result, strict=True):
                 if isinstance(found, UserError):
-                    if workers.are_remote and isinstance(_attempt(function, sources[at]), list):
-                        raise unshared(sources[at])
+                    if workers.are_remote and isinstance(_attempt(function, source), list):
+                        raise unshared(source)
                 elif stamp is not None:
-                    rows.append((key(at), stamp, json.dumps(found)))
-                note(at, found)
+                    rows.append((_key(function, source), stamp, json.dumps(found)))
+                note(name, found)
             if rows:
                 with suppress(*_COSTS_ONLY_TIME), _table() as table:
                     table.executemany("REPLACE INTO seen VALUES (?, ?, ?)", rows)
             bar.update(len(cut))
-    for at, source in enumerate(sources):
-        if facts[at] is None:
-            note(at, _attempt(function, source))
     return facts
+
+
+def _recalled(function: Callable[[Any], list[Any]], sources: Collection[Any]) -> Iterator[Any]:
+    """Yield what is remembered of each source, or None. A fault of the table ends it early."""
+    if any(map(file_of, sources)):
+        with suppress(*_COSTS_ONLY_TIME), _table() as table:
+            for source in sources:
+                row = table.execute(_LOOK_UP, [_key(function, source)]).fetchone()
+                yield json.loads(row[1]) if row and row[0] == _stamp_of(source) else None
+
+
+def _key(function: Callable[[Any], list[Any]], source: Any) -> bytes:
+    return os.fsencode(f"{function.__name__} {os.path.abspath(file_of(source) or '')}")  # noqa: PTH100
 
 
 @contextmanager

@@ -6,22 +6,25 @@ everywhere: a fixed camera's frames look alike, but differ in just what is count
 """
 
 import os
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from dg_keras import files
-from dg_keras.data.dataset import Example, name_key
+from dg_keras.backend.units import Workers
+from dg_keras.data.dataset import name_key
 from dg_keras.data.domains.side_table import Grouping, SideTable, read_side_table
 from dg_keras.data.io import images, perceptual_hashes, tiff
-from dg_keras.data.io.image_facts import ImageFacts
-from dg_keras.data.splits.copies import Copies
+from dg_keras.data.splits.copies import alike_at_one_site
 from dg_keras.errors import UserError, counted
+from dg_keras.predict.disk_dict import DiskDict
 from dg_keras.predict.file_facts import remembered
 from dg_keras.predict.given_images import GivenImages, columns_to_total_by, short_hash
 
@@ -42,13 +45,11 @@ def without_copies(
     """
     table = read_side_table(Path(side_csv).expanduser()) if side_csv else None
     columns = columns_to_total_by(total_by)
-    paths = {name: source for name, source in given.named.items() if isinstance(source, Path)}
-    sets = _exact_copies(paths, given)
+    sets = _exact_copies(given)
     sides: dict[str, int] = {}
     repeats = {name for names in sets.values() for name in names[1:]}
-    distinct = {name: path for name, path in paths.items() if name not in repeats}
     # A listed photo that was saved again gets its own answer.
-    for versions in _resaved({} if given.are_listed else distinct, given):
+    for versions in () if given.are_listed else _resaved(given, repeats):
         own = {name: side for one, side in versions.items() for name in sets.get(one, [one])}
         # Likeness is no proof against a table that says they are of different places or days.
         if len(_first_of_each_group(list(own), table, columns)) <= 1:
@@ -73,7 +74,7 @@ def without_copies(
         f"there are copies among the images: {counted(len(copies), 'file')}, such as {copy}, "
         f"which repeats {original}. Each image is counted once{in_groups}."
     )
-    named = {name: source for name, source in given.named.items() if name not in left_out}
+    named = DiskDict(pair for pair in given.named.items() if pair[0] not in left_out)
     scales = {name: sides[name] / sides[copies[name]] for name in copies.keys() & sides.keys()}
     return replace(given, named=named, copies=copies, copy_scales=scales)
 
@@ -89,14 +90,18 @@ def _first_of_each_group(
     return list(firsts.values())
 
 
-def _exact_copies(paths: Mapping[str, Path], given: GivenImages) -> dict[str, list[str]]:
+def _files(given: GivenImages) -> Iterator[tuple[str, Path]]:
+    return (pair for pair in given.named.items() if isinstance(pair[1], Path))
+
+
+def _exact_copies(given: GivenImages) -> dict[str, list[str]]:
     """Find the sets of equal pictures, each under its first name.
 
     Only files whose fingerprints begin alike are read whole.
     """
-    firsts: dict[str, str] = {}
+    firsts = DiskDict[str]()
     alike: dict[str, list[str]] = {}
-    for name in paths:
+    for name, _ in _files(given):
         if (first := firsts.setdefault(given.fingerprints[name].partition("-")[0], name)) != name:
             alike.setdefault(first, [first]).append(name)
     sets: dict[str, list[str]] = {}
@@ -107,7 +112,7 @@ def _exact_copies(paths: Mapping[str, Path], given: GivenImages) -> dict[str, li
         same = defaultdict(list)
         for name in names:
             with suppress(UserError, OSError):  # It is reported when it is predicted.
-                same[_content(paths[name], by_pixels=metadata_differs)].append(name)
+                same[_content(given.named[name], by_pixels=metadata_differs)].append(name)
         sets |= {equal[0]: equal for equal in same.values() if len(equal) > 1}
     return sets
 
@@ -121,32 +126,21 @@ def _content(path: Path, *, by_pixels: bool) -> object:
     return tuple(map(files.sha256_of, [path, *beside]))
 
 
-def _resaved(paths: Mapping[str, Path], given: GivenImages) -> Iterator[dict[str, int]]:
+def _resaved(given: GivenImages, repeats: Container[str]) -> Iterator[dict[str, int]]:
     """Yield each set of one photo's versions, as their longer sides by name, largest first."""
-    sides = {
-        name: side
-        for name, path in paths.items()
-        if (side := given.sides.get(name) or _longer_side(path))
-    }
+    paths, sides = DiskDict[Path](), DiskDict[int]()
+    for name, path in _files(given):
+        if name not in repeats and (side := given.sides.get(name) or _longer_side(path)):
+            paths[name], sides[name] = path, side
 
     def kind_of(name: str) -> tuple[str, str, int]:
         """Files of one folder, format and size came from the camera together."""
-        return os.path.dirname(paths[name]), paths[name].suffix, sides[name]  # noqa: PTH120
+        path = paths[name]
+        return os.path.dirname(path), path.suffix, sides[name]  # noqa: PTH120
 
-    if len(set(map(kind_of, sides))) < 2:
+    if len(list(islice(groupby(paths, kind_of), 2))) < 2:
         return
-    order = sorted(sides, key=lambda name: (-sides[name], name.count("/"), len(name)))
-    sources = [paths[name] for name in order]
-    hashes = remembered(_likeness, sources, bytes.fromhex, given.workers, "Looking for copies")
-    facts = {
-        Example(name, "site", paths[name]): ImageFacts(digest=name, perceptual_hash=found)
-        for name, found in zip(order, hashes, strict=True)
-        if found and isinstance(found, bytes)
-    }
-    alike = defaultdict(list)
-    for example, picture in Copies(facts, facts).picture_of.items():
-        alike[picture].append(example.name)
-    for names in alike.values():
+    for names in _alike(paths, sides, given.workers):
         while len(names) > 1:
             first, *others = names
             candidates = {
@@ -158,6 +152,21 @@ def _resaved(paths: Mapping[str, Path], given: GivenImages) -> Iterator[dict[str
             if same:
                 yield {name: sides[name] for name in (first, *same)}
             names = [name for name in others if name not in same]
+
+
+def _alike(paths: DiskDict[Path], sides: DiskDict[int], workers: Workers) -> Iterator[list[str]]:
+    """Yield the sets of photos that look alike. In each, and among them, the largest come first."""
+    likenesses = remembered(_likeness, paths, str, workers, "Looking for copies")
+    ranks, hashes = array("q"), bytearray()
+    for at, (name, found) in enumerate(likenesses.items()):
+        if found and isinstance(found, str):
+            ranks.extend((at, len(name), name.count("/"), -sides[name]))
+            hashes += bytes.fromhex(found)
+    columns = np.reshape(ranks, (-1, 4)).T
+    order = np.lexsort(columns)
+    for same in alike_at_one_site(perceptual_hashes.as_array([bytes(hashes)])[order]):
+        positions = columns[0, order[same]].tolist()
+        yield [name for at in positions for name, _ in sides.items_at(range(at, at + 1))]
 
 
 def _likeness(path: Path) -> list[str]:

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -20,10 +20,11 @@ from dg_keras.backend.units import Workers
 from dg_keras.data.dataset import file_of
 from dg_keras.data.io import images, tiff
 from dg_keras.data.io.images import Source
-from dg_keras.data.io.walking import image_files
+from dg_keras.data.io.walking import each_image_file
 from dg_keras.data.prediction import Scale
 from dg_keras.errors import UserError, counted
 from dg_keras.pages.drawing import DRAWN_SUFFIX
+from dg_keras.predict.disk_dict import DiskDict
 from dg_keras.predict.file_facts import Inspected, remembered
 from dg_keras.predict.image_lists import is_list, listed_in
 
@@ -35,11 +36,14 @@ _SAMPLED_BYTES = 2048
 
 @dataclass(frozen=True)
 class GivenImages:
-    """A user's images by name, and what has been learnt of them before any is predicted."""
+    """A user's images by name, and what has been learnt of them before any is predicted.
 
-    named: dict[str, Any]
+    What every file has is in a `DiskDict`. Copy none into a list or a dict, or memory grows.
+    """
+
+    named: Mapping[str, Any]
     """Each image's `Source`, or its row of ready-made features."""
-    fingerprints: dict[str, str] = field(default_factory=dict)
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
     are_listed: bool = False
     """True if each was given by itself, so that the caller expects an answer in its place."""
     warnings: list[str] = field(default_factory=list)
@@ -49,15 +53,15 @@ class GivenImages:
     """The size of each copy that was saved anew, over that of its original."""
     scale: float | str = "auto"
     """The --scale, from `read_images`. The next two come with it."""
-    known_scales: dict[str, Scale] = field(default_factory=dict)
+    known_scales: Mapping[str, Scale] = field(default_factory=dict)
     """The scale of each photo for which it is given or recorded."""
     groups: dict[str, str] = field(default_factory=dict)
     """Each photo's group in a side table, which is likely to share a scale."""
     batches: dict[str, int] = field(default_factory=dict)
     """The batch in which each photo came to a site. Scales are searched within each."""
-    sides: dict[str, int] = field(default_factory=dict)
+    sides: Mapping[str, int] = field(default_factory=dict)
     """The longer side of each readable file that is no TIFF."""
-    inspected: dict[str, Inspected | UserError] = field(default_factory=dict)
+    inspected: Mapping[str, Inspected | UserError] = field(default_factory=dict)
     """Each photo's identity or fault, from `read_images`."""
     workers: Workers = field(default_factory=Workers)
     """Where the work on them is done."""
@@ -154,9 +158,8 @@ class _Finder:
     """Gathers the images that are given, in their order, with what a glance at each shows."""
 
     def __init__(self, workers: Workers) -> None:
-        self.named: dict[str, Source] = {}
-        self.fingerprints: dict[str, str] = {}
-        self.sides: dict[str, int] = {}
+        self.named = DiskDict[Source]()
+        self.fingerprints, self.sides = DiskDict[str](), DiskDict[int]()
         self._workers = workers
 
     def add_place(self, place: Path) -> None:
@@ -173,13 +176,14 @@ class _Finder:
         """Add a program's list, and tell whether each item is one image."""
         are_images = True
         for are_paths, run in groupby(enumerate(items), lambda pair: _is_path(pair[1])):
-            paths: dict[str, Path] = {}
+            paths = DiskDict[Path]()
             for at, item in run:
                 if not are_paths:
                     self.named[str(at)] = encoded = _encoded(item)
                     self.fingerprints[str(at)] = fingerprint_of(encoded)
                 elif is_list(path := Path(item).expanduser()):
-                    paths, are_images = self._joined(paths, path), False
+                    self._join(paths, path)
+                    are_images = False
                 else:
                     paths[Path(item).as_posix()] = path
             are_images &= self._add_paths(paths)
@@ -188,26 +192,24 @@ class _Finder:
             raise UserError(f"The image {names.most_common(1)[0][0]} is given twice.")
         return are_images
 
-    def _joined(self, paths: dict[str, Path], text_file: Path) -> dict[str, Path]:
+    def _join(self, paths: DiskDict[Path], text_file: Path) -> None:
         """Add a text file's paths. Lists in two folders may give one name to two files."""
         for name, path in listed_in(text_file).items():
             if (paths.get(name) or self.named.get(name, path)) != path:
                 name = path.as_posix()
             paths[name] = path
-        return paths
 
     def _add_paths(self, paths: Mapping[str, Path]) -> bool:
         """Add files, and the images in folders. Tell whether all were files."""
         are_files = True
-        for are_folders, run in groupby(paths, lambda name: paths[name].is_dir()):
-            names = list(run)
+        for are_folders, run in groupby(paths.items(), lambda pair: pair[1].is_dir()):
             if are_folders:
                 are_files = False
-                for name in names:
-                    self._add_folder(paths[name], name)
+                for name, path in run:
+                    self._add_folder(path, name)
                 continue
-            for name, glance in zip(names, self._glances([paths[n] for n in names]), strict=True):
-                if _made_as(path := paths[name], glance) not in (None, "patch"):
+            for name, path, glance in self._glanced(DiskDict(run)):
+                if _made_as(path, glance) not in (None, "patch"):
                     raise UserError(
                         f"{path} is a picture that dg-keras drew. Give only the originals."
                     )
@@ -216,24 +218,34 @@ class _Finder:
 
     def _add_folder(self, folder: Path, called: str) -> None:
         """Add its images, but none that dg-keras made of others, unless it has only patches."""
-        paths = image_files(folder)
-        glances = self._glances(paths)
-        kinds = list(map(_made_as, paths, glances))
-        wanted = None if None in kinds else "patch"
-        if wanted not in kinds:
-            but = " but those that dg-keras drew. Give the originals" if kinds else ""
+        above = f"{called.rstrip('/')}/" if called not in ("", ".") else ""
+        paths = DiskDict(
+            (above + "/".join(path.parts[len(folder.parts) :]), path)
+            for path in each_image_file(folder)
+        )
+        made: list[tuple[str, Path, _Glance]] = []
+        for name, path, glance in self._glanced(paths):
+            if _made_as(path, glance) is None:
+                self._add(name, path, glance)
+            else:
+                made.append((name, path, glance))
+        has_originals, ours = len(made) < len(paths), []
+        for name, path, glance in made:
+            if not has_originals and _made_as(path, glance) == "patch":
+                self._add(name, path, glance)
+            else:
+                ours.append(path)
+        if len(ours) == len(paths):
+            but = " but those that dg-keras drew. Give the originals" if ours else ""
             raise UserError(f"{folder} holds no images{but}.")
-        if ours := [path for path, kind in zip(paths, kinds, strict=True) if kind != wanted]:
+        if ours:
             count = counted(len(ours), "picture")
             log.info("Leaving out %s that dg-keras made, such as %s.", count, ours[0])
-        above = f"{called.rstrip('/')}/" if called not in ("", ".") else ""
-        for path, glance, kind in zip(paths, glances, kinds, strict=True):
-            if kind == wanted:
-                self._add(above + "/".join(path.parts[len(folder.parts) :]), path, glance)
 
-    def _glances(self, paths: Sequence[Path]) -> list[_Glance]:
+    def _glanced(self, paths: Mapping[str, Path]) -> Iterator[tuple[str, Path, _Glance]]:
         found = remembered(_glance, paths, _Glance, self._workers, "Listing")
-        return [_Glance() if isinstance(each, UserError) else each for each in found]
+        for (name, path), each in zip(paths.items(), found.values(), strict=True):
+            yield name, path, _Glance() if isinstance(each, UserError) else each
 
     def _add(self, name: str, path: Path, glance: _Glance) -> None:
         self.named[name], self.fingerprints[name] = path, glance.fingerprint

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import re
 import unicodedata
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from urllib.parse import urlparse
@@ -11,6 +13,7 @@ from urllib.request import url2pathname
 from dg_keras.data.io.text_files import read_text
 from dg_keras.data.io.walking import IMAGE_SUFFIXES
 from dg_keras.errors import UserError
+from dg_keras.predict.disk_dict import DiskDict
 
 log = logging.getLogger(__name__)
 SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
@@ -24,27 +27,30 @@ def is_list(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and path.is_file()
 
 
-def listed_in(text_file: Path) -> dict[str, Path]:
+def listed_in(text_file: Path) -> Mapping[str, Path]:
     """Give each path of a list by its name, as it is written there. One that recurs counts once.
 
     Relative paths start from the list's folder, or else from the current one. Lines above the
     first path that name no file, such as a column's heading, are passed over.
     """
-    text = read_text(text_file).replace("\r", "\n")
-    lines = list(filter(None, map(_unquoted, text.split("\n"))))
-    if "\0" in text or not lines:
+    text = read_text(text_file)
+    if "\0" in text or not any(_lines(text)):
         raise UserError(f"{text_file} lists no images. Write one path on each line, as UTF-8 text.")
-    start = _start_of(text_file, lines)
-    paths: dict[str, Path] = {}
-    for line in lines:
+    start = _start_of(text_file, text)
+    paths = DiskDict[Path]()
+    for line in _lines(text):
         name, is_there = _spelt(line, start)
-        is_heading = not paths and not Path(name).suffix and "/" not in name
+        is_heading = "/" not in name and not Path(name).suffix and not paths
         is_comment = line.startswith(_COMMENTS) and Path(name).suffix.lower() not in IMAGE_SUFFIXES
         if is_there or not (is_heading or is_comment or line.startswith("# ")):
             paths[Path(name).as_posix()] = _at(start, name)
         elif not line.startswith(_COMMENTS):
             log.warning("Warning: %s is taken for a heading in %s: no such file.", line, text_file)
     return paths
+
+
+def _lines(text: str) -> Iterator[str]:
+    return filter(None, (_unquoted(line[0]) for line in re.finditer(r"[^\r\n]+", text)))
 
 
 def _unquoted(line: str) -> str:
@@ -71,15 +77,15 @@ def _spelt(line: str, start: Path) -> tuple[str, bool]:
     return line, False
 
 
-def _start_of(text_file: Path, lines: list[str]) -> Path:
+def _start_of(text_file: Path, text: str) -> Path:
     """Find the folder from which more of a list's paths exist: its own, or the current one."""
-    tried = list(islice(lines, 0, None, len(lines) // _TRIED + 1))
+    tried = list(islice(_lines(text), 0, None, sum(1 for _ in _lines(text)) // _TRIED + 1))
     beside, here = (
         [_at(start, name) for name, is_there in (_spelt(x, start) for x in tried) if is_there]
         for start in (text_file.parent, Path())
     )
     if not (beside or here):
-        example = next((line for line in lines if Path(line).suffix), lines[0])
+        example = next((line for line in _lines(text) if Path(line).suffix), tried[0])
         raise UserError(
             f"{text_file}: no such image as {example!r:.200}, nor as any other line. Write one "
             "path on each line and nothing else, from the list's folder or from the current one."

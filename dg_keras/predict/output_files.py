@@ -21,6 +21,7 @@ from dg_keras.errors import UserError, counted
 from dg_keras.geo.map_files import MapFiles
 from dg_keras.pages import gallery
 from dg_keras.predict.classified import Classified, classified_rows
+from dg_keras.predict.disk_dict import DiskDict
 from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.model import Model
 from dg_keras.runs.run_data import data_files
@@ -54,11 +55,9 @@ class PredictionWriter:
         self._model, self._given, self._paths = model, given, paths
         self.targets = self._targets()
         side_csv, plots = paths.get("side_csv"), paths.get("plots")
-        sources = side_csv, plots, *given.named.values()
-        self._inputs = [*data_files(model.config), *filter(None, map(file_of, sources))]
-        self._made_from = list(given.fingerprints.values())
+        self._made_from = given.fingerprints.values()
         outputs.require_replaceable(
-            self.targets.values(), inputs=self._inputs, made_from=self._made_from
+            self.targets.values(), inputs=self._inputs(), made_from=self._made_from
         )
         if "draw" in paths:
             if model.recorded.inputs == "features":
@@ -73,7 +72,7 @@ class PredictionWriter:
     def writing(self, threshold: float) -> Iterator[AddAttempt]:
         """Give a function that takes each image's prediction or fault. Files are whole after."""
         named, classes, targets = self._given.named, self._model.classes, self.targets
-        claim = outputs.claimed(targets.values(), inputs=self._inputs, made_from=self._made_from)
+        claim = outputs.claimed(targets.values(), inputs=self._inputs(), made_from=self._made_from)
         with claim, ExitStack() as stack:
             opened, folder = stack.enter_context, self._paths.get("draw")
             draw = folder and opened(
@@ -112,6 +111,11 @@ class PredictionWriter:
             yield add
             if out:
                 self._finish_beside()
+
+    def _inputs(self) -> Iterator[Path]:
+        tables = map(self._paths.get, ("side_csv", "plots"))
+        sources = itertools.chain(tables, self._given.named.values())
+        return itertools.chain(data_files(self._model.config), filter(None, map(file_of, sources)))
 
     @contextmanager
     def _scales(self) -> Iterator[AddImage]:
@@ -268,19 +272,19 @@ def _coco_file(
 ) -> Iterator[AddImage]:
     """Open a COCO data set. Boxes go to the file as they come; only the images wait for the end."""
     ids = {name: number for number, name in enumerate(classes, start=1)}
-    listed: list[dict[str, Any]] = []
+    sizes = DiskDict[tuple[int, int]]()
     numbers = itertools.count(1)
 
     def add(name: str, sure: Prediction) -> None:
         assert sure.boxes is not None
-        width, height = images.upright_size(named[name])
-        listed.append({"id": len(listed) + 1, "file_name": name, "width": width, "height": height})
+        sizes[name] = images.upright_size(named[name])
+        image_id = len(sizes)
         boxes = sure.boxes.astype(float).round(2).tolist()
         for label, score, box in zip(sure.labels, sure.scores, boxes, strict=True):
             across, down = round(box[2] - box[0], 2), round(box[3] - box[1], 2)
             annotation = {
                 "id": next(numbers),
-                "image_id": len(listed),
+                "image_id": image_id,
                 "category_id": ids[label],
                 "bbox": [*box[:2], across, down],
                 "area": round(across * down, 2),
@@ -294,4 +298,8 @@ def _coco_file(
         categories = [{"id": number, "name": name} for name, number in ids.items()]
         file.write(f'{{"categories": {json.dumps(categories)},\n"annotations": [')
         yield add
-        file.write(f'\n],\n"images": {json.dumps(listed)}}}\n')
+        file.write('\n],\n"images": [')
+        for number, (name, (width, height)) in enumerate(sizes.items(), start=1):
+            image = {"id": number, "file_name": name, "width": width, "height": height}
+            file.write(("" if number == 1 else ", ") + json.dumps(image))
+        file.write("]}\n")

@@ -92,16 +92,20 @@ class BrokenImages(UserError):
 
 
 def predict_each(
-    model: Model, images: Any, *, cluster: Any = None, **flags: Any
+    model: Model, images: Any, pauses: bool, /, *, cluster: Any = None, **flags: Any
 ) -> tuple[Iterator[Any], PredictionSummary]:
-    """Check the arguments of `Run.predict`, and return its answers as a lazy iterator."""
+    """Check the arguments of `Run.predict`, and return its answers as a lazy iterator.
+
+    `pauses` is as `Job` takes it.
+    """
 
     def connected(answers: Iterator[Any], connection: ExitStack) -> Generator[Any, None, None]:
         with connection:
             yield from answers
 
     with ExitStack() as stack:
-        answers, outcome = _prepared(model, images, stack.enter_context(Workers(cluster)), **flags)
+        workers = stack.enter_context(Workers(cluster))
+        answers, outcome = _prepared(model, images, workers, pauses, **flags)
         coming = connected(answers, stack.pop_all())
     _UNFINISHED.add(coming)
     return coming, outcome
@@ -111,6 +115,8 @@ def _prepared(
     model: Model,
     images: Any,
     workers: Workers,
+    pauses: bool,
+    /,
     *,
     threshold: float | None,
     precision: str,
@@ -130,7 +136,7 @@ def _prepared(
     total_by = columns_to_total_by(flags.get("total_by"))
 
     given = GivenImages.of(images, workers)
-    names, is_detector = list(given.named), model.task.counts_objects
+    names, is_detector = given.named, model.task.counts_objects
     if is_detector:
         given = without_copies(given, side_csv, total_by)
     given = read_images(model, given, flags, for_maps=for_maps, precision=precision)
@@ -145,7 +151,7 @@ def _prepared(
     if min_confidence is not None:  # Only an image that is known to be familiar is accepted.
         with trust.granted(model.trust_code):
             reference_of(model)
-    threshold, attempts = predict_images(model, given, threshold, precision, writer.maps)
+    threshold, attempts = predict_images(model, given, threshold, precision, writer.maps, pauses)
     outcome = PredictionSummary(writer.targets, given.copies, pair, 0 if model.reference else None)
 
     def answer_to(name: str, prediction: Prediction) -> Any:
@@ -203,13 +209,14 @@ def predict_images(
     threshold: float | None = None,
     precision: str = "auto",
     maps: MapFiles | None = None,
+    pauses: bool = False,
 ) -> tuple[float, Attempts]:
     """Return the threshold that applies, and a lazy attempt at each image.
 
     Predictions carry their observations, and a detector's their scales. The network runs only for
     what the store lacks.
     """
-    job = Job(model, given, threshold, precision)
+    job = Job(model, given, threshold, precision, pauses)
 
     def attempts() -> Attempts:
         counts_above = np.float32(job.threshold)

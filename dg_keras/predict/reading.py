@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -22,6 +22,7 @@ from dg_keras.errors import UserError, Warn, counted
 from dg_keras.geo.mosaic import COARSE, Mosaic, UnusableMosaic, WindowSize
 from dg_keras.predict import file_facts
 from dg_keras.predict.answering import Job
+from dg_keras.predict.disk_dict import DiskDict
 from dg_keras.predict.given_images import GivenImages, columns_to_total_by
 from dg_keras.predict.model import Model
 from dg_keras.predict.reference import BRIGHTNESS
@@ -95,25 +96,22 @@ def read_images(
         return given
 
     areas, groups = _from_side_table(given, flags) if rules.is_detector else ({}, {})
-    named, faults, known = dict(given.named), {}, {}
+    named, photos, known, faults = DiskDict[Any](), DiskDict[Any](), DiskDict[Scale](), {}
     for name, source in given.named.items():
         try:
-            named[name] = source = _photo_or_mosaic(
-                source, name in given.sides, areas.get(name), rules
-            )
-            if rules.is_detector and (scale := _known_scale(name, source, areas.get(name), rules)):
+            read = _photo_or_mosaic(source, name in given.sides, areas.get(name), rules)
+            if rules.is_detector and (scale := _known_scale(name, read, areas.get(name), rules)):
                 known[name] = scale
         except UserError as error:
-            faults[name] = str(error)
-    photos = [
-        n for n, x in named.items() if n not in faults and isinstance(x, Path | bytes | Banded)
-    ]
-    found = file_facts.inspected([named[name] for name in photos], given.workers)
-    inspected = dict(zip(photos, found, strict=True))
-    facts = {name: _flaw_in(known) for name, known in inspected.items()}
-    faults |= _flawed_photos(model, facts)
-    named |= {name: UnusableMosaic(given.named[name], fault) for name, fault in faults.items()}
-    inspected |= {name: UserError(fault) for name, fault in faults.items()}
+            read, faults[name] = None, str(error)
+        named[name] = read
+        if isinstance(read, Path | bytes | Banded):
+            photos[name] = read
+    inspected = file_facts.inspected(photos, given.workers)
+    flawed = [(name, found) for name, found in _flaws_in(inspected) if found.flaw]
+    faults |= _flawed_photos(model, DiskDict(_flaws_in(inspected))) if flawed else {}
+    for name, fault in faults.items():
+        named[name], inspected[name] = UnusableMosaic(given.named[name], fault), UserError(fault)
 
     lacks_ground = rules.needs_ground and not any(isinstance(x, Mosaic) for x in named.values())
     if faults:
@@ -122,9 +120,7 @@ def read_images(
             raise UserError(first)
         log.warning("Warning: %s will get no row. %s", counted(len(faults), "file"), first)
 
-    for text in image_facts.flaw_warnings(
-        [(n, f) for n, f in facts.items() if f.flaw and n not in faults]
-    ):
+    for text in image_facts.flaw_warnings([pair for pair in flawed if pair[0] not in faults]):
         given.warn(text)
     if rules.choice.bands or rules.choice.value_range:
         for text in rules.choice.unused(rules.choice.applied(file_of(x)) for x in named.values()):
@@ -149,10 +145,10 @@ def read_images(
     )
 
 
-def _flaw_in(known: file_facts.Inspected | UserError) -> ImageFacts:
-    if isinstance(known, UserError) or not (known.flaw or known.bits):
-        return _FLAWLESS
-    return ImageFacts(flaw=known.flaw, bits=known.bits)
+def _flaws_in(inspected: Mapping[str, Any]) -> Iterator[tuple[str, ImageFacts]]:
+    for name, known in inspected.items():
+        is_plain = isinstance(known, UserError) or not (known.flaw or known.bits)
+        yield name, _FLAWLESS if is_plain else ImageFacts(flaw=known.flaw, bits=known.bits)
 
 
 def _from_side_table(
@@ -160,6 +156,8 @@ def _from_side_table(
 ) -> tuple[dict[str, float], dict[str, str]]:
     """Read the square metres that each image covers, and the group that it is totalled in."""
     side_csv, columns = flags.get("side_csv"), columns_to_total_by(flags.get("total_by"))
+    if not (side_csv or columns):
+        return {}, {}
     grouping = Grouping.of(side_csv, columns, given.named)
     areas = areas_in(grouping.rows, side_csv, ignored=grouping.columns)
     keys, sizes = grouping.keys, Counter(grouping.keys.values())
@@ -264,11 +262,9 @@ def _is_coarse(mosaic: Mosaic) -> bool:
 
 def _flawed_photos(model: Model, facts: Mapping[str, ImageFacts]) -> dict[str, str]:
     """Name the photos that would give wrong answers, such as a 12-bit camera's, and say why."""
-    if not any(found.flaw for found in facts.values()):
-        return {}
     widespread = image_facts.widespread_flaws(facts, os.path.dirname)
     # With no sound 16-bit photo beside it, nothing says that a dark one is of a dark scene.
-    deep = {name: found for name, found in facts.items() if found.bits}
+    deep = DiskDict(pair for pair in facts.items() if pair[1].bits)
     for flaw, names in image_facts.widespread_flaws(deep, os.path.dirname).items():
         widespread[flaw] = [*widespread.get(flaw, ()), *names]
     learnt = learnt_flaws(model.config, model.recorded) if widespread else set()

@@ -7,19 +7,20 @@ Scales are tried in steps from an image's usual reading, which is whole or in th
 
 import math
 import posixpath
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from bisect import insort
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from heapq import nsmallest
+from itertools import starmap
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from dg_keras.config.keys import Config
-from dg_keras.data.dataset import file_of, group_by
+from dg_keras.data.dataset import file_of
 from dg_keras.data.io import images
 from dg_keras.data.io.georeferencing import Ground
 from dg_keras.data.io.images import Source
@@ -364,25 +365,39 @@ def _with_scale(found: Attempt, scale: Scale) -> Attempt:
     return found if isinstance(found, UserError) else replace(found, scale=scale)
 
 
-def groups_to_search(
-    sizes: Mapping[str, tuple[int, int]], named: Mapping[str, Source], sites: Mapping[str, str]
-) -> list[tuple[list[str], list[str]]]:
-    """List the photos that are of one site and of about one size, each with a sample of them.
+class SearchGroups:
+    """The photos that are of one site and of about one size, and a sample of each such group.
 
     A photo's site is its folder, unless `sites` tells it apart from the others.
+
+    Attributes:
+        counts: the number of photos in each group, by the key that `of` gives.
     """
-    if len({sites.get(name) for name in sizes}) < 2:
-        sites = {}
 
-    def key(name: str) -> tuple[int, str]:
-        return round(math.log(max(sizes[name]), STEP)), sites.get(name) or posixpath.dirname(name)
+    def __init__(
+        self,
+        sizes: Mapping[str, tuple[int, int]],
+        named: Mapping[str, Source],
+        sites: Mapping[str, str],
+    ) -> None:
+        self._sites = sites if sites and len(set(map(sites.get, sizes))) > 1 else {}
+        self._at_site = Counter(starmap(self._step_and_site, sizes.items()))
+        self.counts = Counter[Hashable]()
+        self._ranks: dict[Hashable, list[tuple[str, str]]] = defaultdict(list)
+        for name, size in sizes.items():
+            self.counts[key := self.of(name, size)] += 1
+            insort(self._ranks[key], _rank(name, named[name]))
+            del self._ranks[key][SAMPLED:]
 
-    counts = Counter(map(key, sizes))
-    groups = group_by(sizes, lambda x: key(x) if counts[key(x)] >= FEWEST_IN_GROUP else key(x)[0])
-    return [
-        (members, nsmallest(SAMPLED, members, lambda name: _rank(name, named[name])))
-        for members in groups.values()
-    ]
+    def of(self, name: str, size: tuple[int, int]) -> Hashable:
+        key = self._step_and_site(name, size)
+        return key if self._at_site[key] >= FEWEST_IN_GROUP else key[0]
+
+    def sample(self, key: Hashable) -> list[str]:
+        return [name for _, name in self._ranks[key]]
+
+    def _step_and_site(self, name: str, size: tuple[int, int]) -> tuple[int, str]:
+        return round(math.log(max(size), STEP)), self._sites.get(name) or posixpath.dirname(name)
 
 
 def _rank(name: str, source: Source) -> tuple[str, str]:

@@ -1,6 +1,6 @@
 """Predicting with a detector in memory, each photo at its own scale."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any, cast
@@ -17,8 +17,8 @@ from dg_keras.predict.scale import (
     Group,
     Plan,
     ScaledReader,
+    SearchGroups,
     TrainingScale,
-    groups_to_search,
     scale_on_ground,
 )
 
@@ -84,17 +84,19 @@ class Scaler(ScaledReader):
                 sizes[name] = images.upright_size(source)
             except UserError as error:
                 broken[name] = error
-        groups = groups_to_search({n: sizes[n] for n in sizes if n not in plans}, named, {})
-        group_of = {name: group for group in groups for name in group[0]}
+        groups = SearchGroups({n: sizes[n] for n in sizes if n not in plans}, named, {})
+        searched: dict[Hashable, Group] = {}
         sampled: dict[str, KnownPhoto] = {}  # Their readings are used again.
         coming = iter(named)
         while names := list(islice(coming, CHUNK)):
             sound = [name for name in names if name in sizes]
-            for members, sample in (group_of[name] for name in sound if name not in plans):
-                photos = {name: KnownPhoto(named[name], sizes[name]) for name in sample}
-                chosen = self.of_group(list(photos.values()), len(groups))
-                plans |= dict.fromkeys(members, Group(chosen, len(members)))
-                sampled |= photos if len(sampled) < CHUNK else {}
+            for name in (name for name in sound if name not in plans):
+                if (key := groups.of(name, sizes[name])) not in searched:
+                    photos = {n: KnownPhoto(named[n], sizes[n]) for n in groups.sample(key)}
+                    chosen = self.of_group(list(photos.values()), len(groups.counts))
+                    searched[key] = Group(chosen, groups.counts[key])
+                    sampled |= photos if len(sampled) < CHUNK else {}
+                plans[name] = searched[key]
             own = [sampled.pop(name, KnownPhoto(named[name], sizes[name])) for name in sound]
             found = iter(self.at_scales(own, [plans[name] for name in sound]))
             yield from (broken.get(name) or next(found) for name in names)

@@ -11,7 +11,7 @@ from PIL import Image
 import dg_keras as dg
 from dg_keras import files
 from dg_keras.backend.devices import needs_batches
-from dg_keras.predict import answering
+from dg_keras.predict import answering, model
 from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.predicting import predict_images
 from dg_keras.predict.predictor import Predictor
@@ -241,6 +241,14 @@ def test_a_network_changed_while_it_predicts_spoils_no_answer(classifier, folder
     layer.set_weights([0 * x for x in layer.get_weights()])
     with pytest.raises(dg.UserError, match="changed while it predicted"):
         list(coming)
+
+
+def test_a_network_that_a_program_holds_is_digested_once_a_call(classifier, folders, monkeypatch):
+    opened, digested, real = dg.load_run(classifier.path), [], model._state_of
+    assert opened.network
+    monkeypatch.setattr(model, "_state_of", lambda network: digested.append(1) or real(network))
+    opened.predict(folders / "neon"), opened.assess(folders / "sketch")
+    assert len(digested) == 2
 
 
 def test_the_bar_starts_from_what_is_stored(classifier, folders, monkeypatch):

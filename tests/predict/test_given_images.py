@@ -7,7 +7,11 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from dg_keras.data.dataset import Example, group_by
+from dg_keras.data.io.image_facts import ImageFacts
+from dg_keras.data.io.perceptual_hashes import as_array
 from dg_keras.data.prediction import Prediction
+from dg_keras.data.splits.copies import Copies, alike_at_one_site
 from dg_keras.errors import UserError
 from dg_keras.pages import gallery
 from dg_keras.predict.given_copies import without_copies
@@ -77,6 +81,25 @@ def test_a_fixed_cameras_photos_of_other_days_are_no_copies(tmp_path):
     given = GivenImages.of(tmp_path / "site")
     assert without_copies(given).copies == {"b/listed.jpg": "a/listed.jpg"}
     assert not without_copies(given, side, "day").copies
+
+
+@pytest.mark.parametrize("sizes", [[2, 1, 3], [5, 1], [5, 1, 1, 8, 2], [40, 2, 1], [1, 1]])
+def test_a_sites_photos_are_alike_as_a_data_sets_would_be(sizes):
+    random, hashes = np.random.default_rng(0), []
+    for size in sizes:
+        bits = random.random(256) < 0.5
+        for at in range(size):  # Shots of one scene, of which some pairs are far closer.
+            if at % 4 != 1:
+                shot = bits ^ (random.random(256) < 0.07)
+            hashes.append(np.packbits(shot).tobytes() + bytes([9, 9, 9, 1]))
+    hashes = [hashes[at] for at in random.permutation(len(hashes))]
+    facts = {
+        Example(str(at), "site", b""): ImageFacts(digest=str(at), perceptual_hash=found)
+        for at, found in enumerate(hashes)
+    }
+    picture_of = list(Copies(facts, facts).picture_of.values())
+    expected = [x for x in group_by(range(len(facts)), picture_of.__getitem__).values() if x[1:]]
+    assert alike_at_one_site(as_array(hashes)) == expected and bool(expected) == (max(sizes) > 1)
 
 
 def test_files_that_differ_only_where_they_are_not_sampled_are_no_copies(tmp_path):

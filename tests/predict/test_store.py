@@ -157,13 +157,17 @@ def photo(path, shade):
     return path
 
 
+def inspect(*paths):
+    return list(inspected({str(path): path for path in paths}, Workers()).values())
+
+
 def test_files_that_have_not_changed_are_not_opened_again(tmp_path, monkeypatch):
     monkeypatch.setattr(file_facts, "SECONDS_TO_SETTLE", 0)
     paths = [photo(tmp_path / f"site{n % 2}/{n}.bmp", n) for n in range(4)]
 
     def look():
         given = without_copies(GivenImages.of([tmp_path / "site0", tmp_path / "site1"]))
-        return given.fingerprints, inspected(paths, Workers())
+        return given.fingerprints, inspect(*paths)
 
     first = look()
     with monkeypatch.context() as patch:
@@ -184,7 +188,7 @@ def test_clearing_leaves_no_photos_name(kind, tmp_path, monkeypatch):
         return any(b"patient_7" in path.read_bytes() for path in files.cache_dir().rglob("*.*"))
 
     monkeypatch.setattr(file_facts, "SECONDS_TO_SETTLE", 0)
-    inspected([photo(tmp_path / "patient_7.bmp", 0)], Workers())
+    inspect(photo(tmp_path / "patient_7.bmp", 0))
     assert is_named()
     clear([kind])
     assert not is_named()
@@ -196,5 +200,5 @@ def test_a_file_just_written_is_not_trusted_by_its_times(tmp_path, monkeypatch):
     path = photo(tmp_path / "a.bmp", 0)
     status, real = path.stat(), os.stat
     monkeypatch.setattr(os, "stat", lambda one, **how: status if one == path else real(one, **how))
-    (before,) = inspected([path], Workers())
-    assert inspected([photo(path, 1)], Workers())[0].content != before.content
+    (before,) = inspect(path)
+    assert inspect(photo(path, 1))[0].content != before.content
