@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -46,6 +46,7 @@ from dg_keras.pages.drawing import DRAWN_MARK, DRAWN_SUFFIX, TRUE_COLOUR
 from dg_keras.pages.gallery import path_inside
 from dg_keras.pages.rendering import data_url, rendered
 from dg_keras.predict import reference_making
+from dg_keras.predict.disk_dict import DiskDict
 from dg_keras.predict.given_copies import without_copies
 from dg_keras.predict.given_images import GivenImages
 from dg_keras.predict.model import Model
@@ -98,7 +99,7 @@ def assess(
         quantity = QUANTITIES[model.task.name](model.classes)
         copies = {name: everything.named[name] for name in given.copies}
         check = HandCheck(given.named, quantity, place, copies=copies, **flags)
-        stack.enter_context(folder.claimed(inputs, [*given.fingerprints.values()]))
+        stack.enter_context(folder.claimed(inputs, given.fingerprints.values()))
 
         reference = reference_making.reference_of(model, dataset)
         # A later date's scale is searched apart, so that the earlier counts stay as they were.
@@ -133,15 +134,21 @@ def assess(
 
 def short_names(names: Sequence[str]) -> dict[str, str]:
     """Take the folder that all absolute paths share off their names, since files get shared."""
-    parents = [Path(name).parent for name in names if Path(name).is_absolute()]
-    shared = Path(os.path.commonpath(parents)).as_posix().removesuffix("/") + "/" if parents else ""
+    shared = _shared_folder(names)
     return {name: name.removeprefix(shared) for name in names}
 
 
+def _shared_folder(names: Iterable[str]) -> str:
+    parents = list({path.parent for path in map(Path, names) if path.is_absolute()})
+    return Path(os.path.commonpath(parents)).as_posix().removesuffix("/") + "/" if parents else ""
+
+
 def _with_short_names(given: GivenImages, checked: Sequence[Path]) -> GivenImages:
-    short = short_names(list(given.named))
-    cut = next((name.removesuffix(own) for name, own in short.items() if name != own), "")
-    if given.are_listed or not cut or len(set(short.values())) < len(short):
+    def shortened(values: Mapping[str, Any]) -> Mapping[str, Any]:
+        return DiskDict((name.removeprefix(cut), value) for name, value in values.items())
+
+    cut = _shared_folder(given.named)
+    if given.are_listed or not cut or len(named := shortened(given.named)) < len(given.named):
         return given
     # A sample is drawn by name, so a sheet that has the long names keeps them. A page's CSV,
     # which has a domain, holds whole paths whatever the names.
@@ -150,9 +157,7 @@ def _with_short_names(given: GivenImages, checked: Sequence[Path]) -> GivenImage
     )
     if any(f"\n{cut}" in peek_text(path) for path in sheets):
         return given
-    named = {short[name]: source for name, source in given.named.items()}
-    fingerprints = {short[name]: value for name, value in given.fingerprints.items()}
-    sides = {short[name]: side for name, side in given.sides.items()}
+    fingerprints, sides = shortened(given.fingerprints), shortened(given.sides)
     return replace(given, named=named, fingerprints=fingerprints, sides=sides)
 
 
@@ -172,12 +177,14 @@ def _read_site(
     given = read_images(model, given, {**reading, **flags}, for_maps=bool(flags["plots"]))
     if model.task.counts_objects:
         overlaps.require_apart(given.named, side_csv, total_by)
-    named: dict[str, Any] = {}
+    named = DiskDict[Any]()
     for name, source in given.named.items():
         try:
-            named |= source.patches(name) if isinstance(source, Mosaic) else {name: source}
+            parts = source.patches(name) if isinstance(source, Mosaic) else {name: source}
         except UserError as error:
-            named[name] = UnusableMosaic(source.path, str(error))
+            parts = {name: UnusableMosaic(source.path, str(error))}
+        for own, part in parts.items():
+            named[own] = part
     return replace(given, named=named)
 
 
@@ -318,7 +325,7 @@ class OutputFolder:
         self._sampled_before = compare_record(path, named)
 
     @contextmanager
-    def claimed(self, inputs: Sequence[Path], made_from: Sequence[str]) -> Iterator[None]:
+    def claimed(self, inputs: Sequence[Path], made_from: Collection[str]) -> Iterator[None]:
         """Keep the folder for this site, or raise `UserError`."""
         results = [self.path / name for name in ("assessment.html", "images.csv", "estimates.csv")]
         if self.patches:

@@ -7,7 +7,7 @@ assessment's folder keeps each batch's images, and a later batch gets a small sa
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +87,7 @@ class Batches:
             if (answers and name in answers) or len(batch.digests) < WITNESSES:
                 with suppress(UserError):
                     batch.digests[first_name] = file_digest(self._named[name])
-        record = {"seed": self._seed, "batches": list(map(asdict, self._record))}
+        record = {"seed": self._seed, "batches": list(map(vars, self._record))}
         files.write_text(folder / RECORD_NAME, json.dumps(record))
 
     def _add(self, names: Sequence[str]) -> None:

@@ -20,6 +20,7 @@ from dg_keras.assess.estimates import EstimatesTable, Group, PairedAnswers, Piec
 from dg_keras.assess.mosaic_plots import PLOT, MosaicPlots
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import UserError, counted
+from dg_keras.predict.disk_dict import DiskDict
 from dg_keras.predict.given_images import columns_to_total_by
 
 QUANTITIES: dict[str, type[Labels | Counts]] = {"classification": Labels, "detection": Counts}
@@ -95,7 +96,7 @@ class HandCheck:
         records = [*(path.parent for path in self.checked), out] if quantity.is_total else []
         self._batches = Batches(records, named, seed)
         queue = sample.queued(named, seed, self._batches.drawn_as)
-        self._named = {name: named[name] for name in queue}
+        self._named = DiskDict((name, named[name]) for name in queue)
         self._margin = MARGIN if margin is None else margin
         if not 0 < self._margin < 1:
             raise UserError(f"The margin is a share, such as 0.05 for 5%; not {margin}.")

@@ -168,6 +168,9 @@ class SiteGroups:
         self._groups: dict[str, Group] = {}
         patches = {name: source for name, source in named.items() if isinstance(source, Patch)}
         self._areas = {name: patch.area for name, patch in patches.items() if patch.area}
+        self._has_patches = bool(patches)
+        if not (side_csv or total_by):
+            return
         table = read_side_table(side_csv) if side_csv else None
         files = {name: patches[name].mosaic_name if name in patches else name for name in named}
         grouping = Grouping(table, total_by, dict.fromkeys(files.values()))
@@ -178,14 +181,13 @@ class SiteGroups:
                 f"{side_csv} has no row for {counted(len(grouping.unlisted), 'image')}, such as "
                 f"{grouping.unlisted[0]}. They make a group of their own."
             )
-        self._has_patches = bool(patches)
         if side_csv and with_areas:
             self._read_areas(side_csv, grouping.rows)
         if table and not total_by and not self._areas:
             raise UserError(" ".join([str(table.nothing_to_total_by()), *self.warnings]))
 
     def of(self, names: Iterable[str]) -> list[Group]:
-        return [self._groups[name] for name in names]
+        return [self._groups[name] if self._groups else () for name in names]
 
     def photo_areas(self, names: Iterable[str]) -> np.ndarray | None:
         """Give the photos' square metres, if any has them. A mosaic leaves no ground out."""

@@ -1,10 +1,11 @@
 """One pass of a model over a site's images."""
 
+from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,7 +81,8 @@ def survey(
 ) -> Survey:
     """Compare the `attempts` of an observing predictor on `count` images with the reference."""
     drawn = set(np.random.default_rng(0).permutation(count)[:MOST_SAMPLED].tolist())
-    rows: list[tuple] = []
+    names, counts, scales, numbers = [], [], [], array("f")
+    shared: dict[Hashable, Any] = {}  # Few answers and scales differ, among however many images.
     sample: list[tuple] = []
     broken, objects = [], {}
     for position, (name, attempt) in enumerate(attempts):
@@ -94,24 +96,28 @@ def survey(
             # Copies, since a row would keep its whole batch in memory.
             shares = np.array(() if seen.probabilities is None else seen.probabilities)
             doubt = uncertainty_of(attempt, threshold)
-            sample.append((len(rows), seen.features.mean(0), doubt, shares))
+            sample.append((len(names), seen.features.mean(0), doubt, shares))
         if sure.boxes is not None and (is_sampled or name in patches):
             objects[name] = sure
         confidence = attempt.scores[0] if attempt.boxes is None else np.nan
-        rows.append((name, dict(Counter(sure.labels)), attempt.scale, novelty, reasons, confidence))
-    if not rows:
+        found = dict(Counter(sure.labels))
+        names.append(name)
+        counts.append(shared.setdefault(tuple(found.items()), found))
+        scales.append(shared.setdefault(attempt.scale, attempt.scale))
+        numbers.extend((novelty, reasons, confidence))
+    if not names:
         raise UserError("\n  ".join(["None of the images could be read:", *broken]))
     if not sample:
         raise UserError("The images are all black or all white, so there is nothing to assess.")
-    names, counts, scales, *numbers = map(list, zip(*rows, strict=True))
+    columns = np.reshape(numbers, (-1, 3)).T
     sampled, features, uncertainty, probabilities = map(np.array, zip(*sample, strict=True))
     return Survey(
         names=names,
         counts=counts,
         scales=scales,
-        novelty=np.array(numbers[0], np.float32),
-        reasons=np.array(numbers[1], np.uint8),
-        confidence=np.array(numbers[2], np.float32),
+        novelty=columns[0],
+        reasons=columns[1].astype(np.uint8),
+        confidence=columns[2],
         broken=broken,
         sampled=sampled,
         features=features,
