@@ -89,7 +89,7 @@ class Sources:
             labels=ids_of(reference.labels),
             domains=reference.domains[kept],
             class_count=len(ids),
-            validation=_validation_of(model),
+            validation=validation_of(model),
             left_out=left_out,
             left_out_labels=ids_of(reference.left_out_labels) if has_labels else None,
             is_fine_tuned=not is_frozen,
@@ -278,14 +278,15 @@ def _are_close(features: np.ndarray, known: np.ndarray) -> np.ndarray:
     return distances.mean(axis=1) <= usual * spacing[nearest].mean(axis=1)
 
 
-def _validation_of(model: Model) -> Validation:
+def validation_of(model: Model) -> Validation:
+    """Measure a classifier on its stored answers, or else take what `adapt` found."""
     folder = model.folder
     with suppress(UserError, OSError):  # The run may have kept no validation scores.
         if scores := read_image_scores(folder, "val"):
             predictions = model.task.read_predictions(folder.predictions / "val.csv").values()
             confidence = np.mean([prediction.scores[0] for prediction in predictions])
             return Validation(len(scores.values), float(confidence - scores.values.mean()))
-    return Validation()
+    return Validation(**model.results.get("adaptation", {}).get("calibration", {}))
 
 
 def _spread_of(accuracies: Sequence[float]) -> float:

@@ -246,7 +246,9 @@ def _accuracy_in_words(accuracy: Mapping[str, Any]) -> Iterator[str]:
 def _lack_of_evidence(sources: Sources, accuracy: Mapping[str, Any]) -> str | None:
     """Say what the run lacks for an estimate at a new site, if anything."""
     if sources.is_adapted:
-        return "The accuracy is a wide guess: only a hand check can measure an adapted model."
+        guess = "The accuracy is a wide guess: only a hand check can measure an adapted model."
+        unscored = " No validation image shows if it is too sure, so the guess may be too high."
+        return guess if sources.validation.images else guess + unscored
     if sources.left_out or (accuracy["left_out_errors"] and _is_like_sources(accuracy)):
         return None
     if accuracy["left_out_errors"]:
