@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate, chain, takewhile, zip_longest
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from dg_keras.adapt.site_data import Site, path_of, read_site
 from dg_keras.adapt.site_scale import with_scale
 from dg_keras.assess.assessing import short_names
 from dg_keras.assess.sheet import write_sheet
+from dg_keras.assess.unlabelled import Validation, validation_of
 from dg_keras.backend.devices import exact_float32
 from dg_keras.backend.failures import explained_failures
 from dg_keras.backend.keras_internals import preserve_random_state
@@ -183,6 +185,7 @@ class NewRun:
         log.info("Adapting %s to %s without labels.", model.path, images)
         self.model, self.record, self.notes = model, record, list(site.notes)
         self.scale_notes: list[str] = []
+        self.sampled = Validation()  # What a sample of val shows of a changed classifier.
         self.sources = SourceData.of(model, self.notes)
         self.facts = site.facts | (self.sources.facts if self.sources else {})
         self.feeder = Feeder(model.config, model.recorded, self.facts, model.backbone)
@@ -274,6 +277,8 @@ class NewRun:
             )
         notes += [evidence.in_words(name) for name, evidence in change.evidence.items()]
         earlier = before.get("adaptation", {}).get("validation_before")
+        is_as_before = change.kept == OLD_MODEL and not self.model.task.counts_objects
+        calibration = validation_of(self.model) if is_as_before else self.sampled
         return {
             **record.model_dump(),
             "run": private_paths.bare(record.run),
@@ -283,6 +288,7 @@ class NewRun:
             "evidence": {name: asdict(evidence) for name, evidence in change.evidence.items()},
             "classes": change.classes,
             "validation_before": before["splits"].get("val", earlier),
+            **({"calibration": calibration._asdict()} if calibration.images else {}),
             "notes": list(map(private_paths.without_folders, notes + change.notes + self.notes)),
         }
 
@@ -343,7 +349,7 @@ class NewRun:
                     "`dg-keras evaluate` does that."
                 )
                 if name == "val" and change.kept != OLD_MODEL:
-                    self._note_forgetting(examples, predicted)
+                    self._score_sample(examples, predicted)
                 continue
             if learnt:
                 left_out = counted(len(part) - len(examples), "image")
@@ -373,22 +379,35 @@ class NewRun:
         views = self.model.task.epoch(every_tile, list(examples), self.facts)
         return len(views) * self.model.predictor.image_size**2
 
-    def _note_forgetting(self, val: Sequence[Example], predicted: Callable[..., Any]) -> None:
-        """Compare the new model with the old one's stored answers, on a sample of val."""
+    def _score_sample(self, val: Sequence[Example], predicted: Callable[..., Any]) -> None:
+        """Try the new model on a sample of val, beside the old one's stored answers."""
         assert self.sources
         task, dataset, old = self.model.task, self.sources.dataset, {}
         with suppress(UserError, OSError):  # Runs get shared without their predictions.
             old = task.stored_predictions(self.model.folder, "val", dataset)
-        mixed = _in_turns([example for example in val if example.name in old], self.record.seed)
+        mixed = _in_turns([e for e in val if e.name in old or not old], self.record.seed)
         sizes = accumulate(self._pixels([example]) for example in mixed)
         count = sum(1 for _ in takewhile(lambda pixels: pixels <= MOST_NEW_PIXELS, sizes))
-        if sample := mixed[:count]:
-            answers = {example.name: old[example.name] for example in sample}, predicted(sample)
+        if not (sample := mixed[:count]):
+            return
+        new = predicted(sample)
+        if not task.counts_objects:
+            excess = _overconfidence(sample, new)
+            if old:  # The sample's luck is much the same for both models, and known for the old.
+                excess += _overconfidence(mixed, old) - _overconfidence(sample, old)
+            self.sampled = Validation(len(sample), excess)
+        if old:
             before, after = (
                 task.score_split(sample, own, dataset.classes, with_ap=False)["mean"]
-                for own in answers
+                for own in ({example.name: old[example.name] for example in sample}, new)
             )
             self.notes.append(
                 f"On a sample of {len(sample):,} of them, the old model scored {before:.1%} and "
                 f"the new one {after:.1%}."
             )
+
+
+def _overconfidence(examples: Sequence[Example], said: Mapping[str, Prediction]) -> float:
+    """Give a classifier's mean confidence less its accuracy."""
+    pairs = ((example.label, said[example.name]) for example in examples)
+    return fmean(float(own.scores[0]) - (own.labels[0] == label) for label, own in pairs)

@@ -12,7 +12,8 @@ from PIL import Image
 import dg_keras as dg
 from dg_keras import cli
 from dg_keras.adapt import adapting
-from dg_keras.adapt.evidence import OLD_MODEL, Evidence
+from dg_keras.adapt.evidence import OLD_MODEL, Change, Evidence
+from dg_keras.assess.unlabelled import Sources
 from dg_keras.errors import UserError
 from dg_keras.files import sha256_of
 from dg_keras.predict.reference import Reference
@@ -447,3 +448,24 @@ def test_old_splits_are_scored_unasked_only_if_cached_and_else_sampled(tmp_path,
     assert bare["splits"] == {} and "slow to score" in bare.table()
     assert "On a sample of 2 of them, the old model scored" in bare.table()
     assert run.adapt(dataset=site, out=tmp_path / "all", score=True)["splits"] == cached["splits"]
+
+    def validation(name):
+        model = dg.load_run(tmp_path / name).model
+        return Sources.of_run(model, model.reference).validation
+
+    assert validation("bare").images == 2
+    # A sample that is the whole of val must give what scoring it does.
+    monkeypatch.setattr(adapting, "MOST_NEW_PIXELS", 2**22)
+    monkeypatch.setattr(adapting.NewRun, "_is_quick", lambda *_: False)
+    run.adapt(dataset=site, out=tmp_path / "sampled")
+    assert validation("sampled") == pytest.approx(validation("all"), abs=1e-3)
+    assert validation("all") != pytest.approx(validation("run"), abs=1e-3)
+    run.adapt([example.source for example in some], out=tmp_path / "unchanged", score=False)
+    assert validation("unchanged") == validation("run")
+    unscored = dg.load_run(run.adapt(dataset=site, out=tmp_path / "unscored", score=False)["run"])
+    assert "too sure" in " ".join(unscored.assess(data / "sketch")["warnings"])
+    # If a refit changes no answer, the luck of a small sample must cancel.
+    monkeypatch.setattr(adapting, "MOST_NEW_PIXELS", 2 * 32**2)
+    monkeypatch.setattr(adapting.classifier, "refit", lambda *_: Change(kept="a copy"))
+    run.adapt(dataset=site, out=tmp_path / "copy")
+    assert validation("copy") == pytest.approx((2, validation("run").overconfidence), abs=1e-3)
