@@ -61,6 +61,16 @@ def settings_of(run: Record) -> dict[str, Any]:
     return settings
 
 
+def frozen_precision(run: Record) -> str | None:
+    """Give the precision of a run's cached features or maps. `auto` chooses it by the machine."""
+    if not run.stored:
+        return None
+    _, config, recorded = run.stored
+    if recorded.engine:
+        return recorded.engine.rpartition("-")[2]
+    return "float32" if config.freeze == "all" or recorded.caches_prefix else None
+
+
 def candidates_of(run: Record) -> Mapping[str, Sequence[Any]]:
     """Give the values that a run was to choose among, by key."""
     return run.stored.config.choose if run.stored else {}

@@ -283,7 +283,7 @@ def _notes_on(outcome: Outcome) -> list[str]:
             line += f" The best of {trials} trials{whose} was chosen {_TRIAL_CHOICES[selection]}."
     notes = [line, *search_notes(outcome), *outcome.notes]
     notes += [*_of_data(outcome), *_of_selection(outcome), *_of_scale(outcome)]
-    for caveats in (_within_rows, _between_rows, _never_predicted):
+    for caveats in (_within_rows, _between_rows, _of_precision, _never_predicted):
         notes += caveats(outcome)
     return list(map(without_folders, notes))
 
@@ -377,6 +377,25 @@ def _between_rows(outcome: Outcome) -> Iterator[str]:
     for (baseline, text, also), names in rows.items():
         verb = "differs" if len(names) == 1 else "differ"
         yield f"{listed(names)} {also}{verb} from {baseline} in {text}."
+
+
+def _of_precision(outcome: Outcome) -> Iterator[str]:
+    """Name the precisions of frozen backbones, in the folds whose runs do not share one."""
+    folds, rows = [], defaultdict(list)
+    for fold in outcome.folds:
+        runs = outcome.chosen(fold)
+        found = [(likeness.frozen_precision(run), run.planned.method) for run in runs]
+        if len({precision for precision, _ in found if precision}) > 1:
+            folds.append(fold)
+            for precision, method in found:
+                rows[precision].append(method)
+    if folds:
+        parts = [f"{key} for {listed(distinct(names))}" for key, names in rows.items() if key]
+        yield (
+            f"On {listed(folds)}, the runs computed their frozen backbone in different precisions "
+            f"({'; '.join(parts)}), which may explain a small difference. To compare like with "
+            "like, train all with one --set frozen_precision."
+        )
 
 
 def _values(values: Sequence[Any]) -> str:

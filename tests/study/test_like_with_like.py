@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import yaml
 from PIL import Image
 
 import dg_keras as dg
@@ -191,3 +192,19 @@ def test_a_stored_run_that_took_a_holder_for_a_domain(tmp_path, sources, warned)
     write_run(tmp_path / "run", {"test": split_of({"a": 0.7})}, sources=sources, **config)
     notes = " ".join(dg.report(tmp_path / "run").notes)
     assert ("may have trained on images of their test domain" in notes) == warned
+
+
+def test_frozen_backbones_of_different_precisions_are_named_for_their_fold(tmp_path):
+    engines = {"erm-a": "bf16", "dp-a": "bf16", "erm-b": "int8", "dp-b": "int8"}
+    for name, engine in engines.items():
+        fabricate(tmp_path, name[:-2], fold=name[-1])
+        with (tmp_path / f"{name}-0/config.yaml").open() as file:
+            stored = yaml.safe_load(file)
+        stored["recorded"] |= {"engine": f"openvino-{engine}", "caches_prefix": True}
+        (tmp_path / f"{name}-0/config.yaml").write_text(yaml.dump(stored))
+    assert "precisions" not in notes(tmp_path)
+    config = tmp_path / "dp-b-0/config.yaml"
+    config.write_text(config.read_text().replace("openvino-int8", "null"))
+    found = notes(tmp_path)
+    assert "On b, the runs computed their frozen backbone in different precisions" in found
+    assert "int8 for erm" in found and "float32 for dp" in found
