@@ -61,8 +61,9 @@ class Config(pydantic.BaseModel):
     `official_with_subsampled_test`."""
     columns: value_types.Columns = None
     """Columns of a table of labels that have no usual name, such as `image=Photo,label=Kind`. The
-    roles are image, folder, label and split; and xmin, ymin, xmax, ymax; x, y, with width, height
-    for a box; x_center, y_center, width, height; or, in one cell, geometry or corners."""
+    roles are image, folder, label, split and confidence; and xmin, ymin, xmax, ymax; x, y, with
+    width, height for a box; x_center, y_center, width, height; or, in one cell, geometry, corners
+    or center."""
     side_csv: str | None = None
     """A table with a row per image, such as `image,site,date,plot`. Its columns become fields."""
     domain_pattern: str | None = None

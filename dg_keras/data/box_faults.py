@@ -6,7 +6,7 @@ No file is changed. Sizes cannot show every fault, such as x and y swapped in sq
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, compress
@@ -31,7 +31,7 @@ from dg_keras.data.io import images
 from dg_keras.data.io.image_facts import Facts
 from dg_keras.errors import UserError, counted, listed_with_verb
 
-_FORMATS: dict[BoxFormat, str] = {
+IN_WORDS: dict[BoxFormat, str] = {
     "xyxy": "x1 y1 x2 y2",
     "xywh": "x y width height",
     "center_xywh": "the centre's x and y, width, height",
@@ -56,6 +56,34 @@ def with_fitting_boxes(dataset: DomainDataset) -> DomainDataset:
             problems += repair(title, part)
     problems += _misread_parts(divisions)
     return with_problems(replace(dataset, examples=[image.example for image in every]), problems)
+
+
+def in_fitting_format(examples: Sequence[Example]) -> tuple[list[Example], list[BoxFormat]]:
+    """Find the formats that boxes may have, if their file states none, and read them in the first.
+
+    They come read as `xywh`, which stays the first unless another fits better.
+    """
+    every = [_Image(example) for example in examples]
+    list(_drop_placeholders(every))
+    if not (boxed := [image for image in every if image.example.box_labels]):
+        return list(examples), ["xywh"]
+    boxes = _Boxes.of(boxed)
+    order: list[BoxFormat] = ["xywh", "xyxy", "center_xywh"]
+    misfits = {name: _misfits(boxes.read_as(name), boxes.sizes).sum() for name in order}
+    order.sort(key=misfits.__getitem__)
+    # A box may well run past the edge, so it takes many such to rule a format out.
+    left = [x for x in order if not is_widespread(misfits[x] - misfits[order[0]], len(boxes))]
+    are_fractions = boxes.are_fractions.all() and (boxes.numbers % 1).any()
+    # But one that is reversed has no corners. And centres in pixels are rare.
+    unlikely = {
+        "xyxy": misfits["xyxy"] > misfits[order[0]] or not boxes.numbers[:, :2].any(),
+        "center_xywh": not are_fractions
+        and min(misfits["xywh"], misfits["xyxy"]) < 3 * misfits["center_xywh"] + 3,
+    }
+    left = [name for name in left if not unlikely.get(name)] or order
+    if are_fractions or left[0] != "xywh":
+        _put(boxed, boxes.read_as(left[0]), box_format=left[0])
+    return [image.example for image in every], left
 
 
 def odd_boxes(facts: Facts) -> Iterator[Problem]:
@@ -212,7 +240,7 @@ def _correct_format(title: str, part: list[_Image]) -> Iterator[Problem]:
     if box_format := _certain_format(boxes.distinct()):
         _put(part, boxes.read_as(box_format), box_format=box_format)
         unit = "fractions of the image" if boxes.are_fractions.any() else "pixels"
-        message = f"the boxes of {title} are read as {_FORMATS[box_format]}, in {unit}"
+        message = f"the boxes of {title} are read as {IN_WORDS[box_format]}, in {unit}"
         yield Problem("warning", part[0].example.origin, f"{message}: no other reading fits")
 
 
@@ -239,7 +267,7 @@ def _misread_parts(divisions: list[dict[str, list[_Image]]]) -> Iterator[Problem
         boxes = _Boxes.of(part)
         row = np.argmax(boxes.are_lost | _misfits(boxes.corners, boxes.sizes))
         first = part[boxes.image[row]].example
-        shown = f"{_typed(boxes.numbers[row])}, read as {_FORMATS[first.box_format]}"
+        shown = f"{_typed(boxes.numbers[row])}, read as {IN_WORDS[first.box_format]}"
         message = f"{first.name} has {shown}. In {title}, {_fault(boxes)}"
         yield Problem("error", first.origin, message)
 
@@ -298,7 +326,7 @@ def _better_reading(boxes: _Boxes) -> str:
     misfits = _misfits(boxes.corners, boxes.sizes)
     if misfits.sum() < max(5, len(boxes) / 20) or len(set(boxes.image[misfits])) < 3:
         return ""
-    readings = {words: boxes.read_as(box_format) for box_format, words in _FORMATS.items()}
+    readings = {words: boxes.read_as(box_format) for box_format, words in IN_WORDS.items()}
     readings["y before x"] = boxes.corners[:, [1, 0, 3, 2]]
     counts = {words: _misfits(corners, boxes.sizes).sum() for words, corners in readings.items()}
     return "; or ".join(words for words, count in counts.items() if count <= misfits.sum() / 10)
@@ -339,7 +367,7 @@ def _certain_format(boxes: _Boxes) -> BoxFormat | None:
     # Boxes that could be right as they stand may merely run past the edge.
     if not is_widespread(boxes.are_lost.sum(), len(boxes)):
         return None
-    counts = {name: _misfits(boxes.read_as(name), boxes.sizes).sum() for name in _FORMATS}
+    counts = {name: _misfits(boxes.read_as(name), boxes.sizes).sum() for name in IN_WORDS}
     best, second, _ = sorted(counts, key=counts.__getitem__)
     fits = counts[best] <= len(boxes) / 100
     return best if fits and counts[second] >= 3 * counts[best] + 3 else None

@@ -205,7 +205,7 @@ class DatasetBuilder:
             origins = [example.origin for example in unused]
             self.problems += parsing.counted_warnings(origins, f"{kind} is left out")
         examples = layout.skip_containers(examples, named_domains)
-        return DomainDataset(name, task, examples, self.problems, self.notes)
+        return DomainDataset(name, task, examples, self.problems, list(dict.fromkeys(self.notes)))
 
     def _tags_are_classes(self) -> bool:
         """Tell whether points are only landmarks: one of each kind, in images that tags sort."""

@@ -26,6 +26,10 @@ _WKT = re.compile(
 _BETWEEN_NUMBERS = re.compile(r"\s*[,;]\s*|\s+")
 
 
+class BareBox(list[float]):
+    """A box that was four numbers in a cell, with nothing to say what each of them is."""
+
+
 def may_hold_shapes(cell: str) -> bool:
     """Tell a shape from what else a column such as `box` or `objects` holds: a name, or a count."""
     is_numbers = re.fullmatch(r"([-+\d.e]+[\s,;]+){2,}[-+\d.e]+;?", cell)
@@ -47,6 +51,15 @@ def parsed(cell: str) -> Any:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(cell)
     return cell
+
+
+def values_in(value: Any, key: str = "") -> list[str]:
+    """List a parsed cell's values, one for each of its objects. Records have theirs under `key`."""
+    if isinstance(value, dict):
+        return values_in(value.get(key))
+    if isinstance(value, list | tuple):
+        return [own for item in value for own in values_in(item, key)]
+    return [sheets.cell_text(value)]
 
 
 def marks_in(row: Mapping[str, Any], geometry: Geometry, label_key: str = "") -> list[Mark]:
@@ -86,7 +99,7 @@ def _in_value(value: Any, geometry: Geometry, label_key: str) -> list[Mark]:
         if all(isinstance(item, list | tuple | dict) for item in value):
             return [mark for item in value for mark in _in_value(item, geometry, label_key)]
         if len(value) == 4:
-            return [("", _shape(list(value), geometry, geometry.columns * 4))]
+            return [("", BareBox(_shape(list(value), geometry, geometry.columns * 4)))]
     raise UserError(f"{column!r} must be WKT, or the four numbers of a box, or a list of boxes")
 
 

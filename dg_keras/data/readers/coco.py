@@ -79,9 +79,9 @@ def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
                 objects = [(label, box) for label, box in objects if box or not has_boxes]
                 builder.add(example, objects, skipped=crowds, box_format="xywh", size=size)
     if traps:
-        builder.notes += [note for note in traps.notes if note not in builder.notes]
+        builder.notes += traps.notes
         builder.problems += _divided_locations(builder.examples[before:])
-    if file.per_domain and _NOTE not in builder.notes:
+    if file.per_domain:
         builder.notes.append(_NOTE)
 
 

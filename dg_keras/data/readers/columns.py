@@ -22,6 +22,7 @@ Cells = Mapping[str, str]
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 PLACE = ("x", "y")
+IS_VALID = "isvalid"
 ONE_OR_ZERO = re.compile(r"[01]([.,]0*)?([eE][-+]?0+)?")
 # Each list of names has the preferred first. Stored runs depend on the order of the first ones.
 RANKED_IMAGES = ("filename", "image_name", "image", "image_path", "image_id", "path", "frame")
@@ -49,7 +50,7 @@ _NO_CLASS = re.compile(
     r"|file|image|photo|path|url|fold|set$|batch|geometry|width|height|depth|area|size"
     r"|score|conf|occlu|truncat|difficult|crowd|pose|visib|ignore|angle|rotation|track|instance"
     r"|index|unnamed|^(box|bbox|object|obj|row|annotation|ann|f)?(id|no|number)$"
-    r"|^(domain|split|group|checksum)$"
+    r"|^(domain|split|group|checksum|isvalid)$"
 )
 _NUMBER = re.compile(r"-?[\d.,]+")
 _NAMED_AS_CLASS = re.compile(r"(class|label|category|species|taxon)(name|id|idx|index|code)?$")
@@ -92,16 +93,16 @@ SHAPE_CELLS = (
     "polygon", *WKT_CELLS,
 )  # fmt: skip
 _GEOMETRIES = [(each, set(map(column_key, each.columns))) for each in dict.fromkeys(_geometries())]
+CELL_ROLES: dict[BoxFormat, str] = {"xywh": "geometry", "xyxy": "corners", "center_xywh": "center"}
 _GEOMETRY_ROLES = [
     Geometry("xyxy", CORNERS),
     Geometry("xywh", (*PLACE, "width", "height")),
     Geometry("center_xywh", ("x_center", "y_center", "width", "height")),
     Geometry("point", PLACE),
-    Geometry("xyxy", ("corners",)),
-    Geometry("xywh", ("geometry",)),
+    *(Geometry(form, (role,)) for form, role in CELL_ROLES.items()),
 ]
 _PLACING_ROLES = list(dict.fromkeys(role for each in _GEOMETRY_ROLES for role in each.columns))
-ROLES = ("image", "folder", "label", "split", *_PLACING_ROLES)
+ROLES = ("image", "folder", "label", "split", "confidence", *_PLACING_ROLES)
 USUAL = [
     *IMAGES, *VAGUE_IMAGES, *_CLASSES, *_OF_WHOLE_IMAGES,
     *{column for geometry, _ in _GEOMETRIES for column in geometry.columns},
@@ -213,17 +214,25 @@ def one_of_classes(
     return next(worded, first) if prefers_names else first, []
 
 
+def as_split(column: str, cell: str) -> str:
+    """Give the split that a cell names. Under fastai's `is_valid`, it says yes or no."""
+    flags = {"true": "val", "1": "val", "false": "train", "0": "train"}
+    return flags.get(cell.casefold(), cell) if column_key(column) == IS_VALID else cell
+
+
 def of_splits(others: Iterable[str], rows: Sequence[Cells]) -> list[str]:
     """Find the columns that say only `train`, and `val` or `test`, whatever they are called."""
 
     def splits(name: str) -> set[str | None]:
-        return {SPLIT_ALIASES.get(row.get(name, "").casefold()) for row in rows}
+        cells = {row.get(name, "") for row in rows} - {""}
+        return {SPLIT_ALIASES.get(as_split(name, cell).casefold()) for cell in cells}
 
     return [name for name in others if {"train"} < splits(name) <= {"train", "val", "test"}]
 
 
 def of_ones(others: Iterable[str], rows: Sequence[Cells]) -> list[str]:
     """Find a column of 0 and 1 for each class: every row has a 1, and most have only one."""
+    others = [name for name in others if column_key(name) != IS_VALID]
     found = [name for name in others if all(ONE_OR_ZERO.fullmatch(row[name]) for row in rows)]
     sums = [sum(row[name][0] == "1" for name in found) for row in rows]
     return found if len(found) > 1 and all(sums) and 2 * sums.count(1) > len(sums) else []

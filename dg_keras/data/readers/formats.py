@@ -57,7 +57,7 @@ def _each(read_file: ReadFile, *, may_overlap: bool = False) -> partial[DomainDa
 
 _COCO = Format("COCO JSON", coco.owns, _each(coco.read_file, may_overlap=True))
 _YOLO = Format("YOLO", yolo.owns, yolo.read)
-_TABLE = Format("a table of labels", table_kinds.is_table, _each(tables.read_file))
+_TABLE = Format("a table of labels", table_kinds.is_table, tables.read)
 _METADATA = Format("Hugging Face's metadata", table_kinds.owns_metadata, _TABLE.read)
 FORMATS = [
     _COCO,

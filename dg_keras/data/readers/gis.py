@@ -9,6 +9,7 @@ an image's objects agree are its fields. Folders give the domain and the split.
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from dg_keras.data.dataset import RUN_BEGUN, DomainDataset, Problem, is_widespre
 from dg_keras.data.domains.side_table import columns_named
 from dg_keras.data.io import layout, walking
 from dg_keras.data.io.georeferencing import Ground, unnamed_crs
-from dg_keras.data.readers import columns, layers, parsing, table_kinds
+from dg_keras.data.readers import columns, confidences, layers, parsing, table_kinds
 from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile, DatasetBuilder
 from dg_keras.errors import UserError, counted, unknown
 
@@ -74,9 +75,13 @@ def _read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
     import shapely  # By now it is known to be there.
 
     shapes, properties = _objects(file.path, layer)
+    keys = {key for own in properties for key in own}
+    if cut := confidences.cut_of(file, builder, keys, lambda k: (p.get(k, "") for p in properties)):
+        kept = [cut.keeps(own.get(cut.column, "")) for own in properties]
+        shapes, properties = shapes[kept], list(compress(properties, kept))
     grounds, labels = _grounds_under(file), _labels(file, properties, builder.problems)
     places, is_point = shapely.get_coordinates(shapes), shapely.get_dimensions(shapes) == 0
-    image_keys = columns.present(columns.IMAGES, {key for own in properties for key in own})
+    image_keys = columns.present(columns.IMAGES, keys)
     stems = {layout.image_id(image.name) for image in grounds}
     drawn_on = np.array([_image_named(own, image_keys, stems) for own in properties], str)
     uses, unmarked = np.zeros(len(shapes), int), []

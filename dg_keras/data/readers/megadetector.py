@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 from dg_keras.data.io import images, layout
-from dg_keras.data.readers import parsing
+from dg_keras.data.readers import confidences, parsing
 from dg_keras.data.readers.annotation_files import AnnotationFile, DatasetBuilder
 from dg_keras.data.readers.parsing import LabelledBox, Record, json_text
 from dg_keras.errors import UserError
@@ -18,6 +18,7 @@ from dg_keras.errors import UserError
 # Its makers' advice, for a file that states none. Versions up to 4 gave far higher confidences.
 _DETECTION_THRESHOLD, _OLD_DETECTION_THRESHOLD, _CLASSIFICATION_THRESHOLD = 0.2, 0.8, 0.5
 _OLD_VERSION = re.compile(r"(md|megadetector)[-_ ]?v[2-4](?!\d)", re.I)
+_BEFORE_VERSION_5 = re.compile(r"201\d-|202[01]-|2022-0[1-5]")  # Early files name no model.
 _OWN_KEY = re.compile(r'"(detection_categories|detections|failure)"\s*:')
 _CARD_FOLDER = re.compile(r"DCIM|[1-9]\d\d[A-Z_][0-9A-Z_]{4}")  # Every camera has a 100RECNX.
 
@@ -58,7 +59,7 @@ def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
             else:
                 found = map(answers.kept, parsing.json_records(record, "detections"))
                 builder.add(example, _in_pixels(list(filter(None, found)), source))
-    builder.notes += [note for note in answers.notes() if note not in builder.notes]
+    builder.notes += answers.notes()
 
 
 class _Answers:
@@ -71,6 +72,7 @@ class _Answers:
             raise UserError("'detection_categories' is missing or empty")
         info = _object(content, "info")
         is_old = _OLD_VERSION.search(str(info.get("detector")))
+        is_old = is_old or _BEFORE_VERSION_5.match(str(info.get("detection_completion_time")))
         usual = _OLD_DETECTION_THRESHOLD if is_old else _DETECTION_THRESHOLD
         self._for_boxes = _threshold(info, "detector", "detection", usual)
         self._for_species = _threshold(
@@ -94,7 +96,7 @@ class _Answers:
 
     def notes(self) -> list[str]:
         notes = [
-            f"{parsing.model_labelled(self._for_boxes)} For another confidence, set "
+            f"{confidences.note(self._for_boxes)} For another confidence, set "
             "info.detector_metadata.typical_detection_threshold in a copy of MegaDetector's file."
         ]
         if self._species:

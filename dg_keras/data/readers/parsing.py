@@ -78,14 +78,6 @@ def counted_warnings(places: Sequence[Path | str], message: str) -> list[Problem
     return [Problem("warning", str(places[0]), f"{message} ({len(places)} such in all)")]
 
 
-def model_labelled(min_confidence: float) -> str:
-    """Word the note for boxes that came with confidences."""
-    return (
-        f"These boxes are model-labelled: those with a confidence of {min_confidence:g} or more "
-        "are kept. A score on them shows agreement with that model, and not accuracy."
-    )
-
-
 def is_video(name: str) -> bool:
     return bool(re.search(r"\.(avi|asf|flv|m4v|mkv|mov|mp4|mpe?g|wmv)$", name, re.I))
 

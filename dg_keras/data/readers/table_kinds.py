@@ -64,10 +64,11 @@ def owns_wheat(file: Path) -> bool:
 
 
 def absent_from(file: Path, named: Named) -> list[str]:
-    """List the columns that the user named and a table lacks. A class may lie in a cell's JSON."""
+    """List the columns that the user named and a table lacks. Some may lie in a cell's JSON."""
     header = header_of(file, named)
     has_json = present(["objects", "annotations", "region_attributes"], header)
-    wanted = [name for role, name in named.items() if name and not (role == "label" and has_json)]
+    in_json = ("label", "confidence") if has_json else ()
+    wanted = [name for role, name in named.items() if name and role not in in_json]
     return [name for name in wanted if not present([name], header)]
 
 

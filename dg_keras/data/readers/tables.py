@@ -20,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dg_keras.data import box_faults
 from dg_keras.data.dataset import (
     LARGEST_FRACTION,
     PAGE_MARK,
@@ -27,13 +28,19 @@ from dg_keras.data.dataset import (
     DomainDataset,
     Example,
     Problem,
+    with_problems,
 )
 from dg_keras.data.domains.side_table import columns_named
 from dg_keras.data.io import images, layout, sheets, text_files, walking
 from dg_keras.data.io.georeferencing import Ground, unnamed_crs
 from dg_keras.data.io.text_files import BLANK, Row
-from dg_keras.data.readers import cells, columns, parsing, table_images, table_kinds
-from dg_keras.data.readers.annotation_files import AnnotatedPath, AnnotationFile, DatasetBuilder
+from dg_keras.data.readers import cells, columns, confidences, parsing, table_images, table_kinds
+from dg_keras.data.readers.annotation_files import (
+    AnnotatedPath,
+    AnnotationFile,
+    DatasetBuilder,
+    read_each,
+)
 from dg_keras.data.readers.cells import Mark
 from dg_keras.data.readers.columns import CORNERS, PLACE, Geometry, present
 from dg_keras.errors import UserError
@@ -44,18 +51,35 @@ _TURN = re.compile(r"(b?box[_ ]?)?(angle|rotation|theta)([_ ]?(deg|rad)\w*)?", r
 _LISTS_OF_OBJECTS = (("objects",), ("annotations",))  # A label beside one is the whole image's.
 
 
-def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
-    _Table(file, builder).read(file.finder())
+def read(given: AnnotatedPath) -> DomainDataset:
+    """Read tables. The format of their bare boxes is judged once, since a split's may be few."""
+    unstated: dict[object, _Table] = {}  # By image.
+
+    def read_file(file: AnnotationFile, builder: DatasetBuilder) -> None:
+        table, before = _Table(file, builder), len(builder.examples)
+        table.read(file.finder())
+        if table.lacks_box_format:
+            unstated.update((example.source, table) for example in builder.examples[before:])
+
+    dataset = read_each(read_file, False, given)
+    if not (bare := [example for example in dataset.examples if example.source in unstated]):
+        return dataset
+    settled, formats = box_faults.in_fitting_format(bare)
+    new = dict(zip(bare, settled, strict=True))
+    dataset = replace(dataset, examples=[new.get(e, e) for e in dataset.examples])
+    return with_problems(dataset, unstated[bare[0].source].doubts_of_format(formats))
 
 
 class _Table:
     """A table whose columns are settled, and whose rows can then be read."""
 
     default_class = layout.DEFAULT_CLASS
+    lacks_box_format = False
     of_the_image: Sequence[str] = ("domain", "split", "group")
 
     def __init__(self, file: AnnotationFile, builder: DatasetBuilder) -> None:
         self.file, self.path, self.builder = file, file.path, builder
+        self.is_metadata = file.path.stem.casefold() == "metadata"
         self.named = named = file.given.columns
         self.header = header = table_kinds.header_of(self.path, named)
         self.image_columns, geometries = self._candidates()
@@ -86,6 +110,7 @@ class _Table:
             self._take_splits(table.others)
         if not columns.names_geometry(named):
             builder.problems += self._doubts_of_place(geometries[1:], table.others)
+        self.confident = confidences.in_table(file, builder, self.rows, placing, self.is_ranked)
 
     def _candidates(self) -> tuple[list[str], list[Geometry]]:
         named = self.named
@@ -113,7 +138,7 @@ class _Table:
         in_json = columns.classes_among(further, bool(self.placing), taken)
         choices = in_header + [columns_named(name, further)[0] for name in in_json]
         rows = [row.others | row.cells for row in self.rows] if len(choices) > 1 else []
-        is_free = not self.is_ranked and self.path.stem.casefold() != "metadata"
+        is_free = not self.is_ranked and not self.is_metadata
         label, problems = columns.one_of_classes(self.path, choices, rows, prefers_names=is_free)
         self.builder.problems += problems
         return label
@@ -129,14 +154,15 @@ class _Table:
         in_use = self.file.given.fields_in_use
         free = [name for name in others if not present([name], in_use)]
         found = columns.of_splits(free, [row.others for row in self.rows])
-        if len(found) > 1 or (found and self.is_ranked):
+        splits = [columns.as_split(name, r.others[name]) for name in found[:1] for r in self.rows]
+        is_soundness = present([columns.IS_VALID], found) and 2 * splits.count("val") > len(splits)
+        if len(found) > 1 or (found and self.is_ranked) or is_soundness:
             doubt = f"{' or '.join(map(repr, found))} may give the splits, or may not"
             remedy = f"'split={found[0]}', or with --columns split="
             self.builder.problems.append(columns.in_doubt(self.path, doubt, remedy))
         elif found:
-            self.rows = [
-                replace(row, cells=row.cells | {"split": row.others[found[0]]}) for row in self.rows
-            ]
+            pairs = zip(self.rows, splits, strict=True)
+            self.rows = [replace(row, cells=row.cells | {"split": split}) for row, split in pairs]
 
     def _doubts_of_place(self, rivals: list[Geometry], others: Sequence[str]) -> Iterator[Problem]:
         """Report numbers that may not place the objects as their columns' names say."""
@@ -171,6 +197,19 @@ class _Table:
                 doubt = f"({self.geometry}) may be each image's one object, or where it was taken"
                 remedy = "x={},y={} for objects, or with --columns geometry=".format(*self.placing)
                 yield columns.in_doubt(self.path, doubt, remedy)
+
+    def doubts_of_format(self, fitting: Sequence[BoxFormat]) -> Iterator[Problem]:
+        """Say how bare boxes were read, or ask. Hugging Face's guides write them as COCO does."""
+        ways = [(columns.CELL_ROLES[name], box_faults.IN_WORDS[name]) for name in fitting]
+        (column,) = self.placing
+        is_hugging_faces = self.is_metadata or column == "objects"
+        if len(ways) > 1 and not (is_hugging_faces and list(fitting) == ["xywh", "xyxy"]):
+            doubt = f"the boxes in {column!r} fit their images in more than one format"
+            remedy = " or ".join(f"{role}={column} ({numbers})" for role, numbers in ways)
+            yield columns.in_doubt(self.path, doubt, remedy)
+        elif fitting[0] != "xywh":
+            message = f"the boxes in {column!r} are read as {ways[0][1]}: no other reading fits"
+            yield Problem("warning", str(self.path), message)
 
     def _locator(self, finder: walking.ImageFinder) -> table_images.Locate:
         """Choose the column that does name files. Scoring needs none, so there may be none."""
@@ -208,7 +247,7 @@ class _Table:
         for image, rows in by_image.items():
             with parsing.reporting(rows[0].origin, problems):
                 parts = [(row.origin, row) for row in rows]
-                found = parsing.parse_all(partial(self._marks, first=rows[0]), parts, problems)
+                found = parsing.parse_all(partial(self._kept, first=rows[0]), parts, problems)
                 marks[image] = [mark for own in found for mark in own]
         every = [mark for own in marks.values() for mark in own]
         shapes = [shape for _, shape in every if shape]
@@ -219,7 +258,10 @@ class _Table:
         self._require_own_sizes(marks)
         if not self.placing and not columns.names_geometry(self.named):
             problems += columns.unread_places(self.path, by_image.values())
-        are_fractions = self._are_fractions(shapes)
+        are_bare = bool(shapes) and all(isinstance(shape, cells.BareBox) for shape in shapes)
+        is_stated = self._box_format != "xywh" or columns.names_geometry(self.named)
+        self.lacks_box_format = are_bare and not is_stated
+        are_fractions = self._are_fractions(shapes, are_bare and is_stated)
         has_points = len(self.placing) == 2 or any(len(shape) == 2 for shape in shapes)
         is_sized = not has_points and {"width", "height"}.isdisjoint(map(str.lower, self.placing))
         for image, own in marks.items():
@@ -237,6 +279,9 @@ class _Table:
                     box_format=self._box_format,
                     size=(rows[0].get("width"), rows[0].get("height")) if is_sized else (0, 0),
                 )
+
+    def _kept(self, row: Row, first: Row) -> list[Mark]:
+        return self.confident(row, self._marks(row, first))
 
     def _marks(self, row: Row, first: Row) -> list[Mark]:
         """Read a row's objects, given its image's first row. One that is not drawn has no shape."""
@@ -277,7 +322,7 @@ class _Table:
         pairs = [pair for row in rows for pair in row.others.items() if pair[0] not in read]
         fields = parsing.agreed_fields(pairs + [(c, row[c]) for row in rows for c in self.spare])
         roles = zip(self.of_the_image, self.alike, strict=True)
-        fields |= {role: first[column] for role, column in roles if first.get(column)}
+        fields |= {role: columns.as_split(c, first[c]) for role, c in roles if first.get(c)}
         example = self.file.example(name, image, first.origin, fields)
         return replace(example, group=first.get("group") or None)
 
@@ -305,15 +350,16 @@ class _Table:
                 "'x' and 'y' are points, add --columns x=x,y=y."
             )
 
-    def _are_fractions(self, shapes: Sequence[list[float]]) -> bool:
+    def _are_fractions(self, shapes: Sequence[list[float]], in_stated_cells: bool) -> bool:
         """Tell whether boxes are fractions of their images, where the names leave no other doubt.
 
         `box_faults` weighs the rest: `x, y, w, h` in fractions may be YOLO's, from the centre.
         """
         is_open_images = present(["LabelName"], self.header)
-        if not shapes or len(self.placing) < 4 or (self.is_ranked and not is_open_images):
+        if not shapes or (self.is_ranked and not is_open_images):
             return False
-        if self._box_format == "xywh" and self.placing[0].lower().endswith("x"):
+        may_be_centres = self._box_format == "xywh" and self.placing[0].lower().endswith("x")
+        if not in_stated_cells and (len(self.placing) < 4 or may_be_centres):
             return False
         numbers = np.array(shapes)
         return bool(np.abs(numbers).max() <= LARGEST_FRACTION and (numbers % 1).any())

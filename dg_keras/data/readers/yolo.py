@@ -20,9 +20,9 @@ from dg_keras.data.dataset import DomainDataset, Example, Problem, group_by, wid
 from dg_keras.data.domains import originals
 from dg_keras.data.io import images, layout, limits, text_files, walking
 from dg_keras.data.io.yaml_files import as_wanted, read_mapping
-from dg_keras.data.readers import annotation_files, label_studio, parsing
+from dg_keras.data.readers import annotation_files, confidences, label_studio, parsing
 from dg_keras.data.readers.annotation_files import UNLISTED, AnnotatedPath, folder_key
-from dg_keras.data.readers.yolo_lines import MIN_CONFIDENCE, Line, LineForm
+from dg_keras.data.readers.yolo_lines import Line, LineForm
 from dg_keras.errors import UserError
 
 _LABEL_LINE = re.compile(r"\d[\d.]*([\s,;]+[-+\d.eE]+){4,}")
@@ -81,7 +81,7 @@ def read(given: AnnotatedPath) -> DomainDataset:
     problems += annotation_files.unlisted_images(examples)
     notes = []
     if any(form.has_confidences for form in forms.values()):
-        notes.append(parsing.model_labelled(MIN_CONFIDENCE))
+        notes.append(confidences.note(confidences.MIN_CONFIDENCE))
     if any(form.keypoint_values for form in forms.values()):
         notes.append("The lines are read as boxes with keypoints, and the keypoints are left out.")
     return DomainDataset(root.name, "detection", examples, problems, notes)
@@ -123,7 +123,7 @@ def _lines(file: Path, form: LineForm, problems: list[Problem]) -> list[Line]:
     texts = parsing.read_lines(file)
     limits.require_box_count(len(texts))
     lines = parsing.parse_all(form.parse, texts, problems)
-    return [line for line in lines if line.confidence >= MIN_CONFIDENCE]
+    return [line for line in lines if line.confidence >= confidences.MIN_CONFIDENCE]
 
 
 def _example(image: Path, lines: list[Line], origin: Path, root: Path) -> Example:

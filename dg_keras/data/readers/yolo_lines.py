@@ -21,7 +21,6 @@ from dg_keras.data.io import text_files
 from dg_keras.data.readers import parsing
 from dg_keras.errors import UserError
 
-MIN_CONFIDENCE = 0.25  # Ultralytics predicts with this, but its validation saves far fainter boxes.
 _SAMPLED_FILES = 200
 _MARGIN = 0.01  # By which a keypoint may miss its box, or a box its image.
 

@@ -134,6 +134,9 @@ def write_results(root, images, **more):
     [
         ({}, 0.2),
         ({"detector": "md_v4.1.0.pb"}, 0.8),
+        ({"detection_completion_time": "2021-07-14 14:57:28"}, 0.8),
+        ({"detection_completion_time": "2023-07-14 14:57:28"}, 0.2),
+        ({"detection_completion_time": "07/14/2023"}, 0.2),
         ({"detector": "md_v1000.0.0-spruce.pt"}, 0.2),
         ({"detector_metadata": {"typical_detection_threshold": 0.5}}, 0.5),
     ],

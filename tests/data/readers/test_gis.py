@@ -175,3 +175,11 @@ def test_an_object_that_names_its_image_marks_no_other(tmp_path):
         tile(tmp_path / name)
     layer = files.write_layer(tmp_path / "a.gpkg", CROWNS[:2], label=SPECIES[:2], image_path=names)
     assert [e.box_labels for e in load_dataset(layer).examples] == [("oak",), ("elm",)]
+
+
+def test_a_models_faint_objects_are_left_out(tmp_path):
+    tile(tmp_path / "west.tif")
+    layer = geojson(tmp_path / "trees.geojson", places()[:2], species=[0.1, 0.9])
+    put(layer, layer.read_text().replace("Species", "score"))
+    np.testing.assert_allclose(load_dataset(layer).examples[0].points, PIXELS[1:2], atol=0.02)
+    assert len(load_dataset(layer, columns="confidence=").examples[0].points) == 2

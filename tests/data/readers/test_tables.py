@@ -305,7 +305,7 @@ def test_badly_named_columns(folder, columns, cause):
     ],
 )
 def test_a_bad_cell_is_named_and_spoils_only_its_image(folder, cell, cause):
-    dataset = load_dataset(table(folder, f"file,geometry / a,1 1 5 5 / b,{cell}"))
+    dataset = load_dataset(table(folder, f"file,geometry / a,9 9 5 5 / b,{cell}"))
     (error,) = messages(dataset, "error")
     assert len(dataset) == 1 and "row 3" in error and cause in error
 
@@ -315,3 +315,127 @@ def test_a_long_table_of_points_is_read_whole_only_once(folder, monkeypatch):
     file, reads, read = put(folder / "points.csv", f"image,x,y\n{rows}"), [], text_files.read_text
     monkeypatch.setattr(text_files, "read_text", lambda path: reads.append(path) or read(path))
     assert load_dataset(folder).has_points and reads == [file]
+
+
+CELLS = {  # The same boxes of a 40 x 30 image.
+    "sides": ("geometry", "[[4,6,16,12],[20,3,20,12],[28,18,8,9]]"),
+    "corners": ("corners", "[[4,6,20,18],[20,3,40,15],[28,18,36,27]]"),
+    "sides in fractions": ("geometry", "[[.1,.2,.4,.4],[.5,.1,.5,.4],[.7,.6,.2,.3]]"),
+    "corners in fractions": ("corners", "[[.1,.2,.5,.6],[.5,.1,1,.5],[.7,.6,.9,.9]]"),
+    "centres in fractions": ("center", "[[.3,.4,.4,.4],[.75,.3,.5,.4],[.8,.75,.2,.3]]"),
+    "centres": ("center", "[[12,12,16,12],[30,9,20,12],[32,22.5,8,9]]"),
+}
+IN_CELLS = [("object", 4, 6, 20, 18), ("object", 20, 3, 40, 15), ("object", 28, 18, 36, 27)]
+
+
+@pytest.mark.parametrize("kind", CELLS)
+def test_a_cells_boxes_are_read_in_the_one_format_that_fits(tmp_path, kind):
+    role, cell = CELLS[kind]
+    names = [put(tmp_path / f"{at}.png").name for at in range(6)]
+    file = table(tmp_path, " / ".join(["file,bbox", *(f"{name},'{cell}'" for name in names)]))
+    assert labels(file) == labels(file, columns=f"{role}=bbox") == dict.fromkeys(names, IN_CELLS)
+
+
+@pytest.mark.parametrize(
+    ("cell", "readings"),
+    [
+        ("4 6 16 12", {"geometry": (4, 6, 20, 18), "corners": (4, 6, 16, 12)}),
+        (".5 .5 .2 .2", {"geometry": (20, 15, 28, 21), "center": (16, 12, 24, 18)}),
+    ],
+)
+def test_between_two_formats_that_fit_the_user_decides(folder, cell, readings):
+    file = table(folder, f"file,bbox / a,{cell} / b,0 0 0 0")
+    (error,) = messages(load_dataset(file), "error")
+    assert re.findall(r"(\w+)=bbox", error) == list(readings)
+    for role, box in readings.items():
+        assert labels(file, columns=f"{role}=bbox") == {"a.png": [("object", *box)], "b.png": []}
+
+
+def test_hugging_faces_boxes_are_cocos_unless_any_of_its_splits_shows_otherwise(tmp_path):
+    def write(split, boxes):
+        record = {"file_name": put(tmp_path / split / f"{split}.png").name, "objects": boxes}
+        put(tmp_path / split / "metadata.jsonl", json.dumps(record))
+
+    write("test", {"bbox": [[4, 6, 16, 12]]})
+    assert labels(tmp_path)["test.png"] == [("object", 4, 6, 20, 18)]
+    write("train", {"bbox": [[20, 3, 40, 15], [28, 18, 36, 27], [25, 20, 30, 25]]})
+    assert labels(tmp_path)["test.png"] == [("object", 4, 6, 16, 12)]
+
+
+def test_a_few_boxes_past_the_edge_do_not_prove_corners(folder):
+    boxes = [[1, 1, 10 + at, 20] for at in range(27)] + [[9, at, 38, 20] for at in range(3)]
+    (error,) = messages(load_dataset(table(folder, f"file,bbox / a,'{boxes}'")), "error")
+    assert "corners=bbox" in error
+
+
+SCORED = "a,fox,4,6,20,18,0.25 / a,hare,20,3,40,15, / a,owl,1,1,9,9,0.1 / b,owl,1,1,9,9,0.24"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"file,class,x1,y1,x2,y2,Confidence / {SCORED}",
+        "file,labels,bboxes,scores / a,'[''fox'',''owl'',''hare'']',"
+        "'[[4,6,16,12],[1,1,8,8],[20,3,20,12]]','[0.9,0.1,0.8]' / b,[],[],[]",
+        "file,objects / a,'{''bbox'':[[4,6,16,12],[1,1,8,8],[20,3,20,12]],"
+        "''label'':[''fox'',''owl'',''hare''],''score'':[0.9,0.1,0.8]}' / b,{}",
+        "file,objects / a,'[{''bbox'':[4,6,16,12],''label'':''fox''},"
+        "{''bbox'':[20,3,20,12],''label'':''hare'',''conf'':0.9}]' / "
+        "b,'[{''bbox'':[1,1,8,8],''label'':''owl'',''conf'':0.1}]'",
+    ],
+)
+def test_a_models_faint_boxes_are_left_out(folder, text):
+    assert labels(file := table(folder, text)) == BOXES
+    assert "model-labelled" in load_dataset(file).notes[0]
+    assert "owl" in load_dataset(file, columns="confidence=").classes
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"filename,class,xmin,ymin,xmax,ymax,score / {SCORED}",  # Stored runs kept every box.
+        "file,class,x1,y1,x2,y2,score / a,fox,4,6,20,18,90 / a,hare,20,3,40,15,25 / "
+        "b,owl,1,1,9,9,9",
+    ],
+)
+def test_the_user_says_whether_a_doubtful_score_is_a_confidence(folder, text):
+    dataset = load_dataset(file := table(folder, text))
+    assert "confidence=score" in messages(dataset, "error")[0]
+    assert "owl" in dataset.classes and not messages(as_trained_on(dataset), "error")
+    assert labels(file, columns="confidence=score") == BOXES
+
+
+def test_a_grade_is_no_confidence(folder):
+    file = table(folder, "file,class,x1,y1,x2,y2,score / a,fox,4,6,20,18,0 / b,owl,1,1,9,9,3")
+    assert labels(file)["a.png"] and not load_dataset(file).notes
+    with pytest.raises(UserError, match="'class' must hold objects' confidences"):
+        load_dataset(file, columns="confidence=class")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,label,is_valid / a,fox,False / b,hare,True",
+        "name,fox,hare,is_valid / a,1,0,0 / b,0,1,1",
+        "name,x1,y1,x2,y2,is_valid / a,1,1,9,9,FALSE / a,2,2,9,9,FALSE / b,1,1,9,9,TRUE",
+    ],
+)
+def test_fastais_is_valid_gives_the_splits(folder, text):
+    assert labels(file := table(folder, text))
+    for columns in (None, "split=is_valid"):
+        assert [e.split for e in load_dataset(file, columns=columns).examples] == ["train", "val"]
+
+
+def test_is_valid_may_mean_sound_if_most_rows_have_it(folder):
+    put(folder / "images/c.png")
+    file = table(folder, "name,label,is_valid / a,fox,1 / b,hare,1 / c,fox,0")
+    assert "'split=is_valid'" in messages(load_dataset(file), "error")[0]
+
+
+@pytest.mark.parametrize(("odd", "column"), [("#DIV/0!,False", "score"), ("5,", "split")])
+def test_one_odd_cell_hides_neither_confidences_nor_splits(folder, odd, column):
+    rows = f"a,1,1,9,9,0.1,False / b,1,1,9,9,0.9,True / c,1,1,9,9,{odd}"
+    dataset = load_dataset(table(folder, f"file,x1,y1,x2,y2,score,is_valid / {rows}"))
+    (error,) = messages(dataset, "error")
+    assert "row 4" in error and column in error
+    assert [(e.split, len(e.boxes)) for e in dataset.examples] == [("train", 0), ("val", 1)]
