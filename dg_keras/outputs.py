@@ -9,7 +9,7 @@ import json
 import logging
 import os
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -36,7 +36,7 @@ def claimed(
     targets: Iterable[Path],
     *,
     inputs: Iterable[Path] = (),
-    made_from: Collection[str] = (),
+    made_from: Iterable[str] = (),
     set_aside: bool = False,
 ) -> Iterator[None]:
     """Keep `targets` for this block to write through `files.atomic`, or raise `UserError`.
@@ -51,9 +51,8 @@ def claimed(
         set_aside: rename a file that someone else wrote or changed, and go on. This suits a
             folder that is a command's own, where nobody chose the files' names.
     """
-    targets = list(targets)
-    require_replaceable(targets, inputs=inputs, made_from=made_from, set_aside=set_aside)
-    items = _hashes_of(made_from)
+    targets, items = list(targets), _hashes_of(made_from)
+    _require_replaceable(targets, inputs, items, set_aside)
     sample = [f"{item:016x}" for item in items[:_SAMPLED_ITEMS].tolist()]
 
     def before_replacing(target: Path, new: Path) -> None:
@@ -81,18 +80,22 @@ def require_replaceable(
     targets: Iterable[Path],
     *,
     inputs: Iterable[Path] = (),
-    made_from: Collection[str] = (),
+    made_from: Iterable[str] = (),
     set_aside: bool = False,
 ) -> None:
     """Raise the error that `claimed` would raise now, and write nothing."""
-    targets = list(targets)
+    _require_replaceable(list(targets), inputs, _hashes_of(made_from), set_aside)
+
+
+def _require_replaceable(
+    targets: list[Path], inputs: Iterable[Path], items: np.ndarray, set_aside: bool
+) -> None:
     for folder in {target.parent for target in targets}:
         place = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         if not place.is_dir():
             raise UserError(f"Cannot write in {folder}: {place} is not a folder.")
     if present := [target for target in targets if target.exists()]:
         _require_no_inputs(present, inputs)
-        items = _hashes_of(made_from)
         for target in present:
             _others_files(target, items, set_aside)
 
@@ -194,9 +197,9 @@ def _entries(folder: Path) -> list[Path]:
     )
 
 
-def _hashes_of(items: Collection[str]) -> np.ndarray:
+def _hashes_of(items: Iterable[str]) -> np.ndarray:
     """Give the distinct `_short_hash`es as sorted numbers, which take eight bytes each."""
-    hashes = np.fromiter((int(_short_hash(item), 16) for item in items), np.uint64, len(items))
+    hashes = np.fromiter((int(_short_hash(item), 16) for item in items), np.uint64)
     hashes.sort()  # `np.unique` would take several times the room.
     return np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))
 

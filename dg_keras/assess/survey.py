@@ -81,7 +81,7 @@ def survey(
 ) -> Survey:
     """Compare the `attempts` of an observing predictor on `count` images with the reference."""
     drawn = set(np.random.default_rng(0).permutation(count)[:MOST_SAMPLED].tolist())
-    names, counts, scales, numbers = [], [], [], array("f")
+    names, counts, scales, numbers = list[str](), [], [], array("f")
     shared: dict[Hashable, Any] = {}  # Few answers and scales differ, among however many images.
     sample: list[tuple] = []
     broken, objects = [], {}
