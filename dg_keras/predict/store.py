@@ -33,7 +33,7 @@ from dg_keras.cache.folder import Room
 from dg_keras.data.prediction import Observation, Prediction
 
 log = logging.getLogger(__name__)
-VERSION = 1  # Raise it with any change to what is stored, or to how it is computed.
+VERSION = 1  # Raise it with any change to a chunk's layout. Keys already hold the source's digest.
 CHUNK_BYTES = 32 << 20
 Record = dict[str, Any]
 """What is known under a key, by name: arrays, predictions, observations and whatever JSON holds."""
