@@ -69,7 +69,10 @@ def in_fitting_format(examples: Sequence[Example]) -> tuple[list[Example], list[
         return list(examples), ["xywh"]
     boxes = _Boxes.of(boxed)
     order: list[BoxFormat] = ["xywh", "xyxy", "center_xywh"]
-    misfits = {name: _misfits(boxes.read_as(name), boxes.sizes).sum() for name in order}
+    # They may have been drawn on larger copies, whose size the file then states.
+    stated = np.array([image.example.stated_size or (0, 0) for image in boxed])[boxes.image]
+    widest = replace(boxes, sizes=np.maximum(boxes.sizes, stated))
+    misfits = {name: _misfits(widest.read_as(name), widest.sizes).sum() for name in order}
     order.sort(key=misfits.__getitem__)
     # A box may well run past the edge, so it takes many such to rule a format out.
     left = [x for x in order if not is_widespread(misfits[x] - misfits[order[0]], len(boxes))]

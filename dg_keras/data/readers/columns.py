@@ -5,12 +5,13 @@ and they disagree, neither is taken.
 """
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from dg_keras.data.dataset import RUN_BEGUN, BoxFormat, Problem
+from dg_keras.data.dataset import RUN_BEGUN, BoxFormat, Problem, is_widespread
 from dg_keras.data.domains.side_table import IMAGE_COLUMNS
 from dg_keras.data.io.layout import SPLIT_ALIASES
 from dg_keras.data.io.text_files import BLANK, Row, column_key
@@ -217,17 +218,25 @@ def one_of_classes(
 def as_split(column: str, cell: str) -> str:
     """Give the split that a cell names. Under fastai's `is_valid`, it says yes or no."""
     flags = {"true": "val", "1": "val", "false": "train", "0": "train"}
-    return flags.get(cell.casefold(), cell) if column_key(column) == IS_VALID else cell
+    flag = flags.get(cell.casefold().removesuffix(".0"))
+    return flag if flag and column_key(column) == IS_VALID else cell
 
 
-def of_splits(others: Iterable[str], rows: Sequence[Cells]) -> list[str]:
-    """Find the columns that say only `train`, and `val` or `test`, whatever they are called."""
+def of_splits(others: Iterable[str], rows: Sequence[Cells]) -> dict[str, bool]:
+    """Find the columns that may give splits, under any name, and tell whether each surely does.
 
-    def splits(name: str) -> set[str | None]:
-        cells = {row.get(name, "") for row in rows} - {""}
-        return {SPLIT_ALIASES.get(as_split(name, cell).casefold()) for cell in cells}
-
-    return [name for name in others if {"train"} < splits(name) <= {"train", "val", "test"}]
+    It does if it says `train`, and `val` or `test`. A few cells, such as a total, may stray.
+    """
+    found = {}
+    for name in others:
+        counts = Counter(row.get(name, "") for row in rows)
+        splits = {cell: SPLIT_ALIASES.get(as_split(name, cell).casefold()) for cell in counts}
+        unsplit = sum(count for cell, count in counts.items() if not splits[cell])
+        if {"train"} < set(filter(None, splits.values())):
+            found[name] = not is_widespread(unsplit - counts[""], len(rows))
+        elif is_widespread(min(unsplit, len(rows) - unsplit), len(rows)):
+            found[name] = False
+    return found
 
 
 def of_ones(others: Iterable[str], rows: Sequence[Cells]) -> list[str]:

@@ -63,7 +63,9 @@ def cut_of(
     key, numbers = next(iter(found.items()))
     are_shares = _are_shares(numbers)
     cut = Cut(key, MIN_CONFIDENCE if are_shares else 100 * MIN_CONFIDENCE)
-    if not named and (asks or len(found) > 1 or not are_shares or numbers <= {0, 1}):
+    # Some tools write -1 beside a person's objects.
+    is_doubtful = not are_shares or numbers <= {0, 1} or min(numbers) < 0
+    if not named and (asks or len(found) > 1 or is_doubtful):
         if any(min(own) < cut.least for own in found.values()):
             doubt = f"{' or '.join(map(repr, found))} may be a model's confidence, or may not"
             remedy = f"confidence={key} to keep the objects from {cut.least:g} up, or with "

@@ -153,14 +153,16 @@ class _Table:
         """Heed a column such as `set`, lest its test images train."""
         in_use = self.file.given.fields_in_use
         free = [name for name in others if not present([name], in_use)]
-        found = columns.of_splits(free, [row.others for row in self.rows])
-        splits = [columns.as_split(name, r.others[name]) for name in found[:1] for r in self.rows]
+        if not (found := columns.of_splits(free, [row.others for row in self.rows])):
+            return
+        name = max(found, key=found.__getitem__)
+        splits = [columns.as_split(name, row.others.get(name, "")) for row in self.rows]
         is_soundness = present([columns.IS_VALID], found) and 2 * splits.count("val") > len(splits)
-        if len(found) > 1 or (found and self.is_ranked) or is_soundness:
+        if len(found) > 1 or not found[name] or self.is_ranked or is_soundness:
             doubt = f"{' or '.join(map(repr, found))} may give the splits, or may not"
-            remedy = f"'split={found[0]}', or with --columns split="
+            remedy = f"'split={name}', or with --columns split="
             self.builder.problems.append(columns.in_doubt(self.path, doubt, remedy))
-        elif found:
+        else:
             pairs = zip(self.rows, splits, strict=True)
             self.rows = [replace(row, cells=row.cells | {"split": split}) for row, split in pairs]
 

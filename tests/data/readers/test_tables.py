@@ -439,3 +439,48 @@ def test_one_odd_cell_hides_neither_confidences_nor_splits(folder, odd, column):
     (error,) = messages(dataset, "error")
     assert "row 4" in error and column in error
     assert [(e.split, len(e.boxes)) for e in dataset.examples] == [("train", 0), ("val", 1)]
+
+
+def with_column(folder, name, cells):
+    rows = [f"{put(folder / f'{at}.png').name},c{at % 2},{cell}" for at, cell in enumerate(cells)]
+    return table(folder, " / ".join([f"file,label,{name}", *rows]))
+
+
+def test_a_stray_cell_lets_no_test_image_train(tmp_path):
+    file = with_column(tmp_path, "set", ["train", "train", "test", "spare"])
+    put(file, file.read_text() + "\nTotal,,4")
+    assert labels(file)
+    assert [e.split for e in load_dataset(file).examples] == ["train", "train", "test", "spare"]
+    file = with_column(tmp_path, "is_valid", ["0.0", "0.0", "0.0", "1.0"])  # As pandas may write.
+    assert [e.split for e in load_dataset(file).examples] == ["train", "train", "train", "val"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "asks"),
+    [
+        (["train", "test", *["extra"] * 10], True),
+        (["train", "holdout"] * 6, True),
+        (["trainval", "test"] * 6, True),
+        (["", "test"] * 6, True),
+        (["test", *["blurred", ""] * 6], False),
+        (["", *["train"] * 11], False),
+    ],
+)
+def test_the_user_says_whether_a_column_of_some_splits_gives_them(tmp_path, cells, asks):
+    file = with_column(tmp_path, "part", cells)
+    assert ("'split=part'" in "".join(messages(load_dataset(file), "error"))) == asks
+    assert labels(file, columns="split=")
+
+
+@pytest.mark.parametrize("scores", [(-1, -1), (-1, 1), (-0.3, 0.1), (-1, 0.9)])
+def test_a_negative_score_drops_no_box_unasked(folder, scores):
+    text = "file,x1,y1,x2,y2,conf / a,4,6,20,18,{} / b,1,1,9,9,{}".format(*scores)
+    dataset = load_dataset(table(folder, text))
+    assert all(example.box_labels for example in dataset.examples)
+    assert "confidence=conf" in messages(dataset, "error")[0]
+
+
+def test_boxes_drawn_on_larger_copies_do_not_pass_for_corners(tmp_path):
+    rows = [f"{put(tmp_path / f'{at}.png').name},{4 + at} 4 {38 - at} 28,80,60" for at in range(8)]
+    file = table(tmp_path, " / ".join(["file,bbox,width,height", *rows]))
+    assert "geometry=bbox" in messages(load_dataset(file), "error")[0]
