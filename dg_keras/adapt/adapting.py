@@ -388,7 +388,7 @@ class NewRun:
         mixed = _in_turns([e for e in val if e.name in old or not old], self.record.seed)
         sizes = accumulate(self._pixels([example]) for example in mixed)
         count = sum(1 for _ in takewhile(lambda pixels: pixels <= MOST_NEW_PIXELS, sizes))
-        if not (sample := mixed[:count]):
+        if not (sample := mixed[:count]) or (task.counts_objects and not old):
             return
         new = predicted(sample)
         if not task.counts_objects:

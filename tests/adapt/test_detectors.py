@@ -14,7 +14,7 @@ from PIL import Image
 
 import dg_keras as dg
 from dg_keras.adapt import adapting, detector
-from dg_keras.adapt.evidence import OLD_MODEL
+from dg_keras.adapt.evidence import OLD_MODEL, Change
 from dg_keras.adapt.site_scale import ScaleTrial
 from dg_keras.data.io.image_facts import facts_of
 from dg_keras.data.prediction import NO_BOXES, Prediction, Scale
@@ -246,3 +246,19 @@ def test_only_cached_maps_of_the_old_splits_are_scored_unasked(tiny, tmp_path, m
     assert "val" in run.adapt(photos, out=tmp_path / "cached")["splits"]
     monkeypatch.setenv("DG_KERAS_CACHE", str(tmp_path / "empty"))
     assert run.adapt(photos, out=tmp_path / "bare")["splits"] == {}
+
+
+@pytest.mark.parametrize("has_answers", [True, False])
+def test_val_is_sampled_only_beside_the_old_models_answers(
+    tiny, tmp_path, monkeypatch, has_answers
+):
+    old = shutil.copytree(tiny[0].path, tmp_path / "old")
+    if not has_answers:
+        shutil.rmtree(old / "predictions")
+    asked, real = [], adapting.DomainScales.predict
+    monkeypatch.setattr(adapting.DomainScales, "predict", lambda *x: asked.append(1) or real(*x))
+    monkeypatch.setattr(adapting.NewRun, "_is_quick", lambda *_: False)
+    monkeypatch.setattr(detector, "refit", lambda *_: Change(kept="a copy"))
+    site = dg.DomainDataset("site", "detection", tiny[1])
+    results = dg.load_run(old).adapt(dataset=site, out=tmp_path / "new")
+    assert bool(asked) == ("On a sample of" in results.table()) == has_answers
