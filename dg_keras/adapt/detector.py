@@ -16,6 +16,7 @@ from dg_keras.adapt.evidence import FEWEST_LABELLED, OLD_MODEL, Change, Evidence
 from dg_keras.adapt.site_data import Site
 from dg_keras.adapt.site_scale import at_training_scale
 from dg_keras.adapt.threshold import THRESHOLD_FOLDS, ThresholdFit, agreement, lowest_threshold
+from dg_keras.backend.allocator import keeping_freed_memory
 from dg_keras.cache.feeder import Feeder
 from dg_keras.cache.maps import MapLoader
 from dg_keras.data.dataset import Example
@@ -23,6 +24,8 @@ from dg_keras.data.io.image_facts import facts_of
 from dg_keras.data.prediction import Prediction
 from dg_keras.errors import DIVERGED, Diverged
 from dg_keras.metrics.detection import DETECTION_ACCURACY, DETECTION_F1, leading_metric
+from dg_keras.networks.detection.fcos import FCOS
+from dg_keras.networks.layer_hooks import learning_norms
 from dg_keras.networks.network import Network
 from dg_keras.pipeline.inference_batches import raising_errors
 from dg_keras.predict.model import Model, in_tiles
@@ -214,6 +217,9 @@ class HeadTuner:
         self.pieces = pieces or {}
         feeder.facts |= facts_of([piece for own in self.pieces.values() for piece in own])
         self.network = model.predictor.network
+        # A few photos must not replace BatchNorm's statistics. Without those, FCOS computes the
+        # same in training, only faster.
+        self.as_in_training = type(self.network) is FCOS and not learning_norms(self.network)
         self.variables = head_variables(self.network)
         self.old = [variable.numpy() for variable in self.variables]
         self.examples = model.task.epoch(model.config, self._cut([*site, *replayed]), feeder.facts)
@@ -225,6 +231,7 @@ class HeadTuner:
         self.optimizer.build(self.variables)
         self.step = tf.function(self._step, autograph=False)
 
+    @keeping_freed_memory()
     def tune(self, examples: Collection[Example], seed: int, title: str) -> None:
         """Train on some of the site's examples, from the old weights, or raise `Diverged`."""
         self.restore()
@@ -258,8 +265,7 @@ class HeadTuner:
         values = [variable.value for variable in self.variables]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(values)
-            # Not as in training, since a few photos must not replace BatchNorm's statistics.
-            loss = tf.reduce_mean(self.network.example_losses(batch, training=False))
+            loss = tf.reduce_mean(self.network.example_losses(batch, self.as_in_training))
         gradients = tape.gradient(loss, values, unconnected_gradients="zero")
         self.optimizer.apply(gradients, self.variables)
 
