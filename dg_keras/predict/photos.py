@@ -41,11 +41,11 @@ class Unread(Exception):
 class Reader:
     """Reads photos whole, or in the run's tiles. Until it is `using` a predictor, it pickles."""
 
-    _predictor: "Predictor | None" = None
+    own_predictor: "Predictor | None" = None
 
     def using(self, predictor: "Predictor") -> Self:
         other = copy.copy(self)
-        other._predictor = predictor
+        other.own_predictor = predictor
         return other
 
     def as_usual(
@@ -65,9 +65,9 @@ class Reader:
 
     def needed_for(self, count: int) -> "Predictor":
         """Give the network, to read so many photos. Without one, the unit must go to a worker."""
-        if self._predictor is None:
+        if self.own_predictor is None:
             raise Unread(count)
-        return self._predictor
+        return self.own_predictor
 
 
 def usual_name(factor: float) -> str:

@@ -154,7 +154,7 @@ class ScaledReader(Reader):
         training: TrainingScale,
         reference: Reference | None = None,
     ) -> None:
-        self._window, recorded = training.window_size, training.recorded
+        self.window, recorded = training.window_size, training.recorded
         self._tile_span, self._settled = tile_span, recorded.scale
         if training.config.object_size:  # Answers of one size tell nothing of the scale.
             takes_any_size = True
@@ -167,7 +167,7 @@ class ScaledReader(Reader):
         box_side = recorded.box_side if len(recorded.classes) == 1 else None
         self._search = ScaleSearch(
             threshold,
-            box_side and box_side * self._window.side / self._window.span,
+            box_side and box_side * self.window.side / self.window.span,
             # Adapting may have changed the threshold or the head since the reference was made.
             (reference.sureness or None) if reference and not recorded.adaptations else None,
             takes_any_size,
@@ -227,7 +227,7 @@ class ScaledReader(Reader):
 
     @cached_property
     def _window_predictor(self) -> "BoxPredictor":
-        return cast("BoxPredictor", self._predictor).for_windows()
+        return cast("BoxPredictor", self.own_predictor).for_windows()
 
     def _planned(self, size: tuple[int, int], plan: Plan) -> Scale:
         if isinstance(plan, Group):
@@ -238,7 +238,7 @@ class ScaledReader(Reader):
         """Predict on photos at these scales: together where that is their usual reading."""
         usual, moved, names = list[Any](), list[Any](), list[str]()
         for photo, scale in zip(photos, scales, strict=True):
-            is_usual = self._is_usual(_size(photo), scale)
+            is_usual = self.is_usual(_size(photo), scale)
             names.append(usual_name(scale.factor) if is_usual else f"windows {float(scale.factor)}")
             if names[-1] not in photo.readings:
                 (usual if is_usual else moved).append((photo, scale.factor, names[-1]))
@@ -267,7 +267,7 @@ class ScaledReader(Reader):
 
         def probe(step: int, count: int) -> FoundBoxes:
             factor = self._factor(usual, step)
-            windows = self._window.windows(size, factor)
+            windows = self.window.windows(size, factor)
             enough = math.ceil(math.prod(size) / math.prod(windows.spans) / 2 - SAME_SCALE)
             spots = SPOTS[: max(min(count, enough), 1)]
             boxes = self._probed(photo, windows, partial(_reader, photo.source), spots, factor)
@@ -299,14 +299,14 @@ class ScaledReader(Reader):
 
     def _boxes(self, found: Any, factor: float) -> FoundBoxes:
         sides = (found.boxes[:, 2:] - found.boxes[:, :2]).min(axis=1)
-        return FoundBoxes(found.scores, sides * factor * self._window.side / self._window.span)
+        return FoundBoxes(found.scores, sides * factor * self.window.side / self.window.span)
 
     def _steps(self, usual: float, widest: float = math.inf) -> range:
         one = self._step_of_one(usual)
         steps = [
             step
             for step in range(min(one, 0) - MOST_STEPS, max(one, 0) + MOST_STEPS + 1)
-            if not step or SPANS[0] <= self._window.span / self._factor(usual, step) <= widest
+            if not step or SPANS[0] <= self.window.span / self._factor(usual, step) <= widest
         ]
         return range(steps[0], steps[-1] + 1)
 
@@ -326,18 +326,18 @@ class ScaledReader(Reader):
     ) -> Attempt:
         from dg_keras.predict.mosaics import Scan
 
-        if (span := round(self._window.span / factor)) < SPANS[0]:
+        if (span := round(self.window.span / factor)) < SPANS[0]:
             raise UserError(
                 f"At --scale {factor:g}, a window would cover only {span} px. Lower it."
             )
         if isinstance(read, UserError):
             return read
-        found = Scan(self._for_windows(), self._window.windows(size, factor), read).whole(factor)
+        found = Scan(self._for_windows(), self.window.windows(size, factor), read).whole(factor)
         seen = found.observation and replace(found.observation, filled=self._filled(size, factor))
         return replace(found, observation=seen)
 
     def _filled(self, size: tuple[int, int], factor: float) -> float:
-        return min(max(size) * factor / self._window.span, 1)
+        return min(max(size) * factor / self.window.span, 1)
 
     def _scale(self, usual: float, chosen: ChosenStep) -> Scale:
         if chosen.step:
@@ -345,15 +345,13 @@ class ScaledReader(Reader):
         return Scale(usual, "adapted" if self._settled else "usual", chosen.fits)
 
     def _usual(self, size: tuple[int, int]) -> float:
-        return self._window.span / (self._tile_span or max(size))
+        return self.window.span / (self._tile_span or max(size))
 
-    def _is_usual(self, size: tuple[int, int], scale: Scale) -> bool:
+    def is_usual(self, size: tuple[int, int], scale: Scale) -> bool:
         """Tell whether a scale makes the usual windows. One from a measurement may be near it."""
         if scale.how in ("pixel size", "area"):
             return abs(math.log(scale.factor / self._usual(size))) <= SAME_SCALE
-        return round(self._window.span / scale.factor) == round(
-            self._window.span / self._usual(size)
-        )
+        return round(self.window.span / scale.factor) == round(self.window.span / self._usual(size))
 
 
 def _size(photo: KnownPhoto) -> tuple[int, int]:

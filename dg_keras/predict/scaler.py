@@ -37,7 +37,7 @@ class Scaler(ScaledReader):
     ) -> None:
         tile_span = predictor.tiling.span if predictor.tiling else None
         super().__init__(predictor.network.score_threshold, tile_span, training, reference)
-        self.predictor = self._predictor = cast("BoxPredictor", predictor)
+        self.predictor = self.own_predictor = cast("BoxPredictor", predictor)
         self._box_side = training.recorded.box_side
 
     def at(self, sources: Sequence[Source], factor: float) -> Iterator[Attempt]:
@@ -62,7 +62,7 @@ class Scaler(ScaledReader):
         usual = [
             row
             for name, row in firsts.items()
-            if self._is_usual(images.upright_size(inputs[row]), cast(Scale, found[name].scale))
+            if self.is_usual(images.upright_size(inputs[row]), cast(Scale, found[name].scale))
         ]
         return self.predictor.within_limits(
             {name: found[name] for name in firsts},
@@ -104,9 +104,9 @@ class Scaler(ScaledReader):
     def _on_ground(self, named: Mapping[str, Source], fields: Rows) -> dict[str, Scale]:
         """Give the scales that labelled images record. A fault leaves them to the search."""
         known: dict[str, Scale] = {}
-        for name, source in named.items() if self._window.pixel_size else ():
+        for name, source in named.items() if self.window.pixel_size else ():
             with suppress(UserError):
                 area = areas_in({name: fields[name]}, name).get(name)
-                scale = scale_on_ground(name, source, area, self._window, self._box_side)
+                scale = scale_on_ground(name, source, area, self.window, self._box_side)
                 known |= {name: scale} if scale else {}
         return known
